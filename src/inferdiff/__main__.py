@@ -1,0 +1,3 @@
+from inferdiff.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,136 @@
+"""The ``inferdiff`` command. Heavy imports wait until a subcommand needs them, so that ``--help`` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from inferdiff import __version__
+from inferdiff.errors import UsageError
+from inferdiff.options import Options, add_flags, from_flags
+from inferdiff.report.results import FORMAT, read_results
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import format_finding, format_summary, printable
+
+_EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parser().parse_args(arguments)
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
+    try:
+        code: int = parsed.command(parsed)
+    except UsageError as error:
+        return _refuse(str(error))
+    except KeyboardInterrupt:
+        return _refuse("Interrupted.")
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+    return code
+
+
+def replay(finding: Mapping[str, Any]) -> int:
+    from inferdiff.harness.launch import run_suites
+
+    if finding.get("format", FORMAT) > FORMAT:
+        return _refuse(f"This finding has format {finding['format']}; this inferdiff reads up to {FORMAT}. Upgrade it.")
+    if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
+        return _refuse(f"This finding lacks its {' and '.join(sorted(missing))}.")
+    run = finding.get("run", {})
+    goldens = Path(run.get("goldens", "goldens"))
+    with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
+        options = Options(
+            models=[finding["model"]],
+            suites=[finding["suite"]],
+            checks=[finding["check"]],
+            engines=[finding["engine"]],
+            device=finding["device"],
+            dtypes=[finding["dtype"]],
+            profile=run.get("profile", "quick"),
+            seed=run.get("seed", 0),
+            goldens=goldens if goldens.is_dir() else None,
+            out=Path(scratch),
+            replay=finding.get("input") or {},
+        )
+        session = run_suites(options)
+    if session.error or session.summary is None:
+        return _refuse(session.error or "No check ran.")
+    for result in session.summary.results:
+        print(format_finding(result))
+    return session.summary.exit_code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inferdiff",
+        description="Tells whether two ways of running a language model differ by rounding or by a bug.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"inferdiff {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Any, what: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=what, description=what, epilog=_EXIT_CODES, allow_abbrev=False)
+        sub.set_defaults(command=run)
+        return sub
+
+    check = command("check", _check, "check a model's decoding and attention, and write a report")
+    check.add_argument("model", metavar="MODEL", help="hub id, model folder or tiny:<model_type>")
+    add_flags(check.add_argument)
+    report = command("report", _report, "build one report from stored results")
+    report.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a folder with a results.jsonl")
+    report.add_argument("--out", metavar="DIR", type=Path, help="default: DIR itself, or reports/merged for several")
+    command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
+    return parser
+
+
+def _check(parsed: argparse.Namespace) -> int:
+    from inferdiff.harness.environment import missing_device
+    from inferdiff.harness.launch import progress_bar, run_suites
+
+    options = from_flags(parsed)
+    device = options.device or ("cpu" if missing_device("cuda") else "cuda")
+    with progress_bar() as show:
+        session = run_suites(replace(options, models=[parsed.model], device=device), show)
+    if session.text:
+        print(f"\n{session.text}")
+    if session.error or session.summary is None:
+        return _refuse(session.error or "Stopped before any check had finished.")
+    return session.summary.exit_code
+
+
+def _report(parsed: argparse.Namespace) -> int:
+    from inferdiff.report.folder import prepare
+    from inferdiff.report.html import write_report
+
+    sources = {path.resolve(): path for path in parsed.folders}.values()
+    stored = [(path if path.is_dir() else path.parent, *read_results(path)) for path in sources]
+    out = parsed.out or (stored[0][0] if len(stored) == 1 else Path("reports/merged"))
+    for folder, results, warnings in stored:
+        for warning in warnings:
+            print(f"inferdiff: {printable(warning)}", file=sys.stderr)
+        for result in results:
+            result.repro = result.repro and os.path.relpath(folder / result.repro, out)
+    summary = Summary([result for _, results, _ in stored for result in results])
+    prepare(out)
+    print(format_summary(summary, out, write_report(summary, out)))
+    return summary.exit_code
+
+
+def _doctor(parsed: argparse.Namespace) -> int:
+    from inferdiff.doctor import examine
+
+    return examine()
+
+
+def _refuse(message: str) -> int:
+    print(f"inferdiff: {message}", file=sys.stderr)
+    return 2

@@ -1,0 +1,82 @@
+"""The interface that checks are written against."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from inferdiff.trace import Beam, Decoding, Floats, Greedy, Rescored, Tokens, Trace
+
+ATTENTION_KERNELS = ("flash", "efficient", "cudnn", "flex", "flash_attn")
+CACHE_KINDS = ("dynamic", "static", "offloaded", "offloaded_static", "float8")
+
+
+@dataclass(frozen=True)
+class RopeSwitch:
+    """Rotary frequencies that depend on the length of the sequence."""
+
+    length: int
+    """The longest sequence that has the original frequencies."""
+    continuous: bool
+    """Dynamic RoPE changes at every length beyond ``length``. Long RoPE changes once."""
+
+    def comparable_steps(self, start: int, steps: int) -> int:
+        """How many steps from ``start`` input tokens share the first step's frequencies, as one pass would."""
+        if start <= self.length:
+            return min(steps, self.length - start + 1)
+        return min(steps, 1) if self.continuous else steps
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    version: str
+    vocabulary: int
+    context: int | None
+    encoder_decoder: bool
+    end_tokens: Tokens
+    """The checkpoint's own. They apply only where a check passes them."""
+    rope_switch: RopeSwitch | None = None
+    attention_features: tuple[str, ...] = ()
+    lacks: dict[str, str] = field(default_factory=dict)
+    """Capabilities that do not apply to this model, each with the reason."""
+
+
+class Engine(Protocol):
+    """One loaded model.
+
+    Every call starts from the state that the model had when it was loaded, and ignores the checkpoint's generation
+    settings. A call raises ``NotRun`` if the requested path is refused or did not really run, and ``Crash`` if the
+    engine fails.
+    """
+
+    info: EngineInfo
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        """Decode the prompts in one batch, padded as needed."""
+
+    def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
+        """Run the real beam code, also at width one. Returns each prompt's beams, best first."""
+
+    def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        """Answer each turn, continuing from the cache of the turn before."""
+
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
+        """Run one pass over the tokens, and return the evidence for the last ``scored`` positions."""
+
+    def beam_divisor(self, length: int, settings: Beam) -> float:
+        """The engine's score formula: what it divides the log-probability of ``length`` new tokens by."""
+
+
+class Reference(Protocol):
+    """Cache-free, unpadded, eager passes. Its failures are ``NotRun``, never findings."""
+
+    def rescore(self, trace: Trace) -> Rescored:
+        """Score the trace's tokens in higher precision, and in the trace's own."""
+
+    def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        """The true next-token logits after outputs of one length, and the closest call that any router made.
+
+        The closest call is the gap between the last expert chosen and the first one left out, as a share of the
+        best score. It is infinite for a model without routers.
+        """

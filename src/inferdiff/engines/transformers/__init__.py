@@ -1,0 +1,1 @@
+"""The transformers engine, and the reference that every engine is compared with."""

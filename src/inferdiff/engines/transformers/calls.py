@@ -1,0 +1,121 @@
+"""Turn a check's settings into arguments of ``generate``, and confirm afterwards that they took effect."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from inferdiff.engines.transformers.loading import decoder_start, twin
+from inferdiff.engines.transformers.passes import Pass
+from inferdiff.errors import NotRun
+from inferdiff.trace import Beam, Decoding, Greedy
+
+_CACHE_CLASSES = {
+    "dynamic": "DynamicCache",
+    "offloaded": "DynamicCache",
+    "static": "StaticCache",
+    "offloaded_static": "StaticCache",
+    "float8": "QuantizedCache",
+}
+
+
+def inputs(
+    model: Any, prompts: Sequence[Sequence[int]], prefix: Sequence[int], pad: int
+) -> tuple[dict[str, torch.Tensor], list[int]]:
+    """A padded batch, and how much padding stands before each row of the decoder."""
+    encoded = model.config.is_encoder_decoder
+    rows = [[*prompt] if encoded else [*prompt, *prefix] for prompt in prompts]
+    width = max(map(len, rows))
+
+    def padded(row: list[int], filler: int) -> list[int]:
+        fill = [filler] * (width - len(row))
+        return row + fill if encoded else fill + row
+
+    batch = {
+        "input_ids": [padded(row, pad) for row in rows],
+        "attention_mask": [padded([1] * len(row), 0) for row in rows],
+    }
+    if encoded:
+        batch["decoder_input_ids"] = [[decoder_start(model), *prefix]] * len(rows)
+        batch["decoder_attention_mask"] = [[1] * (1 + len(prefix))] * len(rows)
+    paddings = [0 if encoded else width - len(row) for row in rows]
+    return {name: torch.tensor(value, device=model.device) for name, value in batch.items()}, paddings
+
+
+def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
+    chosen: dict[str, Any] = {
+        "max_new_tokens": settings.new_tokens,
+        "eos_token_id": list(settings.end_tokens) or None,
+        "do_sample": False,
+        "use_cache": True,
+        "disable_compile": True,
+        "return_dict_in_generate": True,
+    }
+    if settings.cache == "float8":
+        chosen |= {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
+    elif settings.cache:
+        if "offloaded" in settings.cache and model.device.type == "cpu":
+            raise NotRun("an offloaded cache needs a CUDA device")
+        chosen["cache_implementation"] = settings.cache
+    if isinstance(settings, Beam):
+        chosen |= {
+            "num_beams": settings.width,
+            "num_return_sequences": settings.width,
+            "length_penalty": settings.length_penalty,
+            "early_stopping": settings.early_stopping,
+            "output_scores": True,
+        }
+        if settings.allowed:
+            chosen["prefix_allowed_tokens_fn"] = lambda row, tokens: list(settings.allowed)
+    elif isinstance(settings, Greedy):
+        chosen |= {"output_logits": True, "prefill_chunk_size": settings.chunk}
+        if settings.draft == "lookup":
+            chosen["prompt_lookup_num_tokens"] = settings.draft_tokens
+        elif settings.draft == "assistant":
+            chosen["assistant_model"] = _assistant(model, settings.draft_tokens)
+    return chosen
+
+
+def _assistant(model: Any, draft_tokens: int) -> Any:
+    """The model itself, made wrong at every third step, so that drafts are both accepted and rejected."""
+    assistant = twin(model)
+    for module in assistant.modules():  # the recording hooks belong to the model under test
+        module._forward_pre_hooks.clear()
+        module._forward_hooks.clear()
+    assistant.generation_config.update(
+        num_assistant_tokens=draft_tokens, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0.0
+    )
+    steps = itertools.count(1)
+
+    def spoil(module: Any, args: Any, output: Any) -> None:
+        if next(steps) % 3 == 0:
+            output.logits = output.logits.roll(1, dims=-1)
+
+    assistant.register_forward_hook(spoil)
+    return assistant
+
+
+def prove(settings: Decoding, output: Any, passes: Sequence[Pass], start: int) -> str:
+    """Say what ran, or raise ``NotRun`` if the engine ignored a setting."""
+    cache = output.get("cache")
+    cache = getattr(cache, "self_attention_cache", cache)
+    proof = [] if cache is None else [type(cache).__name__]
+    if settings.cache:
+        offloads = bool(getattr(cache, "offloading", False))
+        if proof != [_CACHE_CLASSES[settings.cache]] or offloads != ("offloaded" in settings.cache):
+            raise NotRun(f"the engine ignored the request for a {settings.cache} cache")
+    if isinstance(settings, Beam):
+        proof.append("beam search")
+    elif isinstance(settings, Greedy):
+        if settings.chunk:
+            if start <= settings.chunk or passes[0].length != settings.chunk:
+                raise NotRun("the prompt was not split into chunks")
+            proof.append("prefill in chunks")
+        if settings.draft:
+            if passes[0].length == start and all(each.length == 1 for each in passes[1:]):
+                raise NotRun("no draft was proposed")
+            proof.append("drafts verified")
+    return ", ".join(proof)

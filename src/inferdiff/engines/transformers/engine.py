@@ -1,0 +1,179 @@
+"""The candidate: transformers' own ``generate``, on the path that a check asks for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig, GenerationMixin
+
+from inferdiff.engines.transformers import calls, kernels
+from inferdiff.engines.transformers.failures import engine_call
+from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
+from inferdiff.engines.transformers.passes import Passes
+from inferdiff.errors import NotRun
+from inferdiff.trace import Beam, Decoding, Floats, Forced, Greedy, Precision, Trace
+
+_NO_BEAM = -1e6
+"""transformers fills unused beams with scores near -1e9, and then divides them by a power of the length."""
+
+
+class TransformersEngine:
+    def __init__(self, folder: Path, device: str, dtype: str) -> None:
+        self.model = load(folder, device, dtype)
+        self.info = describe(self.model)
+        self.precision = Precision.plain(dtype)
+        pad = self.model.generation_config.pad_token_id
+        self._pad: int = pad if isinstance(pad, int) and 0 <= pad < self.info.vocabulary else 0
+        # Forget the checkpoint's own settings: penalties, forced tokens, minimum lengths, sampling.
+        self.model.generation_config = GenerationConfig(
+            pad_token_id=self._pad, decoder_start_token_id=decoder_start(self.model)
+        )
+
+    def beam_divisor(self, length: int, settings: Beam) -> float:
+        return float(length**settings.length_penalty)
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        passes = Passes(self.model, rewinds=settings.draft is not None)
+        with self._call(passes, settings) as path:
+            traces, _ = self._greedy(prompts, settings, passes)
+        return [replace(trace, path=_join(path, trace.path)) for trace in traces]
+
+    def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        passes = Passes(self.model)
+        with self._call(passes, settings) as path:
+            traces, cache = self._greedy(turns[:1], settings, passes)
+            for turn in turns[1:]:
+                if cache is None:
+                    raise NotRun("the engine returns no cache to continue from")
+                before = len(passes.seen)
+                settings = replace(settings, prefix=(*settings.prefix, *traces[-1].tokens, *turn))
+                more, cache = self._greedy(turns[:1], settings, passes, cache=cache)
+                if passes.seen[before].length > len(turn) + 1:
+                    raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
+                traces += more
+        return [replace(trace, path=_join(path, trace.path)) for trace in traces]
+
+    def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
+        passes = Passes(self.model)
+        # `generate` sends one beam to greedy search, which would compare greedy search with itself.
+        real_beam_code = {"custom_generate": GenerationMixin._beam_search} if settings.width == 1 else {}
+        with self._call(passes, settings) as path:
+            output, start, paddings = self._generate(prompts, settings, **real_beam_code)
+        if getattr(output, "beam_indices", None) is None:
+            raise NotRun("the engine did not run its beam search")
+        proof = _join(path, calls.prove(settings, output, passes.seen, start))
+        scores = [step.cpu().numpy() for step in output.scores]
+        beams: list[list[Trace]] = [[] for _ in prompts]
+        for index, (sequence, origins) in enumerate(zip(output.sequences, output.beam_indices, strict=True)):
+            rows = [row for row in origins.tolist() if row >= 0]
+            score = float(output.sequences_scores[index])
+            divisor = self.beam_divisor(max(len(rows), 1), settings)
+            if not rows or score * max(divisor, 1.0) < _NO_BEAM:
+                continue
+            which = index // settings.width
+            tokens = tuple(sequence[start : start + len(rows)].tolist())
+            steps = np.stack([scores[step][row] for step, row in enumerate(rows)])
+            trace = Trace(
+                tuple(prompts[which]),
+                tokens,
+                settings,
+                self._precision(settings),
+                logits=None if settings.allowed else steps,  # the restriction has masked the rest
+                logprobs=steps[np.arange(len(tokens)), tokens],
+                score=score,
+                divisor=divisor,
+                routes=passes.routes(rows, paddings[which], start - paddings[which] + len(tokens) - 1),
+                path=proof,
+            )
+            beams[which].append(trace)
+        return beams
+
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
+        # Any token can stand last: it is scored, but never fed.
+        fed = tuple(tokens)
+        targets = (*fed[1:], fed[0])[-scored:]
+        if self.info.encoder_decoder:  # both stacks get the full length; the start token takes one place
+            prompt, prefix = fed, (*fed[1:], fed[0])[:-scored]
+        else:
+            prompt, prefix = fed[: len(fed) - len(targets) + 1], ()
+        settings = Forced(len(targets), prefix=prefix, attention=attention)
+        inputs, _ = calls.inputs(self.model, [prompt], (*prefix, *targets[:-1]), self._pad)
+        passes = Passes(self.model)
+        with self._call(passes, settings) as path, engine_call(f"One pass over {len(fed)} tokens"):
+            logits = self.model(**inputs, use_cache=False).logits
+        return Trace(
+            prompt,
+            targets,
+            settings,
+            self.precision,
+            logits=_array(logits[0, -len(targets) :]),
+            routes=passes.routes([0], 0, len(fed)),
+            path=_join(path),
+        )
+
+    @contextlib.contextmanager
+    def _call(self, passes: Passes, settings: Decoding) -> Iterator[set[str]]:
+        with (
+            isolated(self.model),
+            kernels.running(self.model, settings.attention, self.precision.weights) as path,
+            passes.recording(),
+        ):
+            yield path
+
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], settings: Decoding, **more: Any
+    ) -> tuple[Any, int, list[int]]:
+        """Returns the output, the column at which new tokens start, and each row's padding before it."""
+        inputs, paddings = calls.inputs(self.model, prompts, settings.prefix, self._pad)
+        start = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        if not settings.prefix:  # let the engine start its decoder, as it does for most users
+            inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+        arguments = calls.arguments(self.model, settings)
+        with engine_call(f"{settings} on prompts of {', '.join(str(len(prompt)) for prompt in prompts)} tokens"):
+            output = self.model.generate(**inputs, **arguments, **more)
+        return output, start, paddings
+
+    def _greedy(
+        self, prompts: Sequence[Sequence[int]], settings: Greedy, passes: Passes, **more: Any
+    ) -> tuple[list[Trace], Any]:
+        output, start, paddings = self._generate(prompts, settings, **more)
+        proof = calls.prove(settings, output, passes.seen, start)
+        logits = _array(torch.stack(output.logits, dim=1))
+        traces = []
+        for row, (prompt, padding) in enumerate(zip(prompts, paddings, strict=True)):
+            tokens = self._without_padding(output.sequences[row, start:].tolist(), settings)
+            trace = Trace(
+                tuple(prompt),
+                tuple(tokens),
+                settings,
+                self._precision(settings),
+                logits=logits[row, : len(tokens)],
+                routes=passes.routes([row] * len(passes.seen), padding, start - padding + len(tokens) - 1),
+                path=proof,
+            )
+            traces.append(trace)
+        return traces, output.get("cache")
+
+    def _without_padding(self, tokens: list[int], settings: Decoding) -> list[int]:
+        """Drop the padding after an end token. Anything else after it stays, for the judge to see."""
+        for index, token in enumerate(tokens):
+            if token in settings.end_tokens and set(tokens[index + 1 :]) <= {self._pad}:
+                return tokens[: index + 1]
+        return tokens
+
+    def _precision(self, settings: Decoding) -> Precision:
+        return replace(self.precision, cache="float8") if settings.cache == "float8" else self.precision
+
+
+def _array(tensor: torch.Tensor) -> Floats:
+    return tensor.float().cpu().numpy().copy()
+
+
+def _join(path: set[str], proof: str = "") -> str:
+    return ", ".join(filter(None, [*sorted(path), proof]))

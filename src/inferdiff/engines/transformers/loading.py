@@ -1,0 +1,129 @@
+"""Load a checkpoint, describe it, and keep calls on it independent of each other."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from inferdiff.engines.base import EngineInfo, RopeSwitch
+from inferdiff.errors import NotRun, UsageError, first_line
+
+
+def load(folder: Path, device: str, dtype: str, **implementations: str) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        model, loaded = auto.from_pretrained(
+            folder, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True, **implementations
+        )
+        model = model.to(device).eval().requires_grad_(False)
+    except Exception as error:
+        cause = "The model is too large for the device" if out_of_memory(error) else "Cannot load the model"
+        raise UsageError(f"{cause}: {folder} ({first_line(error)}).") from error
+    if missing := sorted(loaded["missing_keys"]):
+        raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    ran_in = {(str(p.dtype).removeprefix("torch."), p.device.type) for p in model.parameters()}
+    if (dtype, torch.device(device).type) not in ran_in:
+        raise NotRun(f"asked for {dtype} on {device}, but the weights were loaded as {sorted(ran_in)}")
+    return model
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def twin(model: Any) -> Any:
+    """A copy with its own modules, config and buffers, which shares the weights."""
+    shared = {id(p): torch.nn.Parameter(p.data, requires_grad=False) for p in model.parameters()}
+    return copy.deepcopy(model, shared)
+
+
+def decoder_start(model: Any) -> int:
+    own = model.generation_config
+    return next(token for token in (own.decoder_start_token_id, own.bos_token_id, 0) if token is not None)
+
+
+@contextlib.contextmanager
+def isolated(model: Any) -> Iterator[None]:
+    """Run without TF32, and afterwards drop the state that the call left on the model's modules.
+
+    Some models keep recurrent state or grown RoPE tables on their modules. If that leaked into the next call, a finding
+    would depend on the cases before it, and could be neither shrunk nor reproduced.
+    """
+    before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if model.device.type == "cuda" else ()
+    precisions = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.no_grad():
+            yield
+    finally:
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+        for live, attributes, buffers in before:
+            live.clear()
+            live.update(attributes)
+            live["_buffers"].update(buffers)
+
+
+def describe(model: Any) -> EngineInfo:
+    config = model.config.get_text_config(decoder=True) if not model.config.is_encoder_decoder else model.config
+    ends = model.generation_config.eos_token_id
+    features = _attention_features(model, config)
+    switch = _rope_switch(config)
+    lacks = {}
+    if not features:
+        lacks["attention"] = "the model has no attention layers"
+    if switch is None:
+        lacks["rope_switch"] = "the model has no RoPE that changes with the length"
+    if config.is_encoder_decoder:
+        lacks["chunked_prefill"] = "the prompt goes to an encoder, which reads it whole"
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "n_positions"))
+    context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if switch and switch.continuous:
+        context = int(switch.length * max(rope.get("factor", 1) for rope in _ropes(config)))
+    return EngineInfo(
+        version=transformers.__version__,
+        vocabulary=config.vocab_size,
+        context=context,
+        encoder_decoder=config.is_encoder_decoder,
+        end_tokens=() if ends is None else (ends,) if isinstance(ends, int) else tuple(ends),
+        rope_switch=switch,
+        attention_features=features,
+        lacks=lacks,
+    )
+
+
+def _attention_features(model: Any, config: Any) -> tuple[str, ...]:
+    if not any("Attention" in type(module).__name__ for module in model.modules()):
+        return ()
+    features = ["self-attention"]
+    if config.is_encoder_decoder:
+        features.append("cross-attention")
+    if any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()):
+        features.append("grouped heads")
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if "sliding_attention" in kinds and (window := getattr(config, "sliding_window", None)):
+        features.append(f"a sliding window of {window}")
+    return tuple(features)
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope] if "rope_type" in rope else [each for each in rope.values() if isinstance(each, dict)]
+
+
+def _rope_switch(config: Any) -> RopeSwitch | None:
+    for rope in _ropes(config):
+        if "dynamic" in rope.get("rope_type", ""):
+            return RopeSwitch(config.max_position_embeddings, continuous=True)
+        if rope.get("rope_type") == "longrope":
+            return RopeSwitch(rope["original_max_position_embeddings"], continuous=False)
+    return None

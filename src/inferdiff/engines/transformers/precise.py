@@ -1,0 +1,113 @@
+"""Make a model really compute in higher precision.
+
+Converting the weights is not enough. Models cast to float32 inside RoPE, norms and softmax, and compute their rotary
+frequencies in float32; a "float64" model like that is as far from the truth as the candidate at long positions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from inferdiff.engines.transformers.loading import twin
+
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_LOOKUPS = (torch.Tensor.__getitem__, torch.nn.functional.embedding)
+
+
+class _Promotion(TorchFunctionMode):
+    """Replaces each floating-point dtype, and widens each narrower tensor, as an operation receives it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self._dtype) if value.is_floating_point() else value
+        if isinstance(value, torch.dtype):
+            return self._dtype if value.is_floating_point else value
+        if type(value) in (list, tuple):
+            return type(value)(map(self._widen, value))
+        return value
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _CASTS:
+            return args[0].to(self._dtype)
+        if func in _LOOKUPS or func.__name__ == "__get__":  # widen the part, not the whole table
+            return self._widen(func(*args, **(kwargs or {})))
+        return func(*map(self._widen, args), **{name: self._widen(value) for name, value in (kwargs or {}).items()})
+
+
+@contextlib.contextmanager
+def promoted(dtype: torch.dtype) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with _Promotion(dtype):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def precise_twin(model: Any, dtype: torch.dtype, *, resident: bool) -> Any:
+    """A copy to run under ``promoted(dtype)``.
+
+    A ``resident`` copy holds wide weights of its own. Otherwise it shares the model's, and each is widened while an
+    operation uses it: slower, with the same result, in almost no memory.
+    """
+    truth = twin(model)
+    for module in truth.modules():
+        recomputed = _recomputed_buffers(module, dtype)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_floating_point():
+                wide, better = buffer.to(dtype), recomputed.get(name)
+                same = better is not None and better.shape == wide.shape
+                if better is not None and same and torch.allclose(better.to(wide), wide, rtol=1e-5, atol=0):
+                    wide = better.to(wide)
+                setattr(module, name, wide)
+    if resident:
+        for parameter in truth.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+    return truth
+
+
+def _recomputed_buffers(module: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The rotary frequencies of a module that computes them from the config alone."""
+    if not any("inv_freq" in name for name in module._buffers) or not hasattr(module, "config"):
+        return {}
+    try:
+        with promoted(dtype):
+            return dict(type(module)(module.config).named_buffers())
+    except TypeError:  # it needs more than the config
+        return {}
+
+
+@contextlib.contextmanager
+def without_optional_kernels(model: Any) -> Iterator[None]:
+    """Use transformers' plain functions where it would prefer a package such as ``mamba_ssm``, if installed."""
+    source = vars(sys.modules[type(model).__module__])
+    plain = {name: function for name, value in source.items() if (function := _plain_function(value))}
+    with mock.patch.dict(source, plain) if plain else contextlib.nullcontext():
+        yield
+
+
+def _plain_function(value: Any) -> Callable[..., Any] | None:
+    function = type(value).forward if isinstance(value, torch.nn.Module) else value
+    if not inspect.isfunction(function) or function.__closure__ is None:
+        return None
+    enclosed = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    if "torch_function" in enclosed:
+        found: Callable[..., Any] = enclosed["torch_function"].cell_contents
+        return found
+    return _plain_function(enclosed["func"].cell_contents) if "func" in enclosed else None

@@ -1,0 +1,95 @@
+"""The reference: one cache-free, unpadded, eager pass, in higher precision and in the candidate's own."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.engines.transformers.emulation import emulating
+from inferdiff.engines.transformers.loading import decoder_start, isolated, load, out_of_memory
+from inferdiff.engines.transformers.precise import precise_twin, promoted, without_optional_kernels
+from inferdiff.engines.transformers.routing import Routers
+from inferdiff.errors import NotRun, first_line
+from inferdiff.trace import Decoding, Floats, Rescored, Router, Tokens, Trace
+
+_REMEMBERED = 4
+"""Rescorings kept. Neighbouring checks often produce the same tokens."""
+
+
+class TransformersReference:
+    def __init__(self, folder: Path, device: str, dtype: str, *, resident_truth: bool = True) -> None:
+        self.model = load(folder, device, dtype, attn_implementation="eager", experts_implementation="eager")
+        self._wide = torch.float64 if dtype == "float32" else torch.float32
+        self.truth = precise_twin(self.model, self._wide, resident=resident_truth)
+        self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        self._recent: dict[object, Rescored] = {}
+
+    def rescore(self, trace: Trace) -> Rescored:
+        routes = trace.routes and tuple(route.tobytes() for route in trace.routes)
+        key = (trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes)
+        rescored = self._recent.pop(key, None) or self._rescore(trace)
+        self._recent[key] = rescored
+        if len(self._recent) > _REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+        return rescored
+
+    def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        routers = Routers()
+        with self._pass(self.truth, routers), promoted(self._wide):
+            logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)
+        closest = math.inf
+        for scores, chosen in zip(routers.scores, routers.chosen, strict=True):
+            ranked, count = scores.sort(descending=True).values, chosen.shape[-1]
+            if count < ranked.shape[-1]:
+                gaps = (ranked[:, count - 1] - ranked[:, count]) / ranked[:, 0].abs()
+                closest = min(closest, float(gaps.min()))
+        return _array(logits[:, 0]), closest
+
+    def _rescore(self, trace: Trace) -> Rescored:
+        outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
+        given = len(trace.prompt) + len(trace.settings.prefix)
+        true = Routers(trace.routes and [torch.as_tensor(route) for route in trace.routes])
+        with self._pass(self.truth, true), promoted(self._wide):
+            truth = self._forward(self.truth, trace.prompt, outputs, count)
+        rounded = Routers(true.chosen)
+        with self._pass(self.model, rounded), emulating(self.model, trace.precision, given) as more:
+            plain = self._forward(self.model, trace.prompt, outputs, count, **more)
+        routers = tuple(
+            Router(_array(exact), _array(noisy), chosen.cpu().numpy())
+            for exact, noisy, chosen in zip(true.scores, rounded.scores, true.chosen, strict=True)
+        )
+        return Rescored(_array(truth[0]), _array(plain[0]), trace.precision, given + count, routers)
+
+    @contextlib.contextmanager
+    def _pass(self, model: Any, routers: Routers) -> Iterator[None]:
+        try:
+            with isolated(model), without_optional_kernels(model), routers.watching(model):
+                yield
+        except NotRun:
+            raise
+        except Exception as error:
+            cause = "ran out of memory" if out_of_memory(error) else f"failed: {first_line(error)}"
+            raise NotRun(f"the reference pass {cause}") from error
+
+    def _forward(self, model: Any, prompt: Tokens, outputs: Sequence[Tokens], count: int, **more: Any) -> torch.Tensor:
+        """The logits at the last ``count`` positions of each output. Outputs have one length, so none is padded."""
+        if model.config.is_encoder_decoder:
+            start = decoder_start(model)
+            rows = {"input_ids": [prompt] * len(outputs), "decoder_input_ids": [(start, *each) for each in outputs]}
+        else:
+            rows = {"input_ids": [(*prompt, *each) for each in outputs]}
+        if self._keeps_logits:
+            more["logits_to_keep"] = count
+        inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
+        logits: torch.Tensor = model(**inputs, use_cache=False, **more).logits
+        return logits[:, -count:]
+
+
+def _array(tensor: torch.Tensor) -> Floats:
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy().copy()

@@ -1,0 +1,66 @@
+"""Watch or dictate the choices of a mixture of experts' routers.
+
+Rounding can flip a router between two tied experts, which moves the logits far more than rounding does. So the
+candidate's choices are recorded, the reference follows them, and the judge confirms that each choice was a tie.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from inferdiff.errors import NotRun
+
+
+class Routers(TorchFunctionMode):
+    """Sees each top-k selection inside a block of experts, in the order in which they are made."""
+
+    def __init__(self, follow: Sequence[torch.Tensor] | None = None) -> None:
+        super().__init__()
+        self._follow = follow
+        self.scores: list[torch.Tensor] = []
+        self.chosen: list[torch.Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, torch.Tensor.topk):
+            return result
+        scores, chosen = args[0], result.indices
+        if chosen.shape[:-1] != scores.shape[:-1]:
+            return result
+        if self._follow is not None:
+            index = len(self.chosen)
+            if index >= len(self._follow) or self._follow[index].numel() != chosen.numel():
+                raise NotRun("the reference cannot follow this model's routing")
+            chosen = self._follow[index].reshape(chosen.shape).to(chosen.device)
+            result = torch.return_types.topk((scores.gather(-1, chosen), chosen))
+        self.scores.append(scores.reshape(-1, scores.shape[-1]).clone())
+        self.chosen.append(chosen.reshape(-1, chosen.shape[-1]).clone())
+        return result
+
+    @contextlib.contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for block in model.modules():
+                if any("expert" in name or "router" in name for name in block._modules):
+                    hooks.enter_context(block.register_forward_pre_hook(self._enter))
+                    hooks.enter_context(block.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    _depth = 0
+
+    def _enter(self, *_: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self.__enter__()
+
+    def _leave(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.__exit__(None, None, None)

@@ -1,0 +1,1 @@
+"""What runs the checks: it loads models, draws inputs, applies the judge and records results."""

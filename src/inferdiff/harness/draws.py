@@ -1,0 +1,111 @@
+"""The inputs that checks ask for. Every value is plain JSON data, so that a finding can store and replay it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hypothesis import strategies as st
+
+from inferdiff.harness.inputs import CORPUS_LENGTH, Inputs
+
+_LADDER_PROMPT = 64
+
+
+@dataclass(frozen=True)
+class Draw:
+    fixed: Callable[[Inputs], Sequence[Any]]
+    """Values that always run. With a handful of cases, chance alone would miss what the check exists for."""
+    strategy: Callable[[Inputs], st.SearchStrategy[Any]] | None = None
+    """For further cases, and for shrinking. Without one, the check runs only its fixed cases."""
+
+
+def _stretches(inputs: Inputs, lengths: st.SearchStrategy[int]) -> st.SearchStrategy[list[int]]:
+    return st.builds(inputs.prompt, lengths, st.integers(0, CORPUS_LENGTH))
+
+
+def _prompts(inputs: Inputs, shortest: int = 1) -> st.SearchStrategy[list[int]]:
+    return _stretches(inputs, st.integers(min(shortest, inputs.prompt_length), inputs.prompt_length))
+
+
+def _typical(inputs: Inputs) -> list[int]:
+    return inputs.prompt(min(13, inputs.prompt_length))  # longer than a tiny window, and no multiple of a chunk
+
+
+def prompts(shortest: int = 1) -> Draw:
+    return Draw(lambda inputs: [_typical(inputs)], lambda inputs: _prompts(inputs, shortest))
+
+
+def batches(fewest: int, most: int | None = None) -> Draw:
+    """Lists of prompts. The fixed one has ``fewest`` prompts, or three of different lengths if that is more than one."""
+
+    def fixed(inputs: Inputs) -> list[list[list[int]]]:
+        others = [inputs.prompt(2, 100), inputs.prompt(min(6, inputs.prompt_length), 200)]
+        return [[others[0], _typical(inputs), others[1]] if fewest > 1 else [_typical(inputs)]]
+
+    return Draw(fixed, lambda inputs: st.lists(_prompts(inputs), min_size=fewest, max_size=most or inputs.effort.batch))
+
+
+def natural_prompts() -> Draw:
+    """The user's prompts, or the packaged ones, and long stretches of text under the nightly profile."""
+
+    def fixed(inputs: Inputs) -> list[list[int]]:
+        chosen = inputs.natural[: None if inputs.has_own_prompts else inputs.effort.packaged_prompts]
+        room = inputs.longest - inputs.new_tokens
+        return chosen + [inputs.prompt(min(length, room)) for length in inputs.effort.long_prompts]
+
+    return Draw(fixed)
+
+
+def ladder_prompts() -> Draw:
+    """The first natural prompts. The engine copies a prompt for each of 100 beams, so only its end is kept."""
+    return Draw(lambda inputs: [prompt[-_LADDER_PROMPT:] for prompt in inputs.natural[: inputs.effort.ladders]])
+
+
+def _blocks(inputs: Inputs) -> list[int]:
+    fitting = [size for size in inputs.effort.block_sizes if size + inputs.new_tokens < inputs.longest]
+    return fitting or [inputs.longest // 2]
+
+
+def around_blocks() -> Draw:
+    """Sequences one token short of, as long as, and one token past the block sizes of attention kernels."""
+
+    def fixed(inputs: Inputs) -> list[list[int]]:
+        smallest, *larger = _blocks(inputs)
+        return [inputs.prompt(length) for length in (smallest - 1, smallest + 1, *(size + 1 for size in larger))]
+
+    def strategy(inputs: Inputs) -> st.SearchStrategy[list[int]]:
+        near = [size + step for size in _blocks(inputs) for step in (-1, 0, 1)]
+        return _stretches(inputs, st.sampled_from([2, inputs.prompt_length // 2, *near]))
+
+    return Draw(fixed, strategy)
+
+
+def before_blocks() -> Draw:
+    """Prompts from which decoding crosses a block size."""
+
+    def lengths(inputs: Inputs) -> list[int]:
+        return [max(1, size - inputs.new_tokens // 2) for size in _blocks(inputs)]
+
+    return Draw(
+        lambda inputs: [inputs.prompt(length) for length in sorted({lengths(inputs)[0], lengths(inputs)[-1]})],
+        lambda inputs: _stretches(inputs, st.sampled_from([1, *lengths(inputs)])),
+    )
+
+
+def widths() -> Draw:
+    return Draw(lambda inputs: [min(4, inputs.effort.width)], lambda inputs: st.integers(2, inputs.effort.width))
+
+
+def integers(least: int, most: int, *, fixed: Sequence[int]) -> Draw:
+    return Draw(lambda inputs: fixed, lambda inputs: st.integers(least, most))
+
+
+def choices(*values: Any, fixed: Sequence[Any]) -> Draw:
+    """The first value is the plainest, and shrinking moves towards it."""
+    return Draw(lambda inputs: fixed, lambda inputs: st.sampled_from(values))
+
+
+def length_penalties(*, fixed: Sequence[float]) -> Draw:
+    return choices(1.0, 0.0, 0.6, 2.0, -1.0, fixed=fixed)

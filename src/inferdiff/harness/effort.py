@@ -1,0 +1,70 @@
+"""How much work a check does under each profile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+_SMALL = 10_000_000
+"""Parameters. Below this, a pass costs little more than Python's overhead."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The defaults are the quick profile on a small model."""
+
+    draws: int = 3
+    """Cases that Hypothesis draws, after a check's fixed ones."""
+    shrinks: int = 20
+    """Cases that may be tried to make a failing one smaller."""
+    new_tokens: int = 12
+    prompt_length: int = 24
+    batch: int = 3
+    width: int = 6
+    rescored_beams: int = 3
+    search_length: int = 6
+    ladders: int = 1
+    ladder_length: int = 16
+    block_sizes: tuple[int, ...] = (32, 128, 512)
+    """Attention runs on both sides of these lengths."""
+    long_prompts: tuple[int, ...] = ()
+    packaged_prompts: int | None = None
+    """How many of the packaged prompts run. A user's prompts always all do."""
+    postponed: tuple[str, ...] = ()
+    """Slow paths that are left to the nightly profile."""
+
+
+_QUICK_SMALL = Effort()
+_QUICK_LARGE = Effort(
+    draws=2, shrinks=4, new_tokens=8, width=4, rescored_beams=2, search_length=5, block_sizes=(32, 128)
+)
+_NIGHTLY_SMALL = Effort(
+    draws=40,
+    shrinks=200,
+    new_tokens=24,
+    prompt_length=96,
+    batch=8,
+    width=12,
+    rescored_beams=12,
+    search_length=10,
+    ladders=4,
+    ladder_length=24,
+    block_sizes=(16, 32, 64, 128, 256, 512, 1024),
+    long_prompts=(2000,),
+)
+_NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
+
+
+def effort_for(profile: str, parameters: int, device: str, dtype: str) -> Effort:
+    small = parameters < _SMALL
+    if profile == "nightly":
+        return _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
+    effort = _QUICK_SMALL if small else _QUICK_LARGE
+    if device != "cpu":
+        return effort
+    effort = replace(effort, postponed=("flex",))
+    if dtype == "float32":
+        return effort
+    # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time.
+    if small:
+        return replace(effort, draws=0, block_sizes=(32, 128), packaged_prompts=3)
+    return replace(effort, draws=0, block_sizes=(32,), packaged_prompts=2, postponed=("flex", "ladder"))

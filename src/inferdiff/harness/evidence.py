@@ -1,0 +1,63 @@
+"""What a check has seen so far. It becomes the result, whatever the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferdiff.errors import Finding
+from inferdiff.judge.rounding import Measure
+
+
+@dataclass
+class Evidence:
+    cases: int = 0
+    positions: int = 0
+    multiples: dict[str, float] = field(default_factory=dict)
+    visible_errors: list[float] = field(default_factory=list)
+    paths: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    generations: list[dict[str, Any]] = field(default_factory=list)
+    finding: Finding | None = None
+    """The smallest failure yet. It is kept here so that it survives Ctrl-C during shrinking."""
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def saw(self, measure: Measure) -> None:
+        multiple = math.inf if math.isnan(measure.multiple) else measure.multiple
+        self.multiples[measure.kind] = max(self.multiples.get(measure.kind, 0.0), multiple)
+
+    @contextlib.contextmanager
+    def case(self) -> Iterator[None]:
+        """A case counts, with its positions, only if it reaches a verdict."""
+        before = self.positions
+        try:
+            yield
+        except Finding:
+            self.cases += 1
+            raise
+        except Exception:
+            self.positions = before
+            raise
+        self.cases += 1
+
+    def result_fields(self) -> dict[str, Any]:
+        return {
+            "cases": self.cases or int(self.positions > 0),
+            "positions": self.positions,
+            "multiples": {kind: finite(round(value, 3)) for kind, value in self.multiples.items()},
+            "sensitivity": float(f"{statistics.median(self.visible_errors):.3g}") if self.visible_errors else None,
+            "paths": list(self.paths),
+            "notes": list(self.notes),
+            "generations": self.generations,
+        }
+
+
+def finite(value: float | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if value is not None and math.isfinite(value) else None

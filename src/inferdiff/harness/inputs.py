@@ -1,0 +1,76 @@
+"""Prompts and limits that suit one model."""
+
+from __future__ import annotations
+
+import itertools
+import random
+
+from inferdiff.engines.base import EngineInfo
+from inferdiff.errors import NotRun, UsageError, first_line
+from inferdiff.harness.effort import Effort
+from inferdiff.harness.prompts import PACKAGED, Prompt, read_prompts
+from inferdiff.models.text import Text
+
+CORPUS_LENGTH = 4096
+
+
+class Inputs:
+    def __init__(self, info: EngineInfo, text: Text, effort: Effort, seed: int, own: list[Prompt] | None) -> None:
+        self.info = info
+        self.effort = effort
+        self.seed = seed
+        self.has_own_prompts = own is not None
+        self.context = info.context or 1 << 20
+        self.longest = min(self.context, info.rope_switch.length) if info.rope_switch else self.context
+        """The longest sequence that drawn cases may reach: RoPE must not change within a comparison."""
+        self.new_tokens = min(effort.new_tokens, self.longest // 4)
+        ordinary = [token for token in range(info.vocabulary) if token not in text.control_ids] or [0]
+        shuffled = random.Random(seed).choices(ordinary, k=CORPUS_LENGTH)
+        if not text.can_encode:
+            self.natural = [random.Random(index).choices(ordinary, k=self.prompt_length) for index in range(3)]
+            self._opening, self._corpus = [], shuffled
+            return
+        room = self.context - effort.new_tokens
+        packaged = [self._encode(text, prompt)[: max(room, 1)] for prompt in read_prompts(PACKAGED)]
+        self.natural = [self._encode(text, prompt, room) for prompt in own] if own else packaged
+        """The user's prompts or else the packaged ones, as token ids."""
+        # Some models are unstable without their opening token, and all are calmer on text than on noise.
+        self._opening = list(itertools.takewhile(text.control_ids.__contains__, text.encode("a")[:-1]))
+        pooled = itertools.chain(*(self.natural if own else ()), *packaged)
+        words = [token for token in pooled if token not in text.control_ids]
+        self._corpus = words if words and info.vocabulary > 1000 else shuffled
+
+    @property
+    def prompt_length(self) -> int:
+        return max(2, min(self.effort.prompt_length, self.longest // 4))
+
+    def tokens(self, length: int, offset: int) -> list[int]:
+        """A stretch of the corpus: natural text for a real vocabulary, seeded noise for a tiny one."""
+        start = offset + 97 * self.seed
+        return [self._corpus[(start + index) % len(self._corpus)] for index in range(length)]
+
+    def prompt(self, length: int, offset: int = 0) -> list[int]:
+        return (self._opening + self.tokens(length, offset))[:length]
+
+    def postpone(self, path: str, why: str) -> None:
+        if path in self.effort.postponed:
+            raise NotRun(f"{why}: --profile nightly runs it")
+
+    def _encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
+        try:
+            tokens = text.encode(prompt.content)
+        except Exception as error:
+            raise UsageError(f"{prompt.where}: the tokenizer refuses this prompt ({first_line(error)}).") from error
+        if not tokens:
+            raise UsageError(f"{prompt.where}: the tokenizer makes no tokens of this prompt.")
+        if max(tokens) >= self.info.vocabulary:
+            raise UsageError(
+                f"{prompt.where}: the tokenizer gives id {max(tokens)}, but the model has only "
+                f"{self.info.vocabulary} tokens. Do they belong together?"
+            )
+        if room is not None and len(tokens) > room:
+            raise UsageError(
+                f"{prompt.where} is {len(tokens):,} tokens long. The model's context of {self.context:,} "
+                f"leaves room for {room:,} beside the output."
+            )
+        return tokens

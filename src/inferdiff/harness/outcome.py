@@ -1,0 +1,47 @@
+"""From how a check ended to its result."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from inferdiff.errors import Finding, NotApplicable, NotRun, first_line
+from inferdiff.harness.evidence import Evidence
+from inferdiff.judge.calibration import MIN_POSITIONS
+from inferdiff.report.results import INTERNAL_ERROR, NOT_APPLICABLE, Result
+from inferdiff.report.summary import plural
+
+
+def result_of(identity: dict[str, Any], evidence: Evidence, error: BaseException | None) -> Result:
+    seen = identity | evidence.result_fields()
+    # A finding stands, even if shrinking it was interrupted or failed.
+    error = error if isinstance(error, Finding) else evidence.finding or error
+    if isinstance(error, Finding):
+        return Result(
+            **seen,
+            verdict=error.verdict,
+            reason=error.reason,
+            kind=error.kind,
+            hint=error.hint,
+            input=error.input,
+            details=error.details,
+        )
+    if isinstance(error, NotRun):
+        kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else None
+        return Result(**identity, verdict="not-run", reason=str(error), kind=kind)
+    if error is not None:
+        return Result(
+            **identity,
+            verdict="not-run",
+            reason=f"a fault in inferdiff, not in the engine: {first_line(error)}",
+            kind=INTERNAL_ERROR,
+            details={"traceback": "".join(traceback.format_exception(error, limit=-8))},
+        )
+    if evidence.positions < MIN_POSITIONS:
+        reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
+        return Result(**seen, verdict="not-run", reason=reason)
+    reason = (
+        f"{plural(evidence.positions, 'position')} in {plural(seen['cases'], 'case')} agree. "
+        f"An error of {seen['sensitivity']:.2g} in the logits would have shown."
+    )
+    return Result(**seen, verdict="pass", reason=reason)

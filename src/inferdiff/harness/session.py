@@ -1,0 +1,205 @@
+"""The pytest hooks of a run that uses the suites: select checks, turn their endings into results, and report."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Generator
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+import transformers
+
+from inferdiff.errors import NotApplicable, NotRun, UsageError
+from inferdiff.harness import collection
+from inferdiff.harness.environment import environment, missing_device
+from inferdiff.harness.evidence import Evidence
+from inferdiff.harness.goldens import DEFAULT_FOLDER
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.outcome import result_of
+from inferdiff.harness.subject import Loader
+from inferdiff.options import Options
+from inferdiff.report.folder import OutputFolder
+from inferdiff.report.html import write_report
+from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, Result
+from inferdiff.report.summary import Summary, plural
+from inferdiff.report.terminal import format_finding, format_summary
+
+PLUGIN_NAME = "inferdiff-session"
+_EVIDENCE = pytest.StashKey[Evidence]()
+
+
+class Session:
+    """Results travel on pytest's reports, so under pytest-xdist only the controller writes."""
+
+    def __init__(self, options: Options, on_progress: Callable[[int, int, str], None] | None = None) -> None:
+        self.options = options
+        self.error: str | None = None
+        """What was wrong with the user's input, if that ended the run."""
+        self.summary: Summary | None = None
+        self.text = ""
+        self._on_progress = on_progress
+        self._started = datetime.now(UTC)
+        self._id = f"{self._started:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}"
+        self._checks: list[pytest.Item] = []
+        self._done: set[str] = set()
+        self._no_gpu: str | None = None
+        self._is_worker = False
+        self._folder: OutputFolder | None = None
+
+    @cached_property
+    def _loader(self) -> Loader:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        return Loader(self.options)
+
+    @cached_property
+    def _run(self) -> dict[str, Any]:
+        return {
+            "id": self._id,
+            "started": self._started.isoformat(timespec="seconds"),
+            "profile": self.options.profile,
+            "seed": self.options.seed,
+            "goldens": str((self.options.goldens or DEFAULT_FOLDER).resolve()),
+            "planned": len(self._checks),
+            "environment": environment(),
+        }
+
+    def judge_for(self, item: pytest.Item) -> Judge:
+        target = collection.target_of(item)
+        assert target is not None
+        if reason := missing_device(target.device):
+            raise NotRun(reason)
+        if target.dtype != "float32" and (only := item.get_closest_marker(collection.float32_only.name)):
+            raise NotRun(f"{only.args[0]}: add --dtype float32")
+        subject = self._loader.load(target)
+        for needed in item.iter_markers(collection.needs.name):
+            if reason := subject.engine.info.lacks.get(needed.args[0]):
+                raise NotApplicable(reason)
+        return Judge(subject, item.stash.setdefault(_EVIDENCE, Evidence()))
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._is_worker = hasattr(config, "workerinput")
+        for marker in collection.MARKERS:
+            config.addinivalue_line("markers", marker)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if collection.TARGET in metafunc.fixturenames:
+            collection.parametrize(metafunc, self.options)
+
+    @pytest.hookimpl(trylast=True)  # after -m and -k
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        targets = {item: target for item in items if (target := collection.target_of(item))}
+        chosen = [item for item in targets if collection.is_selected(item, self.options)]
+        if targets and not chosen:
+            self.error = f"No check of the chosen suites has a name with {' or '.join(map(repr, self.options.checks))}."
+        missing = {item: reason for item in chosen if (reason := missing_device(targets[item].device))}
+        if missing and not config.option.collectonly:
+            reason = next(iter(missing.values()))
+            self._no_gpu = f"{reason}, so {plural(len(missing), 'GPU check')} did not run."
+            if len(missing) == len(chosen):
+                self.error = f"{reason}, so no check ran."
+            else:
+                chosen = [item for item in chosen if item not in missing]
+        dropped = set(targets) - set(chosen)
+        config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+        items[:] = sorted((i for i in items if i not in dropped), key=lambda i: collection.load_order(i, self.options))
+        self._checks = [item for item in items if item in targets]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        """Find what is wrong with the user's input before any check runs or any earlier result is moved."""
+        if session.config.option.collectonly or self._is_worker:
+            return
+        try:
+            if self.error:
+                raise UsageError(self.error)
+            goldens = self.options.goldens
+            if self._checks and goldens and not goldens.is_dir() and not self.options.update_goldens:
+                raise UsageError(f"There is no folder of goldens at {goldens}. --update-goldens records them.")
+            for target in dict.fromkeys(filter(None, map(collection.target_of, self._checks))):
+                self._loader.prepare(target.model, target.device)
+            if self._checks:
+                self._folder = OutputFolder(self.options.out)
+        except UsageError as error:
+            self._stop(error)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._on_progress and collection.target_of(item):
+            named = collection.identity(item)
+            self._on_progress(len(self._done), len(self._checks), f"{named['dtype']} {named['suite']}/{named['check']}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo.value if call.excinfo else None
+        if not collection.target_of(item) or call.when == "teardown" or (call.when == "setup" and error is None):
+            return (yield)
+        if isinstance(error, UsageError):
+            self._stop(error)
+        result = result_of(collection.identity(item), item.stash.get(_EVIDENCE, Evidence()), error)
+        item.stash[_EVIDENCE] = Evidence()  # a finding's traceback would keep its model in memory
+        result.seconds, result.run = round(call.duration, 3), self._run
+        call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
+        report = yield
+        if result.is_finding:
+            report.outcome, report.longrepr = "failed", format_finding(result)
+        elif result.kind == INTERNAL_ERROR:
+            report.outcome, report.longrepr = "failed", f"{result.reason}\n{result.details['traceback']}"
+        elif result.verdict == "not-run":
+            report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1] or 0, result.reason)
+        vars(report)["inferdiff"] = asdict(result)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._is_worker and (stored := getattr(report, "inferdiff", None)):
+            try:
+                self._record(report.nodeid, Result(**stored))
+            except UsageError as error:
+                self._stop(error)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        try:
+            if not self._is_worker:
+                self._finish(session)
+        except UsageError as error:
+            self.error, session.exitstatus = str(error), pytest.ExitCode.INTERRUPTED
+        finally:
+            if self._folder:
+                self._folder.close()
+            if "_loader" in vars(self):
+                self._loader.close()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.text:
+            terminalreporter.section("inferdiff")
+            terminalreporter.write_line("\n".join(filter(None, [self._no_gpu, self.text])))
+
+    def _stop(self, error: UsageError) -> None:
+        self.error = str(error)
+        pytest.exit(self.error, returncode=2)
+
+    def _record(self, nodeid: str, result: Result) -> None:
+        self._folder = self._folder or OutputFolder(self.options.out)
+        result.run = result.run | {"id": self._id, "started": self._run["started"]}
+        self._folder.add(result)
+        self._done.add(nodeid)
+
+    def _finish(self, session: pytest.Session) -> None:
+        unfinished = [item for item in self._checks if item.nodeid not in self._done]
+        evidence = {item: item.stash.get(_EVIDENCE, Evidence()) for item in unfinished}
+        if not self._folder or not (self._done or any(each.finding for each in evidence.values())):
+            return
+        for item in unfinished:
+            result = result_of(collection.identity(item), evidence[item], NotRun("the run stopped before this check"))
+            result.kind, result.run = result.kind or INTERRUPTED, self._run
+            self._record(item.nodeid, result)
+        self.summary = Summary(self._folder.results)
+        folder: Path = self._folder.path
+        self.text = format_summary(self.summary, folder, write_report(self.summary, folder))
+        if session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = self.summary.exit_code

@@ -1,0 +1,1 @@
+"""Floors, verdicts and metrics: pure functions on arrays and text."""

@@ -1,0 +1,54 @@
+"""Promises that hold exactly, whatever the rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from inferdiff.trace import Beam, Greedy, Trace
+
+
+def first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
+    for position, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+        if one != other:
+            return position
+    return None if len(ours) == len(theirs) else min(len(ours), len(theirs))
+
+
+def broken_rule(trace: Trace) -> str | None:
+    """How the tokens contradict the settings, or the engine's own scores."""
+    settings, tokens = trace.settings, trace.tokens
+    ends = [position for position, token in enumerate(tokens) if token in settings.end_tokens]
+    if ends and ends[0] != len(tokens) - 1:
+        return f"Generation went on after the end token {tokens[ends[0]]} at token {ends[0] + 1}."
+    if len(tokens) > settings.new_tokens or (len(tokens) < settings.new_tokens and not ends):
+        return f"Asked for {settings.new_tokens} tokens, the engine gave {len(tokens)}, and no end token explains it."
+    if isinstance(settings, Beam) and settings.allowed and (outside := set(tokens) - set(settings.allowed)):
+        return f"A beam holds id {min(outside)}, which the search was not allowed to use."
+    if isinstance(settings, Greedy) and trace.logits is not None:
+        passed_over = np.flatnonzero(trace.logits[np.arange(len(tokens)), tokens] < trace.logits.max(axis=-1))
+        if passed_over.size:
+            at = int(passed_over[0])
+            best = int(trace.logits[at].argmax())
+            return f"At token {at + 1}, greedy decoding chose id {tokens[at]}, but its own logits prefer id {best}."
+    return None
+
+
+def broken_ranking(beams: Sequence[Trace]) -> str | None:
+    if not beams:
+        return "The search returned no beam."
+    if len({beam.tokens for beam in beams}) < len(beams):
+        return "The search returned the same beam twice."
+    scores = [beam.score for beam in beams if beam.score is not None]
+    if scores != sorted(scores, reverse=True) and np.isfinite(scores).all():
+        return f"The beams are not in order of their scores: {', '.join(f'{score:.4f}' for score in scores)}."
+    return None
+
+
+def same_routes(one: Trace, other: Trace, inputs: int) -> bool:
+    """Whether both traces sent their first ``inputs`` tokens to the same experts."""
+    if one.routes is None or other.routes is None:
+        return True
+    pairs = zip(one.routes, other.routes, strict=True)
+    return all(np.array_equal(np.sort(ours[:inputs]), np.sort(theirs[:inputs])) for ours, theirs in pairs)

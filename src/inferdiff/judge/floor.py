@@ -1,0 +1,100 @@
+"""The noise floor: how far rounding alone moves this model's scores on this input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferdiff.judge import calibration
+from inferdiff.trace import Floats, Precision, Rescored
+
+EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "int8": 2.0**-7, "float8": 2.0**-3}
+
+
+@dataclass(frozen=True, eq=False)
+class Floor:
+    """One value for each position. None is below the median position's, or below one unit in the last place."""
+
+    logits: Floats
+    """Of the whole row of logits."""
+    token: Floats
+    """Of the score of one likely token."""
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def distance(logits: Floats, truth: Floats) -> Floats:
+    """The RMS of the centred difference in each row. Softmax ignores a shift of the whole row, so this does too.
+
+    Entries that the model itself masks out are left out. Any other entry that is not finite makes the row infinite.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        counted = ~(_masked(truth) & _masked(logits))
+        errors = np.std(np.subtract(logits, truth, dtype=np.float64), axis=-1, where=counted)
+    result: Floats = np.where(np.isfinite(errors), errors, np.inf)
+    return result
+
+
+def measure_floor(rescored: Rescored) -> Floor:
+    truth, plain = rescored.truth, rescored.plain
+    count = min(calibration.LIKELY_TOKENS, truth.shape[-1])
+    likely = np.argpartition(truth, -count, axis=-1)[:, -count:]
+    likely_truth, likely_plain = (np.take_along_axis(rows, likely, axis=-1) for rows in (truth, plain))
+    whole = distance(plain, truth)
+    dtype = rescored.precision.weights
+    # Engines often report log-probabilities, in float32. Those can be larger than the logits that they come from.
+    reported = _ulp(truth.max(axis=-1) + np.log(truth.shape[-1]), "float32")
+    return Floor(
+        logits=_pooled(whole, np.maximum(_ulp(_size(truth), dtype), reported / 2)),
+        token=_pooled(
+            np.maximum(distance(likely_plain, likely_truth), whole),
+            np.maximum(_ulp(truth.max(axis=-1), dtype), reported),
+        ),
+    )
+
+
+def unexplained(rescored: Rescored, floor: Floor) -> str | None:
+    """Why the floor is more than rounding, if it is. Nothing can be judged against such a floor."""
+    dtype = rescored.precision.weights
+    if not np.isfinite(rescored.truth.max(axis=-1)).all():
+        return "The model's logits are not finite, even in higher precision."
+    if not np.isfinite(floor.logits).all():
+        return f"The model's logits are not finite in {dtype}, even on the plainest path. In higher precision they are."
+    share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
+    explained = _coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
+    if share > min(explained, calibration.FLOOR_SHARE):
+        return (
+            f"On the plainest path, {dtype} moves the logits by {share:.2g} of their size, "
+            f"which is more than rounding to {dtype} explains."
+        )
+    return None
+
+
+def _masked(logits: Floats) -> np.typing.NDArray[np.bool_]:
+    return logits < -1e4
+
+
+def _size(logits: Floats) -> Floats:
+    size: Floats = np.sqrt(np.mean(np.square(logits, where=~_masked(logits), out=np.zeros_like(logits)), axis=-1))
+    return size
+
+
+def _ulp(values: Floats, dtype: str) -> Floats:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ulp: Floats = EPSILON[dtype] * 2.0 ** np.floor(np.log2(np.abs(values)))
+    return ulp
+
+
+def _pooled(errors: Floats, least: Floats) -> Floats:
+    pooled: Floats = np.maximum(np.maximum(errors, np.median(errors)), least)
+    return pooled
+
+
+def _coarsest(precision: Precision) -> float:
+    formats = (precision.weights, precision.activations, precision.cache, precision.accumulation)
+    return max(EPSILON[name] for name in formats)

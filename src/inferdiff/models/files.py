@@ -1,0 +1,130 @@
+"""Resolve a model's name: a folder, a hub id or ``tiny:<model_type>[@seed]``."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+from safetensors import safe_open
+from transformers.models.auto import modeling_auto
+
+from inferdiff.errors import UsageError, first_line
+from inferdiff.models.tiny import write_tiny
+
+_KINDS = "MODEL is a hub id (owner/name), a folder with a config.json, or tiny:<model_type>"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass
+class ModelFiles:
+    name: str
+    folder: Path
+    parameters: int
+    on_hub: bool = False
+
+    def fetch_weights(self) -> None:
+        """Download the weights. This is a step of its own, so that a model too large is refused before it."""
+        for pattern in _WEIGHTS:
+            if self.on_hub:
+                self.folder = _download(self.name, [pattern])
+            if any(self.folder.glob(pattern)):
+                return
+        raise UsageError(f"{self.name} has no weights: found neither {' nor '.join(_WEIGHTS)}.")
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """A hash of the tensors, whatever shards they are in. It leaves out the config on purpose."""
+        digests = {}
+        for path in self.folder.glob(_WEIGHTS[0]):
+            with safe_open(path, framework="pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                    data = tensors.get_tensor(key).reshape(-1).view(torch.uint8).numpy()
+                    digests[key] = hashlib.sha256(data).hexdigest()
+        for path in () if digests else self.folder.glob(_WEIGHTS[1]):
+            with path.open("rb") as file:
+                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.sha256("".join(f"{key} {digests[key]}\n" for key in sorted(digests)).encode()).hexdigest()
+
+
+def resolve(name: str, scratch: Path) -> ModelFiles:
+    """Find a model and read its config. A tiny model is written under ``scratch``."""
+    path = Path(name).expanduser()
+    on_hub = False
+    if name.startswith("tiny:"):
+        folder = _tiny(name, scratch)
+    elif name and path.is_dir():
+        folder = path
+    elif path.is_file():
+        raise UsageError(f"{name} is a file. {_KINDS}.")
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
+        raise UsageError(f"There is no folder {name!r}. {_KINDS}.")
+    else:
+        folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
+    return ModelFiles(name, folder, _count_parameters(name, folder), on_hub)
+
+
+def _tiny(name: str, scratch: Path) -> Path:
+    match = re.fullmatch(r"tiny:([\w-]+)(?:@(\d+))?", name)
+    known = [
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    ]
+    if not match or match[1] not in known:
+        close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), known, n=1)
+        advice = f"Did you mean tiny:{close[0]}?" if close else "Try tiny:llama, or tiny:llama@1 for other weights."
+        raise UsageError(f"{name} names no text-generating model type of transformers. {advice}")
+    model_type, seed = match[1], int(match[2] or 0)
+    folder = scratch / f"{model_type}@{seed}"
+    try:
+        write_tiny(model_type, seed, folder)
+    except Exception as error:
+        raise UsageError(
+            f"inferdiff cannot build {name} ({first_line(error)}). This says nothing about the engine: "
+            "check a real checkpoint of this architecture instead."
+        ) from error
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except hub_errors.GatedRepoError as error:
+        raise UsageError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`.") from error
+    except Exception as error:
+        raise UsageError(
+            f"{name} is not a folder here, and the hub did not provide it ({first_line(error)}). "
+            f"Check the name and the connection; a private model needs `hf auth login`. {_KINDS}."
+        ) from error
+
+
+def _count_parameters(name: str, folder: Path) -> int:
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"{name} has no config.json. {_KINDS}.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"Cannot read the config.json of {name} ({first_line(error)}).") from error
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is quantized, and inferdiff checks only unquantized checkpoints.")
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if type(config) not in auto._model_mapping or _is_encoder_only(config):
+        raise UsageError(f"{name} is a {config.model_type} model that does not generate text from text.")
+    try:
+        with torch.device("meta"):
+            return int(auto.from_config(config).num_parameters())
+    except Exception as error:
+        raise UsageError(f"The config.json of {name} describes no valid model ({first_line(error)}).") from error
+
+
+def _is_encoder_only(config: Any) -> bool:
+    masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return masked and not config.is_encoder_decoder and not getattr(config, "is_decoder", False)

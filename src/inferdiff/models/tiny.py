@@ -1,0 +1,60 @@
+"""Seeded random models of real architectures, written as ordinary checkpoints."""
+
+from __future__ import annotations
+
+import hashlib
+import string
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+
+from inferdiff.models.tiny_config import VOCABULARY, tiny_config
+
+_SPREAD = 0.15
+"""Large enough that attention is far from uniform, so that a wrong position or mask moves the logits."""
+
+_T5_SPREADS = {".q.weight": _SPREAD / 4, "relative_attention_bias.weight": 1.0, "shared.weight": 1.0}
+"""T5 leaves the attention scale to its query weights, and scales its output down."""
+_SPREADS = dict.fromkeys(("t5", "mt5", "umt5"), _T5_SPREADS)
+
+
+def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None:
+    """Write the tiny model of an architecture, with a tokenizer of single characters."""
+    config = tiny_config(model_type)
+    config.update(changes)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    with torch.device("meta"):
+        size = auto.from_config(config).num_parameters()
+    if size > 50_000_000:
+        raise ValueError(f"its config does not shrink: {size:,} parameters are left")
+    model = auto.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            spreads = (spread for ending, spread in _SPREADS.get(model_type, {}).items() if name.endswith(ending))
+            # Norm weights start at a constant, 1 or 0 by architecture, and stay near it.
+            centre = 1.0 if parameter.ndim == 1 and bool((parameter == 1).all()) else 0.0
+            values = centre + next(spreads, _SPREAD) * _stream(name, seed).standard_normal(tuple(parameter.shape))
+            parameter.copy_(torch.as_tensor(values))
+        model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=1, use_cache=False)  # is the config sound?
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def _stream(name: str, seed: int) -> np.random.RandomState:
+    # RandomState, because numpy promises that its streams never change; Generator's may.
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    return np.random.RandomState(np.frombuffer(digest, dtype="<u4"))
+
+
+def _tokenizer() -> Any:
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    characters = string.ascii_letters + string.digits + string.punctuation + " \n\t" + "àáâäçèéêëìíîïñòóôöùúûüßæøåœ"
+    pieces = [*special.values(), *characters][:VOCABULARY]
+    model = tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, [], unk_token="<unk>")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)

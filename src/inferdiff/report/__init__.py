@@ -1,0 +1,1 @@
+"""From results to what people read: results.jsonl, the terminal summary and the HTML report."""

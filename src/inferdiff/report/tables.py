@@ -1,0 +1,133 @@
+"""The report's tables. pandas shapes and renders them; every cell is escaped here first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from markupsafe import Markup, escape
+
+from inferdiff.report.results import NOT_APPLICABLE, Result
+from inferdiff.report.summary import Group
+
+_SHOWN_GENERATIONS = 4
+"""For each result. results.jsonl has them all."""
+
+
+def matrix(results: Sequence[Result], anchors: Mapping[int, str]) -> Markup:
+    """Checks down, dtypes across. ``anchors`` maps the ``id`` of a finding to its place in the page."""
+    cells = pd.DataFrame(
+        {"Check": _tip(result.name, result.promise), "dtype": _cell(result.dtype), "cell": _verdict(result, anchors)}
+        for result in results
+    )
+    table = cells.pivot_table(index="Check", columns="dtype", values="cell", aggfunc="<br>".join, sort=False)
+    return _render(table.rename_axis(columns=None).fillna("").reset_index(), "matrix")
+
+
+def not_run(groups: Iterable[Group]) -> Markup:
+    return _table(
+        {
+            "Why": group.first.reason,
+            "Checks": Markup("<br>").join(group.checks),
+            "Models": ", ".join(dict.fromkeys(result.model for result in group.results)),
+            "Dtypes": group.dtypes,
+        }
+        for group in groups
+    )
+
+
+def ladder(result: Result, prompt: str) -> Markup:
+    return _table(
+        {"Beams": each["width"], "Best beam": _text(each["text"]), "Score": _number(each["score"], ".4f")}
+        | _signs(each)
+        for each in result.generations
+        if each["prompt"] == prompt
+    )
+
+
+def generations(results: Iterable[Result]) -> Markup:
+    rows = []
+    for result in results:
+        flagged_first = sorted(result.generations, key=lambda each: not each["repetition"]["flags"])
+        rows += [
+            {
+                "Check": result.check,
+                "Dtype": result.dtype,
+                "Prompt": _text(each["prompt"]),
+                "Output": _text(each["text"]),
+            }
+            | _signs(each)
+            for each in flagged_first[:_SHOWN_GENERATIONS]
+        ]
+    return _table(rows)
+
+
+def evidence(results: Iterable[Result]) -> Markup:
+    return _table(
+        {
+            "Check": result.name,
+            "Dtype": result.dtype,
+            "Cases": result.cases,
+            "Positions": result.positions,
+            "Smallest visible error": _number(result.sensitivity, ".2g"),
+            "What ran": "; ".join(result.paths),
+            "Notes": " ".join(result.notes),
+        }
+        for result in results
+        if result.verdict != "not-run"
+    )
+
+
+def environment(run: Mapping[str, Any]) -> Markup:
+    facts = {name: run.get(name, "") for name in ("started", "profile", "seed")} | run.get("environment", {})
+    return _table({"Item": name, "Value": value} for name, value in facts.items())
+
+
+def _verdict(result: Result, anchors: Mapping[int, str]) -> str:
+    if result.is_finding:
+        link = Markup('<a class="badge bad" href="#{}">{}</a>')
+        return str(link.format(anchors[id(result)], result.verdict))
+    if result.verdict == "not-run":
+        label = "does not apply" if result.kind == NOT_APPLICABLE else "not run"
+        return str(Markup('<span class="badge none" title="{}">{}</span>').format(result.reason, label))
+    worst = max((value or 0.0 for value in result.multiples.values()), default=None)
+    size = "" if worst is None else Markup(" <small>{}&times;</small>").format(f"{worst:.1f}")
+    return str(Markup('<span class="badge good" title="{}">pass</span>{}').format(result.reason, size))
+
+
+def _signs(generation: Mapping[str, Any]) -> dict[str, Any]:
+    signs = generation["repetition"]
+    return {
+        "Repeated trigrams": f"{signs['repeated_ngrams']:.0%}",
+        "Longest loop": f"{signs['loop_repeats']} times {signs['loop_unit']!r}" if signs["loop_repeats"] else "",
+        "Flags": ", ".join(signs["flags"]),
+    }
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _text(text: str) -> Markup:
+    return Markup('<samp dir="auto">{}</samp>').format(text)
+
+
+def _tip(text: str, tip: str) -> str:
+    return _cell(Markup('<span title="{}">{}</span>').format(tip, text))
+
+
+def _cell(value: object) -> str:
+    # pandas would show these three as backslash escapes.
+    return str(escape(value)).translate({ord(char): f"&#{ord(char)};" for char in "\t\n\r"})
+
+
+def _table(rows: Iterable[Mapping[str, object]]) -> Markup:
+    table = pd.DataFrame({name: _cell(value) for name, value in row.items()} for row in rows)
+    return Markup() if table.empty else _render(table, "plain")
+
+
+def _render(table: pd.DataFrame, style: str) -> Markup:
+    # pandas turns two spaces into no-break spaces, which would change text that is copied from the page.
+    html = table.to_html(index=False, escape=False, border=0, justify="left", classes=style)
+    return Markup('<div class="scroll">{}</div>').format(Markup(html.replace("&nbsp;", " ")))

@@ -1,0 +1,128 @@
+"""What passes between an engine and the judge: requests, traces and the reference's rescoring."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = tuple[int, ...]
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The number formats of the path that ran. The noise floor emulates them."""
+
+    weights: str
+    activations: str
+    """What the inputs of matrix products are rounded to. ``int8`` is symmetric, in blocks of 32."""
+    cache: str
+    """What keys and values are stored in. ``float8`` is e4m3, with one scale for each tensor, set by the prompt."""
+    accumulation: str = "float32"
+
+    @classmethod
+    def plain(cls, dtype: str) -> Precision:
+        return cls(dtype, dtype, dtype)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Settings that all ways of decoding share."""
+
+    new_tokens: int
+    end_tokens: Tokens = ()
+    prefix: Tokens = ()
+    """Output tokens that are given, not generated. They follow the prompt, or start the decoder."""
+    attention: str | None = None
+    """A kernel that must run. ``None`` leaves the choice to the engine."""
+    cache: str | None = None
+
+    def __str__(self) -> str:
+        changed = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+
+@dataclass(frozen=True)
+class Greedy(Decoding):
+    chunk: int | None = None
+    """Prefill the prompt this many tokens at a time."""
+    draft: Literal["assistant", "lookup"] | None = None
+    draft_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Beam(Decoding):
+    width: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    allowed: Tokens = ()
+    """Restrict the search to these tokens, without renormalising their probabilities."""
+
+
+@dataclass(frozen=True)
+class Forced(Decoding):
+    """The tokens were given, and scored in one pass."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One sequence that an engine produced, with whatever evidence the engine gives for it."""
+
+    prompt: Tokens
+    tokens: Tokens
+    settings: Decoding
+    precision: Precision
+    logits: Floats | None = None
+    """One row for each token. Log-probabilities do as well: rows are centred before they are compared."""
+    top: tuple[Ints, Floats] | None = None
+    """Ids and log-probabilities of the likeliest tokens, one row for each token."""
+    logprobs: Floats | None = None
+    """The log-probability of each token."""
+    score: float | None = None
+    """A beam's score, as the engine reports it."""
+    divisor: float = 1.0
+    """What the engine declares that it divided the summed log-probability by to get ``score``."""
+    routes: tuple[Ints, ...] | None = None
+    """For each router of a mixture of experts, its choices at each input position."""
+    path: str = ""
+    """What was seen to run."""
+
+    def head(self, steps: int) -> Trace:
+        """The first steps alone. A beam's score covers all steps, so it is dropped."""
+        inputs = len(self.prompt) + len(self.settings.prefix) + steps - 1
+        return replace(
+            self,
+            tokens=self.tokens[:steps],
+            logits=None if self.logits is None else self.logits[:steps],
+            top=None if self.top is None else (self.top[0][:steps], self.top[1][:steps]),
+            logprobs=None if self.logprobs is None else self.logprobs[:steps],
+            score=None,
+            routes=None if self.routes is None else tuple(route[:inputs] for route in self.routes),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """One router's scores in both reference passes, and the choices that both were made to follow."""
+
+    truth: Floats
+    plain: Floats
+    chosen: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Rescored:
+    """The reference's logits for the tokens of a trace: one row for each token."""
+
+    truth: Floats
+    """From the pass in higher precision."""
+    plain: Floats
+    """From the pass in the trace's own precision. Its distance from ``truth`` is the noise floor."""
+    precision: Precision
+    length: int
+    """The number of tokens in the pass, prompt included."""
+    routers: tuple[Router, ...] = ()

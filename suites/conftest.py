@@ -1,0 +1,34 @@
+"""Starts inferdiff in a pytest run that collects the suites, and gives the checks their fixtures."""
+
+from __future__ import annotations
+
+import pytest
+
+from inferdiff.engines.base import Engine
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.session import PLUGIN_NAME, Session
+from inferdiff.harness.subject import Target
+from inferdiff.options import from_flags
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin(PLUGIN_NAME):
+        config.pluginmanager.register(Session(from_flags(config.option)), PLUGIN_NAME)
+
+
+@pytest.fixture
+def judge(request: pytest.FixtureRequest, inferdiff_target: Target) -> Judge:
+    session = request.config.pluginmanager.get_plugin(PLUGIN_NAME)
+    assert isinstance(session, Session)
+    return session.judge_for(request.node)
+
+
+@pytest.fixture
+def engine(judge: Judge) -> Engine:
+    return judge.subject.engine
+
+
+@pytest.fixture
+def inputs(judge: Judge) -> Inputs:
+    return judge.subject.inputs

@@ -1,0 +1,55 @@
+"""Every fast attention kernel gives what eager attention gives. A check passes only if its kernel was seen to run."""
+
+from __future__ import annotations
+
+import pytest
+
+from inferdiff.engines.base import ATTENTION_KERNELS, Engine
+from inferdiff.harness import draws
+from inferdiff.harness.cases import cases
+from inferdiff.harness.collection import needs
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.judging import Judge
+from inferdiff.trace import Greedy
+
+pytestmark = [needs("attention"), pytest.mark.parametrize("kernel", ATTENTION_KERNELS)]
+
+SCORED_POSITIONS = 32
+
+
+@pytest.fixture(autouse=True)
+def _kernel_scope(engine: Engine, judge: Judge, inputs: Inputs, kernel: str) -> None:
+    inputs.postpone(kernel, "flex attention takes minutes to compile on a CPU")
+    judge.evidence.note(f"This model has {', '.join(engine.info.attention_features)}.")
+
+
+@cases(tokens=draws.around_blocks())
+def test_prefill_equals_eager(engine: Engine, judge: Judge, kernel: str, tokens: list[int]) -> None:
+    """Up to rounding: the kernel agrees with eager attention in one pass, on both sides of its block sizes."""
+    trace = engine.prefill(tokens, SCORED_POSITIONS, kernel)
+    with judge.suspecting(lambda: [engine.prefill(tokens, SCORED_POSITIONS, "eager")], blame(kernel)):
+        judge.equal_up_to_rounding([trace])
+
+
+@cases(prompt=draws.before_blocks())
+def test_decoding_equals_eager(engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompt: list[int]) -> None:
+    """Up to rounding: the kernel agrees with eager attention while decoding from a cache, across a block size."""
+    decodes_like_eager(engine, judge, kernel, [prompt], inputs.new_tokens)
+
+
+@cases(prompts=draws.batches(2))
+def test_padding_equals_eager(
+    engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompts: list[list[int]]
+) -> None:
+    """Up to rounding: the kernel agrees with eager attention on a padded batch."""
+    decodes_like_eager(engine, judge, kernel, prompts, inputs.new_tokens)
+
+
+def decodes_like_eager(engine: Engine, judge: Judge, kernel: str, prompts: list[list[int]], steps: int) -> None:
+    traces = engine.generate(prompts, Greedy(steps, attention=kernel))
+    with judge.suspecting(lambda: engine.generate(prompts, Greedy(steps, attention="eager")), blame(kernel)):
+        judge.equal_up_to_rounding(traces)
+
+
+def blame(kernel: str) -> str:
+    return f"The same call agrees with eager attention, so the fault is in the {kernel} kernel or in how it is called."

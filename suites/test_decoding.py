@@ -1,0 +1,227 @@
+"""Every way of decoding gives what a plain pass over the same tokens gives."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import pytest
+
+from inferdiff.engines.base import CACHE_KINDS, Engine
+from inferdiff.errors import NotRun
+from inferdiff.harness import draws
+from inferdiff.harness.cases import cases
+from inferdiff.harness.collection import float32_only, needs
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.judging import Judge
+from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
+from inferdiff.trace import Beam, Greedy, Tokens, Trace
+
+Prompt = list[int]
+EarlyStopping = bool | Literal["never"]
+
+searches_tie = float32_only("in 16 bits nearly every step of a search is a tie")
+
+
+def likely_tokens(traces: Sequence[Trace], count: int) -> Tokens:
+    """Tokens that this model does produce. As end tokens they end some sequences early, as a rare one would not."""
+    counts = Counter(token for trace in traces for token in trace.tokens[2:])
+    return tuple(token for token, _ in counts.most_common(count))
+
+
+@cases(prompt=draws.natural_prompts())
+def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: greedy decoding of whole prompts is right, and no more repetitive than the reference."""
+    [trace] = engine.generate([prompt], Greedy(inputs.new_tokens, engine.info.end_tokens))
+    judge.no_new_repetition(trace)
+    judge.equal_up_to_rounding([trace])
+
+
+@cases(prompt=draws.prompts(), ends=draws.integers(0, 2, fixed=[0, 1]))
+def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, ends: int) -> None:
+    """Exact: the real beam code at width one picks the tokens that greedy decoding picks."""
+    [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens))
+    if end_tokens := likely_tokens([greedy], ends):
+        [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens, end_tokens))
+    # Without early stopping, a beam may rightly go on past an end token in search of a better score.
+    [beams] = engine.search([prompt], Beam(inputs.new_tokens, end_tokens, early_stopping=True))
+    judge.ranked(beams)
+    judge.same_tokens(beams[0], greedy, "greedy decoding")
+
+
+@cases(prompts=draws.batches(1, 2), width=draws.widths(), length_penalty=draws.length_penalties(fixed=[0.6]))
+def test_beam_scores_survive_rescoring(
+    engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], width: int, length_penalty: float
+) -> None:
+    """Up to rounding: a beam's score is the log-probability of its tokens, unless state did not follow the beam."""
+    found = engine.search(prompts, Beam(inputs.new_tokens, width=width, length_penalty=length_penalty))
+    with judge.suspecting(
+        lambda: engine.generate(prompts, Greedy(inputs.new_tokens)),
+        "Greedy decoding agrees, so state is probably not reordered between beams.",
+    ):
+        for beams in found:
+            judge.beams_survive_rescoring(beams)
+
+
+@searches_tie
+@cases(
+    prompt=draws.prompts(),
+    width=draws.widths(),
+    ends=draws.integers(0, 3, fixed=[2, 3, 2]),
+    length_penalty=draws.length_penalties(fixed=[2.0, 1.0, 0.6]),
+    early_stopping=draws.choices(False, True, "never", fixed=[True, "never", False]),
+)
+def test_beams_equal_slow_search(
+    engine: Engine,
+    judge: Judge,
+    inputs: Inputs,
+    prompt: Prompt,
+    width: int,
+    ends: int,
+    length_penalty: float,
+    early_stopping: EarlyStopping,
+) -> None:
+    """Exact: beam search keeps, ends and ranks the beams that a slow search without a cache does."""
+    length = min(inputs.new_tokens, inputs.effort.search_length)
+    end_tokens = likely_tokens(engine.search([prompt], Beam(length, width=width))[0], ends) if ends else ()
+    settings = Beam(length, end_tokens, width=width, length_penalty=length_penalty, early_stopping=early_stopping)
+    [beams] = engine.search([prompt], settings)
+    judge.same_beams(beams, slow_search, "a slow search")
+
+
+@searches_tie
+@cases(
+    prompt=draws.prompts(),
+    ends=draws.integers(0, 2, fixed=[2]),
+    length_penalty=draws.length_penalties(fixed=[2.0]),
+    # With `True`, transformers counts its unused beams as finished ones, and this search has many.
+    early_stopping=draws.choices(False, "never", fixed=["never"]),
+)
+def test_beams_equal_exhaustive_search(
+    engine: Engine,
+    judge: Judge,
+    inputs: Inputs,
+    prompt: Prompt,
+    ends: int,
+    length_penalty: float,
+    early_stopping: EarlyStopping,
+) -> None:
+    """Exact: on a vocabulary of a few tokens, a search with room for every sequence returns every sequence."""
+    allowed = tuple(dict.fromkeys(inputs.tokens(64, 0)))[: 2 + ends]
+    settings = Beam(
+        3,
+        allowed[2:],
+        width=count_sequences(len(allowed), len(allowed[2:]), 3),
+        length_penalty=length_penalty,
+        early_stopping=early_stopping,
+        allowed=allowed,
+    )
+    [beams] = engine.search([prompt], settings)
+    judge.same_beams(beams, exhaustive_search, "exhaustive search")
+
+
+@cases(prompt=draws.ladder_prompts())
+def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: scores survive rescoring at 1, 5 and 100 beams. The texts are logged, not ranked."""
+    inputs.postpone("ladder", "100 beams take minutes in 16 bits on a CPU")
+    length = min(inputs.effort.ladder_length, inputs.context - len(prompt))
+    rungs = [engine.search([prompt], Beam(length, engine.info.end_tokens, width=width))[0] for width in (1, 5, 100)]
+    judge.ladder(rungs)
+
+
+@pytest.mark.parametrize("kind", CACHE_KINDS)
+@cases(prompt=draws.prompts())
+def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kind: str, prompt: Prompt) -> None:
+    """Up to rounding: decoding from this kind of cache gives the scores of a pass without one."""
+    traces = engine.generate([prompt], Greedy(inputs.new_tokens, cache=kind))
+    with judge.suspecting(
+        lambda: [engine.prefill([*prompt, *traces[0].tokens], inputs.new_tokens, None)],
+        "The engine's own pass without a cache agrees, so the fault is probably in the cache.",
+    ):
+        judge.equal_up_to_rounding(traces)
+
+
+@cases(prompts=draws.batches(2), ends=draws.integers(0, 2, fixed=[1]))
+def test_padded_batch_equals_alone(
+    engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], ends: int
+) -> None:
+    """Up to rounding: each row of a padded batch scores as it does alone, also when other rows end early."""
+    traces = engine.generate(prompts, Greedy(inputs.new_tokens))
+    if end_tokens := likely_tokens(traces[:1], ends):
+        traces = engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
+    with judge.suspecting(
+        lambda: [engine.generate([prompt], Greedy(inputs.new_tokens))[0] for prompt in prompts],
+        "Each prompt agrees alone, so padding or another row probably leaks in.",
+    ):
+        judge.equal_up_to_rounding(traces)
+
+
+@needs("chunked_prefill")
+@cases(prompt=draws.prompts(shortest=2), chunk=draws.integers(1, 16, fixed=[4]))
+def test_chunked_prefill_equals_whole(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, chunk: int) -> None:
+    """Up to rounding: a prompt fed in chunks leaves the state that it leaves when fed whole."""
+    traces = engine.generate([prompt], Greedy(inputs.new_tokens, chunk=min(chunk, len(prompt) - 1)))
+    with judge.suspecting(
+        lambda: engine.generate([prompt], Greedy(inputs.new_tokens)),
+        "Prefill in one piece agrees, so state is probably lost between chunks.",
+    ):
+        judge.equal_up_to_rounding(traces)
+
+
+@cases(prompt=draws.prompts(), reply=draws.integers(0, 12, fixed=[5]))
+def test_continued_conversation_equals_fresh(
+    engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, reply: int
+) -> None:
+    """Up to rounding: a second turn on the first turn's cache scores as the whole conversation does from scratch."""
+    turns = [prompt, inputs.tokens(min(reply, inputs.prompt_length), 300)]
+    _, second = engine.converse(turns, Greedy(inputs.new_tokens))
+    with judge.suspecting(
+        lambda: engine.generate([prompt], Greedy(inputs.new_tokens, prefix=second.settings.prefix)),
+        "The same conversation agrees from scratch, so state is probably lost between turns.",
+    ):
+        judge.equal_up_to_rounding([second])
+
+
+@pytest.mark.parametrize("draft", ["assistant", "lookup"])
+@cases(prompt=draws.prompts(), draft_tokens=draws.integers(1, 6, fixed=[3]))
+def test_speculative_equals_greedy(
+    engine: Engine,
+    judge: Judge,
+    inputs: Inputs,
+    draft: Literal["assistant", "lookup"],
+    prompt: Prompt,
+    draft_tokens: int,
+) -> None:
+    """Exact: drafts from an assistant model, or looked up in the prompt, change no token."""
+    # Lookup needs the output to have begun with a repeat.
+    phrase = inputs.tokens(min(5, inputs.prompt_length), 400)
+    prefix = (*phrase, *phrase[:2]) if draft == "lookup" else ()
+    settings = Greedy(inputs.new_tokens, prefix=prefix, draft=draft, draft_tokens=draft_tokens)
+    [drafted] = engine.generate([prompt], settings)
+    [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens, prefix=prefix))
+    with judge.suspecting(
+        lambda: [greedy], "Plain greedy decoding agrees, so state is probably not rolled back after a draft."
+    ):
+        judge.same_tokens(drafted, greedy, "greedy decoding")
+
+
+@needs("rope_switch")
+def test_rope_switch(engine: Engine, judge: Judge, inputs: Inputs) -> None:
+    """Up to rounding: decoding is right on each side of the length at which RoPE changes its frequencies.
+
+    A cache that crosses that length holds keys of both kinds, which no single pass reproduces. That is by design, so
+    its effect is measured and noted.
+    """
+    assert engine.info.rope_switch is not None
+    length, steps = engine.info.rope_switch.length, inputs.effort.new_tokens
+    if length + 2 * steps > inputs.context:
+        raise NotRun(f"the context ends at the RoPE switch of {length:,} tokens")
+    if length > max(inputs.effort.block_sizes + inputs.effort.long_prompts):
+        raise NotRun(f"the RoPE switch at {length:,} tokens is beyond the lengths of this profile")
+    [crossing] = engine.generate([inputs.prompt(max(1, length - steps))], Greedy(2 * steps))
+    beyond = inputs.prompt(length + steps)
+    judge.equal_up_to_rounding(
+        [crossing, engine.prefill(beyond, steps, None), *engine.generate([beyond], Greedy(steps))]
+    )
+    judge.note_crossing(crossing)

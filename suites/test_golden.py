@@ -1,0 +1,15 @@
+"""The model gives what it gave when its golden was recorded."""
+
+from __future__ import annotations
+
+from inferdiff.harness.goldens import Goldens
+from inferdiff.harness.judging import Judge
+
+
+def test_output_matches_golden(judge: Judge) -> None:
+    """Up to rounding: tokens and log-probabilities are the pinned ones, even if the reference has drifted too."""
+    goldens = Goldens(judge)
+    if judge.subject.options.update_goldens:
+        goldens.record()
+    else:
+        goldens.verify()
