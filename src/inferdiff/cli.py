@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -96,6 +97,7 @@ def _check(parsed: argparse.Namespace) -> int:
     from inferdiff.harness.environment import missing_device
     from inferdiff.harness.launch import progress_bar, run_suites
 
+    gc.freeze()  # the collector would otherwise walk all of torch and transformers again and again
     options = from_flags(parsed)
     device = options.device or ("cpu" if missing_device("cuda") else "cuda")
     with progress_bar() as show:

@@ -125,4 +125,6 @@ class Rescored:
     precision: Precision
     length: int
     """The number of tokens in the pass, prompt included."""
+    softmax_error: Floats
+    """What a float32 log-softmax adds to each whole row of ``plain``. Over a large vocabulary it drops small terms."""
     routers: tuple[Router, ...] = ()

@@ -27,7 +27,7 @@ def cases(**draws: Draw) -> Callable[[Callable[..., None]], Callable[..., None]]
     def decorate(check: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(check)
         def run(**fixtures: Any) -> None:
-            _Search(lambda case: check(**fixtures, **case), draws, fixtures["judge"]).run()
+            _Search(check.__name__, lambda case: check(**fixtures, **case), draws, fixtures["judge"]).run()
 
         signature = inspect.signature(check)
         rest = [parameter for name, parameter in signature.parameters.items() if name not in draws]
@@ -42,7 +42,8 @@ class _Failed(Exception):
 
 
 class _Search:
-    def __init__(self, check: Callable[[Case], None], draws: dict[str, Draw], judge: Judge) -> None:
+    def __init__(self, name: str, check: Callable[[Case], None], draws: dict[str, Draw], judge: Judge) -> None:
+        self._seed = f"{judge.subject.options.seed}/{name}/{judge.subject.target.dtype}"
         self._check = check
         self._draws = draws
         self._inputs = judge.subject.inputs
@@ -76,7 +77,7 @@ class _Search:
         if not count or len(strategies) < len(self._draws):
             return
 
-        @hypothesis.seed(self._inputs.seed)
+        @hypothesis.seed(self._seed)
         @hypothesis.settings(
             max_examples=count,
             deadline=None,

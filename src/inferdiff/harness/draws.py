@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from inferdiff.harness.inputs import CORPUS_LENGTH, Inputs
 
-_LADDER_PROMPT = 64
-
 
 @dataclass(frozen=True)
 class Draw:
@@ -60,7 +58,9 @@ def natural_prompts() -> Draw:
 
 def ladder_prompts() -> Draw:
     """The first natural prompts. The engine copies a prompt for each of 100 beams, so only its end is kept."""
-    return Draw(lambda inputs: [prompt[-_LADDER_PROMPT:] for prompt in inputs.natural[: inputs.effort.ladders]])
+    return Draw(
+        lambda inputs: [prompt[-inputs.effort.ladder_prompt :] for prompt in inputs.natural[: inputs.effort.ladders]]
+    )
 
 
 def _blocks(inputs: Inputs) -> list[int]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from inferdiff.options import DTYPES, Options
+
 _SMALL = 10_000_000
 """Parameters. Below this, a pass costs little more than Python's overhead."""
 
@@ -12,18 +14,19 @@ _SMALL = 10_000_000
 class Effort:
     """The defaults are the quick profile on a small model."""
 
-    draws: int = 3
+    draws: int = 2
     """Cases that Hypothesis draws, after a check's fixed ones."""
     shrinks: int = 20
     """Cases that may be tried to make a failing one smaller."""
-    new_tokens: int = 12
+    new_tokens: int = 10
     prompt_length: int = 24
     batch: int = 3
     width: int = 6
-    rescored_beams: int = 3
-    search_length: int = 6
+    rescored_beams: int = 2
+    search_length: int = 5
     ladders: int = 1
-    ladder_length: int = 16
+    ladder_prompt: int = 12
+    ladder_length: int = 8
     block_sizes: tuple[int, ...] = (32, 128, 512)
     """Attention runs on both sides of these lengths."""
     long_prompts: tuple[int, ...] = ()
@@ -35,7 +38,7 @@ class Effort:
 
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
-    draws=2, shrinks=4, new_tokens=8, width=4, rescored_beams=2, search_length=5, block_sizes=(32, 128)
+    draws=3, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128)
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -47,6 +50,7 @@ _NIGHTLY_SMALL = Effort(
     rescored_beams=12,
     search_length=10,
     ladders=4,
+    ladder_prompt=64,
     ladder_length=24,
     block_sizes=(16, 32, 64, 128, 256, 512, 1024),
     long_prompts=(2000,),
@@ -54,17 +58,16 @@ _NIGHTLY_SMALL = Effort(
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
 
 
-def effort_for(profile: str, parameters: int, device: str, dtype: str) -> Effort:
+def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
     small = parameters < _SMALL
-    if profile == "nightly":
+    if options.profile == "nightly":
         return _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
     effort = _QUICK_SMALL if small else _QUICK_LARGE
     if device != "cpu":
         return effort
-    effort = replace(effort, postponed=("flex",))
-    if dtype == "float32":
-        return effort
-    # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time.
+    # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
+    if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
+        return replace(effort, postponed=("flex",))
     if small:
-        return replace(effort, draws=0, block_sizes=(32, 128), packaged_prompts=3)
-    return replace(effort, draws=0, block_sizes=(32,), packaged_prompts=2, postponed=("flex", "ladder"))
+        return replace(effort, draws=0, new_tokens=8, block_sizes=(32, 128), packaged_prompts=2, postponed=("flex",))
+    return replace(effort, draws=0, block_sizes=(32,), packaged_prompts=3, postponed=("flex", "ladder"))

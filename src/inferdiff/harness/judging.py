@@ -102,9 +102,14 @@ class Judge:
         found = search(step, settings, lambda length: self.subject.engine.beam_divisor(length, settings))
         theirs, ours = {beam.tokens for beam in beams}, dict(found.beams)
         if theirs == ours.keys():
+            # Our search has scored every beam, so rescore the one whose score is furthest from ours.
+            furthest = max(beams, key=lambda beam: abs((beam.score or 0.0) - ours[beam.tokens]) * beam.divisor)
+            self._judge(furthest, f"Beam {beams.index(furthest) + 1} of {len(beams)}: ")
             return
-        worst_token = measure_floor(reference.rescore(best)).token.max()
-        noise = rounding.sum_floor(np.full(settings.new_tokens, worst_token), (best.score or 0.0) * best.divisor)
+        # The floor of the best beam, stretched to the longest that the search considered.
+        noise = (
+            self.rescore(best)[1].of_sum((best.score or 0.0) * best.divisor) * settings.new_tokens / len(best.tokens)
+        )
         routed_by_a_tie = not settings.allowed and min(router_gaps) < calibration.ROUTER_TIE_ULPS * EPSILON["float32"]
         if found.closest <= calibration.TIE * noise or routed_by_a_tie:
             raise NotRun("a tie within the noise floor decided the search")

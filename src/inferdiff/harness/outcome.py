@@ -12,7 +12,9 @@ from inferdiff.report.results import INTERNAL_ERROR, NOT_APPLICABLE, Result
 from inferdiff.report.summary import plural
 
 
-def result_of(identity: dict[str, Any], evidence: Evidence, error: BaseException | None) -> Result:
+def result_of(
+    identity: dict[str, Any], evidence: Evidence, error: BaseException | None, *, replayed: bool = False
+) -> Result:
     seen = identity | evidence.result_fields()
     # A finding stands, even if shrinking it was interrupted or failed.
     error = error if isinstance(error, Finding) else evidence.finding or error
@@ -37,7 +39,7 @@ def result_of(identity: dict[str, Any], evidence: Evidence, error: BaseException
             kind=INTERNAL_ERROR,
             details={"traceback": "".join(traceback.format_exception(error, limit=-8))},
         )
-    if evidence.positions < MIN_POSITIONS:
+    if evidence.positions < (1 if replayed else MIN_POSITIONS):  # a replay asks only about its one input
         reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
         return Result(**seen, verdict="not-run", reason=reason)
     reason = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import uuid
 from collections.abc import Callable, Generator
 from dataclasses import asdict
@@ -141,8 +142,11 @@ class Session:
             return (yield)
         if isinstance(error, UsageError):
             self._stop(error)
-        result = result_of(collection.identity(item), item.stash.get(_EVIDENCE, Evidence()), error)
-        item.stash[_EVIDENCE] = Evidence()  # a finding's traceback would keep its model in memory
+        evidence = item.stash.get(_EVIDENCE, Evidence())
+        result = result_of(collection.identity(item), evidence, error, replayed=self.options.replay is not None)
+        item.stash[_EVIDENCE] = Evidence()
+        if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
+            traceback.clear_frames(error.__traceback__)
         result.seconds, result.run = round(call.duration, 3), self._run
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
         report = yield

@@ -107,7 +107,7 @@ class Loader:
         resident = memory.needed_bytes(files.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
         engine = TransformersEngine(files.folder, device, dtype)
         reference = TransformersReference(files.folder, device, dtype, resident_truth=resident)
-        effort = effort_for(self._options.profile, files.parameters, device, dtype)
+        effort = effort_for(self._options, files.parameters, device, dtype)
         inputs = Inputs(engine.info, text, effort, self._options.seed, self._prompts)
         _require_attention_to_input(reference, inputs)
         return Subject(target, self._options, files, text, engine, reference, inputs)

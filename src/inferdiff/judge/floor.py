@@ -19,7 +19,18 @@ class Floor:
     logits: Floats
     """Of the whole row of logits."""
     token: Floats
-    """Of the score of one likely token."""
+    """Of the score of one likely token, relative to the others."""
+    softmax: Floats
+    """Of the normaliser that turns logits into log-probabilities. It is a bias, so it adds up along a sequence."""
+
+    @property
+    def logprob(self) -> Floats:
+        return self.token + self.softmax
+
+    def of_sum(self, total: float) -> float:
+        """The floor of the summed log-probability ``total``, which engines add up in float32."""
+        independent = np.square(self.token) + (EPSILON["float32"] * total / 2) ** 2
+        return float(np.sqrt(independent.sum()) + self.softmax.sum())
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -55,6 +66,7 @@ def measure_floor(rescored: Rescored) -> Floor:
             np.maximum(distance(likely_plain, likely_truth), whole),
             np.maximum(_ulp(truth.max(axis=-1), dtype), reported),
         ),
+        softmax=_pooled(rescored.softmax_error, np.zeros(1)),
     )
 
 

@@ -45,10 +45,10 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
         yield from by_position("logits", distance(trace.logits, rescored.truth), floor.logits)
     elif trace.top is not None:
         yield from by_position(
-            "top-k", top_errors(trace.top[1], np.take_along_axis(truth, trace.top[0], -1)), floor.token
+            "top-k", top_errors(trace.top[1], np.take_along_axis(truth, trace.top[0], -1)), floor.logprob
         )
     elif trace.logprobs is not None:
-        yield from by_position("token", np.abs(trace.logprobs - chosen), floor.token)
+        yield from by_position("token", np.abs(trace.logprobs - chosen), floor.logprob)
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
     if trace.routes is not None and rescored.routers:
@@ -75,14 +75,9 @@ def by_position(evidence: str, errors: Floats, floor: Floats) -> Iterator[Measur
         yield Measure(f"{evidence}/median", float(np.median(multiples)), limits.median, float(np.median(floor)), what)
 
 
-def sum_floor(floor: Floats, total: float) -> float:
-    """The floor of a sum of log-probabilities, which the engine adds up in float32."""
-    return float(np.sqrt(np.sum(np.square(floor) + (EPSILON["float32"] * total / 2) ** 2)))
-
-
 def _beam_score(score: float, divisor: float, chosen: Floats, floor: Floor) -> Measure:
     reported, total = score * divisor, float(chosen.sum())
-    noise = sum_floor(floor.token, total)
+    noise = floor.of_sum(total)
     error = abs(reported - total)
     digits = int(np.clip(1 - np.log10(error), 2, 8)) if 0 < error < np.inf else 2
     what = f"The beam reports a log-probability of {reported:.{digits}f}; its tokens score {total:.{digits}f}."

@@ -10,22 +10,21 @@ VOCABULARY = 128
 PAD, BOS, EOS = 0, 1, 2
 _LAYERS = 4
 
-_SIZES: dict[Any, tuple[str, ...]] = {
-    VOCABULARY: ("vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input"),
-    64: ("hidden_size", "d_model", "n_embd", "n_embed", "lru_width", "word_embed_proj_dim", "attention_hidden_size"),
-    2 * 64: ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim"),
-    32: ("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
-    16: ("head_dim", "d_kv", "query_pre_attn_scalar"),
-    8: ("sliding_window", "attention_window_size", "attention_chunk_size", "window_size", "rotary_dim",
-        "num_experts", "num_local_experts", "n_routed_experts", "time_step_rank", "mamba_dt_rank",
-        "chunk_size", "mamba_chunk_size"),
-    4: ("num_attention_heads", "num_heads", "n_head", "n_heads", "encoder_attention_heads", "decoder_attention_heads"),
-    2: ("num_key_value_heads", "num_experts_per_tok"),
-    8320: ("max_position_embeddings", "n_positions"),
-}  # fmt: skip
-_SMALL = {name: size for size, names in _SIZES.items() for name in names}
-_SMALL |= dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers"), _LAYERS)
-_SMALL |= dict.fromkeys(("encoder_layers", "decoder_layers"), _LAYERS)
+_SIZES = (
+    (VOCABULARY, "vocab_size decoder_vocab_size vocab_size_per_layer_input"),
+    (_LAYERS, "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers"),
+    (64, "hidden_size d_model n_embd n_embed lru_width word_embed_proj_dim attention_hidden_size"),
+    (128, "intermediate_size d_ff ffn_dim n_inner encoder_ffn_dim decoder_ffn_dim"),
+    (4, "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads"),
+    (2, "num_key_value_heads num_experts_per_tok"),
+    (16, "head_dim d_kv query_pre_attn_scalar"),
+    (8, "rotary_dim time_step_rank mamba_dt_rank"),
+    (8, "sliding_window attention_window_size attention_chunk_size window_size chunk_size mamba_chunk_size"),
+    (8, "num_experts num_local_experts n_routed_experts"),
+    (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
+    (8320, "max_position_embeddings n_positions"),
+)
+_SMALL = {name: size for size, names in _SIZES for name in names.split()}
 
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     # Hybrids need a layer of each kind.

@@ -64,7 +64,9 @@ class TransformersReference:
             Router(_array(exact), _array(noisy), chosen.cpu().numpy())
             for exact, noisy, chosen in zip(true.scores, rounded.scores, true.chosen, strict=True)
         )
-        return Rescored(_array(truth[0]), _array(plain[0]), trace.precision, given + count, routers)
+        narrow, wide = (plain[0].to(dtype).log_softmax(-1).amax(-1) for dtype in (torch.float32, torch.float64))
+        softmax_error = _array((narrow - wide).abs())
+        return Rescored(_array(truth[0]), _array(plain[0]), trace.precision, given + count, softmax_error, routers)
 
     @contextlib.contextmanager
     def _pass(self, model: Any, routers: Routers) -> Iterator[None]:

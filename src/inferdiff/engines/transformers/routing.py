@@ -22,6 +22,7 @@ class Routers(TorchFunctionMode):
     def __init__(self, follow: Sequence[torch.Tensor] | None = None) -> None:
         super().__init__()
         self._follow = follow
+        self._nesting = [False]
         self.scores: list[torch.Tensor] = []
         self.chosen: list[torch.Tensor] = []
 
@@ -46,21 +47,23 @@ class Routers(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching(self, model: Any) -> Iterator[None]:
+        """Watch inside each block of experts, except within the experts themselves: that would only cost time."""
         with contextlib.ExitStack() as hooks:
             for block in model.modules():
                 if any("expert" in name or "router" in name for name in block._modules):
-                    hooks.enter_context(block.register_forward_pre_hook(self._enter))
-                    hooks.enter_context(block.register_forward_hook(self._leave, always_call=True))
+                    self._hook(hooks, block, watch=True)
+                    if (experts := block._modules.get("experts")) is not None:
+                        self._hook(hooks, experts, watch=False)
+            hooks.callback(self._switch, [False])  # an error skips the hooks that would
             yield
 
-    _depth = 0
+    def _hook(self, hooks: contextlib.ExitStack, module: Any, *, watch: bool) -> None:
+        hooks.enter_context(module.register_forward_pre_hook(lambda *_: self._switch([*self._nesting, watch])))
+        hooks.enter_context(module.register_forward_hook(lambda *_: self._switch(self._nesting[:-1])))
 
-    def _enter(self, *_: Any) -> None:
-        self._depth += 1
-        if self._depth == 1:
+    def _switch(self, nesting: list[bool]) -> None:
+        was, self._nesting = self._nesting[-1], nesting
+        if nesting[-1] and not was:
             self.__enter__()
-
-    def _leave(self, *_: Any) -> None:
-        self._depth -= 1
-        if self._depth == 0:
+        elif was and not nesting[-1]:
             self.__exit__(None, None, None)
