@@ -56,7 +56,7 @@ def main() -> int:
 
     def recording(trace: Trace, rescored: Rescored, floor: Floor) -> list[rounding.Measure]:
         own = list(measures(trace, rescored, floor))
-        poorer = [m for each in poorer_evidence(trace) for m in measures(each, rescored, floor) if "/" in m.kind]
+        poorer = [m for each in poorer_evidence(trace) for m in measures(each, rescored, floor) if m.by_position]
         precision = "float8 cache" if trace.precision.cache == "float8" else trace.precision.weights
         rows.extend(
             {"model": model, "precision": precision, "evidence": m.kind, "multiple": m.multiple, "limit": m.limit}

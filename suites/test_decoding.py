@@ -32,10 +32,8 @@ def likely_tokens(traces: Sequence[Trace], count: int) -> Tokens:
 
 @cases(prompt=draws.natural_prompts())
 def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
-    """Up to rounding: greedy decoding of whole prompts is right, and no more repetitive than the reference."""
-    [trace] = engine.generate([prompt], Greedy(inputs.new_tokens, engine.info.end_tokens))
-    judge.no_new_repetition(trace)
-    judge.equal_up_to_rounding([trace])
+    """Up to rounding: greedy decoding of whole prompts scores as the reference does, and loops only where it does."""
+    judge.equal_up_to_rounding(engine.generate([prompt], Greedy(inputs.new_tokens, engine.info.end_tokens)))
 
 
 @cases(prompt=draws.prompts(), ends=draws.integers(0, 2, fixed=[0, 1]))
@@ -60,8 +58,7 @@ def test_beam_scores_survive_rescoring(
         lambda: engine.generate(prompts, Greedy(inputs.new_tokens)),
         "Greedy decoding agrees, so state is probably not reordered between beams.",
     ):
-        for beams in found:
-            judge.beams_survive_rescoring(beams)
+        judge.beams_survive_rescoring(found)
 
 
 @searches_tie
@@ -127,7 +124,7 @@ def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Promp
     inputs.postpone("ladder", "100 beams take minutes in 16 bits on a CPU")
     length = min(inputs.effort.ladder_length, inputs.context - len(prompt))
     rungs = [engine.search([prompt], Beam(length, engine.info.end_tokens, width=width))[0] for width in (1, 5, 100)]
-    judge.ladder(rungs)
+    judge.beams_survive_rescoring(rungs)
 
 
 @pytest.mark.parametrize("kind", CACHE_KINDS)
@@ -149,7 +146,7 @@ def test_padded_batch_equals_alone(
     """Up to rounding: each row of a padded batch scores as it does alone, also when other rows end early."""
     traces = engine.generate(prompts, Greedy(inputs.new_tokens))
     if end_tokens := likely_tokens(traces[:1], ends):
-        traces = engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
+        traces += engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
     with judge.suspecting(
         lambda: [engine.generate([prompt], Greedy(inputs.new_tokens))[0] for prompt in prompts],
         "Each prompt agrees alone, so padding or another row probably leaks in.",

@@ -45,7 +45,6 @@ def replay(finding: Mapping[str, Any]) -> int:
     if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
         return _refuse(f"This finding lacks its {' and '.join(sorted(missing))}.")
     run = finding.get("run", {})
-    goldens = Path(run.get("goldens", "goldens"))
     with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
         options = Options(
             models=[finding["model"]],
@@ -56,7 +55,7 @@ def replay(finding: Mapping[str, Any]) -> int:
             dtypes=[finding["dtype"]],
             profile=run.get("profile", "quick"),
             seed=run.get("seed", 0),
-            goldens=goldens if goldens.is_dir() else None,
+            goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
             out=Path(scratch),
             replay=finding.get("input") or {},
         )

@@ -74,6 +74,9 @@ class Reference(Protocol):
     def rescore(self, trace: Trace) -> Rescored:
         """Score the trace's tokens in higher precision, and in the trace's own."""
 
+    def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
+        """The true summed log-probability of each output. Batched and without a floor, so it is cheap."""
+
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         """The true next-token logits after outputs of one length, and the closest call that any router made.
 

@@ -18,14 +18,20 @@ MARKERS = (
     "inferdiff_float32(reason): the check says nothing in 16 bits",
 )
 TARGET = "inferdiff_target"
+NEEDS, FLOAT32_ONLY = "inferdiff_needs", "inferdiff_float32"
 
-needs = pytest.mark.inferdiff_needs
-float32_only = pytest.mark.inferdiff_float32
+
+def needs(capability: str) -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_needs(capability)
+
+
+def float32_only(reason: str) -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_float32(reason)
 
 
 def parametrize(metafunc: pytest.Metafunc, options: Options) -> None:
     dtypes = options.dtypes or DTYPES
-    if "float32" in dtypes and metafunc.definition.get_closest_marker(float32_only.name):
+    if "float32" in dtypes and metafunc.definition.get_closest_marker(FLOAT32_ONLY):
         dtypes = ["float32"]
     devices = [options.device] if options.device else ["cpu", "cuda"]
     targets = itertools.starmap(Target, itertools.product(options.models, options.engines, devices, dtypes))

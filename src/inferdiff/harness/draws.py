@@ -36,7 +36,7 @@ def prompts(shortest: int = 1) -> Draw:
 
 
 def batches(fewest: int, most: int | None = None) -> Draw:
-    """Lists of prompts. The fixed one has ``fewest`` prompts, or three of different lengths if that is more than one."""
+    """Lists of prompts. The fixed one holds three of different lengths, unless one prompt is enough."""
 
     def fixed(inputs: Inputs) -> list[list[list[int]]]:
         others = [inputs.prompt(2, 100), inputs.prompt(min(6, inputs.prompt_length), 200)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,13 @@ class Evidence:
     def saw(self, measure: Measure) -> None:
         multiple = math.inf if math.isnan(measure.multiple) else measure.multiple
         self.multiples[measure.kind] = max(self.multiples.get(measure.kind, 0.0), multiple)
+
+    def compared(self, positions: int, measures: Sequence[Measure]) -> None:
+        self.positions += positions
+        telling = [measure for measure in measures if measure.by_position] or measures
+        self.visible_errors.append(min(measure.limit * measure.floor for measure in telling))
+        for measure in measures:
+            self.saw(measure)
 
     @contextlib.contextmanager
     def case(self) -> Iterator[None]:

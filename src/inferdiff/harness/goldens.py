@@ -11,7 +11,7 @@ from inferdiff.errors import Finding, NotRun
 from inferdiff.harness.environment import environment
 from inferdiff.harness.golden_files import Golden, Pinned, file_name, read_golden, write_golden
 from inferdiff.harness.judging import Judge
-from inferdiff.judge import calibration, exact, rounding
+from inferdiff.judge import exact, rounding
 from inferdiff.judge.floor import log_softmax
 from inferdiff.resources import FIXTURES
 from inferdiff.trace import Forced, Greedy, Precision, Trace
@@ -78,14 +78,13 @@ class Goldens:
         judge, forced, pinned_floor = self._judge, self._forced(case.prompt, case.tokens), np.array(case.floor)
         today = self._generate(case.prompt, len(case.tokens))
         rescored, floor = judge.rescore(forced)
-        truth = np.take_along_axis(log_softmax(rescored.truth), np.array(case.top_tokens), -1)
-        found = list(
-            rounding.by_position("top-k", rounding.top_errors(truth, np.array(case.top_logprobs)), pinned_floor)
-        )
+        pinned = replace(floor, token=pinned_floor, softmax=np.zeros_like(pinned_floor))
+        ids, logprobs = np.array(case.top_tokens), np.array(case.top_logprobs)
+        found = list(rounding.of_top_tokens(ids, logprobs, log_softmax(rescored.truth), pinned))
         if golden.device.partition(":")[0] == self._subject.target.device.partition(":")[0]:
             now, then = float(np.median(floor.token)), float(np.median(pinned_floor))
             what = f"The rounding error of the plainest path has grown from {then:.2g} to {now:.2g}."
-            found.append(rounding.Measure("floor-growth", now / then, calibration.FLOOR_GROWTH, then, what))
+            found.append(rounding.measure("floor-growth", now, then, floor, what))
         for measure in found:
             judge.evidence.saw(replace(measure, kind=f"golden/{measure.kind}"))
             if measure.exceeded:

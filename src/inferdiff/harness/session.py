@@ -59,12 +59,13 @@ class Session:
 
     @cached_property
     def _run(self) -> dict[str, Any]:
+        goldens = self.options.goldens or DEFAULT_FOLDER
         return {
             "id": self._id,
             "started": self._started.isoformat(timespec="seconds"),
             "profile": self.options.profile,
             "seed": self.options.seed,
-            "goldens": str((self.options.goldens or DEFAULT_FOLDER).resolve()),
+            "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
             "planned": len(self._checks),
             "environment": environment(),
         }
@@ -74,10 +75,10 @@ class Session:
         assert target is not None
         if reason := missing_device(target.device):
             raise NotRun(reason)
-        if target.dtype != "float32" and (only := item.get_closest_marker(collection.float32_only.name)):
+        if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
             raise NotRun(f"{only.args[0]}: add --dtype float32")
         subject = self._loader.load(target)
-        for needed in item.iter_markers(collection.needs.name):
+        for needed in item.iter_markers(collection.NEEDS):
             if reason := subject.engine.info.lacks.get(needed.args[0]):
                 raise NotApplicable(reason)
         return Judge(subject, item.stash.setdefault(_EVIDENCE, Evidence()))

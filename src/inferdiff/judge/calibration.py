@@ -3,37 +3,30 @@
 ``scripts/calibrate.py`` measures what healthy runs reach; docs/judging.md has the figures.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Limits:
-    median: float
-    """For the median position: a small systematic fault."""
-    worst: float
-    """For any one position: a local fault."""
-
-
 LIMITS = {
-    "logits": Limits(median=4.0, worst=10.0),
-    "top-k": Limits(median=5.0, worst=12.0),
-    "token": Limits(median=5.0, worst=15.0),
+    # The median position shows a small systematic fault, and the worst position a local one.
+    "logits/median": (16.0, 3.0),
+    "logits/worst": (40.0, 8.0),
+    "top-k/median": (16.0, 4.0),
+    "top-k/worst": (40.0, 10.0),
+    "token/median": (20.0, 4.0),
+    "token/worst": (50.0, 12.0),
+    # A beam's summed log-probability.
+    "beam-score": (30.0, 10.0),
+    # How far below the best a chosen token, or a chosen expert, may score and still be tied with it.
+    "choice": (40.0, 12.0),
+    "routing": (20.0, 6.0),
+    # How far the floor may grow after a golden pinned it.
+    "floor-growth": (16.0, 6.0),
 }
-"""For each kind of evidence that an engine gives position by position."""
+"""For a path that is all float32, and for a coarser one.
 
-BEAM_SCORE = 12.0
-"""For a summed score, whose floor is the root of the summed squares of its tokens' floors."""
-
-TIE = 12.0
-"""Two tokens, or two beams, are tied if their true scores are this close."""
-
-ROUTER_TIE = 8.0
-"""The same for two experts, against the largest rounding error in that router's scores."""
+A coarse path's error comes from rounding what it stores, which the floor repeats closely. In float32 the error comes
+from the order of summation, which the floor cannot repeat: a BLAS picks it by the shape of each product.
+"""
 
 ROUTER_TIE_ULPS = 1000.0
-"""The same where only the truth ran, in float32 units in the last place of the router's best score."""
+"""Where only the truth ran: the gap, in float32 units in the last place, within which two experts are tied."""
 
 MIN_POSITIONS = 8
 """A median needs this many positions, and so does a check before it may pass."""
@@ -46,6 +39,3 @@ FLOOR_ULPS = 2000.0
 
 FLOOR_SHARE = 0.5
 """Nor is a floor above this share of the logits' size, whatever the dtype."""
-
-FLOOR_GROWTH = 8.0
-"""How far the floor may grow after a golden pinned it."""

@@ -22,6 +22,12 @@ class Floor:
     """Of the score of one likely token, relative to the others."""
     softmax: Floats
     """Of the normaliser that turns logits into log-probabilities. It is a bias, so it adds up along a sequence."""
+    precision: Precision
+
+    def limit(self, kind: str) -> float:
+        """The largest multiple of the floor that rounding explains."""
+        fine, coarse = calibration.LIMITS[kind]
+        return fine if _coarsest(self.precision) == EPSILON["float32"] else coarse
 
     @property
     def logprob(self) -> Floats:
@@ -67,6 +73,7 @@ def measure_floor(rescored: Rescored) -> Floor:
             np.maximum(_ulp(truth.max(axis=-1), dtype), reported),
         ),
         softmax=_pooled(rescored.softmax_error, np.zeros(1)),
+        precision=rescored.precision,
     )
 
 

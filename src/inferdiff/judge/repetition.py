@@ -14,7 +14,9 @@ _WORD = regex.compile(rf"(?=[{_UNSPACED}])\X|[^\s{_UNSPACED}]+")
 _CONTROL = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<(?:pad|unk|eos|bos|blank)>|<extra_id_\d+>|\[(?:PAD|UNK|CLS|SEP)\]"
 _INDENTATION = regex.compile(r"\n[ \t]{1,40}(?=\S)")
 _LONGEST_UNIT = 200
-_LETTER_RUN, _SYMBOL_RUN, _SPACE_RUN = 6, 40, 16
+_LETTER_RUN, _SYMBOL_RUN, _RULER_RUN, _SPACE_RUN = 6, 10, 80, 16
+_RULER = regex.compile(r"[-=_*#~.\d\p{Block=Box_Drawing}]")
+"""Characters that people do type in long runs."""
 _WORSE = 2
 """A sign that the reference shows too counts only if it is this many times as strong."""
 
@@ -59,7 +61,7 @@ def measure_repetition(text: str, *, control_tokens: Iterable[str] = (), cut_off
     controls = regex.findall("|".join([*map(regex.escape, filter(None, control_tokens)), _CONTROL]), text)
     signs = {
         "loop": repeats >= 4 or (repeats == 3 and (len(unit) >= 12 or 2 * 3 * len(unit) >= len(text))),
-        "character run": any(size >= (_LETTER_RUN if run[0].isalpha() else _SYMBOL_RUN) for run, size in runs),
+        "character run": any(size >= _run_limit(run) for run, size in runs),
         "whitespace run": max(spaces, default=0) >= _SPACE_RUN,
         "control tokens": bool(controls),
         "repeated phrases": len(trigrams) >= 12 and repeated >= 0.5,
@@ -83,6 +85,10 @@ def measure_repetition(text: str, *, control_tokens: Iterable[str] = (), cut_off
 def new_flags(candidate: Repetition, reference: Repetition) -> list[str]:
     """The candidate's signs that the reference does not share."""
     return [flag for flag in candidate.flags if candidate.strength(flag) >= _WORSE * reference.strength(flag)]
+
+
+def _run_limit(character: str) -> int:
+    return _LETTER_RUN if character[0].isalpha() else _RULER_RUN if _RULER.match(character) else _SYMBOL_RUN
 
 
 def _longest_loop(characters: list[str]) -> tuple[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferdiff.judge import calibration
 from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax
-from inferdiff.trace import Floats, Greedy, Rescored, Trace
+from inferdiff.trace import Floats, Greedy, Ints, Rescored, Trace
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Measure:
     def exceeded(self) -> bool:
         return not self.multiple <= self.limit  # NaN exceeds every limit
 
+    @property
+    def by_position(self) -> bool:
+        return self.kind.endswith(("/median", "/worst"))
+
     def __str__(self) -> str:
         if not np.isfinite(self.multiple):
             return f"{self.what} The engine's scores are not finite."
@@ -35,68 +39,71 @@ class Measure:
         return f"{self.what} That is {shown} times the noise floor; rounding explains up to {self.limit:g}."
 
 
+def measure(kind: str, error: float, noise: float, floor: Floor, what: str, position: int | None = None) -> Measure:
+    return Measure(kind, float(error / noise), floor.limit(kind), float(noise), what, position)
+
+
 def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure]:
     """Everything that the trace's evidence allows, the most telling first."""
     truth = log_softmax(rescored.truth)
     chosen = truth[np.arange(len(truth)), trace.tokens]
     if trace.score is not None:
-        yield _beam_score(trace.score, trace.divisor, chosen, floor)
+        yield _beam_score(trace.score * trace.divisor, float(chosen.sum()), floor)
     if trace.logits is not None:
-        yield from by_position("logits", distance(trace.logits, rescored.truth), floor.logits)
+        yield from _by_position("logits", distance(trace.logits, rescored.truth), floor.logits, floor)
     elif trace.top is not None:
-        yield from by_position(
-            "top-k", top_errors(trace.top[1], np.take_along_axis(truth, trace.top[0], -1)), floor.logprob
-        )
+        yield from of_top_tokens(*trace.top, truth, floor)
     elif trace.logprobs is not None:
-        yield from by_position("token", np.abs(trace.logprobs - chosen), floor.logprob)
+        yield from _by_position("token", np.abs(trace.logprobs - chosen), floor.logprob, floor)
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
     if trace.routes is not None and rescored.routers:
-        yield _routing(rescored)
+        yield _routing(rescored, floor)
 
 
-def top_errors(logprobs: Floats, truth: Floats) -> Floats:
-    errors: Floats = np.sqrt(np.mean(np.square(logprobs - truth), axis=-1))
-    return errors
+def of_top_tokens(ids: Ints, logprobs: Floats, true_logprobs: Floats, floor: Floor) -> Iterator[Measure]:
+    errors = np.sqrt(np.mean(np.square(logprobs - np.take_along_axis(true_logprobs, ids, -1)), axis=-1))
+    return _by_position("top-k", errors, floor.logprob, floor)
 
 
-def by_position(evidence: str, errors: Floats, floor: Floats) -> Iterator[Measure]:
-    limits = calibration.LIMITS[evidence]
+def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor) -> Iterator[Measure]:
     noun = "logits" if evidence == "logits" else "log-probabilities"
-    multiples = np.nan_to_num(errors / floor, nan=np.inf, posinf=np.inf)
+    multiples = np.nan_to_num(errors / noise, nan=np.inf, posinf=np.inf)
     worst = int(multiples.argmax())
-    beyond = np.flatnonzero(multiples > limits.worst)
-    first = int(beyond[0]) if beyond.size else worst
+    first = _first_beyond(multiples, floor.limit(f"{evidence}/worst"))
     since = f" They first leave the floor at token {first + 1}." if first != worst else ""
     what = f"At token {worst + 1} of {len(errors)}, the {noun} are off by {errors[worst]:.2g}.{since}"
-    yield Measure(f"{evidence}/worst", float(multiples[worst]), limits.worst, float(floor[worst]), what, first)
+    yield measure(f"{evidence}/worst", errors[worst], noise[worst], floor, what, first)
     if len(errors) >= calibration.MIN_POSITIONS:
         what = f"Over {len(errors)} tokens, the {noun} are off by a median of {np.median(errors):.2g}."
-        yield Measure(f"{evidence}/median", float(np.median(multiples)), limits.median, float(np.median(floor)), what)
+        typical = float(np.median(noise))
+        yield measure(f"{evidence}/median", float(np.median(multiples)) * typical, typical, floor, what)
 
 
-def _beam_score(score: float, divisor: float, chosen: Floats, floor: Floor) -> Measure:
-    reported, total = score * divisor, float(chosen.sum())
-    noise = floor.of_sum(total)
+def _first_beyond(multiples: Floats, limit: float) -> int:
+    """The first position past the limit, or else the nearest to it."""
+    beyond = np.flatnonzero(multiples > limit)
+    return int(beyond[0] if beyond.size else multiples.argmax())
+
+
+def _beam_score(reported: float, total: float, floor: Floor) -> Measure:
     error = abs(reported - total)
-    digits = int(np.clip(1 - np.log10(error), 2, 8)) if 0 < error < np.inf else 2
-    what = f"The beam reports a log-probability of {reported:.{digits}f}; its tokens score {total:.{digits}f}."
-    return Measure("beam-score", error / noise, calibration.BEAM_SCORE, noise, what)
+    digits = int(np.clip(2 - np.log10(error), 2, 8)) if 0 < error < np.inf else 2
+    what = f"The engine reports a log-probability of {reported:.{digits}f}; the tokens score {total:.{digits}f}."
+    return measure("beam-score", error, floor.of_sum(total), floor, what)
 
 
 def _choice(trace: Trace, truth: Floats, chosen: Floats, floor: Floor) -> Measure:
     gaps = truth.max(axis=-1) - chosen
-    multiples = gaps / floor.token
-    beyond = np.flatnonzero(multiples > calibration.TIE)
-    at = int(beyond[0]) if beyond.size else int(multiples.argmax())
+    at = _first_beyond(gaps / floor.token, floor.limit("choice"))
     what = (
         f"At token {at + 1}, greedy decoding chose id {trace.tokens[at]}; the reference prefers "
         f"id {int(truth[at].argmax())} by {gaps[at]:.2g} in log-probability."
     )
-    return Measure("choice", float(multiples[at]), calibration.TIE, float(floor.token[at]), what, at)
+    return measure("choice", gaps[at], floor.token[at], floor, what, at)
 
 
-def _routing(rescored: Rescored) -> Measure:
+def _routing(rescored: Rescored, floor: Floor) -> Measure:
     found = []
     for index, router in enumerate(rescored.routers):
         finite = np.isfinite(router.truth) & np.isfinite(router.plain)
@@ -106,5 +113,5 @@ def _routing(rescored: Rescored) -> Measure:
         shortfall = np.nan_to_num(last_best - np.take_along_axis(router.truth, router.chosen, -1).min(axis=-1))
         at = int(shortfall.argmax())
         what = f"Router {index + 1} sent input token {at + 1} to an expert that scores {shortfall[at]:.2g} too low."
-        found.append(Measure("routing", float(shortfall[at] / noise), calibration.ROUTER_TIE, float(noise), what))
-    return max(found, key=lambda measure: measure.multiple)
+        found.append(measure("routing", shortfall[at], noise or 1.0, floor, what))
+    return max(found, key=lambda each: each.multiple)

@@ -16,6 +16,8 @@ VERDICTS = ("pass", "diverged", "crashed", "not-run")
 NOT_APPLICABLE, INTERRUPTED, INTERNAL_ERROR = "not-applicable", "interrupted", "internal-error"
 """Kinds of ``not-run``. The first is no gap in coverage; the other two leave a run incomplete."""
 
+_GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
+
 
 @dataclass
 class Result:
@@ -64,7 +66,8 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Name a folder that a run wrote to.") from error
-    results, warnings = [], []
+    results: list[Result] = []
+    warnings = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
@@ -91,4 +94,11 @@ def _result(stored: Any, where: str) -> Result:
             raise UsageError(f"{where} has no {name}.")
     if stored["verdict"] not in VERDICTS:
         raise UsageError(f"{where} has the unknown verdict {stored['verdict']!r}.")
-    return Result(**{f.name: stored[f.name] for f in fields(Result) if stored.get(f.name) is not None})
+    given = {f.name: stored[f.name] for f in fields(Result) if stored.get(f.name) is not None}
+    for each in fields(Result):
+        if callable(each.default_factory) and each.name in given and type(given[each.name]) is not each.default_factory:
+            raise UsageError(f"{where} has a damaged field: {each.name}.")
+    for generation in given.get("generations", ()):
+        if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
+            raise UsageError(f"{where} has a damaged field: generations.")
+    return Result(**given)

@@ -57,7 +57,8 @@ def isolated(model: Any) -> Iterator[None]:
     would depend on the cases before it, and could be neither shrunk nor reproduced.
     """
     before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if model.device.type == "cuda" else ()
+    flags: Any = torch.backends
+    backends = (flags.cuda.matmul, flags.cudnn.conv)
     precisions = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from inferdiff.engines.transformers.routing import Routers
 from inferdiff.errors import NotRun, first_line
 from inferdiff.trace import Decoding, Floats, Rescored, Router, Tokens, Trace
 
+_BATCH_LOGITS = 4_000_000
 _REMEMBERED = 4
 """Rescorings kept. Neighbouring checks often produce the same tokens."""
 
@@ -31,13 +33,26 @@ class TransformersReference:
         self._recent: dict[object, Rescored] = {}
 
     def rescore(self, trace: Trace) -> Rescored:
-        routes = trace.routes and tuple(route.tobytes() for route in trace.routes)
+        routes = tuple(route.tobytes() for route in trace.routes or ())
         key = (trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes)
         rescored = self._recent.pop(key, None) or self._rescore(trace)
         self._recent[key] = rescored
         if len(self._recent) > _REMEMBERED:
             del self._recent[next(iter(self._recent))]
         return rescored
+
+    def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
+        found: dict[Tokens, float] = {}
+        for length, alike in itertools.groupby(sorted(outputs, key=len), key=len):
+            rows = max(1, _BATCH_LOGITS // (length * self.model.config.get_text_config(decoder=True).vocab_size))
+            while batch := list(itertools.islice(alike, rows)):
+                with self._pass(self.truth, Routers()), promoted(self._wide):
+                    logits = self._forward(
+                        self.truth, prompt, [(*settings.prefix, *each[:-1]) for each in batch], length
+                    )
+                chosen = logits.gather(-1, torch.tensor(batch, device=logits.device)[..., None])[..., 0]
+                found.update(zip(batch, (chosen - logits.logsumexp(-1)).sum(-1).tolist(), strict=True))
+        return [found[output] for output in outputs]
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         routers = Routers()
@@ -54,7 +69,7 @@ class TransformersReference:
     def _rescore(self, trace: Trace) -> Rescored:
         outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
         given = len(trace.prompt) + len(trace.settings.prefix)
-        true = Routers(trace.routes and [torch.as_tensor(route) for route in trace.routes])
+        true = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
         with self._pass(self.truth, true), promoted(self._wide):
             truth = self._forward(self.truth, trace.prompt, outputs, count)
         rounded = Routers(true.chosen)

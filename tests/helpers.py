@@ -1,0 +1,59 @@
+"""Run the real suites in this process, with a fault planted in the engine, the reference or both."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from inferdiff.harness import subject
+from inferdiff.harness.launch import run_suites
+from inferdiff.options import Options
+from inferdiff.report.results import Result
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def planted(build, plant):
+    def build_with_fault(*arguments, **keywords):
+        built = build(*arguments, **keywords)
+        if plant:
+            plant(built)
+        return built
+
+    return build_with_fault
+
+
+def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float32", **options):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        mock.patch.object(subject, "TransformersEngine", planted(subject.TransformersEngine, plant)),
+        mock.patch.object(subject, "TransformersReference", planted(subject.TransformersReference, plant_in_reference)),
+    ):
+        defaults = {"device": "cpu", "dtypes": [dtype], "out": Path(out)}
+        return run_suites(Options(models=[str(model)], checks=checks, **defaults | options))
+
+
+def results_of(model, *checks, **options):
+    session = session_of(model, *checks, **options)
+    assert session.error is None
+    return {result.check: result for result in session.summary.results}
+
+
+def result_of(model, check, **options):
+    [result] = results_of(model, check, **options).values()
+    return result
+
+
+def a_result(**changes):
+    usual = {"suite": "decoding", "check": "a_check", "model": "tiny:llama", "engine": "transformers", "device": "cpu"}
+    return Result(**usual | {"dtype": "float32", "verdict": "pass", "reason": "It agrees."} | changes)
+
+
+def stored(folder):
+    return [json.loads(line) for line in (Path(folder) / "results.jsonl").read_text().splitlines()]
+
+
+def python(*arguments, **keywords):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **keywords)

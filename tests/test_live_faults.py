@@ -1,0 +1,43 @@
+"""Faults that transformers 5.27.1 really has, found by checks that know nothing of these models."""
+
+import pytest
+import transformers
+
+from helpers import ROOT, python, stored
+from inferdiff import replay
+from inferdiff.cli import main
+
+pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="these are faults of one release")
+
+
+@pytest.mark.parametrize(
+    ("model", "wrong", "right", "hint"),
+    [
+        ("recurrent_gemma", "beam_scores_survive_rescoring", "one_beam_equals_greedy", "not reordered between beams"),
+        ("mamba", "chunked_prefill_equals_whole", "beam_scores_survive_rescoring", "lost between chunks"),
+    ],
+)
+def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path, capsys):
+    arguments = ["--check", wrong, "--check", right, "--dtype", "float32", "--device", "cpu", "--out", str(tmp_path)]
+    assert main(["check", f"tiny:{model}", *arguments]) == 1
+    results = {result["check"]: result for result in stored(tmp_path)}
+    assert {check: result["verdict"] for check, result in results.items()} == {wrong: "diverged", right: "pass"}
+    printed = capsys.readouterr().out
+    assert f"DIVERGED  decoding/{wrong}  tiny:{model}" in printed
+    assert hint in printed
+
+    script = printed.partition("Reproduce: ")[2].splitlines()[0].split()[-1]
+    rerun = python(script, cwd=tmp_path)
+    assert rerun.returncode == 1, rerun.stderr
+    assert results[wrong]["reason"] in rerun.stdout
+    assert replay(results[wrong] | {"model": "tiny:llama"}) == 0
+
+
+def test_no_check_knows_these_models():
+    sources = [
+        *ROOT.glob("suites/*.py"),
+        *ROOT.glob("src/inferdiff/judge/*.py"),
+        *ROOT.glob("src/inferdiff/harness/*.py"),
+    ]
+    assert sources
+    assert not [path for path in sources if any(name in path.read_text().lower() for name in ("mamba", "gemma"))]

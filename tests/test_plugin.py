@@ -1,0 +1,75 @@
+"""The suites under pytest itself."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+
+from helpers import ROOT, python, stored
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
+NARROW = ["--inferdiff-model=tiny:llama", "--inferdiff-dtype=float32"]
+
+
+def pytest_on_suites(out, *arguments):
+    return python("-m", "pytest", "suites", "-p", "no:cacheprovider", f"--inferdiff-out={out}", *arguments, cwd=ROOT)
+
+
+@no_gpu
+def test_gpu_checks_without_a_gpu_say_so_in_one_line_and_fail(tmp_path):
+    run = pytest_on_suites(tmp_path, "-m", "gpu")
+    assert run.returncode == 2
+    assert len([line for line in (run.stdout + run.stderr).splitlines() if "No GPU" in line]) == 1
+
+
+def test_each_check_has_a_cpu_and_a_gpu_instance(tmp_path):
+    listed = pytest_on_suites(tmp_path, "--collect-only", "-q", "-m", "cpu or gpu").stdout.splitlines()
+    on_cpu = {line.replace("-cpu-", "-cuda-") for line in listed if "-cpu-" in line}
+    assert on_cpu == {line for line in listed if "-cuda-" in line}
+    assert len(on_cpu) > 300
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "2"]])
+def test_verdicts_become_pytest_outcomes(workers, tmp_path):
+    chosen = ["--inferdiff-model=tiny:llama", "--inferdiff-model=tiny:mamba", "--inferdiff-dtype=float32"]
+    run = pytest_on_suites(tmp_path, "-m", "cpu", *chosen, "-k", "chunked or (cudnn and prefill)", *workers)
+    assert run.returncode == 1
+    assert "1 failed, 1 passed, 2 skipped" in run.stdout
+    assert "Reproduce: python" in run.stdout
+    assert sorted(result["verdict"] for result in stored(tmp_path)) == ["diverged", "not-run", "not-run", "pass"]
+    assert (tmp_path / "index.html").is_file()
+
+
+def test_a_pytest_run_in_which_every_check_is_skipped_is_not_green(tmp_path):
+    assert pytest_on_suites(tmp_path, "-m", "cpu", *NARROW, "-k", "cudnn").returncode == 2
+
+
+def test_the_plugin_leaves_other_projects_alone(pytester):
+    pytester.makepyfile(
+        """
+        import sys
+
+        def test_nothing_heavy():
+            assert "inferdiff.plugin" in sys.modules
+            assert not {"torch", "numpy", "pandas", "transformers", "inferdiff.harness"} & set(sys.modules)
+        """
+    )
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    assert not (pytester.path / "reports").exists()
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "reports", "__pycache__"))
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    # `-m` puts the working directory first, so this is the wheel's copy and not the checkout.
+    run = python("-m", "inferdiff", "check", "tiny:llama", "--suite", "golden", cwd=tmp_path / "site")
+    assert run.returncode == 0, run.stderr
+    located = python("-c", "import inferdiff.resources as r; print(r.SUITES)", cwd=tmp_path / "site")
+    assert located.stdout.strip() == str(tmp_path / "site/inferdiff/suites")

@@ -1,0 +1,135 @@
+"""Stored results open whole, and the report shows them as text."""
+
+import ast
+import json
+import shutil
+from dataclasses import asdict
+from html.parser import HTMLParser
+
+import pytest
+
+from helpers import ROOT, a_result, stored
+from inferdiff import replay
+from inferdiff.cli import main
+from inferdiff.judge.repetition import measure_repetition
+from inferdiff.report.folder import OutputFolder
+from inferdiff.report.html import write_report
+from inferdiff.report.results import read_results
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import format_summary
+
+HOSTILE = "</script></samp><img src=x onerror=alert(1)> \"'{{ 7*7 }} &nbsp; &lt;  \x1b[2J\n=1+1"
+FORMAT_1 = ROOT / "tests/stored/format-1"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.ids, self.text = set(), [], set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("href", "src")]
+        self.ids |= {value for name, value in attributes if name == "id"}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def write(folder, *results):
+    output = OutputFolder(folder)
+    for result in results:
+        output.add(result)
+    output.close()
+    return Summary(results)
+
+
+def test_users_text_stays_text(tmp_path):
+    signs = asdict(measure_repetition(HOSTILE * 3))
+    generation = {"prompt": HOSTILE, "text": HOSTILE, "width": 1, "score": -1.0, "repetition": signs}
+    everywhere = {"model": HOSTILE, "reason": HOSTILE, "promise": HOSTILE, "notes": [HOSTILE], "paths": [HOSTILE]}
+    details = dict.fromkeys(("call", "prompt", "output", "expected", "traceback"), HOSTILE)
+    summary = write(
+        tmp_path,
+        a_result(verdict="diverged", hint=HOSTILE, details=details, input={"prompt": HOSTILE}, **everywhere),
+        a_result(check="beam_ladder", generations=[generation], **everywhere),
+        a_result(check=HOSTILE, verdict="not-run", run={"environment": {HOSTILE: HOSTILE}}, **everywhere),
+    )
+    page = Page(write_report(summary, tmp_path))
+    assert not page.tags & {"script", "img"}
+    assert page.text.count(HOSTILE) >= 18
+    assert all(link == "data:," or link.removeprefix("#") in page.ids for link in page.links)
+    assert "\x1b" not in format_summary(summary, tmp_path, tmp_path)
+
+    [script] = (tmp_path / "repro").iterdir()
+    [finding] = [node.value for node in ast.parse(script.read_text()).body if isinstance(node, ast.Assign)]
+    assert ast.literal_eval(finding)["input"] == {"prompt": HOSTILE}
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "code"),
+    [(["pass", "not-run"], 0), (["pass", "diverged"], 1), (["crashed"], 1), (["not-run"], 2)],
+)
+def test_exit_codes(verdicts, code):
+    assert Summary([a_result(verdict=verdict) for verdict in verdicts]).exit_code == code
+
+
+def test_one_finding_in_three_dtypes_is_one_entry():
+    summary = Summary([a_result(verdict="diverged", dtype=dtype) for dtype in ("float32", "float16", "bfloat16")])
+    assert [group.dtypes for group in summary.findings] == ["float32, float16, bfloat16"]
+
+
+def test_report_merges_folders_and_points_to_their_scripts(tmp_path, capsys):
+    write(tmp_path / "a", a_result(model="first"))
+    write(tmp_path / "b", a_result(model="second", verdict="crashed"))
+    assert main(["report", *(str(tmp_path / name) for name in "aba"), "--out", str(tmp_path / "both")]) == 1
+    printed = capsys.readouterr().out
+    assert "1 passed, 0 diverged, 1 crashed" in printed
+    assert (tmp_path / printed.partition("Reproduce: ")[2].splitlines()[0].split()[-1]).is_file()
+    assert "first, second" in Page(tmp_path / "both/index.html").text
+
+
+def test_half_a_last_line_costs_only_itself(tmp_path, capsys):
+    (tmp_path / "results.jsonl").write_text(a_result().to_line() + a_result().to_line()[:40])
+    main(["report", str(tmp_path)])
+    printed = capsys.readouterr()
+    assert "cut off" in printed.err
+    assert "1 passed" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "Cannot read"),
+        ("", "holds no results"),
+        ("nonsense\n" + a_result().to_line(), "line 1 is not JSON"),
+        ('{"a": 1}\n', "no format version"),
+        ('{"format": 2}\n', "Upgrade"),
+        ('{"format": 1}\n', "has no suite"),
+        (a_result(verdict="fine").to_line(), "unknown verdict"),
+        (a_result(generations=[{"text": 1}]).to_line(), "generations"),
+        (a_result(run="yesterday").to_line(), "run"),
+    ],
+)
+def test_unreadable_results(text, message, tmp_path, capsys):
+    if text is not None:
+        (tmp_path / "results.jsonl").write_text(text)
+    assert main(["report", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_results_of_format_1_open_whole(tmp_path):
+    results, warnings = read_results(FORMAT_1)
+    assert not warnings
+    for result, line in zip(results, stored(FORMAT_1), strict=True):
+        assert json.loads(result.to_line()).items() >= line.items()
+    shutil.copy(FORMAT_1 / "results.jsonl", tmp_path)
+    assert main(["report", str(tmp_path)]) == 1
+    assert "Beam ladder" in Page(tmp_path / "index.html").text
+
+
+def test_inputs_of_format_1_still_replay():
+    findings = [line for line in stored(FORMAT_1) if line["verdict"] == "diverged" and line["input"]]
+    assert len(findings) >= 12
+    assert [replay(finding) for finding in findings] == [0] * len(findings)  # they were found with a planted fault
