@@ -92,8 +92,7 @@ def test_beams_equal_slow_search(
     prompt=draws.prompts(),
     ends=draws.integers(0, 2, fixed=[2]),
     length_penalty=draws.length_penalties(fixed=[2.0]),
-    # With `True`, transformers counts its unused beams as finished ones, and this search has many.
-    early_stopping=draws.choices(False, "never", fixed=["never"]),
+    early_stopping=draws.choices(False, True, "never", fixed=[True]),
 )
 def test_beams_equal_exhaustive_search(
     engine: Engine,

@@ -46,7 +46,8 @@ def test_a_more_accurate_rope(length, tiny_folder, tmp_path):
         mock.patch.object(reference, "promoted", contextlib.nullcontext),
         mock.patch.object(precise, "_recomputed_buffers", return_value={}),
     ):
-        assert result_of(model, "prompts_match", **run).verdict == "diverged"
+        naive = result_of(model, "prompts_match", **run)
+    assert naive.multiples["logits/median"] > 3
 
 
 def float16_cache(engine):

@@ -40,6 +40,13 @@ def test_a_truth_without_room_for_its_own_weights_is_the_same(model_type, tiny_f
     np.testing.assert_allclose(lean.rescore(TRACE).truth, resident.rescore(TRACE).truth, rtol=0, atol=1e-12)
 
 
+def test_tf32_is_off_during_a_pass_and_restored_after_it(tiny_folder):
+    reference, during = TransformersReference(tiny_folder(), "cpu", "float32"), []
+    reference.model.register_forward_pre_hook(lambda *_: during.append(torch.backends.cudnn.allow_tf32))
+    reference.rescore(TRACE)
+    assert (during, torch.backends.cudnn.allow_tf32) == ([False], True)
+
+
 def test_the_reference_bypasses_the_switch_to_optional_kernels(tiny_folder):
     reference = TransformersReference(tiny_folder("mamba"), "cpu", "float32")
     switch, during = modeling_mamba.mamba_selective_scan, []

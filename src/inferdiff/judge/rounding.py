@@ -71,8 +71,8 @@ def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor) -> 
     multiples = np.nan_to_num(errors / noise, nan=np.inf, posinf=np.inf)
     worst = int(multiples.argmax())
     first = _first_beyond(multiples, floor.limit(f"{evidence}/worst"))
-    since = f" They first leave the floor at token {first + 1}." if first != worst else ""
-    what = f"At token {worst + 1} of {len(errors)}, the {noun} are off by {errors[worst]:.2g}.{since}"
+    since = f"go wrong at token {first + 1} and " if first != worst else ""
+    what = f"The {noun} {since}are off by {errors[worst]:.2g} at token {worst + 1} of {len(errors)}."
     yield measure(f"{evidence}/worst", errors[worst], noise[worst], floor, what, first)
     if len(errors) >= calibration.MIN_POSITIONS:
         what = f"Over {len(errors)} tokens, the {noun} are off by a median of {np.median(errors):.2g}."

@@ -27,6 +27,7 @@ def write_report(summary: Summary, folder: Path) -> Path:
         loader=jinja2.PackageLoader("inferdiff.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"shell": shlex.quote, "sides": _sides}
+    environment.tests["startswith"] = str.startswith
     page = environment.get_template("page.html").render(
         mark=Markup(REPORT_MARK), summary=summary, subjects=subjects, anchors=anchors, tables=tables
     )
@@ -39,7 +40,7 @@ def write_report(summary: Summary, folder: Path) -> Path:
 
 def _sides(details: Mapping[str, str]) -> list[tuple[str, str, str]]:
     """Each side's label, the text that the sides share, and the rest."""
-    sides = {"Engine": details.get("output"), "Reference": details.get("expected")}
+    sides = {"Output": details.get("output"), "Expected": details.get("expected")}
     texts = {label: text for label, text in sides.items() if text is not None}
     shared = len(os.path.commonprefix(list(texts.values())))  # noqa: RUF071 (these are texts, not paths)
     return [(label, text[:shared], text[shared:]) for label, text in texts.items()]

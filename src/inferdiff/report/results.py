@@ -96,7 +96,8 @@ def _result(stored: Any, where: str) -> Result:
         raise UsageError(f"{where} has the unknown verdict {stored['verdict']!r}.")
     given = {f.name: stored[f.name] for f in fields(Result) if stored.get(f.name) is not None}
     for each in fields(Result):
-        if callable(each.default_factory) and each.name in given and type(given[each.name]) is not each.default_factory:
+        container = each.default_factory
+        if isinstance(container, type) and each.name in given and not isinstance(given[each.name], container):
             raise UsageError(f"{where} has a damaged field: {each.name}.")
     for generation in given.get("generations", ()):
         if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:

@@ -65,7 +65,7 @@ class Summary:
     @property
     def headline(self) -> str:
         if self.findings:
-            found = f"{plural(len(self.findings), 'finding')} that rounding does not explain."
+            found = f"{plural(len(self.findings), 'finding')}: wrong results or crashes that rounding does not explain."
             return f"{found} {self.incomplete}" if self.incomplete else found
         if self.incomplete:
             return f"No verdict. {self.incomplete}"

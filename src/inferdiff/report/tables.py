@@ -16,13 +16,15 @@ _SHOWN_GENERATIONS = 4
 
 
 def matrix(results: Sequence[Result], anchors: Mapping[int, str]) -> Markup:
-    """Checks down, dtypes across. ``anchors`` maps the ``id`` of a finding to its place in the page."""
+    """Checks that ran down, dtypes across. ``anchors`` maps the ``id`` of a finding to its place in the page."""
+    ran = {result.name for result in results if result.verdict != "not-run"}
+    results = [result for result in results if result.name in ran] or results
     cells = pd.DataFrame(
         {"Check": _tip(result.name, result.promise), "dtype": _cell(result.dtype), "cell": _verdict(result, anchors)}
         for result in results
     )
     table = cells.pivot_table(index="Check", columns="dtype", values="cell", aggfunc="<br>".join, sort=False)
-    return _render(table.rename_axis(columns=None).fillna("").reset_index(), "matrix")
+    return _render(table.rename_axis(columns=None).fillna("&ndash;").reset_index(), "matrix")
 
 
 def not_run(groups: Iterable[Group]) -> Markup:

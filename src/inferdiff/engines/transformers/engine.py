@@ -135,7 +135,7 @@ class TransformersEngine:
         if not settings.prefix:  # let the engine start its decoder, as it does for most users
             inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
         arguments = calls.arguments(self.model, settings)
-        with engine_call(f"{settings} on prompts of {', '.join(str(len(prompt)) for prompt in prompts)} tokens"):
+        with engine_call(f"{settings} on a batch with prompt lengths {[len(prompt) for prompt in prompts]}"):
             output = self.model.generate(**inputs, **arguments, **more)
         return output, start, paddings
 

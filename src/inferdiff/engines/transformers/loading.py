@@ -57,17 +57,17 @@ def isolated(model: Any) -> Iterator[None]:
     would depend on the cases before it, and could be neither shrunk nor reproduced.
     """
     before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    flags: Any = torch.backends
-    backends = (flags.cuda.matmul, flags.cudnn.conv)
-    precisions = [backend.fp32_precision for backend in backends]
+    # The older flags: once the newer `fp32_precision` is set, torch raises wherever it reads these.
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    allowed = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
-            backend.fp32_precision = "ieee"
+            backend.allow_tf32 = False
         with torch.no_grad():
             yield
     finally:
-        for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = precision
+        for backend, was in zip(backends, allowed, strict=True):
+            backend.allow_tf32 = was
         for live, attributes, buffers in before:
             live.clear()
             live.update(attributes)
