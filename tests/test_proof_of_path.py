@@ -67,6 +67,17 @@ def test_a_model_that_stays_on_eager_attention_is_not_a_pass():
     assert "never ran" in result.reason
 
 
+def test_a_kernel_that_takes_no_mask_does_not_pass_the_padding_check_on_unpadded_draws():
+    @faults.in_fused_attention
+    def takes_no_mask(module, call):
+        if call["attention_mask"] is not None:
+            raise RuntimeError("No available kernel. Aborting execution.")
+
+    result = result_of("tiny:llama", "padding_equals_eager[flash]", plant=takes_no_mask)
+    assert result.verdict == "not-run"
+    assert "No available kernel" in result.reason
+
+
 def test_kernels_that_a_cpu_lacks_are_not_run():
     results = results_of("tiny:llama", "prefill_equals_eager")
     assert [check for check, result in results.items() if result.verdict == "pass"] == ["prefill_equals_eager[flash]"]

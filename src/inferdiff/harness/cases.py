@@ -63,7 +63,10 @@ class _Search:
             rows = range(max(map(len, columns.values())))
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
             # A drawn failure can be shrunk and a fixed one cannot, so after one, look for the other.
-            self._draw(self._shrinks_left if any(map(self._fails, fixed)) else self._inputs.effort.draws)
+            count = self._shrinks_left if any(map(self._fails, fixed)) else self._inputs.effort.draws
+            # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
+            if self._evidence.cases:
+                self._draw(count)
         if self._evidence.finding:
             raise self._evidence.finding
         if not self._evidence.cases:
