@@ -62,6 +62,7 @@ def test_the_run_before_is_kept(tmp_path):
         (["tiny:llama", "--prompts", "missing.txt"], "Cannot read the prompt file missing.txt"),
         (["tiny:llama", "--check", "nonsense"], "No check of the chosen suites has a name with 'nonsense'"),
         (["tiny:llama", "--goldens", "missing"], "no folder of goldens"),
+        (["tiny:llama", "--update-goldens", "--suite", "decoding"], "needs the golden suite"),
         (["tiny:llama", "--device", "cuda:99"], "No GPU"),
     ],
 )

@@ -113,6 +113,20 @@ def test_a_floor_that_rounding_does_not_explain_is_a_finding():
     assert (result.verdict, result.kind) == ("diverged", "floor")
 
 
+def test_a_lossy_cache_that_ruins_a_model_is_not_a_finding():
+    def with_an_outlier(side):
+        for model in filter(None, (side.model, getattr(side, "truth", None))):
+            for layer in model.model.layers:  # one huge value that no later layer reads sets the cache's scale
+                layer.self_attn.v_proj.weight.data[0] *= 1e7
+                layer.self_attn.o_proj.weight.data[:, [0, 16]] = 0
+
+    results = results_of(
+        "tiny:llama", "[float8]", "[dynamic]", plant=with_an_outlier, plant_in_reference=with_an_outlier
+    )
+    assert [result.verdict for result in results.values()] == ["pass", "not-run"]
+    assert "loses so much" in results["cache_equals_no_cache[float8]"].reason
+
+
 def test_overflow_in_float16_is_a_finding():
     def overflowing(side):
         side.model.model.norm.register_forward_hook(lambda module, arguments, output: output * 1e6 / 1e6)

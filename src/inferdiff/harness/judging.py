@@ -14,7 +14,7 @@ from inferdiff.harness.subject import Subject
 from inferdiff.judge import calibration, exact, rounding
 from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure_floor, unexplained
 from inferdiff.judge.search import Divisor, Found, Step
-from inferdiff.trace import Beam, Floats, Forced, Rescored, Tokens, Trace
+from inferdiff.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
 
 
 class Judge:
@@ -130,6 +130,8 @@ class Judge:
         with np.errstate(invalid="ignore", over="ignore"):
             floor = measure_floor(rescored)
         if reason := unexplained(rescored, floor):
+            if trace.precision != Precision.plain(trace.precision.weights):
+                raise NotRun("this path loses so much on this model that a fault could not be told from the loss")
             raise self.finding("floor", reason, trace)
         return rescored, floor
 

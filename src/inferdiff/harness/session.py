@@ -119,9 +119,8 @@ class Session:
         try:
             if self.error:
                 raise UsageError(self.error)
-            goldens = self.options.goldens
-            if self._checks and goldens and not goldens.is_dir() and not self.options.update_goldens:
-                raise UsageError(f"There is no folder of goldens at {goldens}. --update-goldens records them.")
+            if self._checks:
+                self._check_golden_options()
             for target in dict.fromkeys(filter(None, map(collection.target_of, self._checks))):
                 self._loader.prepare(target.model, target.device)
             if self._checks:
@@ -184,6 +183,13 @@ class Session:
             terminalreporter.section("inferdiff")
             terminalreporter.write_line("\n".join(filter(None, [self._no_gpu, self.text])))
 
+    def _check_golden_options(self) -> None:
+        folder, update = self.options.goldens, self.options.update_goldens
+        if update and not any(collection.identity(item)["suite"] == "golden" for item in self._checks):
+            raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
+        if folder and not folder.is_dir() and not update:
+            raise UsageError(f"There is no folder of goldens at {folder}. --update-goldens records them.")
+
     def _stop(self, error: UsageError) -> None:
         self.error = str(error)
         pytest.exit(self.error, returncode=2)
@@ -206,5 +212,8 @@ class Session:
         self.summary = Summary(self._folder.results)
         folder: Path = self._folder.path
         self.text = format_summary(self.summary, folder, write_report(self.summary, folder))
+        if self.options.update_goldens:
+            recorded = sum(result.suite == "golden" and result.verdict == "pass" for result in self.summary.results)
+            self.text += f"\nRecorded {plural(recorded, 'golden')} in {self.options.goldens or DEFAULT_FOLDER}"
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = self.summary.exit_code

@@ -65,7 +65,7 @@ def resolve(name: str, scratch: Path) -> ModelFiles:
         folder = path
     elif path.is_file():
         raise UsageError(f"{name} is a file. {_KINDS}.")
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UsageError(f"There is no folder {name!r}. {_KINDS}.")
     else:
         folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
