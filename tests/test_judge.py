@@ -58,6 +58,19 @@ def test_tokens_that_the_model_itself_masks_are_left_out():
         assert exceeded(truth + noise(2), truth=truth) == []
 
 
+def test_a_long_loop_may_repeat_one_rounding_error():
+    truth = np.tile(TRUTH[:1], (64, 1))
+    rescored = Rescored(truth, truth + noise(1, 0.02)[0], Precision.plain("bfloat16"), 64, np.zeros(64))
+    floor, logprob = measure_floor(rescored), log_softmax(truth)[0, 0]
+
+    def beam_is_wrong(error_at_each_step):
+        trace = Trace((1,), (0,) * 64, Beam(64), rescored.precision, score=64 * (logprob + error_at_each_step))
+        return next(measures(trace, rescored, floor)).exceeded
+
+    assert not beam_is_wrong(2 * floor.token[0])
+    assert beam_is_wrong(8 * floor.token[0])
+
+
 def test_the_floor_is_never_zero():
     assert exceeded(TRUTH.astype(np.float32), plain=TRUTH) == []
     assert distance(TRUTH, TRUTH).max() == 0

@@ -28,6 +28,9 @@ from the order of summation, which the floor cannot repeat: a BLAS picks it by t
 ROUTER_TIE_ULPS = 1000.0
 """Where only the truth ran: the gap, in float32 units in the last place, within which two experts are tied."""
 
+REPEATED_SHARE = 0.25
+"""The share of a token's floor that adds up linearly along a beam: a loop repeats one rounding error at every step."""
+
 MIN_POSITIONS = 8
 """A median needs this many positions, and so does a check before it may pass."""
 

@@ -36,7 +36,8 @@ class Floor:
     def of_sum(self, total: float) -> float:
         """The floor of the summed log-probability ``total``, which engines add up in float32."""
         independent = np.square(self.token) + (EPSILON["float32"] * total / 2) ** 2
-        return float(np.sqrt(independent.sum()) + self.softmax.sum())
+        repeated = calibration.REPEATED_SHARE * self.token + self.softmax
+        return float(np.sqrt(independent.sum()) + repeated.sum())
 
 
 def log_softmax(logits: Floats) -> Floats:
