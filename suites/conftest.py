@@ -8,7 +8,7 @@ from inferdiff.engines.base import Engine
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.session import PLUGIN_NAME, Session
-from inferdiff.harness.subject import Target
+from inferdiff.harness.plan import Target
 from inferdiff.options import from_flags
 
 

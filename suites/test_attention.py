@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.engines.base import ATTENTION_KERNELS, Engine
+from inferdiff.engines.base import Engine
 from inferdiff.harness import draws
 from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import needs
+from inferdiff.harness.collection import needs, variants
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.trace import Greedy
 
-pytestmark = [needs("attention"), pytest.mark.parametrize("kernel", ATTENTION_KERNELS)]
+pytestmark = [needs("attention"), variants("kernel", "kernels")]
 
 SCORED_POSITIONS = 32
 
@@ -37,6 +37,7 @@ def test_decoding_equals_eager(engine: Engine, judge: Judge, inputs: Inputs, ker
     decodes_like_eager(engine, judge, kernel, [prompt], inputs.new_tokens)
 
 
+@needs("batches")
 @cases(prompts=draws.batches(2))
 def test_padding_equals_eager(
     engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompts: list[list[int]]

@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-import pytest
-
-from inferdiff.engines.base import CACHE_KINDS, Engine
+from inferdiff.engines.base import Engine
 from inferdiff.errors import NotRun
 from inferdiff.harness import draws
 from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import float32_only, needs
+from inferdiff.harness.collection import float32_only, needs, variants
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
@@ -36,6 +34,7 @@ def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Input
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(inputs.new_tokens, engine.info.end_tokens)))
 
 
+@needs("one_beam")
 @cases(prompt=draws.prompts(), ends=draws.integers(0, 2, fixed=[0, 1]))
 def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, ends: int) -> None:
     """Exact: the real beam code at width one picks the tokens that greedy decoding picks."""
@@ -48,6 +47,7 @@ def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, pr
     judge.same_tokens(beams[0], greedy, "greedy decoding")
 
 
+@needs("beam_search")
 @cases(prompts=draws.batches(1, 2), width=draws.widths(), length_penalty=draws.length_penalties(fixed=[0.6]))
 def test_beam_scores_survive_rescoring(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], width: int, length_penalty: float
@@ -61,6 +61,7 @@ def test_beam_scores_survive_rescoring(
         judge.beams_survive_rescoring(found)
 
 
+@needs("beam_search")
 @searches_tie
 @cases(
     prompt=draws.prompts(),
@@ -87,6 +88,7 @@ def test_beams_equal_slow_search(
     judge.same_beams(beams, slow_search, "a slow search")
 
 
+@needs("allowed_tokens")
 @searches_tie
 @cases(
     prompt=draws.prompts(),
@@ -117,6 +119,7 @@ def test_beams_equal_exhaustive_search(
     judge.same_beams(beams, exhaustive_search, "exhaustive search")
 
 
+@needs("beam_search")
 @cases(prompt=draws.ladder_prompts())
 def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: scores survive rescoring at 1, 5 and 100 beams. The texts are logged, not ranked."""
@@ -126,7 +129,7 @@ def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Promp
     judge.beams_survive_rescoring(rungs)
 
 
-@pytest.mark.parametrize("kind", CACHE_KINDS)
+@variants("kind", "caches")
 @cases(prompt=draws.prompts())
 def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kind: str, prompt: Prompt) -> None:
     """Up to rounding: decoding from this kind of cache gives the scores of a pass without one."""
@@ -138,6 +141,7 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
         judge.equal_up_to_rounding(traces)
 
 
+@needs("batches")
 @cases(prompts=draws.batches(2), ends=draws.integers(0, 2, fixed=[1]))
 def test_padded_batch_equals_alone(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], ends: int
@@ -165,6 +169,41 @@ def test_chunked_prefill_equals_whole(engine: Engine, judge: Judge, inputs: Inpu
         judge.equal_up_to_rounding(traces)
 
 
+@needs("micro_batches")
+@cases(
+    prompt=draws.around_blocks(),
+    chunk=draws.integers(2, 96, fixed=[24, 96]),
+    micro=draws.integers(1, 40, fixed=[5, 32]),
+)
+def test_micro_batches_equal_whole(
+    engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, chunk: int, micro: int
+) -> None:
+    """Up to rounding: the sizes of batches, and of the micro-batches within them, change no score."""
+    micro = max(1, min(micro, chunk - 1, len(prompt) - 1))
+    traces = engine.generate([prompt], Greedy(inputs.new_tokens, chunk=chunk, micro_chunk=micro))
+    with judge.suspecting(
+        lambda: engine.generate([prompt], Greedy(inputs.new_tokens)),
+        "The default sizes agree, so state is probably lost between batches or micro-batches.",
+    ):
+        judge.equal_up_to_rounding(traces)
+
+
+@needs("prefix_reuse")
+@cases(shared=draws.prompts(), first=draws.integers(1, 12, fixed=[7]), second=draws.integers(1, 12, fixed=[3]))
+def test_reused_prefix_equals_fresh(
+    engine: Engine, judge: Judge, inputs: Inputs, shared: Prompt, first: int, second: int
+) -> None:
+    """Up to rounding: a prompt that starts as the one before scores from the kept cache as it does from scratch."""
+    endings = [inputs.tokens(min(length, inputs.prompt_length), at) for length, at in ((first, 300), (second, 500))]
+    traces = engine.reuse(shared, endings, Greedy(inputs.new_tokens))
+    with judge.suspecting(
+        lambda: [engine.generate([trace.prompt], Greedy(inputs.new_tokens))[0] for trace in traces],
+        "Each prompt agrees from scratch, so the kept cache is probably stale or misplaced.",
+    ):
+        judge.equal_up_to_rounding(traces)
+
+
+@needs("conversation")
 @cases(prompt=draws.prompts(), reply=draws.integers(0, 12, fixed=[5]))
 def test_continued_conversation_equals_fresh(
     engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, reply: int
@@ -179,7 +218,7 @@ def test_continued_conversation_equals_fresh(
         judge.equal_up_to_rounding([second])
 
 
-@pytest.mark.parametrize("draft", ["assistant", "lookup"])
+@variants("draft", "drafts")
 @cases(prompt=draws.prompts(), draft_tokens=draws.integers(1, 6, fixed=[3]))
 def test_speculative_equals_greedy(
     engine: Engine,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from inferdiff.harness.collection import needs
 from inferdiff.harness.goldens import Goldens
 from inferdiff.harness.judging import Judge
 
 
+@needs("golden")
 def test_output_matches_golden(judge: Judge) -> None:
     """Up to rounding: tokens and log-probabilities are the pinned ones, even if the reference has drifted too."""
     goldens = Goldens(judge)

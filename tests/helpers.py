@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from inferdiff.harness import subject
+from inferdiff.harness import sides
 from inferdiff.harness.launch import run_suites
 from inferdiff.options import Options
 from inferdiff.report.results import Result
@@ -28,8 +28,8 @@ def planted(build, plant):
 def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float32", **options):
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(subject, "TransformersEngine", planted(subject.TransformersEngine, plant)),
-        mock.patch.object(subject, "TransformersReference", planted(subject.TransformersReference, plant_in_reference)),
+        mock.patch.object(sides, "TransformersEngine", planted(sides.TransformersEngine, plant)),
+        mock.patch.object(sides, "TransformersReference", planted(sides.TransformersReference, plant_in_reference)),
     ):
         defaults = {"device": "cpu", "dtypes": [dtype], "out": Path(out)}
         return run_suites(Options(models=[str(model)], checks=checks, **defaults | options))

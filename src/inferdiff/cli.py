@@ -16,7 +16,7 @@ from typing import Any
 
 from inferdiff import __version__
 from inferdiff.errors import UsageError
-from inferdiff.options import Options, add_flags, from_flags
+from inferdiff.options import DTYPES, INTEGER_DTYPES, WORKERS, Options, add_flags, from_flags
 from inferdiff.report.results import FORMAT, read_results
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_finding, format_summary, printable
@@ -55,7 +55,10 @@ def replay(finding: Mapping[str, Any]) -> int:
             checks=[finding["check"]],
             engines=[finding["engine"]],
             device=finding["device"],
-            dtypes=[finding["dtype"]],
+            reference=finding.get("reference"),
+            python=run.get("python"),
+            timeout=run.get("timeout", Options.timeout),
+            dtypes=[finding["dtype"]] if finding["dtype"] in DTYPES + INTEGER_DTYPES else (),
             profile=run.get("profile", "quick"),
             seed=run.get("seed", 0),
             goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
@@ -85,13 +88,19 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=run)
         return sub
 
-    check = command("check", _check, "check a model's decoding and attention, and write a report")
-    check.add_argument("model", metavar="MODEL", help="hub id, model folder or tiny:<model_type>")
+    check = command("check", _check, "check a model in one or more engines, and write a report")
+    check.add_argument("model", metavar="MODEL", help="hub id, model folder, GGUF file or tiny:<model_type>")
     add_flags(check.add_argument)
+    compare = command("compare", _check, "check that a converted model is still its original, and write a report")
+    compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
+    compare.add_argument("model", metavar="CANDIDATE", help="GGUF or GGML file, CTranslate2 or transformers folder")
+    add_flags(compare.add_argument, without=("engines", "goldens", "update_goldens"))
     report = command("report", _report, "build one report from stored results")
     report.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a folder with a results.jsonl")
     report.add_argument("--out", metavar="DIR", type=Path, help="default: DIR itself, or reports/merged for several")
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
+    worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
+    worker.add_argument("name", choices=WORKERS)
     return parser
 
 
@@ -133,6 +142,13 @@ def _doctor(parsed: argparse.Namespace) -> int:
     from inferdiff.doctor import examine
 
     return examine()
+
+
+def _worker(parsed: argparse.Namespace) -> int:
+    from inferdiff.environments import set_up
+
+    print(set_up(parsed.name))
+    return 0
 
 
 def _refuse(message: str) -> int:

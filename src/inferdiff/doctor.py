@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import tempfile
 from pathlib import Path
 
+from inferdiff.engines.catalog import CATALOG
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
-from inferdiff.options import DTYPES
+from inferdiff.options import DTYPES, Options
 
 
 def examine() -> int:
@@ -26,6 +28,9 @@ def examine() -> int:
     transformers.logging.disable_progress_bar()
     for name, value in environment().items():
         print(f"{name:14}{value}")
+    print()
+    for engine in list(CATALOG)[1:]:
+        _try_engine(engine)
     with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
         folder = resolve("tiny:llama", Path(scratch)).folder
         for device in ("cpu", "cuda"):
@@ -39,12 +44,24 @@ def examine() -> int:
     return 0
 
 
+def _try_engine(engine: str) -> None:
+    from inferdiff.harness.hosts import Host
+
+    host = Host(engine, None, Options.timeout)
+    try:
+        elsewhere = "" if host.worker.python == sys.executable else f" in the worker {host.worker.python}"
+        print(f"{engine:14}{host.version()}{elsewhere}")
+    except (NotRun, Finding) as reason:
+        print(f"{engine:14}{reason}")
+    finally:
+        host.worker.close()
+
+
 def _try_kernels(folder: Path, device: str) -> None:
-    from inferdiff.engines.base import ATTENTION_KERNELS
     from inferdiff.engines.transformers.engine import TransformersEngine
 
     engines = {dtype: TransformersEngine(folder, device, dtype) for dtype in DTYPES}
-    for kernel in ATTENTION_KERNELS:
+    for kernel in CATALOG["transformers"].kernels:
         if kernel == "flex":
             print(f"  {kernel:12}not tried: it is compiled on first use, which needs a C++ compiler or Triton")
             continue

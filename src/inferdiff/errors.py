@@ -17,6 +17,10 @@ class NotApplicable(NotRun):
     """The model has no such path, so leaving it out is no gap in coverage."""
 
 
+class NotInstalled(NotRun):
+    """The engine's package cannot be imported."""
+
+
 class Finding(Exception):
     """The engine broke a promise."""
 
@@ -33,9 +37,13 @@ class Finding(Exception):
 
 
 class Crash(Finding):
-    """The engine raised an error on an input that it should accept."""
+    """The engine raised an error, died or hung on an input that it should accept."""
 
     verdict = "crashed"
+
+
+HANG, KILLED = "crash:timeout", "crash:SIGKILL"
+"""Kinds of crash that are too costly to provoke again."""
 
 
 def first_line(error: BaseException) -> str:

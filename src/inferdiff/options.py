@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-SUITES = ("decoding", "attention", "golden")
-ENGINES = ("transformers",)
+SUITES = ("conversion", "tokenization", "decoding", "attention", "translation", "golden")
+ENGINES = ("transformers", "ctranslate2", "llamacpp", "ctransformers")
 DTYPES = ("float32", "float16", "bfloat16")
+INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
+"""CTranslate2's further compute types."""
+WORKERS = ("ctranslate2-flash", "llamacpp")
 PROFILES = ("quick", "nightly")
 DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5")
 """What pytest checks when no model is named: grouped heads, a sliding window, experts, cross-attention."""
@@ -20,14 +25,22 @@ DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5")
 @dataclass(frozen=True)
 class Options:
     models: Sequence[str] = DEFAULT_MODELS
+    reference: str | None = None
+    """The original that the models were converted from."""
     suites: Sequence[str] = SUITES
     checks: Sequence[str] = ()
-    engines: Sequence[str] = ENGINES
+    engines: Sequence[str] = ()
+    """Empty means the engine that each model's files are for."""
+    python: str | None = None
+    timeout: float = 600.0
     device: str | None = None
     """``None`` makes a CPU and a GPU instance of each check."""
     dtypes: Sequence[str] = ()
     """Empty means each dtype that fits in memory."""
     prompts: Path | None = None
+    texts: Sequence[Path] = ()
+    parallel: Sequence[Path] = ()
+    source_template: str = "{}"
     profile: str = "quick"
     seed: int = 0
     goldens: Path | None = None
@@ -45,7 +58,31 @@ def _device(text: str) -> str:
 
 
 def _dtype(text: str) -> str:
-    return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(text.lower(), text.lower())
+    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8_float32": "int8"}
+    return names.get(text.lower(), text.lower())
+
+
+def _engine(text: str) -> str:
+    return {"ct2": "ctranslate2", "llama.cpp": "llamacpp"}.get(text.lower(), text.lower())
+
+
+def _python(text: str) -> str:
+    path = Path(text).expanduser()
+    if not text or not (found := shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(text))):  # noqa: PTH111 (keeps ./)
+        raise argparse.ArgumentTypeError(f"{text!r} is neither an interpreter nor a virtual environment")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link out of it
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time: use a number of seconds above 0")
+    return float(text)
+
+
+def _template(text: str) -> str:
+    if "{}" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has no {{}} where the sentence goes")
+    return text
 
 
 def _seed(text: str) -> int:
@@ -65,10 +102,24 @@ def _repeatable(what: str, **more: Any) -> dict[str, Any]:
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "suites": ("suite", _repeatable("suite to run (default: all)", choices=SUITES)),
     "checks": ("check", _repeatable("run only checks whose name contains TEXT", metavar="TEXT")),
-    "engines": ("engine", _repeatable("engine to check (default: inferred from the model)", choices=ENGINES)),
+    "engines": ("engine", _repeatable("engine to check (default: the model's own)", type=_engine, choices=ENGINES)),
+    "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
+    "timeout": (
+        "timeout",
+        {"type": _seconds, "metavar": "S", "help": "seconds for one call to a worker (default: 600)"},
+    ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
-    "dtypes": ("dtype", _repeatable("dtype to check (default: all three)", type=_dtype, choices=DTYPES)),
+    "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
     "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL or JSON"}),
+    "texts": ("text", _repeatable("a file or folder of your text, for the tokenizers", type=_path, metavar="PATH")),
+    "parallel": (
+        "parallel",
+        {"type": _path, "nargs": 2, "metavar": ("SOURCE", "TARGET"), "help": "sentences and their translations"},
+    ),
+    "source_template": (
+        "source-template",
+        {"type": _template, "metavar": "TEXT", "help": "the prompt for each sentence, which replaces {}"},
+    ),
     "profile": ("profile", {"choices": PROFILES, "help": "how hard to search (default: quick)"}),
     "seed": ("seed", {"type": _seed, "metavar": "N", "help": "seed of the drawn inputs (default: 0)"}),
     "goldens": ("goldens", {"type": _path, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
@@ -77,16 +128,17 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def add_flags(add: Callable[..., object], prefix: str = "") -> None:
+def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
     """Declare the options through argparse's ``add_argument`` or pytest's ``addoption``."""
     for name, (flag, settings) in _FLAGS.items():
-        add(f"--{prefix}{flag}", dest=f"inferdiff_{name}", default=None, **settings)
+        if name not in without:
+            add(f"--{prefix}{flag}", dest=f"inferdiff_{name}", default=None, **settings)
 
 
 def from_flags(parsed: argparse.Namespace) -> Options:
-    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in ("models", *_FLAGS)}
+    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in ("models", "reference", *_FLAGS)}
     chosen: dict[str, Any] = {
-        name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value
+        name: tuple(dict.fromkeys(value)) if isinstance(value, list) and name != "parallel" else value
         for name, value in given.items()
         if value is not None
     }

@@ -14,6 +14,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         dest="inferdiff_models",
         action="append",
         metavar="MODEL",
-        help="hub id, model folder or tiny:<model_type> (default: four tiny models); repeatable",
+        help="hub id, model folder or file, or tiny:<model_type> (default: four tiny models); repeatable",
+    )
+    group.addoption(
+        "--inferdiff-reference",
+        dest="inferdiff_reference",
+        metavar="MODEL",
+        help="the original that the models were converted from, as for `inferdiff compare`",
     )
     add_flags(group.addoption, prefix="inferdiff-")

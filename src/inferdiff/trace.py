@@ -13,16 +13,33 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 
 
+INTEGERS: dict[str, tuple[int, int | Literal["row", "tensor"]]] = {
+    "int8": (127, 32),
+    "int8/256": (127, 256),
+    "int8/row": (127, "row"),
+    "int16/tensor": (1024, "tensor"),
+    "int4": (7, 32),
+}
+"""Symmetric integer formats: the largest integer, and how many values share a scale."""
+
+
 @dataclass(frozen=True)
 class Precision:
     """The number formats of the path that ran. The noise floor emulates them."""
 
     weights: str
+    """The dtype that the model runs in. Weights that are stored in less are rounded in the reference too."""
     activations: str
-    """What the inputs of matrix products are rounded to. ``int8`` is symmetric, in blocks of 32."""
+    """What the inputs of matrix products are rounded to: a dtype, or one of ``INTEGERS``."""
     cache: str
     """What keys and values are stored in. ``float8`` is e4m3, with one scale for each tensor, set by the prompt."""
     accumulation: str = "float32"
+    queries: str = "float32"
+    """What queries are rounded to before they meet the keys."""
+    attention_sum: str = "float32"
+    """What holds the running sum of the weighted values."""
+    gelu: str = "float32"
+    """What the input and output of GELU are rounded to, as when it is a lookup table."""
 
     @classmethod
     def plain(cls, dtype: str) -> Precision:
@@ -50,6 +67,8 @@ class Decoding:
 class Greedy(Decoding):
     chunk: int | None = None
     """Prefill the prompt this many tokens at a time."""
+    micro_chunk: int | None = None
+    """Have the engine split each chunk again, into micro-batches of this size."""
     draft: Literal["assistant", "lookup"] | None = None
     draft_tokens: int = 0
 
@@ -58,7 +77,8 @@ class Greedy(Decoding):
 class Beam(Decoding):
     width: int = 1
     length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
+    early_stopping: bool | Literal["never", "top"] = False
+    """See ``slow_search``. An engine with a rule of its own names that one in its traces."""
     allowed: Tokens = ()
     """Restrict the search to these tokens, without renormalising their probabilities."""
 
@@ -128,3 +148,5 @@ class Rescored:
     softmax_error: Floats
     """What a float32 log-softmax adds to each whole row of ``plain``. Over a large vocabulary it drops small terms."""
     routers: tuple[Router, ...] = ()
+    chosen: Floats | None = None
+    """Where a pass without a cache gives only each token's log-probability: those. The rows then only rank tokens."""

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from inferdiff.trace import Beam, Decoding, Floats, Greedy, Rescored, Tokens, Trace
-
-ATTENTION_KERNELS = ("flash", "efficient", "cudnn", "flex", "flash_attn")
-CACHE_KINDS = ("dynamic", "static", "offloaded", "offloaded_static", "float8")
+from inferdiff.trace import Beam, Decoding, Floats, Forced, Greedy, Ints, Rescored, Tokens, Trace
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,24 @@ class EngineInfo:
     encoder_decoder: bool
     end_tokens: Tokens
     """The checkpoint's own. They apply only where a check passes them."""
+    source_vocabulary: int | None = None
+    """The size of the encoder's vocabulary, if it has one of its own."""
     rope_switch: RopeSwitch | None = None
     attention_features: tuple[str, ...] = ()
     lacks: dict[str, str] = field(default_factory=dict)
     """Capabilities that do not apply to this model, each with the reason."""
+
+
+def forced_pass(
+    tokens: Sequence[int], scored: int, attention: str | None, encoder_decoder: bool
+) -> tuple[Tokens, Tokens, Forced]:
+    """The prompt, scored tokens and settings that describe one pass over ``tokens``."""
+    fed = tuple(tokens)
+    following = (*fed[1:], fed[0])  # any token can stand last: it is scored, but never fed
+    targets = following[-scored:]
+    if encoder_decoder:  # both stacks get the full length; the start token takes one place
+        return fed, targets, Forced(len(targets), prefix=following[:-scored], attention=attention)
+    return fed[: len(fed) - len(targets) + 1], targets, Forced(len(targets), attention=attention)
 
 
 class Engine(Protocol):
@@ -47,7 +58,7 @@ class Engine(Protocol):
 
     Every call starts from the state that the model had when it was loaded, and ignores the checkpoint's generation
     settings. A call raises ``NotRun`` if the requested path is refused or did not really run, and ``Crash`` if the
-    engine fails.
+    engine fails. An adapter has the methods of the capabilities that its entry in the catalog declares.
     """
 
     info: EngineInfo
@@ -61,11 +72,41 @@ class Engine(Protocol):
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         """Answer each turn, continuing from the cache of the turn before."""
 
+    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        """Answer prompts that start alike, one after the other, keeping the cache of what they share."""
+
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         """Run one pass over the tokens, and return the evidence for the last ``scored`` positions."""
 
     def beam_divisor(self, length: int, settings: Beam) -> float:
         """The engine's score formula: what it divides the log-probability of ``length`` new tokens by."""
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    vocabulary: int
+    bos: int | None
+    eos: int | None
+    control_ids: Tokens = ()
+    has_chat_template: bool = False
+
+
+class Tokenizer(Protocol):
+    """An engine's own tokenizer. Special tokens in a text are read as such, and are shown when decoding."""
+
+    info: TokenizerInfo
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
+        """``framed`` adds what the engine puts around a prompt, such as BOS."""
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Decode each sequence whole."""
+
+    def stream(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Decode each sequence token by token, as while generating, and join what would have been shown."""
+
+    def chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """The ids of a conversation under the chat template, up to where the answer starts."""
 
 
 class Reference(Protocol):

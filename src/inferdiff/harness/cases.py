@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import hypothesis
 from hypothesis import strategies as st
 
-from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
+from inferdiff.errors import HANG, KILLED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.harness.draws import Draw
 
 if TYPE_CHECKING:
@@ -63,7 +63,8 @@ class _Search:
             rows = range(max(map(len, columns.values())))
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
             # A drawn failure can be shrunk and a fixed one cannot, so after one, look for the other.
-            count = self._shrinks_left if any(map(self._fails, fixed)) else self._inputs.effort.draws
+            failed = any(map(self._fails, fixed))
+            count = self._shrinks_left if failed else self._inputs.effort.draws
             # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
             if self._evidence.cases:
                 self._draw(count)
@@ -123,6 +124,8 @@ class _Search:
             if known and known.verdict != finding.verdict:
                 return False  # another fault: shrinking must not wander from a wrong result to a crash
             finding.input = case
+            if finding.kind in (HANG, KILLED):
+                self._shrinks_left = 0
             if known is None or _size(case) <= _size(known.input):
                 self._evidence.finding = finding
             return True

@@ -1,24 +1,28 @@
-"""Turn each check into one pytest item for each model, engine, device and dtype."""
+"""Turn each check into one pytest item for each model, engine, device and dtype that can take it."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pytest
 
-from inferdiff.harness.subject import Target
-from inferdiff.options import DTYPES, Options
+from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
+from inferdiff.options import Options
 
 MARKERS = (
     "cpu: an inferdiff check on the CPU",
     "gpu: an inferdiff check on a CUDA device",
-    "inferdiff_needs(capability): the check does not apply to a model that lacks this",
+    "inferdiff_needs(capability): the check does not apply to an engine or model that lacks this",
     "inferdiff_float32(reason): the check says nothing in 16 bits",
+    "inferdiff_weightless: the check runs no weights, so it has no dtype",
+    "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's catalog entry",
 )
 TARGET = "inferdiff_target"
 NEEDS, FLOAT32_ONLY = "inferdiff_needs", "inferdiff_float32"
+_WEIGHTLESS, _VARIANTS = "inferdiff_weightless", "inferdiff_variants"
 
 
 def needs(capability: str) -> pytest.MarkDecorator:
@@ -29,15 +33,40 @@ def float32_only(reason: str) -> pytest.MarkDecorator:
     return pytest.mark.inferdiff_float32(reason)
 
 
-def parametrize(metafunc: pytest.Metafunc, options: Options) -> None:
-    dtypes = options.dtypes or DTYPES
-    if "float32" in dtypes and metafunc.definition.get_closest_marker(FLOAT32_ONLY):
-        dtypes = ["float32"]
-    devices = [options.device] if options.device else ["cpu", "cuda"]
-    targets = itertools.starmap(Target, itertools.product(options.models, options.engines, devices, dtypes))
+def weightless() -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_weightless
+
+
+def variants(argument: str, field: str) -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_variants(argument, field)
+
+
+def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[Pairing]) -> None:
+    check = metafunc.definition
+    varied = check.get_closest_marker(_VARIANTS)
+    needed = {marker.args[0] for marker in check.iter_markers(NEEDS)}
     marks = {True: pytest.mark.cpu, False: pytest.mark.gpu}
-    params = [pytest.param(target, id=str(target), marks=marks[target.device == "cpu"]) for target in targets]
-    metafunc.parametrize(TARGET, params)
+    params = []
+    for pairing in pairings:
+        dtypes: Sequence[str] = pairing.dtypes if "weights" in pairing.offers else ()
+        if check.get_closest_marker(_WEIGHTLESS):
+            dtypes = [ANY_DTYPE]
+        elif "float32" in dtypes and check.get_closest_marker(FLOAT32_ONLY):
+            dtypes = ["float32"]
+        values = [(value,) for value in getattr(pairing.spec, varied.args[1])] if varied else [()]
+        devices = [options.device] if options.device else ["cpu", "cuda"]
+        for device, dtype, value in itertools.product(devices, dtypes, values) if needed <= pairing.offers else ():
+            target = Target(pairing.model, pairing.engine, device, dtype)
+            params.append(
+                pytest.param(target, *value, id="-".join([str(target), *value]), marks=marks[device == "cpu"])
+            )
+    # For no values pytest would make a skipped item. This one is dropped instead.
+    nothing = [pytest.param(None, *[None] * bool(varied), id="no-engine")]
+    metafunc.parametrize([TARGET, *(varied.args[:1] if varied else ())], params or nothing)
+
+
+def is_placeholder(item: pytest.Item) -> bool:
+    return TARGET in _params(item) and target_of(item) is None
 
 
 def target_of(item: pytest.Item) -> Target | None:
@@ -65,18 +94,22 @@ def is_selected(item: pytest.Item, options: Options) -> bool:
     return named["suite"] in options.suites and (not options.checks or any(text in name for text in options.checks))
 
 
-def load_order(item: pytest.Item, options: Options) -> tuple[int, ...]:
+def load_order(item: pytest.Item, options: Options, pairings: Sequence[Pairing]) -> tuple[int, ...]:
     """Checks come first, grouped so that each model loads once in each dtype. Other tests keep their order."""
     if (target := target_of(item)) is None:
         return (1,)
+    pairing = pairing_of(target, pairings)
     return (
         0,
-        options.models.index(target.model),
-        options.engines.index(target.engine),
+        pairings.index(pairing),
         target.device == "cpu",
-        DTYPES.index(target.dtype),
+        (ANY_DTYPE, *pairing.dtypes).index(target.dtype),
         options.suites.index(identity(item)["suite"]),
     )
+
+
+def pairing_of(target: Target, pairings: Iterable[Pairing]) -> Pairing:
+    return next(each for each in pairings if (each.model, each.engine) == (target.model, target.engine))
 
 
 def _params(item: pytest.Item) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def generation(text: Text, trace: Trace) -> dict[str, Any]:
         "text": text.decode(trace.tokens),
         "width": trace.settings.width if isinstance(trace.settings, Beam) else None,
         "score": finite(trace.score),
-        "repetition": asdict(_repetition(text, trace, trace.tokens)),
+        "repetition": asdict(repetition(text, trace, trace.tokens)),
     }
 
 
@@ -38,19 +38,19 @@ def finding(text: Text, kind: str, reason: str, trace: Trace, expected: Sequence
         details["output"] = text.decode(trace.tokens)
     if expected is not None:
         details["expected"] = text.decode(expected)
-        if flags := new_flags(_repetition(text, trace, trace.tokens), _repetition(text, trace, expected)):
+        if flags := new_flags(repetition(text, trace, trace.tokens), repetition(text, trace, expected)):
             reason += f" The output is degenerate ({', '.join(flags)}), and the reference's is not."
     found = Finding(kind, reason)
     found.details = details
     return found
 
 
-def _repetition(text: Text, trace: Trace, tokens: Sequence[int]) -> Repetition:
+def repetition(text: Text, trace: Trace, tokens: Sequence[int]) -> Repetition:
     ended = bool(tokens) and tokens[-1] in trace.settings.end_tokens
     body = text.decode(tokens[:-1] if ended else tokens)
     return measure_repetition(body, control_tokens=text.control_tokens, cut_off=not ended)
 
 
 def _prompt(text: Text, trace: Trace) -> str:
-    whole = text.decode((*trace.prompt, *trace.settings.prefix))
+    whole = text.decode_prompt(trace.prompt) + text.decode(trace.settings.prefix)
     return whole if len(whole) <= _SHOWN_PROMPT else f"\u2026{whole[-_SHOWN_PROMPT:]}"

@@ -32,13 +32,17 @@ class Effort:
     long_prompts: tuple[int, ...] = ()
     packaged_prompts: int | None = None
     """How many of the packaged prompts run. A user's prompts always all do."""
+    sentences: int | None = 64
+    """How many sentences of parallel text are translated."""
+    texts: int = 200
+    """Texts that Hypothesis draws for a tokenizer."""
     postponed: tuple[str, ...] = ()
     """Slow paths that are left to the nightly profile."""
 
 
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
-    draws=3, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128)
+    draws=3, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128), sentences=16
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -54,6 +58,8 @@ _NIGHTLY_SMALL = Effort(
     ladder_length=24,
     block_sizes=(16, 32, 64, 128, 256, 512, 1024),
     long_prompts=(2000,),
+    sentences=None,
+    texts=5000,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
 

@@ -22,6 +22,12 @@ class Evidence:
     paths: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     generations: list[dict[str, Any]] = field(default_factory=list)
+    agreed: str | None = None
+    """What a check that compares no scores found to agree. Without it, such a check does not pass."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Measurements that the report shows, whatever the verdict."""
+    about: dict[str, Any] = field(default_factory=dict)
+    """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
     finding: Finding | None = None
     """The smallest failure yet. It is kept here so that it survives Ctrl-C during shrinking."""
 

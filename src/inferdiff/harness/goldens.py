@@ -24,7 +24,8 @@ class Goldens:
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._subject = subject = judge.subject
-        name = file_name(subject.files, subject.target.dtype)
+        self._files = subject.sources.require_original()
+        name = file_name(self._files, subject.target.dtype)
         self._own = (subject.options.goldens or DEFAULT_FOLDER) / name
         self._packaged = FIXTURES / "goldens" / name
 
@@ -37,7 +38,7 @@ class Goldens:
             prompts = prompts if inputs.has_own_prompts else [case.prompt for case in stored.cases]
         cases = [self._pin(prompt) for prompt in prompts]
         target = subject.target
-        golden = Golden(target.model, target.dtype, target.device, subject.files.weights_hash, environment(), cases)
+        golden = Golden(target.model, target.dtype, target.device, self._files.weights_hash, environment(), cases)
         write_golden(golden, self._own)
         self._judge.evidence.note(f"Recorded {self._own}; this run had nothing earlier to compare with.")
 
@@ -47,7 +48,7 @@ class Goldens:
             raise NotRun("no golden is stored for this model: record one with --update-goldens")
         golden = read_golden(path)
         try:
-            if golden.weights != self._subject.files.weights_hash:
+            if golden.weights != self._files.weights_hash:
                 if path != self._own:
                     raise NotRun("the packaged golden is of other weights: record your own with --update-goldens")
                 raise Finding("weights", f"The weights are not those that {path} was recorded with.")

@@ -24,20 +24,24 @@ class Inputs:
         self.longest = min(self.context, info.rope_switch.length) if info.rope_switch else self.context
         """The longest sequence that drawn cases may reach: RoPE must not change within a comparison."""
         self.new_tokens = min(effort.new_tokens, self.longest // 4)
-        ordinary = [token for token in range(info.vocabulary) if token not in text.control_ids] or [0]
+        self.vocabulary = min(info.vocabulary, info.source_vocabulary or info.vocabulary)
+        """Ids below this are valid in a prompt and in an output."""
+        ordinary = [token for token in range(self.vocabulary) if token not in text.control_ids] or [0]
         shuffled = random.Random(seed).choices(ordinary, k=CORPUS_LENGTH)
-        if not text.can_encode:
-            self.natural = [random.Random(index).choices(ordinary, k=self.prompt_length) for index in range(3)]
+        room = self.context - effort.new_tokens
+        if text.reads_prose:
+            packaged = [self.encode(text, prompt)[: max(room, 1)] for prompt in read_prompts(PACKAGED)]
+        else:
+            packaged = [random.Random(index).choices(ordinary, k=self.prompt_length) for index in range(3)]
+        self.natural = [self.encode(text, prompt, room) for prompt in own] if own else packaged
+        """The user's prompts or else the packaged ones, as token ids."""
+        if not text.reads_prose:
             self._opening, self._corpus = [], shuffled
             return
-        room = self.context - effort.new_tokens
-        packaged = [self._encode(text, prompt)[: max(room, 1)] for prompt in read_prompts(PACKAGED)]
-        self.natural = [self._encode(text, prompt, room) for prompt in own] if own else packaged
-        """The user's prompts or else the packaged ones, as token ids."""
         # Some models are unstable without their opening token, and all are calmer on text than on noise.
         self._opening = list(itertools.takewhile(text.control_ids.__contains__, text.encode("a")[:-1]))
         pooled = itertools.chain(*(self.natural if own else ()), *packaged)
-        words = [token for token in pooled if token not in text.control_ids]
+        words = [token for token in pooled if token not in text.control_ids and token < self.vocabulary]
         self._corpus = words if words and info.vocabulary > 1000 else shuffled
 
     @property
@@ -56,17 +60,17 @@ class Inputs:
         if path in self.effort.postponed:
             raise NotRun(f"{why}: --profile nightly runs it")
 
-    def _encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
+    def encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
         try:
             tokens = text.encode(prompt.content)
         except Exception as error:
             raise UsageError(f"{prompt.where}: the tokenizer refuses this prompt ({first_line(error)}).") from error
         if not tokens:
             raise UsageError(f"{prompt.where}: the tokenizer makes no tokens of this prompt.")
-        if max(tokens) >= self.info.vocabulary:
+        if max(tokens) >= (size := self.info.source_vocabulary or self.info.vocabulary):
             raise UsageError(
                 f"{prompt.where}: the tokenizer gives id {max(tokens)}, but the model has only "
-                f"{self.info.vocabulary} tokens. Do they belong together?"
+                f"{size} tokens. Do they belong together?"
             )
         if room is not None and len(tokens) > room:
             raise UsageError(

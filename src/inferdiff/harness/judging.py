@@ -147,9 +147,11 @@ class Judge:
         measures = list(rounding.measures(comparable, rescored, floor))
         self.evidence.compared(len(comparable.tokens), measures)
         if wrong := [measure for measure in measures if measure.exceeded]:
+            if trace.routes is None and rounding.routed_by_a_tie(rescored, floor):
+                raise NotRun("the engine does not show its routing, and a tie between experts may explain a difference")
             # The reference takes the trace's side at every tie, so it shares any loop that follows from one.
             left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
-            expected = None if left_at is None else self._continue(trace, left_at)
+            expected = None if left_at is None else self.continued(trace, left_at)
             raise self.finding(
                 "scores" if wrong[0].by_position else wrong[0].kind, f"{label}{wrong[0]}", trace, expected
             )
@@ -178,7 +180,7 @@ class Judge:
         self.evidence.note(f"RoPE changes past {switch.length:,} tokens; steps after a change were not compared.")
         return trace.head(steps)
 
-    def _continue(self, trace: Trace, position: int) -> Tokens:
+    def continued(self, trace: Trace, position: int) -> Tokens:
         """The reference's own greedy output, from where the trace left it."""
         tokens, settings = trace.tokens[:position], trace.settings
         while len(tokens) < settings.new_tokens and not set(tokens[-1:]) & set(settings.end_tokens):

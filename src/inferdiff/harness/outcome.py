@@ -15,7 +15,7 @@ from inferdiff.report.summary import plural
 def result_of(
     identity: dict[str, Any], evidence: Evidence, error: BaseException | None, *, replayed: bool = False
 ) -> Result:
-    seen = identity | evidence.result_fields()
+    seen = identity | evidence.about | evidence.result_fields()
     # A finding stands, even if shrinking it was interrupted or failed.
     error = error if isinstance(error, Finding) else evidence.finding or error
     if isinstance(error, Finding):
@@ -26,7 +26,7 @@ def result_of(
             kind=error.kind,
             hint=error.hint,
             input=error.input,
-            details=error.details,
+            details=evidence.details | error.details,
         )
     if isinstance(error, NotRun):
         kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else None
@@ -39,6 +39,9 @@ def result_of(
             kind=INTERNAL_ERROR,
             details={"traceback": "".join(traceback.format_exception(error, limit=-8))},
         )
+    seen["details"] = evidence.details
+    if evidence.agreed:
+        return Result(**seen, verdict="pass", reason=evidence.agreed)
     if evidence.positions < (1 if replayed else MIN_POSITIONS):  # a replay asks only about its one input
         reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
         return Result(**seen, verdict="not-run", reason=reason)

@@ -27,7 +27,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
         raise UsageError(f"{path} is a table. Save the prompts as text, one on each line, or as JSONL.")
-    text = _read_text(path)
+    text = read_text(path)
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson"):
         prompts = _json_prompts(path, text, lines)
@@ -38,11 +38,11 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, what: str = "prompt file") -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read the prompt file {path}: {error.strerror}.") from error
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

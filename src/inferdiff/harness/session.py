@@ -15,13 +15,16 @@ import pytest
 import transformers
 
 from inferdiff.errors import NotApplicable, NotRun, UsageError
+from inferdiff.formats.facts import IN_THE_LOGITS
 from inferdiff.harness import collection
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.goldens import DEFAULT_FOLDER
 from inferdiff.harness.judging import Judge
+from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
-from inferdiff.harness.subject import Loader
+from inferdiff.harness.plan import ANY_DTYPE, Pairing, plan
+from inferdiff.harness.texts import list_texts, read_parallel
 from inferdiff.options import Options
 from inferdiff.report.folder import OutputFolder
 from inferdiff.report.html import write_report
@@ -50,6 +53,16 @@ class Session:
         self._no_gpu: str | None = None
         self._is_worker = False
         self._folder: OutputFolder | None = None
+        self._releases: dict[str, str] = {}
+        self._metadata_hints: dict[object, str] = {}
+
+    @cached_property
+    def _pairings(self) -> list[Pairing]:
+        try:
+            return plan(self.options)
+        except UsageError as error:
+            self.error = str(error)
+            return []
 
     @cached_property
     def _loader(self) -> Loader:
@@ -66,6 +79,8 @@ class Session:
             "profile": self.options.profile,
             "seed": self.options.seed,
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
+            "python": self.options.python,
+            "timeout": self.options.timeout,
             "planned": len(self._checks),
             "environment": environment(),
         }
@@ -77,8 +92,13 @@ class Session:
             raise NotRun(reason)
         if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
             raise NotRun(f"{only.args[0]}: add --dtype float32")
-        subject = self._loader.load(target)
-        for needed in item.iter_markers(collection.NEEDS):
+        pairing = collection.pairing_of(target, self._pairings)
+        subject = self._loader.load(target, pairing, runs_weights=self._runs_weights(target.model))
+        if subject.release:
+            self._releases[target.engine] = subject.release
+        if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
+            self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
+        for needed in item.iter_markers(collection.NEEDS) if target.dtype != ANY_DTYPE else ():
             if reason := subject.engine.info.lacks.get(needed.args[0]):
                 raise NotApplicable(reason)
         return Judge(subject, item.stash.setdefault(_EVIDENCE, Evidence()))
@@ -90,14 +110,15 @@ class Session:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if collection.TARGET in metafunc.fixturenames:
-            collection.parametrize(metafunc, self.options)
+            collection.parametrize(metafunc, self.options, self._pairings)
 
     @pytest.hookimpl(trylast=True)  # after -m and -k
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         targets = {item: target for item in items if (target := collection.target_of(item))}
         chosen = [item for item in targets if collection.is_selected(item, self.options)]
-        if targets and not chosen:
-            self.error = f"No check of the chosen suites has a name with {' or '.join(map(repr, self.options.checks))}."
+        placeholders = set(filter(collection.is_placeholder, items))
+        if (targets or placeholders) and not chosen:
+            self.error = self.error or self._why_no_check()
         missing = {item: reason for item in chosen if (reason := missing_device(targets[item].device))}
         if missing and not config.option.collectonly:
             reason = next(iter(missing.values()))
@@ -108,7 +129,8 @@ class Session:
                 chosen = [item for item in chosen if item not in missing]
         dropped = set(targets) - set(chosen)
         config.hook.pytest_deselected(items=[item for item in items if item in dropped])
-        items[:] = sorted((i for i in items if i not in dropped), key=lambda i: collection.load_order(i, self.options))
+        kept = (item for item in items if item not in dropped and item not in placeholders)
+        items[:] = sorted(kept, key=lambda item: collection.load_order(item, self.options, self._pairings))
         self._checks = [item for item in items if item in targets]
 
     @pytest.hookimpl(tryfirst=True)
@@ -120,9 +142,10 @@ class Session:
             if self.error:
                 raise UsageError(self.error)
             if self._checks:
-                self._check_golden_options()
+                self._check_options()
             for target in dict.fromkeys(filter(None, map(collection.target_of, self._checks))):
-                self._loader.prepare(target.model, target.device)
+                pairing = collection.pairing_of(target, self._pairings)
+                self._loader.prepare(pairing, target.device, runs_weights=self._runs_weights(target.model))
             if self._checks:
                 self._folder = OutputFolder(self.options.out)
         except UsageError as error:
@@ -143,11 +166,13 @@ class Session:
         if isinstance(error, UsageError):
             self._stop(error)
         evidence = item.stash.get(_EVIDENCE, Evidence())
-        result = result_of(collection.identity(item), evidence, error, replayed=self.options.replay is not None)
+        result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
+        if result.kind in ("scores", "beam-score", "choice"):
+            result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
-        result.seconds, result.run = round(call.duration, 3), self._run
+        result.seconds, result.run = round(call.duration, 3), self._run_so_far()
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
         report = yield
         if result.is_finding:
@@ -183,7 +208,27 @@ class Session:
             terminalreporter.section("inferdiff")
             terminalreporter.write_line("\n".join(filter(None, [self._no_gpu, self.text])))
 
-    def _check_golden_options(self) -> None:
+    def _identity(self, item: pytest.Item) -> dict[str, Any]:
+        return collection.identity(item) | {"reference": self.options.reference}
+
+    def _run_so_far(self) -> dict[str, Any]:
+        return self._run | {"environment": self._run["environment"] | self._releases}
+
+    def _runs_weights(self, model: str) -> bool:
+        targets = filter(None, map(collection.target_of, self._checks))
+        return any(target.model == model and target.dtype != ANY_DTYPE for target in targets)
+
+    def _why_no_check(self) -> str:
+        if self.options.checks:
+            return f"No check of the chosen suites has a name with {' or '.join(map(repr, self.options.checks))}."
+        if tuple(self.options.suites) == ("translation",):
+            return "The translation suite needs --parallel SOURCE TARGET."
+        return f"No check of the suite {' or '.join(self.options.suites)} applies to this model and engine."
+
+    def _check_options(self) -> None:
+        if self.options.parallel:
+            read_parallel(*self.options.parallel)
+        list_texts(self.options.texts)
         folder, update = self.options.goldens, self.options.update_goldens
         if update and not any(collection.identity(item)["suite"] == "golden" for item in self._checks):
             raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
@@ -206,8 +251,8 @@ class Session:
         if not self._folder or not (self._done or any(each.finding for each in evidence.values())):
             return
         for item in unfinished:
-            result = result_of(collection.identity(item), evidence[item], NotRun("the run stopped before this check"))
-            result.kind, result.run = result.kind or INTERRUPTED, self._run
+            result = result_of(self._identity(item), evidence[item], NotRun("the run stopped before this check"))
+            result.kind, result.run = result.kind or INTERRUPTED, self._run_so_far()
             self._record(item.nodeid, result)
         self.summary = Summary(self._folder.results)
         folder: Path = self._folder.path

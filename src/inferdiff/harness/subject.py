@@ -1,131 +1,171 @@
-"""The model under test, loaded: its engine, its reference and the inputs that suit it."""
+"""The model under test in one engine, device and dtype. Each part is loaded when a check first needs it."""
 
 from __future__ import annotations
 
-import gc
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
-from inferdiff.engines.base import Engine, Reference
-from inferdiff.engines.transformers.engine import TransformersEngine
-from inferdiff.engines.transformers.reference import TransformersReference
-from inferdiff.errors import NotRun, UsageError
-from inferdiff.harness.effort import effort_for
+from inferdiff.engines.base import Engine, EngineInfo, Reference, Tokenizer
+from inferdiff.errors import Crash, NotRun
+from inferdiff.formats import facts
+from inferdiff.formats.gguf import STAND_IN, GgufFile
+from inferdiff.harness import sides
+from inferdiff.harness.effort import Effort, effort_for
+from inferdiff.harness.engine_text import EngineText
+from inferdiff.harness.hosts import Host
 from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.prompts import read_prompts
+from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
+from inferdiff.harness.prompts import Prompt
+from inferdiff.harness.sources import Candidate, Sources
 from inferdiff.judge.floor import distance
 from inferdiff.models import memory
-from inferdiff.models.files import ModelFiles, resolve
+from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import Text
-from inferdiff.options import DTYPES, Options
+from inferdiff.options import Options
 from inferdiff.trace import Forced
 
-
-@dataclass(frozen=True)
-class Target:
-    model: str
-    engine: str
-    device: str
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{self.model}-{self.engine}-{self.device}-{self.dtype}"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Subject:
-    target: Target
-    options: Options
-    files: ModelFiles
-    text: Text
+class _Running:
     engine: Engine
     reference: Reference
     inputs: Inputs
 
 
-class Loader:
-    """Holds one subject at a time. Checks are ordered so that each is loaded once."""
+def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
+    """Remembers the value, or why there is none. A crash while loading is one result, not one for each check."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-")
-        self._prompts = read_prompts(options.prompts) if options.prompts else None
-        self._models: dict[str, tuple[ModelFiles, Text]] = {}
-        self._target: Target | None = None
-        self._loaded: Subject | NotRun | None = None
-
-    def prepare(self, model: str, device: str) -> None:
-        """Fetch a model, unless it cannot be checked. Raises ``UsageError`` before any check has run."""
-        if model in self._models:
-            return
-        files = resolve(model, Path(self._scratch.name))
-        # A dtype that the user named must fit. Of the default ones, the smallest is enough.
-        for dtype in self._options.dtypes or DTYPES[-1:]:
-            if reason := _too_large(files, device, dtype):
-                advice = " --dtype bfloat16 needs half of that." if dtype == "float32" else ""
-                raise UsageError(f"{model} is too large: {reason}.{advice}")
-        text = Text(files)
-        if self._prompts and not text.can_encode:
-            raise UsageError(f"{model} has no tokenizer, so it cannot read {self._options.prompts}.")
-        files.fetch_weights()
-        self._models[model] = files, text
-
-    def load(self, target: Target) -> Subject:
-        if target != self._target:
-            self._release()
+    @functools.wraps(load)
+    def get(self: Subject) -> T:
+        if load not in self._parts:
             try:
-                self._loaded = self._load(target)
+                self._parts[load] = load(self)
             except NotRun as reason:
-                self._loaded = reason.with_traceback(None)
-            self._target = target
-        if isinstance(self._loaded, NotRun):
-            raise NotRun(str(self._loaded))
-        assert self._loaded is not None
-        return self._loaded
+                self._parts[load] = type(reason)(str(reason))
+            except Crash:
+                self._parts[load] = NotRun("the engine crashed while loading the model")
+                raise
+        if isinstance(found := self._parts[load], NotRun):
+            raise type(found)(str(found))
+        part: T = found
+        return part
+
+    return get
+
+
+class Subject:
+    def __init__(
+        self, target: Target, pairing: Pairing, options: Options, sources: Sources, prompts: list[Prompt] | None
+    ) -> None:
+        self.target = target
+        self.pairing = pairing
+        self.options = options
+        self.sources = sources
+        self.prompts = prompts
+        self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
+        planned = replace(options, dtypes=pairing.dtypes)
+        self.effort: Effort = effort_for(planned, sources.parameters, target.device, self.dtype)
+        self._parts: dict[object, Any] = {}
+        self._hosts: list[Host] = []
+        self.host = self.new_host(options.python)
+
+    def new_host(self, python: str | None) -> Host:
+        self._hosts.append(Host(self.target.engine, python, self.options.timeout))
+        return self._hosts[-1]
 
     def close(self) -> None:
-        self._target = self._loaded = None
-        self._scratch.cleanup()
+        self._parts.clear()
+        for host in self._hosts:
+            host.worker.close()
 
-    def _release(self) -> None:
-        large = isinstance(self._loaded, Subject) and self._loaded.files.parameters > 1_000_000
-        self._target = self._loaded = None
-        if large:
-            gc.collect()
-            torch.cuda.empty_cache()
+    @property
+    @_once
+    def release(self) -> str | None:
+        """The engine's version, if it runs in a worker. Raises ``NotRun`` if it is missing."""
+        return None if self.target.engine == "transformers" and not self.options.python else self.host.version()
 
-    def _load(self, target: Target) -> Subject:
-        self.prepare(target.model, target.device)
-        files, text = self._models[target.model]
-        device, dtype = target.device, target.dtype
-        if reason := _too_large(files, device, dtype):
+    @property
+    def candidate(self) -> Candidate:
+        with self.host.explaining():
+            return self.sources.candidate(self.target.engine, self.dtype)
+
+    @property
+    @_once
+    def tokenizer(self) -> Tokenizer:
+        """The engine's own, which no model check uses unless the file has no original."""
+        file = self.candidate
+        assert not isinstance(file, ModelFiles)
+        if isinstance(file, GgufFile) and STAND_IN in file.metadata:
+            raise NotRun(f"{file.metadata[STAND_IN]}: convert with llama.cpp's script and run `inferdiff compare`")
+        tokenizer: Tokenizer = self.host.build(self.pairing.spec.tokenizer, file.path.absolute())
+        return tokenizer
+
+    @property
+    @_once
+    def text(self) -> Text:
+        file = self.candidate
+        if self.sources.original is None and isinstance(file, GgufFile) and STAND_IN not in file.metadata:
+            return EngineText(self.tokenizer)
+        return self.sources.text
+
+    @property
+    @_once
+    def differences(self) -> list[str]:
+        """The metadata in which the candidate differs from its original."""
+        original = self.sources.original
+        if original is None or original is self.candidate:
+            return []
+        return facts.differences(self.sources.facts(original), self.sources.facts(self.candidate))
+
+    @property
+    def engine(self) -> Engine:
+        return self._running().engine
+
+    @property
+    def reference(self) -> Reference:
+        return self._running().reference
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._running().inputs
+
+    @_once
+    def _running(self) -> _Running:
+        dtype = sides.reference_dtype(self.target.engine, self.dtype)
+        if reason := memory.too_large(self.sources.parameters, self.target.device, dtype):
             raise NotRun(f"the model is too large: {reason}")
-        resident = memory.needed_bytes(files.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
-        engine = TransformersEngine(files.folder, device, dtype)
-        reference = TransformersReference(files.folder, device, dtype, resident_truth=resident)
-        effort = effort_for(self._options, files.parameters, device, dtype)
-        inputs = Inputs(engine.info, text, effort, self._options.seed, self._prompts)
+        if facts.VOCABULARY in self.differences:
+            raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")
+        engine, reference = sides.load_sides(self)
+        if self.target.engine != "transformers":
+            engine.info = _informed(engine.info, getattr(reference, "info", None))
+        inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
         _require_attention_to_input(reference, inputs)
-        return Subject(target, self._options, files, text, engine, reference, inputs)
+        return _Running(engine, reference, inputs)
 
 
-def _too_large(files: ModelFiles, device: str, dtype: str) -> str | None:
-    needed, free = memory.needed_bytes(files.parameters, dtype), memory.free_bytes(device)
-    if needed <= free:
-        return None
-    return (
-        f"{files.parameters:,} parameters in {dtype} need about {needed / 1e9:,.1f} GB for the engine and its "
-        f"reference, and {device} has {free / 1e9:,.1f} GB free"
+def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
+    """Another engine's account of a model, with what only the original's config tells."""
+    if original is None:
+        return replace(info, lacks=info.lacks | {"rope_switch": "only an original says where RoPE changes"})
+    return replace(
+        original,
+        version=info.version,
+        vocabulary=min(info.vocabulary, original.vocabulary),
+        context=min(filter(None, (info.context, original.context)), default=None),
+        lacks=original.lacks | info.lacks,
     )
 
 
 def _require_attention_to_input(reference: Reference, inputs: Inputs) -> None:
     """A model that ignores its prompt agrees with itself on every path, which proves nothing."""
-    size = inputs.info.vocabulary
+    size = inputs.vocabulary
     one, other = ((size // 2 + shift, size // 3 + shift, size // 4 + shift) for shift in (0, 1))
     logits = [reference.next_logits(prompt, [(size // 5,)], Forced(1))[0] for prompt in (one, other)]
     if np.isfinite(logits[0].max()) and distance(*logits)[0] <= 1e-6 * max(float(logits[0].max()), 1.0):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from inferdiff.judge import calibration
-from inferdiff.trace import Floats, Precision, Rescored
+from inferdiff.trace import INTEGERS, Floats, Precision, Rescored
 
-EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "int8": 2.0**-7, "float8": 2.0**-3}
+EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float8": 2.0**-3}
+EPSILON |= {name: 1 / largest for name, (largest, _) in INTEGERS.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,5 +117,4 @@ def _pooled(errors: Floats, least: Floats) -> Floats:
 
 
 def _coarsest(precision: Precision) -> float:
-    formats = (precision.weights, precision.activations, precision.cache, precision.accumulation)
-    return max(EPSILON[name] for name in formats)
+    return max(EPSILON[name] for name in astuple(precision))

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferdiff.judge import calibration
 from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax
-from inferdiff.trace import Floats, Greedy, Ints, Rescored, Trace
+from inferdiff.trace import Floats, Greedy, Ints, Rescored, Router, Trace
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,18 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
     """Everything that the trace's evidence allows, the most telling first."""
     truth = log_softmax(rescored.truth)
     chosen = truth[np.arange(len(truth)), trace.tokens]
+    true_scores = chosen if rescored.chosen is None else rescored.chosen
     if trace.score is not None:
-        yield _beam_score(trace.score * trace.divisor, float(chosen.sum()), floor)
-    if trace.logits is not None:
+        yield _beam_score(trace.score * trace.divisor, float(true_scores.sum()), floor)
+    if trace.logits is not None and rescored.chosen is not None:
+        own = log_softmax(trace.logits)[np.arange(len(truth)), trace.tokens]
+        yield from _by_position("token", np.abs(own - true_scores), floor.logprob, floor)
+    elif trace.logits is not None:
         yield from _by_position("logits", distance(trace.logits, rescored.truth), floor.logits, floor)
     elif trace.top is not None:
         yield from of_top_tokens(*trace.top, truth, floor)
     elif trace.logprobs is not None:
-        yield from _by_position("token", np.abs(trace.logprobs - chosen), floor.logprob, floor)
+        yield from _by_position("token", np.abs(trace.logprobs - true_scores), floor.logprob, floor)
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
     if trace.routes is not None and rescored.routers:
@@ -103,12 +107,27 @@ def _choice(trace: Trace, truth: Floats, chosen: Floats, floor: Floor) -> Measur
     return measure("choice", gaps[at], floor.token[at], floor, what, at)
 
 
+def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
+    """Whether rounding could have sent any token to another expert. It matters where an engine hides its routing."""
+    for router in rescored.routers:
+        ranked, count = np.sort(router.truth, axis=-1), router.chosen.shape[-1]
+        if count < ranked.shape[-1]:
+            closest = np.nanmin(ranked[:, -count] - ranked[:, -count - 1])
+            if closest <= floor.limit("routing") * _router_noise(router, rescored):
+                return True
+    return False
+
+
+def _router_noise(router: Router, rescored: Rescored) -> float:
+    finite = np.isfinite(router.truth) & np.isfinite(router.plain)
+    truth, plain = np.where(finite, router.truth, 0), np.where(finite, router.plain, 0)
+    return float(max(np.abs(plain - truth).max(), EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2))
+
+
 def _routing(rescored: Rescored, floor: Floor) -> Measure:
     found = []
     for index, router in enumerate(rescored.routers):
-        finite = np.isfinite(router.truth) & np.isfinite(router.plain)
-        truth, plain = np.where(finite, router.truth, 0), np.where(finite, router.plain, 0)
-        noise = max(np.abs(plain - truth).max(), EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2)
+        noise = _router_noise(router, rescored)
         last_best = np.sort(router.truth, axis=-1)[:, -router.chosen.shape[-1]]
         shortfall = np.nan_to_num(last_best - np.take_along_axis(router.truth, router.chosen, -1).min(axis=-1))
         at = int(shortfall.argmax())

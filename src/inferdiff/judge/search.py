@@ -32,10 +32,12 @@ def slow_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
     A continuation that ends is kept only if it ranks among the best ``width`` of its step. The best ``width`` that do
     not end go on. The search stops when ``width`` beams have ended and, unless ``early_stopping`` is true, the best
     running beam scores no higher than the worst of them: at its present length or, for ``"never"``, at its best one.
+    For ``"top"`` it stops when ``width`` beams have ended, and one of them was the best continuation of its step.
     """
     width, found = settings.width, Found()
     scale = min(divisor(1), divisor(settings.new_tokens))
     running: list[tuple[Tokens, float]] = [((), 0.0)]
+    top_ended = False
     for length in range(1, settings.new_tokens + 1):
         ranked = _continuations(step, running, settings, (1 + len(settings.end_tokens)) * width + 1)
         ends = [length == settings.new_tokens or tokens[-1] in settings.end_tokens for tokens, _ in ranked]
@@ -43,6 +45,9 @@ def slow_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
             for rank, (_, total) in enumerate(ranked):
                 if ends[rank]:
                     found.decided_by(total - ranked[width if rank < width else width - 1][1])
+        if settings.early_stopping == "top" and len(ranked) > 1 and ends[0] != ends[1]:
+            found.decided_by(ranked[0][1] - ranked[1][1])
+        top_ended |= ends[0]
         going_on = [beam for beam, ended in zip(ranked, ends, strict=True) if not ended]
         finished = [
             (tokens, total / divisor(length)) for rank, (tokens, total) in enumerate(ranked[:width]) if ends[rank]
@@ -52,8 +57,10 @@ def slow_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
         if not running:
             break
         if len(found.beams) == width:
-            if settings.early_stopping is True:
+            if settings.early_stopping is True or (settings.early_stopping == "top" and top_ended):
                 break
+            if settings.early_stopping == "top":
+                continue
             hopeful = settings.early_stopping == "never" and settings.length_penalty > 0
             lead = running[0][1] / divisor(settings.new_tokens if hopeful else length) - found.beams[-1][1]
             found.decided_by(lead * scale)

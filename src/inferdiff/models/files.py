@@ -18,9 +18,9 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.errors import UsageError, first_line
+from inferdiff.formats.kinds import KINDS
 from inferdiff.models.tiny import write_tiny
 
-_KINDS = "MODEL is a hub id (owner/name), a folder with a config.json, or tiny:<model_type>"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -55,21 +55,28 @@ class ModelFiles:
         return hashlib.sha256("".join(f"{key} {digests[key]}\n" for key in sorted(digests)).encode()).hexdigest()
 
 
-def resolve(name: str, scratch: Path) -> ModelFiles:
-    """Find a model and read its config. A tiny model is written under ``scratch``."""
+def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
+    """Find a model and read its config. A tiny model is written under ``scratch``.
+
+    Unless it ``generates``, any folder with a config or a tokenizer will do, and it may count no parameters.
+    """
     path = Path(name).expanduser()
     on_hub = False
     if name.startswith("tiny:"):
         folder = _tiny(name, scratch)
     elif name and path.is_dir():
         folder = path
-    elif path.is_file():
-        raise UsageError(f"{name} is a file. {_KINDS}.")
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UsageError(f"There is no folder {name!r}. {_KINDS}.")
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or path.suffix.lower() in (".gguf", ".bin"):
+        raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
         folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
-    return ModelFiles(name, folder, _count_parameters(name, folder), on_hub)
+    try:
+        parameters = _count_parameters(name, folder)
+    except UsageError:
+        if generates or not any(folder.glob("tokenizer*.json")):
+            raise
+        parameters = 0
+    return ModelFiles(name, folder, parameters, on_hub)
 
 
 def _tiny(name: str, scratch: Path) -> Path:
@@ -102,13 +109,13 @@ def _download(name: str, patterns: list[str]) -> Path:
     except Exception as error:
         raise UsageError(
             f"{name} is not a folder here, and the hub did not provide it ({first_line(error)}). "
-            f"Check the name and the connection; a private model needs `hf auth login`. {_KINDS}."
+            f"Check the name and the connection; a private model needs `hf auth login`. {KINDS}."
         ) from error
 
 
 def _count_parameters(name: str, folder: Path) -> int:
     if not (folder / "config.json").is_file():
-        raise UsageError(f"{name} has no config.json. {_KINDS}.")
+        raise UsageError(f"{name} has no config.json. {KINDS}.")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
@@ -117,7 +124,10 @@ def _count_parameters(name: str, folder: Path) -> int:
         raise UsageError(f"{name} is quantized, and inferdiff checks only unquantized checkpoints.")
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if type(config) not in auto._model_mapping or _is_encoder_only(config):
-        raise UsageError(f"{name} is a {config.model_type} model that does not generate text from text.")
+        raise UsageError(
+            f"{name} is a {config.model_type} model that does not generate text from text. "
+            "--suite tokenization checks its tokenizer alone."
+        )
     try:
         with torch.device("meta"):
             return int(auto.from_config(config).num_parameters())

@@ -25,6 +25,16 @@ def free_bytes(device: str) -> int:
     return free
 
 
+def too_large(parameters: int, device: str, dtype: str) -> str | None:
+    needed, free = needed_bytes(parameters, dtype), free_bytes(device)
+    if needed <= free:
+        return None
+    return (
+        f"{parameters:,} parameters in {dtype} need about {needed / 1e9:,.1f} GB for the engine and its "
+        f"reference, and {device} has {free / 1e9:,.1f} GB free"
+    )
+
+
 def needed_bytes(parameters: int, dtype: str, *, resident_truth: bool = False) -> int:
     """The candidate and the reference each hold the weights. A resident truth holds them again, twice as wide."""
     copies = 4 if resident_truth else 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pprint
 import re
 from pathlib import Path
@@ -30,7 +31,9 @@ def script(result: Result) -> str:
     finding |= {
         name: getattr(result, name) for name in ("suite", "check", "model", "engine", "device", "dtype", "input")
     }
-    if Path(result.model).is_dir():
-        finding["model"] = str(Path(result.model).resolve())
-    finding["run"] = {name: result.run[name] for name in ("profile", "seed", "goldens") if name in result.run}
+    for field, name in (("model", result.model), ("reference", result.reference)):
+        if name is not None:
+            finding[field] = os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (any text)
+    settings = ("profile", "seed", "goldens", "python", "timeout")
+    finding["run"] = {name: result.run[name] for name in settings if name in result.run}
     return _SCRIPT.format(finding=pprint.pformat(finding, width=100, compact=True, sort_dicts=False))

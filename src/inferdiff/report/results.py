@@ -31,6 +31,7 @@ class Result:
     dtype: str
     verdict: str
     reason: str
+    reference: str | None = None
     kind: str | None = None
     promise: str = ""
     hint: str | None = None

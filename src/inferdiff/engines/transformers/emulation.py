@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, EncoderDecoderCache
 
-from inferdiff.trace import Precision
+from inferdiff.trace import INTEGERS, Precision
 
 _BLOCK = 32
+_SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
 
 
 def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    if dtype != "int8":
+    if dtype not in INTEGERS:
         return values.to(getattr(torch, dtype)).to(values.dtype)
-    blocks = []
-    for block in values.float().split(_BLOCK, dim=-1):
-        step = block.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny) / 127
-        blocks.append((block / step).round() * step)
-    return torch.cat(blocks, dim=-1).to(values.dtype)
+    largest, span = INTEGERS[dtype]
+    rows = values.float().reshape(1, -1) if span == "tensor" else values.float().reshape(-1, values.shape[-1])
+    size = span if isinstance(span, int) else rows.shape[-1]
+    blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
+    step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * largest) / largest
+    return ((blocks / step).round() * step).flatten(1)[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
 
 
 class _Products(TorchFunctionMode):
-    """Rounds the input and the running sum of each product with a weight matrix."""
+    """Rounds the inputs and running sums of the products with weight matrices, and of those inside attention."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
         self._precision = precision
+        self._after_softmax = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -39,7 +43,28 @@ class _Products(TorchFunctionMode):
             return self._linear(*args, **(kwargs or {}))
         if func is torch.addmm and not kwargs:  # GPT-2's layers
             return self._linear(args[1], args[2].T, args[0])
+        if func in (torch.matmul, torch.Tensor.matmul) and args[0].ndim == 4:
+            weighs_values, self._after_softmax = self._after_softmax, False
+            if weighs_values:
+                return self._weighted_values(*args)
+            return func(_rounded(args[0], self._precision.queries), args[1])
+        if func in _SOFTMAXES:
+            self._after_softmax = args[0].ndim == 4
         return func(*args, **(kwargs or {}))
+
+    def _weighted_values(self, weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        dtype = self._precision.attention_sum
+        if dtype == "float32":
+            return weights @ values
+        # As flash attention does it: key by key, with weights whose largest is one, and the division at the end.
+        largest = weights.amax(dim=-1, keepdim=True)
+        weights = weights / largest
+        total = weights.new_zeros((*weights.shape[:-1], values.shape[-1]))
+        first_queries = (weights > 0).flatten(0, 1).any(dim=0).int().argmax(dim=0).tolist()
+        for key, first in enumerate(first_queries):
+            added = torch.addcmul(total[:, :, first:], weights[:, :, first:, key, None], values[:, :, key, None])
+            total[:, :, first:] = added.to(getattr(torch, dtype))
+        return total * largest
 
     def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         values = _rounded(input, self._precision.activations)
@@ -78,6 +103,11 @@ def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[
     if precision.cache != precision.weights:
         caches = [_RoundingCache(precision.cache, prompt_length) for _ in range(2)]
         arguments["cache"] = EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
-    plain_products = precision.activations == precision.weights and precision.accumulation == "float32"
-    with contextlib.nullcontext() if plain_products else _Products(precision):
+    with contextlib.ExitStack() as stack:
+        if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
+            stack.enter_context(_Products(precision))
+        for module in model.modules() if precision.gelu != "float32" else ():
+            if "GELU" in type(module).__name__:
+                stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))
+                stack.enter_context(module.register_forward_hook(lambda _, x, y: _rounded(y, precision.gelu)))
         yield arguments

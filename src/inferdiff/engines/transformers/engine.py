@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from inferdiff.engines.base import forced_pass
 from inferdiff.engines.transformers import calls, kernels
 from inferdiff.engines.transformers.failures import engine_call
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.passes import Passes
 from inferdiff.errors import NotRun
-from inferdiff.trace import Beam, Decoding, Floats, Forced, Greedy, Precision, Trace
+from inferdiff.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 
 _NO_BEAM = -1e6
 """transformers fills unused beams with scores near -1e9, and then divides them by a power of the length."""
@@ -95,17 +96,10 @@ class TransformersEngine:
         return beams
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
-        # Any token can stand last: it is scored, but never fed.
-        fed = tuple(tokens)
-        targets = (*fed[1:], fed[0])[-scored:]
-        if self.info.encoder_decoder:  # both stacks get the full length; the start token takes one place
-            prompt, prefix = fed, (*fed[1:], fed[0])[:-scored]
-        else:
-            prompt, prefix = fed[: len(fed) - len(targets) + 1], ()
-        settings = Forced(len(targets), prefix=prefix, attention=attention)
-        inputs, _ = calls.inputs(self.model, [prompt], (*prefix, *targets[:-1]), self._pad)
+        prompt, targets, settings = forced_pass(tokens, scored, attention, self.info.encoder_decoder)
+        inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
         passes = Passes(self.model)
-        with self._call(passes, settings) as path, engine_call(f"One pass over {len(fed)} tokens"):
+        with self._call(passes, settings) as path, engine_call(f"One pass over {len(tokens)} tokens"):
             logits = self.model(**inputs, use_cache=False).logits
         return Trace(
             prompt,
@@ -113,7 +107,7 @@ class TransformersEngine:
             settings,
             self.precision,
             logits=_array(logits[0, -len(targets) :]),
-            routes=passes.routes([0], 0, len(fed)),
+            routes=passes.routes([0], 0, len(tokens)),
             path=_join(path),
         )
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from inferdiff.engines.base import EngineInfo, RopeSwitch
+from inferdiff.engines.failures import out_of_memory
 from inferdiff.errors import NotRun, UsageError, first_line
 
 
@@ -32,10 +33,6 @@ def load(folder: Path, device: str, dtype: str, **implementations: str) -> Any:
     if (dtype, torch.device(device).type) not in ran_in:
         raise NotRun(f"asked for {dtype} on {device}, but the weights were loaded as {sorted(ran_in)}")
     return model
-
-
-def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def twin(model: Any) -> Any:

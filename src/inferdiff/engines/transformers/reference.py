@@ -6,14 +6,15 @@ import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from inferdiff.engines.failures import out_of_memory
 from inferdiff.engines.transformers.emulation import emulating
-from inferdiff.engines.transformers.loading import decoder_start, isolated, load, out_of_memory
+from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.precise import precise_twin, promoted, without_optional_kernels
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.errors import NotRun, first_line
@@ -25,8 +26,23 @@ _REMEMBERED = 4
 
 
 class TransformersReference:
-    def __init__(self, folder: Path, device: str, dtype: str, *, resident_truth: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: str,
+        dtype: str,
+        *,
+        resident_truth: bool = True,
+        weights: Iterable[tuple[str, Floats]] = (),
+    ) -> None:
+        """``weights`` replace the checkpoint's own, where the candidate holds them rounded or quantized."""
         self.model = load(folder, device, dtype, attn_implementation="eager", experts_implementation="eager")
+        self.info = describe(self.model)
+        for name, values in weights:
+            owner, _, attribute = name.rpartition(".")
+            module = self.model.get_submodule(owner)
+            replaced = torch.from_numpy(values).to(getattr(module, attribute))
+            setattr(module, attribute, torch.nn.Parameter(replaced, requires_grad=False))  # this unties it
         self._wide = torch.float64 if dtype == "float32" else torch.float32
         self.truth = precise_twin(self.model, self._wide, resident=resident_truth)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters

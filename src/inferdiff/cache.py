@@ -1,0 +1,72 @@
+"""Where converted models and worker environments are kept, and how an entry is made safely."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from inferdiff.errors import UsageError
+
+_READY = ".ready"
+_HASHED_BYTES = 64 << 20
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "inferdiff"
+    return Path(os.environ.get("INFERDIFF_CACHE") or default).expanduser().absolute()
+
+
+def fingerprint(recipe: str, files: Iterable[Path]) -> str:
+    """Small files count by their content, and large ones by their place, size and time of change."""
+    digest = hashlib.sha256(recipe.encode())
+    for path in sorted(files):
+        state = path.stat()
+        large = f"{path.resolve()} {state.st_size} {state.st_mtime_ns}".encode(errors="replace")
+        digest.update(os.fsencode(path.name) + (large if state.st_size > _HASHED_BYTES else path.read_bytes()))
+    return digest.hexdigest()[:20]
+
+
+def is_ready(name: str) -> bool:
+    return (root() / name / _READY).is_file()
+
+
+def entry(name: str, make: Callable[[Path], None]) -> Path:
+    """The folder ``name`` of the cache, which ``make`` fills if it is not complete.
+
+    Of parallel runs, one makes it while the others wait. A folder counts only once it is marked as complete, so what
+    an interrupted run leaves is removed and made again.
+    """
+    folder = root() / name
+    if is_ready(name):
+        return folder
+    with _writing():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(f"{folder}.lock")
+        lock.acquire()
+    try:
+        if not is_ready(name):
+            with _writing():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                (folder / _READY).touch()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        lock.release()
+    return folder
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write to the cache {root()} ({error}). INFERDIFF_CACHE names another.") from error

@@ -1,0 +1,74 @@
+"""What is known of each engine before it is imported: how to get it, and which checks it can take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from inferdiff.options import DTYPES, INTEGER_DTYPES
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    title: str
+    module: str
+    install: str
+    offers: frozenset[str]
+    """Capabilities. A check that needs another one has no instance for this engine."""
+    adapter: str = ""
+    tokenizer: str = ""
+    dtypes: tuple[str, ...] = DTYPES
+    kernels: tuple[str, ...] = ()
+    caches: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()
+
+
+def _offers(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+def _extra(name: str) -> str:
+    return f"pip install '.[{name}]' in the inferdiff checkout"
+
+
+CATALOG = {
+    "transformers": EngineSpec(
+        "transformers",
+        "transformers",
+        "pip install torch transformers",
+        _offers(
+            "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch"
+        ),
+        adapter="inferdiff.engines.transformers.engine:TransformersEngine",
+        kernels=("flash", "efficient", "cudnn", "flex", "flash_attn"),
+        caches=("dynamic", "static", "offloaded", "offloaded_static", "float8"),
+        drafts=("assistant", "lookup"),
+    ),
+    "ctranslate2": EngineSpec(
+        "CTranslate2",
+        "ctranslate2",
+        _extra("ctranslate2"),
+        _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch"),
+        adapter="inferdiff.engines.ctranslate2.engine:CTranslate2Engine",
+        dtypes=(*DTYPES, *INTEGER_DTYPES),
+        kernels=("flash",),
+        caches=("dynamic",),
+    ),
+    "llamacpp": EngineSpec(
+        "llama.cpp",
+        "llama_cpp",
+        f"{_extra('llamacpp')}, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
+        _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer"),
+        adapter="inferdiff.engines.llamacpp.engine:LlamaCppEngine",
+        tokenizer="inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer",
+        kernels=("flash",),
+        caches=("float32", "float16", "bfloat16", "q8_0", "q4_0"),
+        drafts=("lookup",),
+    ),
+    "ctransformers": EngineSpec(
+        "ctransformers",
+        "ctransformers",
+        _extra("ctransformers"),
+        _offers("tokenizer"),
+        tokenizer="inferdiff.engines.ctransformers:LegacyTokenizer",
+    ),
+}

@@ -1,0 +1,75 @@
+"""The reference for a folder without an original: float32, one sequence, no cache and no flash attention.
+
+CTranslate2 has no float64, so in float32 the floor is the distance to a twin whose norm weights are off by one unit in
+the last place. That changes nothing that matters, and draws every rounding error after it anew.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
+from inferdiff.errors import Crash, NotInstalled, NotRun
+from inferdiff.formats.ctranslate2 import Ct2Folder
+from inferdiff.trace import Decoding, Floats, Rescored, Tokens, Trace
+
+
+class PlainestPath:
+    def __init__(self, path: Path, device: str, dtype: str) -> None:
+        folder = Ct2Folder(path)
+        if folder.encoder_decoder and not GIVES_LOGITS:
+            raise NotInstalled("a Translator gives no logits before release 4.4")
+        self._truth = Runtime(folder, device, "float32")
+        self._plain = Runtime(folder, device, dtype, **({"files": _nudged(folder)} if dtype == "float32" else {}))
+
+    def rescore(self, trace: Trace) -> Rescored:
+        output, count = (*trace.settings.prefix, *trace.tokens), len(trace.tokens)
+        with _as_reference():
+            truth, plain = (_rows(runtime, trace.prompt, output[:-1], count) for runtime in (self._truth, self._plain))
+            separate = self._truth.folder.encoder_decoder
+            chosen = self._truth.logprobs(trace.prompt, [output])[0][-count:] if separate else None
+        # A float32 sum over the vocabulary loses about this much, in an order that differs from path to path.
+        softmax_error = np.full(count, 2.0**-24 * math.sqrt(truth.shape[-1]))
+        return Rescored(truth, plain, trace.precision, len(trace.prompt) + len(output), softmax_error, chosen=chosen)
+
+    def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
+        with _as_reference():
+            scored = self._truth.logprobs(prompt, [(*settings.prefix, *output) for output in outputs])
+        return [float(each[len(settings.prefix) :].sum()) for each in scored]
+
+    def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        with _as_reference():
+            rows = [_rows(self._truth, prompt, (*settings.prefix, *output), 1) for output in outputs]
+        return np.concatenate(rows), math.inf
+
+
+def _rows(runtime: Runtime, prompt: Tokens, output: Tokens, count: int) -> Floats:
+    """The logits at the last ``count`` positions. A Translator gives them only from its decoding loop."""
+    if not runtime.folder.encoder_decoder:
+        return runtime.logits((*prompt, *output), count)
+    [result] = runtime.decode("Decoding", [prompt], output, 1, beam_size=1, end_token=[], return_logits_vocab=True)
+    return np.stack([array(view).reshape(-1)[: len(runtime.folder.target)] for view in result.logits[0][-count:]])
+
+
+def _nudged(folder: Ct2Folder) -> dict[str, bytes]:
+    random = np.random.RandomState(0)
+    changed = {}
+    for name in folder.variables:
+        if name.endswith("/gamma"):
+            values = folder.values(name)
+            changed[name] = np.nextafter(values, random.choice([-np.inf, np.inf], values.shape).astype(np.float32))
+    small = (path for path in folder.path.iterdir() if path.suffix in (".json", ".txt"))
+    return {path.name: path.read_bytes() for path in small} | {"model.bin": folder.with_values(changed)}
+
+
+@contextlib.contextmanager
+def _as_reference() -> Iterator[None]:
+    try:
+        yield
+    except Crash as crash:
+        raise NotRun(f"the reference pass failed: {crash.reason}") from crash

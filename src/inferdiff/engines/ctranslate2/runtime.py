@@ -1,0 +1,95 @@
+"""One loaded ``Generator`` or ``Translator``, behind calls that take ids and are the same for both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ctranslate2
+import numpy as np
+
+from inferdiff.engines.failures import engine_call
+from inferdiff.errors import Crash, NotRun, UsageError
+from inferdiff.formats.ctranslate2 import Ct2Folder
+from inferdiff.trace import Floats, Tokens
+
+_REFUSALS = (
+    r"Flash ?[Aa]ttention",
+    r"do not support efficient",
+    r"not compiled with CUDA|CUDA driver version|no CUDA-capable device|Library .* is not found",
+    r"Unsupported model (binary version|revision|spec)",
+)
+FLASH_BUILD = (
+    "Flash attention needs an Ampere or newer GPU, a 16-bit compute type and a build that has it, which no wheel after "
+    '4.3.1 does: add --python "$(inferdiff worker ctranslate2-flash)"'
+)
+GIVES_LOGITS = "return_logits_vocab" in ctranslate2.Translator.translate_batch.__doc__
+
+
+class Runtime:
+    def __init__(self, folder: Ct2Folder, device: str, compute_type: str, **more: Any) -> None:
+        self.folder = folder
+        kind, _, index = device.partition(":")
+        wanted = "int8_float32" if compute_type == "int8" else compute_type
+        build = ctranslate2.Translator if folder.encoder_decoder else ctranslate2.Generator
+        try:
+            with engine_call("Loading", _REFUSALS):
+                self.model = build(str(folder.path), kind, device_index=int(index or 0), compute_type=wanted, **more)
+        except Crash as crash:
+            raise UsageError(f"CTranslate2 cannot load {folder.path}. {crash.reason}") from crash
+        if (self.model.device, self.model.compute_type) != (kind, wanted):
+            raise NotRun(f"asked for {wanted} on {kind}, but got {self.model.compute_type} on {self.model.device}")
+        self.path = f"{type(self.model).__name__} in {wanted}" + (
+            " with flash attention" * bool(more.get("flash_attention"))
+        )
+
+    def decode(
+        self, call: str, prompts: Sequence[Sequence[int]], prefix: Sequence[int], new_tokens: int, **options: Any
+    ) -> list[Any]:
+        """The engine's own results. ``options`` may set ``static_prompt`` and ``include_prompt_in_result``."""
+        options |= {"return_scores": True, "return_end_token": True}
+        if not self.folder.encoder_decoder:
+            rows = [self.words([*prompt, *prefix]) for prompt in prompts]
+            options.setdefault("include_prompt_in_result", False)
+            forced = len(rows[0]) - 1 if options["include_prompt_in_result"] else 0
+            with engine_call(call, _REFUSALS):
+                return list(self.model.generate_batch(rows, max_length=forced + new_tokens, **options))
+        sources, start = self._sources(prompts), self.words(prefix)
+        options |= {"max_decoding_length": len(prefix) + new_tokens, "min_decoding_length": 0, "max_input_length": 0}
+        with engine_call(call, _REFUSALS):
+            return list(self.model.translate_batch(sources, [start] * len(sources) if start else None, **options))
+
+    def logits(self, tokens: Sequence[int], count: int) -> Floats:
+        """A generator's logits at the last ``count`` positions, from one pass without a cache."""
+        with engine_call(f"One pass over {len(tokens)} tokens", _REFUSALS):
+            output = self.model.forward_batch([list(tokens)])
+        return array(output)[0, -count:, : len(self.folder.target)].copy()
+
+    def logprobs(self, prompt: Tokens, outputs: Sequence[Tokens]) -> list[Floats]:
+        """The log-probability of each token of each output, from one pass without a cache."""
+        with engine_call(f"Scoring after a prompt of {len(prompt)} tokens", _REFUSALS):
+            if self.folder.encoder_decoder:
+                sources, targets = self._sources([prompt] * len(outputs)), list(map(self.words, outputs))
+                scored, start = self.model.score_batch(sources, targets, max_input_length=0), 0
+            else:
+                rows = [self.words((*prompt, *output)) for output in outputs]
+                scored, start = self.model.score_batch(rows, max_input_length=0), len(prompt) - 1
+        return [np.array(each.log_probs[start : start + len(o)]) for each, o in zip(scored, outputs, strict=True)]
+
+    def words(self, tokens: Sequence[int]) -> list[str]:
+        return [self.folder.target[token] for token in tokens]
+
+    def _sources(self, prompts: Sequence[Sequence[int]]) -> list[list[str]]:
+        sources = [[self.folder.source[token] for token in prompt] for prompt in prompts]
+        bos, eos = self.folder.config.get("bos_token", "<s>"), self.folder.config.get("eos_token", "</s>")
+        if any(source in ([bos], [eos], [bos, eos]) or source[-2:-1] == [eos] == source[:-1] for source in sources):
+            raise NotRun("CTranslate2 does not translate a source of special tokens alone")
+        if "decoder_start_token" in self.folder.config and self.folder.config["decoder_start_token"] is None:
+            raise NotRun("this model leaves the decoder's first token to the caller, and inferdiff does not know it")
+        return sources
+
+
+def array(view: Any) -> Floats:
+    if view.dtype != ctranslate2.DataType.float32:
+        view = view.to(ctranslate2.DataType.float32)
+    return np.array(view if view.device == "cpu" else view.to_device(ctranslate2.Device.cpu))

@@ -1,0 +1,1 @@
+"""The llama.cpp engine and its tokenizer, through llama-cpp-python."""

@@ -1,0 +1,213 @@
+"""The candidate: ``Llama.generate``, with the cache type, kernel and batch sizes that a check asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import llama_cpp
+import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+from inferdiff.engines.base import EngineInfo, forced_pass
+from inferdiff.engines.failures import engine_call
+from inferdiff.engines.llamacpp import log
+from inferdiff.errors import NotRun, UsageError
+from inferdiff.trace import Decoding, Greedy, Precision, Trace
+
+_CACHES = {
+    "float32": (0, "f32", "float32"),
+    "float16": (1, "f16", "float16"),
+    "bfloat16": (30, "bf16", "bfloat16"),
+    "q8_0": (8, "q8_0", "int8"),
+    "q4_0": (2, "q4_0", "int4"),
+}
+"""Each kind's ggml type, its name in the log, and its format."""
+_CONTEXT_STEP = 1024
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What llama.cpp fixes when it makes a context. Float32 is not its default cache, but hides the least."""
+
+    context: int = _CONTEXT_STEP
+    cache: str = "float32"
+    flash: bool = False
+    batch: int = 512
+    micro_batch: int = 512
+    all_logits: bool = False
+
+
+class LlamaCppEngine:
+    def __init__(self, path: Path, device: str, precision: Precision) -> None:
+        """``precision`` is that of the file's matrix products, with a float32 cache."""
+        if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
+            raise NotRun('this llama.cpp has no GPU support: build it with CMAKE_ARGS="-DGGML_CUDA=on"')
+        self._path, self._device, self._precision = path, device, precision
+        self._loaded: tuple[_Setup, Any, str] | None = None
+        try:
+            llama, _ = self._llama(_Setup())
+        except NotRun as refusal:
+            raise UsageError(f"llama.cpp cannot load {path}: {log.trouble()}") from refusal
+        if llama_cpp.llama_model_has_encoder(llama.model):
+            raise NotRun("llama-cpp-python does not run encoder-decoder models")
+        self.info = EngineInfo(
+            version=llama_cpp.__version__,
+            vocabulary=llama.n_vocab(),
+            context=llama_cpp.llama_model_n_ctx_train(llama.model) or None,
+            encoder_decoder=False,
+            end_tokens=tuple(token for token in [llama.token_eos()] if token >= 0),
+            attention_features=("self-attention",),
+        )
+        head = re.search(r"n_embd_head_k += (\d+)", log.text())
+        self._head_size = int(head[1]) if head else 0
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        [prompt] = prompts
+        with self._call(settings, len(prompt)) as (llama, blank, fed):
+            trace = self._greedy(llama, blank, prompt, settings)
+        proof = []
+        if settings.chunk:
+            if fed[0] != min(settings.chunk, len(prompt)) or len(prompt) <= (settings.micro_chunk or settings.chunk):
+                raise NotRun("the prompt was not split into chunks")
+            proof.append("micro-batches" if settings.micro_chunk else "prefill in chunks")
+        if settings.draft:
+            if max(fed[1:], default=1) == 1:
+                raise NotRun("no draft was proposed")
+            proof.append("drafts verified")
+        return [replace(trace, path=", ".join([trace.path, *proof]))]
+
+    def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        longest = sum(len(turn) + settings.new_tokens for turn in turns)
+        with self._call(settings, longest) as (llama, blank, fed):
+            traces = [self._greedy(llama, blank, turns[0], settings)]
+            for turn in turns[1:]:
+                fed.clear()
+                settings = replace(settings, prefix=(*settings.prefix, *traces[-1].tokens, *turn))
+                traces.append(self._greedy(llama, blank, turns[0], settings))
+                if fed[0] > len(turn) + 1:
+                    raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
+        return traces
+
+    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        traces: list[Trace] = []
+        with self._call(settings, len(shared) + max(map(len, endings))) as (llama, blank, fed):
+            for ending in endings:
+                fed.clear()
+                traces.append(self._greedy(llama, blank, (*shared, *ending), settings))
+                if len(traces) > 1 and fed[0] > len(ending):
+                    raise NotRun("the engine fed the shared start again instead of reusing its cache")
+        return [replace(trace, path=f"{trace.path}, prefix reused") for trace in traces]
+
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
+        prompt, targets, settings = forced_pass(tokens, scored, attention, encoder_decoder=False)
+        with self._call(settings, len(tokens)) as (llama, blank, _), engine_call(f"One pass over {len(tokens)} tokens"):
+            llama.eval(list(tokens))
+            logits = llama.scores[len(tokens) - len(targets) : len(tokens)].copy()
+        return replace(blank, prompt=prompt, tokens=targets, logits=logits)
+
+    def _greedy(self, llama: Any, blank: Trace, prompt: Sequence[int], settings: Greedy) -> Trace:
+        given, tokens, rows = [*prompt, *settings.prefix], [], []
+        with engine_call(f"{settings} on a prompt of {len(prompt)} tokens"):
+            for token in llama.generate(given, temp=0.0, repeat_penalty=1.0):
+                if settings.draft:
+                    row = llama.scores[len(given) + len(tokens) - 1]
+                else:
+                    row = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (self.info.vocabulary,))
+                rows.append(row.copy())
+                tokens.append(int(token))
+                if len(tokens) == settings.new_tokens or token in settings.end_tokens:
+                    break
+        return replace(blank, prompt=tuple(prompt), tokens=tuple(tokens), settings=settings, logits=np.stack(rows))
+
+    @contextlib.contextmanager
+    def _call(self, settings: Decoding, length: int) -> Iterator[tuple[Any, Trace, list[int]]]:
+        """Yields an empty context, a trace to fill in, and the length of each batch as it is decoded."""
+        setup = self._setup(settings, length + len(settings.prefix) + settings.new_tokens)
+        llama, path = self._llama(setup)
+        llama.reset()
+        llama._ctx.kv_cache_clear()
+        drafts = settings.draft_tokens if isinstance(settings, Greedy) and settings.draft else 0
+        llama.draft_model = LlamaPromptLookupDecoding(num_pred_tokens=drafts) if drafts else None
+        fed: list[int] = []
+        decode = llama._ctx.decode
+
+        def counted(batch: Any) -> Any:
+            fed.append(batch.n_tokens())
+            return decode(batch)
+
+        stored = _CACHES[setup.cache][2]
+        precision = replace(self._precision, cache=stored, queries="int8" if stored == "int4" else stored)
+        if setup.flash and setup.cache == "float16":
+            precision = replace(precision, attention_sum="float16")
+        if self._device != "cpu":  # CUDA's kernels take 16-bit or TF32 inputs, and some of them sum in 16 bits
+            activations = "float16" if precision.activations == "float32" else precision.activations
+            precision = replace(precision, activations=activations, accumulation="float16")
+        with mock.patch.object(llama._ctx, "decode", counted):
+            yield llama, Trace((), (), settings, precision, path=path), fed
+
+    def _setup(self, settings: Decoding, length: int) -> _Setup:
+        # Flash attention casts a float32 cache to float16, and a quantized cache of values needs it.
+        quantized = (settings.cache or "").startswith("q")
+        flash = settings.attention == "flash" or quantized
+        if quantized and self._head_size % 32:
+            raise NotRun(f"a quantized cache needs heads of a multiple of 32 values, and these have {self._head_size}")
+        setup = _Setup(
+            context=(length // _CONTEXT_STEP + 1) * _CONTEXT_STEP,
+            cache=settings.cache or ("float16" if flash else "float32"),
+            flash=flash,
+            all_logits=not isinstance(settings, Greedy) or settings.draft is not None,
+        )
+        if isinstance(settings, Greedy) and settings.chunk:
+            return replace(setup, batch=settings.chunk, micro_batch=settings.micro_chunk or settings.chunk)
+        return setup
+
+    def _llama(self, setup: _Setup) -> tuple[Any, str]:
+        if self._loaded and self._loaded[0] != setup:
+            self._loaded[1].close()
+            self._loaded = None
+        if self._loaded is None:
+            log.start()
+            kind, _, index = self._device.partition(":")
+            threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
+            try:
+                llama = llama_cpp.Llama(
+                    str(self._path),
+                    n_gpu_layers=0 if kind == "cpu" else -1,
+                    **({"offload_kqv": False, "op_offload": False} if kind == "cpu" else {"split_mode": 0}),
+                    main_gpu=int(index or 0),
+                    n_threads=threads,
+                    n_threads_batch=threads,
+                    n_ctx=setup.context,
+                    n_batch=setup.batch,
+                    n_ubatch=setup.micro_batch,
+                    flash_attn=setup.flash,
+                    type_k=_CACHES[setup.cache][0],
+                    type_v=_CACHES[setup.cache][0],
+                    logits_all=setup.all_logits,
+                    verbose=True,  # or it sends stderr to /dev/null, and a crash while loading leaves no trace
+                )
+            except ValueError as error:
+                raise NotRun(f"the engine refuses: {log.trouble()}") from error
+            self._loaded = setup, llama, self._proof(llama, setup)
+        return self._loaded[1:]
+
+    def _proof(self, llama: Any, setup: _Setup) -> str:
+        said, name = log.text(), _CACHES[setup.cache][1]
+        flash = re.search(r"flash_attn += (1|enabled)", said) and "forcing off" not in said
+        if bool(flash) != setup.flash:
+            raise NotRun(f"llama.cpp ignored the request to turn flash attention {'on' if setup.flash else 'off'}")
+        caches = set(re.findall(r"\b[KV] \((\w+)\):", said))
+        if caches != {name} and (caches or setup.cache != "float32"):  # a recurrent model has no such cache
+            raise NotRun(f"llama.cpp ignored the request for a {setup.cache} cache")
+        if llama_cpp.llama_n_ubatch(llama.ctx) != min(setup.micro_batch, setup.batch):
+            raise NotRun("llama.cpp ignored the size of the micro-batches")
+        if self._device != "cpu" and not re.search(r"offloaded (\d+)/\1 layers", said):
+            raise NotRun("llama.cpp did not put all layers on the GPU")
+        return f"{name} cache" + ", flash attention" * setup.flash

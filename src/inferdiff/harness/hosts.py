@@ -1,0 +1,67 @@
+"""Where an engine's adapter runs: in this process, or in a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from inferdiff import environments
+from inferdiff.engines.catalog import CATALOG
+from inferdiff.engines.worker.client import Worker
+from inferdiff.errors import Crash, NotInstalled, NotRun
+
+
+class Host:
+    """A worker for one engine. Native engines always get one, because they can take their process down."""
+
+    def __init__(self, engine: str, python: str | None, timeout: float) -> None:
+        self._spec = CATALOG[engine]
+        self._chosen = python is not None
+        if python is None and not is_importable(engine):
+            python = str(environments.existing(engine) or sys.executable)
+        self.worker = Worker(python or sys.executable, timeout)
+
+    def version(self) -> str:
+        return str(self.build("inferdiff.engines.probe:Release", self._spec.module).info)
+
+    def build(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
+        with self.explaining():
+            return self.worker.build(factory, *arguments, **keywords)
+
+    def build_reference(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
+        """A reference's death says nothing about the candidate, so it is ``NotRun``."""
+        return _Excused(_excused(self.build)(factory, *arguments, **keywords))
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except NotInstalled as error:
+            where = f" for {self.worker.python}" if self._chosen else ""
+            raise NotRun(f"{self._spec.title} is missing{where} ({error}): {self._spec.install}") from error
+
+
+def is_importable(engine: str) -> bool:
+    return importlib.util.find_spec(CATALOG[engine].module) is not None
+
+
+class _Excused:
+    def __init__(self, remote: Any) -> None:
+        self._remote = remote
+        self.info = remote.info
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return _excused(getattr(self._remote, method))
+
+
+def _excused(call: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return call(*arguments, **keywords)
+        except Crash as crash:
+            raise NotRun(f"the reference failed: {crash.reason}") from crash
+
+    return run

@@ -1,0 +1,72 @@
+"""Find what is wrong with a model before any check runs, and then hold one subject at a time."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+from pathlib import Path
+
+import torch
+
+from inferdiff.errors import UsageError
+from inferdiff.formats.gguf import GgufFile
+from inferdiff.harness.plan import Pairing, Target
+from inferdiff.harness.prompts import read_prompts
+from inferdiff.harness.sides import reference_dtype
+from inferdiff.harness.sources import Sources
+from inferdiff.harness.subject import Subject
+from inferdiff.models import memory
+from inferdiff.options import Options
+
+
+class Loader:
+    """Checks are ordered so that each subject is loaded once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-")
+        self._prompts = read_prompts(options.prompts) if options.prompts else None
+        self._sources: dict[str, Sources] = {}
+        self._subject: Subject | None = None
+
+    def prepare(self, pairing: Pairing, device: str, *, runs_weights: bool) -> Sources:
+        """Fetch a model, unless it cannot be checked."""
+        model, options = pairing.model, self._options
+        if model in self._sources:
+            return self._sources[model]
+        sources = Sources(model, options.reference, Path(self._scratch.name), runs_weights=runs_weights)
+        reads = sources.text.can_encode or isinstance(sources.given, GgufFile)
+        if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):
+            raise UsageError(f"{model} has no tokenizer, so it cannot read {texts[0]}.")
+        if runs_weights:
+            # A dtype that the user named must fit. Of the default ones, the smallest is enough.
+            dtypes = [reference_dtype(pairing.engine, dtype) for dtype in pairing.dtypes]
+            reasons = [memory.too_large(sources.parameters, device, dtype) for dtype in dtypes]
+            if reasons and (any if options.dtypes else all)(reasons):
+                halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
+                advice = " --suite tokenization needs no weights." if pairing.engine == "llamacpp" else halved
+                raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
+            sources.fetch_weights()
+        self._sources[model] = sources
+        return sources
+
+    def load(self, target: Target, pairing: Pairing, *, runs_weights: bool) -> Subject:
+        if self._subject is None or self._subject.target != target:
+            self._release()
+            sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
+            self._subject = Subject(target, pairing, self._options, sources, self._prompts)
+        return self._subject
+
+    def close(self) -> None:
+        if self._subject:
+            self._subject.close()
+        self._subject = None
+        self._scratch.cleanup()
+
+    def _release(self) -> None:
+        if self._subject:
+            self._subject.close()
+            if self._subject.sources.parameters > 1_000_000:
+                gc.collect()
+                torch.cuda.empty_cache()
+        self._subject = None

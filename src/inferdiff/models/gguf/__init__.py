@@ -1,0 +1,1 @@
+"""Between transformers checkpoints and GGUF files, in both directions."""

@@ -1,0 +1,76 @@
+"""Write a checkpoint as a GGUF file.
+
+llama.cpp's own converter is a script that no package provides, and under transformers 5 some of its releases lose the
+RoPE base without a word. So inferdiff writes the few layouts that it knows, and refuses what it cannot express.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from inferdiff.errors import NotRun
+from inferdiff.formats.gguf import FLOAT_TYPES
+from inferdiff.models.gguf.layout import Layout, settings_of
+from inferdiff.models.gguf.vocabulary import write_vocabulary
+from inferdiff.models.weights import parameters_of
+
+_ADVICE = "convert this model with llama.cpp's convert_hf_to_gguf.py and run `inferdiff compare`"
+_ASSUMED = {
+    "hidden_act": ("silu",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+}
+"""Fields that a GGUF file cannot state, with the values that llama.cpp has built in."""
+
+
+def write_gguf(folder: Path, path: Path, dtype: str) -> None:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    layout = Layout(config, _ADVICE)
+    for field, values in _ASSUMED.items():
+        if (value := getattr(config, field, values[0])) not in values:
+            raise NotRun(f"a GGUF file cannot say {field}={value}")
+    writer = gguf.GGUFWriter(path, layout.architecture, use_temp_file=True)
+    _write_settings(writer, config, layout.architecture)
+    write_vocabulary(writer, folder, config.vocab_size)
+    kind = gguf.GGMLQuantizationType[next(name for name, known in FLOAT_TYPES.items() if known == dtype)]
+    for parameter, tensor in parameters_of(folder):
+        place = layout.place(parameter)
+        values = place.to_file(tensor.float().numpy())
+        if values.ndim == 1 or place.name == "position_embd.weight":
+            writer.add_tensor(place.name, values)
+        else:
+            writer.add_tensor(place.name, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _write_settings(writer: gguf.GGUFWriter, config: Any, architecture: str) -> None:
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    implied = {"head_dim": head, "n_inner": 4 * config.hidden_size}
+    for key, field in settings_of(architecture).items():
+        value = getattr(config, field, None) or implied[field]
+        (writer.add_float32 if key.endswith("epsilon") else writer.add_uint32)(f"{architecture}.{key}", value)
+    if architecture == "gpt2":
+        return
+    rope = config.rope_parameters
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(head)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    elif rope["rope_type"] == "llama3" and architecture == "llama":
+        plain = rope["rope_theta"] ** -(np.arange(0, head, 2) / head)
+        scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0].double().numpy()
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).astype(np.float32))
+    elif rope["rope_type"] != "default":
+        raise NotRun(f"inferdiff does not write {rope['rope_type']} RoPE, so {_ADVICE}")

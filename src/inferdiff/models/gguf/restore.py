@@ -1,0 +1,101 @@
+"""Read a GGUF file's weights back into transformers, dequantized."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from inferdiff.errors import NotRun, first_line
+from inferdiff.formats.gguf import FLOAT_TYPES, GgufFile
+from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, settings_of
+from inferdiff.models.weights import parameters_of, rounded
+from inferdiff.trace import Floats
+
+_NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"
+
+
+def held_weights(folder: Path, file: GgufFile) -> Iterator[tuple[str, Floats]]:
+    """The weights that the file should compute with, where they are not the original's.
+
+    A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file.
+    """
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if {tensor.tensor_type.name for tensor in file.tensors.values()} <= FLOAT_TYPES.keys():
+        for name, tensor in parameters_of(folder) if file.dtype != "float32" else ():
+            if tensor.ndim > 1:
+                yield name, rounded(tensor, file.dtype)
+        return
+    for name, place, shape in placed(config, file, "it cannot read the quantized weights of this file"):
+        if file.tensors[place.name].tensor_type.name != "F32":
+            yield name, values_of(file, place, shape)
+
+
+def write_checkpoint(file: GgufFile, folder: Path) -> None:
+    """A checkpoint of all that the file says, as the reference for a file without an original."""
+    config = _config(file)
+    places = list(placed(config, file, _NEEDS_ORIGINAL))
+    if unread := sorted(file.tensors.keys() - {place.name for _, place, _ in places} - {"rope_freqs.weight"}):
+        raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tensors = {name: torch.from_numpy(values_of(file, place, shape)) for name, place, shape in places}
+    model.load_state_dict(tensors, assign=True)
+    model.save_pretrained(folder)
+
+
+def placed(config: Any, file: GgufFile, otherwise: str) -> Iterator[tuple[str, Placement, tuple[int, ...]]]:
+    """Each parameter's name, place and shape. An output layer that the file lacks is its embedding."""
+    layout = Layout(config, otherwise)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        place = layout.place(name)
+        if place.name == "output.weight" and place.name not in file.tensors:
+            place = Placement("token_embd.weight")
+        if place.name not in file.tensors:
+            raise NotRun(f"{file.path.name} has no tensor {place.name}")
+        yield name, place, tuple(parameter.shape)
+
+
+def values_of(file: GgufFile, place: Placement, shape: tuple[int, ...]) -> Floats:
+    values = file.values(place.name)
+    if values.shape != (shape[::-1] if place.transposed else shape):
+        raise NotRun(f"{place.name} has the shape {values.shape}, where the model needs {shape}")
+    return place.from_file(values)
+
+
+def _config(file: GgufFile) -> Any:
+    if file.architecture not in ARCHITECTURES.values():
+        raise NotRun(f"inferdiff does not know the GGUF layout of {file.architecture}, so {_NEEDS_ORIGINAL}")
+    fields = {field: value for key, field in settings_of(file.architecture).items() if (value := file.setting(key))}
+    try:
+        fields |= {"vocab_size": int(file.tensors["token_embd.weight"].shape[1]), "tie_word_embeddings": False}
+        if file.architecture != "gpt2":
+            fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
+            fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+            fields["rope_parameters"] = _rope(file, fields["head_dim"], fields["max_position_embeddings"])
+        return transformers.AutoConfig.for_model(file.architecture, bos_token_id=None, eos_token_id=None, **fields)
+    except (KeyError, ValueError) as error:
+        raise NotRun(f"{file.path.name} does not describe a whole model ({first_line(error)})") from error
+
+
+def _rope(file: GgufFile, head: int, context: int) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", 1e4)}
+    kind = file.setting("rope.scaling.type", "linear")
+    factor = file.setting("rope.scaling.factor", file.setting("rope.scale_linear", 1.0)) or 1.0
+    by_frequency = "rope_freqs.weight" in file.tensors
+    if (
+        kind not in ("none", "linear")
+        or file.setting("rope.dimension_count", head) != head
+        or (by_frequency and factor != 1)
+    ):
+        raise NotRun(f"inferdiff does not know this kind of RoPE, so {_NEEDS_ORIGINAL}")
+    if by_frequency:  # long RoPE with one table for all lengths divides each frequency by its own factor
+        table = file.values("rope_freqs.weight").tolist()
+        rope |= {"rope_type": "longrope", "short_factor": table, "long_factor": table, "factor": 1.0}
+        return rope | {"attention_factor": 1.0, "original_max_position_embeddings": context}
+    return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
