@@ -20,6 +20,8 @@ class Recipe:
     """The arguments of each ``pip install``, in a new virtual environment."""
     conda: tuple[str, ...] = ()
     """Packages from conda-forge."""
+    inherits: bool = False
+    """Whether the packages beside inferdiff, such as torch, stand in for those that it does not install itself."""
 
 
 RECIPES = {
@@ -61,6 +63,8 @@ def set_up(name: str, recipe: Recipe | None = None) -> Path:
             )
         else:
             _run(name, sys.executable, "-m", "venv", prefix)
+        if chosen.inherits:
+            (next(prefix.glob("lib/*/site-packages")) / "inherited.pth").write_text("\n".join(_site_packages()))
         for arguments in chosen.pip:
             _run(name, python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
         _run(name, python, "-c", f"import {chosen.check}")
@@ -69,7 +73,12 @@ def set_up(name: str, recipe: Recipe | None = None) -> Path:
 
 
 def _entry(name: str, recipe: Recipe) -> str:
-    return f"workers/{name}-{cache.fingerprint(repr((recipe.pip, recipe.conda, sys.version_info[:2])), [])[:8]}"
+    decisive = recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
+    return f"workers/{name}-{cache.fingerprint(repr(decisive), [])[:8]}"
+
+
+def _site_packages() -> list[str]:
+    return [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
 
 
 def _run(name: str, *command: str | Path) -> None:

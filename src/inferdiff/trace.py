@@ -13,14 +13,17 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 
 
-INTEGERS: dict[str, tuple[int, int | Literal["row", "tensor"]]] = {
+INTEGERS: dict[str, tuple[int, int | Literal["row", "fixed"]]] = {
     "int8": (127, 32),
     "int8/256": (127, 256),
     "int8/row": (127, "row"),
-    "int16/tensor": (1024, "tensor"),
+    "int16/fixed": (1000, "fixed"),
     "int4": (7, 32),
 }
-"""Symmetric integer formats: the largest integer, and how many values share a scale."""
+"""Symmetric integer formats: the largest integer, and how many values share a scale.
+
+A ``fixed`` format counts in steps of one over that integer. Clipping at the end of its range is no rounding.
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Precision:
     accumulation: str = "float32"
     queries: str = "float32"
     """What queries are rounded to before they meet the keys."""
+    attention_weights: str = "float32"
+    """What the weights are rounded to before they meet the values."""
     attention_sum: str = "float32"
     """What holds the running sum of the weighted values."""
     gelu: str = "float32"

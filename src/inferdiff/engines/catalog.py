@@ -39,6 +39,7 @@ CATALOG = {
             "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch"
         ),
         adapter="inferdiff.engines.transformers.engine:TransformersEngine",
+        tokenizer="inferdiff.engines.transformers.tokenizer:AutoTokenizerSide",
         kernels=("flash", "efficient", "cudnn", "flex", "flash_attn"),
         caches=("dynamic", "static", "offloaded", "offloaded_static", "float8"),
         drafts=("assistant", "lookup"),

@@ -24,10 +24,15 @@ _SPECS = {"TransformerSpec": True, "TransformerBase": True, "TransformerBig": Tr
 _SCALINGS = {0: "linear", 1: "longrope", 2: "llama3"}
 
 
+def ids_of(vocabulary: list[str]) -> dict[str, int]:
+    """Of equal entries the first counts, as in the engine. Its converter pads T5's vocabulary with repeats."""
+    return {word: token for token, word in reversed(list(enumerate(vocabulary)))}
+
+
 def precision_of(compute_type: str) -> Precision:
     integers, _, floats = compute_type.partition("_") if compute_type.startswith("int") else ("", "", compute_type)
     floats = floats or "float32"
-    return Precision(floats, {"int8": "int8/row", "int16": "int16/tensor"}.get(integers, floats), floats)
+    return Precision(floats, {"int8": "int8/row", "int16": "int16/fixed"}.get(integers, floats), floats)
 
 
 @dataclass(frozen=True)

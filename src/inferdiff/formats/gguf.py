@@ -83,6 +83,12 @@ class GgufFile:
             raise NotRun(f"the gguf package cannot read tensors of type {tensor.tensor_type.name}") from error
 
     def facts(self) -> Facts:
+        """Of a vocabulary without weights, only the special tokens count."""
+        ids = {facts.BOS: "tokenizer.ggml.bos_token_id", facts.EOS: "tokenizer.ggml.eos_token_id"}
+        found = {name: Fact(self.metadata[key], key) for name, key in ids.items() if key in self.metadata}
+        return self._facts_of_the_weights() | found if self.tensors else found
+
+    def _facts_of_the_weights(self) -> Facts:
         keys = {
             facts.LAYERS: "block_count",
             facts.HIDDEN: "embedding_length",
@@ -101,13 +107,9 @@ class GgufFile:
         by_frequency = any(name.startswith(("rope_freqs", "rope_factors")) for name in self.tensors)
         kind = "by frequency" if by_frequency else self.setting("rope.scaling.type", "linear")
         factor = self.setting("rope.scaling.factor", self.setting("rope.scale_linear"))
-        if self.tensors:
-            found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), f"{self.architecture}.rope.scaling")
+        found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), f"{self.architecture}.rope.scaling")
         if "token_embd.weight" in self.tensors:
             found[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
-        for name, key in ((facts.BOS, "tokenizer.ggml.bos_token_id"), (facts.EOS, "tokenizer.ggml.eos_token_id")):
-            if key in self.metadata:
-                found[name] = Fact(self.metadata[key], key)
         return found
 
     def _parts(self) -> list[gguf.GGUFReader]:

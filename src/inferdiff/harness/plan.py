@@ -62,8 +62,12 @@ def _pairing(options: Options, model: str, own: str, engine: str) -> Pairing:
         if not file.tensors:
             offers.discard("weights")
     offers.add("golden" if engine == "transformers" and options.reference is None else "converted")
-    if "tokenizer" in offers or "golden" in offers:
-        offers.add("own_tokenizer")
+    if (options.reference or model).startswith("tiny:"):  # their tokenizer of single characters is only a stand-in
+        offers.discard("tokenizer")
+    elif engine != "ctranslate2":
+        offers.add("auto_tokenizer")
+    if options.prompts or options.texts or options.replay is not None:
+        offers.add("own_texts")
     if options.parallel or options.replay is not None:
         offers.add("parallel_text")
     chosen = tuple(dtype for dtype in dtypes if not options.dtypes or dtype in options.dtypes)

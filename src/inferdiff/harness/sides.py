@@ -18,6 +18,7 @@ from inferdiff.harness.hosts import is_importable
 from inferdiff.models import conversion, memory, weights
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf import restore
+from inferdiff.options import INTEGER_DTYPES
 from inferdiff.trace import Floats, Precision
 
 if TYPE_CHECKING:
@@ -69,13 +70,9 @@ def _ctranslate2(subject: Subject, folder: Ct2Folder) -> tuple[Engine, Reference
     if subject.sources.original is None:
         host = subject.new_host(None) if subject.options.python and is_importable("ctranslate2") else subject.host
         return engine, host.build_reference("inferdiff.engines.ctranslate2.reference:PlainestPath", *call)
-    floats, stored = folder.storage()
-    computed = subject.dtype.partition("_")[0]
-    integers = ["stored", stored] if stored else []
-    if computed in ("int8", "int16") and computed != stored:
-        integers.append(computed)
+    computed = subject.dtype.partition("_")[0] if subject.dtype in INTEGER_DTYPES else None
     original = subject.sources.original.folder
-    return engine, local_reference(subject, original, weights.held_weights(original, floats, *integers))
+    return engine, local_reference(subject, original, weights.held_weights(original, *folder.storage(), computed))
 
 
 def _llamacpp(subject: Subject, file: GgufFile) -> tuple[Engine, Reference]:

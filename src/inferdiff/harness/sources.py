@@ -75,7 +75,8 @@ class Sources:
         ours, theirs = self.facts(self.require_original()), self.facts(self.given)
         if differing := [name for name in facts.differences(ours, theirs) if name in facts.IDENTITY]:
             listed = "; ".join(f"{name} {ours[name]} against {theirs[name]}" for name in differing)
-            raise UsageError(f"{reference} and {self.name} are different models: {listed}.")
+            other = " --suite tokenization compares their tokenizers alone." * isinstance(self.given, GgufFile)
+            raise UsageError(f"{reference} and {self.name} are different models: {listed}.{other}")
 
 
 def _open(model: str, scratch: Path, generates: bool) -> Candidate:

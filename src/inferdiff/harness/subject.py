@@ -39,24 +39,7 @@ class _Running:
 
 
 def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
-    """Remembers the value, or why there is none. A crash while loading is one result, not one for each check."""
-
-    @functools.wraps(load)
-    def get(self: Subject) -> T:
-        if load not in self._parts:
-            try:
-                self._parts[load] = load(self)
-            except NotRun as reason:
-                self._parts[load] = type(reason)(str(reason))
-            except Crash:
-                self._parts[load] = NotRun("the engine crashed while loading the model")
-                raise
-        if isinstance(found := self._parts[load], NotRun):
-            raise type(found)(str(found))
-        part: T = found
-        return part
-
-    return get
+    return functools.wraps(load)(lambda subject: subject.part(load.__name__, lambda: load(subject)))
 
 
 class Subject:
@@ -71,13 +54,28 @@ class Subject:
         self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
         planned = replace(options, dtypes=pairing.dtypes)
         self.effort: Effort = effort_for(planned, sources.parameters, target.device, self.dtype)
-        self._parts: dict[object, Any] = {}
+        self._parts: dict[str, Any] = {}
         self._hosts: list[Host] = []
         self.host = self.new_host(options.python)
 
     def new_host(self, python: str | None) -> Host:
         self._hosts.append(Host(self.target.engine, python, self.options.timeout))
         return self._hosts[-1]
+
+    def part(self, name: str, load: Callable[[], T]) -> T:
+        """Remembers what ``load`` gives, or why it gives nothing. So a crash while loading is one result, not many."""
+        if name not in self._parts:
+            try:
+                self._parts[name] = load()
+            except NotRun as reason:
+                self._parts[name] = type(reason)(str(reason))
+            except Crash:
+                self._parts[name] = NotRun("the engine crashed while loading the model")
+                raise
+        if isinstance(found := self._parts[name], NotRun):
+            raise type(found)(str(found))
+        part: T = found
+        return part
 
     def close(self) -> None:
         self._parts.clear()

@@ -10,7 +10,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from inferdiff.errors import UsageError, first_line
-from inferdiff.formats.ctranslate2 import Ct2Folder
+from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of
 from inferdiff.models.files import ModelFiles
 
 Messages = list[dict[str, str]]
@@ -86,7 +86,7 @@ class VocabularyText(Text):
 
     def __init__(self, folder: Ct2Folder) -> None:
         self._folder = folder
-        self._ids = {word: token for token, word in enumerate(folder.source)}
+        self._ids = ids_of(folder.source)
         named = {folder.config.get(f"{role}_token") for role in ("bos", "eos", "unk")}
         self.control_tokens = tuple(sorted((named | {"<s>", "</s>", "<unk>", "<blank>", "<pad>"}) & {*folder.target}))
         self.control_ids = frozenset(map(folder.target.index, self.control_tokens))

@@ -37,12 +37,15 @@ def stored_dtype(folder: Path) -> str:
     return {"F16": "float16", "BF16": "bfloat16"}.get(max(counts, key=counts.__getitem__, default=""), "float32")
 
 
-def held_weights(folder: Path, floats: str, *integers: str) -> Iterator[tuple[str, Floats]]:
-    """All parameters rounded to ``floats``, and the matrices through each of CTranslate2's ``integers`` in turn.
+def held_weights(
+    folder: Path, floats: str, stored: str | None = None, computed: str | None = None
+) -> Iterator[tuple[str, Floats]]:
+    """The parameters as CTranslate2 computes with them, or as a checkpoint in another dtype holds them.
 
-    A matrix that is stored as integers was quantized from the original, so there ``integers`` starts with ``stored``.
+    Matrices may be ``stored`` as integers, and may be made into other integers to be ``computed`` with. All else is
+    stored as ``floats``.
     """
-    if not integers and floats in ("float32", stored_dtype(folder)):
+    if not stored and not computed and floats in ("float32", stored_dtype(folder)):
         return
     model = _load(folder)
     words = model.get_input_embeddings().weight.shape
@@ -51,21 +54,27 @@ def held_weights(folder: Path, floats: str, *integers: str) -> Iterator[tuple[st
         embeds = isinstance(module, torch.nn.Embedding) and module.weight.shape == words
         is_matrix = transposed or embeds or isinstance(module, torch.nn.Linear)
         for name, parameter in module.named_parameters(owner, recurse=False):
-            if not (is_matrix and parameter.ndim == 2 and integers):
+            if not (is_matrix and parameter.ndim == 2):
                 yield name, rounded(parameter.data, floats)
                 continue
             values = parameter.data.T if transposed else parameter.data
-            values = (values if integers[0] == "stored" else values.to(getattr(torch, floats))).float()
-            for kind in integers[integers[0] == "stored" :]:
-                values = _through(values, kind)
+            values = (values if stored else values.to(getattr(torch, floats))).float()
+            for kind in dict.fromkeys(filter(None, (stored, computed))):
+                largest = values.abs().amax(dim=1, keepdim=True) if kind == "int8" else _largest_of_fused(model, owner)
+                # A division of tensors: `127 / largest` would multiply by a reciprocal, and round some ties otherwise.
+                scale = torch.full_like(largest, 127 if kind == "int8" else 1024) / largest.where(largest > 0, 1)
+                values = (values * scale).round() / scale
             yield name, (values.T if transposed else values).contiguous().numpy()
 
 
-def _through(matrix: torch.Tensor, kind: str) -> torch.Tensor:
-    largest = matrix.abs().amax(dim=1, keepdim=True) if kind == "int8" else matrix.abs().amax()
-    # A division of tensors: `127 / largest` would multiply by a reciprocal, and round some ties the other way.
-    scale = torch.full_like(largest, 127 if kind == "int8" else 1024) / largest.where(largest > 0, 1)
-    return (matrix * scale).round() / scale
+def _largest_of_fused(model: Any, owner: str) -> torch.Tensor:
+    """An int16 matrix has one scale, and CTranslate2 fuses the projections that read one input into one matrix."""
+    parent, _, name = owner.rpartition(".")
+    siblings = dict(model.get_submodule(parent).named_children())
+    crosses = parent.endswith(("encoder_attn", "EncDecAttention"))
+    groups = (("q_proj", "k_proj", "v_proj")[crosses:], ("q", "k", "v")[crosses:])
+    fused = next((group for group in groups if name in group), (name,))
+    return torch.stack([siblings[each].weight.data.abs().amax().float() for each in fused if each in siblings]).amax()
 
 
 def _load(folder: Path) -> Any:

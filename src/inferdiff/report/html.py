@@ -15,6 +15,7 @@ from inferdiff.report import tables
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import printable
 
 
 def write_report(summary: Summary, folder: Path) -> Path:
@@ -26,16 +27,23 @@ def write_report(summary: Summary, folder: Path) -> Path:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("inferdiff.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"shell": shlex.quote, "sides": _sides}
+    environment.filters |= {"shell": shlex.quote, "sides": _sides, "visible": _visible, "thousands": "{:,}".format}
+    environment.globals["tables"] = tables
     environment.tests["startswith"] = str.startswith
     page = environment.get_template("page.html").render(
-        mark=Markup(REPORT_MARK), summary=summary, subjects=subjects, anchors=anchors, tables=tables
+        mark=Markup(REPORT_MARK), summary=summary, subjects=subjects, anchors=anchors
     )
     path, draft = folder / REPORT_NAME, folder / f".{REPORT_NAME}.{os.getpid()}"
     with writing(folder):
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")
         draft.replace(path)
     return path
+
+
+def _visible(text: str) -> str:
+    """Whitespace and other invisible characters as signs, since a token often holds nothing else."""
+    signs = {" ": "\u00b7", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
+    return printable("".join(signs.get(char, char) for char in text))
 
 
 def _sides(details: Mapping[str, str]) -> list[tuple[str, str, str]]:

@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 from inferdiff.report.results import NOT_APPLICABLE, Result
 from inferdiff.report.summary import Group
 
+_DTYPES = {"any": "any dtype"}
 _SHOWN_GENERATIONS = 4
 """For each result. results.jsonl has them all."""
 
@@ -18,9 +19,14 @@ _SHOWN_GENERATIONS = 4
 def matrix(results: Sequence[Result], anchors: Mapping[int, str]) -> Markup:
     """Checks that ran down, dtypes across. ``anchors`` maps the ``id`` of a finding to its place in the page."""
     ran = {result.name for result in results if result.verdict != "not-run"}
-    results = [result for result in results if result.name in ran] or results
+    dtypes = {result.dtype for result in results if result.verdict != "not-run"}
+    results = [result for result in results if result.name in ran and result.dtype in dtypes] or results
     cells = pd.DataFrame(
-        {"Check": _tip(result.name, result.promise), "dtype": _cell(result.dtype), "cell": _verdict(result, anchors)}
+        {
+            "Check": _tip(result.name, result.promise),
+            "dtype": _cell(_DTYPES.get(result.dtype, result.dtype)),
+            "cell": _verdict(result, anchors),
+        }
         for result in results
     )
     table = cells.pivot_table(index="Check", columns="dtype", values="cell", aggfunc="<br>".join, sort=False)
@@ -78,6 +84,49 @@ def evidence(results: Iterable[Result]) -> Markup:
         }
         for result in results
         if result.verdict != "not-run"
+    )
+
+
+def metadata(rows: Iterable[Mapping[str, Any]]) -> Markup:
+    differs = Markup('<span class="badge bad">differs</span>')
+    return _table(
+        {"Item": row["name"], "Original": row["original"], "Converted": row["converted"], "Field": row["field"]}
+        | {"": "" if row["same"] else differs}
+        for row in rows
+    )
+
+
+def overflows(found: Mapping[str, Any]) -> Markup:
+    return _table(
+        {
+            "Fits on one side only": each["where"],
+            f"Tokens in {found['side']}": f"{each['tokens']:,}",
+            f"Tokens in {found['standard']}": f"{each['expected_tokens']:,}",
+        }
+        for each in found["overflows"]
+    )
+
+
+def translations(results: Iterable[Result]) -> Markup:
+    return _table(
+        {
+            "Check": result.check,
+            "Dtype": result.dtype,
+            "Side": result.engine if side["name"] == "engine" else side["name"],
+            "chrF": f"{side['chrf']:.1f}",
+            "Degenerate": f"{side['degenerate']} of {result.details['translation']['sentences']}",
+            "Repeated trigrams": f"{side['repeated_ngrams']:.1%}",
+        }
+        for result in results
+        for side in result.details["translation"]["sides"]
+    )
+
+
+def other_translations(results: Iterable[Result]) -> Markup:
+    return _table(
+        {"Dtype": result.dtype} | {side.capitalize(): _text(each[side]) for side in ("engine", "reference", "target")}
+        for result in results
+        for each in result.details["translation"]["examples"]
     )
 
 

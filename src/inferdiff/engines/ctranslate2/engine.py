@@ -15,7 +15,7 @@ import numpy as np
 from inferdiff.engines.base import EngineInfo, forced_pass
 from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array
 from inferdiff.errors import NotRun
-from inferdiff.formats.ctranslate2 import Ct2Folder, precision_of
+from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of, precision_of
 from inferdiff.trace import Beam, Decoding, Greedy, Tokens, Trace
 
 _NO_BEAM = -1e8
@@ -29,7 +29,7 @@ class CTranslate2Engine:
         self._precision = precision_of(dtype)
         self._plain = Runtime(folder, device, dtype)
         self._flash: Runtime | None = None
-        self._ids = {word: token for token, word in enumerate(folder.target)}
+        self._ids = ids_of(folder.target)
         eos = folder.token_id("eos")
         if folder.encoder_decoder:
             lacks = dict.fromkeys(

@@ -35,6 +35,11 @@ class Runtime:
         try:
             with engine_call("Loading", _REFUSALS):
                 self.model = build(str(folder.path), kind, device_index=int(index or 0), compute_type=wanted, **more)
+        except NotRun as refusal:
+            if "do not support efficient" not in str(refusal):
+                raise
+            offered = ", ".join(sorted(ctranslate2.get_supported_compute_types(kind, int(index or 0))))
+            raise NotRun(f"on this {kind}, CTranslate2 has only the compute types {offered}") from refusal
         except Crash as crash:
             raise UsageError(f"CTranslate2 cannot load {folder.path}. {crash.reason}") from crash
         if (self.model.device, self.model.compute_type) != (kind, wanted):

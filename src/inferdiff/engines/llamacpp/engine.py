@@ -146,6 +146,8 @@ class LlamaCppEngine:
         precision = replace(self._precision, cache=stored, queries="int8" if stored == "int4" else stored)
         if setup.flash and setup.cache == "float16":
             precision = replace(precision, attention_sum="float16")
+        elif not setup.flash:
+            precision = replace(precision, attention_weights=stored)
         if self._device != "cpu":  # CUDA's kernels take 16-bit or TF32 inputs, and some of them sum in 16 bits
             activations = "float16" if precision.activations == "float32" else precision.activations
             precision = replace(precision, activations=activations, accumulation="float16")

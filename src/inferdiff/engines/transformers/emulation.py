@@ -21,7 +21,9 @@ def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
     if dtype not in INTEGERS:
         return values.to(getattr(torch, dtype)).to(values.dtype)
     largest, span = INTEGERS[dtype]
-    rows = values.float().reshape(1, -1) if span == "tensor" else values.float().reshape(-1, values.shape[-1])
+    if span == "fixed":
+        return (values * largest).round() / largest
+    rows = values.float().reshape(-1, values.shape[-1])
     size = span if isinstance(span, int) else rows.shape[-1]
     blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
     step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * largest) / largest
@@ -55,7 +57,7 @@ class _Products(TorchFunctionMode):
     def _weighted_values(self, weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         dtype = self._precision.attention_sum
         if dtype == "float32":
-            return weights @ values
+            return _rounded(weights, self._precision.attention_weights) @ values
         # As flash attention does it: key by key, with weights whose largest is one, and the division at the end.
         largest = weights.amax(dim=-1, keepdim=True)
         weights = weights / largest

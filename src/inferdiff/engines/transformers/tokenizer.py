@@ -1,0 +1,28 @@
+"""``AutoTokenizer``, as a side of its own: it rebuilds parts of a tokenizer, and can get them wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from inferdiff.engines.failures import engine_call
+from inferdiff.errors import UsageError, first_line
+from inferdiff.trace import Ints
+
+
+class AutoTokenizerSide:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise UsageError(f"Cannot load the tokenizer of {folder} ({first_line(error)}).") from error
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
+        with engine_call("Tokenizing"):
+            encoded = self._tokenizer(
+                list(texts), add_special_tokens=framed, return_attention_mask=False, verbose=False
+            )
+        return [np.array(tokens, dtype=np.int32) for tokens in encoded["input_ids"]]

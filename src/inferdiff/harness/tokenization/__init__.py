@@ -1,0 +1,1 @@
+"""Compare tokenizers: their inputs, the comparison, the causes of a mismatch and what it costs."""

@@ -1,0 +1,81 @@
+"""An engine's tokenizer gives what the model's own ``tokenizer.json`` gives. So does ``AutoTokenizer``."""
+
+from __future__ import annotations
+
+import itertools
+
+import pytest
+
+from inferdiff.harness.collection import needs, weightless
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.tokenization.judging import TokenJudge
+from inferdiff.harness.tokenization.samples import PACKAGED
+
+pytestmark = weightless()
+
+SECOND_OPINION = 100
+"""How many of the user's texts AutoTokenizer reads, where it is not the engine under test."""
+QUESTION = {"role": "user", "content": "Which ferry leaves first?"}
+CONVERSATIONS = (
+    [QUESTION],
+    [{"role": "system", "content": "Answer briefly."}, QUESTION],
+    [
+        QUESTION,
+        {"role": "assistant", "content": " The one at seven.\n"},
+        {"role": "user", "content": "Und danach? {{ 1 }}"},
+    ],
+)
+
+
+@pytest.fixture
+def tokens(judge: Judge) -> TokenJudge:
+    return TokenJudge(judge.subject, judge.evidence)
+
+
+@needs("tokenizer")
+@pytest.mark.parametrize("texts", PACKAGED)
+def test_ids_match(tokens: TokenJudge, texts: str) -> None:
+    """Exact: these texts get the ids that the original's tokenizer.json gives them."""
+    tokens.same_ids(tokens.samples(texts), prompts_from=texts if texts == "code" else None)
+
+
+@needs("tokenizer")
+@needs("own_texts")
+def test_ids_match_on_your_text(tokens: TokenJudge) -> None:
+    """Exact: your prompts and files get the ids that the original's tokenizer.json gives them."""
+    tokens.same_ids(tokens.samples("yours"))
+
+
+@needs("tokenizer")
+def test_decoded_text_matches(tokens: TokenJudge) -> None:
+    """Exact: the original's ids decode to the original's text, for the corpus and for every vocabulary entry."""
+    tokens.same_text("decode", tokens.samples(*PACKAGED))
+
+
+@needs("tokenizer")
+def test_streamed_text_matches(tokens: TokenJudge) -> None:
+    """Exact: decoding token by token gives the whole text, also where a character is split over several tokens."""
+    tokens.same_text("stream", tokens.samples("code", "text", "drawn"))
+
+
+@needs("tokenizer")
+def test_bos_and_eos_match(tokens: TokenJudge) -> None:
+    """Exact: the engine puts the same tokens before and after a prompt."""
+    tokens.same_frame()
+
+
+@needs("tokenizer")
+def test_chat_template_matches(tokens: TokenJudge, judge: Judge) -> None:
+    """Exact: the file's chat template makes the prompt that the original's makes."""
+    own = [prompt.content for prompt in judge.subject.prompts or () if not isinstance(prompt.content, str)]
+    tokens.same_chats([*CONVERSATIONS, *own])
+
+
+@needs("auto_tokenizer")
+def test_auto_tokenizer_matches_its_file(tokens: TokenJudge, judge: Judge) -> None:
+    """Exact: transformers' AutoTokenizer gives the ids of the model's own tokenizer.json."""
+    if judge.subject.options.replay:
+        return tokens.auto_tokenizer_agrees(tokens.samples())
+    limit = None if judge.subject.target.engine == "transformers" else SECOND_OPINION
+    yours = itertools.islice(tokens.samples("yours"), limit)
+    return tokens.auto_tokenizer_agrees(itertools.chain(tokens.samples(*PACKAGED), yours))

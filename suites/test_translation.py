@@ -1,0 +1,22 @@
+"""An engine translates parallel text as its reference does. chrF and repetition are reported for each side."""
+
+from __future__ import annotations
+
+from inferdiff.harness.collection import needs, variants
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.translation import translates_alike
+
+pytestmark = needs("parallel_text")
+
+
+def test_translations_match_the_reference(judge: Judge) -> None:
+    """Up to rounding: batches of sentences score as the reference does, and loop only where it does."""
+    translates_alike(judge, None)
+
+
+@needs("attention")
+@variants("kernel", "kernels")
+def test_translations_equal_eager(judge: Judge, kernel: str) -> None:
+    """Up to rounding: they do so with this attention kernel too."""
+    judge.subject.inputs.postpone(kernel, "flex attention takes minutes to compile on a CPU")
+    translates_alike(judge, kernel)

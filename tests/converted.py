@@ -1,0 +1,147 @@
+"""Make the files of other engines, right or with a fault in them, with the engines' own tools where there are any."""
+
+import json
+import os
+import runpy
+import shutil
+import struct
+import sys
+from pathlib import Path
+from unittest import mock
+
+import gguf
+import huggingface_hub
+import numpy as np
+import pytest
+import sentencepiece
+import transformers
+from ctranslate2.converters import TransformersConverter
+
+from inferdiff import environments
+from inferdiff.errors import UsageError
+from inferdiff.formats.ctranslate2 import Ct2Folder
+from inferdiff.harness.tokenization.samples import corpus
+from inferdiff.models.gguf.export import write_gguf
+from inferdiff.models.gguf.vocabulary import write_vocabulary
+
+
+def worker(name, recipe=None):
+    """The interpreter of a pinned environment. In CI, one that cannot be set up fails the test."""
+    try:
+        return environments.set_up(name, recipe)
+    except UsageError as error:
+        if os.environ.get("INFERDIFF_REQUIRE_ENGINES"):
+            raise
+        pytest.skip(str(error))
+
+
+def from_hub(name, folder):
+    """A copy of a model's config and tokenizer, without its weights."""
+    patterns = {"allow_patterns": ["*.json", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
+    source = Path(huggingface_hub.snapshot_download(name, **patterns))
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    return folder
+
+
+def by_llama_cpp(folder, path, *arguments):
+    """Run llama.cpp's own convert_hf_to_gguf.py."""
+    script = worker("llamacpp").with_name("convert_hf_to_gguf.py")
+    with mock.patch.object(sys, "argv", [str(script), str(folder), "--outfile", str(path), *arguments]):
+        with mock.patch.object(sys, "path", list(sys.path)), mock.patch("logging.basicConfig"):
+            runpy.run_path(str(script), run_name="__main__")
+    return path
+
+
+def gguf_of(folder, path, dtype="float32", *, metadata=None, tensor=None):
+    """``metadata`` maps keys to new values, and ``tensor`` is a name and a function of its values."""
+    write_header, add_tensor = gguf.GGUFWriter.write_header_to_file, gguf.GGUFWriter.add_tensor
+
+    def edited_header(writer):
+        _edit(writer, metadata or {})
+        write_header(writer)
+
+    def edited_tensor(writer, name, values, **more):
+        add_tensor(writer, name, tensor[1](values.copy()) if tensor and name == tensor[0] else values, **more)
+
+    with mock.patch.multiple(gguf.GGUFWriter, write_header_to_file=edited_header, add_tensor=edited_tensor):
+        write_gguf(folder, path, dtype)
+    return path
+
+
+def vocabulary_of(folder, path, **changes):
+    """A GGUF file of a byte-level BPE alone. Each change is a value of ``tokenizer.ggml.<name>``, or a function of it."""
+    writer = gguf.GGUFWriter(path, "gpt2")
+    write_vocabulary(writer, folder, transformers.AutoConfig.from_pretrained(folder).vocab_size)
+    _edit(writer, {key if "." in key else f"tokenizer.ggml.{key}": value for key, value in changes.items()})
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def _edit(writer, changes):
+    [fields] = writer.kv_data
+    for key, change in changes.items():
+        if change is None:
+            del fields[key]
+        elif key not in fields:
+            writer.add_key_value(key, change, gguf.GGUFValueType.get_type(change))
+        else:
+            fields[key].value = change(fields[key].value) if callable(change) else change
+
+
+def ggml_of(folder, path, model_type="gpt2"):
+    """A legacy file with a model's whole vocabulary, as the ggml examples' converters write it, and no tensors."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    to_byte = {char: byte for byte, char in gguf.vocab.bytes_to_unicode().items()}
+    entries = {token: bytes(map(to_byte.get, piece)) for piece, token in tokenizer["model"]["vocab"].items()}
+    entries |= {added["id"]: added["content"].encode() for added in tokenizer["added_tokens"]}
+    context = transformers.AutoConfig.from_pretrained(folder).max_position_embeddings
+    header = [0x67676D6C, len(entries), context, 32, 2, 1, *[16] * (model_type == "gptj"), 0, len(entries)]
+    words = (struct.pack("<I", len(entries[token])) + entries[token] for token in range(len(entries)))
+    path.write_bytes(struct.pack(f"<{len(header)}i", *header) + b"".join(words))
+    return path
+
+
+def with_whitespace_tokens(folder):
+    """Add tokens for runs of spaces and tabs, as CodeGen adds them to GPT-2's vocabulary."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([" " * size for size in range(31, 1, -1)] + ["\t" * size for size in range(9, 1, -1)])
+    tokenizer.save_pretrained(folder)
+    transformers.AutoConfig.from_pretrained(folder, vocab_size=len(tokenizer), n_positions=2048).save_pretrained(folder)
+    return folder
+
+
+def sentencepiece_model(folder):
+    """The config and tokenizer of a Llama whose SentencePiece BPE was trained on the packaged corpus."""
+    folder.mkdir()
+    lines = [line for sample in corpus("code") + corpus("text")[:2] for line in sample.text.splitlines()]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_prefix=str(folder / "tokenizer"),
+        model_type="bpe",
+        vocab_size=800,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        split_digits=True,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    transformers.LlamaConfig(vocab_size=800, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    transformers.LlamaTokenizer.from_pretrained(
+        folder, legacy=True, add_bos_token=True, add_prefix_space=True
+    ).save_pretrained(folder)
+    return folder
+
+
+def ctranslate2_of(folder, path, quantization=None, **changes):
+    """Each change is a function of the values of the variables whose names end so, with ``__`` for ``/``."""
+    TransformersConverter(str(folder)).convert(str(path), quantization=quantization)
+    model, changed = Ct2Folder(path), {}
+    for ending, change in changes.items():
+        names = [name for name in model.variables if name.endswith(ending.replace("__", "/"))]
+        assert names
+        changed |= {name: np.asarray(change(model.values(name))) for name in names}
+    model.file.write_bytes(model.with_values(changed))
+    return path
