@@ -1,6 +1,6 @@
 """Measure how many times the noise floor healthy runs reach, for each kind of evidence.
 
-    python scripts/calibrate.py [MODEL]... [--seeds N] [--profile P] [--device D] [--lengths L ...]
+    python scripts/calibrate.py [MODEL]... [--engine E] [--seeds N] [--profile P] [--device D] [--lengths L ...]
 
 Runs the real suites. Wherever the engine gives full logits, the same trace is also judged as if it had given only its
 top five tokens, or only the chosen one, so that those limits are calibrated on the same runs.
@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,7 +23,7 @@ from inferdiff.harness import subject
 from inferdiff.harness.effort import effort_for
 from inferdiff.harness.launch import run_suites
 from inferdiff.judge import rounding
-from inferdiff.judge.floor import Floor, log_softmax
+from inferdiff.judge.floor import EPSILON, Floor, log_softmax
 from inferdiff.options import PROFILES, Options
 from inferdiff.trace import Rescored, Trace
 
@@ -45,6 +45,7 @@ def poorer_evidence(trace: Trace) -> Iterator[Trace]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=HEALTHY)
+    parser.add_argument("--engine", default="transformers")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--profile", choices=PROFILES, default="quick")
     parser.add_argument("--device", default="cpu")
@@ -57,7 +58,7 @@ def main() -> int:
     def recording(trace: Trace, rescored: Rescored, floor: Floor) -> list[rounding.Measure]:
         own = list(measures(trace, rescored, floor))
         poorer = [m for each in poorer_evidence(trace) for m in measures(each, rescored, floor) if m.by_position]
-        precision = "float8 cache" if trace.precision.cache == "float8" else trace.precision.weights
+        precision = max(astuple(trace.precision), key=EPSILON.__getitem__)
         rows.extend(
             {"model": model, "precision": precision, "evidence": m.kind, "multiple": m.multiple, "limit": m.limit}
             for m in own + poorer
@@ -78,6 +79,7 @@ def main() -> int:
                         models=[f"{model}@{seed}" if model.startswith("tiny:") else model],
                         suites=("decoding", "attention"),
                         checks=["prompts_match"] if given.lengths else [],
+                        engines=[given.engine],
                         device=given.device,
                         profile=given.profile,
                         seed=seed,

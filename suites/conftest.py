@@ -7,8 +7,8 @@ import pytest
 from inferdiff.engines.base import Engine
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
-from inferdiff.harness.session import PLUGIN_NAME, Session
 from inferdiff.harness.plan import Target
+from inferdiff.harness.session import PLUGIN_NAME, Session
 from inferdiff.options import from_flags
 
 

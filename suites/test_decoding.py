@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from inferdiff.engines.base import Engine
+from inferdiff.engines.base import Engine, ReusingEngine
 from inferdiff.errors import NotRun
 from inferdiff.harness import draws
 from inferdiff.harness.cases import cases
@@ -191,7 +191,7 @@ def test_micro_batches_equal_whole(
 @needs("prefix_reuse")
 @cases(shared=draws.prompts(), first=draws.integers(1, 12, fixed=[7]), second=draws.integers(1, 12, fixed=[3]))
 def test_reused_prefix_equals_fresh(
-    engine: Engine, judge: Judge, inputs: Inputs, shared: Prompt, first: int, second: int
+    engine: ReusingEngine, judge: Judge, inputs: Inputs, shared: Prompt, first: int, second: int
 ) -> None:
     """Up to rounding: a prompt that starts as the one before scores from the kept cache as it does from scratch."""
     endings = [inputs.tokens(min(length, inputs.prompt_length), at) for length, at in ((first, 300), (second, 500))]

@@ -46,9 +46,9 @@ def from_hub(name, folder):
 def by_llama_cpp(folder, path, *arguments):
     """Run llama.cpp's own convert_hf_to_gguf.py."""
     script = worker("llamacpp").with_name("convert_hf_to_gguf.py")
-    with mock.patch.object(sys, "argv", [str(script), str(folder), "--outfile", str(path), *arguments]):
-        with mock.patch.object(sys, "path", list(sys.path)), mock.patch("logging.basicConfig"):
-            runpy.run_path(str(script), run_name="__main__")
+    command = [str(script), str(folder), "--outfile", str(path), *arguments]
+    with mock.patch.multiple(sys, argv=command, path=list(sys.path)), mock.patch("logging.basicConfig"):
+        runpy.run_path(str(script), run_name="__main__")
     return path
 
 
@@ -69,7 +69,7 @@ def gguf_of(folder, path, dtype="float32", *, metadata=None, tensor=None):
 
 
 def vocabulary_of(folder, path, **changes):
-    """A GGUF file of a byte-level BPE alone. Each change is a value of ``tokenizer.ggml.<name>``, or a function of it."""
+    """A GGUF file of a byte-level BPE alone. A change is a value of ``tokenizer.ggml.<name>``, or edits it."""
     writer = gguf.GGUFWriter(path, "gpt2")
     write_vocabulary(writer, folder, transformers.AutoConfig.from_pretrained(folder).vocab_size)
     _edit(writer, {key if "." in key else f"tokenizer.ggml.{key}": value for key, value in changes.items()})
@@ -85,7 +85,7 @@ def _edit(writer, changes):
         if change is None:
             del fields[key]
         elif key not in fields:
-            writer.add_key_value(key, change, gguf.GGUFValueType.get_type(change))
+            (writer.add_bool if isinstance(change, bool) else writer.add_uint32)(key, change)
         else:
             fields[key].value = change(fields[key].value) if callable(change) else change
 

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from inferdiff.cli import main
 from inferdiff.harness import sides
 from inferdiff.harness.launch import run_suites
 from inferdiff.options import Options
@@ -31,7 +32,7 @@ def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float
         mock.patch.object(sides, "TransformersEngine", planted(sides.TransformersEngine, plant)),
         mock.patch.object(sides, "TransformersReference", planted(sides.TransformersReference, plant_in_reference)),
     ):
-        defaults = {"device": "cpu", "dtypes": [dtype], "out": Path(out)}
+        defaults = {"device": "cpu", "dtypes": [dtype] if dtype else [], "out": Path(out)}
         return run_suites(Options(models=[str(model)], checks=checks, **defaults | options))
 
 
@@ -44,6 +45,19 @@ def results_of(model, *checks, **options):
 def result_of(model, check, **options):
     [result] = results_of(model, check, **options).values()
     return result
+
+
+def verdicts(results):
+    return {check: result.verdict for check, result in results.items()}
+
+
+def refusal(capsys, *arguments):
+    """What the command says as it refuses these arguments."""
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == 2
+    errors = capsys.readouterr().err
+    assert "Traceback" not in errors
+    return errors
 
 
 def a_result(**changes):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import faults
-from helpers import python, session_of, stored
+from helpers import python, refusal, session_of, stored
 from inferdiff.cli import main
 from inferdiff.report.folder import OutputFolder
 
@@ -22,14 +22,6 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about mac
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def refusal(capsys, *arguments):
-    capsys.readouterr()
-    assert main(list(map(str, arguments))) == 2
-    errors = capsys.readouterr().err
-    assert "Traceback" not in errors
-    return errors
 
 
 def test_a_healthy_run_writes_its_report_and_nothing_else(tmp_path, capsys):
@@ -56,7 +48,7 @@ def test_the_run_before_is_kept(tmp_path):
     [
         (["tiny:lama"], "Did you mean tiny:llama?"),
         (["tiny:llama@x"], "names no text-generating model type"),
-        (["./missing"], "There is no folder './missing'"),
+        (["./missing"], "There is no folder or file './missing'"),
         ([""], "There is no folder"),
         (["."], "has no config.json"),
         (["tiny:llama", "--prompts", "missing.txt"], "Cannot read the prompt file missing.txt"),
@@ -183,3 +175,4 @@ def test_doctor(capsys):
     printed = capsys.readouterr().out
     assert "flash       runs (float32, float16, bfloat16)" in printed
     assert "cuda: No GPU" in printed
+    assert "ctranslate2   4." in printed

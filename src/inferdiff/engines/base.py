@@ -72,14 +72,16 @@ class Engine(Protocol):
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         """Answer each turn, continuing from the cache of the turn before."""
 
-    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        """Answer prompts that start alike, one after the other, keeping the cache of what they share."""
-
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         """Run one pass over the tokens, and return the evidence for the last ``scored`` positions."""
 
     def beam_divisor(self, length: int, settings: Beam) -> float:
         """The engine's score formula: what it divides the log-probability of ``length`` new tokens by."""
+
+
+class ReusingEngine(Engine, Protocol):
+    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        """Answer prompts that start alike, one after the other, keeping the cache of what they share."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The tokenizer of a legacy GGML file, in ctransformers: the code of the ggml examples that such files were made for."""
+"""The tokenizer of a legacy GGML file, in ctransformers, which holds the code of the ggml examples."""
 
 from __future__ import annotations
 

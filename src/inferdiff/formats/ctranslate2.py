@@ -101,6 +101,7 @@ class Ct2Folder:
         count = sum(layer.removeprefix("layer_").isdecimal() for layer in layers)
         name = "decoder/embeddings/weight"
         found = {
+            facts.KIND: facts.kind(self.encoder_decoder, "model.bin"),
             facts.LAYERS: Fact(count, "model.bin"),
             facts.EOS: Fact(self.token_id("eos"), "config.json: eos_token"),
         }

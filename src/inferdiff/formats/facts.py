@@ -11,8 +11,9 @@ HEADS, KV_HEADS = "attention heads", "key-value heads"
 ROPE_BASE, ROPE_SCALING, EPSILON = "RoPE base", "RoPE scaling", "norm epsilon"
 CONTEXT, WINDOW = "context length", "sliding window"
 BOS, EOS = "BOS id", "EOS id"
+KIND = "kind"
 
-IDENTITY = (LAYERS, HIDDEN)
+IDENTITY = (KIND, LAYERS, HIDDEN)
 """Files that differ in these hold different models."""
 IN_THE_LOGITS = (HEADS, KV_HEADS, ROPE_BASE, ROPE_SCALING, EPSILON, WINDOW)
 
@@ -43,6 +44,10 @@ Facts = dict[str, Fact]
 
 def differences(original: Facts, converted: Facts) -> list[str]:
     return [name for name, fact in original.items() if name in converted and not fact.allows(converted[name])]
+
+
+def kind(encoder_decoder: bool, field: str) -> Fact:
+    return Fact("encoder-decoder" if encoder_decoder else "one stack", field)
 
 
 def scaling(kind: str | None, factor: float | None) -> str | None:

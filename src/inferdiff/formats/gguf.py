@@ -89,19 +89,21 @@ class GgufFile:
         return self._facts_of_the_weights() | found if self.tensors else found
 
     def _facts_of_the_weights(self) -> Facts:
+        rms = "attention.layer_norm_rms_epsilon"
         keys = {
             facts.LAYERS: "block_count",
             facts.HIDDEN: "embedding_length",
             facts.HEADS: "attention.head_count",
             facts.KV_HEADS: "attention.head_count_kv",
             facts.CONTEXT: "context_length",
-            facts.EPSILON: f"attention.layer_norm{'_rms' * bool(self.setting('attention.layer_norm_rms_epsilon'))}_epsilon",
+            facts.EPSILON: rms if self.setting(rms) else "attention.layer_norm_epsilon",
             facts.WINDOW: "attention.sliding_window",
         }
         found = {name: Fact(self.setting(key), f"{self.architecture}.{key}") for name, key in keys.items()}
         found = {name: fact for name, fact in found.items() if fact.value}
         if self.architecture == "llama":  # some other architectures have their window built into llama.cpp
             found[facts.WINDOW] = Fact(None, "llama.cpp runs the llama architecture without one")
+        found[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
         base = self.setting("rope.freq_base")
         found[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
         by_frequency = any(name.startswith(("rope_freqs", "rope_factors")) for name in self.tensors)

@@ -34,6 +34,7 @@ from inferdiff.report.terminal import format_finding, format_summary
 
 PLUGIN_NAME = "inferdiff-session"
 _EVIDENCE = pytest.StashKey[Evidence]()
+_SETUP = pytest.StashKey[float]()
 
 
 class Session:
@@ -161,6 +162,8 @@ class Session:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo.value if call.excinfo else None
+        if call.when == "setup" and error is None:
+            item.stash[_SETUP] = call.duration
         if not collection.target_of(item) or call.when == "teardown" or (call.when == "setup" and error is None):
             return (yield)
         if isinstance(error, UsageError):
@@ -172,7 +175,7 @@ class Session:
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
-        result.seconds, result.run = round(call.duration, 3), self._run_so_far()
+        result.seconds, result.run = round(call.duration + item.stash.get(_SETUP, 0.0), 3), self._run_so_far()
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
         report = yield
         if result.is_finding:

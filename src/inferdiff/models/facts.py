@@ -31,7 +31,7 @@ def checkpoint_facts(folder: Path, special_ids: dict[str, int | None]) -> Facts:
         return {}
     if not config.is_encoder_decoder:
         config = config.get_text_config(decoder=True)
-    found: Facts = {}
+    found = {facts.KIND: facts.kind(config.is_encoder_decoder, "is_encoder_decoder")}
     for name, fields in _FIELDS.items():
         if field := next((each for each in fields.split() if getattr(config, each, None)), None):
             found[name] = Fact(getattr(config, field), field)

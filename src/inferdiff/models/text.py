@@ -87,7 +87,7 @@ class VocabularyText(Text):
     def __init__(self, folder: Ct2Folder) -> None:
         self._folder = folder
         self._ids = ids_of(folder.source)
-        named = {folder.config.get(f"{role}_token") for role in ("bos", "eos", "unk")}
+        named = {str(folder.config.get(f"{role}_token")) for role in ("bos", "eos", "unk")}
         self.control_tokens = tuple(sorted((named | {"<s>", "</s>", "<unk>", "<blank>", "<pad>"}) & {*folder.target}))
         self.control_ids = frozenset(map(folder.target.index, self.control_tokens))
         self._json = self._pieces = None

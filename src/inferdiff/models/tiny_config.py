@@ -30,6 +30,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     # Hybrids need a layer of each kind.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1, 3], "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
+    # Its positions start after the padding id, and converters rely on the published one.
+    "m2m_100": {"pad_token_id": BOS, "bos_token_id": PAD, "decoder_start_token_id": EOS},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16},
 }
 

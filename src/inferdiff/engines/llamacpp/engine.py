@@ -113,7 +113,8 @@ class LlamaCppEngine:
         return replace(blank, prompt=prompt, tokens=targets, logits=logits)
 
     def _greedy(self, llama: Any, blank: Trace, prompt: Sequence[int], settings: Greedy) -> Trace:
-        given, tokens, rows = [*prompt, *settings.prefix], [], []
+        given, rows = [*prompt, *settings.prefix], []
+        tokens: list[int] = []
         with engine_call(f"{settings} on a prompt of {len(prompt)} tokens"):
             for token in llama.generate(given, temp=0.0, repeat_penalty=1.0):
                 if settings.draft:

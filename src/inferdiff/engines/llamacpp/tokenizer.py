@@ -45,7 +45,7 @@ class LlamaCppTokenizer:
         )
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
-        encoded = []
+        encoded: list[Ints] = []
         for text in texts:
             data = text.encode(errors="replace")
 

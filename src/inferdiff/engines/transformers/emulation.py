@@ -27,7 +27,8 @@ def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
     size = span if isinstance(span, int) else rows.shape[-1]
     blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
     step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * largest) / largest
-    return ((blocks / step).round() * step).flatten(1)[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
+    rounded: torch.Tensor = ((blocks / step).round() * step).flatten(1)
+    return rounded[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
 
 
 class _Products(TorchFunctionMode):

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import inferdiff
 from inferdiff.engines.worker import wire
 from inferdiff.errors import HANG, KILLED, Crash, NotInstalled, NotRun
 
+_PACKAGE = str(Path(__file__).parents[2] / "__init__.py")
 _STDERR_BYTES = 4000
 _START_SECONDS = 120.0
 """Starting and loading may take this long, even where calls must be quicker."""
@@ -47,7 +47,7 @@ class Worker:
         self._keys = itertools.count()
 
     def build(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
-        """Call ``module:callable`` in the worker. Returns a stand-in with the methods and the ``info`` of the result."""
+        """Call ``module:callable`` in the worker. The stand-in that this returns has its methods and its ``info``."""
         remote = _Remote(self, next(self._keys), (factory, arguments, keywords))
         self._ready(remote)
         return remote
@@ -98,7 +98,7 @@ class _Process:
         os.set_blocking(self._requests, False)
         try:
             self._child = subprocess.Popen(
-                [python, "-c", _BOOT, inferdiff.__file__, *map(str, theirs)],
+                [python, "-c", _BOOT, _PACKAGE, *map(str, theirs)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -21,7 +21,7 @@ from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.tokenization import causes, cost
 from inferdiff.harness.tokenization.causes import Side
-from inferdiff.harness.tokenization.samples import Sample, corpus, samples
+from inferdiff.harness.tokenization.samples import PACKAGED, Sample, corpus, samples
 from inferdiff.harness.tokenization.standard import AUTO, FILE, Standard
 from inferdiff.judge.strings import shrink
 from inferdiff.models import memory
@@ -48,7 +48,7 @@ class TokenJudge:
         """The texts of these kinds or, in a replay, those of the finding."""
         if stored := (self._subject.options.replay or {}).get("texts"):
             return [Sample("the stored text", text) for text in stored]
-        return itertools.chain.from_iterable(samples(kind, self._subject, self._standard) for kind in kinds)
+        return itertools.chain.from_iterable(map(self._samples, kinds))
 
     def same_ids(self, texts: Iterable[Sample], *, prompts_from: str | None = None) -> None:
         """``prompts_from`` names the corpus from which to cut prompts that nearly fill the context."""
@@ -136,6 +136,10 @@ class TokenJudge:
             raise NotRun("the original's chat template refuses every conversation")
         self._evidence.agreed = f"The template makes the same prompt of {plural(self._evidence.cases, 'conversation')}."
 
+    def _samples(self, kind: str) -> Iterable[Sample]:
+        made = samples(kind, self._subject, self._standard)
+        return self._subject.part(f"{kind} texts", lambda: list(made)) if kind in PACKAGED else made
+
     def _compare(self, side: Side, third: Side | None, texts: Iterable[Sample], prompts_from: str | None) -> None:
         standard, tally = self._standard, cost.Tally(self._context())
         with ThreadPoolExecutor(1) as beside:  # the engine works in its own process meanwhile
@@ -158,10 +162,10 @@ class TokenJudge:
             self._fit_long_prompts(side, tally, prompts_from)
         details = tally.details() | {"causes": found, "predictions": self._predictions(side, tally.mismatches)}
         self._evidence.details["tokenization"] = details | {"side": side.name, "standard": standard.name}
-        first, (theirs_, ours_, *_) = found[0], found[0]["sides"]
+        first, (right, wrong, *_) = found[0], found[0]["sides"]
         reason = (
-            f"{tally.differing:,} of {plural(tally.texts, 'text')} get other ids, with {tally.inflation:+.1%} tokens in all. "
-            f"Smallest: {first['text']!r} is {ours_['ids']} in {side.name} and {theirs_['ids']} in {standard.name}."
+            f"{tally.differing:,} of {plural(tally.texts, 'text')} get other ids ({tally.inflation:+.1%} tokens). "
+            f"Smallest: {first['text']!r} is {wrong['ids']} in {side.name} and {right['ids']} in {standard.name}."
         )
         if tally.overflow_count:
             reason += (

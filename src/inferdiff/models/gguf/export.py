@@ -33,8 +33,8 @@ _ASSUMED = {
 def write_gguf(folder: Path, path: Path, dtype: str) -> None:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     layout = Layout(config, _ADVICE)
-    for field, values in _ASSUMED.items():
-        if (value := getattr(config, field, values[0])) not in values:
+    for field, known in _ASSUMED.items():
+        if (value := getattr(config, field, known[0])) not in known:
             raise NotRun(f"a GGUF file cannot say {field}={value}")
     writer = gguf.GGUFWriter(path, layout.architecture, use_temp_file=True)
     _write_settings(writer, config, layout.architecture)

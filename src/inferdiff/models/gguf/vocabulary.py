@@ -24,7 +24,7 @@ _PRE_TOKENIZERS = {
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    """Byte-level BPE with a pre-tokenizer that llama.cpp has. Anything else gets a stand-in, and a mark that says so."""
+    """Byte-level BPE with a pre-tokenizer that llama.cpp has. Anything else gets a stand-in, marked as such."""
     file = folder / "tokenizer.json"
     tokenizer = json.loads(file.read_bytes()) if file.is_file() else {}
     pre = _PRE_TOKENIZERS.get(_splits(tokenizer.get("pre_tokenizer")))

@@ -1,0 +1,160 @@
+"""The real CTranslate2, against transformers and against its own plainest path."""
+
+import json
+
+import ctranslate2
+import pytest
+
+import converted
+import opennmt
+from helpers import result_of, results_of, stored, verdicts
+from inferdiff import replay
+from inferdiff.cli import main
+
+PROMPTS = "prompts_match_the_reference"
+AFTER_END = "went on after the end token"
+this_release = pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="these are faults of one release")
+WRAP = """
+import ctranslate2
+real = ctranslate2.{0}
+
+def faulty(self, tokens, *more, **options):
+    {1}
+    return real(self, tokens, *more, **options)
+
+faulty.__doc__ = real.__doc__
+ctranslate2.{0} = faulty
+"""
+
+
+def ran(results):
+    """The verdicts of the checks that ran, but for the live fault that has a test of its own below."""
+    known = {check for check, result in results.items() if "slow_search" in check and AFTER_END in result.reason}
+    return {
+        check: verdict for check, verdict in verdicts(results).items() if verdict != "not-run" and check not in known
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
+def test_a_healthy_conversion_passes(model, dtype):
+    results = results_of(f"tiny:{model}", engines=["ctranslate2"], dtype=dtype)
+    assert set(ran(results).values()) == {"pass"}
+    assert len(ran(results)) >= 7
+    assert dtype in results[PROMPTS].paths[0]
+
+
+@pytest.mark.parametrize("storage", ["int8", "float16", "int16"])
+@pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
+def test_storage_is_no_error_in_float32(model, storage, tiny_folder, tmp_path):
+    folder = converted.ctranslate2_of(original := tiny_folder(model), tmp_path / "ct2", storage)
+    result = result_of(folder, PROMPTS, reference=str(original))
+    assert (result.verdict, result.sensitivity < 1e-3) == ("pass", True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_one_wrong_tensor(dtype, tiny_folder, tmp_path):
+    wrong = {"layer_2__ffn__linear_1__weight": lambda values: values[::-1]}
+    folder = converted.ctranslate2_of(original := tiny_folder(), tmp_path / "ct2", **wrong)
+    results = results_of(folder, "metadata", PROMPTS, reference=str(original), dtype=dtype)
+    assert verdicts(results) == {"metadata_match_the_original": "pass", PROMPTS: "diverged"}
+
+
+def test_a_wrong_rope_base_is_named(tiny_folder, tmp_path):
+    folder = converted.ctranslate2_of(original := tiny_folder(), tmp_path / "ct2", rotary_base=lambda base: base / 2)
+    out = ["--check", "metadata", "--check", PROMPTS, "--dtype", "float32", "--out", str(tmp_path / "out")]
+    assert main(["compare", str(original), str(folder), *out]) == 1
+    metadata, prompts = stored(tmp_path / "out")
+    assert "RoPE base is 5000 (rotary_base), and the original's is 10000" in metadata["reason"]
+    assert (prompts["verdict"], "RoPE base" in prompts["hint"]) == ("diverged", True)
+    assert [replay(metadata), replay(prompts)] == [1, 1]
+
+
+def test_a_vocabulary_in_another_order(tiny_folder, tmp_path):
+    folder = converted.ctranslate2_of(original := tiny_folder(), tmp_path / "ct2")
+    words = json.loads((folder / "vocabulary.json").read_text())
+    words[4], words[5] = words[5], words[4]
+    (folder / "vocabulary.json").write_text(json.dumps(words))
+    assert "vocabulary is 'b' at 4" in result_of(folder, "metadata", reference=str(original)).reason
+
+
+@pytest.mark.parametrize(
+    ("check", "fault"),
+    [
+        ("reused_prefix_equals_fresh", "options.pop('static_prompt', None)"),
+        (
+            "chunked_prefill_equals_whole",
+            "options['repetition_penalty'] = 1 + options['include_prompt_in_result'] / 100",
+        ),
+        ("beam_scores_survive_rescoring", "options['length_penalty'] = 1"),
+    ],
+)
+def test_a_folder_alone_shows_a_fault_on_one_path(check, fault, tiny_folder, tmp_path, python_with):
+    folder = converted.ctranslate2_of(tiny_folder(), tmp_path / "ct2")
+    faulty = python_with(WRAP.format("Generator.generate_batch", fault))
+    assert verdicts(results_of(folder, check, PROMPTS, python=faulty)) == {PROMPTS: "pass", check: "diverged"}
+
+
+def test_flash_attention_that_is_missing_is_not_run():
+    results = results_of("tiny:llama", engines=["ctranslate2"], suites=["attention"])
+    assert len(results) == 3
+    for result in results.values():
+        assert result.verdict == "not-run"
+        assert "FlashAttention only supports Ampere GPUs" in result.reason
+        assert "inferdiff worker ctranslate2-flash" in result.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["llama", "t5"])
+def test_the_build_with_flash_attention_runs_its_plain_checks(model, capsys):
+    converted.worker("ctranslate2-flash")
+    assert main(["worker", "ctranslate2-flash"]) == 0
+    results = results_of(f"tiny:{model}", engines=["ctranslate2"], python=capsys.readouterr().out.strip())
+    assert results[PROMPTS].run["environment"]["ctranslate2"] == "4.3.1"
+    assert set(ran(results).values()) == {"pass"}
+    assert len(ran(results)) >= 7
+
+
+@this_release
+def test_live_fault_a_prompt_of_one_token_spoils_its_batch():
+    finding = {"suite": "decoding", "check": "padded_batch_equals_alone", "model": "tiny:llama", "device": "cpu"}
+    finding |= {"engine": "ctranslate2", "dtype": "float32"}
+    assert replay(finding | {"input": {"prompts": [[9], [9, 8, 7]], "ends": 0}}) == 1
+    assert replay(finding | {"input": {"prompts": [[9, 6], [9, 8, 7]], "ends": 0}}) == 0
+
+
+@this_release
+def test_live_fault_a_beam_goes_on_after_one_of_several_end_tokens():
+    assert AFTER_END in result_of("tiny:t5", "slow_search", engines=["ctranslate2"]).reason
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("opennmt")
+    return opennmt.train(folder), opennmt.write_sentences(folder, "devtest", 24)
+
+
+@pytest.mark.slow
+def test_an_opennmt_model_translates_as_its_plainest_path(toy, tmp_path, capsys):
+    model, parallel = toy
+    assert (
+        main(["check", str(model), "--parallel", *map(str, parallel), "--device", "cpu", "--out", str(tmp_path)]) == 0
+    )
+    translated = {each["dtype"]: each for each in stored(tmp_path) if "translation" in each["details"]}
+    assert translated.keys() >= {"float32", "int8"}
+    assert all(side["chrf"] > 50 for each in translated.values() for side in each["details"]["translation"]["sides"])
+    assert "chrF" in capsys.readouterr().out
+    assert "chrF against your translations" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.slow
+def test_garbage_on_one_path_shows_in_the_verdict_and_in_chrf(toy, python_with):
+    model, parallel = toy
+    fault = "tokens = [source[:1] * len(source) for source in tokens]"
+    faulty = python_with(WRAP.format("Translator.translate_batch", fault))
+    result = result_of(model, "translations_match", parallel=parallel, python=faulty, dtype="int8")
+    engine, reference = result.details["translation"]["sides"]
+    assert result.verdict == "diverged"
+    assert engine["chrf"] < reference["chrf"] - 20
+    assert engine["degenerate"] > reference["degenerate"]
+    assert replay(json.loads(result.to_line())) == 1
