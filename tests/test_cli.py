@@ -85,7 +85,7 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "Cannot read the config.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{"), "Cannot load the tokenizer"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "does not generate text"),
-        (lambda folder: edit_config(folder, quantization_config={"bits": 4}), "is quantized"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "is quantized as hqq"),
         (lambda folder: edit_config(folder, hidden_size=2**16, intermediate_size=2**23), "is too large"),
     ],
 )

@@ -65,7 +65,7 @@ def test_a_foreign_file(content, message, tmp_path, capsys):
         (["compare", "original", "ct2", "--suite", "tokenization"], "No check of the suite tokenization applies"),
         (["compare", "original", "ct2", "--suite", "translation"], "needs --parallel"),
         (["compare", "original", "ct2", "--text", "missing.txt"], "Cannot read the text missing.txt"),
-        (["check", "model.gguf", "--engine", "ctranslate2"], "is a model for --engine llamacpp"),
+        (["check", "model.gguf", "--engine", "ctranslate2"], "is a model for --engine llamacpp, not for ctranslate2"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):

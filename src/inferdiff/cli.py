@@ -89,12 +89,12 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     check = command("check", _check, "check a model in one or more engines, and write a report")
-    check.add_argument("model", metavar="MODEL", help="hub id, model folder, GGUF file or tiny:<model_type>")
+    check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, model folder, GGUF file or tiny:<model_type>")
     add_flags(check.add_argument)
     compare = command("compare", _check, "check that a converted model is still its original, and write a report")
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
-    compare.add_argument("model", metavar="CANDIDATE", help="GGUF or GGML file, CTranslate2 or transformers folder")
-    add_flags(compare.add_argument, without=("engines", "goldens", "update_goldens"))
+    compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
+    add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
     report = command("report", _report, "build one report from stored results")
     report.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a folder with a results.jsonl")
     report.add_argument("--out", metavar="DIR", type=Path, help="default: DIR itself, or reports/merged for several")
@@ -112,7 +112,7 @@ def _check(parsed: argparse.Namespace) -> int:
     options = from_flags(parsed)
     device = options.device or ("cpu" if missing_device("cuda") else "cuda")
     with progress_bar() as show:
-        session = run_suites(replace(options, models=[parsed.model], device=device), show)
+        session = run_suites(replace(options, models=[*dict.fromkeys(parsed.models)], device=device), show)
     if session.text:
         print(f"\n{session.text}")
     if session.error or session.summary is None:

@@ -26,6 +26,23 @@ class Recipe:
 
 RECIPES = {
     "ctranslate2-flash": Recipe("ctranslate2", pip=(("ctranslate2==4.3.1", "numpy<2", "setuptools<80"),)),
+    # Without its own pins, which ask for a newer torch than it needs.
+    "gptqmodel": Recipe(
+        "gptqmodel",
+        pip=(
+            ("--no-deps", "gptqmodel==7.7.0", "accelerate", "torchao", "defuser", "tokenicer"),
+            ("threadpoolctl", "device-smi", "pillow", "pypcre", "logbar", "ninja", "datasets"),
+        ),
+        inherits=True,
+    ),
+    "autogptq": Recipe(
+        "auto_gptq",
+        pip=(
+            ("transformers==4.38.2", "numpy<2", "datasets<3", "pyarrow<18", "pandas<3", "gekko", "rouge"),
+            ("--no-deps", "auto-gptq==0.7.1", "peft==0.9.0", "accelerate==0.27.2"),
+        ),
+        inherits=True,
+    ),
     "llamacpp": Recipe("llama_cpp", conda=("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=*=cpu*")),
 }
 

@@ -11,15 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-SUITES = ("conversion", "tokenization", "decoding", "attention", "translation", "golden")
-ENGINES = ("transformers", "ctranslate2", "llamacpp", "ctransformers")
+SUITES = (
+    "conversion",
+    "tokenization",
+    "decoding",
+    "attention",
+    "quantization",
+    "state",
+    "constrained",
+    "translation",
+    "golden",
+)
+ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "exllama", "ctransformers")
 DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
-WORKERS = ("ctranslate2-flash", "llamacpp")
+WORKERS = ("autogptq", "ctranslate2-flash", "gptqmodel", "llamacpp")
+BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
 PROFILES = ("quick", "nightly")
-DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5")
-"""What pytest checks when no model is named: grouped heads, a sliding window, experts, cross-attention."""
+DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5", "tiny:bpe::q4_0", "tiny:bpe::gptq4")
+"""What pytest checks when no model is named: grouped heads, a window, experts, cross-attention, two quantizations."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,10 @@ class Options:
     texts: Sequence[Path] = ()
     parallel: Sequence[Path] = ()
     source_template: str = "{}"
+    quantize: Sequence[str] = ()
+    code: Path | None = None
+    windows: int | None = None
+    budget: Sequence[tuple[str, float]] = ()
     profile: str = "quick"
     seed: int = 0
     goldens: Path | None = None
@@ -48,6 +63,10 @@ class Options:
     out: Path = Path("reports/latest")
     replay: dict[str, Any] | None = None
     """The stored input of a finding, which then is the only case that runs."""
+
+    def names(self, suite: str) -> bool:
+        """Whether the user asked for this suite, and did not only leave it in."""
+        return self.suites is not SUITES and suite in self.suites
 
 
 def _device(text: str) -> str:
@@ -77,6 +96,24 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time: use a number of seconds above 0")
     return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count: use a whole number, 1 or more")
+    return int(text)
+
+
+def _budget(text: str) -> tuple[str, float]:
+    match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text.lower())
+    if not match or match[1] not in BUDGETS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a budget: use NAME=LIMIT, with one of {', '.join(BUDGETS)}")
+    name, limit = match[1], float(match[2]) / (100 if match[3] else 1)
+    if name == "perplexity" and limit < 1:
+        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a ratio, such as 1.05 for 5% more")
+    if name in ("flips", "exact") and limit >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a share, such as 0.02 or 2%")
+    return name, limit
 
 
 def _template(text: str) -> str:
@@ -111,7 +148,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
     "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL or JSON"}),
-    "texts": ("text", _repeatable("a file or folder of your text, for the tokenizers", type=_path, metavar="PATH")),
+    "texts": (
+        "text",
+        _repeatable("a file or folder of your text, for tokenizers and loss", type=_path, metavar="PATH"),
+    ),
     "parallel": (
         "parallel",
         {"type": _path, "nargs": 2, "metavar": ("SOURCE", "TARGET"), "help": "sentences and their translations"},
@@ -119,6 +159,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "source_template": (
         "source-template",
         {"type": _template, "metavar": "TEXT", "help": "the prompt for each sentence, which replaces {}"},
+    ),
+    "quantize": ("quantize", _repeatable("check this quantization, such as gptq4, q4_0 or int8", metavar="SCHEME")),
+    "code": ("code", {"type": _path, "metavar": "DIR", "help": "source files to complete (default: Python's own)"}),
+    "windows": ("windows", {"type": _count, "metavar": "N", "help": "windows of 512 tokens to measure loss on"}),
+    "budget": (
+        "budget",
+        _repeatable("loss to allow, such as kl=0.05 or exact=2%%", type=_budget, metavar="NAME=LIMIT"),
     ),
     "profile": ("profile", {"choices": PROFILES, "help": "how hard to search (default: quick)"}),
     "seed": ("seed", {"type": _seed, "metavar": "N", "help": "seed of the drawn inputs (default: 0)"}),

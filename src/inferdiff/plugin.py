@@ -14,7 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         dest="inferdiff_models",
         action="append",
         metavar="MODEL",
-        help="hub id, model folder or file, or tiny:<model_type> (default: four tiny models); repeatable",
+        help="hub id, model folder or file, or tiny:<model_type> (default: some tiny models); repeatable",
     )
     group.addoption(
         "--inferdiff-reference",

@@ -130,6 +130,28 @@ class Trace:
         )
 
 
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["choice", "regex", "json"]
+    value: Any
+
+    def __str__(self) -> str:
+        return f"the {self.kind.replace('json', 'JSON schema')} {self.value!r}"
+
+
+@dataclass(frozen=True)
+class Masked:
+    """One output under a constraint, and what the mask did on the way."""
+
+    text: str
+    tokens: Tokens
+    ended: bool
+    masked_steps: int
+    moved: float
+    """The largest change in the score of a token that was allowed."""
+    allows_unknown: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Router:
     """One router's scores in both reference passes, and the choices that both were made to follow."""

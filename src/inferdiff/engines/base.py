@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from inferdiff.trace import Beam, Decoding, Floats, Forced, Greedy, Ints, Rescored, Tokens, Trace
 
@@ -39,6 +39,12 @@ class EngineInfo:
     attention_features: tuple[str, ...] = ()
     lacks: dict[str, str] = field(default_factory=dict)
     """Capabilities that do not apply to this model, each with the reason."""
+    settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """What a session may change, each with its values. The first is the default."""
+    calls: tuple[str, ...] = ()
+    """What a session can do."""
+    caveat: str | None = None
+    """A sentence that every result of this engine must carry."""
 
 
 def forced_pass(
@@ -119,6 +125,9 @@ class Reference(Protocol):
 
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         """The true summed log-probability of each output. Batched and without a floor, so it is cheap."""
+
+    def best_tokens(self, tokens: Tokens, count: int) -> Ints:
+        """What a plain pass would pick in place of each of the last ``count`` tokens."""
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         """The true next-token logits after outputs of one length, and the closest call that any router made.

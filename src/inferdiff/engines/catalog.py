@@ -20,6 +20,10 @@ class EngineSpec:
     kernels: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()
     drafts: tuple[str, ...] = ()
+    packed: bool = False
+    """Whether it runs GPTQ or AWQ checkpoints, and only those."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """Defaults for its worker's variables."""
 
 
 def _offers(names: str) -> frozenset[str]:
@@ -36,7 +40,8 @@ CATALOG = {
         "transformers",
         "pip install torch transformers",
         _offers(
-            "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch"
+            "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
+            "state constraints"
         ),
         adapter="inferdiff.engines.transformers.engine:TransformersEngine",
         tokenizer="inferdiff.engines.transformers.tokenizer:AutoTokenizerSide",
@@ -48,7 +53,7 @@ CATALOG = {
         "CTranslate2",
         "ctranslate2",
         _extra("ctranslate2"),
-        _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch"),
+        _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state"),
         adapter="inferdiff.engines.ctranslate2.engine:CTranslate2Engine",
         dtypes=(*DTYPES, *INTEGER_DTYPES),
         kernels=("flash",),
@@ -58,12 +63,42 @@ CATALOG = {
         "llama.cpp",
         "llama_cpp",
         f"{_extra('llamacpp')}, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
-        _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer"),
+        _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer state"),
         adapter="inferdiff.engines.llamacpp.engine:LlamaCppEngine",
         tokenizer="inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer",
         kernels=("flash",),
         caches=("float32", "float16", "bfloat16", "q8_0", "q4_0"),
         drafts=("lookup",),
+    ),
+    "gptqmodel": EngineSpec(
+        "GPTQModel",
+        "gptqmodel",
+        "run `inferdiff worker gptqmodel`",
+        _offers("weights beam_search one_beam allowed_tokens batches chunked_prefill conversation state constraints"),
+        adapter="inferdiff.engines.packed.gptqmodel:GptqModelEngine",
+        dtypes=("float16",),
+        caches=("dynamic",),
+        packed=True,
+        # It fails with one thread, its default on two cores. Its packing extension would have to be compiled first.
+        environment=(("GPTQMODEL_CPU_WORKERS", "2"), ("GPTQMODEL_DISABLE_PACK_EXT", "1")),
+    ),
+    "autogptq": EngineSpec(
+        "auto-gptq",
+        "auto_gptq",
+        "run `inferdiff worker autogptq`",
+        _offers("weights beam_search batches state"),
+        adapter="inferdiff.engines.packed.autogptq:AutoGptqEngine",
+        dtypes=("float32", "float16"),
+        packed=True,
+    ),
+    "exllama": EngineSpec(
+        "exllama",
+        "inferdiff.engines.exllama.source",
+        "clone https://github.com/turboderp/exllama, and set INFERDIFF_EXLLAMA to that folder",
+        _offers("weights chunked_prefill prefix_reuse state"),
+        adapter="inferdiff.engines.exllama.engine:ExllamaEngine",
+        dtypes=("float16",),
+        packed=True,
     ),
     "ctransformers": EngineSpec(
         "ctransformers",

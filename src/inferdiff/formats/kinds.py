@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import re
 from pathlib import Path
 
+import huggingface_hub
+
 from inferdiff.errors import UsageError
+from inferdiff.formats.packed import quantization_of
 
 KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, or tiny:<model_type>"
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)(?<!\.bin)")
 _ENGINES = {b"GGUF": "llamacpp", b"lmgg": "ctransformers"}
 
 
@@ -16,7 +23,7 @@ def engine_of(name: str) -> str:
         if name and (path / "model.bin").is_file():
             return "ctranslate2"
         if not path.is_file():
-            return "transformers"
+            return "gptqmodel" if _is_packed(name, path) else "transformers"
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:
@@ -32,3 +39,17 @@ def engine_of(name: str) -> str:
     if (path.parent / "config.json").is_file() and path.suffix.lower() != ".gguf":
         raise UsageError(f"{name} is one file of a model. Name its folder: {path.parent}")
     raise UsageError(f"{name} is neither a GGUF nor a GGML file. {KINDS}.")
+
+
+def _is_packed(name: str, path: Path) -> bool:
+    return (
+        quantization_of(path) is not None if path.is_dir() else bool(HUB_ID.fullmatch(name)) and _is_packed_on_hub(name)
+    )
+
+
+@functools.cache
+def _is_packed_on_hub(name: str) -> bool:
+    with contextlib.suppress(Exception):  # fetching the model itself will say what is wrong
+        configs = huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "quantize_config.json"])
+        return quantization_of(Path(configs)) is not None
+    return False

@@ -18,6 +18,7 @@ MARKERS = (
     "inferdiff_needs(capability): the check does not apply to an engine or model that lacks this",
     "inferdiff_float32(reason): the check says nothing in 16 bits",
     "inferdiff_weightless: the check runs no weights, so it has no dtype",
+    "inferdiff_one_dtype: the check runs in the first dtype alone",
     "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's catalog entry",
 )
 TARGET = "inferdiff_target"
@@ -37,6 +38,10 @@ def weightless() -> pytest.MarkDecorator:
     return pytest.mark.inferdiff_weightless
 
 
+def one_dtype() -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_one_dtype
+
+
 def variants(argument: str, field: str) -> pytest.MarkDecorator:
     return pytest.mark.inferdiff_variants(argument, field)
 
@@ -53,6 +58,10 @@ def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[
             dtypes = [ANY_DTYPE]
         elif "float32" in dtypes and check.get_closest_marker(FLOAT32_ONLY):
             dtypes = ["float32"]
+        elif "quantized" in needed:
+            dtypes = [dtype for dtype in dtypes if dtype in pairing.quantized]
+        elif check.get_closest_marker("inferdiff_one_dtype"):
+            dtypes = dtypes[:1]
         values = [(value,) for value in getattr(pairing.spec, varied.args[1])] if varied else [()]
         devices = [options.device] if options.device else ["cpu", "cuda"]
         for device, dtype, value in itertools.product(devices, dtypes, values) if needed <= pairing.offers else ():

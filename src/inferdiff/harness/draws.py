@@ -94,6 +94,18 @@ def before_blocks() -> Draw:
     )
 
 
+def passages() -> Draw:
+    """Long enough that a wrong position shows, and that an engine takes its path for large batches."""
+
+    def longest(inputs: Inputs) -> int:
+        return min(256, inputs.longest)
+
+    return Draw(
+        lambda inputs: [inputs.prompt(longest(inputs))],
+        lambda inputs: _stretches(inputs, st.integers(min(8, longest(inputs)), longest(inputs))),
+    )
+
+
 def widths() -> Draw:
     return Draw(lambda inputs: [min(4, inputs.effort.width)], lambda inputs: st.integers(2, inputs.effort.width))
 

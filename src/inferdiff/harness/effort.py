@@ -34,6 +34,10 @@ class Effort:
     """How many of the packaged prompts run. A user's prompts always all do."""
     sentences: int | None = 64
     """How many sentences of parallel text are translated."""
+    calls: int = 8
+    """The most steps in one drawn order of calls."""
+    windows: int | None = 12
+    """Of source code, for the loss of a quantization."""
     texts: int = 200
     """Texts that Hypothesis draws for a tokenizer."""
     postponed: tuple[str, ...] = ()
@@ -42,7 +46,7 @@ class Effort:
 
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
-    draws=3, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128), sentences=16
+    draws=2, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128), sentences=16
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -60,6 +64,8 @@ _NIGHTLY_SMALL = Effort(
     long_prompts=(2000,),
     sentences=None,
     texts=5000,
+    calls=20,
+    windows=None,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
 

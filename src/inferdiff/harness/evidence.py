@@ -24,6 +24,8 @@ class Evidence:
     generations: list[dict[str, Any]] = field(default_factory=list)
     agreed: str | None = None
     """What a check that compares no scores found to agree. Without it, such a check does not pass."""
+    incomplete: str | None = None
+    """Why a check that has measurements to show reaches no verdict."""
     details: dict[str, Any] = field(default_factory=dict)
     """Measurements that the report shows, whatever the verdict."""
     about: dict[str, Any] = field(default_factory=dict)

@@ -20,9 +20,10 @@ class Host:
     def __init__(self, engine: str, python: str | None, timeout: float) -> None:
         self._spec = CATALOG[engine]
         self._chosen = python is not None
-        if python is None and not is_importable(engine):
+        # auto-gptq does not import beside the transformers that inferdiff needs.
+        if python is None and (engine == "autogptq" or not is_importable(engine)):
             python = str(environments.existing(engine) or sys.executable)
-        self.worker = Worker(python or sys.executable, timeout)
+        self.worker = Worker(python or sys.executable, timeout, dict(self._spec.environment))
 
     def version(self) -> str:
         return str(self.build("inferdiff.engines.probe:Release", self._spec.module).info)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,6 +19,7 @@ from inferdiff.harness.sides import reference_dtype
 from inferdiff.harness.sources import Sources
 from inferdiff.harness.subject import Subject
 from inferdiff.models import memory
+from inferdiff.models.files import resolve
 from inferdiff.options import Options
 
 
@@ -28,13 +32,18 @@ class Loader:
         self._prompts = read_prompts(options.prompts) if options.prompts else None
         self._sources: dict[str, Sources] = {}
         self._subject: Subject | None = None
+        self._shared: dict[object, Any] = {}
+        # Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have.
+        self._find = functools.cache(lambda name, runs: resolve(name, Path(self._scratch.name), generates=runs))
 
     def prepare(self, pairing: Pairing, device: str, *, runs_weights: bool) -> Sources:
         """Fetch a model, unless it cannot be checked."""
         model, options = pairing.model, self._options
         if model in self._sources:
             return self._sources[model]
-        sources = Sources(model, options.reference, Path(self._scratch.name), runs_weights=runs_weights)
+        sources = Sources(
+            model, options.reference, lambda name: self._find(name, runs_weights), runs_weights=runs_weights
+        )
         reads = sources.text.can_encode or isinstance(sources.given, GgufFile)
         if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):
             raise UsageError(f"{model} has no tokenizer, so it cannot read {texts[0]}.")
@@ -50,12 +59,23 @@ class Loader:
         self._sources[model] = sources
         return sources
 
-    def load(self, target: Target, pairing: Pairing, *, runs_weights: bool) -> Subject:
+    def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
+        """``peers`` are the quantized models whose loss the run measures."""
         if self._subject is None or self._subject.target != target:
             self._release()
-            sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
-            self._subject = Subject(target, pairing, self._options, sources, self._prompts)
+            self._subject = subject = self._make(target, pairing, runs_weights)
+            subject.shared = self._shared
+            subject.peers = lambda: [
+                peer
+                for other, its in peers.items()
+                if other != target and other.device == target.device
+                if (peer := self._make(other, its, True)).sources.original is subject.sources.original
+            ]
         return self._subject
+
+    def _make(self, target: Target, pairing: Pairing, runs_weights: bool) -> Subject:
+        sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
+        return Subject(target, pairing, self._options, sources, self._prompts)
 
     def close(self) -> None:
         if self._subject:

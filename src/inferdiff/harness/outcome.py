@@ -40,6 +40,8 @@ def result_of(
             details={"traceback": "".join(traceback.format_exception(error, limit=-8))},
         )
     seen["details"] = evidence.details
+    if evidence.incomplete:
+        return Result(**seen, verdict="not-run", reason=evidence.incomplete)
     if evidence.agreed:
         return Result(**seen, verdict="pass", reason=evidence.agreed)
     if evidence.positions < (1 if replayed else MIN_POSITIONS):  # a replay asks only about its one input

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from inferdiff.engines.catalog import CATALOG, EngineSpec
 from inferdiff.errors import UsageError
+from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.gguf import open_gguf
 from inferdiff.formats.kinds import engine_of
-from inferdiff.options import Options
+from inferdiff.formats.schemes import DEFAULT_SCHEMES, SEPARATOR, parse_scheme, split_name
+from inferdiff.models.tiny import WITH_BPE
+from inferdiff.options import DTYPES, Options
 
 ANY_DTYPE = "any"
 """The dtype of a check that runs no weights."""
@@ -33,48 +37,86 @@ class Pairing:
     spec: EngineSpec
     dtypes: tuple[str, ...]
     offers: frozenset[str]
+    quantized: tuple[str, ...]
+    """The dtypes in which it is a quantized model."""
 
 
 def plan(options: Options) -> list[Pairing]:
     if options.reference is not None and (kind := engine_of(options.reference)) != "transformers":
         swapped = " Name the original first." if engine_of(options.models[0]) == "transformers" else ""
-        title = CATALOG[kind].title
-        raise UsageError(f"The reference must be a transformers model; {options.reference} is for {title}.{swapped}")
+        raise UsageError(
+            f"The reference must be an unquantized transformers model; {options.reference} is for "
+            f"{CATALOG[kind].title}.{swapped}"
+        )
     pairings = []
-    for model in options.models:
-        own = engine_of(model)
-        pairings += [_pairing(options, model, own, engine) for engine in options.engines or [own]]
+    for model in dict.fromkeys(each for name in options.models for each in _with_schemes(name, options)):
+        own = _own_engine(model)
+        fitting = [engine for engine in options.engines if _runs(engine, own)]
+        if options.engines and not fitting:
+            raise UsageError(f"{model} is a model for --engine {own}, not for {' or '.join(options.engines)}.")
+        pairings += [_pairing(options, model, own, engine) for engine in fitting or [own]]
+    if idle := set(options.engines) - {pairing.engine for pairing in pairings}:
+        raise UsageError(f"{options.models[0]} is a model for --engine {pairings[0].engine}, not for {min(idle)}.")
     for dtype in options.dtypes:
         if not any(dtype in pairing.dtypes for pairing in pairings):
             raise UsageError(f"{' or '.join(options.models)} does not run as {dtype}{_why(pairings[0])}.")
     return pairings
 
 
+def _with_schemes(model: str, options: Options) -> list[str]:
+    plain = _own_engine(model) == "transformers" and options.reference is None
+    if options.quantize and not plain:
+        raise UsageError(f"--quantize takes an unquantized transformers model, which {model} is not.")
+    schemes = options.quantize
+    if plain and not schemes and options.names("quantization"):
+        schemes = [
+            each for each in DEFAULT_SCHEMES if not options.engines or parse_scheme(each).engine in options.engines
+        ]
+        return [model, *(f"{model}{SEPARATOR}{scheme}" for scheme in schemes)]
+    return [f"{model}{SEPARATOR}{parse_scheme(scheme).name}" for scheme in schemes] or [model]
+
+
+def _own_engine(model: str) -> str:
+    base, scheme = split_name(model)
+    if scheme and engine_of(base) != "transformers":
+        raise UsageError(f"Only an unquantized transformers model can be quantized, which {base} is not.")
+    return scheme.engine if scheme else engine_of(model)
+
+
+def _runs(engine: str, own: str) -> bool:
+    if own == "transformers":
+        return "weights" in CATALOG[engine].offers and not CATALOG[engine].packed
+    return engine == own or (CATALOG[own].packed and CATALOG[engine].packed)
+
+
 def _pairing(options: Options, model: str, own: str, engine: str) -> Pairing:
-    spec = CATALOG[engine]
-    converts = own == "transformers" and "weights" in spec.offers
-    if engine != own and not converts:
-        raise UsageError(f"{model} is a model for --engine {own}; inferdiff cannot convert it for {engine}.")
+    spec, (base, scheme) = CATALOG[engine], split_name(model)
     offers, dtypes = set(spec.offers), spec.dtypes
-    if own == "llamacpp":
+    quantized = dtypes if spec.packed else ()
+    if scheme and not spec.packed:
+        dtypes = quantized = (scheme.name,)
+    elif own == "llamacpp":
         file = open_gguf(Path(model).expanduser())
         dtypes = (file.dtype,)
+        quantized = () if file.dtype in DTYPES else dtypes
         if not file.tensors:
             offers.discard("weights")
+    elif own == "ctranslate2":
+        quantized = tuple(filter(None, Ct2Folder(Path(model).expanduser()).storage()[1:]))
     offers.add("golden" if engine == "transformers" and options.reference is None else "converted")
-    if (options.reference or model).startswith("tiny:"):  # their tokenizer of single characters is only a stand-in
+    if re.match(rf"tiny:(?!{WITH_BPE}\b)", options.reference or base):  # their tokenizer is only a stand-in
         offers.discard("tokenizer")
-    elif engine != "ctranslate2":
+    elif "tokenizer" in offers or engine == "transformers":
         offers.add("auto_tokenizer")
     if options.prompts or options.texts or options.replay is not None:
         offers.add("own_texts")
     if options.parallel or options.replay is not None:
         offers.add("parallel_text")
     chosen = tuple(dtype for dtype in dtypes if not options.dtypes or dtype in options.dtypes)
-    return Pairing(model, engine, spec, chosen, frozenset(offers))
+    return Pairing(model, engine, spec, chosen, frozenset(offers | {"quantized"}), quantized)
 
 
 def _why(pairing: Pairing) -> str:
-    if engine_of(pairing.model) == "llamacpp":
-        return ": a GGUF file runs as it is stored, so leave out --dtype"
+    if _own_engine(pairing.model) == "llamacpp" or split_name(pairing.model)[1]:
+        return ": it runs as it is stored, so leave out --dtype"
     return f" in {pairing.spec.title}, which has {', '.join(pairing.spec.dtypes)}"

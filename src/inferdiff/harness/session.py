@@ -23,7 +23,7 @@ from inferdiff.harness.goldens import DEFAULT_FOLDER
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
-from inferdiff.harness.plan import ANY_DTYPE, Pairing, plan
+from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
 from inferdiff.harness.texts import list_texts, read_parallel
 from inferdiff.options import Options
 from inferdiff.report.folder import OutputFolder
@@ -66,6 +66,14 @@ class Session:
             return []
 
     @cached_property
+    def _measured_for_loss(self) -> dict[Target, Pairing]:
+        checks = (item for item in self._checks if collection.identity(item)["check"].startswith("loss_"))
+        return {
+            target: collection.pairing_of(target, self._pairings)
+            for target in filter(None, map(collection.target_of, checks))
+        }
+
+    @cached_property
     def _loader(self) -> Loader:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -94,15 +102,21 @@ class Session:
         if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
             raise NotRun(f"{only.args[0]}: add --dtype float32")
         pairing = collection.pairing_of(target, self._pairings)
-        subject = self._loader.load(target, pairing, runs_weights=self._runs_weights(target.model))
+        subject = self._loader.load(
+            target, pairing, self._measured_for_loss, runs_weights=self._runs_weights(target.model)
+        )
         if subject.release:
             self._releases[target.engine] = subject.release
         if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
             self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
         for needed in item.iter_markers(collection.NEEDS) if target.dtype != ANY_DTYPE else ():
-            if reason := subject.engine.info.lacks.get(needed.args[0]):
+            if needed.args[0] != "quantized" and (reason := subject.engine.info.lacks.get(needed.args[0])):
                 raise NotApplicable(reason)
-        return Judge(subject, item.stash.setdefault(_EVIDENCE, Evidence()))
+        evidence = item.stash.setdefault(_EVIDENCE, Evidence())
+        if subject.caveat:
+            evidence.note(subject.caveat)
+            evidence.details["caveat"] = subject.caveat
+        return Judge(subject, evidence)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._is_worker = hasattr(config, "workerinput")
@@ -231,7 +245,9 @@ class Session:
     def _check_options(self) -> None:
         if self.options.parallel:
             read_parallel(*self.options.parallel)
-        list_texts(self.options.texts)
+        list_texts([*self.options.texts, *filter(None, [self.options.code])])
+        if self.options.budget and not self._measured_for_loss:
+            raise UsageError("--budget limits the loss of a quantized model, and this run measures none.")
         folder, update = self.options.goldens, self.options.update_goldens
         if update and not any(collection.identity(item)["suite"] == "golden" for item in self._checks):
             raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import transformers
 
@@ -15,7 +15,7 @@ from inferdiff.engines.transformers.reference import TransformersReference
 from inferdiff.formats.ctranslate2 import Ct2Folder, precision_of
 from inferdiff.formats.gguf import GgufFile
 from inferdiff.harness.hosts import is_importable
-from inferdiff.models import conversion, memory, weights
+from inferdiff.models import conversion, memory, unpacking, weights
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf import restore
 from inferdiff.options import INTEGER_DTYPES
@@ -27,61 +27,69 @@ if TYPE_CHECKING:
 
 def reference_dtype(engine: str, dtype: str) -> str:
     """llama.cpp keeps its activations in float32, whatever the file holds."""
-    return {"transformers": dtype, "ctranslate2": precision_of(dtype).weights}.get(engine, "float32")
+    return "float32" if engine == "llamacpp" else precision_of(dtype).weights
 
 
-def load_sides(subject: Subject) -> tuple[Engine, Reference]:
-    candidate = subject.candidate
-    if isinstance(candidate, Ct2Folder):
-        return _ctranslate2(subject, candidate)
+def load_engine(subject: Subject) -> Engine:
+    candidate, device, adapter = subject.candidate, subject.target.device, subject.pairing.spec.adapter
+    engine: Engine
     if isinstance(candidate, GgufFile):
-        return _llamacpp(subject, candidate)
-    assert isinstance(candidate, ModelFiles)
-    return _transformers(subject, candidate)
+        engine = subject.host.build(adapter, candidate.path.absolute(), device, _ggml_precision(subject, candidate))
+    elif isinstance(candidate, ModelFiles) and not candidate.packed and subject.options.python is None:
+        engine = TransformersEngine(candidate.folder, device, subject.dtype)
+    else:
+        path = candidate.folder if isinstance(candidate, ModelFiles) else candidate.path
+        engine = subject.host.build(adapter, path.absolute(), device, subject.dtype)
+    return engine
 
 
-def local_reference(subject: Subject, folder: Path, held: Iterable[tuple[str, Floats]] = ()) -> TransformersReference:
-    arguments, keywords = _reference_call(subject, folder)
-    return TransformersReference(*arguments, **keywords, weights=held)
-
-
-def _reference_call(subject: Subject, folder: Path) -> tuple[tuple[Path, str, str], dict[str, Any]]:
-    device, dtype = subject.target.device, reference_dtype(subject.target.engine, subject.dtype)
-    resident = memory.needed_bytes(subject.sources.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
-    return (folder, device, dtype), {"resident_truth": resident}
-
-
-def _transformers(subject: Subject, files: ModelFiles) -> tuple[Engine, Reference]:
-    original = subject.sources.require_original()
-    held = () if files is original else weights.held_weights(original.folder, weights.stored_dtype(files.folder))
-    call = files.folder, subject.target.device, subject.dtype
-    if subject.options.python is None:
-        return TransformersEngine(*call), local_reference(subject, original.folder, held)
-    # The reference is of the same release, so that a finding is a fault of that release and not a change since.
-    engine = subject.host.build(subject.pairing.spec.adapter, *call)
-    arguments, keywords = _reference_call(subject, original.folder)
-    factory = "inferdiff.engines.transformers.reference:TransformersReference"
-    return engine, subject.host.build_reference(factory, *arguments, **keywords, weights=list(held))
-
-
-def _ctranslate2(subject: Subject, folder: Ct2Folder) -> tuple[Engine, Reference]:
-    call = folder.path.absolute(), subject.target.device, subject.dtype
-    engine = subject.host.build(subject.pairing.spec.adapter, *call)
-    if subject.sources.original is None:
+def load_reference(subject: Subject) -> Reference:
+    """The original's model, with its weights as the candidate should hold them."""
+    candidate, original, device = subject.candidate, subject.sources.original, subject.target.device
+    reference: Reference
+    if isinstance(candidate, Ct2Folder) and original is None:
         host = subject.new_host(None) if subject.options.python and is_importable("ctranslate2") else subject.host
-        return engine, host.build_reference("inferdiff.engines.ctranslate2.reference:PlainestPath", *call)
-    computed = subject.dtype.partition("_")[0] if subject.dtype in INTEGER_DTYPES else None
-    original = subject.sources.original.folder
-    return engine, local_reference(subject, original, weights.held_weights(original, *folder.storage(), computed))
+        factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
+        reference = host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
+        return reference
+    dtype = reference_dtype(subject.target.engine, subject.dtype)
+    resident = memory.needed_bytes(subject.sources.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
+    call, held = (_checkpoint(subject), device, dtype), _held_weights(subject, original) if original else ()
+    if subject.target.engine != "transformers" or subject.options.python is None:
+        return TransformersReference(*call, resident_truth=resident, weights=held)
+    # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
+    factory = "inferdiff.engines.transformers.reference:TransformersReference"
+    reference = subject.host.build_reference(factory, *call, resident_truth=resident, weights=list(held))
+    return reference
 
 
-def _llamacpp(subject: Subject, file: GgufFile) -> tuple[Engine, Reference]:
-    original = subject.sources.original
-    folder = original.folder if original else conversion.to_checkpoint(file)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config(decoder=True)
-    names = (getattr(config, field, "") for field in ("hidden_act", "hidden_activation", "activation_function"))
-    precision = replace(Precision.plain("float32"), activations=file.activations)
-    if any("gelu" in str(name) for name in names):
-        precision = replace(precision, gelu="float16")  # ggml looks it up in a table
-    engine = subject.host.build(subject.pairing.spec.adapter, file.path.absolute(), subject.target.device, precision)
-    return engine, local_reference(subject, folder, restore.held_weights(folder, file) if original else ())
+def _checkpoint(subject: Subject) -> Path:
+    """The original, or else a checkpoint of all that the candidate's own files say."""
+    candidate = subject.candidate
+    if subject.sources.original:
+        return subject.sources.original.folder.absolute()
+    assert isinstance(candidate, GgufFile | ModelFiles)
+    return conversion.to_checkpoint(candidate) if isinstance(candidate, GgufFile) else conversion.unpacked(candidate)
+
+
+def _held_weights(subject: Subject, original: ModelFiles) -> Iterable[tuple[str, Floats]]:
+    candidate = subject.candidate
+    if isinstance(candidate, GgufFile):
+        return restore.held_weights(original.folder, candidate)
+    if isinstance(candidate, Ct2Folder):
+        computed = subject.dtype.partition("_")[0] if subject.dtype in INTEGER_DTYPES else None
+        return weights.held_weights(original.folder, *candidate.storage(), computed)
+    assert isinstance(candidate, ModelFiles)
+    if candidate.packed:
+        return unpacking.held_weights(original.folder, candidate.packed)
+    return (
+        () if candidate is original else weights.held_weights(original.folder, weights.stored_dtype(candidate.folder))
+    )
+
+
+def _ggml_precision(subject: Subject, file: GgufFile) -> Precision:
+    config = transformers.AutoConfig.from_pretrained(_checkpoint(subject), trust_remote_code=False)
+    fields = ("hidden_act", "hidden_activation", "activation_function")
+    has_gelu = any("gelu" in str(getattr(config.get_text_config(decoder=True), field, "")) for field in fields)
+    # ggml looks GELU up in a table.
+    return replace(Precision.plain("float32"), activations=file.activations, gelu="float16" if has_gelu else "float32")

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
-from inferdiff.errors import NotRun, UsageError
+from inferdiff.errors import Crash, NotRun, UsageError
 from inferdiff.formats import facts
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.facts import Facts
 from inferdiff.formats.ggml import GgmlFile
 from inferdiff.formats.gguf import GgufFile, open_gguf
 from inferdiff.formats.kinds import engine_of
+from inferdiff.formats.schemes import split_name
+from inferdiff.harness.plan import Target
+from inferdiff.harness.quantization.making import quantized
 from inferdiff.models import conversion
 from inferdiff.models.facts import checkpoint_facts
-from inferdiff.models.files import ModelFiles, resolve
+from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text, VocabularyText, text_of
 
 Candidate = ModelFiles | Ct2Folder | GgufFile | GgmlFile
 
 
 class Sources:
-    def __init__(self, model: str, reference: str | None, scratch: Path, *, runs_weights: bool) -> None:
-        """Without ``runs_weights``, a tokenizer is all that a checkpoint needs to have."""
+    def __init__(
+        self, model: str, reference: str | None, find: Callable[[str], ModelFiles], *, runs_weights: bool
+    ) -> None:
+        """``find`` resolves the name of a checkpoint."""
         self.name = model
-        self.given = _open(model, scratch, runs_weights)
-        self.original: ModelFiles | None = self.given if isinstance(self.given, ModelFiles) else None
+        base, self._scheme = split_name(model)
+        self.given = _open(base, find)
+        checkpoint = self.given if isinstance(self.given, ModelFiles) else None
+        self.original: ModelFiles | None = None if checkpoint is None or checkpoint.packed else checkpoint
         if reference is not None:
-            self.original = resolve(reference, scratch, generates=runs_weights)
+            self.original = find(reference)
         self.text = Text()
-        if self.original:
-            self.text = text_of(self.original)
+        if tokenized := self.original or checkpoint:
+            self.text = text_of(tokenized)
         elif isinstance(self.given, Ct2Folder):
             self.text = VocabularyText(self.given)
         self.parameters: int = getattr(self.original or self.given, "parameters", 0)
@@ -42,20 +50,26 @@ class Sources:
             if isinstance(files, ModelFiles):
                 files.fetch_weights()
 
-    def candidate(self, engine: str, dtype: str) -> Candidate:
-        """The files that the engine runs, converted if they need to be."""
-        if not isinstance(self.given, ModelFiles) or engine == "transformers":
-            return self.given
-        key = engine, dtype if engine == "llamacpp" else ""
+    def candidate(self, target: Target, dtype: str, python: str | None) -> Candidate:
+        """The files that the engine runs, converted or quantized if they need to be."""
+        given, engine = self.given, target.engine
+        if not isinstance(given, ModelFiles) or given.packed or engine == "transformers":
+            return given
+        key = ("", "") if self._scheme else (engine, dtype if engine == "llamacpp" else "")
         if key not in self._converted:
-            self.given.fetch_weights()
+            given.fetch_weights()
             try:
-                if engine == "llamacpp":
-                    self._converted[key] = open_gguf(conversion.to_gguf(self.given, dtype))
+                if self._scheme:
+                    python = python if engine == self._scheme.engine else None
+                    self._converted[key] = quantized(given, self.text, self._scheme, target.device, python)
+                elif engine == "llamacpp":
+                    self._converted[key] = open_gguf(conversion.to_gguf(given, dtype))
                 else:
-                    self._converted[key] = Ct2Folder(conversion.to_ctranslate2(self.given))
+                    self._converted[key] = Ct2Folder(conversion.to_ctranslate2(given))
             except NotRun as reason:
                 self._converted[key] = reason.with_traceback(None)
+            except Crash as crash:
+                self._converted[key] = NotRun(f"quantizing failed: {crash.reason}")
         if isinstance(found := self._converted[key], NotRun):
             raise type(found)(str(found))
         return found
@@ -79,10 +93,10 @@ class Sources:
             raise UsageError(f"{reference} and {self.name} are different models: {listed}.{other}")
 
 
-def _open(model: str, scratch: Path, generates: bool) -> Candidate:
+def _open(model: str, find: Callable[[str], ModelFiles]) -> Candidate:
     path, engine = Path(model).expanduser(), engine_of(model)
-    if engine == "transformers":
-        return resolve(model, scratch, generates=generates)
+    if engine in ("transformers", "gptqmodel"):
+        return find(model)
     if engine == "llamacpp":
         return open_gguf(path)
     return Ct2Folder(path) if engine == "ctranslate2" else GgmlFile(path)

@@ -52,8 +52,13 @@ class Subject:
         self.sources = sources
         self.prompts = prompts
         self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
-        planned = replace(options, dtypes=pairing.dtypes)
+        # A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow.
+        planned = replace(options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
         self.effort: Effort = effort_for(planned, sources.parameters, target.device, self.dtype)
+        self.shared: dict[object, Any] = {}
+        """Outlives the subject."""
+        self.peers: Callable[[], list[Subject]] = list
+        """Makes subjects of the other quantizations of the same original."""
         self._parts: dict[str, Any] = {}
         self._hosts: list[Host] = []
         self.host = self.new_host(options.python)
@@ -91,7 +96,7 @@ class Subject:
     @property
     def candidate(self) -> Candidate:
         with self.host.explaining():
-            return self.sources.candidate(self.target.engine, self.dtype)
+            return self.sources.candidate(self.target, self.dtype, self.options.python)
 
     @property
     @_once
@@ -122,6 +127,27 @@ class Subject:
         return facts.differences(self.sources.facts(original), self.sources.facts(self.candidate))
 
     @property
+    def context(self) -> int | None:
+        sides = filter(None, (self.sources.original, self.candidate))
+        return next((fact.value for side in sides if (fact := self.sources.facts(side).get(facts.CONTEXT))), None)
+
+    @property
+    def caveat(self) -> str | None:
+        runs = self.target.dtype != ANY_DTYPE and self.target.engine != "transformers"
+        return self.bare_engine.info.caveat if runs else None
+
+    @property
+    @_once
+    def bare_engine(self) -> Engine:
+        """The engine without a reference beside it."""
+        dtype = sides.reference_dtype(self.target.engine, self.dtype)
+        if reason := memory.too_large(self.sources.parameters, self.target.device, dtype):
+            raise NotRun(f"the model is too large: {reason}")
+        if facts.VOCABULARY in self.differences:
+            raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")
+        return sides.load_engine(self)
+
+    @property
     def engine(self) -> Engine:
         return self._running().engine
 
@@ -135,12 +161,7 @@ class Subject:
 
     @_once
     def _running(self) -> _Running:
-        dtype = sides.reference_dtype(self.target.engine, self.dtype)
-        if reason := memory.too_large(self.sources.parameters, self.target.device, dtype):
-            raise NotRun(f"the model is too large: {reason}")
-        if facts.VOCABULARY in self.differences:
-            raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")
-        engine, reference = sides.load_sides(self)
+        engine, reference = self.bare_engine, sides.load_reference(self)
         if self.target.engine != "transformers":
             engine.info = _informed(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
@@ -153,8 +174,10 @@ def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
     if original is None:
         return replace(info, lacks=info.lacks | {"rope_switch": "only an original says where RoPE changes"})
     return replace(
-        original,
-        version=info.version,
+        info,
+        end_tokens=original.end_tokens,
+        rope_switch=original.rope_switch,
+        attention_features=original.attention_features,
         vocabulary=min(info.vocabulary, original.vocabulary),
         context=min(filter(None, (info.context, original.context)), default=None),
         lacks=original.lacks | info.lacks,

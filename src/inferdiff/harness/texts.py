@@ -56,12 +56,12 @@ def list_texts(paths: Sequence[Path]) -> list[Path]:
     return files
 
 
-def passages(path: Path) -> Iterator[tuple[str, str]]:
+def passages(path: Path, size: int = PASSAGE) -> Iterator[tuple[str, str]]:
     """A file in parts that end at the end of a line where they can, each with its place. Line endings are kept."""
     line, rest = 1, ""
     with path.open(encoding=_encoding(path), errors="replace", newline="") as file:
-        while text := rest + file.read(PASSAGE - len(rest)):
-            end = len(text) if len(text) < PASSAGE else (text.rfind("\n") + 1 or text.rfind(" ", 1) + 1 or len(text))
+        while text := rest + file.read(size - len(rest)):
+            end = len(text) if len(text) < size else (text.rfind("\n") + 1 or text.rfind(" ", 1) + 1 or len(text))
             yield f"{path}, from line {line}", text[:end]
             line, rest = line + text.count("\n", 0, end), text[end:]
 

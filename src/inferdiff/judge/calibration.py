@@ -25,6 +25,12 @@ A coarse path's error comes from rounding what it stores, which the floor repeat
 from the order of summation, which the floor cannot repeat: a BLAS picks it by the shape of each product.
 """
 
+LAYER_LOSS = 2.0
+"""How many times the expected error of round-to-nearest a quantized matrix may cause in its output."""
+
+FLOAT_TENSOR_ERROR = 2.0**-9
+"""The same unit for a tensor that is not quantized: the relative error of bfloat16."""
+
 ROUTER_TIE_ULPS = 1000.0
 """Where only the truth ran: the gap, in float32 units in the last place, within which two experts are tied."""
 

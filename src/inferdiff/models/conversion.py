@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from importlib import metadata
@@ -10,6 +11,7 @@ from pathlib import Path
 from inferdiff import __version__, cache
 from inferdiff.errors import NotInstalled, NotRun, first_line
 from inferdiff.formats.gguf import GgufFile
+from inferdiff.models import unpacking
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.restore import write_checkpoint
@@ -22,8 +24,8 @@ def to_gguf(files: ModelFiles, dtype: str) -> Path:
     return _converted(files.name, f"gguf-{dtype}", "gguf", _contents(files), make) / "model.gguf"
 
 
-def to_ctranslate2(files: ModelFiles) -> Path:
-    """With CTranslate2's own converter, in the original's dtype. The engine quantizes as it loads."""
+def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
+    """With CTranslate2's own converter, by default in the original's dtype: the engine can quantize as it loads."""
     try:
         from ctranslate2.converters import TransformersConverter
     except ImportError as error:
@@ -31,7 +33,7 @@ def to_ctranslate2(files: ModelFiles) -> Path:
 
     def make(folder: Path) -> None:
         try:
-            TransformersConverter(str(files.folder)).convert(str(folder / "model"))
+            TransformersConverter(str(files.folder)).convert(str(folder / "model"), quantization=quantization)
         except (MemoryError, OSError):
             raise
         except Exception as error:
@@ -39,11 +41,23 @@ def to_ctranslate2(files: ModelFiles) -> Path:
                 f"CTranslate2's converter refuses this model: {first_line(error).split(' (supported')[0]}"
             ) from error
 
-    return _converted(files.name, "ctranslate2", "ctranslate2", _contents(files), make) / "model"
+    return (
+        _converted(files.name, f"ctranslate2-{quantization or 'whole'}", "ctranslate2", _contents(files), make)
+        / "model"
+    )
 
 
 def to_checkpoint(file: GgufFile) -> Path:
     return _converted(file.path.name, "dequantized", "gguf", [file.path], lambda folder: write_checkpoint(file, folder))
+
+
+def unpacked(files: ModelFiles) -> Path:
+    assert files.packed
+    return derived(files, "dequantized", functools.partial(unpacking.write_checkpoint, files.packed))
+
+
+def derived(files: ModelFiles, kind: str, make: Callable[[Path], None]) -> Path:
+    return _converted(files.name, kind, "torch", _contents(files), make)
 
 
 def _contents(files: ModelFiles) -> Iterable[Path]:

@@ -18,8 +18,9 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.errors import UsageError, first_line
-from inferdiff.formats.kinds import KINDS
-from inferdiff.models.tiny import write_tiny
+from inferdiff.formats.kinds import HUB_ID, KINDS
+from inferdiff.formats.packed import Packed, quantization_of
+from inferdiff.models.tiny import WITH_BPE, write_tiny
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -30,15 +31,21 @@ class ModelFiles:
     folder: Path
     parameters: int
     on_hub: bool = False
+    packed: Packed | None = None
+
+    @cached_property
+    def encoder_decoder(self) -> bool:
+        return bool(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).is_encoder_decoder)
 
     def fetch_weights(self) -> None:
         """Download the weights. This is a step of its own, so that a model too large is refused before it."""
-        for pattern in _WEIGHTS:
+        patterns = ["*.safetensors"] if self.packed else _WEIGHTS
+        for pattern in patterns:
             if self.on_hub:
                 self.folder = _download(self.name, [pattern])
             if any(self.folder.glob(pattern)):
                 return
-        raise UsageError(f"{self.name} has no weights: found neither {' nor '.join(_WEIGHTS)}.")
+        raise UsageError(f"{self.name} has no weights: found no {' and no '.join(patterns)}.")
 
     @cached_property
     def weights_hash(self) -> str:
@@ -66,7 +73,7 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         folder = _tiny(name, scratch)
     elif name and path.is_dir():
         folder = path
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or path.suffix.lower() in (".gguf", ".bin"):
+    elif not HUB_ID.fullmatch(name):
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
         folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
@@ -76,7 +83,10 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         if generates or not any(folder.glob("tokenizer*.json")):
             raise
         parameters = 0
-    return ModelFiles(name, folder, parameters, on_hub)
+    quantization = quantization_of(folder) if generates else None
+    return ModelFiles(
+        name, folder, parameters, on_hub, None if quantization is None else Packed(name, folder, quantization)
+    )
 
 
 def _tiny(name: str, scratch: Path) -> Path:
@@ -85,7 +95,7 @@ def _tiny(name: str, scratch: Path) -> Path:
         *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     ]
-    if not match or match[1] not in known:
+    if not match or match[1] not in (*known, WITH_BPE):
         close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), known, n=1)
         advice = f"Did you mean tiny:{close[0]}?" if close else "Try tiny:llama, or tiny:llama@1 for other weights."
         raise UsageError(f"{name} names no text-generating model type of transformers. {advice}")
@@ -120,8 +130,7 @@ def _count_parameters(name: str, folder: Path) -> int:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Cannot read the config.json of {name} ({first_line(error)}).") from error
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantized, and inferdiff checks only unquantized checkpoints.")
+    vars(config).pop("quantization_config", None)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if type(config) not in auto._model_mapping or _is_encoder_only(config):
         raise UsageError(

@@ -56,6 +56,7 @@ class CheckpointText(Text):
             self.tokenizer: Any = loader.from_pretrained(files.folder, trust_remote_code=False)
         except Exception as error:
             raise UsageError(f"Cannot load the tokenizer of {files.name} ({first_line(error)}).") from error
+        self.folder = files.folder
         self.control_tokens = tuple(self.tokenizer.all_special_tokens)
         self.control_ids = frozenset(self.tokenizer.all_special_ids)
 

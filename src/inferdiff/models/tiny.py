@@ -13,6 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from inferdiff.models.tiny_config import VOCABULARY, tiny_config
+from inferdiff.resources import FIXTURES
+
+WITH_BPE = "bpe"
+"""Not an architecture: a Llama with a real byte-level BPE, for the checks that need a tokenizer."""
 
 _SPREAD = 0.15
 """Large enough that attention is far from uniform, so that a wrong position or mask moves the logits."""
@@ -24,7 +28,9 @@ _SPREADS = dict.fromkeys(("t5", "mt5", "umt5"), _T5_SPREADS)
 
 def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None:
     """Write the tiny model of an architecture, with a tokenizer of single characters."""
-    config = tiny_config(model_type)
+    tokenizer = _byte_level_tokenizer() if model_type == WITH_BPE else _tokenizer()
+    config = tiny_config("llama" if model_type == WITH_BPE else model_type)
+    config.update({"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {})
     config.update(changes)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):
@@ -41,13 +47,18 @@ def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None
             parameter.copy_(torch.as_tensor(values))
         model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=1, use_cache=False)  # is the config sound?
     model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def _stream(name: str, seed: int) -> np.random.RandomState:
     # RandomState, because numpy promises that its streams never change; Generator's may.
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     return np.random.RandomState(np.frombuffer(digest, dtype="<u4"))
+
+
+def _byte_level_tokenizer() -> Any:
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_file=str(FIXTURES / "tiny_tokenizer.json"), **special)
 
 
 def _tokenizer() -> Any:

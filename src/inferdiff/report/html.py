@@ -13,6 +13,8 @@ from markupsafe import Markup
 
 from inferdiff.report import tables
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
+from inferdiff.report.loss import quantized_models
+from inferdiff.report.plots import size_against_loss
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import printable
@@ -28,7 +30,11 @@ def write_report(summary: Summary, folder: Path) -> Path:
         loader=jinja2.PackageLoader("inferdiff.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"shell": shlex.quote, "sides": _sides, "visible": _visible, "thousands": "{:,}".format}
-    environment.globals["tables"] = tables
+    environment.globals |= {
+        "tables": tables,
+        "size_against_loss": size_against_loss,
+        "quantized_models": quantized_models,
+    }
     environment.tests["startswith"] = str.startswith
     page = environment.get_template("page.html").render(
         mark=Markup(REPORT_MARK), summary=summary, subjects=subjects, anchors=anchors

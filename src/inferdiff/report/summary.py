@@ -65,10 +65,14 @@ class Summary:
     @property
     def headline(self) -> str:
         if self.findings:
-            found = f"{plural(len(self.findings), 'finding')}: wrong results or crashes that rounding does not explain."
+            only_loss = all(group.first.kind == "loss" for group in self.findings)
+            what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
+            found = f"{plural(len(self.findings), 'finding')}: {what}."
             return f"{found} {self.incomplete}" if self.incomplete else found
         if self.incomplete:
             return f"No verdict. {self.incomplete}"
+        if any("loss" in result.details or "completions" in result.details for result in self.results):
+            return "No finding: what differs beyond rounding is the measured loss of quantization."
         return "No finding: every check that ran agrees with the reference up to rounding."
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup, escape
 
+from inferdiff.report.loss import LABELS, Quantized, figure
 from inferdiff.report.results import NOT_APPLICABLE, Result
 from inferdiff.report.summary import Group
 
@@ -130,6 +131,43 @@ def other_translations(results: Iterable[Result]) -> Markup:
     )
 
 
+def losses(models: Iterable[Quantized]) -> Markup:
+    def badge(verdict: str) -> Markup:
+        return Markup('<span class="badge {}">{}</span>').format(
+            {"bug": "bad", "right": "good"}.get(verdict, "none"), verdict
+        )
+
+    return _table(
+        {"Model": model.label, "Runtime": badge(model.runtime), "Weights": badge(model.weights)}
+        | {"MB": _number(size / 1e6 if (size := model.section("loss").get("bytes")) else None, ",.1f")}
+        | {label[0].upper() + label[1:]: _estimate(name, model.figures.get(name)) for name, label in LABELS.items()}
+        for model in models
+    )
+
+
+def splits(models: Iterable[Quantized]) -> Markup:
+    return _table(
+        {"Model": model.label, "Lines": f"{found['cases']:,}", "Original": f"{found['exact'][0]:.1%}"}
+        | {"Quantized": f"{found['exact'][1]:.1%}"}
+        | {
+            part.capitalize(): _estimate("exact", found["split"].get(part))
+            for part in ("tokenizer", "weights", "runtime")
+        }
+        | {"Degenerate outputs": "{1} of {2}; original {0}".format(*found["degenerate"], found["generations"])}
+        for model in models
+        if (found := model.section("completions"))
+    )
+
+
+def worst_tokens(models: Iterable[Quantized]) -> Markup:
+    return _table(
+        {"Model": model.label, "KL": f"{each['kl']:.3g}", "After": _text(each["context"])}
+        | {"Original picks": repr(each["original"]), "Quantized picks": repr(each["quantized"])}
+        for model in models
+        for each in model.section("loss").get("worst", ())
+    )
+
+
 def environment(run: Mapping[str, Any]) -> Markup:
     facts = {name: run.get(name, "") for name in ("started", "profile", "seed")} | run.get("environment", {})
     return _table({"Item": name, "Value": value} for name, value in facts.items())
@@ -154,6 +192,12 @@ def _signs(generation: Mapping[str, Any]) -> dict[str, Any]:
         "Longest loop": f"{signs['loop_repeats']} times {signs['loop_unit']!r}" if signs["loop_repeats"] else "",
         "Flags": ", ".join(signs["flags"]),
     }
+
+
+def _estimate(name: str, stored: Mapping[str, Any] | None) -> Markup:
+    if stored is None:
+        return Markup("&ndash;")
+    return Markup("{}<br><small>{}</small>").format(*figure(name, stored).split(" ", 1))
 
 
 def _number(value: float | None, style: str) -> str:

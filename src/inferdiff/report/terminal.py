@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Group, Summary, plural
 
@@ -14,6 +15,7 @@ def format_finding(result: Result, folder: Path | None = None, dtypes: str | Non
     where = f"{result.model}  {result.engine} {version}".rstrip()
     dtypes = dtypes or result.dtype
     lines = [result.reason, result.hint]
+    lines.append(result.details.get("caveat"))
     if call := result.details.get("call"):
         lines.append(f"Call: {call}")
     if folder is not None and result.repro:
@@ -27,12 +29,20 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks = [format_finding(group.first, folder, group.dtypes) for group in summary.findings]
     if translated := [result for result in summary.results if "translation" in result.details]:
         blocks.append("\n".join(["chrF:", *map(_translation, translated)]))
+    for original, models in quantized_models(summary.results).items():
+        blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
     if summary.untested:
         blocks.append("\n".join(["Not tested:", *map(_not_run, summary.untested)]))
     skipped = sum(len(group.results) for group in summary.not_applicable)
     aside = f" ({skipped} of these do not apply to the model)" if skipped else ""
     blocks.append(f"{summary.headline}\n{summary.tally}{aside}\nReport: {report}")
     return "\n\n".join(blocks)
+
+
+def _quantized(model: Quantized) -> str:
+    lines = [f"{model.label}: runtime {model.runtime}, weights {model.weights}"]
+    lines += [f"  {LABELS[name]} {figure(name, stored)}" for name, stored in model.figures.items()]
+    return "\n".join(f"  {printable(line)}" for line in lines)
 
 
 def _translation(result: Result) -> str:

@@ -14,6 +14,8 @@ import numpy as np
 
 from inferdiff.engines.base import EngineInfo, forced_pass
 from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array
+from inferdiff.engines.ctranslate2.session import CTranslate2Session
+from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.errors import NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of, precision_of
 from inferdiff.trace import Beam, Decoding, Greedy, Tokens, Trace
@@ -22,12 +24,12 @@ _NO_BEAM = -1e8
 """Unused beams score -1e10, before the division by a power of the length."""
 
 
-class CTranslate2Engine:
+class CTranslate2Engine(HasSessions):
     def __init__(self, path: Path, device: str, dtype: str) -> None:
         self._folder = folder = Ct2Folder(path)
         self._device, self._dtype = device, dtype
         self._precision = precision_of(dtype)
-        self._plain = Runtime(folder, device, dtype)
+        self.plain = Runtime(folder, device, dtype)
         self._flash: Runtime | None = None
         self._ids = ids_of(folder.target)
         eos = folder.token_id("eos")
@@ -46,7 +48,13 @@ class CTranslate2Engine:
             source_vocabulary=len(folder.source),
             attention_features=("self-attention", "cross-attention")[: 1 + folder.encoder_decoder],
             lacks=lacks,
+            settings={"repetition_penalty": (1.0, 1.3)}
+            | ({} if folder.encoder_decoder else {"static_prompt": ([], [7, 8])}),
+            calls=("generate", "search", "abandon", "fail", "reset"),
         )
+
+    def new_session(self) -> Session:
+        return CTranslate2Session(CTranslate2Engine(self._folder.path, self._device, self._dtype))
 
     def beam_divisor(self, length: int, settings: Beam) -> float:
         return float(length**settings.length_penalty)
@@ -59,7 +67,7 @@ class CTranslate2Engine:
         return [replace(trace, path=f"{trace.path}, prompt fed token by token")]
 
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        traces = [self._greedy([end], settings, static_prompt=self._plain.words(shared))[0] for end in endings]
+        traces = [self._greedy([end], settings, static_prompt=self.plain.words(shared))[0] for end in endings]
         return [replace(t, prompt=(*shared, *t.prompt), path=f"{t.path}, static prompt") for t in traces]
 
     def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
@@ -127,7 +135,7 @@ class CTranslate2Engine:
     @contextlib.contextmanager
     def _running(self, settings: Decoding) -> Iterator[Runtime]:
         if settings.attention != "flash":
-            yield self._plain
+            yield self.plain
             return
         try:  # it raises wherever it cannot run the kernel: while loading, or at the first call
             self._flash = self._flash or Runtime(self._folder, self._device, self._dtype, flash_attention=True)

@@ -16,7 +16,7 @@ import numpy as np
 from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
 from inferdiff.errors import Crash, NotInstalled, NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.trace import Decoding, Floats, Rescored, Tokens, Trace
+from inferdiff.trace import Decoding, Floats, Ints, Rescored, Tokens, Trace
 
 
 class PlainestPath:
@@ -41,6 +41,11 @@ class PlainestPath:
         with _as_reference():
             scored = self._truth.logprobs(prompt, [(*settings.prefix, *output) for output in outputs])
         return [float(each[len(settings.prefix) :].sum()) for each in scored]
+
+    def best_tokens(self, tokens: Tokens, count: int) -> Ints:
+        with _as_reference():
+            best: Ints = self._truth.logits(tokens[:-1], count).argmax(axis=-1)
+        return best
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         with _as_reference():

@@ -29,6 +29,8 @@ GIVES_LOGITS = "return_logits_vocab" in ctranslate2.Translator.translate_batch._
 class Runtime:
     def __init__(self, folder: Ct2Folder, device: str, compute_type: str, **more: Any) -> None:
         self.folder = folder
+        self.options: dict[str, Any] = {}
+        """What a session has set for every call."""
         kind, _, index = device.partition(":")
         wanted = "int8_float32" if compute_type == "int8" else compute_type
         build = ctranslate2.Translator if folder.encoder_decoder else ctranslate2.Generator
@@ -52,7 +54,7 @@ class Runtime:
         self, call: str, prompts: Sequence[Sequence[int]], prefix: Sequence[int], new_tokens: int, **options: Any
     ) -> list[Any]:
         """The engine's own results. ``options`` may set ``static_prompt`` and ``include_prompt_in_result``."""
-        options |= {"return_scores": True, "return_end_token": True}
+        options |= self.options | {"return_scores": True, "return_end_token": True}
         if not self.folder.encoder_decoder:
             rows = [self.words([*prompt, *prefix]) for prompt in prompts]
             options.setdefault("include_prompt_in_result", False)

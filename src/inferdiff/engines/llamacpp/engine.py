@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,10 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from inferdiff.engines.base import EngineInfo, forced_pass
 from inferdiff.engines.failures import engine_call
-from inferdiff.engines.llamacpp import log
+from inferdiff.engines.llamacpp import log, session
+from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.errors import NotRun, UsageError
-from inferdiff.trace import Decoding, Greedy, Precision, Trace
+from inferdiff.trace import Decoding, Floats, Greedy, Precision, Trace
 
 _CACHES = {
     "float32": (0, "f32", "float32"),
@@ -30,6 +32,8 @@ _CACHES = {
 }
 """Each kind's ggml type, its name in the log, and its format."""
 _CONTEXT_STEP = 1024
+_BLAS_ROWS = 32
+"""ggml hands a product to BLAS only if all three of its sizes reach this."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class _Setup:
     all_logits: bool = False
 
 
-class LlamaCppEngine:
+class LlamaCppEngine(HasSessions):
     def __init__(self, path: Path, device: str, precision: Precision) -> None:
         """``precision`` is that of the file's matrix products, with a float32 cache."""
         if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
@@ -64,9 +68,16 @@ class LlamaCppEngine:
             encoder_decoder=False,
             end_tokens=tuple(token for token in [llama.token_eos()] if token >= 0),
             attention_features=("self-attention",),
+            settings={"repeat_penalty": (1.0, 1.3), "n_batch": (session.BATCH, 5)},
+            calls=("generate", "abandon", "fail", "reset"),
         )
         head = re.search(r"n_embd_head_k += (\d+)", log.text())
         self._head_size = int(head[1]) if head else 0
+        # BLAS takes dequantized weights and plain activations. Weights that ggml has repacked never go there.
+        said = log.text()
+        widths = [int(width) for width in re.findall(r"n_embd_[kv]_gqa += (\d+)", said)]
+        has_blas = device == "cpu" and "with bs=" in said and not re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", said)
+        self._multiplies_in_blas = has_blas and min(widths, default=0) >= _BLAS_ROWS and "n_expert         = 0" in said
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         [prompt] = prompts
@@ -107,20 +118,39 @@ class LlamaCppEngine:
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         prompt, targets, settings = forced_pass(tokens, scored, attention, encoder_decoder=False)
-        with self._call(settings, len(tokens)) as (llama, blank, _), engine_call(f"One pass over {len(tokens)} tokens"):
-            llama.eval(list(tokens))
-            logits = llama.scores[len(tokens) - len(targets) : len(tokens)].copy()
-        return replace(blank, prompt=prompt, tokens=targets, logits=logits)
+        rows, first = [], len(tokens) - len(targets)
+        with (
+            self._call(settings, len(tokens)) as (llama, blank, fed),
+            engine_call(f"One pass over {len(tokens)} tokens"),
+        ):
+            for start in range(0, len(tokens), llama.n_batch):  # as `Llama.eval`, which gives all logits or one row
+                llama._batch.set_batch(part := tokens[start : start + llama.n_batch], start, False)
+                wanted = range(max(first - start, 0), len(part))
+                for index in wanted:
+                    llama._batch.batch.logits[index] = True
+                llama._ctx.decode(llama._batch)
+                rows += [self._row(llama, index).copy() for index in wanted]
+        if self._multiplies_in_blas and len(fed) == 1 and len(targets) >= _BLAS_ROWS:
+            unrounded = replace(blank.precision, activations="float32")
+            blank = replace(blank, precision=unrounded, path=f"{blank.path}, BLAS")
+        return replace(blank, prompt=prompt, tokens=targets, logits=np.stack(rows))
 
-    def _greedy(self, llama: Any, blank: Trace, prompt: Sequence[int], settings: Greedy) -> Trace:
+    def new_session(self) -> Session:
+        setup = _Setup(context=session.CONTEXT, batch=session.BATCH, micro_batch=session.BATCH)
+        llama, path = self._load(setup)
+        return session.LlamaCppSession(
+            llama, functools.partial(self._greedy, llama, self._blank(setup, Greedy(0), path))
+        )
+
+    def _row(self, llama: Any, index: int) -> Floats:
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, index), (self.info.vocabulary,))
+
+    def _greedy(self, llama: Any, blank: Trace, prompt: Sequence[int], settings: Greedy, penalty: float = 1.0) -> Trace:
         given, rows = [*prompt, *settings.prefix], []
         tokens: list[int] = []
         with engine_call(f"{settings} on a prompt of {len(prompt)} tokens"):
-            for token in llama.generate(given, temp=0.0, repeat_penalty=1.0):
-                if settings.draft:
-                    row = llama.scores[len(given) + len(tokens) - 1]
-                else:
-                    row = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (self.info.vocabulary,))
+            for token in llama.generate(given, temp=0.0, repeat_penalty=penalty):
+                row = llama.scores[len(given) + len(tokens) - 1] if settings.draft else self._row(llama, -1)
                 rows.append(row.copy())
                 tokens.append(int(token))
                 if len(tokens) == settings.new_tokens or token in settings.end_tokens:
@@ -143,6 +173,10 @@ class LlamaCppEngine:
             fed.append(batch.n_tokens())
             return decode(batch)
 
+        with mock.patch.object(llama._ctx, "decode", counted):
+            yield llama, self._blank(setup, settings, path), fed
+
+    def _blank(self, setup: _Setup, settings: Decoding, path: str) -> Trace:
         stored = _CACHES[setup.cache][2]
         precision = replace(self._precision, cache=stored, queries="int8" if stored == "int4" else stored)
         if setup.flash and setup.cache == "float16":
@@ -152,8 +186,7 @@ class LlamaCppEngine:
         if self._device != "cpu":  # CUDA's kernels take 16-bit or TF32 inputs, and some of them sum in 16 bits
             activations = "float16" if precision.activations == "float32" else precision.activations
             precision = replace(precision, activations=activations, accumulation="float16")
-        with mock.patch.object(llama._ctx, "decode", counted):
-            yield llama, Trace((), (), settings, precision, path=path), fed
+        return Trace((), (), settings, precision, path=path)
 
     def _setup(self, settings: Decoding, length: int) -> _Setup:
         # Flash attention casts a float32 cache to float16, and a quantized cache of values needs it.
@@ -165,7 +198,7 @@ class LlamaCppEngine:
             context=(length // _CONTEXT_STEP + 1) * _CONTEXT_STEP,
             cache=settings.cache or ("float16" if flash else "float32"),
             flash=flash,
-            all_logits=not isinstance(settings, Greedy) or settings.draft is not None,
+            all_logits=isinstance(settings, Greedy) and settings.draft is not None,
         )
         if isinstance(settings, Greedy) and settings.chunk:
             return replace(setup, batch=settings.chunk, micro_batch=settings.micro_chunk or settings.chunk)
@@ -175,31 +208,33 @@ class LlamaCppEngine:
         if self._loaded and self._loaded[0] != setup:
             self._loaded[1].close()
             self._loaded = None
-        if self._loaded is None:
-            log.start()
-            kind, _, index = self._device.partition(":")
-            threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
-            try:
-                llama = llama_cpp.Llama(
-                    str(self._path),
-                    n_gpu_layers=0 if kind == "cpu" else -1,
-                    **({"offload_kqv": False, "op_offload": False} if kind == "cpu" else {"split_mode": 0}),
-                    main_gpu=int(index or 0),
-                    n_threads=threads,
-                    n_threads_batch=threads,
-                    n_ctx=setup.context,
-                    n_batch=setup.batch,
-                    n_ubatch=setup.micro_batch,
-                    flash_attn=setup.flash,
-                    type_k=_CACHES[setup.cache][0],
-                    type_v=_CACHES[setup.cache][0],
-                    logits_all=setup.all_logits,
-                    verbose=True,  # or it sends stderr to /dev/null, and a crash while loading leaves no trace
-                )
-            except ValueError as error:
-                raise NotRun(f"the engine refuses: {log.trouble()}") from error
-            self._loaded = setup, llama, self._proof(llama, setup)
+        self._loaded = self._loaded or (setup, *self._load(setup))
         return self._loaded[1:]
+
+    def _load(self, setup: _Setup) -> tuple[Any, str]:
+        log.start()
+        kind, _, index = self._device.partition(":")
+        threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
+        try:
+            llama = llama_cpp.Llama(
+                str(self._path),
+                n_gpu_layers=0 if kind == "cpu" else -1,
+                **({"offload_kqv": False, "op_offload": False} if kind == "cpu" else {"split_mode": 0}),
+                main_gpu=int(index or 0),
+                n_threads=threads,
+                n_threads_batch=threads,
+                n_ctx=setup.context,
+                n_batch=setup.batch,
+                n_ubatch=setup.micro_batch,
+                flash_attn=setup.flash,
+                type_k=_CACHES[setup.cache][0],
+                type_v=_CACHES[setup.cache][0],
+                logits_all=setup.all_logits,
+                verbose=True,  # or it sends stderr to /dev/null, and a crash while loading leaves no trace
+            )
+        except ValueError as error:
+            raise NotRun(f"the engine refuses: {log.trouble()}") from error
+        return llama, self._proof(llama, setup)
 
     def _proof(self, llama: Any, setup: _Setup) -> str:
         said, name = log.text(), _CACHES[setup.cache][1]

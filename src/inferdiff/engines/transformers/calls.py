@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +46,11 @@ def inputs(
     return {name: torch.tensor(value, device=model.device) for name, value in batch.items()}, paddings
 
 
+def last_logits(model: Any, count: int) -> dict[str, int]:
+    """Spares a model the logits before the last ``count``, if it can be told so."""
+    return {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+
 def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
     chosen: dict[str, Any] = {
         "max_new_tokens": settings.new_tokens,
@@ -76,7 +82,10 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
             chosen["prompt_lookup_num_tokens"] = settings.draft_tokens
         elif settings.draft == "assistant":
             chosen["assistant_model"] = _assistant(model, settings.draft_tokens)
-    return chosen
+    newer = ("disable_compile", "prefill_chunk_size")
+    return {
+        name: value for name, value in chosen.items() if name not in newer or hasattr(model.generation_config, name)
+    }
 
 
 def _assistant(model: Any, draft_tokens: int) -> Any:

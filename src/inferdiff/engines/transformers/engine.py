@@ -13,10 +13,13 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 
 from inferdiff.engines.base import forced_pass
+from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.engines.transformers import calls, kernels
+from inferdiff.engines.transformers.constraining import Constrainer
 from inferdiff.engines.transformers.failures import engine_call
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.passes import Passes
+from inferdiff.engines.transformers.session import TransformersSession
 from inferdiff.errors import NotRun
 from inferdiff.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 
@@ -24,10 +27,19 @@ _NO_BEAM = -1e6
 """transformers fills unused beams with scores near -1e9, and then divides them by a power of the length."""
 
 
-class TransformersEngine:
+class TransformersEngine(HasSessions):
+    forgets = True
+    """Whether what a call leaves on the model is dropped. A session keeps it."""
+
     def __init__(self, folder: Path, device: str, dtype: str) -> None:
-        self.model = load(folder, device, dtype)
-        self.info = describe(self.model)
+        self._adopt(load(folder, device, dtype), dtype)
+
+    def _adopt(self, model: Any, dtype: str) -> None:
+        self.model = model
+        settings: dict[str, tuple[Any, ...]] = {"repetition_penalty": (1.0, 1.3)}
+        if getattr(model, "_can_compile_fullgraph", False):  # the one cache that a model keeps for its next call
+            settings["cache_implementation"] = (None, "static")
+        self.info = replace(describe(model), settings=settings, calls=("generate", "search", "abandon", "fail"))
         self.precision = Precision.plain(dtype)
         pad = self.model.generation_config.pad_token_id
         self._pad: int = pad if isinstance(pad, int) and 0 <= pad < self.info.vocabulary else 0
@@ -39,10 +51,18 @@ class TransformersEngine:
     def beam_divisor(self, length: int, settings: Beam) -> float:
         return float(length**settings.length_penalty)
 
-    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+    def new_session(self) -> Session:
+        return TransformersSession(self)
+
+    def constrained(self, tokenizer: Path, compiles: bool, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call a method of ``Constrainer``."""
+        with self._call(Passes(self.model), Decoding(0)):
+            return getattr(Constrainer(self.model, tokenizer, compiles=compiles), method)(*arguments, **keywords)
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy, **more: Any) -> list[Trace]:
         passes = Passes(self.model, rewinds=settings.draft is not None)
         with self._call(passes, settings) as path:
-            traces, _ = self._greedy(prompts, settings, passes)
+            traces, _ = self._greedy(prompts, settings, passes, **more)
         return [replace(trace, path=_join(path, trace.path)) for trace in traces]
 
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
@@ -100,7 +120,7 @@ class TransformersEngine:
         inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
         passes = Passes(self.model)
         with self._call(passes, settings) as path, engine_call(f"One pass over {len(tokens)} tokens"):
-            logits = self.model(**inputs, use_cache=False).logits
+            logits = self.model(**inputs, use_cache=False, **calls.last_logits(self.model, len(targets))).logits
         return Trace(
             prompt,
             targets,
@@ -114,7 +134,7 @@ class TransformersEngine:
     @contextlib.contextmanager
     def _call(self, passes: Passes, settings: Decoding) -> Iterator[set[str]]:
         with (
-            isolated(self.model),
+            isolated(self.model, forget=self.forgets),
             kernels.running(self.model, settings.attention, self.precision.weights) as path,
             passes.recording(),
         ):

@@ -21,6 +21,7 @@ _REFUSALS = (
     r"No available kernel|No viable backend",
     r"FlashAttention only supports?",
     r"No working C\+\+ compiler|Cannot find a working triton|Failed to find C compiler",
+    r"vocabulary provided is incompatible with the regex",
     r"NotImplementedError: .*(CPU|NYI)|NYI: ",
 )
 

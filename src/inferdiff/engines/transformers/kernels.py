@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import modeling_utils
 
 from inferdiff.errors import NotRun, first_line
 
@@ -130,12 +130,12 @@ class _SdpaWitness(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _replacing(implementation: str, wrap: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    attend = ALL_ATTENTION_FUNCTIONS[implementation]
+    attend = modeling_utils.ALL_ATTENTION_FUNCTIONS[implementation]
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrap(lambda: attend(*args, **kwargs))
 
-    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {implementation: wrapped}):
+    with mock.patch.dict(modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping, {implementation: wrapped}):
         yield
 
 

@@ -47,13 +47,13 @@ def decoder_start(model: Any) -> int:
 
 
 @contextlib.contextmanager
-def isolated(model: Any) -> Iterator[None]:
+def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
     """Run without TF32, and afterwards drop the state that the call left on the model's modules.
 
     Some models keep recurrent state or grown RoPE tables on their modules. If that leaked into the next call, a finding
     would depend on the cases before it, and could be neither shrunk nor reproduced.
     """
-    before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules() if forget]
     # The older flags: once the newer `fp32_precision` is set, torch raises wherever it reads these.
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     allowed = [backend.allow_tf32 for backend in backends]
@@ -72,7 +72,8 @@ def isolated(model: Any) -> Iterator[None]:
 
 
 def describe(model: Any) -> EngineInfo:
-    config = model.config.get_text_config(decoder=True) if not model.config.is_encoder_decoder else model.config
+    nested = hasattr(model.config, "get_text_config") and not model.config.is_encoder_decoder
+    config = model.config.get_text_config(decoder=True) if nested else model.config
     ends = model.generation_config.eos_token_id
     features = _attention_features(model, config)
     switch = _rope_switch(config)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,12 +12,13 @@ from typing import Any
 import torch
 
 from inferdiff.engines.failures import out_of_memory
+from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.emulation import emulating
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.precise import precise_twin, promoted, without_optional_kernels
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.errors import NotRun, first_line
-from inferdiff.trace import Decoding, Floats, Rescored, Router, Tokens, Trace
+from inferdiff.trace import Decoding, Floats, Ints, Rescored, Router, Tokens, Trace
 
 _BATCH_LOGITS = 4_000_000
 _REMEMBERED = 4
@@ -45,7 +45,6 @@ class TransformersReference:
             setattr(module, attribute, torch.nn.Parameter(replaced, requires_grad=False))  # this unties it
         self._wide = torch.float64 if dtype == "float32" else torch.float32
         self.truth = precise_twin(self.model, self._wide, resident=resident_truth)
-        self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         self._recent: dict[object, Rescored] = {}
 
     def rescore(self, trace: Trace) -> Rescored:
@@ -69,6 +68,12 @@ class TransformersReference:
                 chosen = logits.gather(-1, torch.tensor(batch, device=logits.device)[..., None])[..., 0]
                 found.update(zip(batch, (chosen - logits.logsumexp(-1)).sum(-1).tolist(), strict=True))
         return [found[output] for output in outputs]
+
+    def best_tokens(self, tokens: Tokens, count: int) -> Ints:
+        # On a CPU the float32 truth of a 16-bit model is the faster of the two.
+        model = self.truth if self._wide == torch.float32 and self.model.device.type == "cpu" else self.model
+        with self._pass(model, Routers()), promoted(self._wide) if model is self.truth else contextlib.nullcontext():
+            return self._forward(model, tokens[:-1], [()], count)[0].argmax(-1).cpu().numpy()
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         routers = Routers()
@@ -117,10 +122,8 @@ class TransformersReference:
             rows = {"input_ids": [prompt] * len(outputs), "decoder_input_ids": [(start, *each) for each in outputs]}
         else:
             rows = {"input_ids": [(*prompt, *each) for each in outputs]}
-        if self._keeps_logits:
-            more["logits_to_keep"] = count
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
-        logits: torch.Tensor = model(**inputs, use_cache=False, **more).logits
+        logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
         return logits[:, -count:]
 
 

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,8 @@ serve(*map(int, sys.argv[2:]))
 class Worker:
     """A process that starts on first use, and again after each death. Use it from one thread."""
 
-    def __init__(self, python: str | Path, timeout: float) -> None:
+    def __init__(self, python: str | Path, timeout: float, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment or {}
         self.python = str(python)
         self._timeout = timeout
         self._process: _Process | None = None
@@ -62,7 +63,7 @@ class Worker:
     def _ready(self, remote: _Remote) -> _Process:
         patience = max(self._timeout, _START_SECONDS)
         if self._process is None or not self._process.alive:
-            self._process = _Process(self.python)
+            self._process = _Process(self.python, {**self._environment, **os.environ})
             try:
                 self._process.ask(None, "at its start", patience)
             except Crash as crash:
@@ -70,7 +71,8 @@ class Worker:
                 error = NotInstalled if "ModuleNotFoundError" in last else NotRun
                 raise error(f"{self.python} cannot be a worker: {last}") from crash
         if remote.key not in self._process.built:
-            remote.info = self._process.ask((remote.key, *remote.recipe), "while loading", patience)
+            info = self._process.ask((remote.key, *remote.recipe), "while loading", patience)
+            remote.info = remote.info or info  # the run may have added to it since the first build
             self._process.built.add(remote.key)
         return self._process
 
@@ -89,7 +91,7 @@ class _Remote:
 
 
 class _Process:
-    def __init__(self, python: str) -> None:
+    def __init__(self, python: str, environment: Mapping[str, str]) -> None:
         self.alive = True
         self.built: set[int] = set()
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by kill)
@@ -102,6 +104,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
+                env=environment,
                 pass_fds=theirs,
                 start_new_session=True,  # Ctrl-C is for the run, which then ends the worker and its children
             )

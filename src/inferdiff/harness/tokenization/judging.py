@@ -16,13 +16,12 @@ from inferdiff.engines.base import Reference
 from inferdiff.engines.transformers.reference import TransformersReference
 from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.errors import Crash, Finding, NotApplicable, NotRun, UsageError
-from inferdiff.formats import facts
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.tokenization import causes, cost
 from inferdiff.harness.tokenization.causes import Side
 from inferdiff.harness.tokenization.samples import PACKAGED, Sample, corpus, samples
-from inferdiff.harness.tokenization.standard import AUTO, FILE, Standard
+from inferdiff.harness.tokenization.standard import AUTO, FILE, Standard, frame_of
 from inferdiff.judge.strings import shrink
 from inferdiff.models import memory
 from inferdiff.models.text import CheckpointText, Messages
@@ -94,7 +93,7 @@ class TokenJudge:
     def same_frame(self) -> None:
         """The engine puts the same tokens around a prompt."""
         tokenizer, standard = self._subject.tokenizer, self._standard
-        ours, theirs, auto = _frame(tokenizer), _frame(standard), _frame(self._auto_tokenizer())
+        ours, theirs, auto = frame_of(tokenizer), frame_of(standard), frame_of(self._auto_tokenizer())
         if ours == auto != theirs and self._config_sets_the_frame():
             self._evidence.note(f"tokenizer_config.json overrides what {FILE} puts around a prompt.")
         elif ours != theirs:
@@ -141,7 +140,7 @@ class TokenJudge:
         return self._subject.part(f"{kind} texts", lambda: list(made)) if kind in PACKAGED else made
 
     def _compare(self, side: Side, third: Side | None, texts: Iterable[Sample], prompts_from: str | None) -> None:
-        standard, tally = self._standard, cost.Tally(self._context())
+        standard, tally = self._standard, cost.Tally(self._subject.context)
         with ThreadPoolExecutor(1) as beside:  # the engine works in its own process meanwhile
             for batch in _batches(texts):
                 some = [sample.text for sample in batch]
@@ -193,7 +192,7 @@ class TokenJudge:
             encoded = zip(side.encode(texts), self._standard.encode(texts), strict=True)
             pairs = [(tuple(ours.tolist()), tuple(theirs.tolist())) for ours, theirs in encoded]
             usable = [pair for pair in pairs if all(0 < len(each) <= 512 for each in pair) and pair[0] != pair[1]]
-            return cost.predictions(reference, usable, tuple(_frame(self._standard)[0]))
+            return cost.predictions(reference, usable, tuple(frame_of(self._standard)[0]))
         except (NotRun, UsageError, Crash) as reason:
             self._evidence.note(f"The change in predictions was not measured: {str(reason).rstrip('.')}.")
             return None
@@ -205,13 +204,6 @@ class TokenJudge:
         forms = [ours, ours.removeprefix(" ")] if self._standard.adds_a_space else [ours]
         # llama.cpp's whole decoding drops the spaces before punctuation, as clean_up_tokenization_spaces does.
         return theirs in forms or (whole and any(_TIDIED.sub("", each) == _TIDIED.sub("", theirs) for each in forms))
-
-    def _context(self) -> int | None:
-        sources = self._subject.sources
-        found = sources.facts(self._original).get(facts.CONTEXT) or sources.facts(self._subject.candidate).get(
-            facts.CONTEXT
-        )
-        return found.value if found else None
 
     def _auto(self) -> Side:
         return Side(AUTO, self._auto_tokenizer().encode)
@@ -254,13 +246,6 @@ def _guarded(call: Callable[[Sequence[str]], list[Any]], texts: Sequence[str]) -
         return call(texts)
     except Crash as crash:
         raise causes.smallest_crash(crash, texts, call) from None
-
-
-def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids before a prompt, and those after it."""
-    bare, framed = (tokenizer.encode(["a"], framed=framed)[0].tolist() for framed in (False, True))
-    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), len(framed))
-    return framed[:start], framed[start + len(bare) :]
 
 
 def _around_line(text: str, side: Side, standard: Standard) -> str:

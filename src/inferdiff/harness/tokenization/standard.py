@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -14,6 +15,13 @@ from inferdiff.models.text import CheckpointText, Text
 from inferdiff.trace import Ints
 
 FILE, AUTO = "tokenizer.json", "AutoTokenizer"
+
+
+def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer puts before a prompt, and those after it."""
+    bare, framed = (tokenizer.encode(["a"], framed=framed)[0].tolist() for framed in (False, True))
+    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), len(framed))
+    return framed[:start], framed[start + len(bare) :]
 
 
 class Standard:

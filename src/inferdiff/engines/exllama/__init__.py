@@ -1,0 +1,1 @@
+"""The original exllama, run from a checkout of turboderp's source."""

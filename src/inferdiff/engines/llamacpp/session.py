@@ -1,0 +1,49 @@
+"""A ``Llama`` that is kept between calls, with its cache and its record of the tokens in it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inferdiff.engines.failures import engine_call
+from inferdiff.engines.sessions import NEW_TOKENS, Session
+from inferdiff.trace import Greedy, Trace
+
+CONTEXT, BATCH = 256, 128
+
+
+class LlamaCppSession(Session):
+    def __init__(self, llama: Any, greedy: Callable[..., Trace]) -> None:
+        self._llama = llama
+        self._greedy = greedy
+        self._penalty = 1.0
+        self._streams: list[Any] = []
+
+    def generate(self, prompt: Sequence[int]) -> list[Trace]:
+        return [self._greedy(prompt, Greedy(NEW_TOKENS), self._penalty)]
+
+    def set(self, name: str, value: Any) -> None:
+        if name == "repeat_penalty":
+            self._penalty = value
+        else:
+            setattr(self._llama, name, value)
+
+    def abandon(self, prompt: Sequence[int]) -> None:
+        self._streams.append(stream := self._llama.generate(list(prompt), temp=0.0))
+        with engine_call("Streaming"):
+            next(stream), next(stream)
+
+    def fail(self, prompt: Sequence[int]) -> None:
+        """A prompt past the context, which fails with the cache half filled."""
+        self._llama.n_batch, batch = BATCH, self._llama.n_batch
+        with contextlib.suppress(RuntimeError, ValueError):
+            next(self._llama.generate(list(prompt) * (CONTEXT // len(prompt) + 1), temp=0.0))
+        self._llama.n_batch = batch
+
+    def reset(self) -> None:
+        self._llama.reset()
+        self._llama.n_batch, self._penalty = BATCH, 1.0
+
+    def close(self) -> None:
+        self._llama.close()

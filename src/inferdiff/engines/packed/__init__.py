@@ -1,0 +1,1 @@
+"""The engines that run packed GPTQ and AWQ checkpoints."""

@@ -1,0 +1,64 @@
+"""GPTQModel: it makes GPTQ and AWQ checkpoints, and runs them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import gptqmodel
+import torch
+import transformers
+from gptqmodel.quantization import config as configs
+
+from inferdiff.engines.packed.engine import PackedEngine
+from inferdiff.engines.packed.products import WideProducts
+from inferdiff.errors import NotRun, first_line
+from inferdiff.formats.packed import quantization_of
+from inferdiff.formats.schemes import Scheme
+
+
+class GptqModelEngine(PackedEngine):
+    def __init__(self, folder: Path, device: str, dtype: str) -> None:
+        backend = _backend((quantization_of(folder) or {}).get("quant_method", "gptq"), device)
+        options = {"backend": backend, "device": device, "dtype": getattr(torch, dtype)}
+        super().__init__(lambda: gptqmodel.GPTQModel.load(str(folder), **options).model, dtype)
+
+
+class Quantizer:
+    def quantize(
+        self, source: Path, folder: Path, scheme: Scheme, calibration: Sequence[Sequence[int]], device: str
+    ) -> None:
+        """Writes ``folder/model``."""
+        common = {"bits": scheme.bits, "group_size": scheme.group, "sym": scheme.symmetric, "offload_to_disk": False}
+        if scheme.method == "awq":
+            config = configs.AWQConfig(device=device, **common)
+        else:
+            layout = configs.FORMAT.GPTQ_V2 if scheme.true_zeros else configs.FORMAT.GPTQ
+            config = configs.GPTQConfig(device=device, desc_act=scheme.act_order, format=layout, **common)
+        rows = [{"input_ids": list(tokens), "attention_mask": [1] * len(tokens)} for tokens in calibration]
+        os.chdir(folder)  # it writes logs into the working directory
+        try:
+            model = gptqmodel.GPTQModel.load(str(source), config, dtype=torch.float16)
+            with WideProducts():
+                model.quantize(rows, backend=_backend(scheme.method, "cpu"))
+            model.save(str(folder / "model"))
+        except Exception as error:
+            raise NotRun(f"GPTQModel cannot quantize this model: {first_line(error)}") from error
+        _state_the_rope_base(source, folder / "model/config.json")
+
+
+def _backend(method: str, device: str) -> str:
+    """On a CPU its own choice starts a C++ build, and its torch kernel compiles again for every shape."""
+    if device != "cpu":
+        return "auto"
+    torch.compiler.set_stance("force_eager")
+    return "torch_awq" if method == "awq" else "torch"
+
+
+def _state_the_rope_base(source: Path, file: Path) -> None:
+    """auto-gptq and exllama read it from where transformers 4 kept it."""
+    rope = getattr(transformers.AutoConfig.from_pretrained(source), "rope_parameters", None) or {}
+    if "rope_theta" in rope:
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_theta": rope["rope_theta"]}, indent=2))

@@ -1,0 +1,208 @@
+"""Drive one live engine through calls in any order, and compare each result with a fresh engine's."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import hypothesis
+import numpy as np
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from inferdiff.engines.sessions import HasSessions
+from inferdiff.errors import HANG, KILLED, Finding, NotRun
+from inferdiff.harness.judging import Judge
+from inferdiff.judge import rounding
+from inferdiff.judge.exact import first_difference
+from inferdiff.judge.floor import distance
+from inferdiff.report.summary import plural
+from inferdiff.trace import Trace
+
+Step = dict[str, Any]
+_WITH_RESULTS = ("generate", "search")
+
+
+class CallOrder:
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+        self._engine = cast(HasSessions, judge.subject.engine)
+        self._info, inputs = judge.subject.engine.info, judge.subject.inputs
+        usual = inputs.prompt(min(13, inputs.prompt_length))
+        # Prompts that continue each other, part from each other, or have nothing in common.
+        self._prompts = [usual, usual[:2], usual[:7] + inputs.tokens(3, 300), inputs.tokens(5, 500)]
+        self._fresh: dict[str, list[Trace]] = {}
+        self._history: list[Step] = []
+        self._settings: dict[str, Step] = {}
+        self._calls = 0
+
+    def changes_nothing(self) -> None:
+        evidence, replay = self._judge.evidence, self._judge.subject.options.replay
+        try:
+            if replay is not None:
+                self._run(replay["calls"])
+            elif not any(map(self._run, self._fixed())):
+                self._draw()
+            if evidence.finding and replay is None:
+                self._shrink()
+        finally:
+            with contextlib.suppress(Finding, NotRun):
+                self._engine.end_sessions()
+        if evidence.finding:
+            raise evidence.finding
+        if not self._calls:
+            raise NotRun("the engine refuses every call")
+        evidence.agreed = (
+            f"{plural(self._calls, 'result')} in {plural(evidence.cases, 'order')} equal a fresh engine's."
+        )
+
+    def _steps(self) -> list[Step]:
+        steps: list[Step] = [{"call": "reset"}] * ("reset" in self._info.calls)
+        steps += [
+            {"call": "set", "name": name, "value": v} for name, values in self._info.settings.items() for v in values
+        ]
+        for call in self._info.calls:
+            width = {"width": 3} if call == "search" else {}
+            steps += [{"call": call, "prompt": prompt, **width} for prompt in self._prompts if call != "reset"]
+        return steps
+
+    def _fixed(self) -> Iterator[list[Step]]:
+        """Each changed setting as the first step, then each kind of call between two others."""
+        first, _, parting, _ = ({"call": "generate", "prompt": prompt} for prompt in self._prompts)
+        changes = [{"call": "set", "name": name, "value": values[-1]} for name, values in self._info.settings.items()]
+        yield [*changes, first]
+        calls = [
+            step
+            for step in self._steps()
+            if step["call"] != "set" and step.get("prompt", self._prompts[0]) == self._prompts[0]
+        ]
+        yield [each for step in calls for each in (step, parting)]
+        undone = [{**step, "value": self._info.settings[step["name"]][0]} for step in changes]
+        yield [first, *changes, parting, *undone, first]
+
+    def _draw(self) -> None:
+        order, effort, steps = self, self._judge.subject.effort, self._steps()
+        if not effort.draws:
+            return
+
+        class Machine(stateful.RuleBasedStateMachine):
+            @stateful.initialize()
+            def start(self) -> None:
+                order._start()
+
+            @stateful.rule(step=st.sampled_from(steps))
+            def take(self, step: Step) -> None:
+                if not order._judge.evidence.finding:
+                    order._take(step)
+
+        settings = hypothesis.settings(
+            max_examples=effort.draws,
+            stateful_step_count=effort.calls,
+            deadline=None,
+            database=None,
+            derandomize=False,
+            phases=(hypothesis.Phase.generate,),  # a shrunk order must be run once, on a budget: `_shrink` does that
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        stateful.run_state_machine_as_test(
+            hypothesis.seed(self._judge.subject.options.seed)(Machine), settings=settings
+        )
+
+    def _shrink(self) -> None:
+        """Leave out runs of calls for as long as the rest still fails in the same way."""
+        evidence = self._judge.evidence
+        assert evidence.finding
+        assert evidence.finding.input
+        steps, size = evidence.finding.input["calls"], len(evidence.finding.input["calls"]) // 2
+        while size and evidence.finding.kind not in (HANG, KILLED):
+            shorter = (steps[:start] + steps[start + size :] for start in range(0, len(steps) - 1, size))
+            if any(map(self._run, filter(None, shorter))):
+                steps = self._history
+                size = min(size, len(steps) // 2)
+            else:
+                size //= 2
+
+    def _run(self, steps: Sequence[Step]) -> bool:
+        self._start()
+        return any(map(self._take, steps))
+
+    def _start(self) -> None:
+        self._engine.renew("live")
+        self._history, self._settings = [], {}
+        self._judge.evidence.cases += 1
+
+    def _take(self, step: Step) -> bool:
+        """Whether the step shows a finding, of the kind that is known if one is."""
+        evidence = self._judge.evidence
+        self._history = [*self._history, step]
+        if step["call"] == "set":
+            self._settings[step["name"]] = step
+        elif step["call"] == "reset":
+            self._settings = {}
+        try:
+            live = self._engine.act("live", step)
+            if step["call"] in _WITH_RESULTS:
+                self._compare(live, self._on_a_fresh_engine(step))
+                self._calls += 1
+        except NotRun as refusal:
+            evidence.note(f"Some calls did not run: {refusal}.")
+        except Finding as finding:
+            if evidence.finding and evidence.finding.kind != finding.kind:
+                self._engine.renew("live")
+                return False
+            finding.input = {"calls": self._history}
+            finding.details["call"] = ", then ".join(map(_described, self._history))
+            evidence.finding = finding
+            return True
+        return False
+
+    def _on_a_fresh_engine(self, step: Step) -> list[Trace]:
+        changed = [
+            each for name, each in sorted(self._settings.items()) if each["value"] != self._info.settings[name][0]
+        ]
+        if (key := json.dumps([*changed, step])) not in self._fresh:
+            self._engine.renew("fresh")
+            self._fresh[key] = [self._engine.act("fresh", each) for each in (*changed, step)][-1]
+        return self._fresh[key]
+
+    def _compare(self, live: Sequence[Trace], fresh: Sequence[Trace]) -> None:
+        if len(live) != len(fresh):
+            raise Finding("state", f"After the calls before it, the search gives {len(live)} beams, not {len(fresh)}.")
+        for ours, theirs in zip(live, fresh, strict=True):
+            self._judge.evidence.paths[ours.path] = None
+            if reason := self._difference(ours, theirs):
+                said = f"After the calls before it, the last call differs from a fresh engine's. {reason}"
+                raise self._judge.finding("state", said, ours, expected=theirs.tokens)
+
+    def _difference(self, ours: Trace, theirs: Trace) -> str | None:
+        """A kept cache may change the rounding, and so decide a tie. Identical scores decide none."""
+        at = first_difference(ours.tokens, theirs.tokens)
+        steps = min(len(ours.tokens), len(theirs.tokens), len(ours.tokens) if at is None else at + 1)
+        if ours.score is not None and theirs.score is not None:
+            errors = np.array([abs(ours.score * ours.divisor - theirs.score * theirs.divisor)])
+        else:
+            rows = [each.logits if each.logits is not None else each.logprobs for each in (ours, theirs)]
+            mine, other = (np.zeros(steps) if each is None else each[:steps] for each in rows)
+            errors = distance(mine, other) if mine.ndim > 1 else np.abs(mine - other)[:at]
+        if not errors.any():
+            return None if at is None else f"The tokens part at token {at + 1}, with no difference in the scores."
+        _, floor = self._judge.rescore(theirs)
+        if theirs.score is None:
+            worst = int((errors / floor.logprob[: len(errors)]).argmax())
+            what = f"Its scores are off by {errors[worst]:.2g} at token {worst + 1}."
+            measure = rounding.measure("logits/worst", errors[worst], floor.logprob[worst], floor, what)
+        else:
+            what = f"A beam's log-probability is off by {errors[0]:.2g}."
+            measure = rounding.measure(
+                "beam-score", errors[0], floor.of_sum(theirs.score * theirs.divisor), floor, what
+            )
+        self._judge.evidence.saw(measure)
+        return str(measure) if measure.exceeded else None
+
+
+def _described(step: Step) -> str:
+    if step["call"] == "set":
+        return f"{step['name']} = {step['value']!r}"
+    return f"{step['call']}({plural(len(step['prompt']), 'token') if 'prompt' in step else ''})"

@@ -1,0 +1,79 @@
+"""Confidence intervals for figures that are measured on tokens, by resampling whole documents.
+
+Both models are measured on the same tokens, so a difference is paired. Tokens of one document are far from independent,
+and an interval that treated them so would be much too narrow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferdiff.trace import Floats, Ints
+
+MIN_DOCUMENTS = 8
+_RESAMPLES = 1000
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None
+    high: float | None
+    """The ends of the 95% interval. There is none below ``MIN_DOCUMENTS``."""
+    documents: int
+
+    def mapped(self, rising: Callable[[float], float]) -> Estimate:
+        low, high = (None if end is None else rising(end) for end in (self.low, self.high))
+        return Estimate(rising(self.value), low, high, self.documents)
+
+    def exceeds(self, bound: float) -> bool | None:
+        """``None`` if the evidence does not decide it."""
+        if self.low is None or self.high is None:
+            return None
+        return True if self.low > bound else False if self.high <= bound else None
+
+    def documents_needed(self, bound: float) -> int | None:
+        """About how many would decide it, if the value held. ``None`` if the value is the bound itself."""
+        if self.low is None or self.high is None:
+            return MIN_DOCUMENTS
+        reach, gap = (self.value - self.low if self.value > bound else self.high - self.value), abs(self.value - bound)
+        return max(self.documents + 1, math.ceil(self.documents * (reach / gap) ** 2)) if gap else None
+
+
+def mean_of(documents: Sequence[Floats]) -> Estimate:
+    """The mean over all values of all documents."""
+    sums, sizes = (
+        np.array(each, dtype=np.float64)
+        for each in zip(*((d.sum(dtype=np.float64), len(d)) for d in documents), strict=True)
+    )
+    return _resampled(lambda counts: float(counts @ sums / (counts @ sizes)), len(documents))
+
+
+def quantile_of(documents: Sequence[Floats], share: float) -> Estimate:
+    values = np.concatenate(documents)
+    order = np.argsort(values)
+    owners = np.repeat(np.arange(len(documents)), [len(each) for each in documents])[order]
+
+    def quantile(counts: Ints) -> float:
+        below = np.cumsum(counts[owners])
+        return float(values[order[np.searchsorted(below, share * below[-1])]])
+
+    return _resampled(quantile, len(documents))
+
+
+def _resampled(statistic: Callable[[Ints], float], count: int) -> Estimate:
+    """``statistic`` takes how often each document is drawn."""
+    value = statistic(np.ones(count, dtype=np.int64))
+    if count < MIN_DOCUMENTS:
+        return Estimate(value, None, None, count)
+    random = np.random.RandomState(0)
+    drawn = [statistic(np.bincount(random.randint(count, size=count), minlength=count)) for _ in range(_RESAMPLES)]
+    low, high = np.percentile(drawn, [2.5, 97.5])
+    # Percentiles are too narrow on few documents, by the ratio of Student's t to the normal, and by Bessel's factor.
+    widening = (1 + (_Z**2 + 1) / (4 * (count - 1)) + 1.44 / (count - 1) ** 2) * math.sqrt(count / (count - 1))
+    return Estimate(value, float(value - widening * (value - low)), float(value + widening * (high - value)), count)

@@ -1,0 +1,86 @@
+"""What quantizations cost, side by side: the figures as text, and one row for each quantized model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferdiff.report.results import NOT_APPLICABLE, Result
+
+LABELS = {
+    "kl": "mean KL",
+    "kl99": "p99 KL",
+    "flips": "top-1 flips",
+    "perplexity": "perplexity ratio",
+    "exact": "drop in exact match",
+}
+_STYLES = {"kl": ".3g", "kl99": ".3g", "flips": ".1%", "perplexity": ".3f", "exact": ".1%"}
+_RUNTIME = ("quantization/runtime_", "decoding/", "attention/")
+_WEIGHTS = ("quantization/weights_", "conversion/")
+
+
+def figure(name: str, stored: Mapping[str, Any]) -> str:
+    """An estimate and its 95% interval."""
+    value, low, high = (
+        None if stored[end] is None else format(stored[end], _STYLES[name]) for end in ("value", "low", "high")
+    )
+    parts = [f"{low} to {high}"] * (low is not None)
+    if low is None or "windows_needed" in stored:
+        needed = stored.get("windows_needed")
+        parts.append("not enough evidence" + (f": it takes about {needed:,} windows" if needed else ""))
+    return f"{value} ({'; '.join(parts)})"
+
+
+@dataclass
+class Quantized:
+    """One quantized model in one engine."""
+
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        first = self.results[0]
+        return f"{first.model.rpartition('::')[2].rstrip('/').rpartition('/')[2]} in {first.engine}"
+
+    @property
+    def runtime(self) -> str:
+        return self._verdict(_RUNTIME)
+
+    @property
+    def weights(self) -> str:
+        return self._verdict(_WEIGHTS)
+
+    def section(self, name: str) -> dict[str, Any]:
+        return next((result.details[name] for result in self.results if name in result.details), {})
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {**self.section("loss").get("figures", {}), **self.section("completions").get("figures", {})}
+
+    def _verdict(self, starts: tuple[str, ...]) -> str:
+        """``starts[0]`` is the check that must have run."""
+        results = [result for result in self.results if result.name.startswith(starts)]
+        if any(result.is_finding for result in results):
+            return "bug"
+        own = [result for result in results if result.name.startswith(starts[0])]
+        if any(result.verdict == "pass" for result in own):
+            return "right"
+        return "as the runtime" if any(result.kind == NOT_APPLICABLE for result in own) else "not checked"
+
+
+def quantized_models(results: Iterable[Result]) -> dict[str, list[Quantized]]:
+    """By the original that they were made from."""
+    models: dict[tuple[str, str, str], Quantized] = defaultdict(Quantized)
+    for result in results:
+        models[result.model, result.engine, result.device].results.append(result)
+    by_original = defaultdict(list)
+    for model in models.values():
+        if (
+            any(result.suite == "quantization" and result.verdict != "not-run" for result in model.results)
+            or model.figures
+        ):
+            first = model.results[0]
+            by_original[first.reference or first.model.rpartition("::")[0] or first.model].append(model)
+    return by_original

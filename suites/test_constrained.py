@@ -1,0 +1,60 @@
+"""Outlines makes a model's output satisfy a constraint, and changes nothing else."""
+
+from __future__ import annotations
+
+import pytest
+
+from inferdiff.harness import draws
+from inferdiff.harness.cases import cases
+from inferdiff.harness.collection import needs, one_dtype
+from inferdiff.harness.constrained import Constraints
+from inferdiff.harness.judging import Judge
+from inferdiff.trace import Constraint
+
+pytestmark = needs("constraints")
+
+PROMPTS = ["Is the ferry late?", "A"]
+LISTS = {"repeated": ["no", "yes, at 7", "no"], "prefix": ["no", "none"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {"late": {"type": "boolean"}, "by": {"enum": ["sea", "air"]}},
+    "required": ["late", "by"],
+    "additionalProperties": False,
+}
+CONSTRAINTS = {
+    "choice": Constraint("choice", LISTS["repeated"] + LISTS["prefix"]),
+    "regex": Constraint("regex", r"[0-9]{1,3}(:[0-5][0-9])?[a-z]"),
+    "json": Constraint("json", SCHEMA),
+}
+flags = draws.choices(False, True, fixed=[False, True])
+
+
+@pytest.fixture
+def constraints(judge: Judge) -> Constraints:
+    return Constraints(judge)
+
+
+@pytest.mark.parametrize("kind", CONSTRAINTS)
+@cases(batched=flags, no_pad=flags, spare=flags)
+def test_output_satisfies_constraint(
+    constraints: Constraints, judge: Judge, kind: str, batched: bool, no_pad: bool, spare: bool
+) -> None:
+    """Exact: the output is valid, and the mask leaves allowed scores as they were and allows no unknown token.
+
+    Alone and batched, with and without a pad token, and with a model that has more tokens than its tokenizer.
+    """
+    outputs = constraints.generate(PROMPTS[: 1 + batched], CONSTRAINTS[kind], no_pad=no_pad, spare=spare)
+    constraints.are_satisfied(CONSTRAINTS[kind], outputs)
+
+
+@one_dtype()
+@pytest.mark.parametrize("listed", LISTS)
+def test_every_choice_is_reachable(constraints: Constraints, listed: str) -> None:
+    """Exact: the mask allows each choice to its end, also one that is listed twice or starts with another."""
+    constraints.allow_each(LISTS[listed])
+
+
+@cases(batched=flags)
+def test_a_met_constraint_changes_nothing(constraints: Constraints, judge: Judge, batched: bool) -> None:
+    """Exact: under a constraint that the free output meets, the model generates that output."""
+    constraints.keep_free_output(PROMPTS[: 1 + batched])

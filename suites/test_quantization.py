@@ -1,0 +1,36 @@
+"""Two questions, kept apart: is a quantized model run and stored correctly, and what did quantizing it cost?"""
+
+from __future__ import annotations
+
+from inferdiff.engines.base import Engine
+from inferdiff.harness import draws
+from inferdiff.harness.cases import cases
+from inferdiff.harness.collection import needs
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.quantization import weights
+from inferdiff.harness.quantization.cost import Cost
+
+pytestmark = needs("quantized")
+
+SCORED_POSITIONS = 64
+
+
+@cases(tokens=draws.passages())
+def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[int]) -> None:
+    """Up to rounding: the runtime gives what the reference gives on the dequantized weights. More is a bug."""
+    judge.equal_up_to_rounding([engine.prefill(tokens, SCORED_POSITIONS, None)])
+
+
+def test_weights_lose_only_their_bits(judge: Judge) -> None:
+    """Lossy: no layer's output is much further from the original's than round-to-nearest puts it. More is a bug."""
+    weights.are_honest(judge)
+
+
+def test_loss_on_text(judge: Judge) -> None:
+    """Lossy: KL, top-1 flips and perplexity against the 16-bit model stay within your budget."""
+    Cost(judge).on_text()
+
+
+def test_loss_on_code_completions(judge: Judge) -> None:
+    """Lossy: first-line exact match on source code drops by no more than your budget."""
+    Cost(judge).on_code()
