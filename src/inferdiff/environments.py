@@ -38,7 +38,7 @@ RECIPES = {
     "autogptq": Recipe(
         "auto_gptq",
         pip=(
-            ("transformers==4.38.2", "numpy<2", "datasets<3", "pyarrow<18", "pandas<3", "gekko", "rouge"),
+            ("transformers==4.44.2", "numpy<2", "datasets<3", "pyarrow<18", "pandas<3", "gekko", "rouge"),
             ("--no-deps", "auto-gptq==0.7.1", "peft==0.9.0", "accelerate==0.27.2"),
         ),
         inherits=True,

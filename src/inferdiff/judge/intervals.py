@@ -54,6 +54,14 @@ def mean_of(documents: Sequence[Floats]) -> Estimate:
     return _resampled(lambda counts: float(counts @ sums / (counts @ sizes)), len(documents))
 
 
+def share_of(documents: Sequence[Floats]) -> Estimate:
+    """The mean of counts. Where none was seen, resampling sees none either, so the rule of three gives the interval."""
+    estimate = mean_of(documents)
+    if estimate.low is None or any(each.any() for each in documents):
+        return estimate
+    return Estimate(0.0, 0.0, min(1.0, 3 / sum(map(len, documents))), estimate.documents)
+
+
 def quantile_of(documents: Sequence[Floats], share: float) -> Estimate:
     values = np.concatenate(documents)
     order = np.argsort(values)

@@ -16,7 +16,7 @@ from inferdiff.models.tiny_config import VOCABULARY, tiny_config
 from inferdiff.resources import FIXTURES
 
 WITH_BPE = "bpe"
-"""Not an architecture: a Llama with a real byte-level BPE, for the checks that need a tokenizer."""
+"""Not an architecture: a Llama with a real byte-level BPE, in sizes that every quantizer takes."""
 
 _SPREAD = 0.15
 """Large enough that attention is far from uniform, so that a wrong position or mask moves the logits."""
@@ -24,13 +24,16 @@ _SPREAD = 0.15
 _T5_SPREADS = {".q.weight": _SPREAD / 4, "relative_attention_bias.weight": 1.0, "shared.weight": 1.0}
 """T5 leaves the attention scale to its query weights, and scales its output down."""
 _SPREADS = dict.fromkeys(("t5", "mt5", "umt5"), _T5_SPREADS)
+_SPREADS[WITH_BPE] = dict.fromkeys(("_proj.weight", "lm_head.weight"), _SPREAD / 2)  # its rows are four times as long
+_BPE_SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
+"""K-quants need rows of 256 weights, and AWQ a multiple of 64 rows."""
 
 
 def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None:
     """Write the tiny model of an architecture, with a tokenizer of single characters."""
     tokenizer = _byte_level_tokenizer() if model_type == WITH_BPE else _tokenizer()
     config = tiny_config("llama" if model_type == WITH_BPE else model_type)
-    config.update({"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {})
+    config.update(_BPE_SIZES | {"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {})
     config.update(changes)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):

@@ -13,7 +13,7 @@ import ctranslate2
 import numpy as np
 
 from inferdiff.engines.base import EngineInfo, forced_pass
-from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array
+from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array, overflow_warning
 from inferdiff.engines.ctranslate2.session import CTranslate2Session
 from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.errors import NotRun
@@ -51,6 +51,7 @@ class CTranslate2Engine(HasSessions):
             settings={"repetition_penalty": (1.0, 1.3)}
             | ({} if folder.encoder_decoder else {"static_prompt": ([], [7, 8])}),
             calls=("generate", "search", "abandon", "fail", "reset"),
+            caveat=overflow_warning(device, dtype),
         )
 
     def new_session(self) -> Session:

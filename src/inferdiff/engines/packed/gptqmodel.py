@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,7 +46,8 @@ class Quantizer:
                 model.quantize(rows, backend=_backend(scheme.method, "cpu"))
             model.save(str(folder / "model"))
         except Exception as error:
-            raise NotRun(f"GPTQModel cannot quantize this model: {first_line(error)}") from error
+            cause = first_line(error) if str(error) else traceback.extract_tb(error.__traceback__)[-1].line
+            raise NotRun(f"GPTQModel cannot quantize this model: {cause}") from error
         _state_the_rope_base(source, folder / "model/config.json")
 
 

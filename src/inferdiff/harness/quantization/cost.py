@@ -21,7 +21,7 @@ from inferdiff.harness.quantization import passes
 from inferdiff.harness.quantization.corpus import WINDOW, Cutter, Window
 from inferdiff.harness.quantization.passes import Pass, Side
 from inferdiff.judge import loss
-from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of
+from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of, share_of
 from inferdiff.judge.repetition import measure_repetition
 from inferdiff.models.files import ModelFiles
 from inferdiff.report.loss import LABELS, figure
@@ -62,7 +62,7 @@ class Cost:
         figures = {
             "kl": mean_of(kl),
             "kl99": quantile_of(kl, 0.99),
-            "flips": mean_of(_by_document(found.windows, (ours.best != theirs.best for ours, theirs in pairs))),
+            "flips": share_of(_by_document(found.windows, (ours.best != theirs.best for ours, theirs in pairs))),
             "perplexity": mean_of(_by_document(found.windows, (a.surprise - b.surprise for a, b in pairs))).mapped(
                 math.exp
             ),
@@ -80,12 +80,14 @@ class Cost:
         lines = self._first_lines(found.windows)
         if not any(lines):
             raise NotRun("the source files have no whole lines to complete")
+        if not any(map(np.any, map(self._hits, found.windows, lines, (each.best for each in found.original.scored)))):
+            raise NotRun("the original completes no line exactly, so no drop could show")
         dequantized = (self._subject.reference.best_tokens(each.tokens, each.scored) for each in found.windows)
         chosen = ([each.best for each in found.original.scored], dequantized, [each.best for each in side.scored])
         original, weights, engine = ([*map(self._hits, found.windows, lines, best)] for best in chosen)
 
         def drop(before: Sequence[Floats], after: Sequence[Floats]) -> Estimate:
-            return mean_of(_by_document(found.windows, map(np.subtract, before, after)))
+            return share_of(_by_document(found.windows, map(np.subtract, before, after)))
 
         split = {"weights": drop(original, weights), "runtime": drop(weights, engine)}
         if tokenizer := self._tokenizer_drop(found.windows, lines, engine):
