@@ -10,22 +10,20 @@ passages with tokenizers, then with llama.cpp.
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import tokenizers
 
 from inferdiff.harness.hosts import Host
 from inferdiff.harness.texts import passages
 from inferdiff.models import conversion
 from inferdiff.models.files import resolve
+from measuring import measure, write_corpus
 
 LLAMA_CPP = """
 import json, sys, time, llama_cpp
@@ -36,13 +34,6 @@ for text in texts:
     llama.tokenize(text, add_bos=False, special=True)
 print(time.perf_counter() - start)
 """
-
-
-def write_corpus(path: Path, megabytes: float) -> None:
-    sources = sorted(p for p in Path(sysconfig.get_path("stdlib")).rglob("*.py") if "site-packages" not in p.parts)
-    with path.open("w", encoding="utf-8") as corpus:
-        for source in itertools.takewhile(lambda _: corpus.tell() < megabytes * 1e6, itertools.cycle(sources)):
-            corpus.write(source.read_text(encoding="utf-8", errors="replace").replace("\0", ""))
 
 
 def alone(folder: Path, file: Path, corpus: Path) -> float:
@@ -63,20 +54,9 @@ def suite(folder: Path, file: Path, corpus: Path) -> tuple[float, float]:
     """Seconds, and the peak GB of the run and its worker together."""
     out = corpus.with_name("out")
     command = ["-m", "inferdiff", "compare", folder, file, "--suite", "tokenization", "--text", corpus, "--out", out]
-    peak = 0
-    with psutil.Popen(
-        [sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as run:
-        while run.poll() is None:
-            try:
-                peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children()]))
-            except psutil.NoSuchProcess:
-                continue
-            time.sleep(0.1)
-    if run.returncode == 2:
-        raise SystemExit(f"This failed: python {' '.join(map(str, command))}")
+    peak = measure(sys.executable, *command).peak
     results = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
-    return sum(result["seconds"] for result in results), peak / 1e9
+    return sum(result["seconds"] for result in results), peak
 
 
 def main() -> None:

@@ -35,11 +35,14 @@ def worker(name, recipe=None):
         pytest.skip(str(error))
 
 
-def from_hub(name, folder):
-    """A copy of a model's config and tokenizer, without its weights."""
-    patterns = {"allow_patterns": ["*.json", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
+def from_hub(name, folder, weights=False):
+    """A copy of a model's config and tokenizer."""
+    patterns = {
+        "allow_patterns": ["*.json", "*.txt", "*.model", *["*.safetensors"] * weights],
+        "ignore_patterns": ["*/*"],
+    }
     source = Path(huggingface_hub.snapshot_download(name, **patterns))
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.bin", *["*.safetensors"] * (not weights)))
     return folder
 
 

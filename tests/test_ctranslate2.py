@@ -1,6 +1,7 @@
 """The real CTranslate2, against transformers and against its own plainest path."""
 
 import json
+import platform
 
 import ctranslate2
 import pytest
@@ -37,7 +38,8 @@ def ran(results):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
-def test_a_healthy_conversion_passes(model, dtype):
+def test_a_healthy_conversion_passes(model, dtype, monkeypatch):
+    monkeypatch.setenv("CT2_USE_MKL", "1")  # see the live fault of int8 below
     results = results_of(f"tiny:{model}", engines=["ctranslate2"], dtype=dtype)
     assert set(ran(results).values()) == {"pass"}
     assert len(ran(results)) >= 7
@@ -126,6 +128,14 @@ def test_live_fault_a_prompt_of_one_token_spoils_its_batch():
 @this_release
 def test_live_fault_a_beam_goes_on_after_one_of_several_end_tokens():
     assert AFTER_END in result_of("tiny:t5", "slow_search", engines=["ctranslate2"]).reason
+
+
+@this_release
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="a fault of one instruction set")
+def test_live_fault_int8_products_overflow_without_vnni(monkeypatch):
+    monkeypatch.setenv("CT2_USE_MKL", "0")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert result_of("tiny:llama", PROMPTS, engines=["ctranslate2"], dtype="int8").verdict == "diverged"
 
 
 @pytest.fixture(scope="module")

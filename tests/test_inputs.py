@@ -8,8 +8,9 @@ from hypothesis import find
 from helpers import result_of, results_of, session_of
 from inferdiff.errors import UsageError
 from inferdiff.harness import draws
+from inferdiff.harness.loader import Loader
+from inferdiff.harness.plan import Target, plan
 from inferdiff.harness.prompts import PACKAGED, read_prompts
-from inferdiff.harness.subject import Loader, Target
 from inferdiff.options import Options
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -98,8 +99,9 @@ def test_the_ladder_logs_each_width():
 
 @pytest.fixture(scope="module")
 def inputs():
-    loader = Loader(Options(profile="nightly"))
-    yield loader.load(Target("tiny:llama", "transformers", "cpu", "float32")).inputs
+    loader = Loader(options := Options(models=["tiny:llama"], profile="nightly"))
+    [pairing] = plan(options)
+    yield loader.load(Target("tiny:llama", "transformers", "cpu", "float32"), pairing, {}, runs_weights=True).inputs
     loader.close()
 
 

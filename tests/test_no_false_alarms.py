@@ -179,7 +179,10 @@ def test_ties_between_experts():
     assert {result.verdict for result in results} == {"pass"}
     assert max(result.multiples["routing"] for result in results) > 0  # some router did flip
     with mock.patch.object(passes.Passes, "routes", return_value=None):
-        assert "diverged" in {result.verdict for result in results_of("tiny:mixtral", *checks, **run).values()}
+        blind = results_of("tiny:mixtral", *checks, **run).values()
+    # Without the routes the flip is a spike, and a case that has one gives no verdict.
+    assert not any(result.is_finding for result in blind)
+    assert any("tie between experts" in " ".join([result.reason, *result.notes]) for result in blind)
 
 
 def test_a_loop_that_the_reference_shares():

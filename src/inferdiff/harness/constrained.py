@@ -39,6 +39,9 @@ class Constraints:
     def generate(
         self, prompts: Sequence[str], constraint: Constraint | None, length: int = _LONGEST, **how: bool
     ) -> list[Masked]:
+        context = self._engine.info.context
+        if context and max(map(len, self._text.tokenizer(list(prompts))["input_ids"])) + length > context:
+            raise NotRun(f"a context of {context} tokens leaves no room for a constrained output")
         outputs: list[Masked] = self._outlines(
             "generate", prompts, constraint, length, **{"no_pad": False, "spare": False} | how
         )

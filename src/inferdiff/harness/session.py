@@ -59,6 +59,8 @@ class Session:
 
     @cached_property
     def _pairings(self) -> list[Pairing]:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         try:
             return plan(self.options)
         except UsageError as error:
@@ -75,8 +77,6 @@ class Session:
 
     @cached_property
     def _loader(self) -> Loader:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         return Loader(self.options)
 
     @cached_property

@@ -78,7 +78,7 @@ class CallOrder:
             for step in self._steps()
             if step["call"] != "set" and step.get("prompt", self._prompts[0]) == self._prompts[0]
         ]
-        yield [each for step in calls for each in (step, parting)]
+        yield [first, *(each for step in calls for each in (step, parting))]
         undone = [{**step, "value": self._info.settings[step["name"]][0]} for step in changes]
         yield [first, *changes, parting, *undone, first]
 

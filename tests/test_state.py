@@ -1,0 +1,79 @@
+"""Faults that only an order of calls shows."""
+
+import json
+
+import pytest
+
+from helpers import result_of, results_of, verdicts
+from inferdiff import replay
+
+STATE, PROMPTS = "call_order_changes_nothing", "prompts_match_the_reference"
+
+
+def stale(leaves, spoil=lambda hidden: hidden * 1.001):
+    """After a pass that ``leaves`` picks by its shape, all passes of one row are spoiled."""
+
+    def hook(module, _, hidden):
+        was, module.left = getattr(module, "left", False), getattr(module, "left", False) or leaves(*hidden.shape[:2])
+        return spoil(hidden) if was and len(hidden) == 1 else hidden
+
+    return lambda engine: engine.model.model.norm.register_forward_hook(hook)
+
+
+def calls(result):
+    return [step["call"] for step in result.input["calls"]]
+
+
+@pytest.mark.parametrize(
+    ("model", "engine"),
+    [
+        ("t5", "transformers"),
+        ("mamba", "transformers"),
+        ("llama", "transformers"),
+        ("llama", "ctranslate2"),
+        ("t5", "ctranslate2"),
+        pytest.param("llama", "llamacpp", marks=pytest.mark.slow),
+    ],
+)
+def test_a_healthy_engine_passes(model, engine, request):
+    if engine == "llamacpp":
+        request.getfixturevalue("llama_python")
+    result = result_of(f"tiny:{model}", STATE, engines=[engine], profile="nightly" if model == "llama" else "quick")
+    assert (result.verdict, result.notes, result.cases > 3) == ("pass", [], True)
+
+
+def test_state_left_by_a_search_shrinks_to_two_calls():
+    results = results_of("tiny:llama", STATE, PROMPTS, "beam_scores", plant=stale(lambda rows, _: rows > 1))
+    assert [check for check, verdict in verdicts(results).items() if verdict != "pass"] == [STATE]
+    assert calls(results[STATE]) == ["search", "generate"]
+
+
+def test_the_machine_finds_what_no_fixed_order_has():
+    plant = stale(lambda rows, length: rows > 1 and length == 2, spoil=lambda hidden: hidden[None, None].view(7))
+    result = result_of("tiny:llama", STATE, plant=plant, profile="nightly")
+    assert (result.verdict, len(calls(result))) == ("crashed", 2)
+    assert result.details["call"].startswith("search(2 tokens), then ")
+
+
+@pytest.mark.slow
+def test_a_reset_that_keeps_the_record_of_a_cleared_cache(python_with, llama_python):
+    code = "import llama_cpp\nllama_cpp.Llama.reset = lambda self: self._ctx.kv_cache_clear()"
+    result = result_of("tiny:llama", STATE, engines=["llamacpp"], python=python_with(code, llama_python))
+    assert result.is_finding
+    assert len(calls(result)) == 3
+    assert calls(result)[1] == "reset"
+    stored = json.loads(result.to_line())
+    assert [replay(stored), replay(stored | {"run": {}})] == [1, 0]
+
+
+def test_a_death_of_the_engine_shrinks_too(python_with):
+    code = """
+import os, ctranslate2
+unload = ctranslate2.Generator.unload_model
+def faulty(self):
+    unload(self)
+    ctranslate2.Generator.generate_batch = lambda *_, **__: os.abort()
+ctranslate2.Generator.unload_model = faulty
+"""
+    result = result_of("tiny:llama", STATE, engines=["ctranslate2"], python=python_with(code))
+    assert (result.kind, calls(result)) == ("crash:SIGABRT", ["reset", "generate"])
