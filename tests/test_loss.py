@@ -79,7 +79,7 @@ def test_kl_and_perplexity_are_those_of_llama_perplexity(quantize, llama_python,
     command = [Path(llama_python).with_name("llama-perplexity"), "-f", text, "-c", "512", "-b", "512", "--chunks", "8"]
     command += ["--no-escape", "-t", "1", "--kl-divergence-base", tmp_path / "logits"]
     subprocess.run([*command, "-m", whole], check=True, capture_output=True)
-    said = subprocess.run([*command, "-m", small, "--kl-divergence"], check=True, capture_output=True, text=True).stdout
+    said = subprocess.run([*command, "-m", small, "--kl-divergence"], check=True, capture_output=True).stdout.decode()
     ours = result_of(small, ON_TEXT, reference=str(original), dtype=None, texts=[text], windows=8).details["loss"]
     for name, value in [(r"KLD", ours["figures"]["kl"]["value"]), (r"PPL\(Q\)", ours["perplexities"][1])]:
         theirs, error = map(float, re.search(rf"Mean +{name} *: *(\S+) ± *(\S+)", said).groups())

@@ -43,7 +43,7 @@ class ModelFiles:
         for pattern in patterns:
             if self.on_hub:
                 self.folder = _download(self.name, [pattern])
-            if any(self.folder.glob(pattern)):
+            if self.packed.files if self.packed else any(self.folder.glob(pattern)):
                 return
         raise UsageError(f"{self.name} has no weights: found no {' and no '.join(patterns)}.")
 

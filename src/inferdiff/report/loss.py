@@ -29,7 +29,8 @@ def figure(name: str, stored: Mapping[str, Any]) -> str:
     parts = [f"{low} to {high}"] * (low is not None)
     if low is None or "windows_needed" in stored:
         needed = stored.get("windows_needed")
-        parts.append("not enough evidence" + (f": it takes about {needed:,} windows" if needed else ""))
+        question = " of any loss" if low is not None and stored.get("budget") is None else ""
+        parts.append(f"not enough evidence{question}" + (f": it takes about {needed:,} windows" if needed else ""))
     return f"{value} ({'; '.join(parts)})"
 
 

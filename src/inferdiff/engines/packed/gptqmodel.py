@@ -37,6 +37,8 @@ class Quantizer:
             config = configs.AWQConfig(device=device, **common)
         else:
             layout = configs.FORMAT.GPTQ_V2 if scheme.true_zeros else configs.FORMAT.GPTQ
+            if scheme.group < 0:  # its default order of columns needs groups
+                common["act_group_aware"] = False
             config = configs.GPTQConfig(device=device, desc_act=scheme.act_order, format=layout, **common)
         rows = [{"input_ids": list(tokens), "attention_mask": [1] * len(tokens)} for tokens in calibration]
         os.chdir(folder)  # it writes logs into the working directory
