@@ -48,7 +48,7 @@ def test_quantizations_share_one_pass_one_table_and_one_plot(llama_python, tmp_p
     assert baseline.call_count == found[0]["windows"]
     q8, int8, q4, q3 = (each["figures"]["kl"] for each in found)
     assert max(q8["high"], int8["high"]) < q4["low"] < q4["high"] < q3["low"]
-    assert capsys.readouterr().out.count("runtime right") == 4
+    assert capsys.readouterr().out.count("runtime right, weights right") == 4
     assert (tmp_path / "index.html").read_text().count("data:image/svg+xml") == 1
 
 
@@ -70,6 +70,12 @@ def test_swapped_nibbles_in_one_tensor_of_a_gguf_file(quantize, tiny_folder, tmp
     results = results_of(file, RUNTIME, WEIGHTS, reference=str(original), dtype=None)
     assert verdicts(results) == {RUNTIME: "pass", WEIGHTS: "diverged"}
     assert results[WEIGHTS].reason.startswith(tensor.name)
+
+
+def test_slightly_wrong_scales_in_a_ctranslate2_folder(tiny_folder, tmp_path):
+    wrong = {"layer_1__ffn__linear_1__weight_scale": lambda scales: scales * np.float32(1.01)}
+    folder = converted.ctranslate2_of(original := tiny_folder("bpe"), tmp_path / "ct2", "int8", **wrong)
+    assert result_of(folder, WEIGHTS, reference=str(original), dtype="int8").verdict == "diverged"
 
 
 @pytest.mark.slow

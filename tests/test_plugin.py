@@ -30,6 +30,13 @@ def test_each_check_has_a_cpu_and_a_gpu_instance(tmp_path):
     on_cpu = {line.replace("-cpu-", "-cuda-") for line in listed if "-cpu-" in line}
     assert on_cpu == {line for line in listed if "-cuda-" in line}
     assert len(on_cpu) > 300
+    for comparison in (
+        "test_decoding.py::test_one_beam_equals_greedy[tiny:llama-transformers",
+        "test_attention.py::test_prefill_equals_eager[tiny:llama-transformers",
+        "test_quantization.py::test_loss_on_text[tiny:bpe::gptq4-gptqmodel",
+        "test_tokenization.py::test_ids_match[tiny:bpe::q4_0-llamacpp",
+    ):
+        assert any(comparison in line for line in on_cpu)
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]])

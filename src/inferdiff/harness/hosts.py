@@ -6,9 +6,10 @@ import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from inferdiff import environments
+from inferdiff.engines.base import Reference
 from inferdiff.engines.catalog import CATALOG
 from inferdiff.engines.worker.client import Worker
 from inferdiff.errors import Crash, NotInstalled, NotRun
@@ -32,9 +33,9 @@ class Host:
         with self.explaining():
             return self.worker.build(factory, *arguments, **keywords)
 
-    def build_reference(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
+    def build_reference(self, factory: str, *arguments: Any, **keywords: Any) -> Reference:
         """A reference's death says nothing about the candidate, so it is ``NotRun``."""
-        return _Excused(_excused(self.build)(factory, *arguments, **keywords))
+        return cast(Reference, _Excused(_excused(self.build)(factory, *arguments, **keywords)))
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

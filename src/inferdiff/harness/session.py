@@ -99,9 +99,9 @@ class Session:
         assert target is not None
         if reason := missing_device(target.device):
             raise NotRun(reason)
-        if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
-            raise NotRun(f"{only.args[0]}: add --dtype float32")
         pairing = collection.pairing_of(target, self._pairings)
+        if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
+            raise NotRun(only.args[0] + ("" if pairing.quantized else ": add --dtype float32"))
         subject = self._loader.load(
             target, pairing, self._measured_for_loss, runs_weights=self._runs_weights(target.model)
         )

@@ -46,12 +46,10 @@ def load_engine(subject: Subject) -> Engine:
 def load_reference(subject: Subject) -> Reference:
     """The original's model, with its weights as the candidate should hold them."""
     candidate, original, device = subject.candidate, subject.sources.original, subject.target.device
-    reference: Reference
     if isinstance(candidate, Ct2Folder) and original is None:
         host = subject.new_host(None) if subject.options.python and is_importable("ctranslate2") else subject.host
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
-        reference = host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
-        return reference
+        return host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
     dtype = reference_dtype(subject.target.engine, subject.dtype)
     resident = memory.needed_bytes(subject.sources.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
     call, held = (_checkpoint(subject), device, dtype), _held_weights(subject, original) if original else ()
@@ -59,8 +57,7 @@ def load_reference(subject: Subject) -> Reference:
         return TransformersReference(*call, resident_truth=resident, weights=held)
     # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
     factory = "inferdiff.engines.transformers.reference:TransformersReference"
-    reference = subject.host.build_reference(factory, *call, resident_truth=resident, weights=list(held))
-    return reference
+    return subject.host.build_reference(factory, *call, resident_truth=resident, weights=list(held))
 
 
 def _checkpoint(subject: Subject) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferdiff.report.results import NOT_APPLICABLE, Result
+from inferdiff.report.results import Result
 
 LABELS = {
     "kl": "mean KL",
@@ -65,10 +65,8 @@ class Quantized:
         results = [result for result in self.results if result.name.startswith(starts)]
         if any(result.is_finding for result in results):
             return "bug"
-        own = [result for result in results if result.name.startswith(starts[0])]
-        if any(result.verdict == "pass" for result in own):
-            return "right"
-        return "as the runtime" if any(result.kind == NOT_APPLICABLE for result in own) else "not checked"
+        own = (result for result in results if result.name.startswith(starts[0]))
+        return "right" if any(result.verdict == "pass" for result in own) else "not checked"
 
 
 def quantized_models(results: Iterable[Result]) -> dict[str, list[Quantized]]:

@@ -35,7 +35,9 @@ class Constrainer:
     ) -> list[Masked]:
         """``no_pad`` takes the tokenizer's pad token away, and ``spare`` gives the model more tokens than it has."""
         wrapped = self._wrapped(no_pad)
-        tokenizer, rows, steps = wrapped.hf_tokenizer, [], []
+        tokenizer = wrapped.hf_tokenizer
+        rows: list[list[int]] = []
+        steps: list[tuple[Any, Any]] = []
 
         def keep(sequences: Any) -> Any:
             rows.extend(sequences.reshape(len(prompts), -1).tolist())

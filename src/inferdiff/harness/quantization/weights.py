@@ -10,25 +10,26 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
 import torch
 
 from inferdiff.engines.transformers.loading import isolated, load
-from inferdiff.errors import Finding, NotApplicable, NotRun
+from inferdiff.errors import Finding, NotRun
 from inferdiff.formats.gguf import GgufFile
 from inferdiff.formats.packed import Packed
 from inferdiff.harness.evidence import finite
 from inferdiff.harness.judging import Judge
+from inferdiff.harness.subject import Subject
 from inferdiff.judge.calibration import FLOAT_TENSOR_ERROR, LAYER_LOSS
 from inferdiff.models import unpacking
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf import restore
 from inferdiff.report.summary import plural
 
-_TOKENS = 256
+_TOKENS, _SCORED = 256, 32
 _FOLDED_NORMS = {
     "q_proj": "input",
     "k_proj": "input",
@@ -57,7 +58,8 @@ def are_honest(judge: Judge) -> None:
     subject = judge.subject
     candidate, original = subject.candidate, subject.sources.require_original()
     if not isinstance(candidate, GgufFile | ModelFiles):
-        raise NotApplicable("the reference rounds the original's own weights, so the runtime checks cover the export")
+        _are_rounded_to_nearest(judge)
+        return
     model = load(original.folder, subject.target.device, "float32")
     if isinstance(candidate, GgufFile):
         stored = _in_gguf(model, candidate)
@@ -84,6 +86,20 @@ def are_honest(judge: Judge) -> None:
     judge.evidence.agreed = (
         f"{plural(len(multiples), 'tensor')} lose at most {multiples[worst]:.2f} times what round-to-nearest does."
     )
+
+
+def _are_rounded_to_nearest(judge: Judge) -> None:
+    """CTranslate2 does nothing else, and in float32 it computes with the stored weights and rounds no activation."""
+    own = judge.subject
+    wide = Subject(replace(own.target, dtype="float32"), own.pairing, own.options, own.sources, own.prompts)
+    try:
+        tokens = wide.inputs.prompt(min(2 * _SCORED, wide.inputs.longest))
+        Judge(wide, judge.evidence).equal_up_to_rounding([wide.engine.prefill(tokens, _SCORED, None)])
+    except Finding as finding:
+        finding.hint = "This ran in float32, against the original's rounded weights: suspect the converted files."
+        raise
+    finally:
+        wide.close()
 
 
 def _multiples(model: Any, stored: _Stored, tokens: list[int]) -> dict[str, float]:
@@ -119,7 +135,8 @@ def _steps(weight: torch.Tensor, grid: _Grid) -> torch.Tensor:
     """The distance between two levels, for each weight."""
     groups = torch.nn.functional.pad(weight, (0, -weight.shape[1] % grid.group)).unflatten(1, (-1, grid.group))
     span = 2 * groups.abs().amax(-1) if grid.symmetric else groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
-    return (span / (2**grid.bits - 1)).repeat_interleave(grid.group, dim=1)[:, : weight.shape[1]]
+    steps: torch.Tensor = span / (2**grid.bits - 1)
+    return steps.repeat_interleave(grid.group, dim=1)[:, : weight.shape[1]]
 
 
 def _in_gguf(model: Any, file: GgufFile) -> _Stored:
