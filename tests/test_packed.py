@@ -50,9 +50,9 @@ def test_honest_quantization_is_loss_and_no_bug(scheme):
 
 
 def test_auto_gptq_runs_a_users_checkpoint(checkpoint, autogptq):
-    checks = RUNTIME, WEIGHTS, STATE, "beam_scores", "padded_batch"
+    checks = RUNTIME, WEIGHTS, STATE, "beam_scores", "beam_ladder", "padded_batch"
     results = results_of(checkpoint, *checks, reference="tiny:bpe", engines=["autogptq"])
-    assert list(verdicts(results).values()) == ["pass"] * 5
+    assert list(verdicts(results).values()) == ["pass"] * 6
     assert "QuantLinear" in results[RUNTIME].paths[0]
 
 

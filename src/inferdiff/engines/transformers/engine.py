@@ -81,6 +81,11 @@ class TransformersEngine(HasSessions):
         return [replace(trace, path=_join(path, trace.path)) for trace in traces]
 
     def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
+        if settings.width == 1 and "one_beam" in self.info.lacks:
+            greedy = Greedy(
+                settings.new_tokens, settings.end_tokens, settings.prefix, settings.attention, settings.cache
+            )
+            return [[self._as_beam(trace, settings)] for trace in self.generate(prompts, greedy)]
         passes = Passes(self.model)
         # `generate` sends one beam to greedy search, which would compare greedy search with itself.
         real_beam_code = {"custom_generate": GenerationMixin._beam_search} if settings.width == 1 else {}
@@ -114,6 +119,11 @@ class TransformersEngine(HasSessions):
             )
             beams[which].append(trace)
         return beams
+
+    def _as_beam(self, trace: Trace, settings: Beam) -> Trace:
+        logprobs = torch.tensor(trace.logits).log_softmax(-1)[range(len(trace.tokens)), trace.tokens]
+        divisor = self.beam_divisor(len(trace.tokens), settings)
+        return replace(trace, settings=settings, score=float(logprobs.sum()) / divisor, divisor=divisor)
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         prompt, targets, settings = forced_pass(tokens, scored, attention, self.info.encoder_decoder)

@@ -80,6 +80,8 @@ def describe(model: Any) -> EngineInfo:
     lacks = {}
     if not features:
         lacks["attention"] = "the model has no attention layers"
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        lacks["one_beam"] = "transformers 4 always sends one beam to greedy search"
     if switch is None:
         lacks["rope_switch"] = "the model has no RoPE that changes with the length"
     if config.is_encoder_decoder:
