@@ -37,7 +37,7 @@ class Effort:
     calls: int = 8
     """The most steps in one drawn order of calls."""
     windows: int | None = 12
-    """Of source code, for the loss of a quantization."""
+    """Of text, for the loss of a quantization."""
     texts: int = 200
     """Texts that Hypothesis draws for a tokenizer."""
     postponed: tuple[str, ...] = ()

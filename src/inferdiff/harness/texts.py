@@ -17,9 +17,7 @@ PASSAGE = 6000
 
 def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
     """Two files with one sentence on each line, as in Flores-200's ``devtest/eng_Latn.devtest``."""
-    sources, targets = (
-        re.split(r"\r\n|\r|\n", read_text(path, "parallel text").rstrip("\r\n")) for path in (source, target)
-    )
+    sources, targets = _sentences(source), _sentences(target)
     if len(sources) != len(targets):
         raise UsageError(
             f"{source} has {len(sources):,} lines and {target} has {len(targets):,}. "
@@ -32,9 +30,16 @@ def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
             raise UsageError(f"{blank}, line {number} is blank, but that line of {other} is not.")
         if sentence.strip():
             pairs.append((Prompt(sentence, f"{source}, line {number}"), translation))
-    if not pairs:
-        raise UsageError(f"{source} holds no sentences.")
     return pairs
+
+
+def _sentences(path: Path) -> list[str]:
+    lines = re.split(r"\r\n|\r|\n", read_text(path, "parallel text"))
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if not lines:
+        raise UsageError(f"{path} holds no sentences.")
+    return lines
 
 
 def list_texts(paths: Sequence[Path]) -> list[Path]:

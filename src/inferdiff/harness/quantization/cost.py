@@ -48,12 +48,13 @@ class Cost:
             "windows": options.windows,
             "budget": dict(options.budget),
         }
+        self._count: int | None = self._asked["windows"] or subject.effort.windows
         self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
         self._piece = functools.cache(self._cutter.standard.piece)
 
     def on_text(self) -> None:
         if texts := self._asked["texts"]:
-            windows = itertools.islice(self._cutter.text([Path(text) for text in texts]), self._asked["windows"])
+            windows = itertools.islice(self._cutter.text([Path(text) for text in texts]), self._count)
             found, side = self._pass("text", windows, generates=False)
         else:
             found, side = self._pass("code", self._code(), generates=True)
@@ -120,8 +121,7 @@ class Cost:
 
     def _code(self) -> Iterator[Window]:
         folder, cases = self._asked["code"] and Path(self._asked["code"]), 0
-        count = self._asked["windows"] or self._subject.effort.windows
-        for window in itertools.islice(self._cutter.code(folder, self._subject.options.seed), count):
+        for window in itertools.islice(self._cutter.code(folder, self._subject.options.seed), self._count):
             yield window
             if (cases := cases + len(self._lines(window))) >= MOST_CASES:
                 return
@@ -217,7 +217,7 @@ class Cost:
             )
             return
         judged = "That is within your budget." if budget.keys() & figures.keys() else "No budget was set."
-        self._evidence.agreed = f"Quantization costs: {'; '.join(said.values())}. {judged}"
+        self._evidence.agreed = f"On {details['windows']:,} windows: {'; '.join(said.values())}. {judged}"
 
 
 def _by_document(windows: Sequence[Window], values: Iterable[Any]) -> list[Floats]:
