@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inferdiff.engines.base import Engine
-from inferdiff.harness import draws
+from inferdiff.harness import draws, metadata
 from inferdiff.harness.cases import cases
 from inferdiff.harness.collection import needs
 from inferdiff.harness.judging import Judge
@@ -19,6 +19,7 @@ SCORED_POSITIONS = 64
 def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[int]) -> None:
     """Up to rounding: the runtime gives what the reference gives on the dequantized weights. More is a bug."""
     judge.equal_up_to_rounding([engine.prefill(tokens, SCORED_POSITIONS, None)])
+    metadata.same_arithmetic(judge.subject)
 
 
 def test_weights_lose_only_their_bits(judge: Judge) -> None:

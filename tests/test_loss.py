@@ -72,6 +72,14 @@ def test_swapped_nibbles_in_one_tensor_of_a_gguf_file(quantize, tiny_folder, tmp
     assert results[WEIGHTS].reason.startswith(tensor.name)
 
 
+def test_wrong_metadata_that_rounded_activations_hide(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CT2_USE_MKL", "1")
+    wrong = {"rotary_base": lambda base: base * np.float32(1.01)}
+    folder = converted.ctranslate2_of(original := tiny_folder("bpe"), tmp_path / "ct2", "int8", **wrong)
+    result = result_of(folder, RUNTIME, reference=str(original), dtype="int8")
+    assert (result.kind, "RoPE base is 10100" in result.reason) == ("metadata", True)
+
+
 def test_slightly_wrong_scales_in_a_ctranslate2_folder(tiny_folder, tmp_path):
     wrong = {"layer_1__ffn__linear_1__weight_scale": lambda scales: scales * np.float32(1.01)}
     folder = converted.ctranslate2_of(original := tiny_folder("bpe"), tmp_path / "ct2", "int8", **wrong)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from inferdiff.errors import Finding, NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.formats.facts import Fact
+from inferdiff.formats.facts import IN_THE_LOGITS, Fact
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.subject import Subject
 from inferdiff.models.text import CheckpointText
@@ -39,6 +39,12 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
         finding.hint = "The fault is in the converted files, not in the original. Convert again, or correct the field."
         raise finding
     evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
+
+
+def same_arithmetic(subject: Subject) -> None:
+    """Rounded activations can hide a wrong RoPE base or norm epsilon from the logits, but the file states them."""
+    if any(name in IN_THE_LOGITS for name in subject.differences):
+        same_metadata(subject, Evidence())
 
 
 def _vocabularies(text: CheckpointText, folder: Ct2Folder) -> tuple[Fact, Fact]:
