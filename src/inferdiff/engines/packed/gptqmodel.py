@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import gptqmodel
 import torch
@@ -14,7 +16,7 @@ import transformers
 from gptqmodel.quantization import config as configs
 
 from inferdiff.engines.packed.engine import PackedEngine
-from inferdiff.engines.packed.products import WideProducts
+from inferdiff.engines.packed.products import wide_product
 from inferdiff.errors import NotRun, first_line
 from inferdiff.formats.packed import quantization_of
 from inferdiff.formats.schemes import Scheme
@@ -44,7 +46,8 @@ class Quantizer:
         os.chdir(folder)  # it writes logs into the working directory
         try:
             model = gptqmodel.GPTQModel.load(str(source), config, dtype=torch.float16)
-            with WideProducts():
+            linear = functools.partial(wide_product, torch.nn.functional.linear)
+            with mock.patch("torch.nn.functional.linear", linear):  # a torch mode would not reach its threads
                 model.quantize(rows, backend=_backend(scheme.method, "cpu"))
             model.save(str(folder / "model"))
         except Exception as error:
