@@ -1,7 +1,8 @@
-"""What a quantization costs, with intervals, against the user's budget."""
+"""What a quantization costs, with intervals."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -17,21 +18,16 @@ from inferdiff.errors import Finding, NotApplicable, NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.gguf import GgufFile
 from inferdiff.harness.judging import Judge
-from inferdiff.harness.quantization import passes
+from inferdiff.harness.quantization import budget, passes
+from inferdiff.harness.quantization.completions import Completions
 from inferdiff.harness.quantization.corpus import WINDOW, Cutter, Window
 from inferdiff.harness.quantization.passes import Pass, Side
-from inferdiff.judge import loss
 from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of, share_of
 from inferdiff.judge.repetition import measure_repetition
 from inferdiff.models.files import ModelFiles
-from inferdiff.report.loss import LABELS, figure
-from inferdiff.report.summary import plural
-from inferdiff.trace import Floats, Ints, Tokens
+from inferdiff.trace import Floats, Ints
 
-MOST_CASES = 2000
 _WORST = 5
-_RETOKENIZED = 2
-"""Lines of each window that are run again on the engine's own ids, where those differ. Each costs a pass."""
 
 
 class Cost:
@@ -50,7 +46,7 @@ class Cost:
         }
         self._count: int | None = self._asked["windows"] or subject.effort.windows
         self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
-        self._piece = functools.cache(self._cutter.standard.piece)
+        self._completions = Completions(self._cutter)
 
     def on_text(self) -> None:
         if texts := self._asked["texts"]:
@@ -78,21 +74,28 @@ class Cost:
 
     def on_code(self) -> None:
         found, side = self._pass("code", self._code(), generates=True)
-        lines = self._first_lines(found.windows)
+        lines = self._completions.cases(found.windows)
         if not any(lines):
             raise NotRun("the source files have no whole lines to complete")
-        if not any(map(np.any, map(self._hits, found.windows, lines, (each.best for each in found.original.scored)))):
+
+        def hits(best: Iterable[Ints]) -> list[Floats]:
+            return [*map(self._completions.hits, found.windows, lines, best)]
+
+        original, engine = (hits(scored.best for scored in each.scored) for each in (found.original, side))
+        if not any(map(np.any, original)):
             raise NotRun("the original completes no line exactly, so no drop could show")
-        dequantized = (self._subject.reference.best_tokens(each.tokens, each.scored) for each in found.windows)
-        chosen = ([each.best for each in found.original.scored], dequantized, [each.best for each in side.scored])
-        original, weights, engine = ([*map(self._hits, found.windows, lines, best)] for best in chosen)
+        weights = hits(self._subject.reference.best_tokens(each.tokens, each.scored) for each in found.windows)
 
         def drop(before: Sequence[Floats], after: Sequence[Floats]) -> Estimate:
             return share_of(_by_document(found.windows, map(np.subtract, before, after)))
 
         split = {"weights": drop(original, weights), "runtime": drop(weights, engine)}
-        if tokenizer := self._tokenizer_drop(found.windows, lines, engine):
-            split = {"tokenizer": tokenizer} | split
+        if "tokenizer" in self._subject.pairing.offers:
+            lost = functools.partial(self._completions.lost_to_the_tokenizer, self._subject)
+            try:
+                split["tokenizer"] = mean_of(_by_document(found.windows, map(lost, found.windows, lines, engine)))
+            except NotRun as reason:
+                self._evidence.note(f"The tokenizer's share was not measured: {reason}.")
         signs = [
             [measure_repetition(self._subject.text.decode(tokens)) for tokens in each.outputs]
             for each in (found.original, side)
@@ -107,68 +110,19 @@ class Cost:
         self._judge("completions", {"exact": drop(original, engine)})
 
     def _pass(self, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
-        try:
+        with self._replayable():
             found, side = passes.shared_pass(self._subject, corpus, windows, generates=generates)
             if not all(np.isfinite(each.surprise).all() for each in side.scored):
                 raise Finding("scores", "The quantized model's logits are not finite. The original's are.")
-        except Finding as finding:
-            finding.input = self._asked
-            raise
         if not found.windows:
             raise NotRun("not enough evidence: no file has 32 tokens")
         self._evidence.cases, self._evidence.positions = len(found.windows), sum(each.scored for each in found.windows)
         return found, side
 
     def _code(self) -> Iterator[Window]:
-        folder, cases = self._asked["code"] and Path(self._asked["code"]), 0
-        for window in itertools.islice(self._cutter.code(folder, self._subject.options.seed), self._count):
-            yield window
-            if (cases := cases + len(self._lines(window))) >= MOST_CASES:
-                return
-
-    def _lines(self, window: Window) -> list[tuple[int, int]]:
-        return loss.lines_of([*map(self._piece, window.targets)])
-
-    def _first_lines(self, windows: Sequence[Window]) -> list[list[tuple[int, int]]]:
-        lines = [*map(self._lines, windows)]
-        return [
-            each[: max(0, MOST_CASES - before)]
-            for each, before in zip(lines, itertools.accumulate(map(len, lines), initial=0), strict=False)
-        ]
-
-    def _hits(self, window: Window, lines: Sequence[tuple[int, int]], best: Ints) -> Floats:
-        return np.array(
-            [self._completes(best[first : last + 1], window.targets[first : last + 1]) for first, last in lines], float
-        )
-
-    def _completes(self, best: Ints, actual: Tokens) -> bool:
-        return loss.completes(best.tolist(), actual, (self._piece(int(best[-1])), self._piece(actual[-1])))
-
-    def _tokenizer_drop(
-        self, windows: Sequence[Window], lines: Sequence[Sequence[tuple[int, int]]], hits: Sequence[Floats]
-    ) -> Estimate | None:
-        """What the engine loses when its own tokenizer reads the prompt. A prompt that then overflows is a miss."""
-        subject, standard = self._subject, self._cutter.standard
-        if "tokenizer" not in subject.pairing.offers:
-            return None
-        drops = []
-        try:
-            for window, found, hit in zip(windows, lines, hits, strict=True):
-                drops.append(drop := np.zeros(min(len(found), _RETOKENIZED)))
-                for index, (first, last) in enumerate(found[:_RETOKENIZED]):
-                    start, line = len(window.tokens) - window.scored + first, window.targets[first : last + 1]
-                    prompt = standard.decode([window.tokens[len(self._cutter.opening) : start]])
-                    own, expected = (
-                        each.encode(prompt, framed=True)[0].tolist() for each in (subject.tokenizer, standard)
-                    )
-                    if own != expected:
-                        fits = 0 < len(own) <= (subject.context or math.inf) - len(line)
-                        best = passes.logits_of(subject, (*own, *line), len(line)).argmax(-1) if fits else None
-                        drop[index] = hit[index] - (best is not None and self._completes(best, line))
-        except NotRun as reason:
-            self._evidence.note(f"The tokenizer's share was not measured: {reason}.")
-            return None
-        return mean_of(_by_document(windows, drops))
+        folder = self._asked["code"] and Path(self._asked["code"])
+        windows = itertools.islice(self._cutter.code(folder, self._subject.options.seed), self._count)
+        return self._completions.enough(windows)
 
     def _worst(self, found: Pass, side: Side) -> list[dict[str, Any]]:
         peaks = [
@@ -180,7 +134,7 @@ class Cost:
         for kl, index, at in sorted(peaks, reverse=True)[:_WORST]:
             window = found.windows[index]
             [context] = self._cutter.standard.decode([window.tokens[: len(window.tokens) - window.scored + at][-24:]])
-            picks = (self._piece(int(each.scored[index].best[at])) for each in (found.original, side))
+            picks = (self._cutter.standard.piece(int(each.scored[index].best[at])) for each in (found.original, side))
             worst.append({"kl": kl, "context": context, **dict(zip(("original", "quantized"), picks, strict=True))})
         return worst
 
@@ -188,36 +142,16 @@ class Cost:
         return {"original": self._original.name, "bytes": _size(self._subject.candidate), "windows": len(found.windows)}
 
     def _judge(self, section: str, figures: dict[str, Estimate]) -> None:
-        details, budget = self._evidence.details[section], self._asked["budget"]
-        # Without a budget, the question is whether there is any loss.
-        bounds = {name: budget.get(name, float(name == "perplexity")) for name in figures}
-        details["figures"] = stored = {
-            name: asdict(each) | {"budget": budget.get(name)} for name, each in figures.items()
-        }
-        for name, each in figures.items():
-            if each.exceeds(bounds[name]) is None:
-                documents = each.documents_needed(bounds[name])
-                stored[name]["windows_needed"] = documents and math.ceil(
-                    documents * details["windows"] / each.documents
-                )
-        said = {name: f"{LABELS[name]} {figure(name, each)}" for name, each in stored.items()}
-        if over := [name for name in figures if name in budget and figures[name].exceeds(budget[name])]:
-            finding = Finding(
-                "loss", f"The loss is over your budget: {'; '.join(f'{said[n]} against {budget[n]:g}' for n in over)}."
-            )
-            finding.hint = "That is a bug only if the checks of the runtime or of the weights find one."
+        with self._replayable():
+            budget.are_within(self._asked["budget"], figures, self._evidence, section)
+
+    @contextlib.contextmanager
+    def _replayable(self) -> Iterator[None]:
+        try:
+            yield
+        except Finding as finding:
             finding.input = self._asked
-            raise finding
-        undecided = [name for name in figures if name in budget and "windows_needed" in stored[name]]
-        if few := [name for name, each in figures.items() if each.documents < MIN_DOCUMENTS] or undecided:
-            needed = stored[few[0]]["windows_needed"]
-            size = f"about {needed:,} windows" if needed else "more windows"
-            self._evidence.incomplete = (
-                f"not enough evidence on {LABELS[few[0]]} in {plural(details['windows'], 'window')}: it takes {size}"
-            )
-            return
-        judged = "That is within your budget." if budget.keys() & figures.keys() else "No budget was set."
-        self._evidence.agreed = f"On {details['windows']:,} windows: {'; '.join(said.values())}. {judged}"
+            raise
 
 
 def _by_document(windows: Sequence[Window], values: Iterable[Any]) -> list[Floats]:
