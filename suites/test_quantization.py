@@ -15,11 +15,11 @@ pytestmark = needs("quantized")
 SCORED_POSITIONS = 64
 
 
+@metadata.then_same_arithmetic
 @cases(tokens=draws.passages())
 def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[int]) -> None:
     """Up to rounding: the runtime gives what the reference gives on the dequantized weights. More is a bug."""
     judge.equal_up_to_rounding([engine.prefill(tokens, SCORED_POSITIONS, None)])
-    metadata.same_arithmetic(judge.subject)
 
 
 def test_weights_lose_only_their_bits(judge: Judge) -> None:

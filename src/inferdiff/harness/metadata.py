@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from inferdiff.errors import Finding, NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.facts import IN_THE_LOGITS, Fact
@@ -41,10 +45,20 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
     evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
 
 
-def same_arithmetic(subject: Subject) -> None:
-    """Rounded activations can hide a wrong RoPE base or norm epsilon from the logits, but the file states them."""
-    if any(name in IN_THE_LOGITS for name in subject.differences):
-        same_metadata(subject, Evidence())
+def then_same_arithmetic(check: Callable[..., None]) -> Callable[..., None]:
+    """Rounded activations can hide a wrong RoPE base or norm epsilon from the logits, but the file states them.
+
+    It is read once all cases have passed, so that a finding in the logits keeps its input and its size.
+    """
+
+    @functools.wraps(check)
+    def run(**fixtures: Any) -> None:
+        check(**fixtures)
+        subject = fixtures["judge"].subject
+        if any(name in IN_THE_LOGITS for name in subject.differences):
+            same_metadata(subject, Evidence())
+
+    return run
 
 
 def _vocabularies(text: CheckpointText, folder: Ct2Folder) -> tuple[Fact, Fact]:
