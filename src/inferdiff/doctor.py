@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from inferdiff.engines.catalog import CATALOG
+from inferdiff.engines.catalog import CATALOG, extra
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.options import DTYPES, Options
 
@@ -31,6 +31,8 @@ def examine() -> int:
     print()
     for engine in list(CATALOG)[1:]:
         _try_engine(engine)
+    if "outlines" not in environment():
+        print(f"{'outlines':14}Outlines is missing: {extra('outlines')}")
     with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
         folder = resolve("tiny:llama", Path(scratch)).folder
         for device in ("cpu", "cuda"):

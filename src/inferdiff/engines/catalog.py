@@ -30,7 +30,7 @@ def _offers(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-def _extra(name: str) -> str:
+def extra(name: str) -> str:
     return f"pip install '.[{name}]' in the inferdiff checkout"
 
 
@@ -52,7 +52,7 @@ CATALOG = {
     "ctranslate2": EngineSpec(
         "CTranslate2",
         "ctranslate2",
-        _extra("ctranslate2"),
+        extra("ctranslate2"),
         _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state"),
         adapter="inferdiff.engines.ctranslate2.engine:CTranslate2Engine",
         dtypes=(*DTYPES, *INTEGER_DTYPES),
@@ -62,7 +62,7 @@ CATALOG = {
     "llamacpp": EngineSpec(
         "llama.cpp",
         "llama_cpp",
-        f"{_extra('llamacpp')}, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
+        f"{extra('llamacpp')}, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
         _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer state"),
         adapter="inferdiff.engines.llamacpp.engine:LlamaCppEngine",
         tokenizer="inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer",
@@ -103,7 +103,7 @@ CATALOG = {
     "ctransformers": EngineSpec(
         "ctransformers",
         "ctransformers",
-        _extra("ctransformers"),
+        extra("ctransformers"),
         _offers("tokenizer"),
         tokenizer="inferdiff.engines.ctransformers:LegacyTokenizer",
     ),

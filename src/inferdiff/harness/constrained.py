@@ -9,6 +9,7 @@ from typing import Any
 
 import jsonschema
 
+from inferdiff.engines.catalog import extra
 from inferdiff.errors import Finding, NotApplicable, NotInstalled, NotRun
 from inferdiff.harness.judging import Judge
 from inferdiff.judge.exact import first_difference
@@ -67,7 +68,9 @@ class Constraints:
         for text, banned in zip(texts, self._outlines("first_banned", constraint, spelled), strict=True):
             if banned is not None:
                 what = "end there" if banned == len(text) else f"go on with {text[banned]!r}"
-                raise Finding("mask", f"Under {constraint}, the mask does not let {text[:banned]!r} {what}.")
+                finding = Finding("mask", f"Under {constraint}, the mask does not let {text[:banned]!r} {what}.")
+                finding.hint = "The fault is in Outlines, with any model."
+                raise finding
         self._agree(len(texts), "can be reached")
 
     def keep_free_output(self, prompts: Sequence[str]) -> None:
@@ -110,7 +113,7 @@ class Constraints:
         try:
             return self._engine.constrained(*self._setup, method, *arguments, **keywords)
         except NotInstalled as error:
-            raise NotRun(f"{error}: pip install '.[outlines]' in the inferdiff checkout") from error
+            raise NotRun(f"{error}: {extra('outlines')}") from error
 
 
 def _satisfies(text: str, constraint: Constraint) -> bool:

@@ -13,7 +13,7 @@ from inferdiff import __version__
 
 def environment() -> dict[str, str]:
     found = {"inferdiff": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers", "tokenizers", "numpy", "hypothesis", "flash-attn"):
+    for package in ("torch", "transformers", "tokenizers", "numpy", "hypothesis", "flash-attn", "outlines"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     found["system"] = f"{platform.system()} {platform.machine()}"
