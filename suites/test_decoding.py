@@ -123,7 +123,7 @@ def test_beams_equal_exhaustive_search(
 @cases(prompt=draws.ladder_prompts())
 def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: scores survive rescoring at 1, 5 and 100 beams. The texts are logged, not ranked."""
-    inputs.postpone("ladder", "100 beams take minutes in 16 bits on a CPU")
+    inputs.postpone("ladder", "on a CPU, only float32 gets 100 beams")
     length = min(inputs.effort.ladder_length, inputs.context - len(prompt))
     rungs = [engine.search([prompt], Beam(length, engine.info.end_tokens, width=width))[0] for width in (1, 5, 100)]
     judge.beams_survive_rescoring(rungs)

@@ -20,6 +20,7 @@ from inferdiff.trace import Constraint, Masked
 _LONGEST = 32
 """Tokens. No constraint of the suite allows more characters."""
 _FREE_TOKENS = 5
+_HOW_TO_ASK = "use --suite constrained or --profile nightly"
 
 
 class Constraints:
@@ -29,17 +30,21 @@ class Constraints:
             raise NotApplicable("the constrained suite is for decoder-only models")
         if not isinstance(subject.text, CheckpointText) or subject.text.tokenizer.eos_token_id is None:
             raise NotRun("Outlines needs a tokenizer with an end token")
-        self._text, self._evidence, self._options = subject.text, judge.evidence, subject.options
+        self._text, self._evidence, options = subject.text, judge.evidence, subject.options
+        self._asked_for = options.names("constrained") or bool(options.checks) or options.profile == "nightly"
+        self._choices_only = "grammars" in subject.inputs.effort.postponed and not self._asked_for
         self._engine: Any = subject.engine
         self._setup = (
             subject.text.folder.absolute(),
-            subject.options.profile == "nightly" or subject.target.device != "cpu",
+            options.profile == "nightly" or subject.target.device != "cpu",
         )
         self._outputs = 0
 
     def generate(
         self, prompts: Sequence[str], constraint: Constraint | None, length: int = _LONGEST, **how: bool
     ) -> list[Masked]:
+        if self._choices_only and not (constraint and constraint.kind == "choice"):
+            raise NotRun(f"on a CPU, only float32 gets regular expressions and schemas: {_HOW_TO_ASK}")
         context = self._engine.info.context
         if context and max(map(len, self._text.tokenizer(list(prompts))["input_ids"])) + length > context:
             raise NotRun(f"a context of {context} tokens leaves no room for a constrained output")
@@ -59,9 +64,8 @@ class Constraints:
         self._agree(len(outputs), "satisfy the constraint")
 
     def allow_each(self, texts: Sequence[str]) -> None:
-        options = self._options
-        if not (options.names("constrained") or options.checks or options.profile == "nightly"):
-            raise NotRun("it tests Outlines alone, not this model: use --suite constrained or --profile nightly")
+        if not self._asked_for:
+            raise NotRun(f"it tests Outlines alone, not this model: {_HOW_TO_ASK}")
         tokenizer, constraint = self._text.tokenizer, Constraint("choice", texts)
         # Letter by letter: every tokenizer has those, and none puts a space before them.
         spelled = [[_letter(tokenizer, char) for char in text] for text in texts]

@@ -46,7 +46,7 @@ class Effort:
 
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
-    draws=2, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=16, block_sizes=(32, 128), sentences=16
+    draws=2, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=12, block_sizes=(32, 128), sentences=16
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -79,7 +79,8 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
         return effort
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
-        return replace(effort, postponed=("flex",))
+        return replace(effort, packaged_prompts=3 if small else None, postponed=("flex",))
+    effort = replace(effort, draws=0, postponed=("flex",) if options.checks else ("flex", "ladder", "grammars"))
     if small:
-        return replace(effort, draws=0, new_tokens=8, block_sizes=(32, 128), packaged_prompts=2, postponed=("flex",))
-    return replace(effort, draws=0, block_sizes=(32,), packaged_prompts=3, postponed=("flex", "ladder"))
+        return replace(effort, new_tokens=6, block_sizes=(32, 128), packaged_prompts=1)
+    return replace(effort, block_sizes=(32,), packaged_prompts=3)
