@@ -9,6 +9,7 @@ from helpers import ROOT, result_of, results_of, session_of
 from inferdiff.options import DEFAULT_MODELS, DTYPES
 
 GOLDEN = "output_matches_golden"
+UNQUANTIZED = [model for model in DEFAULT_MODELS if "::" not in model]
 WRONG_ROPE = faults.rope_frequencies_1_percent_high
 
 
@@ -37,7 +38,7 @@ def test_a_shared_loss_of_precision_is_caught():
     assert "rounding error of the plainest path has grown" in results[GOLDEN].reason
 
 
-@pytest.mark.parametrize("model", [*DEFAULT_MODELS, "tiny:mamba", "tiny:recurrent_gemma"])
+@pytest.mark.parametrize("model", [*UNQUANTIZED, "tiny:mamba", "tiny:recurrent_gemma"])
 def test_packaged_goldens_hold(model):
     results = session_of(model, GOLDEN, dtypes=DTYPES).summary.results
     assert [result.verdict for result in results] == ["pass"] * 3

@@ -51,7 +51,7 @@ def test_quantization_loss_is_no_fault_of_the_runtime(kind, tiny_folder, tmp_pat
     )
     for reference in (str(original), None):
         result = result_of(small, PROMPTS, reference=reference, dtype=None)
-        assert (result.verdict, result.dtype) == ("pass", kind[:4].lower())
+        assert (result.verdict, result.dtype) == ("pass", kind[:4].lower()), result.reason
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

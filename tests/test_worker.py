@@ -27,8 +27,14 @@ ctranslate2.Generator.generate_batch = faulty
 HANG = "ctypes.PyDLL(None).sleep(600)"  # with the GIL held, so that no thread of the worker can end it
 
 
+@pytest.fixture
 def workers():
-    return [child for child in psutil.Process().children(recursive=True) if "worker.serve" in " ".join(child.cmdline())]
+    """Lists those that this test started. The pytest run around it may hold one for its own checks."""
+    me = psutil.Process()
+    others = set(me.children(recursive=True))
+    return lambda: [
+        child for child in set(me.children(recursive=True)) - others if "worker.serve" in " ".join(child.cmdline())
+    ]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +46,7 @@ def workers():
         (HANG, "crash:timeout", "no answer for 5 s"),
     ],
 )
-def test_a_death_is_one_result_and_the_run_goes_on(fault, kind, said, python_with):
+def test_a_death_is_one_result_and_the_run_goes_on(fault, kind, said, python_with, workers):
     faulty = python_with(ON_A_STATIC_PROMPT.format(fault))
     options = {"engines": ["ctranslate2"], "python": faulty, "timeout": 5, "suites": ["decoding", "attention"]}
     results = results_of("tiny:llama", "[dynamic]", "reused_prefix", "prefill_equals_eager", **options)
@@ -72,7 +78,7 @@ def test_a_death_while_loading_is_one_result(python_with):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_hung_worker_ends_with_its_run(stop, python_with, tmp_path):
+def test_a_hung_worker_ends_with_its_run(stop, python_with, tmp_path, workers):
     mark = tmp_path / "hanging"
     faulty = python_with(ON_A_STATIC_PROMPT.format(f"pathlib.Path({str(mark)!r}).touch(); {HANG}"))
     chosen = [
@@ -90,8 +96,9 @@ def test_a_hung_worker_ends_with_its_run(stop, python_with, tmp_path):
     with subprocess.Popen([sys.executable, "-m", "inferdiff", "check", "tiny:llama", *chosen]) as run:
         while run.poll() is None and not mark.exists():
             time.sleep(0.05)
-        [worker] = workers()
+        found = workers()
         run.send_signal(stop)
+    [worker] = found
     psutil.wait_procs([worker], timeout=5)
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 

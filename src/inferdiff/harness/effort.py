@@ -82,5 +82,5 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
         return replace(effort, packaged_prompts=3 if small else None, postponed=("flex",))
     effort = replace(effort, draws=0, postponed=("flex",) if options.checks else ("flex", "ladder", "grammars"))
     if small:
-        return replace(effort, new_tokens=6, block_sizes=(32, 128), packaged_prompts=1)
+        return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
     return replace(effort, block_sizes=(32,), packaged_prompts=3)

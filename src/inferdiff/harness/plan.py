@@ -11,6 +11,7 @@ from inferdiff.errors import UsageError
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.gguf import open_gguf
 from inferdiff.formats.kinds import engine_of
+from inferdiff.formats.packed import Packed, quantization_of
 from inferdiff.formats.schemes import DEFAULT_SCHEMES, SEPARATOR, parse_scheme, split_name
 from inferdiff.models.tiny import WITH_BPE
 from inferdiff.options import DTYPES, Options
@@ -103,6 +104,8 @@ def _pairing(options: Options, model: str, own: str, engine: str) -> Pairing:
             offers.discard("weights")
     elif own == "ctranslate2":
         quantized = tuple(filter(None, Ct2Folder(Path(model).expanduser()).storage()[1:]))
+    elif settings := quantization_of(folder := Path(model).expanduser()):
+        Packed(model, folder, settings)  # refuses a method that no engine here reads, before its dtypes are refused
     offers.add("golden" if engine == "transformers" and options.reference is None else "converted")
     if re.match(rf"tiny:(?!{WITH_BPE}\b)", options.reference or base):  # their tokenizer is only a stand-in
         offers.discard("tokenizer")
