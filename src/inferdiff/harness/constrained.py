@@ -32,7 +32,7 @@ class Constraints:
             raise NotRun("Outlines needs a tokenizer with an end token")
         self._text, self._evidence, options = subject.text, judge.evidence, subject.options
         self._asked_for = options.names("constrained") or bool(options.checks) or options.profile == "nightly"
-        self._choices_only = "grammars" in subject.inputs.effort.postponed and not self._asked_for
+        self._inputs = subject.inputs
         self._engine: Any = subject.engine
         self._setup = (
             subject.text.folder.absolute(),
@@ -43,8 +43,9 @@ class Constraints:
     def generate(
         self, prompts: Sequence[str], constraint: Constraint | None, length: int = _LONGEST, **how: bool
     ) -> list[Masked]:
-        if self._choices_only and not (constraint and constraint.kind == "choice"):
-            raise NotRun(f"on a CPU, only float32 gets regular expressions and schemas: {_HOW_TO_ASK}")
+        if constraint is None or constraint.kind != "choice":
+            why = "on a CPU, only float32 gets regular expressions and schemas"
+            self._inputs.postpone("grammars", why, _HOW_TO_ASK)
         context = self._engine.info.context
         if context and max(map(len, self._text.tokenizer(list(prompts))["input_ids"])) + length > context:
             raise NotRun(f"a context of {context} tokens leaves no room for a constrained output")

@@ -80,7 +80,8 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=("flex",))
-    effort = replace(effort, draws=0, postponed=("flex",) if options.checks else ("flex", "ladder", "grammars"))
+    unnamed = ("ladder",) if options.names("constrained") else ("ladder", "grammars")
+    effort = replace(effort, draws=0, postponed=("flex",) if options.checks else ("flex", *unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
     return replace(effort, block_sizes=(32,), packaged_prompts=3)

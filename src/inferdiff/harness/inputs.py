@@ -56,9 +56,9 @@ class Inputs:
     def prompt(self, length: int, offset: int = 0) -> list[int]:
         return (self._opening + self.tokens(length, offset))[:length]
 
-    def postpone(self, path: str, why: str) -> None:
+    def postpone(self, path: str, why: str, how: str = "--profile nightly runs it") -> None:
         if path in self.effort.postponed:
-            raise NotRun(f"{why}: --profile nightly runs it")
+            raise NotRun(f"{why}: {how}")
 
     def encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
         try:
