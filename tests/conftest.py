@@ -1,5 +1,7 @@
 import shlex
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,3 +49,13 @@ def tiny_folder(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def quantize(llama_python, tmp_path):
+    def run(whole, kind="Q4_0"):
+        small, tool = tmp_path / f"{whole.stem}-{kind}.gguf", Path(llama_python).with_name("llama-quantize")
+        subprocess.run([tool, whole, small, kind], check=True, capture_output=True)
+        return small
+
+    return run

@@ -1,8 +1,6 @@
 """The real llama.cpp, against transformers."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import gguf
 import pytest
@@ -44,11 +42,8 @@ def test_a_quantized_cache(tiny_folder):
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M"])
-def test_quantization_loss_is_no_fault_of_the_runtime(kind, tiny_folder, tmp_path, llama_python):
-    whole, small = converted.gguf_of(original := tiny_folder(**WIDE), tmp_path / "whole.gguf"), tmp_path / "small.gguf"
-    subprocess.run(
-        [Path(llama_python).with_name("llama-quantize"), whole, small, kind], check=True, capture_output=True
-    )
+def test_quantization_loss_is_no_fault_of_the_runtime(kind, quantize, tiny_folder, tmp_path):
+    small = quantize(converted.gguf_of(original := tiny_folder(**WIDE), tmp_path / "whole.gguf"), kind)
     for reference in (str(original), None):
         result = result_of(small, PROMPTS, reference=reference, dtype=None)
         assert (result.verdict, result.dtype) == ("pass", kind[:4].lower()), result.reason

@@ -23,16 +23,6 @@ ON_TEXT, ON_CODE = "loss_on_text", "loss_on_code_completions"
 GPT_2 = "distilbert/distilgpt2"
 
 
-@pytest.fixture
-def quantize(llama_python, tmp_path):
-    def run(whole, kind="Q4_0"):
-        small, tool = tmp_path / f"{whole.stem}-{kind}.gguf", Path(llama_python).with_name("llama-quantize")
-        subprocess.run([tool, whole, small, kind], check=True, capture_output=True)
-        return small
-
-    return run
-
-
 def q4_0(check, **options):
     return result_of("tiny:bpe::q4_0", check, dtype=None, **options)
 

@@ -33,11 +33,15 @@ def autogptq():
     return str(converted.worker("autogptq"))
 
 
+def packed(scheme, scratch):
+    files = resolve("tiny:bpe", scratch)
+    return quantized(files, text_of(files), parse_scheme(scheme), "cpu", None).folder
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """A packed checkpoint, as a user has one."""
-    files = resolve("tiny:bpe", tmp_path_factory.mktemp("original"))
-    return quantized(files, text_of(files), parse_scheme(ACT_ORDER), "cpu", None).folder
+    return packed(ACT_ORDER, tmp_path_factory.mktemp("original"))
 
 
 @pytest.mark.parametrize("scheme", ["gptq3-g0", "gptq8-asym-v2", "awq4"])
@@ -80,9 +84,7 @@ def test_a_fault_in_reading_it_is_a_bug_of_the_runtime(fault, checkpoint, autogp
 
 
 def test_undoing_the_scales_of_awq_hides_no_fault(tmp_path):
-    files = resolve("tiny:bpe", tmp_path)
-    honest = quantized(files, text_of(files), parse_scheme("awq4"), "cpu", None).folder
-    folder = packing.in_a_copy(honest, tmp_path / "model", packing.one_layers_scales_wrong)
+    folder = packing.in_a_copy(packed("awq4", tmp_path), tmp_path / "model", packing.one_layers_scales_wrong)
     result = result_of(folder, WEIGHTS, reference="tiny:bpe", dtype=None)
     assert (result.verdict, "layers.1.mlp" in result.reason) == ("diverged", True)
 
