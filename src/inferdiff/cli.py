@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import gc
 import io
-import os
 import signal
 import sys
 import tempfile
@@ -15,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff import __version__
+from inferdiff.commands import report
 from inferdiff.errors import UsageError
 from inferdiff.options import DTYPES, INTEGER_DTYPES, WORKERS, Options, add_flags, from_flags
-from inferdiff.report.results import FORMAT, read_results
-from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import format_finding, format_summary, printable
+from inferdiff.report.results import FORMAT
+from inferdiff.report.terminal import format_finding
 
+_COMMANDS = (report,)
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
 
 
@@ -63,6 +63,7 @@ def replay(finding: Mapping[str, Any]) -> int:
             seed=run.get("seed", 0),
             goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
             out=Path(scratch),
+            diagnose=0,
             replay=finding.get("input") or {},
         )
         session = run_suites(options)
@@ -95,9 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
     compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
     add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
-    report = command("report", _report, "build one report from stored results")
-    report.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a folder with a results.jsonl")
-    report.add_argument("--out", metavar="DIR", type=Path, help="default: DIR itself, or reports/merged for several")
+    for module in _COMMANDS:
+        module.declare(command(module.__name__.rpartition(".")[2], module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
     worker.add_argument("name", choices=WORKERS)
@@ -118,24 +118,6 @@ def _check(parsed: argparse.Namespace) -> int:
     if session.error or session.summary is None:
         return _refuse(session.error or "Stopped before any check had finished.")
     return session.summary.exit_code
-
-
-def _report(parsed: argparse.Namespace) -> int:
-    from inferdiff.report.folder import prepare
-    from inferdiff.report.html import write_report
-
-    sources = {path.resolve(): path for path in parsed.folders}.values()
-    stored = [(path if path.is_dir() else path.parent, *read_results(path)) for path in sources]
-    out = parsed.out or (stored[0][0] if len(stored) == 1 else Path("reports/merged"))
-    for folder, results, warnings in stored:
-        for warning in warnings:
-            print(f"inferdiff: {printable(warning)}", file=sys.stderr)
-        for result in results:
-            result.repro = result.repro and os.path.relpath(folder / result.repro, out)
-    summary = Summary([result for _, results, _ in stored for result in results])
-    prepare(out)
-    print(format_summary(summary, out, write_report(summary, out)))
-    return summary.exit_code
 
 
 def _doctor(parsed: argparse.Namespace) -> int:

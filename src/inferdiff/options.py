@@ -28,7 +28,7 @@ INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
 WORKERS = ("autogptq", "ctranslate2-flash", "gptqmodel", "llamacpp")
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
-PROFILES = ("quick", "nightly")
+PROFILES = ("quick", "nightly", "sweep")
 DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5", "tiny:bpe::q4_0", "tiny:bpe::gptq4")
 """What pytest checks when no model is named: grouped heads, a window, experts, cross-attention, two quantizations."""
 
@@ -58,6 +58,8 @@ class Options:
     budget: Sequence[tuple[str, float]] = ()
     profile: str = "quick"
     seed: int = 0
+    diagnose: float | None = None
+    """Seconds for shrinking and localising each finding. ``None`` leaves it to the profile."""
     goldens: Path | None = None
     update_goldens: bool = False
     out: Path = Path("reports/latest")
@@ -96,6 +98,10 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time: use a number of seconds above 0")
     return float(text)
+
+
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0*\.?0+", text) else _seconds(text)
 
 
 def _count(text: str) -> int:
@@ -169,6 +175,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "profile": ("profile", {"choices": PROFILES, "help": "how hard to search (default: quick)"}),
     "seed": ("seed", {"type": _seed, "metavar": "N", "help": "seed of the drawn inputs (default: 0)"}),
+    "diagnose": (
+        "diagnose",
+        {"type": _seconds_or_zero, "metavar": "S", "help": "seconds to shrink and localise each finding; 0 for none"},
+    ),
     "goldens": ("goldens", {"type": _path, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
     "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
     "out": ("out", {"type": _path, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),

@@ -51,7 +51,7 @@ class _Search:
         self._evidence = judge.evidence
         self._failed: dict[str, bool] = {}
         self._refusals: list[NotRun] = []
-        self._shrinks_left = self._inputs.effort.shrinks
+        self._shrinks_left = 0 if judge.subject.options.diagnose == 0 else self._inputs.effort.shrinks
 
     def run(self) -> None:
         if self._replay is not None:

@@ -68,10 +68,13 @@ _NIGHTLY_SMALL = Effort(
     windows=None,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
+_SWEEP = Effort(draws=0, shrinks=0, search_length=4, block_sizes=(32,), packaged_prompts=1, postponed=("flex",))
 
 
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
     small = parameters < _SMALL
+    if options.profile == "sweep":
+        return _SWEEP
     if options.profile == "nightly":
         return _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
     effort = _QUICK_SMALL if small else _QUICK_LARGE

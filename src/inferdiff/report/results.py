@@ -37,7 +37,12 @@ class Result:
     hint: str | None = None
     input: dict[str, Any] | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    request: dict[str, Any] = field(default_factory=dict)
+    diagnosis: dict[str, Any] = field(default_factory=dict)
+    known: dict[str, Any] = field(default_factory=dict)
+    accepted: bool = False
     repro: str | None = None
+    bug_report: str | None = None
     cases: int = 0
     positions: int = 0
     multiples: dict[str, float | None] = field(default_factory=dict)
@@ -51,6 +56,10 @@ class Result:
     @property
     def is_finding(self) -> bool:
         return self.verdict in ("diverged", "crashed")
+
+    @property
+    def is_red(self) -> bool:
+        return self.is_finding and not self.accepted
 
     @property
     def name(self) -> str:

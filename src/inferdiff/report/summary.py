@@ -60,7 +60,7 @@ class Summary:
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.findings else 2 if self.incomplete else 0
+        return 1 if any(result.is_red for result in self.results) else 2 if self.incomplete else 0
 
     @property
     def headline(self) -> str:

@@ -1,0 +1,1 @@
+"""The subcommands that have flags of their own. Each has ``declare`` and ``run``, and imports little before it runs."""
