@@ -34,6 +34,9 @@ class Finding(Exception):
         self.hint: str | None = None
         self.input: dict[str, Any] | None = None
         self.details: dict[str, Any] = {}
+        self.scene: Any = None
+        """A ``diagnose.calls.Scene``, if the finding came from a call of the engine."""
+        self.diagnosis: dict[str, Any] = {}
 
 
 class Crash(Finding):

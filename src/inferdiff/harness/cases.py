@@ -59,11 +59,13 @@ class _Search:
                 raise UsageError(f"The stored input has {sorted(self._replay)}; the check takes {sorted(self._draws)}.")
             self._fails(self._replay)
         else:
+            earlier = [case for case in self._evidence.earlier if self._fits(case)]
+            failed = sum(map(self._replays, earlier)) > 0
             columns = {name: draw.fixed(self._inputs) for name, draw in self._draws.items()}
             rows = range(max(map(len, columns.values())))
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
             # A drawn failure can be shrunk and a fixed one cannot, so after one, look for the other.
-            failed = any(map(self._fails, fixed))
+            failed = failed or any(map(self._fails, fixed))
             count = self._shrinks_left if failed else self._inputs.effort.draws
             # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
             if self._evidence.cases:
@@ -75,6 +77,23 @@ class _Search:
         for reason in dict.fromkeys(map(str, self._refusals)):
             count = sum(str(refusal) == reason for refusal in self._refusals)
             self._evidence.note(f"{count} of {len(self._failed)} cases did not run: {reason}.")
+
+    def _fits(self, case: Case) -> bool:
+        def fits(value: Any) -> bool:
+            if not isinstance(value, list):
+                return True
+            if value and all(isinstance(each, list) for each in value):
+                return all(map(fits, value))
+            known = all(isinstance(each, int) and 0 <= each < self._inputs.vocabulary for each in value)
+            return known and 0 < len(value) <= self._inputs.context - self._inputs.new_tokens
+
+        return case.keys() == self._draws.keys() and all(map(fits, case.values()))
+
+    def _replays(self, case: Case) -> bool:
+        before, failed = self._evidence.cases, self._fails(case)
+        if self._evidence.cases > before:
+            self._evidence.details.setdefault("replayed", []).append(case)
+        return failed
 
     def _draw(self, count: int) -> None:
         strategies = {name: draw.strategy(self._inputs) for name, draw in self._draws.items() if draw.strategy}
@@ -124,7 +143,7 @@ class _Search:
             if known and known.verdict != finding.verdict:
                 return False  # another fault: shrinking must not wander from a wrong result to a crash
             finding.input = case
-            if finding.kind in (HANG, KILLED):
+            if finding.kind in (HANG, KILLED) or self._evidence.accepts(finding):
                 self._shrinks_left = 0
             if known is None or _size(case) <= _size(known.input):
                 self._evidence.finding = finding

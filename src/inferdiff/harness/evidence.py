@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,10 @@ class Evidence:
     """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
     finding: Finding | None = None
     """The smallest failure yet. It is kept here so that it survives Ctrl-C during shrinking."""
+    accepts: Callable[[Finding], bool] = lambda finding: False
+    """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
+    earlier: list[dict[str, Any]] = field(default_factory=list)
+    """The stored inputs of this check's findings in the run before. They run first."""
 
     def note(self, text: str) -> None:
         self.notes[text] = None

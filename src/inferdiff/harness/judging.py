@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -125,25 +126,36 @@ class Judge:
                     pass
             raise
 
-    def rescore(self, trace: Trace) -> tuple[Rescored, Floor]:
+    def rescore(self, trace: Trace, of: Trace | None = None) -> tuple[Rescored, Floor]:
+        """``of`` is the whole trace, where only its head is rescored."""
         rescored = self.subject.reference.rescore(trace)
         with np.errstate(invalid="ignore", over="ignore"):
             floor = measure_floor(rescored)
         if reason := unexplained(rescored, floor):
             if trace.precision != Precision.plain(trace.precision.weights):
                 raise NotRun("this path loses so much on this model that a fault could not be told from the loss")
-            raise self.finding("floor", reason, trace)
+            raise self.finding("floor", reason, of or trace)
         return rescored, floor
 
-    def finding(self, kind: str, reason: str, trace: Trace, expected: Sequence[int] | None = None) -> Finding:
-        return describing.finding(self.subject.text, kind, reason, trace, expected)
+    def finding(
+        self,
+        kind: str,
+        reason: str,
+        trace: Trace,
+        expected: Sequence[int] | None = None,
+        measure: rounding.Measure | None = None,
+    ) -> Finding:
+        found = describing.finding(self.subject.text, kind, reason, trace, expected)
+        if scene := self.subject.recorder.scene_of(trace):
+            found.scene = replace(scene, measure=measure, expected=None if expected is None else tuple(expected))
+        return found
 
     def _judge(self, trace: Trace, label: str = "") -> tuple[Rescored, Floor]:
         self.evidence.paths[trace.path] = None
         if not trace.tokens:
             raise self.finding("rule", f"{label}The engine generated nothing.", trace)
         comparable = self._comparable(trace)
-        rescored, floor = self.rescore(comparable)
+        rescored, floor = self.rescore(comparable, of=trace)
         measures = list(rounding.measures(comparable, rescored, floor))
         self.evidence.compared(len(comparable.tokens), measures)
         if wrong := [measure for measure in measures if measure.exceeded]:
@@ -152,9 +164,8 @@ class Judge:
             # The reference takes the trace's side at every tie, so it shares any loop that follows from one.
             left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
             expected = None if left_at is None else self.continued(trace, left_at)
-            raise self.finding(
-                "scores" if wrong[0].by_position else wrong[0].kind, f"{label}{wrong[0]}", trace, expected
-            )
+            kind = "scores" if wrong[0].by_position else wrong[0].kind
+            raise self.finding(kind, f"{label}{wrong[0]}", trace, expected, wrong[0])
         if broken := exact.broken_rule(trace):
             raise self.finding("rule", f"{label}{broken}", trace)
         return rescored, floor

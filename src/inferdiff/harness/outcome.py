@@ -27,6 +27,8 @@ def result_of(
             hint=error.hint,
             input=error.input,
             details=evidence.details | error.details,
+            request=error.scene.to_json() if error.scene else {},
+            diagnosis=error.diagnosis,
         )
     if isinstance(error, NotRun):
         kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else None

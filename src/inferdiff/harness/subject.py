@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from inferdiff.diagnose.calls import Recorder
 from inferdiff.engines.base import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.errors import Crash, NotRun
 from inferdiff.formats import facts
@@ -33,7 +34,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Running:
-    engine: Engine
+    recorder: Recorder
     reference: Reference
     inputs: Inputs
 
@@ -149,7 +150,11 @@ class Subject:
 
     @property
     def engine(self) -> Engine:
-        return self._running().engine
+        return cast(Engine, self.recorder)
+
+    @property
+    def recorder(self) -> Recorder:
+        return self._running().recorder
 
     @property
     def reference(self) -> Reference:
@@ -166,7 +171,7 @@ class Subject:
             engine.info = _informed(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
         _require_attention_to_input(reference, inputs)
-        return _Running(engine, reference, inputs)
+        return _Running(Recorder(engine), reference, inputs)
 
 
 def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
