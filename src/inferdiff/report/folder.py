@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,12 +18,16 @@ from inferdiff.report.results import FILE_NAME, Result
 REPORT_NAME = "index.html"
 REPORT_MARK = '<meta name="generator" content="inferdiff">'
 
+Texts = Callable[[Result], tuple[str, str | None]]
+"""Gives a finding's script, and its bug report if it has one."""
+
 
 class OutputFolder:
     """Takes results as they come. The files of the run before move to ``earlier/`` when the first one arrives."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, texts: Texts = lambda result: (repro.script(result), None)) -> None:
         self.path = path
+        self._texts = texts
         self.results: list[Result] = []
         prepare(path)
         self._lock = FileLock(path / ".lock")
@@ -37,15 +41,22 @@ class OutputFolder:
             if not self.results:
                 self._put_away_earlier_run()
             if result.is_finding:
-                script = _unused(self.path / "repro", repro.script_name(result), ".py")
-                script.write_text(repro.script(result), encoding="utf-8")
-                result.repro = script.relative_to(self.path).as_posix()
+                self._write_texts(result)
             with (self.path / FILE_NAME).open("a", encoding="utf-8") as file:
                 file.write(result.to_line())
         self.results.append(result)
 
     def close(self) -> None:
         self._lock.release()
+
+    def _write_texts(self, result: Result) -> None:
+        script, report = self._texts(result)
+        file = _unused(self.path / "repro", repro.script_name(result), ".py")
+        file.write_text(script, encoding="utf-8", errors="backslashreplace")
+        result.repro, result.bug_report = f"repro/{file.name}", None
+        if report is not None:
+            file.with_suffix(".md").write_text(report, encoding="utf-8", errors="backslashreplace")
+            result.bug_report = f"repro/{file.stem}.md"
 
     def _put_away_earlier_run(self) -> None:
         results = self.path / FILE_NAME

@@ -1,4 +1,4 @@
-"""A script that replays one finding."""
+"""The script for a finding that cannot be shown without inferdiff: it replays the check."""
 
 from __future__ import annotations
 
@@ -13,11 +13,17 @@ from inferdiff.report.results import FORMAT, Result
 _SCRIPT = '''\
 """Replays one finding of inferdiff. Exits 1 while the finding is there, 0 once it is gone, 2 if it cannot run."""
 
-from inferdiff import replay
+import sys
+
+try:
+    from inferdiff import replay
+except ImportError as error:
+    print(f"This script needs inferdiff: {{error}}", file=sys.stderr)
+    sys.exit(2)
 
 FINDING = {finding}
 
-raise SystemExit(replay(FINDING))
+sys.exit(replay(FINDING))
 '''
 
 
