@@ -21,6 +21,7 @@ from inferdiff.errors import UsageError, first_line
 from inferdiff.formats.kinds import HUB_ID, KINDS
 from inferdiff.formats.packed import Packed, quantization_of
 from inferdiff.models.tiny import WITH_BPE, write_tiny
+from inferdiff.models.tiny_config import MODEL_TYPES
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -91,12 +92,8 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
 
 def _tiny(name: str, scratch: Path) -> Path:
     match = re.fullmatch(r"tiny:([\w-]+)(?:@(\d+))?", name)
-    known = [
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    ]
-    if not match or match[1] not in (*known, WITH_BPE):
-        close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), known, n=1)
+    if not match or match[1] not in (*MODEL_TYPES, WITH_BPE):
+        close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), MODEL_TYPES, n=1)
         advice = f"Did you mean tiny:{close[0]}?" if close else "Try tiny:llama, or tiny:llama@1 for other weights."
         raise UsageError(f"{name} names no text-generating model type of transformers. {advice}")
     model_type, seed = match[1], int(match[2] or 0)
@@ -146,4 +143,5 @@ def _count_parameters(name: str, folder: Path) -> int:
 
 def _is_encoder_only(config: Any) -> bool:
     masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return masked and not config.is_encoder_decoder and not getattr(config, "is_decoder", False)
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return masked and not decodes

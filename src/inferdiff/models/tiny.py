@@ -36,6 +36,8 @@ def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None
     config.update(_BPE_SIZES | {"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {})
     config.update(changes)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if type(config) not in auto._model_mapping:
+        raise ValueError("it needs sound or images beside text")
     with torch.device("meta"):
         size = auto.from_config(config).num_parameters()
     if size > 50_000_000:

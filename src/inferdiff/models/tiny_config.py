@@ -4,45 +4,94 @@ from __future__ import annotations
 
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING
+from transformers.models.auto import modeling_auto
 
 VOCABULARY = 128
 PAD, BOS, EOS = 0, 1, 2
 _LAYERS = 4
 
+CAUSAL = tuple(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+MODEL_TYPES = tuple(sorted({*CAUSAL, *_SEQ2SEQ}))
+
+_DEPTHS = "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers"
 _SIZES = (
-    (VOCABULARY, "vocab_size decoder_vocab_size vocab_size_per_layer_input"),
-    (_LAYERS, "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers"),
-    (64, "hidden_size d_model n_embd n_embed lru_width word_embed_proj_dim attention_hidden_size"),
-    (128, "intermediate_size d_ff ffn_dim n_inner encoder_ffn_dim decoder_ffn_dim"),
-    (4, "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads"),
-    (2, "num_key_value_heads num_experts_per_tok"),
-    (16, "head_dim d_kv query_pre_attn_scalar"),
-    (8, "rotary_dim time_step_rank mamba_dt_rank"),
+    (VOCABULARY, "vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
+    (VOCABULARY, "src_vocab_size tgt_vocab_size shape_vocab_size pronunciation_vocab_size"),
+    (_LAYERS, f"{_DEPTHS} num_encoder_layers num_blocks"),
+    (64, "hidden_size d_model n_embd n_embed lru_width word_embed_proj_dim attention_hidden_size emb_dim"),
+    (64, "embedding_dim input_embedding_size output_embedding_size out_hidden_size ple_embed_dim"),
+    (128, "intermediate_size d_ff ffn_dim n_inner encoder_ffn_dim decoder_ffn_dim dff dim_ff d_inner ffn_hidden_size"),
+    (128, "dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp mlp_only_intermediate_size"),
+    (128, "feed_forward_size mamba_d_ssm"),
+    (4, "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads attention_heads"),
+    (4, "num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads"),
+    (4, "linear_num_heads linear_num_value_heads index_n_heads"),
+    (2, "num_key_value_heads num_experts_per_tok swa_num_key_value_heads linear_num_key_heads moe_topk"),
+    (16, "head_dim d_kv query_pre_attn_scalar d_head dim_head attention_head_size swa_head_dim global_head_dim"),
+    (16, "qk_nope_head_dim v_head_dim linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim"),
+    (16, "kv_lora_rank q_lora_rank o_lora_rank hc_lowrank hidden_size_per_layer_input laurel_rank"),
+    (16, "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size shape_embed_dim pronunciation_embed_dim"),
+    (8, "rotary_dim time_step_rank mamba_dt_rank qk_rope_head_dim mamba_n_heads mamba_num_heads"),
     (8, "sliding_window attention_window_size attention_chunk_size window_size chunk_size mamba_chunk_size"),
-    (8, "num_experts num_local_experts n_routed_experts"),
-    (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
+    (8, "sliding_window_size local_attention local_radius"),
+    (8, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
+    (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"),
+    (32, "moe_shared_expert_intermediate_size shared_experts_intermediate_size"),
+    (1, "n_shared_experts"),
     (8320, "max_position_embeddings n_positions"),
 )
 _SMALL = {name: size for size, names in _SIZES for name in names.split()}
+_AT_MOST = {"depth": 1, "first_k_dense_replace": 1, "num_dense_layers": 1, "num_kv_shared_layers": 2}
+_AT_MOST |= {"n_group": 2, "num_expert_group": 2, "topk_group": 1, "index_num_heads": 2}
+_NEVER_NONE = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
 
+_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 2048, "compress_ratio": 4}
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     # Hybrids need a layer of each kind.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "bamba": {"attn_layer_indices": [1, 3], "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba": {"attention_hidden_size": 128, "layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {"num_key_value_heads": 4, "attention_hidden_size": 128},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": [0, 1, 2, 3]},
+    # These build a mask of their context squared.
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 1088},
+    "openai-gpt": {"n_positions": 1088},
+    "prophetnet": {"max_position_embeddings": 256},
+    # These defaults describe no model that runs.
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "xlm": {"causal": True},
     # Its positions start after the padding id, and converters rely on the published one.
     "m2m_100": {"pad_token_id": BOS, "bos_token_id": PAD, "decoder_start_token_id": EOS},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16},
+    "reformer": {"axial_pos_embds_dim": [16, 48]},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
 def tiny_config(model_type: str) -> Any:
-    config = AutoConfig.for_model(model_type)
+    kind = CONFIG_MAPPING[model_type]
+    return kind(**_changes(kind(), model_type))
+
+
+def _changes(config: Any, model_type: str) -> dict[str, Any]:
     default = config.to_dict()
-    changes: dict[str, Any] = {name: size for name, size in _SMALL.items() if default.get(name) is not None}
-    if kinds := default.get("layer_types"):
-        distinct = list(dict.fromkeys(kinds))
-        changes["layer_types"] = [distinct[layer % len(distinct)] for layer in range(_LAYERS)]
+    changes: dict[str, Any] = {
+        name: size
+        for name, size in _SMALL.items()
+        if default.get(name) or (name in default and name in _NEVER_NONE and default[name] is None)
+    }
+    changes |= {name: most for name, most in _AT_MOST.items() if (default.get(name) or 0) > most}
+    changes |= _layer_lists(default, changes) | _latent_attention(default)
+    for name in config.sub_configs:
+        if (part := getattr(config, name)) is not None:
+            changes[name] = type(part)(**_changes(part, part.model_type))
     changes |= {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     if config.is_encoder_decoder:
         changes["decoder_start_token_id"] = BOS
@@ -50,4 +99,28 @@ def tiny_config(model_type: str) -> Any:
         changes["tie_word_embeddings"] = False  # a random model with tied embeddings mostly echoes its last token
         if "is_decoder" in default:
             changes["is_decoder"] = True
-    return AutoConfig.for_model(model_type, **changes | _EXCEPTIONS.get(model_type, {}))
+    return changes | _EXCEPTIONS.get(model_type, {})
+
+
+def _layer_lists(default: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A list with an entry for each layer keeps each of its kinds, in turn."""
+    depths = {default.get(name) for name in _DEPTHS.split()}
+    lists = {}
+    for name, values in default.items():
+        if not isinstance(values, list) or not values or not (name == "layer_types" or len(values) in depths):
+            continue
+        distinct = [each for index, each in enumerate(values) if each not in values[:index]]
+        kinds = [changes[size] for size in changes if name in (size, f"{size}_per_layer")] or distinct
+        lists[name] = [kinds[layer % len(kinds)] for layer in range(_LAYERS)]
+    return lists
+
+
+def _latent_attention(default: dict[str, Any]) -> dict[str, Any]:
+    """Multi-head latent attention groups no heads, and a head's size is made of its parts."""
+    if not default.get("kv_lora_rank"):
+        return {}
+    rotary = _SMALL["qk_rope_head_dim"] if default.get("qk_rope_head_dim") else 0
+    whole = rotary + _SMALL["qk_nope_head_dim"]
+    sizes = {"num_key_value_heads": _SMALL["num_attention_heads"], "qk_head_dim": whole}
+    sizes["head_dim"] = rotary if default.get("head_dim") == default.get("qk_rope_head_dim") else whole
+    return {name: size for name, size in sizes.items() if name in default}
