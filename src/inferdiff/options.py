@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inferdiff.settings import read_settings
+
 SUITES = (
     "conversion",
     "tokenization",
@@ -62,6 +64,9 @@ class Options:
     """Seconds for shrinking and localising each finding. ``None`` leaves it to the profile."""
     goldens: Path | None = None
     update_goldens: bool = False
+    known_issues: Sequence[Path] = ()
+    accept: Sequence[str] = ()
+    """Ids of known issues whose findings are not red."""
     out: Path = Path("reports/latest")
     replay: dict[str, Any] | None = None
     """The stored input of a finding, which then is the only case that runs."""
@@ -104,7 +109,7 @@ def _seconds_or_zero(text: str) -> float:
     return 0.0 if re.fullmatch(r"0*\.?0+", text) else _seconds(text)
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count: use a whole number, 1 or more")
     return int(text)
@@ -168,7 +173,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "quantize": ("quantize", _repeatable("check this quantization, such as gptq4, q4_0 or int8", metavar="SCHEME")),
     "code": ("code", {"type": _path, "metavar": "DIR", "help": "source files to complete (default: Python's own)"}),
-    "windows": ("windows", {"type": _count, "metavar": "N", "help": "windows of 512 tokens to measure loss on"}),
+    "windows": ("windows", {"type": count, "metavar": "N", "help": "windows of 512 tokens to measure loss on"}),
     "budget": (
         "budget",
         _repeatable("loss to allow, such as kl=0.05 or exact=2%%", type=_budget, metavar="NAME=LIMIT"),
@@ -181,8 +186,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "goldens": ("goldens", {"type": _path, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
     "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
+    "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=_path, metavar="FILE")),
+    "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
     "out": ("out", {"type": _path, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
+
+
+FLAG_NAMES = tuple(_FLAGS)
 
 
 def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
@@ -199,4 +209,6 @@ def from_flags(parsed: argparse.Namespace) -> Options:
         for name, value in given.items()
         if value is not None
     }
+    for name, values in read_settings().items():
+        chosen[name] = (*values, *chosen.get(name, ()))
     return Options(**chosen)

@@ -14,7 +14,7 @@ import pytest
 from rich import progress
 from rich.console import Console
 
-from inferdiff.harness.session import PLUGIN_NAME, Session
+from inferdiff.harness.session import PLUGIN_NAME, Relay, Session
 from inferdiff.options import Options
 from inferdiff.resources import SUITES
 
@@ -31,8 +31,10 @@ class _Launcher:
             self._session.error = f"inferdiff cannot load its own suites:\n{report.longreprtext}"
 
 
-def run_suites(options: Options, on_progress: Callable[[int, int, str], None] | None = None) -> Session:
-    session = Session(options, on_progress)
+def run_suites(
+    options: Options, on_progress: Callable[[int, int, str], None] | None = None, relay: Relay | None = None
+) -> Session:
+    session = Session(options, on_progress, relay)
     arguments = [str(SUITES), "-c", os.devnull, f"--rootdir={SUITES}", f"--confcutdir={SUITES}", "--capture=no"]
     arguments += ["--import-mode=importlib", "--assert=plain", "--disable-plugin-autoload", "-W", "ignore"]
     for plugin in ("terminal", "cacheprovider", "faulthandler", "logging"):

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import traceback
-import uuid
 from collections.abc import Callable, Generator
 from dataclasses import asdict
 from datetime import UTC, datetime
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import pytest
 import transformers
 
-from inferdiff.errors import NotApplicable, NotRun, UsageError
+from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
-from inferdiff.harness import collection
+from inferdiff.harness import collection, reproducing
+from inferdiff.harness.acceptance import Acceptance
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.goldens import DEFAULT_FOLDER
@@ -24,23 +23,34 @@ from inferdiff.harness.judging import Judge
 from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
+from inferdiff.harness.recorder import Recorder, earlier_inputs, key_of
+from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts, read_parallel
+from inferdiff.known import PACKAGED, read_issues
 from inferdiff.options import Options
-from inferdiff.report.folder import OutputFolder
-from inferdiff.report.html import write_report
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, Result
 from inferdiff.report.summary import Summary, plural
-from inferdiff.report.terminal import format_finding, format_summary
+from inferdiff.report.terminal import format_finding
 
 PLUGIN_NAME = "inferdiff-session"
 _EVIDENCE = pytest.StashKey[Evidence]()
 _SETUP = pytest.StashKey[float]()
 
 
+class Relay(Protocol):
+    """Takes the results in place of an output folder, where the run is a part of a larger one."""
+
+    def plan(self, checks: list[dict[str, Any]]) -> None: ...
+
+    def add(self, result: Result) -> None: ...
+
+
 class Session:
     """Results travel on pytest's reports, so under pytest-xdist only the controller writes."""
 
-    def __init__(self, options: Options, on_progress: Callable[[int, int, str], None] | None = None) -> None:
+    def __init__(
+        self, options: Options, on_progress: Callable[[int, int, str], None] | None = None, relay: Relay | None = None
+    ) -> None:
         self.options = options
         self.error: str | None = None
         """What was wrong with the user's input, if that ended the run."""
@@ -48,12 +58,13 @@ class Session:
         self.text = ""
         self._on_progress = on_progress
         self._started = datetime.now(UTC)
-        self._id = f"{self._started:%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}"
+        self._relay = relay
+        self._earlier = earlier_inputs(options.out) if options.replay is None and not relay else {}
         self._checks: list[pytest.Item] = []
         self._done: set[str] = set()
         self._no_gpu: str | None = None
         self._is_worker = False
-        self._folder: OutputFolder | None = None
+        self._subject: Subject | None = None
         self._releases: dict[str, str] = {}
         self._metadata_hints: dict[object, str] = {}
 
@@ -80,11 +91,17 @@ class Session:
         return Loader(self.options)
 
     @cached_property
+    def _acceptance(self) -> Acceptance:
+        return Acceptance(self.options)
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self.options, self._started)
+
+    @cached_property
     def _run(self) -> dict[str, Any]:
         goldens = self.options.goldens or DEFAULT_FOLDER
         return {
-            "id": self._id,
-            "started": self._started.isoformat(timespec="seconds"),
             "profile": self.options.profile,
             "seed": self.options.seed,
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
@@ -102,7 +119,7 @@ class Session:
         pairing = collection.pairing_of(target, self._pairings)
         if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
             raise NotRun(only.args[0] + ("" if pairing.quantized else ": add --dtype float32"))
-        subject = self._loader.load(
+        self._subject = subject = self._loader.load(
             target, pairing, self._measured_for_loss, runs_weights=self._runs_weights(target.model)
         )
         if subject.release:
@@ -113,6 +130,10 @@ class Session:
             if needed.args[0] != "quantized" and (reason := subject.engine.info.lacks.get(needed.args[0])):
                 raise NotApplicable(reason)
         evidence = item.stash.setdefault(_EVIDENCE, Evidence())
+        evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
+        evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
+        if subject.sources.model_type:
+            evidence.details["model_type"] = subject.sources.model_type
         if subject.caveat:
             evidence.note(subject.caveat)
             evidence.details["caveat"] = subject.caveat
@@ -156,13 +177,15 @@ class Session:
         try:
             if self.error:
                 raise UsageError(self.error)
+            if self._relay:
+                self._relay.plan([self._identity(item) for item in self._checks])
             if self._checks:
                 self._check_options()
             for target in dict.fromkeys(filter(None, map(collection.target_of, self._checks))):
                 pairing = collection.pairing_of(target, self._pairings)
                 self._loader.prepare(pairing, target.device, runs_weights=self._runs_weights(target.model))
-            if self._checks:
-                self._folder = OutputFolder(self.options.out)
+            if self._checks and not self._relay:
+                self._recorder  # noqa: B018 (takes the folder)
         except UsageError as error:
             self._stop(error)
 
@@ -190,9 +213,13 @@ class Session:
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
         result.seconds, result.run = round(call.duration + item.stash.get(_SETUP, 0.0), 3), self._run_so_far()
+        self._explain(result)
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
         report = yield
-        if result.is_finding:
+        if result.accepted:
+            report.outcome, report.longrepr = "skipped", format_finding(result)
+            report.wasxfail = f"accepted: {result.known['id']}"
+        elif result.is_finding:
             report.outcome, report.longrepr = "failed", format_finding(result)
         elif result.kind == INTERNAL_ERROR:
             report.outcome, report.longrepr = "failed", f"{result.reason}\n{result.details['traceback']}"
@@ -215,8 +242,8 @@ class Session:
         except UsageError as error:
             self.error, session.exitstatus = str(error), pytest.ExitCode.INTERRUPTED
         finally:
-            if self._folder:
-                self._folder.close()
+            if "_recorder" in vars(self):
+                self._recorder.close()
             if "_loader" in vars(self):
                 self._loader.close()
 
@@ -231,6 +258,16 @@ class Session:
     def _run_so_far(self) -> dict[str, Any]:
         return self._run | {"environment": self._run["environment"] | self._releases}
 
+    def _accepts(self, item: pytest.Item, model_type: str | None, finding: Finding) -> bool:
+        versions = self._run_so_far()["environment"]
+        issue = self._acceptance.issue_of(collection.identity(item), model_type, finding.kind, finding.reason, versions)
+        return self._acceptance.accepts(issue)
+
+    def _explain(self, result: Result) -> None:
+        self._acceptance.explain(result)
+        if result.is_finding and self.options.replay is None:
+            reproducing.add_facts(result, self._subject)
+
     def _runs_weights(self, model: str) -> bool:
         targets = filter(None, map(collection.target_of, self._checks))
         return any(target.model == model and target.dtype != ANY_DTYPE for target in targets)
@@ -243,6 +280,7 @@ class Session:
         return f"No check of the suite {' or '.join(self.options.suites)} applies to this model and engine."
 
     def _check_options(self) -> None:
+        read_issues([PACKAGED, *self.options.known_issues])
         if self.options.parallel:
             read_parallel(*self.options.parallel)
         list_texts([*self.options.texts, *filter(None, [self.options.code])])
@@ -259,23 +297,20 @@ class Session:
         pytest.exit(self.error, returncode=2)
 
     def _record(self, nodeid: str, result: Result) -> None:
-        self._folder = self._folder or OutputFolder(self.options.out)
-        result.run = result.run | {"id": self._id, "started": self._run["started"]}
-        self._folder.add(result)
+        (self._relay or self._recorder).add(result)
         self._done.add(nodeid)
 
     def _finish(self, session: pytest.Session) -> None:
         unfinished = [item for item in self._checks if item.nodeid not in self._done]
         evidence = {item: item.stash.get(_EVIDENCE, Evidence()) for item in unfinished}
-        if not self._folder or not (self._done or any(each.finding for each in evidence.values())):
+        if self._relay or not (self._done or any(each.finding for each in evidence.values())):
             return
         for item in unfinished:
             result = result_of(self._identity(item), evidence[item], NotRun("the run stopped before this check"))
             result.kind, result.run = result.kind or INTERRUPTED, self._run_so_far()
+            self._explain(result)
             self._record(item.nodeid, result)
-        self.summary = Summary(self._folder.results)
-        folder: Path = self._folder.path
-        self.text = format_summary(self.summary, folder, write_report(self.summary, folder))
+        self.summary, self.text = self._recorder.finish()
         if self.options.update_goldens:
             recorded = sum(result.suite == "golden" and result.verdict == "pass" for result in self.summary.results)
             self.text += f"\nRecorded {plural(recorded, 'golden')} in {self.options.goldens or DEFAULT_FOLDER}"

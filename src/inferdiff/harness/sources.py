@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from inferdiff.errors import Crash, NotRun, UsageError
@@ -44,6 +46,14 @@ class Sources:
         self._converted: dict[tuple[str, str], Candidate | NotRun] = {}
         if reference is not None and runs_weights:
             self._require_one_model(reference)
+
+    @cached_property
+    def model_type(self) -> str | None:
+        """The architecture, as transformers names it."""
+        files = self.original or self.given
+        if not isinstance(files, ModelFiles) or not files.parameters:
+            return None
+        return str(json.loads((files.folder / "config.json").read_bytes())["model_type"])
 
     def fetch_weights(self) -> None:
         for files in (self.original, self.given):

@@ -1,0 +1,40 @@
+"""``inferdiff sweep``."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+
+from inferdiff.options import FLAG_NAMES, add_flags, count, from_flags
+
+HELP = "check a tiny model of every architecture in transformers, and write a report"
+
+_FLAGS = ("checks", "python", "timeout", "device", "seed", "diagnose", "known_issues", "accept", "out")
+_TIMEOUT = 120.0
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="such as llama or t5 (default: all)")
+    parser.add_argument("--workers", type=count, metavar="N", help="models at a time (default: one a core, up to 8)")
+    add_flags(parser.add_argument, without=[name for name in FLAG_NAMES if name not in _FLAGS])
+
+
+def run(parsed: argparse.Namespace) -> int:
+    from inferdiff.harness.environment import missing_device
+    from inferdiff.harness.launch import progress_bar
+    from inferdiff.sweep.running import Sweep, model_types
+
+    options = from_flags(parsed)
+    options = replace(
+        options,
+        suites=("decoding", "attention"),
+        dtypes=("float32",),
+        profile="sweep",
+        device=options.device or ("cpu" if missing_device("cuda") else "cuda"),
+        timeout=parsed.inferdiff_timeout or _TIMEOUT,
+    )
+    sweep = Sweep(model_types(parsed.types), options, parsed.workers)
+    with progress_bar() as show:
+        summary, text = sweep.run(show)
+    print(f"\n{text}")
+    return summary.exit_code

@@ -1,0 +1,61 @@
+"""Where the results of a run go: into its folder as they come, and into its report at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from inferdiff.diagnose import reproduce
+from inferdiff.errors import UsageError
+from inferdiff.harness.acceptance import Acceptance
+from inferdiff.options import Options
+from inferdiff.report.folder import OutputFolder
+from inferdiff.report.html import write_report
+from inferdiff.report.results import Result, read_results
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import format_summary
+
+EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
+
+
+class Recorder:
+    def __init__(self, options: Options, started: datetime) -> None:
+        self._acceptance = Acceptance(options)
+        self._folder = OutputFolder(options.out, reproduce.texts)
+        self._run = {
+            "id": f"{started.astimezone(UTC):%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}",
+            "started": started.isoformat(timespec="seconds"),
+        }
+
+    def add(self, result: Result) -> None:
+        self._acceptance.saw(result)
+        warnings = self._acceptance.warnings()  # so far: the last result of a run has its final ones
+        result.run = self._run | result.run | ({"warnings": warnings} if warnings else {})
+        self._folder.add(result)
+
+    def finish(self) -> tuple[Summary, str]:
+        """Write the report. Returns the summary, also as text for the terminal."""
+        summary, folder = Summary(self._folder.results), self._folder.path
+        return summary, format_summary(summary, folder, write_report(summary, folder))
+
+    def close(self) -> None:
+        self._folder.close()
+
+
+def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(result[name] for name in ("suite", "check", "model", "engine", "device", "dtype"))
+
+
+def earlier_inputs(folder: Path) -> EarlierInputs:
+    """The inputs of the findings in the folder's last run. Only replaying them can show that they are fixed."""
+    inputs: EarlierInputs = defaultdict(list)
+    with contextlib.suppress(UsageError):
+        for result in read_results(folder)[0]:
+            if result.is_finding and result.input:
+                inputs[key_of(vars(result))].append(result.input)
+    return dict(inputs)

@@ -1,0 +1,50 @@
+"""One architecture's process. It is forked from a server that has imported this module, so it starts at once."""
+
+from __future__ import annotations
+
+import gc
+import os
+import resource
+import signal
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import transformers
+
+from inferdiff.harness.launch import run_suites
+from inferdiff.options import Options
+from inferdiff.report.results import Result
+
+# transformers imports lazily. What every model needs is imported here, once.
+_SHARED = (transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast)
+gc.freeze()
+
+
+class _Pipe:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def plan(self, checks: list[dict[str, Any]]) -> None:
+        self._connection.send(("plan", checks))
+
+    def starting(self, done: int, total: int, check: str) -> None:
+        self._connection.send(("start", None))
+
+    def add(self, result: Result) -> None:
+        self._connection.send(("result", result))
+
+
+def check(options: Options, connection: Connection, scratch: str) -> None:
+    """Sends the plan, the start and the result of each check, and at the end what stopped the run, if anything."""
+    os.setsid()  # Ctrl-C is for the sweep, which then ends this process and its children
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    tempfile.tempdir = scratch
+    torch.set_num_threads(1)  # a tiny model gains nothing from more
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123 (some models print on every pass)
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    pipe = _Pipe(connection)
+    connection.send(("end", run_suites(options, pipe.starting, pipe).error))
