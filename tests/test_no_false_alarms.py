@@ -96,7 +96,7 @@ def test_a_declared_precision_profile(model, path, declared):
 
     def declaring_and_broken(engine):
         declaring(engine)
-        faults.CACHE_FAULTS["dynamic"](engine)
+        faults.first_cached_values_are_misread(engine)
 
     assert result_of(model, GREEDY, plant=declaring).verdict == "pass"
     assert result_of(model, GREEDY, plant=path).verdict == "diverged"

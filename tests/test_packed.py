@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import converted
-import packing
+from faults import packing
 from helpers import refusal, result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.formats.schemes import parse_scheme

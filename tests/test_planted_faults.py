@@ -5,44 +5,27 @@ import pytest
 import faults
 from helpers import result_of, results_of
 
-CAUGHT = [
-    ("llama", faults.rope_frequencies_1_percent_high, "prompts_match_the_reference", "scores"),
-    ("llama", faults.wrong_norm_epsilon, "prompts_match_the_reference", "scores"),
-    ("llama", faults.one_attention_scale_10_percent_high, "prompts_match_the_reference", "scores"),
-    ("llama", faults.returns_nan, "prompts_match_the_reference", "scores"),
-    ("llama", faults.stuck_on_one_token, "prompts_match_the_reference", "scores"),
-    ("mixtral", faults.router_prefers_the_first_expert, "prompts_match_the_reference", "routing"),
-    ("llama", faults.best_continuation_is_dropped, "one_beam_equals_greedy", "tokens"),
-    ("mamba", faults.recurrent_state_stays_behind, "beam_scores_survive_rescoring", "beam-score"),
-    ("t5", faults.length_penalty_counts_the_prompt, "beam_scores_survive_rescoring", "beam-score"),
-    ("llama", faults.best_continuation_is_dropped, "beams_equal_slow_search", "search"),
-    ("llama", faults.search_always_stops_early, "beams_equal_slow_search", "search"),
-    ("llama", faults.best_continuation_is_dropped, "beams_equal_exhaustive_search", "search"),
-    ("llama", faults.only_the_first_end_token_counts, "beams_equal_exhaustive_search", "rule"),
-    ("llama", faults.only_16_beams_follow, "beam_ladder", "beam-score"),
-    *(("llama", fault, f"cache_equals_no_cache[{kind}]", "scores") for kind, fault in faults.CACHE_FAULTS.items()),
-    ("llama", faults.padding_is_attended, "padded_batch_equals_alone", "scores"),
-    ("t5", faults.padding_is_attended, "padded_batch_equals_alone", "scores"),
-    ("llama", faults.positions_restart_with_each_piece, "chunked_prefill_equals_whole", "scores"),
-    ("llama", faults.positions_restart_with_each_piece, "continued_conversation_equals_fresh", "scores"),
-    ("llama", faults.rollback_spoils_the_cache, "speculative_equals_greedy[assistant]", "scores"),
-    ("llama", faults.rollback_spoils_the_cache, "speculative_equals_greedy[lookup]", "scores"),
-    ("t5", faults.kernel_masks_the_encoder_causally, "prefill_equals_eager[flash]", "scores"),
-    ("t5", faults.kernel_scales_cross_attention, "decoding_equals_eager[flash]", "scores"),
-    ("llama", faults.kernel_drops_the_key_after_a_block, "prefill_equals_eager[flash]", "scores"),
-    ("llama", faults.kernel_drops_the_key_after_a_block, "decoding_equals_eager[flash]", "scores"),
-    ("llama", faults.kernel_pairs_grouped_heads_wrongly, "prefill_equals_eager[flash]", "scores"),
-    ("mistral", faults.kernel_ignores_the_mask, "prefill_equals_eager[flash]", "scores"),
-    ("llama", faults.kernel_ignores_the_mask, "padding_equals_eager[flash]", "scores"),
-]
+IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
 
 
 @pytest.mark.parametrize(
-    ("model", "fault", "check", "kind"), CAUGHT, ids=[f"{n}-{row[0]}-{row[2]}" for n, row in enumerate(CAUGHT)]
+    "fault",
+    [
+        pytest.param(fault, id=name, marks=[pytest.mark.slow] * bool(IN_A_PINNED_ENGINE & set(fault.engines)))
+        for name, fault in faults.CATALOGUE.items()
+    ],
 )
-def test_fault_is_caught(model, fault, check, kind):
-    result = result_of(f"tiny:{model}", check, plant=fault)
-    assert (result.verdict, result.kind) == ("diverged", kind), result.reason
+def test_fault_is_caught(fault):
+    results = faults.run(fault, *fault.checks, profile=fault.profile, diagnose=0)
+    *plain, last = fault.engines
+    found = [(result.verdict, result.kind) for result in results if result.engine == last]
+    assert found == [(fault.verdict, fault.finding)] * len(fault.checks), [result.reason for result in results]
+    assert all(result.verdict == "pass" for result in results if result.engine in plain)
+
+
+def test_one_beam_that_goes_astray_differs_from_greedy_decoding():
+    result = result_of("tiny:llama", "one_beam_equals_greedy", plant=faults.best_continuation_is_dropped, diagnose=0)
+    assert (result.verdict, result.kind) == ("diverged", "tokens")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
