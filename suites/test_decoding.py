@@ -48,7 +48,7 @@ def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, pr
 
 
 @needs("beam_search")
-@cases(prompts=draws.batches(1, 2), width=draws.widths(), length_penalty=draws.length_penalties(fixed=[0.6]))
+@cases(prompts=draws.searched_batches(), width=draws.widths(), length_penalty=draws.length_penalties(fixed=[0.6]))
 def test_beam_scores_survive_rescoring(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], width: int, length_penalty: float
 ) -> None:
@@ -142,14 +142,16 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
 
 
 @needs("batches")
-@cases(prompts=draws.batches(2), ends=draws.integers(0, 2, fixed=[1]))
+@cases(prompts=draws.tall_batches(), ends=draws.integers(0, 2, fixed=[1]))
 def test_padded_batch_equals_alone(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], ends: int
 ) -> None:
     """Up to rounding: each row of a padded batch scores as it does alone, also when other rows end early."""
     traces = engine.generate(prompts, Greedy(inputs.new_tokens))
     if end_tokens := likely_tokens(traces[:1], ends):
-        traces += engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
+        ended = engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
+        # A row that does not end repeats its tokens, and the reference still holds its pass over those.
+        traces = [trace for pair in zip(traces, ended, strict=True) for trace in pair]
     with judge.suspecting(
         lambda: [engine.generate([prompt], Greedy(inputs.new_tokens))[0] for prompt in prompts],
         "Each prompt agrees alone, so padding or another row probably leaks in.",

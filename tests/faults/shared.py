@@ -31,7 +31,7 @@ def window_is_one_too_narrow(model):
 @pinned("mixtral")
 @after("model.layers.3.mlp.gate")
 def one_routers_weights_are_not_normalised(module, arguments, output):
-    logits, weights, chosen = output
+    logits, _, chosen = output
     return logits, logits.float().softmax(-1).gather(-1, chosen), chosen
 
 

@@ -35,14 +35,30 @@ def prompts(shortest: int = 1) -> Draw:
     return Draw(lambda inputs: [_typical(inputs)], lambda inputs: _prompts(inputs, shortest))
 
 
-def batches(fewest: int, most: int | None = None) -> Draw:
-    """Lists of prompts. The fixed one holds three of different lengths, unless one prompt is enough."""
+def _rows(inputs: Inputs, count: int) -> list[list[int]]:
+    """Prompts of different lengths, the longest not first. The fourth has end and pad tokens within it."""
+    rows = [inputs.prompt(2, 100), _typical(inputs), inputs.prompt(min(6, inputs.prompt_length), 200)]
+    rows.append([*inputs.prompt(2, 600), *inputs.separators, *inputs.tokens(2, 700)])
+    rows += [inputs.prompt(2 + 3 * row % (len(rows[1]) - 1), 200 * row) for row in range(4, count)]
+    return rows[:count]
 
-    def fixed(inputs: Inputs) -> list[list[list[int]]]:
-        others = [inputs.prompt(2, 100), inputs.prompt(min(6, inputs.prompt_length), 200)]
-        return [[others[0], _typical(inputs), others[1]] if fewest > 1 else [_typical(inputs)]]
 
-    return Draw(fixed, lambda inputs: st.lists(_prompts(inputs), min_size=fewest, max_size=most or inputs.effort.batch))
+def _lists(fewest: int, most: int | None = None) -> Callable[[Inputs], st.SearchStrategy[list[list[int]]]]:
+    return lambda inputs: st.lists(_prompts(inputs), min_size=fewest, max_size=most or inputs.effort.batch)
+
+
+def batches(fewest: int) -> Draw:
+    return Draw(lambda inputs: [_rows(inputs, 3)], _lists(fewest))
+
+
+def tall_batches() -> Draw:
+    """The fixed one reaches rows that a kernel leaves to its second tile."""
+    return Draw(lambda inputs: [_rows(inputs, inputs.effort.rows)], _lists(2))
+
+
+def searched_batches() -> Draw:
+    """With two prompts, a beam can be taken for one of the other prompt."""
+    return Draw(lambda inputs: [_rows(inputs, 3)[1 : 1 + inputs.effort.searches]], _lists(1, 2))
 
 
 def natural_prompts() -> Draw:
@@ -72,8 +88,8 @@ def around_blocks() -> Draw:
     """Sequences one token short of, as long as, and one token past the block sizes of attention kernels."""
 
     def fixed(inputs: Inputs) -> list[list[int]]:
-        smallest, *larger = _blocks(inputs)
-        return [inputs.prompt(length) for length in (smallest - 1, smallest + 1, *(size + 1 for size in larger))]
+        sizes = _blocks(inputs)
+        return [inputs.prompt(length) for length in (sizes[0] - 1, *sizes[:-1], sizes[-1] + 1)]
 
     def strategy(inputs: Inputs) -> st.SearchStrategy[list[int]]:
         near = [size + step for size in _blocks(inputs) for step in (-1, 0, 1)]

@@ -21,6 +21,11 @@ class Effort:
     new_tokens: int = 10
     prompt_length: int = 24
     batch: int = 3
+    """The most rows of a drawn batch."""
+    rows: int = 9
+    """Of the fixed batch. Kernels work on 4, 8 or 16 rows at a time."""
+    searches: int = 2
+    """Prompts in the fixed batch of beam searches."""
     width: int = 6
     rescored_beams: int = 2
     search_length: int = 5
@@ -46,7 +51,16 @@ class Effort:
 
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
-    draws=2, shrinks=4, new_tokens=8, width=4, ladder_prompt=32, ladder_length=12, block_sizes=(32, 128), sentences=16
+    draws=2,
+    shrinks=4,
+    new_tokens=8,
+    rows=3,
+    searches=1,
+    width=4,
+    ladder_prompt=32,
+    ladder_length=12,
+    block_sizes=(32, 128),
+    sentences=16,
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -54,6 +68,7 @@ _NIGHTLY_SMALL = Effort(
     new_tokens=24,
     prompt_length=96,
     batch=8,
+    rows=17,
     width=12,
     rescored_beams=12,
     search_length=10,
@@ -61,14 +76,16 @@ _NIGHTLY_SMALL = Effort(
     ladder_prompt=64,
     ladder_length=24,
     block_sizes=(16, 32, 64, 128, 256, 512, 1024),
-    long_prompts=(2000,),
+    long_prompts=(2100,),
     sentences=None,
     texts=5000,
     calls=20,
     windows=None,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
-_SWEEP = Effort(draws=0, shrinks=0, search_length=4, block_sizes=(32,), packaged_prompts=1, postponed=("flex",))
+_SWEEP = Effort(
+    draws=0, rows=3, searches=1, shrinks=0, search_length=4, block_sizes=(32,), packaged_prompts=1, postponed=("flex",)
+)
 
 
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
@@ -84,7 +101,7 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=("flex",))
     unnamed = ("ladder",) if options.names("constrained") else ("ladder", "grammars")
-    effort = replace(effort, draws=0, postponed=("flex",) if options.checks else ("flex", *unnamed))
+    effort = replace(effort, draws=0, rows=3, searches=1, postponed=("flex",) if options.checks else ("flex", *unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
     return replace(effort, block_sizes=(32,), packaged_prompts=3)

@@ -27,6 +27,9 @@ class Inputs:
         self.vocabulary = min(info.vocabulary, info.source_vocabulary or info.vocabulary)
         """Ids below this are valid in a prompt and in an output."""
         ordinary = [token for token in range(self.vocabulary) if token not in text.control_ids] or [0]
+        padding = {text.token_of(piece) for piece in text.control_tokens if "pad" in piece.lower()}
+        self.separators = sorted(text.control_ids & {*info.end_tokens, *padding} & set(range(self.vocabulary)))
+        """End and pad tokens. A chat holds them between its turns, where they count as any other token."""
         shuffled = random.Random(seed).choices(ordinary, k=CORPUS_LENGTH)
         room = self.context - effort.new_tokens
         if text.reads_prose:
