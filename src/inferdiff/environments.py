@@ -5,16 +5,23 @@ from __future__ import annotations
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from inferdiff import cache
 from inferdiff.errors import UsageError
 
+_PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+
 
 @dataclass(frozen=True)
 class Recipe:
-    check: str
+    check: str | None
     """A module that must import once it is set up."""
     pip: tuple[tuple[str, ...], ...] = ()
     """The arguments of each ``pip install``, in a new virtual environment."""
@@ -22,6 +29,8 @@ class Recipe:
     """Packages from conda-forge."""
     inherits: bool = False
     """Whether the packages beside inferdiff, such as torch, stand in for those that it does not install itself."""
+    borrows: tuple[str, ...] = ()
+    """Inherit only these packages and what they require. An old release can break on a new optional package."""
 
 
 RECIPES = {
@@ -57,6 +66,7 @@ def existing(name: str) -> Path | None:
 def set_up(name: str, recipe: Recipe | None = None) -> Path:
     """Returns the interpreter. Does nothing if the environment is there."""
     chosen = recipe or RECIPES[name]
+    borrowed = _with_requirements(chosen.borrows)
 
     def make(folder: Path) -> None:
         print(f"inferdiff: setting up {name} in {folder}", file=sys.stderr, flush=True)
@@ -79,19 +89,46 @@ def set_up(name: str, recipe: Recipe | None = None) -> Path:
                 *chosen.conda,
             )
         else:
-            _run(name, sys.executable, "-m", "venv", prefix)
+            _run(name, sys.executable, "-m", "venv", *["--without-pip"] * ("pip" in borrowed), prefix)
         if chosen.inherits:
             (next(prefix.glob("lib/*/site-packages")) / "inherited.pth").write_text("\n".join(_site_packages()))
+        if borrowed:
+            _link(borrowed.values(), folder / "borrowed", prefix)
         for arguments in chosen.pip:
-            _run(name, python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
-        _run(name, python, "-c", f"import {chosen.check}")
+            _run(name, python, *_PIP_INSTALL, *arguments)
+        if chosen.check:
+            _run(name, python, "-c", f"import {chosen.check}")
 
     return cache.entry(_entry(name, chosen), make) / "env/bin/python"
 
 
 def _entry(name: str, recipe: Recipe) -> str:
     decisive = recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
-    return f"workers/{name}-{cache.fingerprint(repr(decisive), [])[:8]}"
+    borrowed = [(name, each.version, each.locate_file("")) for name, each in _with_requirements(recipe.borrows).items()]
+    return f"workers/{name}-{cache.fingerprint(repr((*decisive, *sorted(borrowed))), [])[:8]}"
+
+
+def _with_requirements(packages: Iterable[str]) -> dict[str, metadata.Distribution]:
+    """Those of the packages that are installed beside inferdiff, and all that they require."""
+    found: dict[str, metadata.Distribution] = {}
+    waiting = list(packages)
+    while waiting:
+        name = canonicalize_name(waiting.pop())
+        if name not in found and (installed := next(iter(metadata.distributions(name=name)), None)):
+            found[name] = installed
+            required = map(Requirement, installed.requires or ())
+            waiting += [each.name for each in required if not each.marker or each.marker.evaluate({"extra": ""})]
+    return found
+
+
+def _link(packages: Iterable[metadata.Distribution], links: Path, prefix: Path) -> None:
+    """``links`` must lie outside the environment, or pip would uninstall the user's own packages through them."""
+    links.mkdir()
+    for package in packages:
+        for top in {file.parts[0] for file in package.files or ()} - {"..", "/", "__pycache__"}:
+            if not (links / top).is_symlink():
+                (links / top).symlink_to(str(package.locate_file(top)))
+    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(f"{links}\n")
 
 
 def _site_packages() -> list[str]:

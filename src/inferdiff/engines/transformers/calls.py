@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.loading import decoder_start, twin
 from inferdiff.engines.transformers.passes import Pass
 from inferdiff.errors import NotRun
@@ -60,12 +61,10 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
         "disable_compile": True,
         "return_dict_in_generate": True,
     }
-    if settings.cache == "float8":
-        chosen |= {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
-    elif settings.cache:
+    if settings.cache:
         if "offloaded" in settings.cache and model.device.type == "cpu":
             raise NotRun("an offloaded cache needs a CUDA device")
-        chosen["cache_implementation"] = settings.cache
+        chosen |= releases.cache_arguments(model, settings.cache)
     if isinstance(settings, Beam):
         chosen |= {
             "num_beams": settings.width,
@@ -78,6 +77,10 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
             chosen["prefix_allowed_tokens_fn"] = lambda row, tokens: list(settings.allowed)
     elif isinstance(settings, Greedy):
         chosen |= {"output_logits": True, "prefill_chunk_size": settings.chunk}
+        if settings.chunk:
+            releases.require_visible_chunks()
+        if settings.draft:
+            chosen |= releases.draft_arguments(model, settings.end_tokens)
         if settings.draft == "lookup":
             chosen["prompt_lookup_num_tokens"] = settings.draft_tokens
         elif settings.draft == "assistant":
@@ -109,9 +112,9 @@ def _assistant(model: Any, draft_tokens: int) -> Any:
 
 def prove(settings: Decoding, output: Any, passes: Sequence[Pass], start: int) -> str:
     """Say what ran, or raise ``NotRun`` if the engine ignored a setting."""
-    cache = output.get("cache")
+    cache = releases.cache_in(output)
     cache = getattr(cache, "self_attention_cache", cache)
-    proof = [] if cache is None else [type(cache).__name__]
+    proof = [] if cache is None else [releases.cache_class(cache)]
     if settings.cache:
         offloads = bool(getattr(cache, "offloading", False))
         if proof != [_CACHE_CLASSES[settings.cache]] or offloads != ("offloaded" in settings.cache):

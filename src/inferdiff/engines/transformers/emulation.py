@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, EncoderDecoderCache
 
+from inferdiff.engines.transformers import releases
 from inferdiff.trace import INTEGERS, Precision
 
 _BLOCK = 32
@@ -79,7 +80,7 @@ class _Products(TorchFunctionMode):
         return total
 
 
-class _RoundingCache(DynamicCache):
+class _RoundingCache(transformers.DynamicCache):
     """Stores nothing: it hands keys and values straight back, rounded as a cache of that dtype would."""
 
     def __init__(self, dtype: str, prompt_length: int) -> None:
@@ -105,7 +106,8 @@ def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[
     arguments: dict[str, Any] = {}
     if precision.cache != precision.weights:
         caches = [_RoundingCache(precision.cache, prompt_length) for _ in range(2)]
-        arguments["cache"] = EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
+        cache = transformers.EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
+        arguments = releases.cache_argument(model, cache)
     with contextlib.ExitStack() as stack:
         if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
             stack.enter_context(_Products(precision))

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from inferdiff.engines.base import forced_pass
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.engines.transformers import calls, kernels
+from inferdiff.engines.transformers import calls, kernels, releases
 from inferdiff.engines.transformers.constraining import Constrainer
 from inferdiff.engines.transformers.failures import engine_call
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
@@ -45,7 +45,7 @@ class TransformersEngine(HasSessions):
         self._pad: int = pad if isinstance(pad, int) and 0 <= pad < self.info.vocabulary else 0
         # Forget the checkpoint's own settings: penalties, forced tokens, minimum lengths, sampling.
         self.model.generation_config = GenerationConfig(
-            pad_token_id=self._pad, decoder_start_token_id=decoder_start(self.model)
+            pad_token_id=self._pad, decoder_start_token_id=decoder_start(model), **releases.required_settings(model)
         )
 
     def beam_divisor(self, length: int, settings: Beam) -> float:
@@ -74,7 +74,7 @@ class TransformersEngine(HasSessions):
                     raise NotRun("the engine returns no cache to continue from")
                 before = len(passes.seen)
                 settings = replace(settings, prefix=(*settings.prefix, *traces[-1].tokens, *turn))
-                more, cache = self._greedy(turns[:1], settings, passes, cache=cache)
+                more, cache = self._greedy(turns[:1], settings, passes, **releases.cache_argument(self.model, cache))
                 if passes.seen[before].length > len(turn) + 1:
                     raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
                 traces += more
@@ -168,7 +168,7 @@ class TransformersEngine(HasSessions):
     ) -> tuple[list[Trace], Any]:
         output, start, paddings = self._generate(prompts, settings, **more)
         proof = calls.prove(settings, output, passes.seen, start)
-        logits = _array(torch.stack(output.logits, dim=1))
+        logits = _array(torch.stack(releases.step_logits(output), dim=1))
         traces = []
         for row, (prompt, padding) in enumerate(zip(prompts, paddings, strict=True)):
             tokens = self._without_padding(output.sequences[row, start:].tolist(), settings)
@@ -182,7 +182,7 @@ class TransformersEngine(HasSessions):
                 path=proof,
             )
             traces.append(trace)
-        return traces, output.get("cache")
+        return traces, releases.cache_in(output)
 
     def _without_padding(self, tokens: list[int], settings: Decoding) -> list[int]:
         """Drop the padding after an end token. Anything else after it stays, for the judge to see."""

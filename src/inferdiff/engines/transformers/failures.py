@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from inferdiff.engines import failures
+from inferdiff.engines.transformers import releases
 
 _REFUSALS = (
     r"Assisted decoding requires a cache",
@@ -23,6 +24,7 @@ _REFUSALS = (
     r"No working C\+\+ compiler|Cannot find a working triton|Failed to find C compiler",
     r"vocabulary provided is incompatible with the regex",
     r"NotImplementedError: .*(CPU|NYI)|NYI: ",
+    *releases.REFUSALS,
 )
 
 

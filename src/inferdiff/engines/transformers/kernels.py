@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_utils
 
+from inferdiff.engines.transformers import releases
 from inferdiff.errors import NotRun, first_line
 
 _SDPA = {
@@ -54,7 +55,7 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
     proof: set[str] = set()
     try:
         try:
-            model.set_attn_implementation(implementation)
+            releases.set_attention(model, implementation)
         except (ValueError, ImportError) as error:
             raise NotRun(f"transformers refuses {implementation} here: {first_line(error).split('. ')[0]}") from error
         if kernel == "eager":
@@ -68,7 +69,7 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
             with witness(proof):
                 yield proof
     finally:
-        model.set_attn_implementation(original)
+        releases.set_attention(model, original)
     if not proof:
         raise NotRun(f"the {kernel} kernel never ran: the model took another attention path")
 
@@ -135,7 +136,7 @@ def _replacing(implementation: str, wrap: Callable[[Callable[[], Any]], Any]) ->
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrap(lambda: attend(*args, **kwargs))
 
-    with mock.patch.dict(modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping, {implementation: wrapped}):
+    with mock.patch.dict(releases.attention_overrides(), {implementation: wrapped}):
         yield
 
 

@@ -13,16 +13,17 @@ import transformers
 
 from inferdiff.engines.base import EngineInfo, RopeSwitch
 from inferdiff.engines.failures import out_of_memory
+from inferdiff.engines.transformers import releases
 from inferdiff.errors import NotRun, UsageError, first_line
 
 
 def load(folder: Path, device: str, dtype: str, **implementations: str) -> Any:
+    releases.require_supported()
+    arguments = releases.loading_arguments(getattr(torch, dtype), implementations)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        model, loaded = auto.from_pretrained(
-            folder, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True, **implementations
-        )
+        model, loaded = auto.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **arguments)
         model = model.to(device).eval().requires_grad_(False)
     except Exception as error:
         cause = "The model is too large for the device" if out_of_memory(error) else "Cannot load the model"
@@ -72,16 +73,13 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
 
 
 def describe(model: Any) -> EngineInfo:
-    nested = hasattr(model.config, "get_text_config") and not model.config.is_encoder_decoder
-    config = model.config.get_text_config(decoder=True) if nested else model.config
+    config = releases.decoder_config(model.config)
     ends = model.generation_config.eos_token_id
     features = _attention_features(model, config)
     switch = _rope_switch(config)
-    lacks = {}
+    lacks = releases.lacks()
     if not features:
         lacks["attention"] = "the model has no attention layers"
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        lacks["one_beam"] = "transformers 4 always sends one beam to greedy search"
     if switch is None:
         lacks["rope_switch"] = "the model has no RoPE that changes with the length"
     if config.is_encoder_decoder:
@@ -117,7 +115,7 @@ def _attention_features(model: Any, config: Any) -> tuple[str, ...]:
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = releases.rope_parameters(config)
     return [rope] if "rope_type" in rope else [each for each in rope.values() if isinstance(each, dict)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.trace import Ints
 
@@ -38,7 +39,7 @@ class Passes:
         rows, length = kwargs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"].shape
         start = self.seen[-1].start + self.seen[-1].length if self.seen else 0
         if self._rewinds and self._routers.chosen:
-            start = int(kwargs["cache"].get_seq_length())
+            start = releases.cached_length(releases.cache_in(kwargs))
         self.seen.append(Pass(rows, start, length, len(self._routers.chosen)))
 
     def routes(self, rows: Sequence[int], padding: int, length: int) -> tuple[Ints, ...] | None:

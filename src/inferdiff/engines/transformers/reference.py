@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from inferdiff.engines.failures import out_of_memory
+from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.emulation import emulating
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
@@ -59,7 +60,7 @@ class TransformersReference:
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         found: dict[Tokens, float] = {}
         for length, alike in itertools.groupby(sorted(outputs, key=len), key=len):
-            rows = max(1, _BATCH_LOGITS // (length * self.model.config.get_text_config(decoder=True).vocab_size))
+            rows = max(1, _BATCH_LOGITS // (length * releases.decoder_config(self.model.config).vocab_size))
             while batch := list(itertools.islice(alike, rows)):
                 with self._pass(self.truth, Routers()), promoted(self._wide):
                     logits = self._forward(

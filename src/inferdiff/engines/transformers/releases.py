@@ -1,0 +1,142 @@
+"""What differs between releases of transformers, from 4.39 on.
+
+A worker may hold any of them. A call that a release does not understand would look like that release's crash, so each
+difference is bridged here or ends as ``NotRun``.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import transformers
+from transformers import cache_utils, modeling_utils
+from transformers.generation import configuration_utils
+
+from inferdiff.errors import NotRun
+
+RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
+_OLDEST = (4, 39)
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+REFUSALS = (
+    r"`model_kwargs` are not used by the model",
+    r"does not support `?(the )?`?cache_implementation",
+    r"`cache_implementation` that is not compatible with this model",
+    r"Passing both `cache_implementation`",
+    r"assisted generat\w+ is not supported",
+)
+"""How older releases say that they do not offer a path."""
+
+
+def require_supported() -> None:
+    if RELEASE < _OLDEST:
+        raise NotRun(
+            f"inferdiff drives transformers {_OLDEST[0]}.{_OLDEST[1]} and later, not {transformers.__version__}"
+        )
+
+
+def loading_arguments(dtype: Any, implementations: dict[str, str]) -> dict[str, Any]:
+    chooses_experts = hasattr(transformers.PreTrainedModel, "set_experts_implementation")  # before, all were eager
+    known = {name: value for name, value in implementations.items() if chooses_experts or "experts" not in name}
+    return {"dtype" if RELEASE >= (4, 56) else "torch_dtype": dtype, **known}
+
+
+def decoder_config(config: Any) -> Any:
+    nested = hasattr(config, "get_text_config") and not config.is_encoder_decoder
+    return config.get_text_config(decoder=True) if nested else config
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    if RELEASE >= (5, 0):
+        return getattr(config, "rope_parameters", None) or {}
+    if not (scaling := getattr(config, "rope_scaling", None)):
+        return {}
+    kind = scaling.get("rope_type") or scaling.get("type", "")
+    original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
+    return {"original_max_position_embeddings": original, **scaling, "rope_type": {"su": "longrope"}.get(kind, kind)}
+
+
+def lacks() -> dict[str, str]:
+    missing = {}
+    if RELEASE < (5, 0):
+        missing["one_beam"] = "transformers 4 always sends one beam to greedy search"
+    if not hasattr(transformers.GenerationConfig(), "prefill_chunk_size"):
+        missing["chunked_prefill"] = f"transformers {transformers.__version__} has no chunked prefill"
+    return missing
+
+
+def required_settings(model: Any) -> dict[str, Any]:
+    """In transformers 4, a model with sliding layers names the one cache that it works with."""
+    kind = getattr(model.config, "cache_implementation", None) if RELEASE < (5, 0) else None
+    return {"cache_implementation": kind} if kind else {}
+
+
+def cache_arguments(model: Any, kind: str) -> dict[str, Any]:
+    """What asks ``generate`` for a kind of cache."""
+    if required := required_settings(model).get("cache_implementation"):
+        raise NotRun(f"in transformers {transformers.__version__}, this model needs its {required} cache")
+    if kind == "float8":
+        if not hasattr(cache_utils, "Fp8QuantizedLayer"):
+            raise NotRun(f"transformers {transformers.__version__} has no float8 cache")
+        return {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
+    if RELEASE >= (5, 0) or kind in getattr(configuration_utils, "ALL_CACHE_IMPLEMENTATIONS", ("static",)):
+        return {"cache_implementation": kind}
+    if kind == "dynamic":  # the default, before it had a name
+        return {}
+    raise NotRun(f"transformers {transformers.__version__} has no {kind} cache")
+
+
+def draft_arguments(model: Any, end_tokens: Sequence[int]) -> dict[str, Any]:
+    """Older releases cannot draft without an end token, so they get one that no model can produce."""
+    if RELEASE >= (5, 27):
+        return {}
+    return {"eos_token_id": list(end_tokens) or [decoder_config(model.config).vocab_size], "output_scores": True}
+
+
+def step_logits(output: Any) -> Any:
+    """Older releases give the logits of each draft whole, with the rejected positions. Their scores are by step."""
+    return output.scores if output.logits[0].ndim == 3 else output.logits
+
+
+def require_visible_chunks() -> None:
+    if RELEASE < (5, 0):
+        raise NotRun("transformers 4 feeds the chunks of a prompt past the hooks that would prove it")
+
+
+def cache_in(values: Any) -> Any:
+    """The cache among the arguments of a pass, or in the output of ``generate``."""
+    return next((values[name] for name in _CACHE_NAMES if values.get(name) is not None), None)
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    parameters = inspect.signature(model.forward).parameters
+    return {next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0]): cache}
+
+
+def cache_class(cache: Any) -> str:
+    """transformers 4 hands a dynamic cache back as tuples."""
+    return "DynamicCache" if isinstance(cache, tuple) else type(cache).__name__
+
+
+def cached_length(cache: Any) -> int:
+    if cache is None:
+        return 0
+    return int(cache[0][0].shape[-2] if isinstance(cache, tuple) else cache.get_seq_length())
+
+
+def set_attention(model: Any, implementation: str) -> None:
+    if hasattr(model, "set_attn_implementation"):
+        model.set_attn_implementation(implementation)
+    elif implementation != model.config._attn_implementation:
+        if not hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"):
+            raise NotRun(f"in transformers {transformers.__version__}, this model keeps the attention it loaded with")
+        model.config._attn_implementation = implementation
+
+
+def attention_overrides() -> Any:
+    """The mapping whose entries replace the attention functions."""
+    return getattr(modeling_utils.ALL_ATTENTION_FUNCTIONS, "_local_mapping", modeling_utils.ALL_ATTENTION_FUNCTIONS)
