@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff import __version__
-from inferdiff.commands import report
+from inferdiff.commands import report, sweep
 from inferdiff.errors import UsageError
 from inferdiff.options import DTYPES, INTEGER_DTYPES, WORKERS, Options, add_flags, from_flags
 from inferdiff.report.results import FORMAT
 from inferdiff.report.terminal import format_finding
 
-_COMMANDS = (report,)
+_COMMANDS = (sweep, report)
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
 
 
