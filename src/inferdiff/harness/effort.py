@@ -84,7 +84,15 @@ _NIGHTLY_SMALL = Effort(
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
 _SWEEP = Effort(
-    draws=0, rows=3, searches=1, shrinks=0, search_length=4, block_sizes=(32,), packaged_prompts=1, postponed=("flex",)
+    draws=0,
+    rows=3,
+    searches=1,
+    rescored_beams=4,
+    shrinks=0,
+    search_length=4,
+    block_sizes=(32,),
+    packaged_prompts=1,
+    postponed=("flex",),
 )
 
 
