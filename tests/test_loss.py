@@ -39,7 +39,7 @@ def test_quantizations_share_one_pass_one_table_and_one_plot(llama_python, tmp_p
     q8, int8, q4, q3 = (each["figures"]["kl"] for each in found)
     assert max(q8["high"], int8["high"]) < q4["low"] < q4["high"] < q3["low"]
     assert capsys.readouterr().out.count("runtime right, weights right") == 4
-    assert (tmp_path / "index.html").read_text().count("data:image/svg+xml") == 1
+    assert (tmp_path / "index.html").read_text().count('alt="Mean KL against size') == 1
 
 
 @pytest.mark.slow

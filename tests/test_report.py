@@ -3,6 +3,7 @@
 import ast
 import json
 import shutil
+from collections import Counter
 from dataclasses import asdict
 from html.parser import HTMLParser
 
@@ -25,11 +26,12 @@ FORMAT_1 = ROOT / "tests/stored/format-1"
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.ids, self.text = set(), [], set(), ""
+        self.tags, self.attributes, self.links, self.ids, self.text = Counter(), set(), [], set(), ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        self.tags[tag] += 1
+        self.attributes |= dict(attributes).keys()
         self.links += [value for name, value in attributes if name in ("href", "src")]
         self.ids |= {value for name, value in attributes if name == "id"}
 
@@ -57,9 +59,10 @@ def test_users_text_stays_text(tmp_path):
         a_result(check=HOSTILE, verdict="not-run", run={"environment": {HOSTILE: HOSTILE}}, **everywhere),
     )
     page = Page(write_report(summary, tmp_path))
-    assert not page.tags & {"script", "img"}
+    assert page.tags["script"] == 2
+    assert "onerror" not in page.attributes
     assert page.text.count(HOSTILE) >= 18
-    assert all(link == "data:," or link.removeprefix("#") in page.ids for link in page.links)
+    assert all(link.startswith(("data:", "./repro/")) or link.removeprefix("#") in page.ids for link in page.links)
     assert "\x1b" not in format_summary(summary, tmp_path, tmp_path)
 
     [script] = (tmp_path / "repro").iterdir()

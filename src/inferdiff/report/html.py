@@ -2,59 +2,79 @@
 
 from __future__ import annotations
 
+import base64
+import functools
+import hashlib
+import json
 import os
-import shlex
 from collections import defaultdict
-from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
-from inferdiff.report import tables
+from inferdiff.report import matrix, outputs, plots, tables, terminal
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
+from inferdiff.report.history import Status, when
 from inferdiff.report.loss import quantized_models
-from inferdiff.report.plots import size_against_loss
 from inferdiff.report.results import Result
-from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import printable
+from inferdiff.report.summary import Summary, plural, some
+
+_MOST = {"plotted": 16, "full": 200, "entries": 1000, "parts": 60, "subjects": 8, "originals": 20}
+"""What keeps a large report small and quick. Beyond these, a result is still a cell of the matrix."""
 
 
 def write_report(summary: Summary, folder: Path) -> Path:
-    """``repro`` paths in the results are taken to be relative to ``folder``."""
-    anchors = {id(r): f"finding-{number}" for number, group in enumerate(summary.findings, 1) for r in group.results}
+    """Paths in the results are taken to be relative to ``folder``. Its earlier runs tell ``summary`` what is new."""
+    summary.look_back(folder)
+    entries = sorted(summary.findings, key=lambda group: (group.first.accepted, summary.status(group) != Status.NEW))
+    anchors = {
+        id(result): group.anchor
+        for group in entries[: _MOST["entries"]]
+        for part in group.parts[: _MOST["parts"]]
+        for result in part.results
+    }
     subjects: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     for result in summary.results:
         subjects[result.model, result.engine, result.device].append(result)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("inferdiff.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    style, script = (_asset(name) for name in ("page.css", "page.js"))
+    page = _template().render(
+        mark=Markup(REPORT_MARK),
+        style=style,
+        script=script,
+        policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'",
+        summary=summary,
+        entries=entries,
+        subjects=subjects,
+        models=list(dict.fromkeys(model for model, _, _ in subjects)),
+        grid=matrix.Matrix(summary, anchors),
     )
-    environment.filters |= {"shell": shlex.quote, "sides": _sides, "visible": _visible, "thousands": "{:,}".format}
-    environment.globals |= {
-        "tables": tables,
-        "size_against_loss": size_against_loss,
-        "quantized_models": quantized_models,
-    }
-    environment.tests["startswith"] = str.startswith
-    page = environment.get_template("page.html").render(
-        mark=Markup(REPORT_MARK), summary=summary, subjects=subjects, anchors=anchors
-    )
+    page = page.lstrip()
     path, draft = folder / REPORT_NAME, folder / f".{REPORT_NAME}.{os.getpid()}"
     with writing(folder):
-        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace", newline="")
         draft.replace(path)
     return path
 
 
-def _visible(text: str) -> str:
-    """Whitespace and other invisible characters as signs, since a token often holds nothing else."""
-    signs = {" ": "\u00b7", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
-    return printable("".join(signs.get(char, char) for char in text))
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("inferdiff.report", "page"), autoescape=True, lstrip_blocks=True
+    )
+    environment.filters |= {"visible": outputs.visible, "thousands": "{:,}".format, "some": some, "when": when}
+    environment.filters |= {"plural": plural, "json": functools.partial(json.dumps, ensure_ascii=False)}
+    environment.globals |= {"tables": tables, "plots": plots, "outputs": outputs, "terminal": terminal}
+    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "most": _MOST, "Status": Status}
+    environment.tests["startswith"] = str.startswith
+    return environment.get_template("page.html")
 
 
-def _sides(details: Mapping[str, str]) -> list[tuple[str, str, str]]:
-    """Each side's label, the text that the sides share, and the rest."""
-    sides = {"Output": details.get("output"), "Expected": details.get("expected")}
-    texts = {label: text for label, text in sides.items() if text is not None}
-    shared = len(os.path.commonprefix(list(texts.values())))  # noqa: RUF071 (these are texts, not paths)
-    return [(label, text[:shared], text[shared:]) for label, text in texts.items()]
+def _asset(name: str) -> Markup:
+    return Markup(resources.files("inferdiff.report").joinpath("page", name).read_text(encoding="utf-8"))
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

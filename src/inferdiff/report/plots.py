@@ -1,37 +1,194 @@
-"""The report's plots, as images inside the page."""
+"""The report's plots. Each is an SVG image in a ``data:`` address, or None if there is nothing to draw."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
-from collections.abc import Sequence
+import math
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from inferdiff.report.history import Round
 from inferdiff.report.loss import Quantized
+from inferdiff.report.results import Result
+from inferdiff.report.terminal import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_RED, _GREEN, _BLUE, _GREY = "#e5484d", "#2f9e5b", "#3b82d6", "#8b949e"
+_INK = "#010203"
+"""Stands for the colour of the text, which the image picks by the page's theme."""
+_THEME = "<style>svg{color:#39424e}@media (prefers-color-scheme:dark){svg{color:#c3cad4}}</style>"
+_STYLE: dict[Any, Any] = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    **{"axes.edgecolor": _GREY, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False},
+    **{"axes.grid": True, "grid.color": _GREY, "grid.alpha": 0.2, "axes.titlelocation": "left", "axes.titlesize": 10},
+    **{"font.size": 9, "font.family": "sans-serif", "font.sans-serif": ["DejaVu Sans"], "lines.markersize": 4},
+    **{"svg.fonttype": "none", "svg.hashsalt": "inferdiff", "text.parse_math": False, "text.usetex": False},
+}
+
+
+@dataclass
+class _Image:
+    address: str | None = None
+
+
+@contextlib.contextmanager
+def _drawing(title: str, width: float = 4.6, right: float = 0.97) -> Iterator[tuple[Axes, _Image]]:
+    # matplotlib is slow to import, and many reports have no plot.
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    image = _Image()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+        figure = Figure(figsize=(width, 2.5))
+        axes = figure.add_axes((0.8 / width, 0.18, right - 0.8 / width, 0.7))  # a layout engine would double the time
+        axes.set_title(title, y=1.02)
+        yield axes, image
+        figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None}, transparent=True)
+    svg = text.getvalue().replace(_INK, "currentColor").replace("<defs>", f"<defs>{_THEME}", 1)
+    image.address = f"data:image/svg+xml;base64,{base64.b64encode(svg[svg.index('<svg') :].encode()).decode()}"
+
+
+def by_position(diagnosis: Mapping[str, Any]) -> str | None:
+    if not (multiples := diagnosis.get("by_position")):
+        return None
+    with _drawing("Error at each token, in noise floors") as (axes, image):
+        _against_floor(axes, multiples, diagnosis.get("limit"))
+        axes.set_xlabel("Output token")
+    return image.address
+
+
+def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
+    if not (layers := diagnosis.get("by_layer")):
+        return None
+    with _drawing("Error after each module, in noise floors") as (axes, image):
+        _against_floor(axes, [each["multiple"] for each in layers], diagnosis.get("limit"))
+        axes.set_xlabel("Modules, in the order of execution")
+        if (first := diagnosis.get("module")) in (names := [each["module"] for each in layers]):
+            at = names.index(first) + 1
+            axes.axvline(at, color=_RED, linewidth=0.8, linestyle=":")
+            side = "left" if at <= len(names) / 2 else "right"
+            axes.text(at, 0.98, f" {printable(first)[-32:]} ", transform=axes.get_xaxis_transform(), ha=side, va="top")
+    return image.address
+
+
+def _against_floor(axes: Axes, multiples: Sequence[float | None], limit: float | None) -> None:
+    """An error that is not finite is a cross at the top."""
+    finite = [min(max(each, 0.1), 1e30) if each is not None and math.isfinite(each) else math.nan for each in multiples]
+    top = 30 * max([limit or 1, *(each for each in finite if not math.isnan(each))])
+    places = range(1, len(finite) + 1)
+    axes.plot(places, finite, color=_GREY, linewidth=1)
+    wrong = [each if limit and each > limit else math.nan for each in finite]
+    axes.plot(places, finite, "o", color=_GREEN if limit else _BLUE)
+    axes.plot(places, wrong, "o", color=_RED)
+    axes.plot(places, [top / 3 if math.isnan(each) else math.nan for each in finite], "x", color=_RED)
+    if limit:
+        axes.axhspan(0.05, limit, color=_GREEN, alpha=0.13, linewidth=0)
+        axes.text(0.99, 0.03, "rounding explains this much", transform=axes.transAxes, ha="right", color=_GREEN)
+    _logarithmic(axes)
+    axes.set(ylim=(0.05, top), xlim=(0.5, len(finite) + 0.5))
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+
+
+def _logarithmic(axes: Axes) -> None:
+    from matplotlib.ticker import LogLocator
+
+    axes.set_yscale("log")
+    axes.minorticks_off()
+    axes.yaxis.set_major_locator(LogLocator(numticks=6))
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:.0g}")
+
+
+def repetition(results: Sequence[Result]) -> str | None:
+    """Nothing is drawn where no output repeats itself."""
+    widths = defaultdict(list)
+    for generation in (each for result in results for each in result.generations):
+        widths[generation["width"] or 0].append(generation["repetition"])
+    widths_in_order = sorted(widths)
+    repeated = [statistics.fmean(each["repeated_ngrams"] for each in widths[width]) for width in widths_in_order]
+    flagged = [statistics.fmean(bool(each["flags"]) for each in widths[width]) for width in widths_in_order]
+    if not any(repeated + flagged):
+        return None
+    with _drawing("Repetition by beam width", width=6.4) as (axes, image):
+        for shift, shares, colour, label in (
+            (-0.2, repeated, _BLUE, "repeated trigrams, mean"),
+            (0.2, flagged, "#d08a1d", "degenerate outputs"),
+        ):
+            axes.bar([place + shift for place in range(len(shares))], shares, 0.4, color=colour, label=label)
+        axes.set_xticks(range(len(widths)), [str(width or "greedy") for width in widths_in_order])
+        axes.set(xlabel="Beams", ylim=(0, 1.3 * max(0.05, *repeated, *flagged)))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0%}" if value <= 1 else "")
+        axes.grid(visible=False, axis="x")
+        axes.legend(ncols=2, loc="upper left")
+    return image.address
 
 
 def size_against_loss(models: Sequence[Quantized]) -> str | None:
-    """A ``data:`` address."""
     measured = [model for model in models if model.figures.get("kl", {}).get("value")]
     if not measured:
         return None
-    from matplotlib.figure import Figure  # slow to import, and most reports have no plot
+    with _drawing("Mean KL from the original", width=7.4, right=0.6) as (axes, image):
+        for model, marker in zip(measured, "osD^vP*X" * len(measured), strict=False):
+            kl = model.figures["kl"]
+            reach = (
+                None
+                if kl["low"] is None
+                else [[kl["value"] - max(kl["low"], kl["value"] / 10)], [kl["high"] - kl["value"]]]
+            )
+            label = printable(model.label) + (" (has a bug)" if "bug" in (model.runtime, model.weights) else "")
+            size = model.section("loss")["bytes"] / 1e6
+            axes.errorbar(size, kl["value"], reach, fmt=marker, markersize=6, capsize=3, label=f" {label}")
+        _logarithmic(axes)
+        axes.margins(0.1)
+        low, high = axes.get_ylim()
+        axes.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
+        axes.set_xlabel("Size of the weights, MB")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1.1))
+    return image.address
 
-    axes = (plot := Figure(figsize=(7, 3.4), layout="constrained")).add_subplot()
-    for model, marker in zip(measured, "osD^vP*X" * len(measured), strict=False):
-        kl = model.figures["kl"]
-        reach = (
-            None
-            if kl["low"] is None
-            else [[kl["value"] - max(kl["low"], kl["value"] / 10)], [kl["high"] - kl["value"]]]
-        )
-        label = model.label + (" (has a bug)" if "bug" in (model.runtime, model.weights) else "")
-        axes.errorbar(
-            model.section("loss")["bytes"] / 1e6, kl["value"], reach, fmt=marker, capsize=3, label=f" {label}"
-        )
-    axes.set(xlabel="Size of the weights, MB", ylabel="Mean KL from the original", yscale="log")
-    axes.margins(0.1)
-    axes.grid(alpha=0.3)
-    for text in plot.legend(loc="outside right upper", frameon=False).get_texts():
-        text.set_parse_math(False)
-    plot.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+def trends(rounds: Sequence[Round]) -> Iterator[tuple[str, str | None]]:
+    """Each plot's title and image."""
+    failing = {
+        "failed": ([each.counts["diverged"] + each.counts["crashed"] for each in rounds], _RED),
+        "accepted": ([each.counts["accepted"] for each in rounds], _BLUE),
+        "not run": ([each.counts["not-run"] for each in rounds], _GREY),
+    }
+    errors = [each.largest_passing_error for each in rounds]
+    losses = [_largest_loss(each.results) for each in rounds]
+    for title, lines in (
+        ("Checks that did not pass", failing),
+        ("Largest error that passed, in noise floors", {"": (errors, _GREEN)} if any(errors) else {}),
+        ("Largest mean KL of a quantization", {"": (losses, _BLUE)} if any(losses) else {}),
+    ):
+        if lines:
+            yield title, _over_time(title, rounds, lines)
+
+
+def _largest_loss(results: Sequence[Result]) -> float | None:
+    figures = (each.details["loss"].get("figures", {}) for each in results if "loss" in each.details)
+    return max(filter(None, (each.get("kl", {}).get("value") for each in figures)), default=None)
+
+
+def _over_time(
+    title: str, rounds: Sequence[Round], lines: Mapping[str, tuple[Sequence[float | None], str]]
+) -> str | None:
+    with _drawing(title) as (axes, image):
+        for label, (values, colour) in lines.items():
+            axes.plot([math.nan if each is None else each for each in values], "o-", color=colour, label=label)
+        places = range(len(rounds) - 1, -1, -math.ceil(len(rounds) / 4))
+        axes.set_xticks(places, [printable(rounds[place].started.removesuffix(" UTC")[-11:]) for place in places])
+        axes.margins(x=0.12)
+        axes.set_ylim(0, 1.3 * axes.get_ylim()[1])
+        if len(lines) > 1:
+            axes.locator_params(axis="y", integer=True)
+            axes.legend(ncols=3, loc="upper left", borderaxespad=0)
+    return image.address

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,8 @@ NOT_APPLICABLE, INTERRUPTED, INTERNAL_ERROR = "not-applicable", "interrupted", "
 """Kinds of ``not-run``. The first is no gap in coverage; the other two leave a run incomplete."""
 
 _GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
+
+Key = tuple[str, str, str, str | None, str, str, str]
 
 
 @dataclass
@@ -65,8 +70,50 @@ class Result:
     def name(self) -> str:
         return f"{self.suite}/{self.check}"
 
+    @property
+    def key(self) -> Key:
+        """Results of different runs with one key answer the same question."""
+        return self.suite, self.check, self.model, self.reference, self.engine, self.device, self.dtype
+
+    @property
+    def engine_release(self) -> str:
+        return f"{self.engine} {self.run.get('environment', {}).get(self.engine, '')}".rstrip()
+
+    @property
+    def largest_multiple(self) -> float | None:
+        """Of the noise floor. A stored null is an error that was not finite."""
+        return max((math.inf if value is None else value for value in self.multiples.values()), default=None)
+
     def to_line(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, allow_nan=False) + "\n"
+
+
+_TYPES: dict[str, type | tuple[type, ...]] = {
+    **{each.name: each.default_factory for each in fields(Result) if isinstance(each.default_factory, type)},
+    **dict.fromkeys(("reference", "kind", "promise", "hint", "repro", "bug_report"), str),
+    **dict.fromkeys(("cases", "positions", "sensitivity", "seconds"), (int, float)),
+    "accepted": bool,
+}
+_NAMES = frozenset(each.name for each in fields(Result))
+
+
+def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]]:
+    """The results of several folders or files, and warnings. A run that is given twice counts once."""
+    found: dict[Path, list[Result]] = {}
+    warnings: list[str] = []
+    seen: dict[str, dict[Key, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for path in {path.resolve(): path for path in paths}.values():
+        results, warned = read_results(path)
+        warnings += warned
+        twins = [(each, seen[each.run.get("id", "")].get(each.key, [])) for each in results]
+        # One run answers a question once, so another answer under its id is another run's.
+        taken = {result.run.get("id", "") for result, same in twins if same and result not in same}
+        found[path] = [result for result, same in twins if not same or result.run.get("id", "") in taken]
+        for result in found[path]:
+            if (name := result.run.get("id", "")) in taken:
+                result.run = result.run | {"id": f"{name} {path}".strip()}
+            seen[result.run.get("id", "")][result.key].append(result)
+    return found, warnings
 
 
 def read_results(path: Path) -> tuple[list[Result], list[str]]:
@@ -88,7 +135,10 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
                 raise UsageError(f"{file}, line {number} is not JSON.") from error
             warnings.append(f"The last line of {file} is cut off, and was left out.")
         else:
-            results.append(_result(stored, f"{file}, line {number}"))
+            result = _result(stored, f"{file}, line {number}")
+            if results and result.run == results[-1].run:
+                result.run = results[-1].run  # every line repeats it
+            results.append(result)
     if not results:
         raise UsageError(f"{file} holds no results.")
     return results, warnings
@@ -104,11 +154,14 @@ def _result(stored: Any, where: str) -> Result:
             raise UsageError(f"{where} has no {name}.")
     if stored["verdict"] not in VERDICTS:
         raise UsageError(f"{where} has the unknown verdict {stored['verdict']!r}.")
-    given = {f.name: stored[f.name] for f in fields(Result) if stored.get(f.name) is not None}
-    for each in fields(Result):
-        container = each.default_factory
-        if isinstance(container, type) and each.name in given and not isinstance(given[each.name], container):
-            raise UsageError(f"{where} has a damaged field: {each.name}.")
+    given = {name: value for name, value in stored.items() if value is not None and name in _NAMES}
+    for name, expected in _TYPES.items():
+        if name in given and not isinstance(given[name], expected):
+            raise UsageError(f"{where} has a damaged field: {name}.")
+    run = given.get("run", {})
+    for name, expected in (("id", str), ("started", str), ("planned", int), ("environment", dict), ("warnings", list)):
+        if name in run and not isinstance(run[name], expected):
+            raise UsageError(f"{where} has a damaged field: run.{name}.")
     for generation in given.get("generations", ()):
         if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
             raise UsageError(f"{where} has a damaged field: generations.")

@@ -1,55 +1,78 @@
-"""What a set of results amounts to. The terminal and the HTML report both show this."""
+"""What a set of results amounts to. The terminal, the page and the exports all show this."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
+from inferdiff.report.causes import Group, by_cause
+from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 
 
-@dataclass(frozen=True)
-class Group:
-    """Results that say the same thing."""
-
-    results: list[Result]
-
-    @property
-    def first(self) -> Result:
-        return self.results[0]
-
-    @property
-    def dtypes(self) -> str:
-        return ", ".join(dict.fromkeys(result.dtype for result in self.results))
-
-    @property
-    def checks(self) -> list[str]:
-        return list(dict.fromkeys(result.name for result in self.results))
-
-
 class Summary:
+    """Of several runs, ``results`` holds the latest state of each check."""
+
     def __init__(self, results: Sequence[Result]) -> None:
-        self.results = list(results)
-        self.counts = Counter(result.verdict for result in results)
-        self.runs = list({result.run.get("id"): result.run for result in results if result.run}.values())
-        findings: dict[object, list[Result]] = defaultdict(list)
-        not_run: dict[str, list[Result]] = defaultdict(list)
-        for result in results:
-            if result.is_finding:
-                findings[result.name, result.model, result.engine, result.device, result.verdict].append(result)
-            elif result.verdict == "not-run":
-                not_run[result.reason].append(result)
-        self.findings = [Group(each) for each in findings.values()]
-        groups = [Group(each) for each in not_run.values()]
+        self.history = History(results)
+        self.results = self.history.latest
+        self.counts = Counter(result.verdict for result in self.results)
+        current = set(map(id, self.results))
+        self.runs = [run for run in self.history.runs if not run.age or not current.isdisjoint(map(id, run.results))]
+        self.warnings = list(dict.fromkeys(each for run in self.runs if not run.age for each in run.facts["warnings"]))
+        self.findings = by_cause(result for result in self.results if result.is_finding)
+        self.red = [group for group in self.findings if not group.first.accepted]
+        self.accepted = [group for group in self.findings if group.first.accepted]
+        not_run = defaultdict(list)
+        for result in self.results:
+            if result.verdict == "not-run":
+                not_run[result.reason, result.kind].append(result)
+        groups = sorted(map(Group, not_run.values()), key=lambda each: (not each.first.kind, -len(each.results)))
         self.untested = [group for group in groups if group.first.kind != NOT_APPLICABLE]
         self.not_applicable = [group for group in groups if group.first.kind == NOT_APPLICABLE]
         self.incomplete = self._incomplete()
+        self.looked_back = self.history.compares
+        self.shows_trends = self.history.compares
+
+    def look_back(self, *folders: Path) -> None:
+        """Compare with the runs that this one replaced in its folder. They change no verdict and no exit code."""
+        if not self.looked_back:
+            earlier = [result for folder in folders for result in earlier_results(folder, self.results)]
+            self.history = History([*earlier, *self.results]) if earlier else self.history
+        self.looked_back = True
+
+    def status(self, group: Group) -> Status | None:
+        """An entry is new if any of its findings is."""
+        order = (Status.NEW, Status.STILL, Status.FIRST, Status.NOT_RECHECKED)
+        return next((status for status in order if self.change(group, status)), None) if self.history.changes else None
+
+    def change(self, group: Group, status: Status) -> Change | None:
+        """The first of an entry's findings that has this status."""
+        changes = (self.history.changes.get(result.key) for result in group.results)
+        return next((change for change in changes if change and change.status == status), None)
+
+    @cached_property
+    def news(self) -> dict[Status, list[Group]]:
+        """Today's entries by their status, and the earlier findings that are not among them."""
+        news: dict[Status, list[Group]] = {}
+        standing = {result.key for group in self.findings for result in group.results}
+        for status in Status:
+            gone = (change.finding for change in self.history.having(status) if change.finding.key not in standing)
+            news[status] = [group for group in self.findings if self.status(group) == status] + by_cause(gone)
+        return {status: groups for status, groups in news.items() if groups}
+
+    @property
+    def unsettled(self) -> list[Group]:
+        """Earlier red findings that are gone from the latest state, and are not known to be fixed."""
+        shown = set(map(id, self.findings))
+        groups = (each for status in (Status.UNCONFIRMED, Status.NOT_RECHECKED) for each in self.news.get(status, ()))
+        return [group for group in groups if id(group) not in shown and not group.first.accepted]
 
     def _incomplete(self) -> str | None:
         kinds = Counter(result.kind for result in self.results if result.verdict == "not-run")
-        stored = Counter(result.run.get("id") for result in self.results)
-        lost = sum(max(0, run.get("planned", 0) - stored[run.get("id")]) for run in self.runs)
+        lost = sum(max(0, run.facts.get("planned", 0) - len(run.results)) for run in self.runs)
         if unfinished := kinds[INTERRUPTED] + lost:
             return f"The run stopped early, with {plural(unfinished, 'check')} to go."
         if kinds[INTERNAL_ERROR]:
@@ -60,17 +83,29 @@ class Summary:
 
     @property
     def exit_code(self) -> int:
-        return 1 if any(result.is_red for result in self.results) else 2 if self.incomplete else 0
+        return 1 if self.red else 2 if self.incomplete else 0
+
+    @property
+    def answer(self) -> str:
+        """To "can I ship?"."""
+        if self.exit_code:
+            return "Not ready to ship" if self.red else "No verdict"
+        if self.unsettled:
+            return f"Passed, but {plural(len(self.unsettled), 'earlier finding')} may remain"
+        return "Ready to ship, as far as tested" + (", with accepted findings" if self.accepted else "")
 
     @property
     def headline(self) -> str:
-        if self.findings:
-            only_loss = all(group.first.kind == "loss" for group in self.findings)
+        accepted = f"{plural(len(self.accepted), 'finding')} that you have accepted"
+        if self.red:
+            only_loss = all(group.first.kind == "loss" for group in self.red)
             what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
-            found = f"{plural(len(self.findings), 'finding')}: {what}."
+            found = f"{plural(len(self.red), 'finding')}: {what}." + (f" Also {accepted}." if self.accepted else "")
             return f"{found} {self.incomplete}" if self.incomplete else found
         if self.incomplete:
-            return f"No verdict. {self.incomplete}"
+            return f"No verdict. {self.incomplete}" + (f" It has {accepted}." if self.accepted else "")
+        if self.accepted:
+            return f"Nothing is wrong beyond {accepted}."
         if any("loss" in result.details or "completions" in result.details for result in self.results):
             return "No finding: what differs beyond rounding is the measured loss of quantization."
         return "No finding: every check that ran agrees with the reference up to rounding."
@@ -78,11 +113,31 @@ class Summary:
     @property
     def tally(self) -> str:
         counts = self.counts
+        accepted = sum(len(group.results) for group in self.accepted)
+        skipped = sum(len(group.results) for group in self.not_applicable)
         return (
-            f"{counts['pass']} passed, {counts['diverged']} diverged, {counts['crashed']} crashed, "
-            f"{counts['not-run']} not run"
+            f"{counts['pass']:,} passed, {counts['diverged']:,} diverged, {counts['crashed']:,} crashed, "
+            f"{counts['not-run']:,} not run"
+            + (f" ({skipped:,} of these {'does' if skipped == 1 else 'do'} not apply to the model)" if skipped else "")
+            + (f"; {plural(accepted, 'failed check')} accepted" if accepted else "")
         )
+
+    @property
+    def news_line(self) -> str | None:
+        if not self.history.compares:
+            return None
+        always = (Status.NEW, Status.FIXED, Status.STILL)
+        rest = (status for status in self.news if status not in (*always, Status.FIXED_BEFORE))
+        counts = ", ".join(f"{len(self.news.get(status, ())):,} {status}" for status in (*always, *rest))
+        return f"Since {self.history.rounds[-2].started}: {counts}."
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first names of a list that may be long."""
+    if len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most:,} more"

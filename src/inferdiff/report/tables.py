@@ -1,45 +1,30 @@
-"""The report's tables. pandas shapes and renders them; every cell is escaped here first."""
+"""The report's tables. Every cell is escaped here."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
 from markupsafe import Markup, escape
 
+from inferdiff.report import outputs
+from inferdiff.report.causes import Group
+from inferdiff.report.history import History, Run
 from inferdiff.report.loss import LABELS, Quantized, figure
-from inferdiff.report.results import NOT_APPLICABLE, Result
-from inferdiff.report.summary import Group
+from inferdiff.report.results import Result
+from inferdiff.report.summary import plural, some
 
-_DTYPES = {"any": "any dtype"}
 _SHOWN_GENERATIONS = 4
 """For each result. results.jsonl has them all."""
-
-
-def matrix(results: Sequence[Result], anchors: Mapping[int, str]) -> Markup:
-    """Checks that ran down, dtypes across. ``anchors`` maps the ``id`` of a finding to its place in the page."""
-    ran = {result.name for result in results if result.verdict != "not-run"}
-    dtypes = {result.dtype for result in results if result.verdict != "not-run"}
-    results = [result for result in results if result.name in ran and result.dtype in dtypes] or results
-    cells = pd.DataFrame(
-        {
-            "Check": _tip(result.name, result.promise),
-            "dtype": _cell(_DTYPES.get(result.dtype, result.dtype)),
-            "cell": _verdict(result, anchors),
-        }
-        for result in results
-    )
-    table = cells.pivot_table(index="Check", columns="dtype", values="cell", aggfunc="<br>".join, sort=False)
-    return _render(table.rename_axis(columns=None).fillna("&ndash;").reset_index(), "matrix")
+_MOST_ROWS = 2000
 
 
 def not_run(groups: Iterable[Group]) -> Markup:
     return _table(
         {
             "Why": group.first.reason,
-            "Checks": Markup("<br>").join(group.checks),
-            "Models": ", ".join(dict.fromkeys(result.model for result in group.results)),
+            "Checks": some(group.checks, 12),
+            "Models": some(group.models, 40),
             "Dtypes": group.dtypes,
         }
         for group in groups
@@ -48,7 +33,11 @@ def not_run(groups: Iterable[Group]) -> Markup:
 
 def ladder(result: Result, prompt: str) -> Markup:
     return _table(
-        {"Beams": each["width"], "Best beam": _text(each["text"]), "Score": _number(each["score"], ".4f")}
+        {
+            "Beams": each["width"],
+            "Best beam": outputs.with_loops(each["text"], each["repetition"]),
+            "Score": _number(each["score"], ".4f"),
+        }
         | _signs(each)
         for each in result.generations
         if each["prompt"] == prompt
@@ -58,18 +47,21 @@ def ladder(result: Result, prompt: str) -> Markup:
 def generations(results: Iterable[Result]) -> Markup:
     rows = []
     for result in results:
-        flagged_first = sorted(result.generations, key=lambda each: not each["repetition"]["flags"])
         rows += [
             {
                 "Check": result.check,
                 "Dtype": result.dtype,
                 "Prompt": _text(each["prompt"]),
-                "Output": _text(each["text"]),
+                "Output": outputs.with_loops(each["text"], each["repetition"]),
             }
             | _signs(each)
-            for each in flagged_first[:_SHOWN_GENERATIONS]
+            for each in flagged_first(result)[:_SHOWN_GENERATIONS]
         ]
     return _table(rows)
+
+
+def flagged_first(result: Result) -> list[dict[str, Any]]:
+    return sorted(result.generations, key=lambda each: not each["repetition"]["flags"])
 
 
 def evidence(results: Iterable[Result]) -> Markup:
@@ -168,21 +160,46 @@ def worst_tokens(models: Iterable[Quantized]) -> Markup:
     )
 
 
-def environment(run: Mapping[str, Any]) -> Markup:
-    facts = {name: run.get(name, "") for name in ("started", "profile", "seed")} | run.get("environment", {})
-    return _table({"Item": name, "Value": value} for name, value in facts.items())
+def layers(models: Iterable[Quantized]) -> Markup:
+    return _table(
+        {"Model": model.label, "Tensor": each["name"], "Multiple": _multiple(each["multiple"])}
+        for model in models
+        for each in model.section("layers")
+    )
 
 
-def _verdict(result: Result, anchors: Mapping[int, str]) -> str:
-    if result.is_finding:
-        link = Markup('<a class="badge bad" href="#{}">{}</a>')
-        return str(link.format(anchors[id(result)], result.verdict))
-    if result.verdict == "not-run":
-        label = "does not apply" if result.kind == NOT_APPLICABLE else "not run"
-        return str(Markup('<span class="badge none" title="{}">{}</span>').format(result.reason, label))
-    worst = max((value or 0.0 for value in result.multiples.values()), default=None)
-    size = "" if worst is None else Markup(" <small>{}&times;</small>").format(f"{worst:.1f}")
-    return str(Markup('<span class="badge good" title="{}">pass</span>{}').format(result.reason, size))
+def curves(diagnosis: Mapping[str, Any]) -> str:
+    """The figures of a finding's plots. As plain text, hundreds of them cost a browser nothing."""
+    places = [(f"output token {at}", each) for at, each in enumerate(diagnosis.get("by_position", ()), start=1)]
+    places += [(each["module"], each["multiple"]) for each in diagnosis.get("by_layer", ())]
+    return "\n".join(f"{_multiple(each):>11}  {where}" for where, each in places)
+
+
+def rounds(history: History) -> Markup:
+    """The latest first."""
+    return _table(
+        {"Run": each.started + (f" ({plural(len(each.runs), 'part')})" if len(each.runs) > 1 else "")}
+        | {"Passed": each.counts["pass"], "Failed": each.counts["diverged"] + each.counts["crashed"]}
+        | {"Accepted": each.counts["accepted"], "Not run": each.counts["not-run"]}
+        | {"What changed": Markup("<br>").join(f"{name} {old} \u2192 {new}" for name, old, new in each.changes)}
+        for each in reversed(history.rounds)
+    )
+
+
+def environment(runs: Sequence[Run]) -> Markup:
+    values: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for name, value in ({"started": run.facts.get("started", "")} | run.setting).items():
+            values.setdefault(name, {})[value] = None
+    return _table({"Item": name, "Value": some([*each], 6)} for name, each in values.items() if any(each))
+
+
+def _multiple(value: float | None) -> str:
+    return "not finite" if value is None else multiple(value)
+
+
+def multiple(value: float) -> str:
+    return f"{value:.1f}" if value < 100 else f"{float(f'{value:.2g}'):,.0f}" if value < 1e9 else f"{value:.0e}"
 
 
 def _signs(generation: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,21 +225,14 @@ def _text(text: str) -> Markup:
     return Markup('<samp dir="auto">{}</samp>').format(text)
 
 
-def _tip(text: str, tip: str) -> str:
-    return _cell(Markup('<span title="{}">{}</span>').format(tip, text))
-
-
-def _cell(value: object) -> str:
-    # pandas would show these three as backslash escapes.
-    return str(escape(value)).translate({ord(char): f"&#{ord(char)};" for char in "\t\n\r"})
-
-
 def _table(rows: Iterable[Mapping[str, object]]) -> Markup:
-    table = pd.DataFrame({name: _cell(value) for name, value in row.items()} for row in rows)
-    return Markup() if table.empty else _render(table, "plain")
-
-
-def _render(table: pd.DataFrame, style: str) -> Markup:
-    # pandas turns two spaces into no-break spaces, which would change text that is copied from the page.
-    html = table.to_html(index=False, escape=False, border=0, justify="left", classes=style)
-    return Markup('<div class="scroll">{}</div>').format(Markup(html.replace("&nbsp;", " ")))
+    rows = list(rows)
+    if not rows:
+        return Markup()
+    head = "".join(f'<th scope="col">{escape(name)}</th>' for name in rows[0])
+    body = "".join(
+        f"<tr>{''.join(f'<td>{escape(value)}</td>' for value in row.values())}</tr>\n" for row in rows[:_MOST_ROWS]
+    )
+    rest = len(rows) - _MOST_ROWS
+    more = f'<p class="quiet">results.jsonl has {rest:,} more.</p>' if rest > 0 else ""
+    return Markup(f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{more}')

@@ -5,38 +5,146 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from inferdiff.report.causes import Group
+from inferdiff.report.history import Status
 from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
 from inferdiff.report.results import Result
-from inferdiff.report.summary import Group, Summary, plural
+from inferdiff.report.summary import Summary, plural, some
+
+_IN_FULL, _LISTED, _REASONS = 8, 20, 8
+"""How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
+_WIDTH = 160
 
 
 def format_finding(result: Result, folder: Path | None = None, dtypes: str | None = None) -> str:
-    version = result.run.get("environment", {}).get(result.engine, "")
-    where = f"{result.model}  {result.engine} {version}".rstrip()
-    dtypes = dtypes or result.dtype
-    lines = [result.reason, result.hint]
-    lines.append(result.details.get("caveat"))
-    if call := result.details.get("call"):
-        lines.append(f"Call: {call}")
-    if folder is not None and result.repro:
-        lines.append(f"Reproduce: python {shlex.quote(str(folder / result.repro))}")
-    head = f"{result.verdict.upper()}  {result.name}  {where}  {result.device} {dtypes}".removesuffix(" any")
-    return "\n  ".join(printable(line) for line in [head, *lines] if line)
+    return _paragraph(_head(result, dtypes), *_explanation(result), *_files(result, folder))
+
+
+def format_entry(group: Group, folder: Path | None, status: Status | None = None) -> str:
+    """The findings of one cause."""
+    lead, *others = group.parts
+    also = None
+    if others:
+        rest = Group([result for part in others for result in part.results])
+        where = "" if group.models == lead.models else f" on {some(rest.models)}"
+        also = f"Also, by {' or '.join(group.ties)}: {some([name.partition('/')[2] for name in rest.checks])}{where}"
+    head = _head(group.lead, lead.dtypes, status)
+    return _paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder))
 
 
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     """``folder`` is where the reproduction scripts are."""
-    blocks = [format_finding(group.first, folder, group.dtypes) for group in summary.findings]
-    if translated := [result for result in summary.results if "translation" in result.details]:
-        blocks.append("\n".join(["chrF:", *map(_translation, translated)]))
+    red = sorted(summary.red, key=lambda group: summary.status(group) != Status.NEW)
+    blocks = [format_entry(group, folder, summary.status(group)) for group in red[:_IN_FULL]]
+    for title, groups in (("More findings:", red[_IN_FULL:]), ("Accepted:", summary.accepted)):
+        blocks.append(_listing(title, [_brief(group, summary.status(group)) for group in groups], _LISTED))
+    translated = [_translation(result) for result in summary.results if "translation" in result.details]
+    blocks.append(_listing("chrF:", translated, _LISTED))
     for original, models in quantized_models(summary.results).items():
         blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
-    if summary.untested:
-        blocks.append("\n".join(["Not tested:", *map(_not_run, summary.untested)]))
-    skipped = sum(len(group.results) for group in summary.not_applicable)
-    aside = f" ({skipped} of these do not apply to the model)" if skipped else ""
-    blocks.append(f"{summary.headline}\n{summary.tally}{aside}\nReport: {report}")
-    return "\n\n".join(blocks)
+    blocks.append(_listing("Not tested:", [*map(_not_run, summary.untested)], _REASONS))
+    blocks.append(format_news(summary))
+    blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
+    blocks.append(f"{summary.headline}\n{summary.tally}\nReport: {report}")
+    return "\n\n".join(filter(None, blocks))
+
+
+def format_news(summary: Summary) -> str:
+    """What changed since the run before, but for the findings that are listed anyway."""
+    if not summary.news_line:
+        return ""
+    labels = {
+        Status.FIXED: "Fixed",
+        Status.UNCONFIRMED: "Not seen again, but its input was not replayed",
+        Status.NOT_RECHECKED: "Not rechecked",
+    }
+    lines = [printable(summary.news_line)]
+    for status, label in labels.items():
+        groups = summary.news.get(status, [])
+        lines += _at_most([printable(f"  {label}: {_where(group)}") for group in groups], _REASONS)
+    changes = summary.history.rounds[-1].changes
+    lines += _at_most([printable(f"  Changed: {name} {old} -> {new}") for name, old, new in changes], _LISTED)
+    return "\n".join(lines)
+
+
+def known_issue(result: Result) -> str | None:
+    if not (known := result.known):
+        return None
+    label = "Documented behaviour" if known.get("status") == "documented" else "Known issue"
+    versions = f" ({result.engine} {known['versions']})" if known.get("versions") else ""
+    return f"{label} {known.get('id', '')}{versions}: {known.get('cause', '')}"
+
+
+def location(result: Result) -> str | None:
+    found = result.diagnosis
+    places = [f"at output token {found['position'] + 1}"] if found.get("position") is not None else []
+    places += [f"in {found[name]}" for name in ("module", "tensor") if found.get(name)]
+    return f"First wrong {', '.join(places)}." if places else None
+
+
+def _head(result: Result, dtypes: str | None, status: Status | None = None) -> str:
+    where = f"{result.model}  {result.engine_release}  {result.device} {dtypes or result.dtype}".removesuffix(" any")
+    return f"{result.verdict.upper()}  {result.name}  {where}{_tags(result.accepted and 'accepted', status)}"
+
+
+def _tags(*tags: object) -> str:
+    return "".join(f"  [{tag}]" for tag in tags if tag)
+
+
+def _explanation(result: Result) -> list[str | None]:
+    way_around, call = result.known.get("workaround"), result.details.get("call")
+    return [
+        result.reason,
+        result.hint,
+        result.details.get("caveat"),
+        known_issue(result),
+        way_around and f"Way around: {way_around}",
+        result.diagnosis.get("needs"),
+        location(result),
+        call and f"Call: {call}",
+    ]
+
+
+def _files(result: Result, folder: Path | None) -> list[str | None]:
+    if folder is None:
+        return []
+    return [
+        result.bug_report and f"Bug report: {folder / result.bug_report}",
+        result.repro and f"Reproduce: {command(result, folder)}",
+    ]
+
+
+def command(result: Result, folder: Path = Path()) -> str:
+    """That runs a finding's script."""
+    return shlex.join([result.details.get("python", "python"), str(folder / (result.repro or ""))])
+
+
+def _paragraph(*lines: str | None) -> str:
+    return "\n  ".join(printable(line) for line in lines if line)
+
+
+def _where(group: Group) -> str:
+    return f"{some(group.checks, 1)}  {some(group.models, 2)}"
+
+
+def _brief(group: Group, status: Status | None) -> str:
+    lead = group.lead
+    why = f"{lead.known.get('id')}: {lead.known.get('cause')}" if lead.known else lead.reason
+    return f"  {printable(f'{lead.verdict}  {_where(group)}{_tags(status)}')}\n    {_clipped(printable(why))}"
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..."
+
+
+def _listing(title: str, items: list[str], most: int) -> str:
+    return "\n".join([title, *_at_most(items, most)]) if items else ""
+
+
+def _at_most(items: list[str], most: int) -> list[str]:
+    if len(items) <= most + 1:
+        return items
+    return [*items[:most], f"  ... and {len(items) - most:,} more in the report"]
 
 
 def _quantized(model: Quantized) -> str:
@@ -53,12 +161,20 @@ def _translation(result: Result) -> str:
 
 
 def _not_run(group: Group) -> str:
+    return printable(f"  {untested_checks(group)}: {group.first.reason}")
+
+
+def untested_checks(group: Group) -> str:
     names = [result.check for result in group.results]
-    variants = dict.fromkeys(name.partition("[")[2].rstrip("]") or name for name in names)
-    shown = ", ".join(list(variants)[:4]) + (", ..." if len(variants) > 4 else "")
-    return printable(f"  {plural(len(names), 'check')} ({shown}): {group.first.reason}")
+    variants = list(dict.fromkeys(name.partition("[")[2].rstrip("]") or name for name in names))
+    models = (
+        f" on {some(group.models, 2)}" if len(group.models) > 1 or group.first.run.get("profile") == "sweep" else ""
+    )
+    return f"{plural(len(names), 'check')} ({some(variants)}){models}"
 
 
 def printable(text: str) -> str:
     """Keep a model's output, or a file's name, from acting on the terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

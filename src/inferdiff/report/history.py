@@ -1,0 +1,221 @@
+"""Several runs as one story: the latest state of each check, and how each finding got there."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from inferdiff.errors import UsageError
+from inferdiff.report.results import FILE_NAME, NOT_APPLICABLE, Key, Result, read_results
+
+_LOOK_BACK = 10
+"""Runs in ``earlier/``."""
+_SAME_INPUTS = ("seed", "profile", "prompts")
+
+
+class Status(enum.StrEnum):
+    NEW = "new"
+    FIRST = "first checked"
+    """No earlier run has a verdict on this check, so nobody knows whether the fault is new."""
+    STILL = "still failing"
+    NOT_RECHECKED = "not rechecked"
+    UNCONFIRMED = "not seen again"
+    """The check passed later, but only on other inputs."""
+    FIXED = "fixed"
+    FIXED_BEFORE = "fixed earlier"
+
+
+@dataclass(frozen=True)
+class Change:
+    status: Status
+    finding: Result
+    """The last time that it failed."""
+    witness: Result
+    """The result that dates the status: the last pass of a new finding, the first failure of an old one, the fix."""
+
+
+@dataclass(eq=False)
+class Run:
+    results: list[Result] = field(default_factory=list)
+    age: int = 0
+    """0 if no later run repeats a check of this one. Runs of one age are parts of one job."""
+    before: Run | None = None
+    """The last run that shares a check with this one."""
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """An engine's release joins the environment only once the engine is loaded."""
+        runs = {id(result.run): result.run for result in self.results}.values()
+        environment = {name: value for run in runs for name, value in run.get("environment", {}).items()}
+        warnings = list(dict.fromkeys(warning for run in runs for warning in run.get("warnings", ())))
+        return self.results[-1].run | {"environment": environment, "warnings": warnings}
+
+    @cached_property
+    def keys(self) -> set[Key]:
+        return {result.key for result in self.results}
+
+    @property
+    def setting(self) -> dict[str, str]:
+        named = {"profile": "profile", "seed": "seed", "python": "--python"}
+        own = {label: self.facts[name] for name, label in named.items() if self.facts.get(name) is not None}
+        return {name: str(value) for name, value in (own | self.facts["environment"]).items()}
+
+    @property
+    def changes(self) -> list[tuple[str, str, str]]:
+        """Each item of the environment that differs from the run before: its name, old value and new value."""
+        old, new = (self.before or self).setting, self.setting
+        return [
+            (name, old.get(name, "none"), new.get(name, "none")) for name in old | new if old.get(name) != new.get(name)
+        ]
+
+
+@dataclass(frozen=True)
+class Round:
+    """The runs of one age."""
+
+    runs: list[Run]
+
+    @property
+    def started(self) -> str:
+        return when(self.runs[-1].results[0])
+
+    @cached_property
+    def results(self) -> list[Result]:
+        return [result for run in self.runs for result in run.results]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter("accepted" if each.is_finding and each.accepted else each.verdict for each in self.results)
+
+    @property
+    def changes(self) -> list[tuple[str, str, str]]:
+        return list(dict.fromkeys(change for run in self.runs for change in run.changes))
+
+    @property
+    def largest_passing_error(self) -> float | None:
+        multiples = (value for each in self.results if each.verdict == "pass" for value in each.multiples.values())
+        return max(filter(None, multiples), default=None)
+
+
+class History:
+    def __init__(self, results: Iterable[Result]) -> None:
+        by_id: dict[object, Run] = defaultdict(Run)
+        for result in results:
+            by_id[result.run.get("id")].results.append(result)
+        self.runs = sorted(by_id.values(), key=lambda run: run.facts.get("started", ""))
+        self._timelines: dict[Key, dict[Run, list[Result]]] = defaultdict(dict)
+        for run in self.runs:
+            for result in run.results:
+                self._timelines[result.key].setdefault(run, []).append(result)
+        self._relate_runs()
+        ages = sorted({run.age for run in self.runs}, reverse=True)
+        self.rounds = [Round([run for run in self.runs if run.age == age]) for age in ages]
+        self.changes = {change.finding.key: change for change in self._changes()} if self.compares else {}
+
+    @property
+    def compares(self) -> bool:
+        """False for one run, and for parts of one job."""
+        return len(self.rounds) > 1
+
+    @cached_property
+    def latest(self) -> list[Result]:
+        """The last word on each check. A finding stands until its check has run again, or no longer applies."""
+        kept = set()
+        for timeline in self._timelines.values():
+            answers = [*timeline.values()]
+            last = answers[-1]
+            if len(answers) > 1 and _worst(last).verdict == "not-run" and _worst(last).kind != NOT_APPLICABLE:
+                decided = [each for each in answers if _worst(each).verdict != "not-run"]
+                last = decided[-1] if decided and _worst(decided[-1]).is_finding else last
+            kept.update(map(id, last))
+        return [result for run in self.runs for result in run.results if id(result) in kept]
+
+    def having(self, status: Status) -> list[Change]:
+        return [change for change in self.changes.values() if change.status == status]
+
+    def _relate_runs(self) -> None:
+        neighbours: dict[Run, set[Run]] = defaultdict(set)
+        for runs in {tuple(timeline) for timeline in self._timelines.values()}:
+            for earlier, later in itertools.pairwise(runs):
+                neighbours[later].add(earlier)
+        order = {run: place for place, run in enumerate(self.runs)}
+        for run in reversed(self.runs):
+            run.before = max(neighbours[run], key=order.__getitem__, default=None)
+            for earlier in neighbours[run]:
+                earlier.age = max(earlier.age, run.age + 1)
+
+    def _changes(self) -> Iterator[Change]:
+        for timeline in self._timelines.values():
+            decided = [(run, each) for run in timeline if (each := _worst(timeline[run])).verdict != "not-run"]
+            if change := _follow([each for _, each in decided]):
+                if decided[-1][0].age and decided[-1][1].is_finding:
+                    change = Change(Status.NOT_RECHECKED, change.finding, change.finding)
+                elif decided[-1][0].age and change.status == Status.FIXED:
+                    change = Change(Status.FIXED_BEFORE, change.finding, change.witness)
+                yield change
+
+
+def _follow(verdicts: Sequence[Result]) -> Change | None:
+    """What became of one check's last finding."""
+    change: Change | None = None
+    for previous, result in itertools.pairwise([None, *verdicts]):
+        assert result is not None
+        is_open = change is not None and change.status not in (Status.FIXED, Status.FIXED_BEFORE)
+        if result.is_finding and change and is_open:
+            since = change.witness if change.status in (Status.STILL, Status.UNCONFIRMED) else change.finding
+            change = Change(Status.STILL, result, since)
+        elif result.is_finding:
+            change = Change(Status.NEW if previous else Status.FIRST, result, previous or result)
+        elif change and not is_open:
+            change = Change(Status.FIXED_BEFORE, change.finding, change.witness)
+        elif change and _ran_input(result, change.finding):
+            change = Change(Status.FIXED, change.finding, result)
+        elif change:
+            change = Change(Status.UNCONFIRMED, change.finding, change.finding)
+    return change
+
+
+def _ran_input(passed: Result, finding: Result) -> bool:
+    if not finding.input or finding.input in passed.details.get("replayed", ()):
+        return True
+    return "seed" in finding.run and all(passed.run.get(name) == finding.run.get(name) for name in _SAME_INPUTS)
+
+
+def _worst(results: list[Result]) -> Result:
+    """Two conversions of one model can each give a result about the original."""
+    return results[0] if len(results) == 1 else max(results, key=lambda each: (each.is_finding, each.verdict == "pass"))
+
+
+def earlier_results(folder: Path, current: Sequence[Result]) -> list[Result]:
+    """From ``earlier/``, the last runs that had the checks of this one, and of those the same models.
+
+    A damaged archive is passed over: it must not cost today's run its report.
+    """
+    subjects = {(result.model, result.engine) for result in current}
+    keys, ids = {result.key for result in current}, {result.run.get("id") for result in current}
+    wanted = {result.key for result in current if result.verdict != "not-run"}
+    found: list[Result] = []
+    archives = sorted((folder / "earlier").glob(f"*/{FILE_NAME}"), key=lambda file: file.parent.name, reverse=True)
+    for file in archives[:_LOOK_BACK]:
+        try:
+            results, _ = read_results(file)
+        except UsageError:
+            continue
+        results = [each for each in results if (each.model, each.engine) in subjects and each.run.get("id") not in ids]
+        if any(result.key in keys for result in results):
+            found = results + found
+            wanted -= {result.key for result in results if result.verdict != "not-run"}
+            if not wanted:
+                break
+    return found
+
+
+def when(result: Result) -> str:
+    started: str = result.run.get("started", "")
+    return f"{started[:16].replace('T', ' ')} UTC" if started.endswith("+00:00") else started or "an undated run"

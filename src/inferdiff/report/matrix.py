@@ -1,0 +1,151 @@
+"""The matrix of models and checks, and what the page shows when a cell is opened."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from inferdiff.report import tables
+from inferdiff.report.history import Status
+from inferdiff.report.results import NOT_APPLICABLE, Result
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import command
+
+LOOKS = {
+    "diverged": ("\u2260", "diverged"),
+    "crashed": ("\u2715", "crashed"),
+    "accepted": ("\u25cb", "accepted"),
+    "not-run": ("?", "not run"),
+    "pass": ("\u2713", "pass"),
+    "n-a": ("\u2013", "does not apply"),
+}
+"""A cell's class, with its sign and its word. Of several results in one cell, the one that comes first here shows."""
+_CELLS = 6000
+"""Shown at first. A browser parses a hidden row at once, but takes its time to lay out a shown one."""
+_ACROSS = 6
+"""Up to this many targets stand side by side, with the checks down."""
+_GENERATIONS, _TEXT = 50_000, 2_500_000
+"""How many generated texts the cells hold in all, and how many characters of them."""
+
+
+class Target(NamedTuple):
+    model: str
+    reference: str | None
+    engine: str
+    device: str
+    dtype: str
+
+
+class Matrix:
+    def __init__(self, summary: Summary, anchors: Mapping[int, str]) -> None:
+        """``anchors`` maps the ``id`` of each finding that has a place in the page to that place."""
+        self._summary, self._anchors = summary, anchors
+        self._numbers: dict[tuple[Target, str], int] = {}
+        self._results: list[Result] = []
+        self.promises: dict[str, str] = {}
+        order = list(LOOKS)
+        for result in summary.results:
+            target = Target(result.model, result.reference, result.engine, result.device, result.dtype)
+            number = self._numbers.setdefault((target, result.name), len(self._results))
+            if number == len(self._results):
+                self._results.append(result)
+            else:
+                self._results[number] = min(self._results[number], result, key=lambda each: order.index(look(each)))
+            self.promises[result.name] = self.promises.get(result.name) or result.promise
+        self.looks = Counter(map(look, self._results))
+        ran = {result.name for result in self._results if result.verdict != "not-run"}
+        self.idle = self.promises.keys() - ran if ran else set()
+        """Checks that ran nowhere. They are folded away until a filter asks for them."""
+        self.targets = list(dict.fromkeys(target for target, _ in self._numbers))
+        self.wide = len(self.targets) > _ACROSS
+        if self.wide:
+            red = {result.model for group in summary.red for result in group.results}
+            accepted = {result.model for group in summary.accepted for result in group.results}
+            self.targets.sort(key=lambda each: (each.model not in red, each.model not in accepted, each.model))
+        suites = list(dict.fromkeys(name.partition("/")[0] for name in self.promises))
+        self.checks = sorted(self.promises, key=lambda name: suites.index(name.partition("/")[0]))
+        self.rows = len(self.checks)
+        """How many are shown at first."""
+        if self.wide:
+            budget = _CELLS if len(self._results) < 2 * _CELLS else _CELLS // 3
+            self.rows = max(10, budget // (len(self.checks) - len(self.idle)))
+        facets = {"suite": suites} | {
+            name: list(dict.fromkeys(getattr(each, name) for each in self.targets))
+            for name in ("engine", "device", "dtype")
+        }
+        self.facets = {name: values for name, values in facets.items() if len(values) > 1}
+
+    def label(self, target: Target) -> list[str]:
+        """What tells a target from the others, the most telling part first."""
+        several = self.wide or any(each.model != target.model for each in self.targets)
+        parts = [target.model] * several + [
+            getattr(target, name) for name in ("engine", "device") if name in self.facets
+        ]
+        dtype = "any dtype" if target.dtype == "any" else target.dtype
+        return parts + [dtype] * ("dtype" in self.facets or not parts)
+
+    def row_of_target(self, target: Target) -> Markup:
+        return Markup("".join(self._cell(target, check) for check in self.checks))
+
+    def row_of_check(self, check: str) -> Markup:
+        return Markup("".join(self._cell(target, check) for target in self.targets))
+
+    def packed(self) -> str:
+        """Every cell's facts as JSON, in gzip and base64: it is a tenth of the size, and no text can end its tag."""
+        each = max(1, min(8, _GENERATIONS // len(self._results)))
+        longest = max(48, _TEXT // len(self._results))
+        cells = [self._facts(result, each, longest) for result in self._results]
+        text = json.dumps({"promises": self.promises, "cells": cells}, separators=(",", ":"))
+        return base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode()
+
+    def _cell(self, target: Target, check: str) -> str:
+        """Holds no text of the user's, so it needs no escaping."""
+        if (number := self._numbers.get((target, check))) is None:
+            return "<td></td>"
+        result = self._results[number]
+        sign, word = LOOKS[style := look(result)]
+        change = self._summary.history.changes.get(result.key) if result.is_finding else None
+        new = change is not None and change.status == Status.NEW
+        if self.wide:
+            shown = sign
+        else:
+            size = result.largest_multiple if result.verdict == "pass" else None
+            word = f"{result.verdict}, accepted" if style == "accepted" else word
+            shown = f"<b>{word}</b>" + ("" if size is None else f" <small>{tables.multiple(size)}&times;</small>")
+            shown += " <small>new</small>" * new
+        if anchor := self._anchors.get(id(result)):
+            shown = f'<a href="#{anchor}" tabindex="-1">{shown}</a>'
+        return f'<td class="{style}{" new" * new}" data-n="{number}">{shown}</td>'
+
+    def _facts(self, result: Result, generations: int, longest: int) -> list[Any]:
+        multiples = (f"{kind} {'not finite' if size is None else size}" for kind, size in result.multiples.items())
+        facts = {
+            "Likely cause": result.hint,
+            "Caveat": result.details.get("caveat"),
+            "Reproduce": result.repro and command(result),
+            "Compared": result.cases and f"cases: {result.cases:,}; positions: {result.positions:,}",
+            "Multiples of the floor": ", ".join(multiples),
+            "Smallest visible error": result.sensitivity and f"{result.sensitivity:.2g}",
+            "What ran": "; ".join(result.paths),
+            "Notes": " ".join(result.notes),
+            "Traceback": not result.is_finding and result.details.get("traceback"),
+        }
+        texts = [
+            [each["prompt"][-longest:], each["text"][:longest], each["width"], ", ".join(each["repetition"]["flags"])]
+            for each in tables.flagged_first(result)[:generations]
+        ]
+        where = " \u00b7 ".join((result.model, result.engine_release, result.device, result.dtype))
+        shown = {name: value for name, value in facts.items() if value}
+        return [result.name, where, result.verdict, result.reason, shown, texts]
+
+
+def look(result: Result) -> str:
+    if result.is_finding:
+        return "accepted" if result.accepted else result.verdict
+    return "n-a" if result.kind == NOT_APPLICABLE else result.verdict

@@ -1,0 +1,193 @@
+"use strict";
+// Text from the results reaches the page only as text nodes, never as markup.
+
+const $ = (selector, within = document) => within.querySelector(selector);
+
+function make(tag, ...children) {
+  const element = document.createElement(tag);
+  element.append(...children);
+  return element;
+}
+
+function table(head, rows) {
+  const line = (tag, cells) => make("tr", ...cells.map((cell) => make(tag, cell)));
+  return make("table", make("thead", line("th", head)), make("tbody", ...rows.map((row) => line("td", row))));
+}
+
+// Of a set of elements, the Tab key stops at one, and the arrow keys move among them.
+function rove(from, to) {
+  if (from !== to) from?.removeAttribute("tabindex");
+  to?.setAttribute("tabindex", "0");
+  return to;
+}
+
+function setUpTheme() {
+  const button = $("#theme");
+  button.hidden = false;
+  let dark = matchMedia("(prefers-color-scheme: dark)").matches;
+  button.addEventListener("click", () => {
+    dark = !dark;
+    document.documentElement.dataset.theme = dark ? "dark" : "light";
+  });
+}
+
+function setUpLinks() {
+  const reveal = (hash) => {
+    const finding = document.getElementById(hash.slice(1));
+    if (!finding?.matches(".finding")) return;
+    finding.open = true;
+    finding.scrollIntoView();
+    $("summary", finding).focus({ preventScroll: true });
+  };
+  addEventListener("hashchange", () => reveal(location.hash));
+  // A link to the present address changes no hash, but its finding may have been closed since.
+  addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && reveal(location.hash));
+  reveal(location.hash);
+}
+
+function setUpTokens(comparison) {
+  const sides = [...comparison.querySelectorAll(".sides > div")].map((side) => ({
+    tokens: [...side.querySelectorAll("[data-top]")],
+    panel: $(".top", side),
+  }));
+  const show = (position) => {
+    for (const { tokens, panel } of sides) {
+      tokens.forEach((token, at) => token.classList.toggle("chosen", at === position));
+      const top = JSON.parse(tokens[position]?.dataset.top ?? "[]");
+      const rows = top.map(([text, score]) => [make("samp", text), score]);
+      panel.replaceChildren(rows.length ? table([`Likeliest as token ${position + 1}`, "Log-probability"], rows) : "");
+    }
+  };
+  const first = Math.max(0, ...sides.map(({ tokens }) => tokens.findIndex((token) => token.matches(".first-wrong"))));
+  for (const { tokens } of sides) {
+    let current = rove(null, tokens[first] ?? tokens[0]);
+    tokens.forEach((token, at) => {
+      for (const type of ["pointerenter", "focus"]) token.addEventListener(type, () => show(at));
+      token.addEventListener("keydown", (event) => {
+        const next = tokens[at + { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
+        if (next) (current = rove(current, next)).focus();
+      });
+    });
+  }
+  show(first);
+}
+
+let unpacked;
+
+async function openCell(cell) {
+  unpacked ??= (async () => {
+    const text = atob($("#cells").textContent);
+    const bytes = new Uint8Array(text.length);
+    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+    return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  })();
+  const { promises, cells } = await unpacked;
+  const [check, where, verdict, reason, facts, texts] = cells[cell.dataset.n];
+  const terms = Object.entries({ "What should hold": promises[check], ...facts }).filter(([, value]) => value);
+  const rows = texts.map(([prompt, text, width, flags]) => [make("samp", prompt), make("samp", text), width ?? "", flags]);
+  const title = Object.assign(make("h3", `${check}: ${verdict}`), { id: "cell-title" });
+  $("#cell > div").replaceChildren(
+    title,
+    Object.assign(make("p", where), { className: "quiet" }),
+    make("p", make("strong", reason)),
+    make("dl", ...terms.flatMap(([term, value]) => [make("dt", term), make("dd", value)])),
+    rows.length ? table(["Prompt", "Output", "Beams", "Flags"], rows) : "",
+  );
+  if (!$("#cell").open) $("#cell").showModal();
+}
+
+function setUpMatrix() {
+  const matrix = $("#matrix");
+  const filters = $("#filters");
+  const describe = (heading) => ({ heading, ...heading.dataset, name: heading.dataset.name.toLowerCase() });
+  const columns = [...matrix.tHead.rows[0].cells].slice(1).map(describe);
+  const rows = [...matrix.tBodies[0].rows].map((row) => {
+    const [heading, ...cells] = row.cells;
+    return { row, cells, ...describe(heading) };
+  });
+  const page = Number(matrix.dataset.rows);
+  let limit = page;
+  let current;
+
+  function filter() {
+    const words = $("[name=words]", filters).value.toLowerCase().split(/\s+/).filter(Boolean);
+    const looks = $("[name=verdict]", filters).value.split(" ").filter(Boolean);
+    const facets = [...filters.querySelectorAll("[data-facet]")].filter((select) => select.value);
+    const asked = words.length || looks.length || facets.some(({ name }) => name === "suite");
+    const fits = (line) => (asked || !("idle" in line)) && facets.every(({ name, value }) => (line[name] ?? value) === value);
+    const open = columns.map(fits);
+    const matches = (row, cell, at) =>
+      open[at] &&
+      cell.className !== "" &&
+      (!looks.length || looks.some((look) => cell.classList.contains(look))) &&
+      words.every((word) => row.name.includes(word) || columns[at].name.includes(word));
+    const found = rows.filter(fits).map((row) => [row, row.cells.map((cell, at) => matches(row, cell, at))]);
+    const matching = found.filter(([, hits]) => hits.includes(true));
+    const used = columns.map((_, at) => matching.some(([, hits]) => hits[at]));
+    const shown = new Map(matching.slice(0, limit));
+    columns.forEach((column, at) => column.heading.toggleAttribute("hidden", !used[at]));
+    for (const row of rows) {
+      const hits = shown.get(row);
+      row.row.toggleAttribute("hidden", !hits);
+      hits?.forEach((hit, at) => {
+        row.cells[at].toggleAttribute("hidden", !used[at]);
+        row.cells[at].toggleAttribute("data-faded", !hit && row.cells[at].className !== "");
+      });
+    }
+    const count = matching.reduce((sum, [, hits]) => sum + hits.filter(Boolean).length, 0);
+    const cut = matching.length > limit ? `; the first ${limit} of ${matching.length} rows are shown` : "";
+    $("output", filters).value = count ? `${count.toLocaleString("en")} result${count > 1 ? "s" : ""}${cut}` : "No result matches";
+    $("#more").hidden = !cut;
+    current = rove(current, $("tr:not([hidden]) > td[data-n]:not([hidden], [data-faded])", matrix));
+  }
+
+  function neighbour(cell, key) {
+    const across = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
+    const down = { ArrowUp: "previousElementSibling", ArrowDown: "nextElementSibling" }[key];
+    if (!across && !down) return null;
+    do cell = across ? cell[across] : cell.parentElement[down]?.cells[cell.cellIndex];
+    while (cell && (!cell.dataset.n || cell.hidden || cell.parentElement.hidden));
+    return cell ?? current;
+  }
+
+  filters.hidden = false;
+  filters.addEventListener("input", () => {
+    limit = page;
+    filter();
+  });
+  $("#more").addEventListener("click", () => {
+    limit += page;
+    filter();
+  });
+  matrix.addEventListener("click", (event) => {
+    const cell = event.target.closest("td[data-n]");
+    if (!cell || event.target.closest("a")) return;
+    (current = rove(current, cell)).focus();
+    if ($("a", cell)) $("a", cell).click();
+    else openCell(cell);
+  });
+  matrix.addEventListener("keydown", (event) => {
+    const cell = event.target.closest("td[data-n]");
+    if (!cell || event.altKey || event.metaKey) return;
+    const next = neighbour(cell, event.key);
+    if (next) (current = rove(current, next)).focus();
+    else if (event.key === "Enter" || event.key === " ") cell.click();
+    else return;
+    event.preventDefault();
+  });
+  matrix.addEventListener("pointerover", (event) => {
+    const cell = event.target.closest(".wide td[data-n]");
+    if (cell) cell.title = `${cell.parentElement.cells[0].dataset.name}\n${columns[cell.cellIndex - 1].heading.dataset.name}`;
+  });
+  $("#cell").addEventListener("click", (event) => event.target.matches("dialog, button") && $("#cell").close());
+  filter();
+}
+
+setUpTheme();
+for (const finding of document.querySelectorAll(".finding")) {
+  const setUp = () => finding.querySelectorAll(".comparison").forEach(setUpTokens);
+  if (finding.open) setUp();
+  else finding.addEventListener("toggle", setUp, { once: true });
+}
+setUpMatrix();
+setUpLinks();
