@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pprint
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from inferdiff.report.results import FORMAT, Result
 _SCRIPT = '''\
 """Replays one finding of inferdiff. Exits 1 while the finding is there, 0 once it is gone, 2 if it cannot run."""
 
-import sys
+{why}import sys
 
 try:
     from inferdiff import replay
@@ -32,7 +33,8 @@ def script_name(result: Result) -> str:
     return "-".join(re.sub(r"\W+", "_", part, flags=re.ASCII).strip("_")[:60] for part in parts)
 
 
-def script(result: Result) -> str:
+def script(result: Result, why: str = "") -> str:
+    """``why`` says why the finding has no standalone script."""
     finding: dict[str, Any] = {"format": FORMAT}
     finding |= {
         name: getattr(result, name) for name in ("suite", "check", "model", "engine", "device", "dtype", "input")
@@ -42,4 +44,6 @@ def script(result: Result) -> str:
             finding[field] = os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (any text)
     settings = ("profile", "seed", "goldens", "python", "timeout")
     finding["run"] = {name: result.run[name] for name in settings if name in result.run}
-    return _SCRIPT.format(finding=pprint.pformat(finding, width=100, compact=True, sort_dicts=False))
+    comment = textwrap.wrap(f"This script needs inferdiff, because {ascii(why)[1:-1]}.", 100) if why else []
+    said = "".join(f"# {line}\n" for line in comment) + "\n" * bool(why)
+    return _SCRIPT.format(why=said, finding=pprint.pformat(finding, width=100, compact=True, sort_dicts=False))
