@@ -104,7 +104,8 @@ def _model(context: Context) -> Context:
         takes = "a folder, a hub id or tiny:<model_type>"
     has_numbers = context["verdict"] == "pinned" or (context["template"] == "tokenizer" and not builds)
     found["takes"] = takes + " of the same model" * (has_numbers or context["template"] == "metadata")
-    # transformers 4 calls it torch_dtype, and needs neither name for a model that was saved in float32.
+    if has_numbers and found["model"].startswith("tiny:"):
+        found["takes"] = None
     name = "torch_dtype" if context.get("release", "").startswith("4.") else "dtype"
     given = "dtype" if context["verdict"] == "floor" else f"torch.{dtype}"
     return found | {"dtype_argument": f"{name}={given}, "}
