@@ -13,13 +13,12 @@ from helpers import ROOT, a_result, stored
 from inferdiff import replay
 from inferdiff.cli import main
 from inferdiff.judge.repetition import measure_repetition
-from inferdiff.report.folder import OutputFolder
 from inferdiff.report.html import write_report
 from inferdiff.report.results import read_results
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary
+from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, write
 
-HOSTILE = "</script></samp><img src=x onerror=alert(1)> \"'{{ 7*7 }} &nbsp; &lt;  \x1b[2J\n=1+1"
 FORMAT_1 = ROOT / "tests/stored/format-1"
 
 
@@ -37,14 +36,6 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
-
-
-def write(folder, *results):
-    output = OutputFolder(folder)
-    for result in results:
-        output.add(result)
-    output.close()
-    return Summary(results)
 
 
 def test_users_text_stays_text(tmp_path):
@@ -66,8 +57,8 @@ def test_users_text_stays_text(tmp_path):
     assert "\x1b" not in format_summary(summary, tmp_path, tmp_path)
 
     [script] = (tmp_path / "repro").iterdir()
-    [finding] = [node.value for node in ast.parse(script.read_text()).body if isinstance(node, ast.Assign)]
-    assert ast.literal_eval(finding)["input"] == {"prompt": HOSTILE}
+    [stored_finding] = [node.value for node in ast.parse(script.read_text()).body if isinstance(node, ast.Assign)]
+    assert ast.literal_eval(stored_finding)["input"] == {"prompt": HOSTILE}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +72,69 @@ def test_exit_codes(verdicts, code):
 def test_one_finding_in_three_dtypes_is_one_entry():
     summary = Summary([a_result(verdict="diverged", dtype=dtype) for dtype in ("float32", "float16", "bfloat16")])
     assert [group.dtypes for group in summary.findings] == ["float32, float16, bfloat16"]
+
+
+def crash(error="KeyError: 3", line=7, file="generation/utils.py", **changes):
+    frames = f'  File "{file}", line {line}, in step\n  File "/lib/torch/nn/linear.py", line 1, in forward\n'
+    return {"verdict": "crashed", "reason": f"A call raised {error}", "details": {"traceback": frames}} | changes
+
+
+IN_MLP, IN_NORM = {"diagnosis": {"module": "layers.0.mlp"}}, {"diagnosis": {"module": "norm"}}
+OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "entries"),
+    [
+        ({}, {}, 2),
+        ({"known": KNOWN}, {"known": KNOWN, "model": "b"}, 1),
+        ({"known": KNOWN}, {"known": KNOWN | {"id": "another"}}, 2),
+        ({"known": KNOWN}, {"known": KNOWN, "accepted": True}, 2),
+        ({"known": KNOWN} | IN_MLP, IN_MLP, 2),
+        (IN_MLP, IN_MLP, 1),
+        (IN_MLP, IN_NORM, 2),
+        (IN_MLP, IN_MLP | {"model": "b"}, 2),
+        (OUTPUT, OUTPUT, 1),
+        (OUTPUT, OUTPUT | {"reason": "It is off by another amount."}, 2),
+        (crash(), crash("KeyError: 12", model="b"), 1),
+        (crash(), crash(line=90), 1),
+        (crash(), crash(file="models/b.py", model="b"), 2),
+        (crash(), crash("TypeError: no"), 2),
+        (crash("AssertionError"), crash("AssertionError", line=90), 2),
+    ],
+)
+def test_findings_are_one_entry_only_with_one_cause(one, other, entries):
+    assert len(Summary([finding(check="one", **one), finding(check="other", **other)]).findings) == entries
+
+
+def test_an_accepted_finding_stays_visible_and_is_not_red(tmp_path):
+    summary = Summary([a_result(), finding(check="beams", known=KNOWN, accepted=True, run={"warnings": ["Stale."]})])
+    text = format_summary(summary, tmp_path, tmp_path)
+    assert summary.exit_code == 0
+    assert f"Accepted:\n  diverged  decoding/beams  tiny:llama\n    beam-state: {KNOWN['cause']}" in text
+    assert "1 passed, 1 diverged" in text
+    assert "No finding" not in text
+    assert "Stale." in text
+
+
+def test_a_known_issue_explains_a_finding_and_leaves_it_red(tmp_path):
+    summary = Summary(
+        [finding(known=KNOWN, diagnosis=DIAGNOSIS, repro="a b.py", details={"python": "/old env/python"})]
+    )
+    text = format_summary(summary, tmp_path, tmp_path)
+    assert summary.exit_code == 1
+    assert all(each in text for each in (KNOWN["cause"], KNOWN["versions"], KNOWN["workaround"], DIAGNOSIS["needs"]))
+    assert "First wrong at output token 2, in layers.1.mlp." in text
+    assert f"Reproduce: '/old env/python' '{tmp_path}/a b.py'" in text
+
+
+def test_the_summary_of_a_sweep_stays_short(tmp_path):
+    results = [finding(model=f"tiny:{number}") for number in range(200)]
+    results += [a_result(model=f"tiny:{n}", check="other", verdict="not-run", reason=f"no {n}") for n in range(200)]
+    text = format_summary(Summary(results), tmp_path, tmp_path)
+    assert len(text.splitlines()) < 100
+    assert "172 more in the report" in text
+    assert "200 findings" in text
 
 
 def test_report_merges_folders_and_points_to_their_scripts(tmp_path, capsys):
@@ -113,6 +167,8 @@ def test_half_a_last_line_costs_only_itself(tmp_path, capsys):
         (a_result(verdict="fine").to_line(), "unknown verdict"),
         (a_result(generations=[{"text": 1}]).to_line(), "generations"),
         (a_result(run="yesterday").to_line(), "run"),
+        (a_result(run={"planned": "all"}).to_line(), "run.planned"),
+        (a_result(accepted="no").to_line(), "accepted"),
     ],
 )
 def test_unreadable_results(text, message, tmp_path, capsys):

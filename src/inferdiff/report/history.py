@@ -50,11 +50,10 @@ class Run:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """An engine's release joins the environment only once the engine is loaded."""
+        """The last result has the run's final warnings. An engine's release comes only with that engine's results."""
         runs = {id(result.run): result.run for result in self.results}.values()
         environment = {name: value for run in runs for name, value in run.get("environment", {}).items()}
-        warnings = list(dict.fromkeys(warning for run in runs for warning in run.get("warnings", ())))
-        return self.results[-1].run | {"environment": environment, "warnings": warnings}
+        return {"warnings": []} | self.results[-1].run | {"environment": environment}
 
     @cached_property
     def keys(self) -> set[Key]:

@@ -67,7 +67,8 @@ class Matrix:
         if self.wide:
             red = {result.model for group in summary.red for result in group.results}
             accepted = {result.model for group in summary.accepted for result in group.results}
-            self.targets.sort(key=lambda each: (each.model not in red, each.model not in accepted, each.model))
+            rank = dict.fromkeys(accepted, 1) | dict.fromkeys(red, 0)
+            self.targets.sort(key=lambda each: (rank.get(each.model, 2), each.model))
         suites = list(dict.fromkeys(name.partition("/")[0] for name in self.promises))
         self.checks = sorted(self.promises, key=lambda name: suites.index(name.partition("/")[0]))
         self.rows = len(self.checks)
