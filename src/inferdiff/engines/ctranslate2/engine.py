@@ -50,7 +50,7 @@ class CTranslate2Engine(HasSessions):
             lacks=lacks,
             settings={"repetition_penalty": (1.0, 1.3)}
             | ({} if folder.encoder_decoder else {"static_prompt": ([], [7, 8])}),
-            calls=("generate", "search", "abandon", "fail", "reset"),
+            calls=("generate", "search", "abandon", "fail", *["reset"] * hasattr(self.plain.model, "unload_model")),
             caveat=overflow_warning(device, dtype),
         )
 

@@ -20,6 +20,7 @@ _REFUSALS = (
     r"do not support efficient",
     r"not compiled with CUDA|CUDA driver version|no CUDA-capable device|Library .* is not found",
     r"Unsupported model (binary version|revision|spec)",
+    r"incompatible (constructor|function) arguments",  # an older release, which lacks an option
 )
 FLASH_BUILD = (
     "Flash attention needs an Ampere or newer GPU, a 16-bit compute type and a build that has it, which no wheel after "
@@ -30,6 +31,10 @@ GIVES_LOGITS = "return_logits_vocab" in ctranslate2.Translator.translate_batch._
 
 class Runtime:
     def __init__(self, folder: Ct2Folder, device: str, compute_type: str, **more: Any) -> None:
+        if not hasattr(ctranslate2.Translator, "compute_type"):
+            raise NotRun("CTranslate2 before 3.18 does not say which compute type it runs")
+        if more.get("flash_attention") and "flash_attention" not in ctranslate2.Translator.__init__.__doc__:
+            raise NotRun(f"CTranslate2 {ctranslate2.__version__} has no flash attention")
         self.folder = folder
         self.options: dict[str, Any] = {}
         """What a session has set for every call."""

@@ -158,6 +158,7 @@ class TransformersEngine(HasSessions):
         start = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
         if not settings.prefix:  # let the engine start its decoder, as it does for most users
             inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+        inputs = releases.without_refused_mask(self.model, inputs)
         arguments = calls.arguments(self.model, settings)
         with engine_call(f"{settings} on a batch with prompt lengths {[len(prompt) for prompt in prompts]}"):
             output = self.model.generate(**inputs, **arguments, **more)

@@ -90,6 +90,15 @@ def cache_arguments(model: Any, kind: str) -> dict[str, Any]:
     raise NotRun(f"transformers {transformers.__version__} has no {kind} cache")
 
 
+def without_refused_mask(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Some recurrent models of transformers 4 refuse a mask. One that hides nothing can be left out."""
+    if RELEASE >= (5, 0) or not inputs["attention_mask"].all():
+        return inputs
+    takers = (model.forward, model.prepare_inputs_for_generation)
+    takes_one = any("attention_mask" in inspect.signature(each).parameters for each in takers)
+    return {name: value for name, value in inputs.items() if takes_one or name != "attention_mask"}
+
+
 def draft_arguments(model: Any, end_tokens: Sequence[int]) -> dict[str, Any]:
     """Older releases cannot draft without an end token, so they get one that no model can produce."""
     if RELEASE >= (5, 27):
