@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Generator
+
 import pytest
 
 from inferdiff.engines.base import Engine
+from inferdiff.harness import whole_checks
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.plan import Target
@@ -15,6 +19,18 @@ from inferdiff.options import from_flags
 def pytest_configure(config: pytest.Config) -> None:
     if not config.pluginmanager.has_plugin(PLUGIN_NAME):
         config.pluginmanager.register(Session(from_flags(config.option)), PLUGIN_NAME)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_pyfunc_call")
+def pytest_diagnose(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    judge = pyfuncitem.funcargs.get("judge")
+    with whole_checks.diagnosed(judge) if isinstance(judge, Judge) else contextlib.nullcontext():
+        return (yield)
+
+
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    judge = pyfuncitem.funcargs.get("judge")
+    return (isinstance(judge, Judge) and whole_checks.replayed(judge)) or None
 
 
 @pytest.fixture

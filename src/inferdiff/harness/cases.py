@@ -1,24 +1,25 @@
-"""Run a check on its fixed cases and on drawn ones, and shrink the first that fails."""
+"""Run a check on its fixed cases and on drawn ones, and diagnose the first that fails."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import json
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import hypothesis
 from hypothesis import strategies as st
 
-from inferdiff.errors import HANG, KILLED, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.diagnose.shrinking import SETTINGS, Case
+from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
+from inferdiff.harness.diagnosing import Diagnosis
 from inferdiff.harness.draws import Draw
+from inferdiff.harness.trials import Check, run_case, run_earlier, tokens_fit
 
 if TYPE_CHECKING:
     from inferdiff.harness.judging import Judge
-
-Case = dict[str, Any]
 
 
 def cases(**draws: Draw) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -37,63 +38,53 @@ def cases(**draws: Draw) -> Callable[[Callable[..., None]], Callable[..., None]]
     return decorate
 
 
-class _Failed(Exception):
-    """Tells Hypothesis that a case fails. All findings of a check count as one failure."""
-
-
 class _Search:
-    def __init__(self, name: str, check: Callable[[Case], None], draws: dict[str, Draw], judge: Judge) -> None:
+    def __init__(self, name: str, check: Check, draws: dict[str, Draw], judge: Judge) -> None:
         self._seed = f"{judge.subject.options.seed}/{name}/{judge.subject.target.dtype}"
         self._check = check
         self._draws = draws
+        self._judge = judge
         self._inputs = judge.subject.inputs
-        self._replay = judge.subject.options.replay
         self._evidence = judge.evidence
-        self._failed: dict[str, bool] = {}
+        self._tried: set[str] = set()
         self._refusals: list[NotRun] = []
-        self._shrinks_left = 0 if judge.subject.options.diagnose == 0 else self._inputs.effort.shrinks
+        self._seconds = 0.0
+        """What the failing case took."""
 
     def run(self) -> None:
-        if self._replay is not None:
-            if self._replay.keys() != self._draws.keys():
-                raise UsageError(f"The stored input has {sorted(self._replay)}; the check takes {sorted(self._draws)}.")
-            self._fails(self._replay)
+        if (replay := self._judge.subject.options.replay) is not None:
+            if not self._takes(replay):
+                raise UsageError(f"The stored input has {sorted(replay)}; the check takes {sorted(self._draws)}.")
+            self._fails(replay)
         else:
-            earlier = [case for case in self._evidence.earlier if self._fits(case)]
-            failed = sum(map(self._replays, earlier)) > 0
+            run_earlier(self._judge, self._check, self._fits)
             columns = {name: draw.fixed(self._inputs) for name, draw in self._draws.items()}
             rows = range(max(map(len, columns.values())))
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
-            # A drawn failure can be shrunk and a fixed one cannot, so after one, look for the other.
-            failed = failed or any(map(self._fails, fixed))
-            count = self._shrinks_left if failed else self._inputs.effort.draws
             # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
-            if self._evidence.cases:
-                self._draw(count)
-        if self._evidence.finding:
-            raise self._evidence.finding
+            if not any(map(self._fails, fixed)) and self._evidence.cases and not self._evidence.finding:
+                self._draw(self._inputs.effort.draws)
+        if finding := self._evidence.finding:
+            raise Diagnosis(self._judge, finding, self._seconds).run(self._check, finding.input, self._least)
         if not self._evidence.cases:
             raise self._refusals[0]
         for reason in dict.fromkeys(map(str, self._refusals)):
             count = sum(str(refusal) == reason for refusal in self._refusals)
-            self._evidence.note(f"{count} of {len(self._failed)} cases did not run: {reason}.")
+            self._evidence.note(f"{count} of {len(self._tried)} cases did not run: {reason}.")
+
+    def _takes(self, case: Case) -> bool:
+        return case.keys() - {SETTINGS} == self._draws.keys() and isinstance(case.get(SETTINGS, {}), dict)
 
     def _fits(self, case: Case) -> bool:
-        def fits(value: Any) -> bool:
-            if not isinstance(value, list):
-                return True
-            if value and all(isinstance(each, list) for each in value):
-                return all(map(fits, value))
-            known = all(isinstance(each, int) and 0 <= each < self._inputs.vocabulary for each in value)
-            return known and 0 < len(value) <= self._inputs.context - self._inputs.new_tokens
+        return self._takes(case) and all(tokens_fit(value, self._inputs) for value in case.values())
 
-        return case.keys() == self._draws.keys() and all(map(fits, case.values()))
-
-    def _replays(self, case: Case) -> bool:
-        before, failed = self._evidence.cases, self._fails(case)
-        if self._evidence.cases > before:
-            self._evidence.details.setdefault("replayed", []).append(case)
-        return failed
+    def _least(self) -> Case:
+        """The simplest value of each argument. Those without a strategy are prompts."""
+        first = _settings(1)
+        return {
+            name: hypothesis.find(draw.strategy(self._inputs), lambda _: True, settings=first) if draw.strategy else [0]
+            for name, draw in self._draws.items()
+        }
 
     def _draw(self, count: int) -> None:
         strategies = {name: draw.strategy(self._inputs) for name, draw in self._draws.items() if draw.strategy}
@@ -101,58 +92,41 @@ class _Search:
             return
 
         @hypothesis.seed(self._seed)
-        @hypothesis.settings(
-            max_examples=count,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-            suppress_health_check=list(hypothesis.HealthCheck),
-            report_multiple_bugs=False,
-            verbosity=hypothesis.Verbosity.quiet,
-        )
+        @_settings(count)
         @hypothesis.given(st.fixed_dictionaries(strategies))
         def holds(case: Case) -> None:
-            if self._fails(case):
-                raise _Failed
+            if not self._evidence.finding:
+                self._fails(case)
 
-        with contextlib.suppress(_Failed):
-            holds()
+        holds()
 
     def _fails(self, case: Case) -> bool:
-        """Each case runs once, so Hypothesis sees no flakiness even from an engine that is flaky."""
-        key = json.dumps(case, sort_keys=True)
-        if key not in self._failed:
-            if known := self._evidence.finding:
-                if not self._shrinks_left or (known.input is not None and _size(case) > 2 * _size(known.input) + 8):
-                    return False
-                self._shrinks_left -= 1
-            self._failed[key] = self._try(case)
-        return self._failed[key]
-
-    def _try(self, case: Case) -> bool:
-        known = self._evidence.finding
+        if (key := json.dumps(case, sort_keys=True)) in self._tried:
+            return False
+        self._tried.add(key)
+        start = time.monotonic()
         try:
             with self._evidence.case():
-                self._check(case)
+                run_case(self._judge, self._check, case)
         except NotApplicable:
             raise
         except NotRun as refusal:
             self._refusals.append(type(refusal)(str(refusal)))
         except Finding as finding:
-            if known and known.verdict != finding.verdict:
-                return False  # another fault: shrinking must not wander from a wrong result to a crash
-            finding.input = case
-            if finding.kind in (HANG, KILLED) or self._evidence.accepts(finding):
-                self._shrinks_left = 0
-            if known is None or _size(case) <= _size(known.input):
-                self._evidence.finding = finding
+            if not self._evidence.finding:
+                self._evidence.finding, self._seconds = finding, time.monotonic() - start
             return True
         return False
 
 
-def _size(value: Any) -> float:
-    """Orders cases: fewer tokens first, then smaller settings."""
-    if isinstance(value, dict):
-        return sum(abs(each) / 100 if isinstance(each, int | float) else _size(each) for each in value.values())
-    return sum(map(_size, value)) if isinstance(value, list) else 1
+def _settings(count: int) -> hypothesis.settings:
+    """Hypothesis only draws. Its shrinking knows no budget, and cannot start from a fixed case or a user's prompt."""
+    return hypothesis.settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=(hypothesis.Phase.generate,),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )

@@ -31,7 +31,8 @@ class Evidence:
     about: dict[str, Any] = field(default_factory=dict)
     """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
     finding: Finding | None = None
-    """The smallest failure yet. It is kept here so that it survives Ctrl-C during shrinking."""
+    """It is kept here so that it survives Ctrl-C during its diagnosis."""
+    diagnosed: bool = False
     accepts: Callable[[Finding], bool] = lambda finding: False
     """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
     earlier: list[dict[str, Any]] = field(default_factory=list)

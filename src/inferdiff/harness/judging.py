@@ -154,7 +154,7 @@ class Judge:
         self.evidence.paths[trace.path] = None
         if not trace.tokens:
             raise self.finding("rule", f"{label}The engine generated nothing.", trace)
-        comparable = self._comparable(trace)
+        comparable = self.comparable(trace)
         rescored, floor = self.rescore(comparable, of=trace)
         measures = list(rounding.measures(comparable, rescored, floor))
         self.evidence.compared(len(comparable.tokens), measures)
@@ -180,7 +180,7 @@ class Judge:
         furthest = np.argsort(errors[1:])[::-1] + 1  # NaN sorts last, so it comes first
         return {0, *furthest[: count - 1].tolist()}
 
-    def _comparable(self, trace: Trace) -> Trace:
+    def comparable(self, trace: Trace) -> Trace:
         """The part of a trace that one pass can reproduce: the steps before RoPE changed its frequencies."""
         switch = self.subject.engine.info.rope_switch
         if switch is None or isinstance(trace.settings, Forced):

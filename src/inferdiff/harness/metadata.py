@@ -41,6 +41,7 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
         )
         finding = Finding("metadata", f"The converted model's {'. Its '.join(said)}.")
         finding.hint = "The fault is in the converted files, not in the original. Convert again, or correct the field."
+        finding.diagnosis["tensor"] = wrong[0]["field"]
         raise finding
     evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
 

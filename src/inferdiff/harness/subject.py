@@ -83,6 +83,21 @@ class Subject:
         part: T = found
         return part
 
+    def in_dtype(self, dtype: str) -> Subject:
+        """The same model beside this one, in the same worker."""
+
+        def make() -> Subject:
+            other = Subject(replace(self.target, dtype=dtype), self.pairing, self.options, self.sources, self.prompts)
+            other.host, other._hosts = self.host, self._hosts
+            return other
+
+        return self.part(f"in {dtype}", make)
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether the engine runs a torch model with the modules that the reference has."""
+        return self.pairing.spec.adapter.startswith(("inferdiff.engines.transformers.", "inferdiff.engines.packed."))
+
     def close(self) -> None:
         self._parts.clear()
         for host in self._hosts:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import select
@@ -11,7 +12,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,14 @@ serve(*map(int, sys.argv[2:]))
 """
 
 
+def beside(adapter: Any, function: str, *arguments: Any) -> Any:
+    """Call ``module:function`` of this package's engines on an adapter, in whichever process that lives."""
+    if hasattr(adapter, wire.APPLY):  # only a stand-in has every method
+        return getattr(adapter, wire.APPLY)(f"inferdiff.engines.{function}", *arguments)
+    module, _, name = function.partition(":")
+    return getattr(importlib.import_module(f"inferdiff.engines.{module}"), name)(adapter, *arguments)
+
+
 class Worker:
     """A process that starts on first use, and again after each death. Use it from one thread."""
 
@@ -55,6 +64,15 @@ class Worker:
 
     def call(self, remote: _Remote, method: str, /, *arguments: Any, **keywords: Any) -> Any:
         return self._ready(remote).ask((remote.key, method, arguments, keywords), f"in {method}", self._timeout)
+
+    @contextlib.contextmanager
+    def limited(self, seconds: float) -> Iterator[None]:
+        """Give each call no longer than this."""
+        usual, self._timeout = self._timeout, min(self._timeout, seconds)
+        try:
+            yield
+        finally:
+            self._timeout = usual
 
     def close(self) -> None:
         if self._process:

@@ -44,6 +44,9 @@ def serve(requests: int, replies: int, lifeline: int) -> None:
 def _answer(objects: dict[int, Any], key: int, name: str, arguments: Any, keywords: Any) -> tuple[bool, Any]:
     """``name`` is a method of the object ``key``, or the ``module:callable`` that builds it."""
     try:
+        if name == wire.APPLY:
+            module, _, function = arguments[0].partition(":")
+            return True, getattr(_imported(module), function)(objects[key], *arguments[1:])
         module, builds, attribute = name.partition(":")
         if not builds:
             return True, getattr(objects[key], name)(*arguments, **keywords)

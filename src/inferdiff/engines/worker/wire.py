@@ -12,6 +12,8 @@ import numpy as np
 
 from inferdiff.errors import Finding
 
+APPLY = "apply_function"
+"""In place of a method: the first argument is a ``module:function`` that takes the object and the rest."""
 _LENGTH = struct.Struct("<Q")
 
 

@@ -82,6 +82,7 @@ def are_honest(judge: Judge) -> None:
             f"reaches up to {LAYER_LOSS:g}. {len(wrong)} of {plural(len(multiples), 'tensor')} are beyond that.",
         )
         finding.hint = "The fault is in the file, not in the runtime: in its packing, zero points, scales or order."
+        finding.diagnosis["tensor"] = stored.label(worst)
         raise finding
     judge.evidence.agreed = (
         f"{plural(len(multiples), 'tensor')} lose at most {multiples[worst]:.2f} times what round-to-nearest does."

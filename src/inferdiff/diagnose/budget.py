@@ -1,0 +1,41 @@
+"""The time that one finding's diagnosis may take."""
+
+from __future__ import annotations
+
+import time
+
+from inferdiff.options import Options
+
+SMALL = 10_000_000
+"""Parameters. Such a model runs in milliseconds, and a second copy of it costs nothing."""
+
+_SECONDS = {"sweep": (1.0, 1.0), "quick": (5.0, 20.0), "nightly": (30.0, 180.0)}
+"""For a small model, and for a larger one."""
+
+
+def seconds_for(options: Options, parameters: int) -> float:
+    return _SECONDS[options.profile][parameters >= SMALL] if options.diagnose is None else options.diagnose
+
+
+class OutOfTime(Exception):
+    """No further experiment may start."""
+
+
+class Budget:
+    """An experiment is never cut short, so the last one may end after the deadline."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._deadline = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def check(self, keeping: float = 0.0) -> None:
+        """``keeping`` is the share of the whole that later steps need."""
+        if self.left <= keeping * self.seconds:
+            raise OutOfTime
+
+    def end(self) -> None:
+        self._deadline = time.monotonic()

@@ -1,0 +1,99 @@
+"""The first module whose output leaves its own noise floor."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from inferdiff.diagnose.calls import short
+from inferdiff.engines.spots import Layouts, Sketches, Spot, Visit
+from inferdiff.judge.floor import EPSILON, Floor
+from inferdiff.trace import Floats
+
+_JUMP = 3.0
+"""A module is named only if its multiple is this many times that of everything before it."""
+
+
+def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Spot, Floats]:
+    """For each spot and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
+    found = {}
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        for spot in engine.keys() & truth.keys() & plain.keys():
+            error, noise = (np.linalg.norm(side[spot] - truth[spot], axis=-1) for side in (engine, plain))
+            noise = np.where(np.isfinite(noise), noise, 0.0)
+            least = EPSILON[dtype] / 2 * np.linalg.norm(truth[spot], axis=-1)
+            floor = np.maximum(np.maximum(noise, np.median(noise)), least + np.finfo(np.float32).tiny)
+            each = np.where(np.isinf(engine[spot]).any(axis=-1), np.inf, error / floor)
+            if not np.isnan(each).all():
+                found[spot] = each
+    return found
+
+
+class Layers:
+    def __init__(self, layouts: Layouts, measured: dict[Spot, Floats], floor: Floor) -> None:
+        self._layouts = layouts
+        self._measured = measured
+        self._worst = {spot: float(np.nanmax(measured[spot])) for spot in layouts if spot in measured}
+        self._limit = floor.limit("logits/median")
+        self._outputs: dict[Visit, float] = defaultdict(float)
+        for spot, worst in self._worst.items():
+            if spot.output is not None:
+                self._outputs[spot.visit] = max(self._outputs[spot.visit], worst)
+        self._spots = [spot for spot, worst in self._worst.items() if worst <= self._limit or self._spreads(spot)]
+
+    def diagnosis(self) -> dict[str, Any]:
+        culprit = self._culprit()
+        named = culprit.module if culprit else ""
+        shown: dict[str, Visit] = {}
+        for visit in dict.fromkeys(spot.visit for spot in self._spots if spot.output is not None):
+            if visit == culprit or (visit.module != named and self._is_shown(visit.module, named)):
+                shown.setdefault(visit.module, visit)
+        by_layer = [{"module": name, "multiple": short(self._outputs[visit])} for name, visit in shown.items()]
+        return {name: value for name, value in (("module", named), ("by_layer", by_layer)) if value}
+
+    def _culprit(self) -> Visit | None:
+        before = 1.0
+        for spot in self._spots:
+            if (worst := self._worst[spot]) > self._limit:
+                return self._blamed(spot) if worst > _JUMP * before else None
+            before = max(before, worst)
+        return None
+
+    def _blamed(self, spot: Spot) -> Visit | None:
+        """The innermost module that was seen to get a right input. A wrong input is the work of the caller."""
+        wrong = self._measured[spot] > self._limit
+        for visit in reversed([*self._layouts[spot].callers, *[spot.visit] * (spot.output is not None)]):
+            given = Spot(visit, None)
+            if given not in self._layouts:  # token ids
+                return visit
+            seen = self._measured.get(given)
+            if seen is not None and (len(seen) != len(wrong) or not np.isnan(seen[wrong]).all()):
+                return visit
+        return None
+
+    def _spreads(self, spot: Spot) -> bool:
+        """Two paths may rightly differ in what they keep inside a module. A fault shows in what follows too."""
+        after = [visit for visit in self._layouts[spot].callers if visit in self._outputs]
+        if not _layer(spot.visit.module):
+            later = list(self._worst)[list(self._worst).index(spot) :]
+            after += [each.visit for each in later if each.output == 0 and _is_layer(each.visit.module)][:1]
+        return all(self._outputs[visit] > self._limit / _JUMP for visit in after)
+
+    def _is_shown(self, module: str, culprit: str) -> bool:
+        """Each layer, what stands before and after the layers, and the parts of the culprit's layer."""
+        if layer := _layer(module):
+            part = module.removeprefix(f"{layer}.").removeprefix("layer.")
+            return module == layer or (layer == _layer(culprit) and "." not in part and layer != culprit)
+        return bool(module) and not any(visit.module.startswith(f"{module}.") for visit in self._outputs)
+
+
+def _layer(module: str) -> str | None:
+    match = re.match(r".*?\.\d+(?=\.|$)", module)
+    return match[0] if match else None
+
+
+def _is_layer(module: str) -> bool:
+    return _layer(module) == module

@@ -1,0 +1,151 @@
+"""Which settings a finding needs. Each claim rests on a call that differs from the failing one in that setting."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Protocol
+
+from inferdiff.diagnose.budget import OutOfTime
+from inferdiff.diagnose.calls import Call, Scene
+from inferdiff.options import DTYPES
+from inferdiff.trace import Beam, Decoding, Greedy
+
+_FEATURES = {
+    "micro_chunk": ("micro-batches", {"micro_chunk": None}),
+    "chunk": ("prefill in chunks", {"chunk": None, "micro_chunk": None}),
+    "draft": ("drafts", {"draft": None, "draft_tokens": 0}),
+    "end_tokens": ("an end token", {"end_tokens": ()}),
+    "length_penalty": ("a length penalty of {}", {"length_penalty": 1.0}),
+    "early_stopping": ("early_stopping={!r}", {"early_stopping": False}),
+    "allowed": ("a restricted vocabulary", {"allowed": ()}),
+    "cache": ("the {} cache", {"cache": None}),
+}
+
+
+class Shows(Protocol):
+    def __call__(self, call: Call, *, cache: bool = True, dtype: str | None = None) -> bool | None:
+        """Whether the fault shows. ``None`` if the call did not run, failed in another way, or came close."""
+
+
+class Needs:
+    def __init__(self, scene: Scene, first: Call, shows: Shows, other_tokens: Callable[[int], list[int]]) -> None:
+        """``first`` is the call that showed the fault before it was shrunk."""
+        self._scene = scene
+        self._call, self._first = scene.call, first
+        self._settings = scene.call.settings
+        self._shows = shows
+        self._other_tokens = other_tokens
+        self._needed: list[str] = []
+        self._also: list[str] = []
+        self._dtypes: list[str] = []
+
+    def sentence(self, dtype: str) -> str | None:
+        with contextlib.suppress(OutOfTime):
+            for experiments in (self._beams, self._batch, self._features, self._cache, self._kernel, self._lengths):
+                experiments()
+            self._other_dtypes(dtype)
+        anywhere = {dtype, *self._dtypes} >= set(DTYPES)
+        also = self._also + ([] if anywhere else [f"in {each}" for each in self._dtypes])
+        if not self._needed and not also and not anywhere:
+            return None
+        parts = [f"Needs {_listed(self._needed)}" if self._needed else "Needs none of the settings that were tried"]
+        return "; ".join(parts + [f"also shows {_listed(also)}"] * bool(also) + ["any dtype"] * anywhere) + "."
+
+    def _record(self, shown: bool | None, needed: str, also: str | None = None) -> None:
+        if shown is False:
+            self._needed.append(needed)
+        elif shown and also:
+            self._also.append(also)
+
+    def _beams(self) -> None:
+        settings = self._call.arguments.get("settings")
+        if not isinstance(settings, Beam):
+            return
+        if settings.width > 1 and self._shows(self._call.changed(width=settings.width - 1)) is False:
+            self._needed.append(f"{_count(settings.width, self._first.settings.get('width', 1))} beams")
+        else:
+            greedy = Call("generate", self._call.arguments | {"settings": as_greedy(settings)})
+            self._record(self._shows(greedy), "beam search", "without beams")
+
+    def _batch(self) -> None:
+        call, trace = self._call, self._scene.trace
+        if call.method in ("converse", "reuse") and trace:
+            fresh = Call("generate", {"prompts": [trace.prompt], "settings": trace.settings})
+            kept = "a cache kept from the turn before" if call.method == "converse" else "a reused prefix"
+            self._record(self._shows(fresh), kept, "from scratch")
+        elif len(prompts := call.arguments.get("prompts", ())) > 1:
+            rows = prompts if self._scene.row is None else [prompts[self._scene.row]]
+            alone = {self._shows(self._given("prompts", [row])) for row in rows}
+            if alone == {False}:
+                uneven = len(set(map(len, prompts))) > 1
+                even = [rows[0], *(self._other_tokens(len(rows[0])) for _ in prompts[1:])]
+                padded = uneven and self._shows(self._given("prompts", even)) is False
+                self._needed.append("a batch with padding" if padded else f"a batch of {len(prompts)} prompts")
+
+    def _features(self) -> None:
+        for name, (words, defaults) in _FEATURES.items():
+            if name in self._settings:
+                self._record(self._shows(self._call.changed(**defaults)), words.format(self._settings[name]))
+            elif name in ("chunk", "draft") and name in self._first.settings:
+                self._also.append(f"without {words}")
+
+    def _cache(self) -> None:
+        builds_on_it = self._settings.keys() & {"chunk", "draft"} or any("cache" in each for each in self._needed)
+        if self._call.method in ("generate", "search") and not builds_on_it:
+            self._record(self._shows(self._call.changed(cache=None), cache=False), "the cache", "without the cache")
+
+    def _kernel(self) -> None:
+        kernel, trace = self._settings.get("attention"), self._scene.trace
+        if kernel or (trace and "sdpa attention" in trace.path):
+            shown = self._shows(self._call.changed(attention="eager"))
+            self._record(shown, f"the {kernel} kernel" if kernel else "sdpa attention", "with eager attention")
+
+    def _lengths(self) -> None:
+        measure = self._scene.measure
+        if measure and measure.kind.endswith("/median"):  # it is the judge that needs the positions
+            return
+        tokens, first = _only_sequence(self._call), _only_sequence(self._first)
+        if tokens:
+            noun = "an input" if self._call.method == "prefill" else "a prompt"
+            other = self._shows(self._with_sequence(self._other_tokens(len(tokens))))
+            if other is False:
+                self._needed.append(f"{noun} with these tokens")
+            elif other and len(tokens) > 1 and self._shows(self._with_sequence(tokens[:-1])) is False:
+                self._needed.append(f"{noun} of {_count(len(tokens), len(first))} tokens")
+        count = self._settings.get("new_tokens", 1)
+        if count > 1 and self._shows(self._call.changed(new_tokens=count - 1)) is False:
+            self._needed.append(f"{_count(count, self._first.settings.get('new_tokens', 1))} new tokens")
+
+    def _other_dtypes(self, dtype: str) -> None:
+        for other in (each for each in DTYPES if each != dtype):
+            shown = self._shows(self._call, dtype=other)
+            if shown:
+                self._dtypes.append(other)
+            elif shown is False and other == "float32":  # a higher floor can hide a fault, and a lower one cannot
+                self._needed.append("less precision than float32")
+
+    def _given(self, name: str, value: object) -> Call:
+        return Call(self._call.method, self._call.arguments | {name: value})
+
+    def _with_sequence(self, tokens: Sequence[int]) -> Call:
+        return self._given("tokens", tokens) if self._call.method == "prefill" else self._given("prompts", [tokens])
+
+
+def as_greedy(settings: Decoding) -> Greedy:
+    """Plain greedy decoding, with the settings that all ways of decoding share."""
+    return Greedy(**{each.name: getattr(settings, each.name) for each in fields(Decoding)})
+
+
+def _only_sequence(call: Call) -> Sequence[int]:
+    prompts = call.arguments.get("prompts", [call.arguments.get("tokens", ())])
+    return prompts[0] if len(prompts) == 1 else ()
+
+
+def _count(least: int, also_seen: int) -> str:
+    return f"{least:,} or more" if also_seen > least else f"{least:,}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -1,0 +1,89 @@
+"""The first wrong token of a trace, and what each side thought likely at each token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inferdiff.diagnose.calls import Scene, short
+from inferdiff.judge.exact import first_difference
+from inferdiff.judge.floor import Floor, distance, log_softmax
+from inferdiff.models.text import Text
+from inferdiff.trace import Floats, Rescored, Trace
+
+_TOP = 5
+_SHOWN, _AFTER = 48, 8
+"""Tokens that are stored with their top five: at least the former, and the latter beyond the first wrong one."""
+
+Top = list[tuple[int, float]]
+
+
+def by_position(scene: Scene, trace: Trace, rescored: Rescored, floor: Floor) -> dict[str, Any]:
+    """``trace`` is the part of the scene's that was rescored."""
+    measure = scene.measure
+    found: dict[str, Any] = {"limit": floor.limit("logits/worst")}
+    position = None
+    if errors := _errors(trace, rescored, floor):
+        evidence, multiples = errors
+        by_median = measure is not None and measure.kind.endswith("/median")
+        limit = floor.limit(f"{evidence}/{'median' if by_median else 'worst'}")
+        found = {"limit": limit, "by_position": [short(each) for each in multiples]}
+        position = next((at for at, each in enumerate(multiples) if not each <= limit), None)
+    if position is None and measure:
+        position = measure.position
+    if position is None and scene.expected is not None:
+        position = first_difference(trace.tokens, scene.expected)
+    return found if position is None else found | {"position": position}
+
+
+def engine_tops(trace: Trace) -> list[Top]:
+    if trace.logits is not None:
+        return _tops(trace.logits)
+    if trace.top is not None:
+        rows = (zip(ids.tolist(), scores.tolist(), strict=True) for ids, scores in zip(*trace.top, strict=True))
+        return [sorted(row, key=lambda pair: -pair[1])[:_TOP] for row in rows]
+    return [[] for _ in trace.tokens] if trace.logprobs is None else _own(trace.tokens, trace.logprobs)
+
+
+def reference_tops(tokens: Sequence[int], rescored: Rescored) -> list[Top]:
+    return _tops(rescored.truth) if rescored.chosen is None else _own(tokens, rescored.chosen)
+
+
+def spelled(text: Text, tokens: Sequence[int], tops: Sequence[Top], position: int) -> list[dict[str, Any]]:
+    def piece(token: int) -> str:
+        """As it reads after another token: many tokenizers drop the space before the first."""
+        alone, twice = text.decode([token]), text.decode([token, token])
+        return twice.removeprefix(alone) if twice.startswith(alone) else alone
+
+    return [
+        {"text": piece(token), "top": [[piece(each), round(score, 4)] for each, score in top if np.isfinite(score)]}
+        for token, top in zip(tokens[: max(_SHOWN, position + _AFTER)], tops, strict=False)
+    ]
+
+
+def _errors(trace: Trace, rescored: Rescored, floor: Floor) -> tuple[str, Floats] | None:
+    """The kind of evidence that the judge went by, and its multiple of the floor at each token."""
+    rows, truth = np.arange(len(trace.tokens)), log_softmax(rescored.truth)
+    if trace.logits is not None and rescored.chosen is None:
+        return "logits", distance(trace.logits, rescored.truth) / floor.logits
+    if trace.logits is None and trace.top is not None:
+        ids, scores = trace.top
+        return "top-k", np.sqrt(np.square(scores - np.take_along_axis(truth, ids, -1)).mean(-1)) / floor.logprob
+    own = trace.logprobs if trace.logits is None else log_softmax(trace.logits)[rows, trace.tokens]
+    true = truth[rows, trace.tokens] if rescored.chosen is None else rescored.chosen
+    return None if own is None else ("token", np.abs(own - true) / floor.logprob)
+
+
+def _tops(logits: Floats) -> list[Top]:
+    scores, count = log_softmax(logits), min(_TOP, logits.shape[-1])
+    best = np.argpartition(scores, -count, axis=-1)[:, -count:]
+    return [
+        sorted(((int(token), float(row[token])) for token in ids), key=lambda pair: -pair[1])
+        for row, ids in zip(scores, best, strict=True)
+    ]
+
+
+def _own(tokens: Sequence[int], logprobs: Floats) -> list[Top]:
+    return [[(token, float(score))] for token, score in zip(tokens, logprobs, strict=True)]

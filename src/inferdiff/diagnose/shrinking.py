@@ -1,0 +1,177 @@
+"""Make a failing case smaller, for as long as it shows the same fault."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inferdiff.diagnose.calls import Call
+from inferdiff.errors import Finding
+
+Case = dict[str, Any]
+"""The arguments of a check."""
+SETTINGS = "settings"
+"""An optional key of a case: simpler values for settings of the check's calls, which the check does not draw."""
+
+_CLEAR = 10.0
+"""A shrunk finding stays this many times beyond its limit, or nearly as far as it was: it must show elsewhere too."""
+_DROPPED: tuple[tuple[dict[str, Any], str | None], ...] = (
+    ({"end_tokens": []}, None),
+    ({"micro_chunk": None}, None),
+    ({"chunk": None}, "micro_chunk"),
+    ({"draft": None, "draft_tokens": 0}, None),
+    ({"prefix": []}, "draft"),
+    ({"cache": None}, None),
+    ({"attention": None}, None),
+)
+"""Settings that a call may do without, each unless it has another one that builds on it."""
+
+
+def same_fault(one: Finding, other: Finding) -> bool:
+    """The hint is part of it, since it tells whether the input is also wrong without the feature under test."""
+    return _signature(one) == _signature(other) and _excess(other) >= min(_CLEAR, 0.75 * _excess(one))
+
+
+def _signature(finding: Finding) -> object:
+    frames = re.findall(r'File "(.*)", line (\d+)', finding.details.get("traceback", ""))
+    # Each broken rule has its own sentence, which only numbers fill.
+    rule = re.sub(r"^\w+ \d+ of \d+: |[^a-zA-Z]", "", finding.reason) if finding.kind in ("rule", "ranking") else ""
+    return finding.verdict, finding.kind, finding.hint, frames[-1:], rule[:24], "is degenerate" in finding.reason
+
+
+def _excess(finding: Finding) -> float:
+    measure = finding.scene.measure if finding.scene else None
+    return measure.multiple / measure.limit if measure and measure.multiple >= 0 else float("inf")
+
+
+class Shrinker:
+    def __init__(
+        self,
+        finding: Finding,
+        case: Case,
+        least: Mapping[str, Any],
+        attempt: Callable[[Case], Finding | None],
+        other_tokens: Callable[[int], list[int]],
+    ) -> None:
+        """``least`` has the simplest value of each argument. ``attempt`` gives a finding if the fault shows."""
+        self.finding = finding
+        self.case = case
+        self._least = least
+        self._attempt = attempt
+        self._other_tokens = other_tokens
+        self._tried: dict[str, Finding | None] = {}
+        self._searched: set[object] = set()
+
+    def run(self) -> None:
+        """The best case so far stays in ``case`` if ``attempt`` raises an error."""
+        before = None
+        while before != self.case:
+            before = self.case
+            for name in self._least:
+                if _is_batch(self.case[name]):
+                    self._drop_rows(name)
+            self._lower_counts()
+            for name, least in self._least.items():
+                self._simplify(name, least)
+            self._drop_settings()
+
+    def _shows(self, case: Case) -> Finding | None:
+        if (key := json.dumps(case, sort_keys=True)) not in self._tried:
+            self._tried[key] = self._attempt(case)
+        return self._tried[key]
+
+    def _take(self, **changes: Any) -> bool:
+        case = self.case | changes
+        if case != self.case and (finding := self._shows(case)):
+            self.case, self.finding = case, finding
+            return True
+        return False
+
+    def _set(self, **settings: Any) -> bool:
+        return self._take(**{SETTINGS: self.case.get(SETTINGS, {}) | settings})
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        call: Call | None = self.finding.scene.call if self.finding.scene else None
+        # An exhaustive search is only right at the width that its other settings call for.
+        return {} if call is None or "allowed" in call.settings else call.settings
+
+    def _lower_counts(self) -> None:
+        settings = self._settings
+        # Once a crash is fixed, its input must still get as far as a draft.
+        drafting = settings.get("draft_tokens", 0) + 2 if "draft" in settings and self.finding.scene.row is None else 1
+        for name, least in (("new_tokens", drafting), ("width", 2), ("scored", 1)):
+            if name in settings and name not in self._least:
+                self._lowest(name, least, settings[name], lambda count, name=name: self._set(**{name: count}))  # type: ignore[misc]
+
+    def _drop_settings(self) -> None:
+        for defaults, unless in _DROPPED:
+            if next(iter(defaults)) in self._settings and unless not in self._settings:
+                self._set(**defaults)
+
+    def _drop_rows(self, name: str) -> None:
+        rows = self.case[name]
+        wrong = self.finding.scene.row if self.finding.scene else None
+        if wrong is not None and wrong < len(rows):
+            self._take(**{name: [rows[wrong]]})
+        for index in reversed(range(len(self.case[name]))):
+            if len(rows := self.case[name]) > 1:
+                self._take(**{name: rows[:index] + rows[index + 1 :]})
+
+    def _simplify(self, name: str, least: Any) -> None:
+        value = self.case[name]
+        if _is_batch(value):
+            for index in sorted(range(len(value)), key=lambda index: -len(value[index])):
+                self._shorten_row(name, index, len(least[0]))
+        elif isinstance(value, list):
+            self._shorten(name, lambda: self.case[name], lambda tokens: {name: tokens}, len(least))
+        elif type(value) is int and type(least) is int:
+            self._lowest(name, least, value, lambda count: self._take(**{name: count}))
+        else:
+            self._take(**{name: least})
+
+    def _shorten_row(self, name: str, index: int, least: int) -> None:
+        def put(tokens: list[int]) -> Case:
+            return {name: [tokens if at == index else row for at, row in enumerate(self.case[name])]}
+
+        self._shorten((name, index), lambda: self.case[name][index], put, least)
+
+    def _shorten(
+        self, what: object, get: Callable[[], list[int]], put: Callable[[list[int]], Case], least: int
+    ) -> None:
+        """Keep a start, then an end of it. If the tokens themselves matter, leave out what lies between them too."""
+        whole = get()
+        self._lowest(what, least, len(whole), lambda count: self._take(**put(whole[:count])))
+        start = get()
+        self._lowest(what, least, len(start), lambda count: self._take(**put(start[-count:])))
+        if len(get()) <= max(least, 2) or self._shows(self.case | put(self._other_tokens(len(get())))):
+            return
+        size = len(get()) // 2
+        while size:
+            at = 1
+            while at + size < len(tokens := get()) and len(tokens) - size >= least:
+                at += 0 if self._take(**put(tokens[:at] + tokens[at + size :])) else size
+            size //= 2
+
+    def _lowest(self, what: object, least: int, now: int, take: Callable[[int], bool]) -> None:
+        """Upwards in doubling steps and then by halves, so that few of the costly large values run."""
+        again, passing, step = what in self._searched, least - 1, 1
+        self._searched.add(what)
+        while (count := least + step - 1) < now:
+            if again and step == 4:  # searched before: go on only if the edge has moved
+                if not take(now - 1):
+                    return
+                now, again = now - 1, False
+            elif take(count):
+                now = count
+            else:
+                passing, step = count, step * 2
+        while now - passing > 1:
+            middle = (now + passing) // 2
+            passing, now = (passing, middle) if take(middle) else (middle, now)
+
+
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list | tuple)
