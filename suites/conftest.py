@@ -8,6 +8,7 @@ from collections.abc import Generator
 import pytest
 
 from inferdiff.engines.base import Engine
+from inferdiff.errors import UsageError
 from inferdiff.harness import whole_checks
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
@@ -18,7 +19,11 @@ from inferdiff.options import from_flags
 
 def pytest_configure(config: pytest.Config) -> None:
     if not config.pluginmanager.has_plugin(PLUGIN_NAME):
-        config.pluginmanager.register(Session(from_flags(config.option)), PLUGIN_NAME)
+        try:
+            options = from_flags(config.option)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from error
+        config.pluginmanager.register(Session(options), PLUGIN_NAME)
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_pyfunc_call")

@@ -31,7 +31,15 @@ _DROPPED: tuple[tuple[dict[str, Any], str | None], ...] = (
 
 def same_fault(one: Finding, other: Finding) -> bool:
     """The hint is part of it, since it tells whether the input is also wrong without the feature under test."""
-    return _signature(one) == _signature(other) and _excess(other) >= min(_CLEAR, 0.75 * _excess(one))
+    alike = _signature(one) == _signature(other) and _is_padded(other) <= _is_padded(one)
+    return alike and _excess(other) >= min(_CLEAR, 0.75 * _excess(one))
+
+
+def _is_padded(finding: Finding) -> bool:
+    scene = finding.scene
+    if scene is None or scene.trace is None:
+        return False
+    return any(len(prompt) > len(scene.trace.prompt) for prompt in scene.call.arguments.get("prompts", ()))
 
 
 def _signature(finding: Finding) -> object:

@@ -118,7 +118,10 @@ class Judge:
         except Finding as finding:
             if finding.kind in ("scores", "beam-score", "choice"):
                 try:
-                    Judge(self.subject, Evidence()).equal_up_to_rounding(control())
+                    traces, scene = list(control()), finding.scene
+                    if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault
+                        traces = [traces[scene.row]]
+                    Judge(self.subject, Evidence()).equal_up_to_rounding(traces)
                     finding.hint = hint
                 except Finding:
                     finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."

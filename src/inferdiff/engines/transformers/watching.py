@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from inferdiff.engines.spots import Spot, Visit
+from inferdiff.engines.transformers import releases
 
 
 @dataclass
@@ -71,8 +72,7 @@ class Watcher:
 
     def _fed(self, kwargs: dict[str, Any]) -> Seen:
         ids = kwargs["decoder_input_ids" if self._encoder is not None else "input_ids"].tolist()
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        return Seen(False, ids, int(cache.get_seq_length()) if self._rewinds and cache is not None else 0)
+        return Seen(False, ids, releases.cached_length(releases.cache_in(kwargs)) if self._rewinds else 0)
 
     def _note(self, output: int | None, value: Any) -> None:
         with torch._C.DisableTorchFunction():  # the reference rounds or widens all that it sees
