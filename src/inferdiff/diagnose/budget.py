@@ -26,6 +26,7 @@ class Budget:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
+        self.ran_out = False
         self._deadline = time.monotonic() + seconds
 
     @property
@@ -35,6 +36,7 @@ class Budget:
     def check(self, keeping: float = 0.0) -> None:
         """``keeping`` is the share of the whole that later steps need."""
         if self.left <= keeping * self.seconds:
+            self.ran_out = True
             raise OutOfTime
 
     def end(self) -> None:

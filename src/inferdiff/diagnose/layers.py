@@ -51,7 +51,9 @@ class Layers:
         for visit in dict.fromkeys(spot.visit for spot in self._spots if spot.output is not None):
             if visit == culprit or (visit.module != named and self._is_shown(visit.module, named)):
                 shown.setdefault(visit.module, visit)
-        by_layer = [{"module": name, "multiple": short(round(self._outputs[visit], 2))} for name, visit in shown.items()]
+        by_layer = [
+            {"module": name, "multiple": short(round(self._outputs[visit], 2))} for name, visit in shown.items()
+        ]
         return {name: value for name, value in (("module", named), ("by_layer", by_layer)) if value}
 
     def _culprit(self) -> Visit | None:

@@ -30,8 +30,8 @@ class Shows(Protocol):
 
 
 class Needs:
-    def __init__(self, scene: Scene, first: Call, shows: Shows, other_tokens: Callable[[int], list[int]]) -> None:
-        """``first`` is the call that showed the fault before it was shrunk."""
+    def __init__(self, scene: Scene, first: Call, shows: Shows, other_tokens: Callable[[int, int], list[int]]) -> None:
+        """``first`` showed the fault before it was shrunk. ``other_tokens`` takes a length and a variant."""
         self._scene = scene
         self._call, self._first = scene.call, first
         self._settings = scene.call.settings
@@ -50,8 +50,8 @@ class Needs:
         also = self._also + ([] if anywhere else [f"in {each}" for each in self._dtypes])
         if not self._needed and not also and not anywhere:
             return None
-        parts = [f"Needs {_listed(self._needed)}" if self._needed else "Needs none of the settings that were tried"]
-        return "; ".join(parts + [f"also shows {_listed(also)}"] * bool(also) + ["any dtype"] * anywhere) + "."
+        needed = f"Needs {_listed(self._needed) or 'none of the settings that were tried'}"
+        return "; ".join([needed, *[f"also shows {_listed(also)}"] * bool(also), *["any dtype"] * anywhere]) + "."
 
     def _record(self, shown: bool | None, needed: str, also: str | None = None) -> None:
         if shown is False:
@@ -80,7 +80,7 @@ class Needs:
             alone = {self._shows(self._given("prompts", [row])) for row in rows}
             if alone == {False}:
                 uneven = len(set(map(len, prompts))) > 1
-                even = [rows[0], *(self._other_tokens(len(rows[0])) for _ in prompts[1:])]
+                even = [rows[0], *(self._other_tokens(len(rows[0]), each) for each in range(1, len(prompts)))]
                 padded = uneven and self._shows(self._given("prompts", even)) is False
                 self._needed.append("a batch with padding" if padded else f"a batch of {len(prompts)} prompts")
 
@@ -109,7 +109,8 @@ class Needs:
         tokens, first = _only_sequence(self._call), _only_sequence(self._first)
         if tokens:
             noun = "an input" if self._call.method == "prefill" else "a prompt"
-            other = self._shows(self._with_sequence(self._other_tokens(len(tokens))))
+            others = (self._shows(self._with_sequence(self._other_tokens(len(tokens), each))) for each in range(3))
+            other = next((shown for shown in others if shown is not False), False)
             if other is False:
                 self._needed.append(f"{noun} with these tokens")
             elif other and len(tokens) > 1 and self._shows(self._with_sequence(tokens[:-1])) is False:
@@ -148,4 +149,4 @@ def _count(least: int, also_seen: int) -> str:
 
 
 def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

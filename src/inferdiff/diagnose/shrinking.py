@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ Case = dict[str, Any]
 """The arguments of a check."""
 SETTINGS = "settings"
 """An optional key of a case: simpler values for settings of the check's calls, which the check does not draw."""
+
+DEGENERATE = "The output is degenerate"
 
 _CLEAR = 10.0
 """A shrunk finding stays this many times beyond its limit, or nearly as far as it was: it must show elsewhere too."""
@@ -46,7 +49,7 @@ def _signature(finding: Finding) -> object:
     frames = re.findall(r'File "(.*)", line (\d+)', finding.details.get("traceback", ""))
     # Each broken rule has its own sentence, which only numbers fill.
     rule = re.sub(r"^\w+ \d+ of \d+: |[^a-zA-Z]", "", finding.reason) if finding.kind in ("rule", "ranking") else ""
-    return finding.verdict, finding.kind, finding.hint, frames[-1:], rule[:24], "is degenerate" in finding.reason
+    return finding.verdict, finding.kind, finding.hint, frames[-1:], rule[:24]
 
 
 def _excess(finding: Finding) -> float:
@@ -64,7 +67,7 @@ class Shrinker:
         other_tokens: Callable[[int], list[int]],
     ) -> None:
         """``least`` has the simplest value of each argument. ``attempt`` gives a finding if the fault shows."""
-        self.finding = finding
+        self.finding = self._first = finding
         self.case = case
         self._least = least
         self._attempt = attempt
@@ -77,13 +80,21 @@ class Shrinker:
         before = None
         while before != self.case:
             before = self.case
+            self._lower_counts()
             for name in self._least:
                 if _is_batch(self.case[name]):
                     self._drop_rows(name)
-            self._lower_counts()
-            for name, least in self._least.items():
-                self._simplify(name, least)
+            for name in sorted(self._least, key=lambda name: isinstance(self.case[name], list)):
+                self._simplify(name, self._least[name])
             self._drop_settings()
+        self._keep_degenerate_output()
+
+    def _keep_degenerate_output(self) -> None:
+        """A loop takes more tokens than the fault does to show, and it may be what the user came with."""
+        if DEGENERATE in self._first.reason and DEGENERATE not in self.finding.reason:
+            longer = {name: value for name, value in self.case.get(SETTINGS, {}).items() if name != "new_tokens"}
+            if (found := self._shows(self.case | {SETTINGS: longer})) and DEGENERATE in found.reason:
+                self._take(**{SETTINGS: longer})
 
     def _shows(self, case: Case) -> Finding | None:
         if (key := json.dumps(case, sort_keys=True)) not in self._tried:
@@ -112,7 +123,10 @@ class Shrinker:
         drafting = settings.get("draft_tokens", 0) + 2 if "draft" in settings and self.finding.scene.row is None else 1
         for name, least in (("new_tokens", drafting), ("width", 2), ("scored", 1)):
             if name in settings and name not in self._least:
-                self._lowest(name, least, settings[name], lambda count, name=name: self._set(**{name: count}))  # type: ignore[misc]
+                self._lowest(name, least, settings[name], functools.partial(self._set_count, name))
+
+    def _set_count(self, name: str, count: int) -> bool:
+        return self._set(**{name: count})
 
     def _drop_settings(self) -> None:
         for defaults, unless in _DROPPED:
@@ -123,7 +137,10 @@ class Shrinker:
         rows = self.case[name]
         wrong = self.finding.scene.row if self.finding.scene else None
         if wrong is not None and wrong < len(rows):
-            self._take(**{name: [rows[wrong]]})
+            longest = max(range(len(rows)), key=lambda index: len(rows[index]))
+            for kept in ([wrong], sorted({wrong, longest}), range(max(wrong, longest) + 1)):
+                if self._take(**{name: [rows[index] for index in kept]}):
+                    break
         for index in reversed(range(len(self.case[name]))):
             if len(rows := self.case[name]) > 1:
                 self._take(**{name: rows[:index] + rows[index + 1 :]})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from inferdiff.diagnose.shrinking import DEGENERATE
 from inferdiff.errors import Finding
 from inferdiff.harness.evidence import finite
 from inferdiff.judge.repetition import Repetition, measure_repetition, new_flags
@@ -39,7 +40,7 @@ def finding(text: Text, kind: str, reason: str, trace: Trace, expected: Sequence
     if expected is not None:
         details["expected"] = text.decode(expected)
         if flags := new_flags(repetition(text, trace, trace.tokens), repetition(text, trace, expected)):
-            reason += f" The output is degenerate ({', '.join(flags)}), and the reference's is not."
+            reason += f" {DEGENERATE} ({', '.join(flags)}), and the reference's is not."
     found = Finding(kind, reason)
     found.details = details
     return found

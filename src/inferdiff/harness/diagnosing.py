@@ -11,7 +11,7 @@ import numpy as np
 from inferdiff.diagnose.budget import Budget, OutOfTime, seconds_for
 from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.needs import Needs
-from inferdiff.diagnose.shrinking import Case, Shrinker, same_fault
+from inferdiff.diagnose.shrinking import DEGENERATE, Case, Shrinker, same_fault
 from inferdiff.errors import HANG, KILLED, Finding, NotRun, first_line
 from inferdiff.harness import localising
 from inferdiff.harness.evidence import Evidence
@@ -66,8 +66,8 @@ class Diagnosis:
                     needs = Needs(finding.scene, first.scene.call, shows, self._other_tokens)
                     if sentence := needs.sentence(self._judge.subject.dtype):
                         finding.diagnosis["needs"] = sentence
-        if budget.left < 0:
-            self._evidence.note(f"The diagnosis used up its {budget.seconds:g} s; --diagnose gives it more.")
+        if budget.ran_out:
+            self._evidence.note(f"The diagnosis left out experiments to keep to {budget.seconds:g} s: see --diagnose.")
         return finding
 
     @contextlib.contextmanager
@@ -102,10 +102,7 @@ class Diagnosis:
 
         shrinker = Shrinker(self._first, case, least, attempt, self._other_tokens)
         with self._step("Shrinking"):
-            try:
-                shrinker.run()
-            except OutOfTime:
-                self._evidence.note("Shrinking ran out of time, so a smaller input may show this too.")
+            shrinker.run()
         return shrinker.finding
 
     def _adopt(self, finding: Finding, stored: Callable[[Finding], Case | None]) -> None:
@@ -114,6 +111,8 @@ class Diagnosis:
             self._evidence.finding = self._finding = finding
             if self._first.scene:
                 self._evidence.note(f"Shrunk from {_described(self._first.scene.call)}.")
+            if DEGENERATE in self._first.reason and DEGENERATE not in finding.reason:
+                self._evidence.note(f"Before shrinking: {self._first.reason}")
 
     def _module(self, finding: Finding) -> str | None:
         with contextlib.suppress(Exception):  # the step that compares modules says why
@@ -127,8 +126,8 @@ class Diagnosis:
             self._modules[finding] = localising.in_modules(self._aside, finding)
         return self._modules[finding]
 
-    def _other_tokens(self, count: int) -> list[int]:
-        return self._judge.subject.inputs.prompt(count, 700)
+    def _other_tokens(self, count: int, variant: int = 0) -> list[int]:
+        return self._judge.subject.inputs.prompt(count, 700 + 111 * variant)
 
 
 def _described(call: Call) -> str:

@@ -6,23 +6,25 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from inferdiff.engines.transformers import calls
 from inferdiff.engines.transformers.watching import Watcher
-from inferdiff.errors import Crash
+from inferdiff.errors import Crash, NotRun
 from inferdiff.trace import Trace
 
 
 def without_cache(engine: Any, method: str, arguments: dict[str, Any]) -> Any:
     """``generate`` or ``search``, with the whole sequence fed at each step."""
-    generate = engine.model.generate
+    usual = calls.arguments
 
-    def forgetful(*given: Any, **more: Any) -> Any:
-        return generate(*given, **more | {"use_cache": False})
+    def proven(found: Any) -> Any:
+        if not isinstance(found, Trace):
+            return [proven(each) for each in found]
+        if "Cache" in found.path:
+            raise NotRun("the engine used a cache all the same")
+        return replace(found, routes=None)  # they were read as if each pass continued the last
 
-    def unrouted(found: Any) -> Any:  # routes are read as if each pass continued the last
-        return replace(found, routes=None) if isinstance(found, Trace) else [unrouted(each) for each in found]
-
-    with mock.patch.object(engine.model, "generate", forgetful):
-        return unrouted(getattr(engine, method)(**arguments))
+    with mock.patch.object(calls, "arguments", lambda *given: usual(*given) | {"use_cache": False}):
+        return proven(getattr(engine, method)(**arguments))
 
 
 def crashing_module(engine: Any, method: str, arguments: dict[str, Any], kind: str) -> str | None:
