@@ -9,7 +9,7 @@ from inferdiff.options import Options
 SMALL = 10_000_000
 """Parameters. Such a model runs in milliseconds, and a second copy of it costs nothing."""
 
-_SECONDS = {"sweep": (1.0, 1.0), "quick": (5.0, 20.0), "nightly": (30.0, 180.0)}
+_SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)}
 """For a small model, and for a larger one."""
 
 
