@@ -1,0 +1,98 @@
+"""The figures of benchmark_detection.py, from its stored measurements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from inferdiff.judge.calibration import LIMITS
+from inferdiff.options import DTYPES
+from usual_rules import RULES
+
+OURS = "inferdiff"
+_TARGETS = {"quick": 0.95, "nightly": 1.0}
+"""In float32."""
+_LOSSY = "[float8]"
+"""Nobody expects a quantized cache to meet the usual rules, so they are not blamed for it."""
+
+Row = dict[str, Any]
+
+
+def summarise(rows: Sequence[Row]) -> tuple[str, bool]:
+    """The text, and whether the targets are met."""
+    faults, models = [row for row in rows if "fault" in row], [row for row in rows if "results" in row]
+    results = [
+        result | {"model": row["name"], "experts": row["experts"]} for row in models for result in row["results"]
+    ]
+    ran = [each for each in results if each["verdict"] in ("pass", "diverged", "crashed")]
+    healthy = [each for each in ran if not each["known"]]
+    lines, met = _rates([row for row in faults if "by" in row])
+    lines += _findings(models, results, healthy) if models else []
+    lines += ["", *_comparison([row for row in faults if row["profile"] == "quick"], healthy)]
+    return "\n".join(lines), met and all(each["verdict"] == "pass" for each in healthy)
+
+
+def _rates(faults: Sequence[Row]) -> tuple[list[str], bool]:
+    lines, met = [], True
+    for profile, dtype in dict.fromkeys((row["profile"], row["dtype"]) for row in faults):
+        alike = [row for row in faults if (row["profile"], row["dtype"]) == (profile, dtype)]
+        missed = [row["fault"] for row in alike if OURS not in row["caught"]]
+        share = 1 - len(missed) / len(alike)
+        lines.append(f"{profile}, {dtype}: caught {len(alike) - len(missed)} of {len(alike)} ({share:.0%})")
+        lines += [f"  missed {name}" for name in missed]
+        met &= dtype != "float32" or share >= _TARGETS[profile]
+    return lines, met
+
+
+def _findings(models: Sequence[Row], results: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
+    architectures = len({row["architecture"] for row in models if row["results"]})
+    lines = [
+        "",
+        f"{len(healthy):,} results of {architectures} healthy architectures ran, "
+        f"{sum(each['experts'] for each in healthy):,} of them with experts.",
+        *(f"  excluded {row['name']}: {row['error']}" for row in models if row["error"]),
+    ]
+    left_out = Counter(
+        each["known"] or each["verdict"]
+        for each in results
+        if each["known"] or each["verdict"] not in ("pass", "diverged", "crashed")
+    )
+    lines += [f"  not counted, {reason}: {count:,}" for reason, count in left_out.items()]
+    for each in healthy:
+        if each["verdict"] != "pass":
+            lines.append(f"  UNEXPLAINED {each['model']} {each['dtype']} {each['check']}: {each['reason']}")
+    shares = [
+        (
+            multiple / LIMITS[kind][each["dtype"] != "float32"],
+            f"{kind}, {each['model']} {each['dtype']} {each['check']}",
+        )
+        for each in healthy
+        if each["verdict"] == "pass" and _LOSSY not in each["check"]
+        for kind, multiple in each["multiples"].items()
+    ]
+    return lines + [f"  nearest to a limit: {share:.0%} of it ({where})" for share, where in sorted(shares)[-1:]]
+
+
+def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
+    def alarms(rule: str, result: Row) -> bool:
+        return (
+            result["verdict"] != "pass" if rule == OURS else rule in result["rules"] and _LOSSY not in result["check"]
+        )
+
+    planted: list[dict[str, set[str]]] = [{} for _ in DTYPES]
+    for row in faults:
+        planted[DTYPES.index(row["dtype"])].setdefault(row["fault"], set()).update(row["caught"])
+    sound = [[each for each in healthy if each["dtype"] == dtype] for dtype in DTYPES]
+    head = [f"Caught, {dtype} ({len(rows)})" for dtype, rows in zip(DTYPES, planted, strict=True)]
+    head += [f"False alarms, {dtype} ({len(rows):,})" for dtype, rows in zip(DTYPES, sound, strict=True)]
+    table = [["Rule", *head], ["---"] * (1 + len(head))]
+    for rule in (OURS, *RULES):
+        caught = [sum(rule in rules for rules in rows.values()) for rows in planted]
+        table.append(
+            [
+                rule,
+                *(f"{count:,}" for count in (*caught, *(sum(alarms(rule, each) for each in rows) for rows in sound))),
+            ]
+        )
+    return [f"| {' | '.join(cells)} |" for cells in table]
