@@ -21,7 +21,6 @@ from typing import Any
 
 import usual_rules
 from detection_tables import OURS, summarise
-from inferdiff.options import DTYPES
 from inferdiff.report.results import INTERNAL_ERROR, Result
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))

@@ -37,11 +37,13 @@ def test_one_beam_that_goes_astray_differs_from_greedy_decoding():
     ],
 )
 def test_large_faults_show_in_16_bits_too(model, fault, check, dtype):
-    assert result_of(f"tiny:{model}", check, plant=fault, dtype=dtype).verdict == "diverged"
+    assert result_of(f"tiny:{model}", check, plant=fault, dtype=dtype, diagnose=0).verdict == "diverged"
 
 
 def test_lost_beam_state_is_shrunk_and_told_apart_from_greedy_decoding():
-    results = results_of("tiny:mamba", "beam_scores", "[dynamic]", plant=faults.recurrent_state_stays_behind)
+    results = results_of(
+        "tiny:mamba", "beam_scores", "[dynamic]", plant=faults.recurrent_state_stays_behind, diagnose=120
+    )
     assert results["cache_equals_no_cache[dynamic]"].verdict == "pass"
     beams = results["beam_scores_survive_rescoring"]
     assert "not reordered between beams" in beams.hint
@@ -50,24 +52,26 @@ def test_lost_beam_state_is_shrunk_and_told_apart_from_greedy_decoding():
 
 
 def test_a_fault_on_every_path_is_not_blamed_on_the_beams():
-    result = result_of("tiny:llama", "beam_scores", plant=faults.one_attention_scale_10_percent_high)
+    result = result_of("tiny:llama", "beam_scores", plant=faults.one_attention_scale_10_percent_high, diagnose=0)
     assert "also wrong without this feature" in result.hint
 
 
 def test_a_kernel_fault_is_blamed_on_the_kernel():
-    result = result_of("tiny:t5", "prefill_equals_eager[flash]", plant=faults.kernel_masks_the_encoder_causally)
+    result = result_of(
+        "tiny:t5", "prefill_equals_eager[flash]", plant=faults.kernel_masks_the_encoder_causally, diagnose=0
+    )
     assert "fault is in the flash kernel" in result.hint
 
 
 def test_a_crash_is_shrunk_to_the_shortest_prompt():
-    result = result_of("tiny:llama", "[dynamic]", plant=faults.crashes_on_long_prompts, profile="nightly")
+    result = result_of("tiny:llama", "[dynamic]", plant=faults.crashes_on_long_prompts, diagnose=120)
     assert result.verdict == "crashed"
     assert "IndexError: index 5 is out of bounds" in result.reason
     assert len(result.input["prompt"]) == 6
 
 
 def test_degenerate_output_is_shown_beside_the_references():
-    result = result_of("tiny:llama", "prompts_match", plant=faults.stuck_on_one_token)
+    result = result_of("tiny:llama", "prompts_match", plant=faults.stuck_on_one_token, diagnose=120)
     assert result.details["output"] == "m" * len(result.details["tokens"])
     assert result.details["expected"] != result.details["output"]
     assert "character run" in result.reason
@@ -79,5 +83,5 @@ def test_degenerate_output_is_shown_beside_the_references():
     [faults.rope_frequencies_1_percent_high, faults.wrong_norm_epsilon, faults.one_attention_scale_10_percent_high],
 )
 def test_small_faults_are_caught_in_a_real_checkpoint(fault):
-    result = result_of("HuggingFaceTB/SmolLM2-135M-Instruct", "prompts_match", plant=fault)
+    result = result_of("HuggingFaceTB/SmolLM2-135M-Instruct", "prompts_match", plant=fault, diagnose=0)
     assert (result.verdict, result.kind) == ("diverged", "scores")

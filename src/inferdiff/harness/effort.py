@@ -16,8 +16,6 @@ class Effort:
 
     draws: int = 2
     """Cases that Hypothesis draws, after a check's fixed ones."""
-    shrinks: int = 20
-    """Cases that may be tried to make a failing one smaller."""
     new_tokens: int = 10
     prompt_length: int = 24
     batch: int = 3
@@ -52,7 +50,6 @@ class Effort:
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
     draws=2,
-    shrinks=4,
     new_tokens=8,
     rows=3,
     searches=1,
@@ -64,7 +61,6 @@ _QUICK_LARGE = Effort(
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
-    shrinks=200,
     new_tokens=24,
     prompt_length=96,
     batch=8,
@@ -82,16 +78,15 @@ _NIGHTLY_SMALL = Effort(
     calls=20,
     windows=None,
 )
-_NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, shrinks=30, rescored_beams=4, search_length=8, ladders=2)
+_NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, rescored_beams=4, search_length=8, ladders=2)
 _SWEEP = Effort(
     draws=0,
     rows=3,
     searches=1,
     rescored_beams=4,
-    shrinks=0,
     search_length=4,
     block_sizes=(32,),
-    packaged_prompts=1,
+    packaged_prompts=2,
     postponed=("flex",),
 )
 
