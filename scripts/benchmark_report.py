@@ -47,7 +47,7 @@ def results(count: int, day: int) -> Iterator[Result]:
         else:
             positions, error = draw.randrange(20, 400), 10 ** draw.uniform(-6, -1)
             reason = f"{positions} positions in 6 cases agree. An error of {error:.2g} in the logits would have shown."
-            multiples = {kind: round(draw.uniform(0.5, 3), 3) for kind in real.multiples}
+            multiples: dict[str, float | None] = {kind: round(draw.uniform(0.5, 3), 3) for kind in real.multiples}
             passed = replace(result, verdict="pass", reason=reason, multiples=multiples, sensitivity=error)
             yield replace(passed, kind=None, hint=None, input=None, details={}, repro=None, positions=positions)
 
@@ -75,18 +75,20 @@ def diagnosed(finding: Result, model: int, draw: random.Random) -> Result:
     return replace(finding, diagnosis=diagnosis, known=known, accepted=model % 2 == 0)
 
 
-def seconds_in_browser(page: Path) -> tuple[float, float]:
-    """Until a filter has been applied, and then to open a cell."""
+def seconds_in_browser(page: Path) -> tuple[float, float, float]:
+    """Until a filter has been applied, the CPU time of that in the page's process, and then to open a cell."""
     with chromium() as browser:
         tab = browser.new_page(offline=True)
+        (devtools := tab.context.new_cdp_session(tab)).send("Performance.enable")
         start = time.perf_counter()
         tab.goto(page.as_uri())
         tab.select_option("[name=verdict]", "pass")
         tab.evaluate(DRAWN)
         usable = time.perf_counter()
+        metrics = {each["name"]: each["value"] for each in devtools.send("Performance.getMetrics")["metrics"]}
         tab.evaluate("document.querySelector('#matrix td.pass').click()")
         tab.wait_for_selector("dialog[open]")
-        return usable - start, time.perf_counter() - usable
+        return usable - start, metrics["ProcessTime"], time.perf_counter() - usable
 
 
 def main() -> None:
@@ -110,12 +112,13 @@ def main() -> None:
         parsing = time.perf_counter() - start
         built = measure(sys.executable, "-m", "inferdiff", "report", *files, "--out", out)
         cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        usable, opening = seconds_in_browser(out / "index.html")
+        usable, drawing, opening = seconds_in_browser(out / "index.html")
         stored, size = (sum(file.stat().st_size for file in each) / 1e6 for each in (files, [out / "index.html"]))
         print(f"Results: {given.results:,}, {findings:,} of them findings, {stored:.0f} MB")
         print(f"Building: {built.seconds:.1f} s ({cpu:.1f} s of CPU, {built.peak:.2f} GB), ", end="")
         print(f"{built.seconds / parsing:.1f} times the {parsing:.1f} s of parsing")
-        print(f"Page: {size:.1f} MB, usable after {usable:.1f} s; the first cell opens in {opening:.1f} s")
+        print(f"Page: {size:.1f} MB, usable after {usable:.1f} s ({drawing:.1f} s of CPU); ", end="")
+        print(f"the first cell opens in {opening:.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Results for the tests of the report, its history and its exports."""
 
+from dataclasses import asdict
+
 from helpers import a_result
+from inferdiff.judge.repetition import measure_repetition
 from inferdiff.report.folder import OutputFolder
 from inferdiff.report.summary import Summary
 
@@ -32,6 +35,11 @@ DIAGNOSIS = {
 
 def finding(**changes):
     return a_result(**{"verdict": "diverged", "reason": "It is off.", "input": {"prompt": [5]}} | changes)
+
+
+def generation(text, width=None):
+    signs = asdict(measure_repetition(text))
+    return {"prompt": text, "text": text, "width": width, "score": -1.0, "repetition": signs}
 
 
 def on(day, *results, **run):

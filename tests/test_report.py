@@ -4,7 +4,6 @@ import ast
 import json
 import shutil
 from collections import Counter
-from dataclasses import asdict
 from html.parser import HTMLParser
 
 import pytest
@@ -12,12 +11,11 @@ import pytest
 from helpers import ROOT, a_result, stored
 from inferdiff import replay
 from inferdiff.cli import main
-from inferdiff.judge.repetition import measure_repetition
 from inferdiff.report.html import write_report
 from inferdiff.report.results import read_results
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary
-from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, write
+from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, generation, write
 
 FORMAT_1 = ROOT / "tests/stored/format-1"
 
@@ -39,14 +37,12 @@ class Page(HTMLParser):
 
 
 def test_users_text_stays_text(tmp_path):
-    signs = asdict(measure_repetition(HOSTILE * 3))
-    generation = {"prompt": HOSTILE, "text": HOSTILE, "width": 1, "score": -1.0, "repetition": signs}
     everywhere = {"model": HOSTILE, "reason": HOSTILE, "promise": HOSTILE, "notes": [HOSTILE], "paths": [HOSTILE]}
     details = dict.fromkeys(("call", "prompt", "output", "expected", "traceback"), HOSTILE)
     summary = write(
         tmp_path,
         a_result(verdict="diverged", hint=HOSTILE, details=details, input={"prompt": HOSTILE}, **everywhere),
-        a_result(check="beam_ladder", generations=[generation], **everywhere),
+        a_result(check="beam_ladder", generations=[generation(HOSTILE, 1)], **everywhere),
         a_result(check=HOSTILE, verdict="not-run", run={"environment": {HOSTILE: HOSTILE}}, **everywhere),
     )
     page = Page(write_report(summary, tmp_path))
@@ -126,6 +122,20 @@ def test_a_known_issue_explains_a_finding_and_leaves_it_red(tmp_path):
     assert all(each in text for each in (KNOWN["cause"], KNOWN["versions"], KNOWN["workaround"], DIAGNOSIS["needs"]))
     assert "First wrong at output token 2, in layers.1.mlp." in text
     assert f"Reproduce: '/old env/python' '{tmp_path}/a b.py'" in text
+
+
+@pytest.mark.parametrize(("budget", "answer"), [(None, "if the loss is acceptable"), (0.5, "as far as tested")])
+def test_a_loss_that_no_budget_judged_is_left_to_the_reader(budget, answer):
+    loss = {"figures": {"kl": {"value": 0.2, "low": 0.1, "high": 0.3, "budget": budget}}}
+    assert Summary([a_result(suite="quantization", details={"loss": loss})]).answer.endswith(answer)
+
+
+def test_repetition_is_plotted_and_loops_are_marked(tmp_path):
+    generations = [generation("all is well", 1), generation("sss of of of of of", 100)]
+    summary = Summary([a_result(model="mine", check="beam_ladder", generations=generations)])
+    page = write_report(summary, tmp_path).read_text()
+    assert 'sss<span class="loop"> of of of of of</span>' in page
+    assert "degenerate outputs at each beam width" in page
 
 
 def test_the_summary_of_a_sweep_stays_short(tmp_path):

@@ -1,18 +1,16 @@
 """The report in real Chromium, offline. Any request, console error or dialog fails a test."""
 
 import os
-from dataclasses import asdict
 
 import pytest
 from playwright.sync_api import expect
 
 import browsing
 from helpers import ROOT, a_result
-from inferdiff.judge.repetition import measure_repetition
 from inferdiff.report.html import write_report
 from inferdiff.report.results import read_results
 from inferdiff.report.summary import Summary
-from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, on, tokens
+from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, generation, on, tokens
 
 CELLS = "#matrix td[data-n]:not([data-faded]):visible"
 PHONE = {"width": 360, "height": 740}
@@ -47,11 +45,6 @@ def show(browser, tmp_path):
     for page in pages:
         page.close()
     assert not trouble
-
-
-def generation(text, width=None):
-    signs = asdict(measure_repetition(text))
-    return {"prompt": text, "text": text, "width": width, "score": -1.0, "repetition": signs}
 
 
 def sweep(models=12):
@@ -119,6 +112,8 @@ def test_filters_reach_rows_that_are_not_shown_yet(show):
     expect(rows).to_have_count(2 * shown)
     page.fill("[name=words]", "m0299")
     expect(rows).to_have_count(1)
+    rows.locator("td").last.click()
+    expect(page.locator("dialog")).to_contain_text("decoding/c39: passm0299")
 
 
 def test_links_lead_to_a_finding(show):
@@ -168,12 +163,13 @@ def test_texts_without_tokens_show_where_they_part(show):
 
 
 def test_an_accepted_finding_is_shown_and_is_not_red(show):
-    page = show([a_result(check="fine"), finding(known=KNOWN, accepted=True)])
+    page = show([a_result(check="fine"), finding(known=KNOWN, accepted=True, diagnosis=DIAGNOSIS)])
     expect(page.locator("header")).to_have_class("good")
     expect(page.locator("#broken")).to_contain_text("diverged, accepted")
     expect(page.locator(".bad, .diverged")).to_have_count(0)
     page.click("#broken a")
     expect(page.get_by_text(KNOWN["workaround"])).to_be_visible()
+    expect(page.locator("img.plot[src]")).to_have_count(2)
 
 
 def test_users_text_stays_text(show):

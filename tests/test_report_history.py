@@ -96,7 +96,7 @@ def test_the_command_tells_the_story_and_the_environment(tmp_path, capsys):
     assert "Since 2026-03-01 01:00 UTC: 1 new, 1 fixed, 0 still failing.\n  Fixed: decoding/a_check" in printed
     assert "Changed: transformers 5.1 -> 5.2" in printed
     assert "1 passed, 1 diverged" in printed
-    assert "Checks that did not pass, run by run" in (tmp_path / "index.html").read_text()
+    assert "Failed checks, run by run" in (tmp_path / "index.html").read_text()
 
 
 def test_a_run_is_compared_with_the_last_one_of_its_model_in_the_folder(tmp_path):

@@ -125,7 +125,7 @@ class History:
     @cached_property
     def latest(self) -> list[Result]:
         """The last word on each check. A finding stands until its check has run again, or no longer applies."""
-        kept = set()
+        kept: set[int] = set()
         for timeline in self._timelines.values():
             answers = [*timeline.values()]
             last = answers[-1]

@@ -21,7 +21,7 @@ from inferdiff.report.loss import quantized_models
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary, plural, some
 
-_MOST = {"plotted": 16, "full": 200, "entries": 1000, "parts": 60, "subjects": 8, "originals": 20}
+_MOST = {"plotted": 16, "full": 150, "entries": 1000, "parts": 60, "subjects": 8}
 """What keeps a large report small and quick. Beyond these, a result is still a cell of the matrix."""
 
 

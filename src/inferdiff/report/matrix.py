@@ -27,7 +27,7 @@ LOOKS = {
 }
 """A cell's class, with its sign and its word. Of several results in one cell, the one that comes first here shows."""
 _CELLS = 6000
-"""Shown at first. A browser parses a hidden row at once, but takes its time to lay out a shown one."""
+"""Shown at first. The cells of later rows wait as text, which costs a browser nothing."""
 _ACROSS = 6
 """Up to this many targets stand side by side, with the checks down."""
 _GENERATIONS, _TEXT = 50_000, 2_500_000
@@ -106,7 +106,7 @@ class Matrix:
         return base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode()
 
     def _cell(self, target: Target, check: str) -> str:
-        """Holds no text of the user's, so it needs no escaping."""
+        """Holds no text of the user's, no apostrophe and in a wide row no entity, so it can stand in an attribute."""
         if (number := self._numbers.get((target, check))) is None:
             return "<td></td>"
         result = self._results[number]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import bisect
 import contextlib
 import io
 import math
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _RED, _GREEN, _BLUE, _GREY = "#e5484d", "#2f9e5b", "#3b82d6", "#8b949e"
+_WIDTHS = {0: "greedy", 1: "1 beam", 2: "2 to 4 beams", 5: "5 to 19 beams", 20: "20 or more"}
 _INK = "#010203"
 """Stands for the colour of the text, which the image picks by the page's theme."""
 _THEME = "<style>svg{color:#39424e}@media (prefers-color-scheme:dark){svg{color:#c3cad4}}</style>"
@@ -72,7 +74,7 @@ def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
     with _drawing("Error after each module, in noise floors") as (axes, image):
         _against_floor(axes, [each["multiple"] for each in layers], diagnosis.get("limit"))
         axes.set_xlabel("Modules, in the order of execution")
-        if (first := diagnosis.get("module")) in (names := [each["module"] for each in layers]):
+        if (first := diagnosis.get("module", "")) in (names := [each["module"] for each in layers]):
             at = names.index(first) + 1
             axes.axvline(at, color=_RED, linewidth=0.8, linestyle=":")
             side = "left" if at <= len(names) / 2 else "right"
@@ -108,10 +110,12 @@ def _logarithmic(axes: Axes) -> None:
 
 
 def repetition(results: Sequence[Result]) -> str | None:
-    """Nothing is drawn where no output repeats itself."""
+    """Nothing is drawn where no output repeats itself, nor for the gibberish of healthy tiny models."""
+    if all(result.model.startswith("tiny:") and not result.is_finding for result in results):
+        return None
     widths = defaultdict(list)
     for generation in (each for result in results for each in result.generations):
-        widths[generation["width"] or 0].append(generation["repetition"])
+        widths[bisect.bisect_right([*_WIDTHS], generation["width"] or 0) - 1].append(generation["repetition"])
     widths_in_order = sorted(widths)
     repeated = [statistics.fmean(each["repeated_ngrams"] for each in widths[width]) for width in widths_in_order]
     flagged = [statistics.fmean(bool(each["flags"]) for each in widths[width]) for width in widths_in_order]
@@ -123,8 +127,9 @@ def repetition(results: Sequence[Result]) -> str | None:
             (0.2, flagged, "#d08a1d", "degenerate outputs"),
         ):
             axes.bar([place + shift for place in range(len(shares))], shares, 0.4, color=colour, label=label)
-        axes.set_xticks(range(len(widths)), [str(width or "greedy") for width in widths_in_order])
-        axes.set(xlabel="Beams", ylim=(0, 1.3 * max(0.05, *repeated, *flagged)))
+        names = [f"{[*_WIDTHS.values()][width]}\n{len(widths[width]):,} generated" for width in widths_in_order]
+        axes.set_xticks(range(len(widths)), names)
+        axes.set(ylim=(0, 1.3 * max(0.05, *repeated, *flagged)))
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0%}" if value <= 1 else "")
         axes.grid(visible=False, axis="x")
         axes.legend(ncols=2, loc="upper left")
@@ -158,14 +163,13 @@ def size_against_loss(models: Sequence[Quantized]) -> str | None:
 def trends(rounds: Sequence[Round]) -> Iterator[tuple[str, str | None]]:
     """Each plot's title and image."""
     failing = {
-        "failed": ([each.counts["diverged"] + each.counts["crashed"] for each in rounds], _RED),
+        "not accepted": ([each.counts["diverged"] + each.counts["crashed"] for each in rounds], _RED),
         "accepted": ([each.counts["accepted"] for each in rounds], _BLUE),
-        "not run": ([each.counts["not-run"] for each in rounds], _GREY),
     }
     errors = [each.largest_passing_error for each in rounds]
     losses = [_largest_loss(each.results) for each in rounds]
     for title, lines in (
-        ("Checks that did not pass", failing),
+        ("Failed checks", failing),
         ("Largest error that passed, in noise floors", {"": (errors, _GREEN)} if any(errors) else {}),
         ("Largest mean KL of a quantization", {"": (losses, _BLUE)} if any(losses) else {}),
     ):

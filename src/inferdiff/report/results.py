@@ -89,7 +89,8 @@ class Result:
 
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
-    **{each.name: each.default_factory for each in fields(Result) if isinstance(each.default_factory, type)},
+    **dict.fromkeys(("input", "details", "request", "diagnosis", "known", "multiples", "run"), dict),
+    **dict.fromkeys(("paths", "notes", "generations"), list),
     **dict.fromkeys(("reference", "kind", "promise", "hint", "repro", "bug_report"), str),
     **dict.fromkeys(("cases", "positions", "sensitivity", "seconds"), (int, float)),
     "accepted": bool,

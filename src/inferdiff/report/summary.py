@@ -9,6 +9,7 @@ from pathlib import Path
 
 from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.history import Change, History, Status, earlier_results
+from inferdiff.report.loss import quantized_models
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 
 
@@ -92,7 +93,14 @@ class Summary:
             return "Not ready to ship" if self.red else "No verdict"
         if self.unsettled:
             return f"Passed, but {plural(len(self.unsettled), 'earlier finding')} may remain"
-        return "Ready to ship, as far as tested" + (", with accepted findings" if self.accepted else "")
+        ready = "Ready to ship, if the loss is acceptable" if self.unjudged_loss else "Ready to ship, as far as tested"
+        return ready + (", with accepted findings" if self.accepted else "")
+
+    @cached_property
+    def unjudged_loss(self) -> bool:
+        """Without a budget, a quantization passes whatever it loses."""
+        measured = (model.figures for models in quantized_models(self.results).values() for model in models)
+        return any(each and all(figure.get("budget") is None for figure in each.values()) for each in measured)
 
     @property
     def headline(self) -> str:

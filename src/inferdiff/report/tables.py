@@ -164,7 +164,8 @@ def layers(models: Iterable[Quantized]) -> Markup:
     return _table(
         {"Model": model.label, "Tensor": each["name"], "Multiple": _multiple(each["multiple"])}
         for model in models
-        for each in model.section("layers")
+        for result in model.results
+        for each in result.details.get("layers", ())
     )
 
 

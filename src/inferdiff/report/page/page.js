@@ -102,8 +102,9 @@ function setUpMatrix() {
   const describe = (heading) => ({ heading, ...heading.dataset, name: heading.dataset.name.toLowerCase() });
   const columns = [...matrix.tHead.rows[0].cells].slice(1).map(describe);
   const rows = [...matrix.tBodies[0].rows].map((row) => {
-    const [heading, ...cells] = row.cells;
-    return { row, cells, ...describe(heading) };
+    const classes = [...row.cells].slice(1).map((cell) => cell.className);
+    for (const found of row.dataset.cells?.matchAll(/<td(?: class="(.*?)")?/g) ?? []) classes.push(found[1] ?? "");
+    return { row, classes, ...describe(row.cells[0]) };
   });
   const page = Number(matrix.dataset.rows);
   let limit = page;
@@ -116,12 +117,12 @@ function setUpMatrix() {
     const asked = words.length || looks.length || facets.some(({ name }) => name === "suite");
     const fits = (line) => (asked || !("idle" in line)) && facets.every(({ name, value }) => (line[name] ?? value) === value);
     const open = columns.map(fits);
-    const matches = (row, cell, at) =>
+    const matches = (row, style, at) =>
       open[at] &&
-      cell.className !== "" &&
-      (!looks.length || looks.some((look) => cell.classList.contains(look))) &&
+      style !== "" &&
+      (!looks.length || style.split(" ").some((look) => looks.includes(look))) &&
       words.every((word) => row.name.includes(word) || columns[at].name.includes(word));
-    const found = rows.filter(fits).map((row) => [row, row.cells.map((cell, at) => matches(row, cell, at))]);
+    const found = rows.filter(fits).map((row) => [row, row.classes.map((style, at) => matches(row, style, at))]);
     const matching = found.filter(([, hits]) => hits.includes(true));
     const used = columns.map((_, at) => matching.some(([, hits]) => hits[at]));
     const shown = new Map(matching.slice(0, limit));
@@ -129,13 +130,15 @@ function setUpMatrix() {
     for (const row of rows) {
       const hits = shown.get(row);
       row.row.toggleAttribute("hidden", !hits);
-      hits?.forEach((hit, at) => {
-        row.cells[at].toggleAttribute("hidden", !used[at]);
-        row.cells[at].toggleAttribute("data-faded", !hit && row.cells[at].className !== "");
+      if (!hits) continue;
+      if (row.row.cells.length === 1) row.row.insertAdjacentHTML("beforeend", row.row.dataset.cells); // our own markup
+      [...row.row.cells].slice(1).forEach((cell, at) => {
+        cell.toggleAttribute("hidden", !used[at]);
+        cell.toggleAttribute("data-faded", !hits[at] && cell.className !== "");
       });
     }
     const count = matching.reduce((sum, [, hits]) => sum + hits.filter(Boolean).length, 0);
-    const cut = matching.length > limit ? `; the first ${limit} of ${matching.length} rows are shown` : "";
+    const cut = matching.length > limit ? `; the first ${limit} of ${matching.length.toLocaleString("en")} rows are shown` : "";
     $("output", filters).value = count ? `${count.toLocaleString("en")} result${count > 1 ? "s" : ""}${cut}` : "No result matches";
     $("#more").hidden = !cut;
     current = rove(current, $("tr:not([hidden]) > td[data-n]:not([hidden], [data-faded])", matrix));
@@ -145,9 +148,12 @@ function setUpMatrix() {
     const across = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
     const down = { ArrowUp: "previousElementSibling", ArrowDown: "nextElementSibling" }[key];
     if (!across && !down) return null;
-    do cell = across ? cell[across] : cell.parentElement[down]?.cells[cell.cellIndex];
-    while (cell && (!cell.dataset.n || cell.hidden || cell.parentElement.hidden));
-    return cell ?? current;
+    const usable = (each) => each?.dataset.n && !each.hidden && !each.parentElement.hidden;
+    for (let next = across ? cell : cell.parentElement; (next = next[across ?? down]); ) {
+      const candidate = across ? next : next.cells[cell.cellIndex];
+      if (usable(candidate)) return candidate;
+    }
+    return cell;
   }
 
   filters.hidden = false;
@@ -185,7 +191,10 @@ function setUpMatrix() {
 
 setUpTheme();
 for (const finding of document.querySelectorAll(".finding")) {
-  const setUp = () => finding.querySelectorAll(".comparison").forEach(setUpTokens);
+  const setUp = () => {
+    finding.querySelectorAll(".comparison").forEach(setUpTokens);
+    for (const image of finding.querySelectorAll("img[data-src]")) image.src = image.dataset.src;
+  };
   if (finding.open) setUp();
   else finding.addEventListener("toggle", setUp, { once: true });
 }
