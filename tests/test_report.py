@@ -76,6 +76,12 @@ def crash(error="KeyError: 3", line=7, file="generation/utils.py", **changes):
 
 
 IN_MLP, IN_NORM = {"diagnosis": {"module": "layers.0.mlp"}}, {"diagnosis": {"module": "norm"}}
+
+
+def called(prompts=1, **settings):
+    return IN_MLP | {"request": {"arguments": {"prompts": [[1]] * prompts, "settings": settings}}}
+
+
 OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}
 
 
@@ -89,6 +95,9 @@ OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}
         ({"known": KNOWN} | IN_MLP, IN_MLP, 2),
         (IN_MLP, IN_MLP, 1),
         (IN_MLP, IN_NORM, 2),
+        (called(width=2), called(width=8, allowed=[1, 2]), 1),
+        (called(width=2), called(prompts=2), 2),
+        (called(width=2), called(), 1),
         (IN_MLP, IN_MLP | {"model": "b"}, 2),
         (OUTPUT, OUTPUT, 1),
         (OUTPUT, OUTPUT | {"reason": "It is off by another amount."}, 2),

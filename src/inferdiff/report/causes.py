@@ -70,10 +70,13 @@ def by_cause(findings: Iterable[Result]) -> list[Group]:
             index = leaders[index]
         return index
 
+    triggers = defaultdict(set)
+    for finding in findings:
+        triggers[_place(finding)].add(_trigger(finding))
     holders: dict[Hashable, int] = {}
     ties = []
     for index, finding in enumerate(findings):
-        for tie, mark in _marks(finding):
+        for tie, mark in _marks(finding, triggers[_place(finding)]):
             other = holders.setdefault((finding.accepted, tie, mark), index)
             if leader(other) != leader(index):
                 leaders[leader(index)] = leader(other)
@@ -87,16 +90,22 @@ def by_cause(findings: Iterable[Result]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.first.accepted, bool(group.first.known)))
 
 
-def _marks(finding: Result) -> Iterator[tuple[str, Hashable]]:
-    """Findings that share a mark have one cause. A known issue takes in only the findings that it explains."""
+def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str, Hashable]]:
+    """Findings that share a mark have one cause. A known issue takes in only the findings that it explains.
+
+    ``triggers`` are those of all findings in the same module. One module can have two faults, such as one with beams
+    and one with padding; but a fault that shows without some feature explains the findings with it.
+    """
     if known := finding.known.get("id"):
         yield "the same known issue", known
         return
     yield "", _in_any_dtype(finding)
     subject = finding.model, finding.reference, finding.engine
-    for place, tie in (("module", "the same first wrong module"), ("tensor", "the same tensor or field")):
-        if name := finding.diagnosis.get(place):
-            yield tie, (subject, name)
+    if finding.diagnosis.get("module"):
+        plainest = min((len(each), sorted(each)) for each in triggers if each <= _trigger(finding))[1]
+        yield "the same first wrong module", (_place(finding), *plainest)
+    if tensor := finding.diagnosis.get("tensor"):
+        yield "the same tensor or field", (subject, tensor)
     if finding.verdict == "crashed":
         error = re.sub(r"\d+", "0", finding.reason.partition(" raised ")[2])
         if error and (line := _line(finding)):
@@ -107,6 +116,24 @@ def _marks(finding: Result) -> Iterator[tuple[str, Hashable]]:
         # Two checks that made the same call: all but the label of a row or beam is equal.
         error = finding.reason.rpartition(": ")[2]
         yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), error)
+
+
+def _place(finding: Result) -> Hashable:
+    return finding.model, finding.reference, finding.engine, finding.verdict, finding.diagnosis.get("module")
+
+
+def _trigger(finding: Result) -> frozenset[str]:
+    """The features that are left in the smallest failing call."""
+    arguments = finding.request.get("arguments", {})
+    settings = arguments.get("settings") or {}
+    features = {
+        "beams": settings.get("width", 1) > 1,
+        "batch": len(arguments.get("prompts", ())) > 1,
+        **{method: finding.request.get("method") == method for method in ("converse", "reuse")},
+        **{name: settings.get(name) for name in ("chunk", "draft")},
+        **{f"{name} {value}": value for name in ("cache", "attention") if (value := (arguments | settings).get(name))},
+    }
+    return frozenset(name for name, used in features.items() if used)
 
 
 def _in_any_dtype(finding: Result) -> Hashable:

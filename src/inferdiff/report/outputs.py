@@ -52,7 +52,7 @@ class Sides:
 
 def sides(result: Result) -> Sides:
     """Token by token where the diagnosis has tokens, and otherwise character by character."""
-    labels = {"output": f"Output of {result.engine}", "expected": "Expected"}
+    labels = {"output": "Output", "expected": "Expected"}
     tokens = {label: result.diagnosis[name] for name, label in labels.items() if result.diagnosis.get(name)}
     if tokens:
         position = result.diagnosis.get("position")

@@ -51,7 +51,7 @@ def _drawing(title: str, width: float = 4.6, right: float = 0.97) -> Iterator[tu
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
         figure = Figure(figsize=(width, 2.5))
-        axes = figure.add_axes((0.8 / width, 0.18, right - 0.8 / width, 0.7))  # a layout engine would double the time
+        axes = figure.add_axes((0.6 / width, 0.18, right - 0.6 / width, 0.7))  # a layout engine would double the time
         axes.set_title(title, y=1.02)
         yield axes, image
         figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None}, transparent=True)
@@ -62,7 +62,7 @@ def _drawing(title: str, width: float = 4.6, right: float = 0.97) -> Iterator[tu
 def by_position(diagnosis: Mapping[str, Any]) -> str | None:
     if not (multiples := diagnosis.get("by_position")):
         return None
-    with _drawing("Error at each token, in noise floors") as (axes, image):
+    with _drawing("Error at each token, as a multiple of the noise floor") as (axes, image):
         _against_floor(axes, multiples, diagnosis.get("limit"))
         axes.set_xlabel("Output token")
     return image.address
@@ -71,7 +71,7 @@ def by_position(diagnosis: Mapping[str, Any]) -> str | None:
 def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
     if not (layers := diagnosis.get("by_layer")):
         return None
-    with _drawing("Error after each module, in noise floors") as (axes, image):
+    with _drawing("Error after each module, as a multiple of the noise floor") as (axes, image):
         _against_floor(axes, [each["multiple"] for each in layers], diagnosis.get("limit"))
         axes.set_xlabel("Modules, in the order of execution")
         if (first := diagnosis.get("module", "")) in (names := [each["module"] for each in layers]):
@@ -85,13 +85,15 @@ def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
 def _against_floor(axes: Axes, multiples: Sequence[float | None], limit: float | None) -> None:
     """An error that is not finite is a cross at the top."""
     finite = [min(max(each, 0.1), 1e30) if each is not None and math.isfinite(each) else math.nan for each in multiples]
-    top = 30 * max([limit or 1, *(each for each in finite if not math.isnan(each))])
+    top = 100 * max([limit or 1, *(each for each in finite if not math.isnan(each))])
     places = range(1, len(finite) + 1)
     axes.plot(places, finite, color=_GREY, linewidth=1)
     wrong = [each if limit and each > limit else math.nan for each in finite]
     axes.plot(places, finite, "o", color=_GREEN if limit else _BLUE)
     axes.plot(places, wrong, "o", color=_RED)
-    axes.plot(places, [top / 3 if math.isnan(each) else math.nan for each in finite], "x", color=_RED)
+    axes.plot(places, [top / 20 if math.isnan(each) else math.nan for each in finite], "x", color=_RED)
+    if any(map(math.isnan, finite)):
+        axes.text(0.99, 0.55, "\u00d7 not finite", transform=axes.transAxes, ha="right", color=_RED)
     if limit:
         axes.axhspan(0.05, limit, color=_GREEN, alpha=0.13, linewidth=0)
         axes.text(0.99, 0.03, "rounding explains this much", transform=axes.transAxes, ha="right", color=_GREEN)
@@ -101,12 +103,12 @@ def _against_floor(axes: Axes, multiples: Sequence[float | None], limit: float |
 
 
 def _logarithmic(axes: Axes) -> None:
-    from matplotlib.ticker import LogLocator
+    from matplotlib.ticker import EngFormatter, LogLocator
 
     axes.set_yscale("log")
     axes.minorticks_off()
     axes.yaxis.set_major_locator(LogLocator(numticks=6))
-    axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:.0g}")
+    axes.yaxis.set_major_formatter(lambda value, _: EngFormatter(sep="")(value) if value >= 1 else f"{value:g}")
 
 
 def repetition(results: Sequence[Result]) -> str | None:

@@ -55,7 +55,7 @@ function setUpTokens(comparison) {
       tokens.forEach((token, at) => token.classList.toggle("chosen", at === position));
       const top = JSON.parse(tokens[position]?.dataset.top ?? "[]");
       const rows = top.map(([text, score]) => [make("samp", text), score]);
-      panel.replaceChildren(rows.length ? table([`Likeliest as token ${position + 1}`, "Log-probability"], rows) : "");
+      panel.replaceChildren(rows.length ? table([`Token ${position + 1}`, "Log-prob."], rows) : "");
     }
   };
   const first = Math.max(0, ...sides.map(({ tokens }) => tokens.findIndex((token) => token.matches(".first-wrong"))));
