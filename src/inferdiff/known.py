@@ -42,7 +42,6 @@ class Issue:
     devices: tuple[str, ...] = ()
     reason: str = ""
     workaround: str = ""
-    reproduce: str = ""
 
     def concerns(self, result: Mapping[str, Any], model_type: str | None) -> bool:
         """Whether the issue speaks of this check on this model, whatever its release and its outcome."""

@@ -37,7 +37,7 @@ def run_suites(
     session = Session(options, on_progress, relay)
     arguments = [str(SUITES), "-c", os.devnull, f"--rootdir={SUITES}", f"--confcutdir={SUITES}", "--capture=no"]
     arguments += ["--import-mode=importlib", "--assert=plain", "--disable-plugin-autoload", "-W", "ignore"]
-    for plugin in ("terminal", "cacheprovider", "faulthandler", "logging"):
+    for plugin in ("terminal", "cacheprovider", "faulthandler", "logging", "unraisableexception"):
         arguments += ["-p", f"no:{plugin}"]
     with (
         mock.patch.dict(os.environ, {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}),
