@@ -31,6 +31,7 @@ def generate(
     ids, mask = (pad(each, True, padding_side=side) for each in (rows, [*map(torch.ones_like, rows)]))
     if encoded and start:
         settings["decoder_input_ids"] = torch.tensor([[1, *start]])
+        settings["decoder_attention_mask"] = torch.ones_like(settings["decoder_input_ids"])
     output = model.generate(ids, attention_mask=mask, max_new_tokens=STEPS, **settings)
     origins = output.get("beam_indices")
     chosen = model.compute_transition_scores(output.sequences, output.scores, origins, normalize_logits=True)
@@ -47,6 +48,7 @@ def assistant(model: Any) -> Any:
     other = copy.deepcopy(model)
     for parameter in other.parameters():
         parameter.mul_(1 + 0.1 * torch.randn_like(parameter))
+    other.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
     return other
 
 

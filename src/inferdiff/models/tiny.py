@@ -45,6 +45,8 @@ def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None
     model = auto.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
+            if "position" in name and not parameter.requires_grad:
+                continue  # a table of sines, whose structure the model relies on
             spreads = (spread for ending, spread in _SPREADS.get(model_type, {}).items() if name.endswith(ending))
             # Norm weights start at a constant, 1 or 0 by architecture, and stay near it.
             centre = 1.0 if parameter.ndim == 1 and bool((parameter == 1).all()) else 0.0

@@ -35,11 +35,12 @@ _SIZES = (
     (16, "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size shape_embed_dim pronunciation_embed_dim"),
     (8, "rotary_dim time_step_rank mamba_dt_rank qk_rope_head_dim mamba_n_heads mamba_num_heads"),
     (8, "sliding_window attention_window_size attention_chunk_size window_size chunk_size mamba_chunk_size"),
-    (8, "sliding_window_size local_attention local_radius"),
+    (8, "sliding_window_size local_attention local_radius attention_window num_global_tokens"),
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"),
     (32, "moe_shared_expert_intermediate_size shared_experts_intermediate_size"),
-    (1, "n_shared_experts"),
+    (1, "n_shared_experts n_input_layers n_output_layers n_layers_per_attn_res_block loop_layer_index_start"),
+    (3, "loop_layer_index_end"),
     (8320, "max_position_embeddings n_positions"),
 )
 _SMALL = {name: size for size, names in _SIZES for name in names.split()}
@@ -69,7 +70,10 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     # Its positions start after the padding id, and converters rely on the published one.
     "m2m_100": {"pad_token_id": BOS, "bos_token_id": PAD, "decoder_start_token_id": EOS},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16},
+    "hrm_text": {"num_hidden_layers": 1},  # each layer runs eight times
+    "pegasus_x": {"block_size": 8},
     "reformer": {"axial_pos_embds_dim": [16, 48]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},  # its cache rounds half of this up to 64
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }

@@ -115,6 +115,8 @@ def prove(settings: Decoding, output: Any, passes: Sequence[Pass], start: int) -
     cache = releases.cache_in(output)
     cache = getattr(cache, "self_attention_cache", cache)
     proof = [] if cache is None else [releases.cache_class(cache)]
+    if passes and passes[0].length > start + getattr(settings, "draft_tokens", 0):
+        raise NotRun("generate feeds this model tokens of its own, so a plain pass is not what it computes")
     if settings.cache:
         offloads = bool(getattr(cache, "offloading", False))
         if proof != [_CACHE_CLASSES[settings.cache]] or offloads != ("offloaded" in settings.cache):

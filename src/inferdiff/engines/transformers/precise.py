@@ -17,6 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from inferdiff.engines.transformers.loading import twin
+from inferdiff.errors import NotRun
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _LOOKUPS = (torch.Tensor.__getitem__, torch.nn.functional.embedding)
@@ -33,6 +34,8 @@ class _Promotion(TorchFunctionMode):
         if isinstance(value, torch.Tensor):
             return value.to(self._dtype) if value.is_floating_point() else value
         if isinstance(value, torch.dtype):
+            if value.is_floating_point and value.itemsize == 1:
+                raise NotRun("the model itself rounds to 8-bit floats, so no pass in higher precision is its truth")
             return self._dtype if value.is_floating_point else value
         if type(value) in (list, tuple):
             return type(value)(map(self._widen, value))

@@ -46,6 +46,7 @@ class TransformersReference:
             setattr(module, attribute, torch.nn.Parameter(replaced, requires_grad=False))  # this unties it
         self._wide = torch.float64 if dtype == "float32" else torch.float32
         self.truth = precise_twin(self.model, self._wide, resident=resident_truth)
+        self._skipped = _skipped_token(self.model)
         self._recent: dict[object, Rescored] = {}
 
     def rescore(self, trace: Trace) -> Rescored:
@@ -90,6 +91,8 @@ class TransformersReference:
 
     def _rescore(self, trace: Trace) -> Rescored:
         outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
+        if self._skipped in (*trace.prompt, *outputs[0]):
+            raise NotRun("the tokens hold the padding id, which this model's plain pass takes for padding")
         given = len(trace.prompt) + len(trace.settings.prefix)
         true = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
         with self._pass(self.truth, true), promoted(self._wide):
@@ -126,6 +129,13 @@ class TransformersReference:
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
         logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
         return logits[:, -count:]
+
+
+def _skipped_token(model: Any) -> int | None:
+    """The id that gets no position, in a model that numbers its positions from the ids. A cache counts it."""
+    numbering = ("create_position_ids_from_input_ids", "make_positions")
+    modules = (module for module in model.modules() if any(hasattr(module, name) for name in numbering))
+    return next((getattr(module, "padding_idx", None) for module in modules), None)
 
 
 def _array(tensor: torch.Tensor) -> Floats:

@@ -1,0 +1,106 @@
+"""A known issue explains a finding. Only the user's acceptance takes the red away, and nothing changes a verdict."""
+
+import pytest
+
+import faults
+from helpers import ROOT, refusal, session_of
+from inferdiff.known import PACKAGED, read_issues
+from inferdiff.settings import read_settings
+
+ISSUE = """
+format = 1
+
+[[issue]]
+id = "our-rope"
+engine = "transformers"
+versions = ">=5"
+checks = ["cache_equals_no_cache[*]"]
+model_types = ["llama"]
+kinds = ["scores"]
+cause = "The frequencies are too high."
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def checked(issue=ISSUE, plant=faults.rope_frequencies_1_percent_high, **options):
+        (file := tmp_path / "known.toml").write_text(issue)
+        return session_of("tiny:llama", "[dynamic]", plant=plant, known_issues=[file], diagnose=0, **options)
+
+    return checked
+
+
+@pytest.mark.parametrize(("accept", "code"), [([], 1), (["packaged"], 1), (["our-rope"], 0)])
+def test_a_finding_is_red_until_it_is_accepted(run, accept, code):
+    session = run(accept=accept)
+    [result] = session.summary.results
+    assert (session.summary.exit_code, result.verdict, result.accepted) == (code, "diverged", not code)
+    assert result.known["id"] == "our-rope"
+    assert "The frequencies are too high." in session.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (">=5", "<5"),
+        ("[*]", "[static]"),
+        ('"llama"', '"llama4"'),
+        ('"scores"', '"crash:*"'),
+        ("kinds = [", "dtypes = ["),
+    ],
+)
+def test_an_accepted_issue_covers_nothing_else(run, old, new):
+    summary = run(ISSUE.replace(old, new), accept=["our-rope"]).summary
+    assert (summary.exit_code, summary.results[0].known) == (1, {})
+
+
+def test_entries_that_accept_nothing_are_pointed_out(run):
+    session = run(plant=None, accept=["our-rope", "our-rop"])
+    assert session.summary.exit_code == 0
+    assert "You accept our-rope, but cache_equals_no_cache[dynamic] passed on tiny:llama" in session.text
+    assert "no known issue has that id. Did you mean our-rope?" in session.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format = 1", "", "needs the line `format = 1`"),
+        ("format = 1", "format = 2", "reads up to 1"),
+        ("[[issue]]", "[issue]", "double brackets"),
+        ('">=5"', '"5.2"', "issue 1: '5.2' is no range of versions"),
+        ('">=5"', "5.2", "versions must be text"),
+        ("model_types", "model_type", "Did you mean model_types?"),
+        ('["cache_equals_no_cache[*]"]', "[]", "lacks its checks"),
+        ('"our-rope"', '"packaged"', "reserved"),
+        ('high."', 'high."' + ISSUE.partition("1")[2], "issue 2: the id 'our-rope' is taken"),
+        ('id = "', "id = ", "not valid TOML"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_cause(run, old, new, message):
+    assert message in run(ISSUE.replace(old, new)).error
+
+
+def test_settings_come_from_the_nearest_pyproject(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("INFERDIFF_SETTINGS")
+    (tmp_path / "deep").mkdir()
+    monkeypatch.chdir(tmp_path / "deep")
+    file = tmp_path / "pyproject.toml"
+    file.write_text('[tool.inferdiff]\r\naccept = "one"\r\nknown_issues = ["ours.toml"]', encoding="utf-8-sig")
+    assert read_settings() == {"accept": ("one",), "known_issues": (tmp_path / "ours.toml",)}
+    file.write_text("[tool.inferdiff]\nacept = []")
+    assert "Did you mean accept?" in refusal(capsys, "check", "tiny:llama")
+
+
+def test_an_accepted_finding_is_an_expected_failure_under_pytest(pytester, monkeypatch):
+    monkeypatch.setenv("INFERDIFF_SETTINGS", str(ROOT / "pyproject.toml"))
+    selection = ("--inferdiff-model=tiny:mamba", "--inferdiff-check=chunked_prefill", "--inferdiff-dtype=float32")
+    run = pytester.runpytest_subprocess(ROOT / "suites", "-m", "cpu", *selection, "--inferdiff-out=out")
+    run.assert_outcomes(xfailed=1)
+    assert run.ret == 0
+
+
+def test_every_packaged_fault_is_in_the_docs():
+    page = (ROOT / "docs/faults.md").read_text()
+    issues = read_issues([PACKAGED])
+    assert issues
+    assert [issue.id for issue in issues if f"`{issue.id}`" not in page] == []
