@@ -150,10 +150,10 @@ def test_repetition_is_plotted_and_loops_are_marked(tmp_path):
 def test_the_summary_of_a_sweep_stays_short(tmp_path):
     results = [finding(model=f"tiny:{number}") for number in range(200)]
     results += [a_result(model=f"tiny:{n}", check="other", verdict="not-run", reason=f"no {n}") for n in range(200)]
-    text = format_summary(Summary(results), tmp_path, tmp_path)
+    text = format_summary(Summary([*results, a_result(model="tiny:unbuilt", verdict="not-run")]), tmp_path, tmp_path)
     assert len(text.splitlines()) < 100
     assert "172 more in the report" in text
-    assert "200 findings" in text
+    assert "Of 201 models, 200 with findings and 0 without; no check ran on tiny:unbuilt." in text
 
 
 def test_report_merges_folders_and_points_to_their_scripts(tmp_path, capsys):

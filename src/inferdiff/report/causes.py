@@ -87,7 +87,7 @@ def by_cause(findings: Iterable[Result]) -> list[Group]:
     for index, tie in ties:
         reasons[leader(index)].append(tie)
     groups = (Group(each, tuple(dict.fromkeys(filter(None, reasons[index])))) for index, each in members.items())
-    return sorted(groups, key=lambda group: (group.first.accepted, bool(group.first.known)))
+    return sorted(groups, key=lambda group: (group.first.accepted, bool(group.first.known), group.first.model))
 
 
 def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str, Hashable]]:

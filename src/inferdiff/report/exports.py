@@ -102,6 +102,7 @@ def _element(parent: ElementTree.Element, tag: str, text: str = "", **attributes
 def as_markdown(summary: Summary) -> str:
     """Whatever is not our own wording stands in code, where no renderer finds links, mentions or tags."""
     blocks = [f"## inferdiff: {summary.answer}", f"{summary.headline}\n\n{summary.tally}."]
+    blocks += [_fenced(printable(summary.models_line))] if summary.models_line else []
     if summary.findings:
         rows = [_finding_row(group, summary.status(group)) for group in summary.findings]
         blocks += ["### Findings", _table(("Verdict", "Checks", "Models", "What is wrong"), rows)]

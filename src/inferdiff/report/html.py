@@ -5,9 +5,11 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import itertools
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import jinja2
 from markupsafe import Markup
 
 from inferdiff.report import matrix, outputs, plots, tables, terminal
+from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
 from inferdiff.report.history import Status, when
 from inferdiff.report.loss import quantized_models
@@ -47,6 +50,7 @@ def write_report(summary: Summary, folder: Path) -> Path:
         "base-uri 'none'; form-action 'none'",
         summary=summary,
         entries=entries,
+        foremost=_foremost(entries[: len(summary.red) or None], summary),
         subjects=subjects,
         models=list(dict.fromkeys(model for model, _, _ in subjects)),
         grid=matrix.Matrix(summary, anchors),
@@ -57,6 +61,13 @@ def write_report(summary: Summary, folder: Path) -> Path:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace", newline="")
         draft.replace(path)
     return path
+
+
+def _foremost(entries: list[Group], summary: Summary) -> list[Group]:
+    """For the first screen: what is new, then one finding of each model before a second of any."""
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    candidates = entries[: _MOST["entries"]]
+    return sorted(candidates, key=lambda each: (summary.status(each) != Status.NEW, next(turns[each.lead.model])))[:5]
 
 
 @functools.cache

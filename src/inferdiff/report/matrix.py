@@ -138,12 +138,22 @@ class Matrix:
             "Traceback": not result.is_finding and result.details.get("traceback"),
         }
         texts = [
-            [each["prompt"][-longest:], each["text"][:longest], each["width"], ", ".join(each["repetition"]["flags"])]
+            [
+                each["prompt"][-longest:],
+                each["text"][:longest],
+                each["width"],
+                _score(each["score"]),
+                ", ".join(each["repetition"]["flags"]),
+            ]
             for each in tables.flagged_first(result)[:generations]
         ]
         where = " \u00b7 ".join((result.model, result.engine_release, result.device, result.dtype))
         shown = {name: value for name, value in facts.items() if value}
         return [result.name, where, result.verdict, result.reason, shown, texts]
+
+
+def _score(score: float | None) -> str:
+    return "" if score is None else f"{score:.4f}"
 
 
 def look(result: Result) -> str:

@@ -12,6 +12,8 @@ from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 
+_FEW_MODELS = 4
+
 
 class Summary:
     """Of several runs, ``results`` holds the latest state of each check."""
@@ -129,6 +131,17 @@ class Summary:
             + (f" ({skipped:,} of these {'does' if skipped == 1 else 'do'} not apply to the model)" if skipped else "")
             + (f"; {plural(accepted, 'failed check')} accepted" if accepted else "")
         )
+
+    @property
+    def models_line(self) -> str | None:
+        """For a sweep, and other runs of many models."""
+        models = {result.model for result in self.results}
+        if len(models) <= _FEW_MODELS:
+            return None
+        failing = {result.model for result in self.results if result.is_finding}
+        tested = failing | {result.model for result in self.results if result.verdict == "pass"}
+        line = f"Of {len(models):,} models, {len(failing):,} with findings and {len(tested - failing):,} without"
+        return line + (f"; no check ran on {some(sorted(models - tested))}." if models - tested else ".")
 
     @property
     def news_line(self) -> str | None:

@@ -11,7 +11,7 @@ from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary, plural, some
 
-_IN_FULL, _LISTED, _REASONS = 8, 20, 8
+_IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
 """How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
 _WIDTH = 160
 
@@ -35,14 +35,16 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     """``folder`` is where the reproduction scripts are."""
     red = sorted(summary.red, key=lambda group: summary.status(group) != Status.NEW)
-    blocks = [format_entry(group, folder, summary.status(group)) for group in red[:_IN_FULL]]
-    for title, groups in (("More findings:", red[_IN_FULL:]), ("Accepted:", summary.accepted)):
+    in_full = len(red) if len(red) <= _IN_FULL else _IN_FULL_OF_MANY
+    blocks = [format_entry(group, folder, summary.status(group)) for group in red[:in_full]]
+    for title, groups in (("More findings:", red[in_full:]), ("Accepted:", summary.accepted)):
         blocks.append(_listing(title, [_brief(group, summary.status(group)) for group in groups], _LISTED))
     translated = [_translation(result) for result in summary.results if "translation" in result.details]
     blocks.append(_listing("chrF:", translated, _LISTED))
     for original, models in quantized_models(summary.results).items():
         blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
     blocks.append(_listing("Not tested:", [*map(_not_run, summary.untested)], _REASONS))
+    blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
     blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
     blocks.append(f"{summary.headline}\n{summary.tally}\nReport: {report}")

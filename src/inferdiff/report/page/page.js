@@ -84,14 +84,14 @@ async function openCell(cell) {
   const { promises, cells } = await unpacked;
   const [check, where, verdict, reason, facts, texts] = cells[cell.dataset.n];
   const terms = Object.entries({ "What should hold": promises[check], ...facts }).filter(([, value]) => value);
-  const rows = texts.map(([prompt, text, width, flags]) => [make("samp", prompt), make("samp", text), width ?? "", flags]);
+  const rows = texts.map(([prompt, text, width, ...rest]) => [make("samp", prompt), make("samp", text), width ?? "", ...rest]);
   const title = Object.assign(make("h3", `${check}: ${verdict}`), { id: "cell-title" });
   $("#cell > div").replaceChildren(
     title,
     Object.assign(make("p", where), { className: "quiet" }),
     make("p", make("strong", reason)),
     make("dl", ...terms.flatMap(([term, value]) => [make("dt", term), make("dd", value)])),
-    rows.length ? table(["Prompt", "Output", "Beams", "Flags"], rows) : "",
+    rows.length ? table(["Prompt", "Output", "Beams", "Score", "Flags"], rows) : "",
   );
   if (!$("#cell").open) $("#cell").showModal();
 }
