@@ -1,5 +1,6 @@
 """Runs scripts as an interpreter without inferdiff would, each in a fork of one process that has imported torch."""
 
+import gc
 import json
 import os
 import runpy
@@ -8,6 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+_NO_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+"""A fork loses a pool's threads, and then waits for them."""
 
 
 class Ending(NamedTuple):
@@ -18,7 +22,7 @@ class Ending(NamedTuple):
 class Forks:
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._server = subprocess.Popen([sys.executable, __file__], env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes)
+        self._server = subprocess.Popen([sys.executable, __file__], env=os.environ | _NO_THREADS, **pipes)
 
     def run(self, script, *arguments, first=""):
         """``first`` is code that runs before the script, to plant a fault. It alone may import inferdiff."""
@@ -32,24 +36,25 @@ class Forks:
 def planting(name):
     """Code that plants a fault of the catalogue in the models that a script tests, and not in its plain reference."""
     return f"""
-import contextlib, types, faults, transformers
-fault, load = faults.CATALOGUE[{name!r}], transformers.PreTrainedModel.from_pretrained.__func__
+import contextlib, functools, types, faults
+from transformers.models.auto.auto_factory import _BaseAutoModelClass as Auto
+fault, load = faults.CATALOGUE[{name!r}], Auto.from_pretrained.__func__
 
-def faulty(kind, *arguments, **options):
-    model = load(kind, *arguments, **options)
+def faulty(auto, *arguments, **options):
+    model = load(auto, *arguments, **options)
     if options.get("attn_implementation") != "eager" or fault.shared:
-        engine = types.SimpleNamespace(model=model, _call=contextlib.nullcontext)
-        fault(engine)
-        name = "generate" if "generate(" in SCRIPT else "forward"
-        real = getattr(type(model), name)
-        def patched(self, *arguments, **options):
+        fault(engine := types.SimpleNamespace(model=model, _call=contextlib.nullcontext))
+        method = "generate" if "generate(" in SCRIPT else "forward"
+
+        @functools.wraps(getattr(model, method))
+        def patched(*arguments, **options):
             with engine._call():
-                return getattr(super(own, self), name)(*arguments, **options)
-        patched.__wrapped__ = real
-        own = model.__class__ = type(kind.__name__, (kind,), {{name: patched, "__module__": kind.__module__}})
+                return getattr(type(model), method)(model, *arguments, **options)
+
+        setattr(model, method, patched)
     return model
 
-transformers.PreTrainedModel.from_pretrained = classmethod(faulty)
+Auto.from_pretrained = classmethod(faulty)
 """
 
 
@@ -68,11 +73,21 @@ def _run(first, *argv):
     return 0
 
 
-def _serve():
+def _warm_up():
+    """Makes the imports that transformers puts off until a model is saved, loaded and run."""
+    import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    transformers.LlamaForCausalLM, transformers.AutoModelForCausalLM  # noqa: B018 (imports what every script needs)
+    config = transformers.AutoConfig.for_model("llama", vocab_size=8, hidden_size=64, num_hidden_layers=1)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([[3]]), max_new_tokens=1)
+    gc.freeze()
+
+
+def _serve():
+    _warm_up()
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+", errors="replace") as output:
             if not (child := os.fork()):

@@ -41,12 +41,19 @@ def standalone(result: Result) -> str:
     else:
         context |= generation.context(result, context)
     context |= _model(context)
+    return _rendered(context, f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}")
+
+
+def _rendered(context: Context, summary: str) -> str:
+    """A draft shows which constants and standard modules the script uses."""
     template = _environment().get_template(f"{context['template']}.jinja")
-    used = set(re.findall(r"(?<![\w.])([a-z]+)\.[a-zA-Z]", template.render(context, summary="", standard_imports=())))
-    imports = sorted(used & {*_STANDARD.split()} | {"sys", "traceback"})
-    summary = f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}"
-    script = template.render(context, summary=summary, standard_imports=imports)
-    script = re.sub(r"\n{3,}(?!\n|def |class |@)", "\n\n", re.sub(r"\n{4,}", "\n\n\n", script))
+    draft = template.render(context, summary="", standard_imports=())
+    modules = set(re.findall(r"(?<![\w.])([a-z]+)\.[a-zA-Z]", draft)) & {*_STANDARD.split()}
+    used = {name: value for name, value in context["constants"].items() if len(re.findall(rf"\b{name}\b", draft)) > 1}
+    imports = sorted({"sys", "traceback", *modules})
+    script = template.render(context | {"constants": used}, summary=summary, standard_imports=imports)
+    script = re.sub(r"\n{2,}(?=def |class |@)", "\n\n\n", re.sub(r"\n{3,}", "\n\n", script))
+    script = re.sub(r"(?m)^((?:def|class) .*\n(?:\n?    .*\n)+)\n+(?=\S)", r"\1\n\n", script)
     compile(script, "<script>", "exec")
     return script
 
