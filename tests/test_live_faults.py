@@ -3,9 +3,10 @@
 import pytest
 import transformers
 
-from helpers import ROOT, python, stored
+from helpers import ROOT, stored
 from inferdiff import replay
 from inferdiff.cli import main
+from reproducing import exits
 
 pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="these are faults of one release")
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="th
         ("mamba", "chunked_prefill_equals_whole", "beam_scores_survive_rescoring", "lost between chunks"),
     ],
 )
-def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path, capsys):
+def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path, capsys, python_with):
     arguments = ["--check", wrong, "--check", right, "--dtype", "float32", "--device", "cpu", "--out", str(tmp_path)]
     assert main(["check", f"tiny:{model}", *arguments]) == 1
     results = {result["check"]: result for result in stored(tmp_path)}
@@ -27,10 +28,11 @@ def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path,
     assert hint in printed
 
     script = printed.partition("Reproduce: ")[2].splitlines()[0].split()[-1]
-    rerun = python(script, cwd=tmp_path)
-    assert rerun.returncode == 1, rerun.stderr
-    assert results[wrong]["reason"] in rerun.stdout
-    assert replay(results[wrong] | {"model": "tiny:llama"}) == 0
+    without_inferdiff = python_with("import sys\nsys.modules['inferdiff'] = None")
+    assert "Rounding explains" in exits(1, script, python=without_inferdiff)
+    exits(0, script, "tiny:llama")
+    assert (tmp_path / results[wrong]["repro"]).read_text() in (tmp_path / results[wrong]["bug_report"]).read_text()
+    assert [replay(results[wrong]), replay(results[wrong] | {"model": "tiny:llama"})] == [1, 0]
 
 
 def test_no_check_knows_these_models():

@@ -1,5 +1,7 @@
 """Runs scripts as an interpreter without inferdiff would, each in a fork of one process that has imported torch."""
 
+from __future__ import annotations
+
 import gc
 import json
 import os
@@ -7,11 +9,13 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
 _NO_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """A fork loses a pool's threads, and then waits for them."""
+_NOT_STARTED = 70
 
 
 class Ending(NamedTuple):
@@ -20,60 +24,37 @@ class Ending(NamedTuple):
 
 
 class Forks:
-    def __init__(self):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._server = subprocess.Popen([sys.executable, __file__], env=os.environ | _NO_THREADS, **pipes)
+    def __init__(self) -> None:
+        command, pipe = [sys.executable, __file__], subprocess.PIPE
+        self._server = subprocess.Popen(command, env=os.environ | _NO_THREADS, stdin=pipe, stdout=pipe, text=True)
 
-    def run(self, script, *arguments, first=""):
+    def run(self, script: Path, *arguments: str | Path, first: str = "") -> Ending:
         """``first`` is code that runs before the script, to plant a fault. It alone may import inferdiff."""
-        print(json.dumps([first, str(script), *map(str, arguments)]), file=self._server.stdin, flush=True)
+        assert self._server.stdout
+        print(json.dumps([first, *map(str, (script, *arguments))]), file=self._server.stdin, flush=True)
         return Ending(*json.loads(self._server.stdout.readline()))
 
-    def close(self):
+    def close(self) -> None:
         self._server.communicate()
 
 
-def planting(name):
-    """Code that plants a fault of the catalogue in the models that a script tests, and not in its plain reference."""
-    return f"""
-import contextlib, functools, types, faults
-from transformers.models.auto.auto_factory import _BaseAutoModelClass as Auto
-fault, load = faults.CATALOGUE[{name!r}], Auto.from_pretrained.__func__
-
-def faulty(auto, *arguments, **options):
-    model = load(auto, *arguments, **options)
-    if options.get("attn_implementation") != "eager" or fault.shared:
-        fault(engine := types.SimpleNamespace(model=model, _call=contextlib.nullcontext))
-        method = "generate" if "generate(" in SCRIPT else "forward"
-
-        @functools.wraps(getattr(model, method))
-        def patched(*arguments, **options):
-            with engine._call():
-                return getattr(type(model), method)(model, *arguments, **options)
-
-        setattr(model, method, patched)
-    return model
-
-Auto.from_pretrained = classmethod(faulty)
-"""
-
-
-def _run(first, *argv):
-    exec(first, {"SCRIPT": Path(argv[0]).read_text()})
-    sys.modules.update(dict.fromkeys(["inferdiff", *(name for name in sys.modules if name.startswith("inferdiff."))]))
+def _run(first: str, *argv: str) -> int:
     sys.argv = list(argv)
+    exec(first, {})
+    ours = ["inferdiff", *(name for name in sys.modules if name.startswith("inferdiff."))]
+    sys.modules.update(dict.fromkeys(ours))  # type: ignore[arg-type]
     try:
         try:
             runpy.run_path(argv[0], run_name="__main__")
-        except Exception:
-            sys.excepthook(*sys.exc_info())
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
             return 1
     except SystemExit as ending:
         return int(ending.code or 0)
     return 0
 
 
-def _warm_up():
+def _warm_up() -> None:
     """Makes the imports that transformers puts off until a model is saved, loaded and run."""
     import torch
     import transformers
@@ -86,20 +67,21 @@ def _warm_up():
     gc.freeze()
 
 
-def _serve():
+def _serve() -> None:
     _warm_up()
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+", errors="replace") as output:
             if not (child := os.fork()):
-                code = 70
+                code = _NOT_STARTED
                 try:
-                    os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
+                    for stream in (1, 2):
+                        os.dup2(output.fileno(), stream)
                     tempfile.tempdir = scratch
                     code = _run(*json.loads(line))
                 except BaseException:
-                    sys.__excepthook__(*sys.exc_info())
+                    traceback.print_exc()
                 finally:
-                    sys.stdout.flush(), sys.stderr.flush()
+                    sys.stdout.flush()
                     os._exit(code)
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             output.seek(0)
