@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -64,6 +66,9 @@ def _warm_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         transformers.AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([[3]]), max_new_tokens=1)
+    for package in ("ctranslate2", "outlines"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(package)
     gc.freeze()
 
 

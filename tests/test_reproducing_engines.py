@@ -24,6 +24,12 @@ def faulty(self, rows, scores):
     return {}
 Mask._bias_logits_torch = faulty
 """
+BEST_IS_BANNED = "after.masked_fill((after.isfinite().sum(1, True) > 1) & (after == after.amax(1, True)), -torch.inf)"
+WRONGLY_COMPILED = """
+from outlines.backends import outlines_core as backend
+real = backend.Index
+backend.Index = lambda pattern, words: real(pattern.replace("late", "soon"), words)
+"""
 ON_A_STATIC_PROMPT = """
 import os, ctranslate2
 real = ctranslate2.Generator.generate_batch
@@ -113,7 +119,8 @@ def test_what_a_gguf_file_states(tiny_folder, tmp_path, llama_python):
 @pytest.mark.slow
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="a fault of one release")
 def test_auto_tokenizer(tmp_path):
-    script = script_of(result_of("HuggingFaceTB/SmolLM2-135M-Instruct", "auto_tokenizer"), tmp_path)
+    without_weights = converted.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model")
+    script = script_of(result_of(without_weights, "auto_tokenizer"), tmp_path)
     exits(1, script)
     exits(0, script, "openai-community/gpt2")
 
@@ -138,25 +145,22 @@ ctransformers.LLM.__call__ = lambda self, *_, **__: [own.decode(list(self.genera
 
 
 @pytest.mark.parametrize(
-    ("check", "kind", "mask"),
+    ("check", "kind", "fault"),
     [
-        ("constraint[choice]", "mask", "after.half().float()"),
-        ("constraint[json]", "constraint", "before.masked_fill(torch.arange(before.shape[1]) >= 128, -torch.inf)"),
-        (
-            "a_met_constraint",
-            "tokens",
-            "after.masked_fill((after.isfinite().sum() > 1) & (after == after.max()), -torch.inf)",
-        ),
+        ("constraint[choice]", "mask", IN_THE_MASK.format("after.half().float()")),
+        ("constraint[json]", "constraint", WRONGLY_COMPILED),
+        ("a_met_constraint", "tokens", IN_THE_MASK.format(BEST_IS_BANNED)),
     ],
+    ids=["mask", "constraint", "tokens"],
 )
-def test_outlines(check, kind, mask, tmp_path, monkeypatch):
-    owner = outlines_core.OutlinesCoreLogitsProcessor
-    monkeypatch.setattr(owner, "_bias_logits_torch", owner._bias_logits_torch)  # so that it is put back
-    exec(IN_THE_MASK.format(mask), {})
+def test_outlines(check, kind, fault, tmp_path, monkeypatch):
+    for owner, name in ((outlines_core.OutlinesCoreLogitsProcessor, "_bias_logits_torch"), (outlines_core, "Index")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
+    exec(fault, {})
     result = result_of("tiny:llama", check, **QUICK)
     assert result.kind == kind
     script = script_of(result, tmp_path)
-    exits(1, script, first=IN_THE_MASK.format(mask))
+    exits(1, script, first=fault)
     exits(0, script)
 
 

@@ -47,7 +47,7 @@ def model_facts(result: Result, subject: Subject) -> Context:
     if checkpoint := file if isinstance(file, ModelFiles) else original:
         found |= _checkpoint(checkpoint)
     if result.engine == "transformers":
-        found["release"] = subject.release or transformers.__version__
+        found["release"] = Version(subject.release or transformers.__version__).release[:2]
         if found["file"].startswith("tiny:") and file is not original:
             raise NeedsInferdiff("it compares a tiny model with another")
     if isinstance(file, Ct2Folder):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
+from inferdiff.diagnose.reproduce.facts import KEY
+from inferdiff.diagnose.reproduce.literals import literal
 from inferdiff.diagnose.reproduce.scripts import title
 from inferdiff.report.results import Result
 
@@ -44,11 +47,18 @@ def _blocks(result: Result, script: str, standalone: bool) -> Iterator[str]:
     yield "## To reproduce"
     needs = "does not need inferdiff, which found this" if standalone else "needs inferdiff, which found this"
     yield f"The script exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot tell. It {needs}."
+    if standalone and (files := [path for path in _files(result) if literal(path) in script]):
+        yield f"It reads {' and '.join(map(_code, files))}, which this report does not include."
     yield _fenced(script, "python")
     setting = {"model": result.model, "original": result.reference, "device": result.device, "dtype": result.dtype}
     environment = {name: value for name, value in result.run.get("environment", {}).items() if name not in _OWN_TOOLS}
     versions = {_text(name): value and _code(str(value)) for name, value in (setting | environment).items()}
     yield f"## Versions\n\n{_listed(versions)}"
+
+
+def _files(result: Result) -> list[str]:
+    named = dict.fromkeys(result.details[KEY].get(role) for role in ("file", "original"))
+    return [name for name in named if name and PurePath(name).is_absolute()]
 
 
 def _listed(values: dict[str, object] | dict[str, str]) -> str:

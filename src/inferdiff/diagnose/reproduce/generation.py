@@ -119,6 +119,8 @@ def _transformers(found: Context) -> Context:
         values["disable_compile"] = True
     if settings.chunk:
         values["prefill_chunk_size"] = settings.chunk
+    if settings.draft and found["release"] < [5, 27]:
+        raise NeedsInferdiff("older releases of transformers draft only with inferdiff's bridges")
     if settings.draft == "lookup":
         values["prompt_lookup_num_tokens"] = settings.draft_tokens
     elif settings.draft:
@@ -129,8 +131,6 @@ def _transformers(found: Context) -> Context:
         if settings.allowed:
             named.append("prefix_allowed_tokens_fn=lambda row, tokens: ALLOWED")
         if settings.width == 1:
-            if found.get("release", "").startswith("4."):
-                raise NeedsInferdiff("transformers 4 always sends one beam to greedy search")
             named.append("custom_generate=transformers.GenerationMixin._beam_search")
     values |= {"output_scores" if found["searches"] else "output_logits": True, "return_dict_in_generate": True}
     return {
@@ -139,6 +139,10 @@ def _transformers(found: Context) -> Context:
         "backend": _KERNELS.get(settings.attention),
         "implementation": settings.attention and _IMPLEMENTATIONS.get(settings.attention, "sdpa"),
         "stops": settings.early_stopping,
+        # Some models of transformers 4 refuse a mask. Without one, `generate` hides only pad tokens.
+        "masks": found["release"] >= [5]
+        or found["batch"]
+        or found["pad"] in found["constants"].get("PROMPT", [found["pad"]]),
     }
 
 

@@ -76,6 +76,7 @@ def _common(result: Result) -> Context:
             "variables": CATALOG[result.engine].environment,
             "variable": "MODEL",
             "constants": {},
+            "release": [0],
         }
         | facts
     )
@@ -113,7 +114,7 @@ def _model(context: Context) -> Context:
     found["takes"] = takes + " of the same model" * (has_numbers or context["template"] == "metadata")
     if has_numbers and found["model"].startswith("tiny:"):
         found["takes"] = None
-    name = "torch_dtype" if context.get("release", "").startswith("4.") else "dtype"
+    name = "torch_dtype" if context["release"] < [4, 56] else "dtype"
     given = "dtype" if context["verdict"] == "floor" else f"torch.{dtype}"
     return found | {"dtype_argument": f"{name}={given}, "}
 
