@@ -71,7 +71,7 @@ def test_a_crash_is_told_from_any_other_failure(crash, tmp_path):
     exits(2, script, tmp_path / "no/such/folder")
 
 
-@pytest.mark.parametrize("name", ["tiny:t5@3", "tiny:mixtral", "tiny:gemma3"])
+@pytest.mark.parametrize("name", ["tiny:t5@3", "tiny:mixtral", "tiny:gemma3", "tiny:roformer"])
 def test_a_script_builds_the_same_tiny_model(name, crash, tmp_path):
     folder = resolve(name, tmp_path).folder
     result = copy.deepcopy(crash)

@@ -33,9 +33,11 @@ def recipe(folder: Path, seed: int) -> Context:
     usual = {
         name: (float(each.ndim == 1 and bool((each == 1).all())), _SPREAD) for name, each in blank.named_parameters()
     }
-    scales = {name: _scale(built[name], name, seed, scale) for name, scale in usual.items()}
+    kept = [name for name, each in blank.named_parameters() if not each.requires_grad and each.equal(built[name])]
+    scales = {name: _scale(built[name], name, seed, scale) for name, scale in usual.items() if name not in kept}
     exceptions = {_ending(name, scales): scale for name, scale in scales.items() if scale != usual[name]}
-    return {"type": config.model_type, "config": changes, "seed": seed, "spread": _SPREAD, "scales": exceptions}
+    weights = {"seed": seed, "spread": _SPREAD, "scales": exceptions, "kept": kept}
+    return {"type": config.model_type, "config": changes} | weights
 
 
 def _config(model_type: str, changes: dict[str, Any]) -> Any:
