@@ -22,7 +22,7 @@ PARAMETERS = {
     "reuse": ("shared", "endings", "settings"),
 }
 _TYPES: dict[str, type[Decoding]] = {"Greedy": Greedy, "Beam": Beam}
-_CAPS = ("new_tokens", "width", "scored")
+COUNTS = ("new_tokens", "width", "scored")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Call:
         """Changes only settings that the call sets, and never raises a count."""
         own = self.settings
         return self.changed(
-            **{name: min(new, own[name]) if name in _CAPS else new for name, new in changes.items() if name in own}
+            **{name: min(new, own[name]) if name in COUNTS else new for name, new in changes.items() if name in own}
         )
 
     def to_json(self) -> dict[str, Any]:

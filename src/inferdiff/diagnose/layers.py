@@ -15,6 +15,8 @@ from inferdiff.trace import Floats
 
 _JUMP = 3.0
 """A module is named only if its multiple is this many times that of everything before it."""
+_CALM = 0.25
+"""Below this share of the limit, a module's output shows that nothing went wrong inside it."""
 
 
 def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Spot, Floats]:
@@ -37,15 +39,15 @@ class Layers:
         self._layouts = layouts
         self._measured = measured
         self._worst = {spot: float(np.nanmax(measured[spot])) for spot in layouts if spot in measured}
-        self._limit = floor.limit("logits/median")
+        self._limit, self._lower_limit = floor.limit("logits/worst"), floor.limit("logits/median")
         self._outputs: dict[Visit, float] = defaultdict(float)
         for spot, worst in self._worst.items():
             if spot.output is not None:
                 self._outputs[spot.visit] = max(self._outputs[spot.visit], worst)
-        self._spots = [spot for spot, worst in self._worst.items() if worst <= self._limit or self._spreads(spot)]
+        self._spots = [spot for spot, worst in self._worst.items() if worst <= self._lower_limit or self._spreads(spot)]
 
     def diagnosis(self) -> dict[str, Any]:
-        culprit = self._culprit()
+        culprit = self._culprit(self._limit) or self._culprit(self._lower_limit)
         named = culprit.module if culprit else ""
         shown: dict[str, Visit] = {}
         for visit in dict.fromkeys(spot.visit for spot in self._spots if spot.output is not None):
@@ -56,17 +58,17 @@ class Layers:
         ]
         return {name: value for name, value in (("module", named), ("by_layer", by_layer)) if value}
 
-    def _culprit(self) -> Visit | None:
+    def _culprit(self, limit: float) -> Visit | None:
         before = 1.0
         for spot in self._spots:
-            if (worst := self._worst[spot]) > self._limit:
-                return self._blamed(spot) if worst > _JUMP * before else None
+            if (worst := self._worst[spot]) > limit:
+                return self._blamed(spot, limit) if worst > _JUMP * before else None
             before = max(before, worst)
         return None
 
-    def _blamed(self, spot: Spot) -> Visit | None:
+    def _blamed(self, spot: Spot, limit: float) -> Visit | None:
         """The innermost module that was seen to get a right input. A wrong input is the work of the caller."""
-        wrong = self._measured[spot] > self._limit
+        wrong = self._measured[spot] > limit
         for visit in reversed([*self._layouts[spot].callers, *[spot.visit] * (spot.output is not None)]):
             given = Spot(visit, None)
             if given not in self._layouts:  # token ids
@@ -82,7 +84,7 @@ class Layers:
         if not _layer(spot.visit.module):
             later = list(self._worst)[list(self._worst).index(spot) :]
             after += [each.visit for each in later if each.output == 0 and _is_layer(each.visit.module)][:1]
-        return all(self._outputs[visit] > self._limit / _JUMP for visit in after)
+        return all(self._outputs[visit] > _CALM * self._limit for visit in after)
 
     def _is_shown(self, module: str, culprit: str) -> bool:
         """Each layer, what stands before and after the layers, and the parts of the culprit's layer."""

@@ -64,7 +64,8 @@ class Needs:
         if not isinstance(settings, Beam):
             return
         if settings.width > 1 and self._shows(self._call.changed(width=settings.width - 1)) is False:
-            self._needed.append(f"{_count(settings.width, self._first.settings.get('width', 1))} beams")
+            wider = self._call.changed(width=settings.width + 1)
+            self._needed.append(f"{self._count(settings.width, self._first.settings['width'], wider)} beams")
         else:
             greedy = Call("generate", self._call.arguments | {"settings": as_greedy(settings)})
             self._record(self._shows(greedy), "beam search", "without beams")
@@ -114,10 +115,15 @@ class Needs:
             if other is False:
                 self._needed.append(f"{noun} with these tokens")
             elif other and len(tokens) > 1 and self._shows(self._with_sequence(tokens[:-1])) is False:
-                self._needed.append(f"{noun} of {_count(len(tokens), len(first))} tokens")
+                longer = self._with_sequence([*tokens, tokens[-1]])
+                self._needed.append(f"{noun} of {self._count(len(tokens), len(first), longer)} tokens")
         count = self._settings.get("new_tokens", 1)
         if count > 1 and self._shows(self._call.changed(new_tokens=count - 1)) is False:
-            self._needed.append(f"{_count(count, self._first.settings.get('new_tokens', 1))} new tokens")
+            longer = self._call.changed(new_tokens=count + 1)
+            self._needed.append(f"{self._count(count, self._first.settings['new_tokens'], longer)} new tokens")
+
+    def _count(self, least: int, at_first: int, larger: Call) -> str:
+        return f"{least:,} or more" if at_first > least or self._shows(larger) else f"{least:,}"
 
     def _other_dtypes(self, dtype: str) -> None:
         for other in (each for each in DTYPES if each != dtype):
@@ -142,10 +148,6 @@ def as_greedy(settings: Decoding) -> Greedy:
 def _only_sequence(call: Call) -> Sequence[int]:
     prompts = call.arguments.get("prompts", [call.arguments.get("tokens", ())])
     return prompts[0] if len(prompts) == 1 else ()
-
-
-def _count(least: int, also_seen: int) -> str:
-    return f"{least:,} or more" if also_seen > least else f"{least:,}"
 
 
 def _listed(words: Sequence[str]) -> str:

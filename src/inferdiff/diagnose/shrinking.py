@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.diagnose.calls import Call
+from inferdiff.diagnose.calls import COUNTS, Call
 from inferdiff.errors import Finding
 
 Case = dict[str, Any]
@@ -32,9 +32,18 @@ _DROPPED: tuple[tuple[dict[str, Any], str | None], ...] = (
 """Settings that a call may do without, each unless it has another one that builds on it."""
 
 
+def are_simplifications(settings: object) -> bool:
+    """Whether a stored value of ``SETTINGS`` is one that shrinking gives."""
+    dropped = [pair for defaults, _ in _DROPPED for pair in defaults.items()]
+    return isinstance(settings, dict) and all(
+        type(value) is int and value > 0 if name in COUNTS else (name, value) in dropped
+        for name, value in settings.items()
+    )
+
+
 def same_fault(one: Finding, other: Finding) -> bool:
     """The hint is part of it, since it tells whether the input is also wrong without the feature under test."""
-    alike = _signature(one) == _signature(other) and _is_padded(other) <= _is_padded(one)
+    alike = (symptom(one), one.hint) == (symptom(other), other.hint) and _is_padded(other) <= _is_padded(one)
     return alike and _excess(other) >= min(_CLEAR, 0.75 * _excess(one))
 
 
@@ -45,11 +54,12 @@ def _is_padded(finding: Finding) -> bool:
     return any(len(prompt) > len(scene.trace.prompt) for prompt in scene.call.arguments.get("prompts", ()))
 
 
-def _signature(finding: Finding) -> object:
+def symptom(finding: Finding) -> object:
+    """What is wrong. For an exception, that includes the line that raised it."""
     frames = re.findall(r'File "(.*)", line (\d+)', finding.details.get("traceback", ""))
     # Each broken rule has its own sentence, which only numbers fill.
     rule = re.sub(r"^\w+ \d+ of \d+: |[^a-zA-Z]", "", finding.reason) if finding.kind in ("rule", "ranking") else ""
-    return finding.verdict, finding.kind, finding.hint, frames[-1:], rule[:24]
+    return finding.verdict, finding.kind, frames[-1:], rule[:24]
 
 
 def _excess(finding: Finding) -> float:

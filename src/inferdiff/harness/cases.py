@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import hypothesis
 from hypothesis import strategies as st
 
-from inferdiff.diagnose.shrinking import SETTINGS, Case
+from inferdiff.diagnose.shrinking import SETTINGS, Case, are_simplifications
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.harness.diagnosing import Diagnosis
 from inferdiff.harness.draws import Draw
@@ -73,10 +73,13 @@ class _Search:
             self._evidence.note(f"{count} of {len(self._tried)} cases did not run: {reason}.")
 
     def _takes(self, case: Case) -> bool:
-        return case.keys() - {SETTINGS} == self._draws.keys() and isinstance(case.get(SETTINGS, {}), dict)
+        return case.keys() - {SETTINGS} == self._draws.keys() and are_simplifications(case.get(SETTINGS, {}))
 
     def _fits(self, case: Case) -> bool:
-        return self._takes(case) and all(tokens_fit(value, self._inputs) for value in case.values())
+        return self._takes(case) and all(
+            _depth(case[name]) == _depth(draw.fixed(self._inputs)[0]) and tokens_fit(case[name], self._inputs)
+            for name, draw in self._draws.items()
+        )
 
     def _least(self) -> Case:
         """The simplest value of each argument. Those without a strategy are prompts."""
@@ -117,6 +120,10 @@ class _Search:
                 self._evidence.finding, self._seconds = finding, time.monotonic() - start
             return True
         return False
+
+
+def _depth(value: object) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def _settings(count: int) -> hypothesis.settings:

@@ -98,7 +98,9 @@ class Diagnosis:
                 return None
             if found and found.kind in (HANG, KILLED):
                 self._budget.end()
-            return found if found and same_fault(self._first, found) and fits(found) else None
+            # An accepted finding in place of this one would turn the run green.
+            same = found and same_fault(self._first, found) and not self._evidence.accepts(found) and fits(found)
+            return found if same else None
 
         shrinker = Shrinker(self._first, case, least, attempt, self._other_tokens)
         with self._step("Shrinking"):

@@ -66,6 +66,15 @@ class Evidence:
             raise
         self.cases += 1
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is seen within does not count."""
+        before, self.__dict__ = vars(self), vars(Evidence())
+        try:
+            yield
+        finally:
+            self.__dict__ = before
+
     def result_fields(self) -> dict[str, Any]:
         return {
             "cases": self.cases or int(self.positions > 0),

@@ -9,9 +9,9 @@ from typing import Any
 from inferdiff.diagnose.budget import SMALL, Budget
 from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.needs import as_greedy
-from inferdiff.diagnose.shrinking import SETTINGS, Case
+from inferdiff.diagnose.shrinking import SETTINGS, Case, symptom
 from inferdiff.engines.worker.client import beside
-from inferdiff.errors import HANG, KILLED, Finding, NotRun
+from inferdiff.errors import HANG, KILLED, Finding, NotRun, UsageError
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
@@ -37,13 +37,12 @@ def run_case(judge: Judge, check: Check, case: Case) -> None:
 
 def try_case(judge: Judge, check: Check, case: Case) -> Finding | None:
     """Leaves no mark on the evidence. Raises ``NotRun`` if the case reaches no verdict."""
-    evidence, judge.evidence = judge.evidence, Evidence()
-    try:
-        run_case(judge, check, case)
-    except Finding as finding:
-        return finding.with_traceback(None)
-    finally:
-        judge.evidence = evidence
+    with judge.evidence.aside():
+        try:
+            run_case(judge, check, case)
+        except Finding as finding:
+            finding.details = judge.evidence.details | finding.details
+            return finding.with_traceback(None)
     return None
 
 
@@ -101,12 +100,14 @@ class Experiments:
         judge = Judge(subject.in_dtype(dtype) if dtype else subject, Evidence())
         try:
             self._run(judge, call, cache)
-        except NotRun:
+        except (NotRun, UsageError):
             return None
         except Finding as finding:
             if finding.kind in (HANG, KILLED):
                 self._budget.end()
-            return True if finding.kind == known.kind or {finding.kind, known.kind} <= set(IN_THE_SCORES) else None
+            return (
+                True if symptom(finding) == symptom(known) or {finding.kind, known.kind} <= set(IN_THE_SCORES) else None
+            )
         measure = known.scene.measure
         close = measure and _CLEARLY * max(judge.evidence.multiples.values(), default=0.0) > measure.multiple
         return None if close else False

@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
+from inferdiff.diagnose.calls import Recorder
+from inferdiff.engines.base import Engine
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.errors import Finding, NotRun, UsageError
 from inferdiff.harness.plan import Target
@@ -56,9 +59,14 @@ def shared_pass(subject: Subject, corpus: str, windows: Iterable[Window], *, gen
 
 def logits_of(subject: Subject, tokens: Tokens, count: int) -> Floats:
     """The engine's logits for the last ``count`` of these tokens."""
-    logits = subject.bare_engine.prefill(tokens[:-1], count, None).logits
+    logits = _recorded(subject).prefill(tokens[:-1], count, None).logits
     assert logits is not None
     return logits
+
+
+def _recorded(subject: Subject) -> Engine:
+    """So that a crash names its call. The subject's own recorder would load a reference."""
+    return cast(Engine, Recorder(subject.bare_engine))
 
 
 def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], generates: bool) -> Pass:
@@ -72,7 +80,7 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
             break  # the rest get a pass of their own
         result.candidates[each.target] = side = Side()
         try:
-            live.append((each, side, each.bare_engine))
+            live.append((each, side, _recorded(each)))
         except (Finding, NotRun, UsageError) as error:
             side.error = error
     for index, window in enumerate(itertools.takewhile(lambda _: any(not s.error for _, s, _ in live), windows)):
