@@ -15,26 +15,22 @@ from helpers import result_of, results_of
 
 PROMPTS = "prompts_match_the_reference"
 AMPLE = 120
-IN_ONE_MODULE = {name: fault for name, fault in faults.CATALOGUE.items() if fault.module and not fault.shared}
+# scripts/benchmark_localisation.py also takes those that need the nightly profile's long prompt.
+IN_ONE_MODULE = [
+    fault for fault in faults.CATALOGUE.values() if fault.module and not fault.shared and fault.profile == "quick"
+]
 
 
-@pytest.fixture
-def _no_other_settings(monkeypatch):
+@pytest.fixture(autouse=True)
+def _only_localise(monkeypatch):
+    """That is quicker, and the whole case is harder to follow than a shrunk one."""
     monkeypatch.setattr("inferdiff.diagnose.needs.Needs.sentence", lambda *_: None)
+    monkeypatch.setattr("inferdiff.diagnose.shrinking.Shrinker.run", lambda _: None)
 
 
-pytestmark = pytest.mark.usefixtures("_no_other_settings")
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        pytest.param(fault, id=name, marks=[pytest.mark.slow] * (fault.profile == "nightly"))
-        for name, fault in IN_ONE_MODULE.items()
-    ],
-)
+@pytest.mark.parametrize("fault", IN_ONE_MODULE, ids=lambda fault: fault.name)
 def test_a_fault_in_one_module_is_named(fault):
-    *_, result = faults.run(fault, fault.checks[0], profile=fault.profile, diagnose=10)
+    *_, result = faults.run(fault, fault.checks[0], diagnose=AMPLE)
     assert result.diagnosis.get("module") == fault.module, result.notes
 
 
@@ -93,7 +89,7 @@ def test_the_first_wrong_token_and_both_sides_choices():
     result = result_of("tiny:llama", PROMPTS, plant=plant, diagnose=AMPLE)
     diagnosis = result.diagnosis
     assert diagnosis["position"] == 2
-    assert [multiple > diagnosis["limit"] for multiple in diagnosis["by_position"]] == [False, False, True]
+    assert [multiple > diagnosis["limit"] for multiple in diagnosis["by_position"][:3]] == [False, False, True]
     output, expected = diagnosis["output"], diagnosis["expected"]
     assert "".join(token["text"] for token in output) == result.details["output"]
     assert "".join(token["text"] for token in expected) == result.details["expected"]

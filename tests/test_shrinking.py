@@ -19,6 +19,11 @@ PROMPTS = "prompts_match_the_reference"
 AMPLE = 120
 
 
+@pytest.fixture
+def _no_other_settings(monkeypatch):
+    monkeypatch.setattr("inferdiff.diagnose.needs.Needs.sentence", lambda *_: None)
+
+
 def shrunk(case, least, fails):
     tries = []
 
@@ -67,7 +72,7 @@ MARKS = (68, 97)
 
 
 def test_an_own_prompt_is_shrunk_and_replays(tmp_path, capsys):
-    (tmp_path / "prompts.txt").write_text("some words # more words, many more ~ and the rest " * 3)
+    (tmp_path / "prompts.txt").write_text("some words # more words, more ~ and the rest " * 2)
     options = {"plant": breaks_on_a_tilde_after_a_hash, "prompts": tmp_path / "prompts.txt"}
     result = result_of("tiny:llama", PROMPTS, diagnose=AMPLE, **options)
     assert result.details["prompt"] == "#~"
@@ -79,6 +84,7 @@ def test_an_own_prompt_is_shrunk_and_replays(tmp_path, capsys):
     assert replay(json.loads(result.to_line())) == 0
 
 
+@pytest.mark.usefixtures("_no_other_settings")
 def test_a_check_without_cases_stores_its_shrunk_call(capsys):
     result = result_of("tiny:llama", "matches_golden", plant=faults.wrong_norm_epsilon, diagnose=AMPLE)
     call = Call.from_json(result.input["request"])
@@ -120,6 +126,7 @@ def test_a_setting_that_does_not_matter_is_dropped():
     assert "also shows without prefill in chunks" in result.diagnosis["needs"]
 
 
+@pytest.mark.usefixtures("_no_other_settings")
 def test_shrinking_does_not_wander_to_another_fault():
     def plant(engine):
         for layer, lengths in ((1, range(7, 100)), (3, [2, 3])):
@@ -130,6 +137,7 @@ def test_shrinking_does_not_wander_to_another_fault():
     assert (result.diagnosis["module"], len(result.input["prompt"])) == ("model.layers.1.mlp", 7)
 
 
+@pytest.mark.usefixtures("_no_other_settings")
 def test_shrinking_does_not_wander_to_another_crash():
     @faults.in_inputs
     def plant(call):
@@ -195,6 +203,7 @@ def test_an_accepted_finding_is_left_as_it_is(undiagnosed):
     assert (essence(result), result.diagnosis) == (essence(undiagnosed[0]), {})
 
 
+@pytest.mark.usefixtures("_no_other_settings")
 def test_a_finding_is_not_shrunk_into_an_accepted_one():
     with with_evidence(accepts=lambda finding: len(finding.input["prompt"]) < 4):
         result = result_of("tiny:llama", "[dynamic]", plant=faults.wrong_norm_epsilon, diagnose=AMPLE)

@@ -81,23 +81,23 @@ class Layers:
     def _spreads(self, spot: Spot) -> bool:
         """Two paths may rightly differ in what they keep inside a module. A fault shows in what follows too."""
         after = [visit for visit in self._layouts[spot].callers if visit in self._outputs]
-        if not _layer(spot.visit.module):
+        if not layer_of(spot.visit.module):
             later = list(self._worst)[list(self._worst).index(spot) :]
             after += [each.visit for each in later if each.output == 0 and _is_layer(each.visit.module)][:1]
         return all(self._outputs[visit] > _CALM * self._limit for visit in after)
 
     def _is_shown(self, module: str, culprit: str) -> bool:
         """Each layer, what stands before and after the layers, and the parts of the culprit's layer."""
-        if layer := _layer(module):
+        if layer := layer_of(module):
             part = module.removeprefix(f"{layer}.").removeprefix("layer.")
-            return module == layer or (layer == _layer(culprit) and "." not in part and layer != culprit)
+            return module == layer or (layer == layer_of(culprit) and "." not in part and layer != culprit)
         return bool(module) and not any(visit.module.startswith(f"{module}.") for visit in self._outputs)
 
 
-def _layer(module: str) -> str | None:
+def layer_of(module: str) -> str | None:
     match = re.match(r".*?\.\d+(?=\.|$)", module)
     return match[0] if match else None
 
 
 def _is_layer(module: str) -> bool:
-    return _layer(module) == module
+    return layer_of(module) == module
