@@ -7,71 +7,57 @@ import gc
 import io
 import signal
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from inferdiff import __version__
-from inferdiff.commands import report, sweep
+from inferdiff.commands import bisect, report, sweep
 from inferdiff.errors import UsageError
-from inferdiff.options import DTYPES, INTEGER_DTYPES, WORKERS, Options, add_flags, from_flags
+from inferdiff.options import WORKERS, add_flags, from_flags
 from inferdiff.report.results import FORMAT
 from inferdiff.report.terminal import format_finding
 
-_COMMANDS = (sweep, report)
+_COMMANDS = (sweep, bisect, report)
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parser().parse_args(arguments)
+    refusal = bisect.refusal_code(sys.argv[1:] if arguments is None else arguments)
+    try:
+        parsed = _parser().parse_args(arguments)
+    except SystemExit as stop:
+        raise SystemExit(stop.code and refusal) from None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the summary
     terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
     try:
         code: int = parsed.command(parsed)
     except UsageError as error:
-        return _refuse(str(error))
+        return _refuse(str(error), refusal)
     except KeyboardInterrupt:
-        return _refuse("Interrupted.")
+        return _refuse("Interrupted.", refusal)
     finally:
         signal.signal(signal.SIGTERM, terminate)
     return code
 
 
 def replay(finding: Mapping[str, Any]) -> int:
-    from inferdiff.harness.launch import run_suites
+    from inferdiff.releases.findings import options_of, summary_of
 
     if finding.get("format", FORMAT) > FORMAT:
         return _refuse(f"This finding has format {finding['format']}; this inferdiff reads up to {FORMAT}. Upgrade it.")
     if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
         return _refuse(f"This finding lacks its {' and '.join(sorted(missing))}.")
-    run = finding.get("run", {})
-    with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
-        options = Options(
-            models=[finding["model"]],
-            suites=[finding["suite"]],
-            checks=[finding["check"]],
-            engines=[finding["engine"]],
-            device=finding["device"],
-            reference=finding.get("reference"),
-            python=run.get("python"),
-            timeout=run.get("timeout", Options.timeout),
-            dtypes=[finding["dtype"]] if finding["dtype"] in DTYPES + INTEGER_DTYPES else (),
-            profile=run.get("profile", "quick"),
-            seed=run.get("seed", 0),
-            goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
-            out=Path(scratch),
-            diagnose=0,
-            replay=finding.get("input") or {},
-        )
-        session = run_suites(options)
-    if session.error or session.summary is None:
-        return _refuse(session.error or "No check ran.")
-    for result in session.summary.results:
+    try:
+        summary = summary_of(options_of(finding))
+    except UsageError as error:
+        return _refuse(str(error))
+    except KeyboardInterrupt:
+        return _refuse("Interrupted.")
+    for result in summary.results:
         print(format_finding(result))
-    return session.summary.exit_code
+    return summary.exit_code
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -133,6 +119,6 @@ def _worker(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse(message: str) -> int:
+def _refuse(message: str, code: int = 2) -> int:
     print(f"inferdiff: {message}", file=sys.stderr)
-    return 2
+    return code

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 import transformers
 
+from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.failures import engine_call
-from inferdiff.errors import NotInstalled, first_line
+from inferdiff.errors import NotInstalled, NotRun, first_line
 from inferdiff.trace import Constraint, Masked, Tokens
 
 _SPARE_COLUMNS = 70
@@ -28,6 +30,8 @@ class Constrainer:
             import outlines
         except ImportError as error:
             raise NotInstalled(f"Outlines is missing ({first_line(error)})") from error
+        if importlib.util.find_spec("outlines.backends") is None:
+            raise NotRun("inferdiff drives Outlines 1.2 and later")
         self._outlines, self._model, self._folder, self._compiles = outlines, model, folder, compiles
 
     def generate(
@@ -132,4 +136,8 @@ def _load_tokenizer(folder: Path, no_pad: bool) -> Any:
         else None
     )
     generic = named in ("TokenizersBackend", "PreTrainedTokenizerFast")
-    return (transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer).from_pretrained(folder)
+    try:
+        return (transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer).from_pretrained(folder)
+    except Exception as error:
+        releases.excuse_tokenizer(error)
+        raise

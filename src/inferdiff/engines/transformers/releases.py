@@ -16,7 +16,7 @@ import transformers
 from transformers import cache_utils, modeling_utils
 from transformers.generation import configuration_utils
 
-from inferdiff.errors import NotRun
+from inferdiff.errors import NotRun, first_line
 
 RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 _OLDEST = (4, 39)
@@ -43,6 +43,14 @@ def loading_arguments(dtype: Any, implementations: dict[str, str]) -> dict[str, 
     chooses_experts = hasattr(transformers.PreTrainedModel, "set_experts_implementation")  # before, all were eager
     known = {name: value for name, value in implementations.items() if chooses_experts or "experts" not in name}
     return {"dtype" if RELEASE >= (4, 56) else "torch_dtype": dtype, **known}
+
+
+def excuse_tokenizer(error: Exception) -> None:
+    """transformers 4 and its tokenizers library do not read all that later releases write."""
+    if RELEASE < (5, 0):
+        raise NotRun(
+            f"transformers {transformers.__version__} cannot load this tokenizer ({first_line(error)})"
+        ) from error
 
 
 def decoder_config(config: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import transformers
 
 from inferdiff.engines.failures import engine_call
+from inferdiff.engines.transformers import releases
 from inferdiff.errors import UsageError, first_line
 from inferdiff.trace import Ints
 
@@ -18,6 +19,7 @@ class AutoTokenizerSide:
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
+            releases.excuse_tokenizer(error)
             raise UsageError(f"Cannot load the tokenizer of {folder} ({first_line(error)}).") from error
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
