@@ -45,7 +45,7 @@ _healthy: dict[object, list[Result]] = {}
 
 def _without(fault: Any, run: Callable[..., list[Result]], *checks: str, **options: Any) -> list[Result]:
     """The same run on the healthy model, which many faults have in common."""
-    key = (run, fault.model, fault.stage, *fault.engines, *checks, *options.items())
+    key = (run, fault.model, fault.stage, *fault.engines, *checks, json.dumps(options))
     if key not in _healthy:
         _healthy[key] = run(fault, *checks, healthy=True, **options)
     return _healthy[key]
@@ -77,10 +77,12 @@ def our_finding(fault: Any, **options: Any) -> Result | None:
 
     No check depends on another, so the likely ones go first.
     """
-    for checks in (fault.checks, ()):
-        for result in _judged(fault, *checks, **options):
+    for checks, engines in ((fault.checks, fault.engines[-1:]), ((), fault.engines)):
+        for result in _judged(fault, *checks, engines=engines, **options):
             if result.verdict == fault.verdict:
-                healthy = _without(fault, _judged, result.name, **options)
+                # Under the nightly profile a healthy check takes minutes, so it gets the finding's input alone.
+                replay = result.input if options.get("profile") == "nightly" else None
+                healthy = _without(fault, _judged, result.check, engines=[result.engine], replay=replay, **options)
                 if any(_where(each) == _where(result) and each.verdict == "pass" for each in healthy):
                     return result
     return None
