@@ -1,6 +1,6 @@
 """Measure how many planted faults inferdiff and the usual rules catch, and how often they alarm on healthy models.
 
-    python scripts/benchmark_detection.py [--only TEXT]... [--out FILE]
+    python scripts/benchmark_detection.py [--only TEXT]... [--seeds N...] [--profile P] [--out FILE]
 
 Each measurement is stored as it ends, and is not made again: a stopped run goes on where it was. Delete the file to
 start anew. Exit code 1 means that a profile is below its target, or that a healthy model has an unexplained finding.
@@ -9,6 +9,7 @@ start anew. Exit code 1 means that a profile is below its target, or that a heal
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import gc
 import importlib
@@ -21,6 +22,7 @@ from typing import Any
 
 import usual_rules
 from detection_tables import OURS, summarise
+from inferdiff.options import PROFILES
 from inferdiff.report.results import INTERNAL_ERROR, Result
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -32,6 +34,7 @@ ENCODER_DECODER = "mt5 mbart marian pegasus"
 HELD_OUT = f"{DENSE} {EXPERTS} {ENCODER_DECODER}".split()
 """None of these, and none of the seeds, is one that scripts/calibrate.py uses."""
 SEEDS = (31, 32, 33)
+"""The usual rules run on the first alone: generating with the reference is a third of the time."""
 
 _RULED = ("decoding/", "attention/", "golden/", "runtime_equals_dequantized")
 """The checks that end in a comparison of two outputs, for which one rule can take the place of another."""
@@ -110,17 +113,16 @@ def measure_rules(fault: Any, dtype: str) -> Row:
     return {"fault": fault.name, "profile": "quick", "dtype": dtype, "caught": sorted(caught)}
 
 
-def measure_healthy(architecture: str, seed: int) -> Row:
-    """The quick profile as a user gets it, in all dtypes."""
-    with usual_rules.applied({}, judged=True):
+def measure_healthy(architecture: str, seed: int, profile: str, *, ruled: bool) -> Row:
+    with usual_rules.applied({}, judged=True) if ruled else contextlib.nullcontext():
         options = {"suites": ("decoding", "attention", "state"), "seed": seed, "diagnose": 0, "dtype": None}
-        session = helpers.session_of(f"tiny:{architecture}@{seed}", **options)
+        session = helpers.session_of(f"tiny:{architecture}@{seed}", profile=profile, **options)
     results = [
         {
             "check": result.name,
             "dtype": result.dtype,
             "verdict": INTERNAL_ERROR if result.kind == INTERNAL_ERROR else result.verdict,
-            "rules": result.details.get("rules", []),
+            "rules": result.details.get("rules", []) if ruled else None,
             "multiples": result.multiples,
             "known": result.known.get("id"),
             "reason": None if result.verdict == "pass" else result.reason,
@@ -132,7 +134,7 @@ def measure_healthy(architecture: str, seed: int) -> Row:
     return {"architecture": architecture, "seed": seed, "experts": experts, "error": session.error, "results": results}
 
 
-def measurements(seeds: Sequence[int]) -> Iterator[tuple[str, Callable[[], Row]]]:
+def measurements(seeds: Sequence[int], effort: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     def planted(dtype: str) -> list[Any]:
         """The dtype of another engine's fault is that of its file."""
         return [each for each in faults.CATALOGUE.values() if dtype == "float32" or each.engines == ["transformers"]]
@@ -145,17 +147,21 @@ def measurements(seeds: Sequence[int]) -> Iterator[tuple[str, Callable[[], Row]]
             yield f"rules {dtype} {fault.name}", functools.partial(measure_rules, fault, dtype)
     for seed in seeds:
         for architecture in HELD_OUT:
-            yield f"healthy {architecture}@{seed}", functools.partial(measure_healthy, architecture, seed)
+            measure = functools.partial(measure_healthy, architecture, seed, effort, ruled=seed == seeds[0])
+            yield f"healthy {effort} {architecture}@{seed}", measure
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", action="append", metavar="TEXT", help="only measurements whose name contains this")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="of the healthy models")
+    parser.add_argument("--profile", choices=PROFILES, default="sweep", help="of the healthy models")
     parser.add_argument("--out", type=Path, default=Path("reports/detection.jsonl"))
     given = parser.parse_args()
     chosen = {
-        name: each for name, each in measurements(given.seeds) if any(text in name for text in given.only or [""])
+        name: each
+        for name, each in measurements(given.seeds, given.profile)
+        if any(text in name for text in given.only or [""])
     }
     if not chosen:
         parser.error(f"no measurement has a name with {' or '.join(map(repr, given.only))}")

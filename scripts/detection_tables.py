@@ -83,7 +83,7 @@ def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
     planted: list[dict[str, set[str]]] = [{} for _ in DTYPES]
     for row in faults:
         planted[DTYPES.index(row["dtype"])].setdefault(row["fault"], set()).update(row["caught"])
-    sound = [[each for each in healthy if each["dtype"] == dtype] for dtype in DTYPES]
+    sound = [[each for each in healthy if each["dtype"] == dtype and each["rules"] is not None] for dtype in DTYPES]
     head = [f"Caught, {dtype} ({len(rows)})" for dtype, rows in zip(DTYPES, planted, strict=True)]
     head += [f"False alarms, {dtype} ({len(rows):,})" for dtype, rows in zip(DTYPES, sound, strict=True)]
     table = [["Rule", *head], ["---"] * (1 + len(head))]
