@@ -147,6 +147,14 @@ def test_repetition_is_plotted_and_loops_are_marked(tmp_path):
     assert "degenerate outputs at each beam width" in page
 
 
+def test_an_entry_keeps_what_each_of_its_checks_showed(tmp_path):
+    results = [
+        finding(check=name, known=KNOWN, details={"output": f"{name} said", "stderr": f"{name} died"}) for name in "ab"
+    ]
+    text = Page(write_report(Summary(results), tmp_path)).text
+    assert all(f"{name} {what}" in text for name in "ab" for what in ("said", "died"))
+
+
 def test_the_summary_of_a_sweep_stays_short(tmp_path):
     results = [finding(model=f"tiny:{number}") for number in range(200)]
     results += [a_result(model=f"tiny:{n}", check="other", verdict="not-run", reason=f"no {n}") for n in range(200)]

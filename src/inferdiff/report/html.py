@@ -24,7 +24,7 @@ from inferdiff.report.loss import quantized_models
 from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary, plural, some
 
-_MOST = {"plotted": 16, "full": 150, "entries": 1000, "parts": 60, "subjects": 8}
+_MOST = {"plotted": 16, "full": 150, "entries": 1000, "listed": 60, "all members": 2000, "subjects": 8}
 """What keeps a large report small and quick. Beyond these, a result is still a cell of the matrix."""
 
 
@@ -32,10 +32,11 @@ def write_report(summary: Summary, folder: Path) -> Path:
     """Paths in the results are taken to be relative to ``folder``. Its earlier runs tell ``summary`` what is new."""
     summary.look_back(folder)
     entries = sorted(summary.findings, key=lambda group: (group.first.accepted, summary.status(group) != Status.NEW))
+    most = _MOST | {"members": max(1, min(_MOST["listed"], _MOST["all members"] // max(1, len(entries))))}
     anchors = {
         id(result): group.anchor
         for group in entries[: _MOST["entries"]]
-        for part in group.parts[: _MOST["parts"]]
+        for part in group.parts[: most["members"]]
         for result in part.results
     }
     subjects: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
@@ -49,6 +50,7 @@ def write_report(summary: Summary, folder: Path) -> Path:
         policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}; "
         "base-uri 'none'; form-action 'none'",
         summary=summary,
+        most=most,
         entries=entries,
         foremost=_foremost(entries[: len(summary.red) or None], summary),
         subjects=subjects,
@@ -78,7 +80,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"visible": outputs.visible, "thousands": "{:,}".format, "some": some, "when": when}
     environment.filters |= {"plural": plural, "json": functools.partial(json.dumps, ensure_ascii=False)}
     environment.globals |= {"tables": tables, "plots": plots, "outputs": outputs, "terminal": terminal}
-    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "most": _MOST, "Status": Status}
+    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status}
     environment.tests["startswith"] = str.startswith
     return environment.get_template("page.html")
 

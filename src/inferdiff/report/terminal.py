@@ -27,7 +27,7 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
     if others:
         rest = Group([result for part in others for result in part.results])
         where = "" if group.models == lead.models else f" on {some(rest.models)}"
-        also = f"Also, by {' or '.join(group.ties)}: {some([name.partition('/')[2] for name in rest.checks])}{where}"
+        also = f"Also, with {' or '.join(group.ties)}: {some([name.partition('/')[2] for name in rest.checks])}{where}"
     head = _head(group.lead, lead.dtypes, status)
     return _paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder))
 
