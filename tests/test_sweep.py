@@ -28,10 +28,10 @@ def with_faults(loader, module):
     if module.__name__ == "inferdiff.harness.judging":
         rescore = module.Judge.rescore
 
-        def our_own_fault(judge, trace):
+        def our_own_fault(judge, *arguments, **keywords):
             if judge.subject.target.model == "tiny:phi":
                 os._exit(3)
-            return rescore(judge, trace)
+            return rescore(judge, *arguments, **keywords)
 
         module.Judge.rescore = our_own_fault
 
@@ -58,7 +58,7 @@ def test_a_model_that_hangs_dies_or_does_not_build_costs_only_itself(tmp_path):
     assert len({each["run"]["id"] for each in results}) == 1
     assert {model: [found[model, check]["verdict"] for check in CHECKS] for model, _ in found} == {
         "llama": ["pass"] * 3,
-        "gpt2": ["pass", "crashed", "not-run"],
+        "gpt2": ["pass", "crashed", "pass"],
         "opt": ["pass", "crashed", "not-run"],
         "phi": ["not-run"] * 3,
         "blt": ["not-run"] * 3,

@@ -18,14 +18,16 @@ from inferdiff.sweep import child
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([child.__name__])
+_HUNG = "gave no answer for"
+"""How a worker's hang reads, whether the engine or the reference was in it."""
 _START_SECONDS = 180.0
 """For importing, and for building the model."""
 
 
 class Job:
-    """If the process dies or hangs in a check, that check runs again with the engine in a worker.
+    """If the process dies or hangs in a check, the checks from that one on run with the engine in a worker.
 
-    Only that tells whether it was the engine, and not the reference or inferdiff.
+    Only that tells whether it was the engine, and not the reference or inferdiff. A hang in a worker ends the job.
     """
 
     def __init__(self, options: Options) -> None:
@@ -34,7 +36,6 @@ class Job:
         self.refusal: str | None = None
         self.planned: list[dict[str, Any]] = []
         self._reported: set[str] = set()
-        self._death: str | None = None
         self._start(options)
 
     def _start(self, options: Options) -> None:
@@ -66,17 +67,18 @@ class Job:
             self.deadline = time.monotonic() + patience
         elif what == "result":
             self._reported.add(value.check)
+            if _HUNG in value.reason:
+                return [value, *self.abandon(f"this architecture hung in {value.check}")]
             return [value]
         else:
             self.refusal = value
-            return self.abandon(self._death or value or "its process stopped early", None if value else INTERNAL_ERROR)
+            return self.abandon(value or "its process stopped early", None if value else INTERNAL_ERROR)
         return []
 
     def abandon(self, reason: str, kind: str | None = None) -> list[Result]:
         """End the process. Returns the checks that it did not get to."""
         self.close()
         self.finished = True
-        kind = None if self._death else kind
         return [Result(**check, verdict="not-run", reason=reason, kind=kind) for check in self._open()]
 
     def close(self) -> None:
@@ -93,11 +95,10 @@ class Job:
 
     def _died(self, how: str) -> list[Result]:
         if not self._checking or not self._open():
-            return self.abandon(self._death or f"the process {how} before any check ran")
-        check = self._open()[0]["check"]
-        self._death = self._death or f"the process of this architecture {how} in {check}"
+            return self.abandon(f"the process {how} before any check ran")
+        checks = [each["check"] for each in self._open()]
         if self._has_worker:
-            return self.abandon(self._death)
+            return self.abandon(f"the process of this architecture {how} in {checks[0]}, outside the engine")
         self.close()
-        self._start(replace(self.options, checks=[f"/{check}"], python=sys.executable, diagnose=0))
+        self._start(replace(self.options, checks=[f"/{name}" for name in checks], python=sys.executable, diagnose=0))
         return []
