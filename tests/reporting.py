@@ -12,7 +12,7 @@ KNOWN = {
     "id": "beam-state",
     "status": "fault",
     "cause": "State does not follow its beam.",
-    "versions": ">=4.39,<5.13",
+    "versions": "transformers >=4.39,<5.13",
     "workaround": "Use one beam.",
 }
 

@@ -73,7 +73,7 @@ def known_issue(result: Result) -> str | None:
     if not (known := result.known):
         return None
     label = "Documented behaviour" if known.get("status") == "documented" else "Known issue"
-    versions = f" ({result.engine} {known['versions']})" if known.get("versions") else ""
+    versions = f" ({known['versions']})" if known.get("versions") else ""
     return f"{label} {known.get('id', '')}{versions}: {known.get('cause', '')}"
 
 
