@@ -39,7 +39,7 @@ def shrunk(case, least, fails):
 def test_a_length_is_found_in_few_and_short_tries():
     case, tries = shrunk({"prompt": list(range(8000))}, {"prompt": [0]}, lambda prompt: len(prompt) > 300)
     assert len(case["prompt"]) == 301
-    assert len(tries) < 30
+    assert len(tries) < 35
     assert max(len(each["prompt"]) for each in tries) <= 512
 
 
@@ -118,6 +118,15 @@ def test_a_check_without_cases_stores_its_shrunk_call(capsys):
 def test_the_settings_that_matter(fault, needs):
     [result] = faults.run(fault, fault.checks[0], diagnose=AMPLE)
     assert result.diagnosis["needs"] == needs
+
+
+def test_a_cache_that_cannot_be_turned_off_supports_no_claim():
+    def plant(engine):
+        faults.wrong_norm_epsilon(engine)
+        generate = engine.model.generate
+        engine.model.generate = lambda **call: generate(**call | {"use_cache": True})
+
+    assert "cache" not in result_of("tiny:llama", PROMPTS, plant=plant, diagnose=AMPLE).diagnosis["needs"]
 
 
 def test_a_setting_that_does_not_matter_is_dropped():

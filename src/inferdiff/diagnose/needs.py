@@ -12,7 +12,7 @@ from inferdiff.diagnose.calls import Call, Scene
 from inferdiff.options import DTYPES
 from inferdiff.trace import Beam, Decoding, Greedy
 
-_FEATURES = {
+_FEATURES: dict[str, tuple[str, dict[str, object]]] = {
     "micro_chunk": ("micro-batches", {"micro_chunk": None}),
     "chunk": ("prefill in chunks", {"chunk": None, "micro_chunk": None}),
     "draft": ("drafts", {"draft": None, "draft_tokens": 0}),

@@ -87,6 +87,8 @@ class Shrinker:
 
     def run(self) -> None:
         """The best case so far stays in ``case`` if ``attempt`` raises an error."""
+        for name in self._least:
+            self._cut_long(name)
         before = None
         while before != self.case:
             before = self.case
@@ -127,6 +129,15 @@ class Shrinker:
         # An exhaustive search is only right at the width that its other settings call for.
         return {} if call is None or "allowed" in call.settings else call.settings
 
+    def _cut_long(self, name: str) -> None:
+        """Before all else, since on a long prompt a single try may use up the budget."""
+        if isinstance(value := self.case[name], list):
+            batch, count = _is_batch(value), 16
+            while 4 * count <= max(map(len, value if batch else [value])):
+                if self._take(**{name: [row[:count] for row in value] if batch else value[:count]}):
+                    return
+                count *= 2
+
     def _lower_counts(self) -> None:
         settings = self._settings
         # Once a crash is fixed, its input must still get as far as a draft.
@@ -161,7 +172,7 @@ class Shrinker:
             for index in sorted(range(len(value)), key=lambda index: -len(value[index])):
                 self._shorten_row(name, index, len(least[0]))
         elif isinstance(value, list):
-            self._shorten(name, lambda: self.case[name], lambda tokens: {name: tokens}, len(least))
+            self._shorten(name, lambda: self.case[name], lambda tokens: {name: tokens}, min(len(least), 2))
         elif type(value) is int and type(least) is int:
             self._lowest(name, least, value, lambda count: self._take(**{name: count}))
         else:

@@ -46,12 +46,12 @@ def _in_ctranslate2(original: ModelFiles, folder: Ct2Folder) -> Iterator[tuple[s
     fresh = Ct2Folder(conversion.to_ctranslate2(original))
     for name, variable in folder.variables.items() if fresh.path != folder.path else ():
         if name in fresh.variables:
-            stored, step = folder.values(name), np.zeros(1, np.float32)
+            stored, step = folder.values(name), 0.0
             if (scale := f"{name}_scale") in folder.variables:
-                step = 1 / folder.values(scale).reshape(-1, *[1] * (stored.ndim - 1))
-                stored = stored * step
+                steps = 1 / folder.values(scale).reshape(-1, *[1] * (stored.ndim - 1))
+                stored, step = stored * steps, float(np.abs(steps).max())
             dtype = variable.dtype if variable.dtype in FLOAT_TYPES.values() else folder.storage()[0]
-            yield name, _same(stored, fresh.values(name), dtype, float(np.abs(step).max()))
+            yield name, _same(stored, fresh.values(name), dtype, step)
 
 
 def _in_checkpoint(original: ModelFiles, other: ModelFiles) -> Iterator[tuple[str, bool]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 from inferdiff.engines.transformers import calls
+from inferdiff.engines.transformers.passes import Passes
 from inferdiff.engines.transformers.watching import Watcher
 from inferdiff.errors import Crash, NotRun
 from inferdiff.trace import Trace
@@ -14,7 +16,7 @@ from inferdiff.trace import Trace
 
 def without_cache(engine: Any, method: str, arguments: dict[str, Any]) -> Any:
     """``generate`` or ``search``, with the whole sequence fed at each step."""
-    usual = calls.arguments
+    usual, passes = calls.arguments, Passes(engine.model)
 
     def proven(found: Any) -> Any:
         if not isinstance(found, Trace):
@@ -23,8 +25,12 @@ def without_cache(engine: Any, method: str, arguments: dict[str, Any]) -> Any:
             raise NotRun("the engine used a cache all the same")
         return replace(found, routes=None)  # they were read as if each pass continued the last
 
-    with mock.patch.object(calls, "arguments", lambda *given: usual(*given) | {"use_cache": False}):
-        return proven(getattr(engine, method)(**arguments))
+    uncached = mock.patch.object(calls, "arguments", lambda *given: usual(*given) | {"use_cache": False})
+    with uncached, passes.recording():
+        result = getattr(engine, method)(**arguments)
+    if any(later.length <= earlier.length for earlier, later in itertools.pairwise(passes.seen)):
+        raise NotRun("the engine continued from its state all the same")
+    return proven(result)
 
 
 def crashing_module(engine: Any, method: str, arguments: dict[str, Any], kind: str) -> str | None:

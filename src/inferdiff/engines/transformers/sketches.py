@@ -72,7 +72,7 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
     with mock.patch.object(engine, "_generate", remembered), watcher.watching():
         getattr(engine, method)(**arguments)
     passes = [seen for seen in watcher.passes if not seen.encoder]
-    rows = _beam_rows(*outputs[-1][:2], row, trace) if method == "search" else None
+    rows = _beam_rows(outputs[-1][0], outputs[-1][1], row, trace) if method == "search" else None
     fed = _fed(engine.model, trace)
     padding = 0 if engine.model.config.is_encoder_decoder else widest - len(trace.prompt)
     continuing = [0, *itertools.accumulate(len(seen.ids[0]) for seen in passes)]
@@ -89,7 +89,8 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
 
 
 def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Spot, Any]:
-    model, found = reference.model, {}
+    model = reference.model
+    found: dict[Spot, Any] = {}
 
     def keep(spot: Spot, value: torch.Tensor, seen: Seen) -> None:
         found[spot] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
