@@ -54,6 +54,7 @@ def assistant(model: Any) -> Any:
 
 PROBES = {
     "greedy": lambda model: generate(model, [PROMPT])[0],
+    "long": lambda model: generate(model, [PROMPT * 8])[0],
     "beams": lambda model: generate(model, [PROMPT], num_beams=4, num_return_sequences=4)[0],
     "static": lambda model: generate(model, [PROMPT], cache_implementation="static", disable_compile=True)[0],
     "padding": lambda model: generate(model, [SHORT, PROMPT])[0],
