@@ -14,7 +14,7 @@ import transformers
 
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
-from inferdiff.harness import collection, reproducing
+from inferdiff.harness import collection, preflight, reproducing
 from inferdiff.harness.acceptance import Acceptance
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.evidence import Evidence
@@ -25,8 +25,6 @@ from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
 from inferdiff.harness.recorder import Recorder, earlier_inputs, key_of
 from inferdiff.harness.subject import Subject
-from inferdiff.harness.texts import list_texts, read_parallel
-from inferdiff.known import PACKAGED, read_issues
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, Result
 from inferdiff.report.summary import Summary, plural
@@ -154,7 +152,7 @@ class Session:
         chosen = [item for item in targets if collection.is_selected(item, self.options)]
         placeholders = set(filter(collection.is_placeholder, items))
         if (targets or placeholders) and not chosen:
-            self.error = self.error or self._why_no_check()
+            self.error = self.error or preflight.why_no_check(self.options)
         missing = {item: reason for item in chosen if (reason := missing_device(targets[item].device))}
         if missing and not config.option.collectonly:
             reason = next(iter(missing.values()))
@@ -180,7 +178,8 @@ class Session:
             if self._relay:
                 self._relay.plan([self._identity(item) for item in self._checks])
             if self._checks:
-                self._check_options()
+                suites = {collection.identity(item)["suite"] for item in self._checks}
+                preflight.check_options(self.options, suites, measures_loss=bool(self._measured_for_loss))
             for target in dict.fromkeys(filter(None, map(collection.target_of, self._checks))):
                 pairing = collection.pairing_of(target, self._pairings)
                 self._loader.prepare(pairing, target.device, runs_weights=self._runs_weights(target.model))
@@ -271,26 +270,6 @@ class Session:
     def _runs_weights(self, model: str) -> bool:
         targets = filter(None, map(collection.target_of, self._checks))
         return any(target.model == model and target.dtype != ANY_DTYPE for target in targets)
-
-    def _why_no_check(self) -> str:
-        if self.options.checks:
-            return f"No check of the chosen suites has a name with {' or '.join(map(repr, self.options.checks))}."
-        if tuple(self.options.suites) == ("translation",):
-            return "The translation suite needs --parallel SOURCE TARGET."
-        return f"No check of the suite {' or '.join(self.options.suites)} applies to this model and engine."
-
-    def _check_options(self) -> None:
-        read_issues([PACKAGED, *self.options.known_issues])
-        if self.options.parallel:
-            read_parallel(*self.options.parallel)
-        list_texts([*self.options.texts, *filter(None, [self.options.code])])
-        if self.options.budget and not self._measured_for_loss:
-            raise UsageError("--budget limits the loss of a quantized model, and this run measures none.")
-        folder, update = self.options.goldens, self.options.update_goldens
-        if update and not any(collection.identity(item)["suite"] == "golden" for item in self._checks):
-            raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
-        if folder and not folder.is_dir() and not update:
-            raise UsageError(f"There is no folder of goldens at {folder}. --update-goldens records them.")
 
     def _stop(self, error: UsageError) -> None:
         self.error = str(error)
