@@ -23,7 +23,7 @@ SCHEMA = {
 }
 CONSTRAINTS = {
     "choice": Constraint("choice", LISTS["repeated"] + LISTS["prefix"]),
-    "regex": Constraint("regex", r"[0-9]{1,3}(:[0-5][0-9])?[a-z]"),
+    "regex": Constraint("regex", r"[0-9]{1,3}(:[0-5][0-9])?[a-z]{1,4}"),
     "json": Constraint("json", SCHEMA),
 }
 flags = draws.choices(False, True, fixed=[False, True])
