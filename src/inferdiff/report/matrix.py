@@ -15,7 +15,7 @@ from inferdiff.report import tables
 from inferdiff.report.history import Status
 from inferdiff.report.results import NOT_APPLICABLE, Result
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import command
+from inferdiff.report.terminal import command, known_issue
 
 LOOKS = {
     "diverged": ("\u2260", "diverged"),
@@ -128,6 +128,7 @@ class Matrix:
         multiples = (f"{kind} {'not finite' if size is None else size}" for kind, size in result.multiples.items())
         facts = {
             "Likely cause": result.hint,
+            "Explanation": known_issue(result),
             "Caveat": result.details.get("caveat"),
             "Reproduce": result.repro and command(result),
             "Compared": result.cases and f"cases: {result.cases:,}; positions: {result.positions:,}",

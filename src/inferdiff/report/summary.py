@@ -110,7 +110,11 @@ class Summary:
         if self.red:
             only_loss = all(group.first.kind == "loss" for group in self.red)
             what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
-            found = f"{plural(len(self.red), 'finding')}: {what}." + (f" Also {accepted}." if self.accepted else "")
+            found = f"{plural(len(self.red), 'finding')}: {what}."
+            if known := sum(bool(group.first.known) for group in self.red):
+                share = f"{known:,} of them" if known < len(self.red) else "them all" if known > 1 else "it"
+                found += f" Known issues explain {share}."
+            found += f" Also {accepted}." if self.accepted else ""
             return f"{found} {self.incomplete}" if self.incomplete else found
         if self.incomplete:
             return f"No verdict. {self.incomplete}" + (f" It has {accepted}." if self.accepted else "")

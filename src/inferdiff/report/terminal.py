@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from pathlib import Path
 
@@ -111,14 +112,14 @@ def _files(result: Result, folder: Path | None) -> list[str | None]:
     if folder is None:
         return []
     return [
-        result.bug_report and f"Bug report: {folder / result.bug_report}",
+        result.bug_report and f"Bug report: {os.path.normpath(folder / result.bug_report)}",
         result.repro and f"Reproduce: {command(result, folder)}",
     ]
 
 
 def command(result: Result, folder: Path = Path()) -> str:
     """That runs a finding's script."""
-    return shlex.join([result.details.get("python", "python"), str(folder / (result.repro or ""))])
+    return shlex.join([result.details.get("python", "python"), os.path.normpath(folder / (result.repro or ""))])
 
 
 def _paragraph(*lines: str | None) -> str:
