@@ -158,7 +158,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
-    "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL or JSON"}),
+    "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL, JSON, CSV or TSV"}),
     "texts": (
         "text",
         _repeatable("a file or folder of your text, for tokenizers and loss", type=_path, metavar="PATH"),

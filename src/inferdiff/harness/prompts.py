@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.errors import UsageError
+from inferdiff.harness.prompt_tables import plain_name, prompt_field, table_prompts
 from inferdiff.resources import FIXTURES
 
 PACKAGED = FIXTURES / "prompts.jsonl"
+_MOST_BYTES, _MOST_PROMPTS = 20_000_000, 10_000
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _FORMS = 'a string, {"prompt": "..."} or {"messages": [{"role": "...", "content": "..."}]}'
 
 
@@ -25,24 +28,31 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
-        raise UsageError(f"{path} is a table. Save the prompts as text, one on each line, or as JSONL.")
-    text = read_text(path)
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UsageError(f"{path} is a spreadsheet. Save it as CSV in UTF-8.")
+    text = read_text(path, most_bytes=_MOST_BYTES)
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson"):
         prompts = _json_prompts(path, text, lines)
+    elif suffix in (".csv", ".tsv", ".tab") and lines:
+        prompts = [Prompt(*each) for each in table_prompts(path, text)]
     else:
         prompts = [Prompt(line, where) for where, line in lines]
+    if len(prompts) > _MOST_PROMPTS:
+        raise UsageError(f"{path} holds {len(prompts):,} prompts, and a run takes up to {_MOST_PROMPTS:,}. Split it.")
     if not prompts:
         raise UsageError(f"{path} holds no prompts.")
     return prompts
 
 
-def read_text(path: Path, what: str = "prompt file") -> str:
+def read_text(path: Path, what: str = "prompt file", most_bytes: int | None = None) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(most_bytes and most_bytes + 1)
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+    if most_bytes and len(data) > most_bytes:
+        raise UsageError(f"{path} is larger than the {most_bytes // 10**6} MB that a {what} may have. Split it.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -61,6 +71,10 @@ def _json_prompts(path: Path, text: str, lines: list[tuple[str, str]]) -> list[P
         if lines and error.msg != "Extra data":
             raise UsageError(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from error
     else:
+        if isinstance(whole, dict) and isinstance(whole.get("prompts"), list):
+            whole = whole["prompts"]
+        if isinstance(whole, list) and whole and all(isinstance(each, dict) and "role" in each for each in whole):
+            whole = [whole]  # one conversation
         entries = whole if isinstance(whole, list) else [whole]
         return [_prompt(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
     prompts = []
@@ -73,9 +87,14 @@ def _json_prompts(path: Path, text: str, lines: list[tuple[str, str]]) -> list[P
 
 
 def _prompt(entry: Any, where: str) -> Prompt:
-    if isinstance(entry, dict) and {"prompt", "messages"} <= entry.keys():
-        raise UsageError(f'{where} has both "prompt" and "messages". Keep one.')
-    content = entry.get("prompt", entry.get("messages")) if isinstance(entry, dict) else entry
+    content = entry
+    if isinstance(entry, dict):
+        names = [name for name in entry if plain_name(name) in ("prompt", "message")]
+        if len(names) > 1:
+            raise UsageError(f'{where} has both "{names[0]}" and "{names[1]}". Keep one.')
+        if not names and (field := prompt_field(list(entry), where)) is not None:
+            names = [list(entry)[field]]
+        content = entry[names[0]] if names else None
     is_chat = isinstance(content, list) and all(
         isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
         for turn in content
@@ -84,4 +103,6 @@ def _prompt(entry: Any, where: str) -> Prompt:
         raise UsageError(f"{where} is not a prompt. Each entry is {_FORMS}.")
     if not content:
         raise UsageError(f"{where} is an empty prompt.")
+    if not isinstance(content, str):  # a chat template would take "User" for another role than "user"
+        content = [turn | {"role": _ROLES.get(plain_name(turn["role"]), turn["role"])} for turn in content]
     return Prompt(content, where)

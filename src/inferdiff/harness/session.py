@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import pytest
 import transformers
 
+from inferdiff import cache
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
 from inferdiff.harness import collection, preflight, reproducing
@@ -25,6 +26,7 @@ from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
 from inferdiff.harness.recorder import Recorder, earlier_inputs, key_of
 from inferdiff.harness.subject import Subject
+from inferdiff.harness.texts import list_texts
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, Result
 from inferdiff.report.summary import Summary, plural
@@ -99,9 +101,11 @@ class Session:
     @cached_property
     def _run(self) -> dict[str, Any]:
         goldens = self.options.goldens or DEFAULT_FOLDER
+        own = [*filter(None, [self.options.prompts]), *list_texts(self.options.texts)]
         return {
             "profile": self.options.profile,
             "seed": self.options.seed,
+            "prompts": cache.fingerprint("", own)[:12] if own else None,
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
             "python": self.options.python,
             "timeout": self.options.timeout,

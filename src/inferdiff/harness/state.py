@@ -45,7 +45,8 @@ class CallOrder:
                 self._run(replay["calls"])
             elif not any(map(self._run, self._fixed())):
                 self._draw()
-            if evidence.finding and replay is None:
+            wanted = replay is None and self._judge.subject.options.diagnose != 0
+            if evidence.finding and wanted and not evidence.accepts(evidence.finding):
                 self._shrink()
         finally:
             with contextlib.suppress(Finding, NotRun):
