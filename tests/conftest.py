@@ -1,4 +1,3 @@
-import os
 import shlex
 import subprocess
 import sys
@@ -19,7 +18,6 @@ def _own_cache(tmp_path_factory):
     (own / "workers").symlink_to(workers)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INFERDIFF_CACHE", str(own))
-        patch.setenv("INFERDIFF_SETTINGS", os.devnull)  # this repository accepts the faults that some tests expect
         yield
 
 

@@ -46,7 +46,7 @@ def test_a_finding_is_red_until_it_is_accepted(run, accept, code):
         ("[*]", "[static]"),
         ('"llama"', '"llama4"'),
         ('"scores"', '"crash:*"'),
-        ("kinds = [", "dtypes = ["),
+        ('kinds = ["scores"]', 'dtypes = ["float16"]'),
     ],
 )
 def test_an_accepted_issue_covers_nothing_else(run, old, new):
@@ -72,6 +72,7 @@ def test_entries_that_accept_nothing_are_pointed_out(run):
         ("model_types", "model_type", "Did you mean model_types?"),
         ('["cache_equals_no_cache[*]"]', "[]", "lacks its checks"),
         ('"our-rope"', '"packaged"', "reserved"),
+        ('"transformers"', '"Transformers"', "its engine is one of transformers, "),
         ('high."', 'high."' + ISSUE.partition("1")[2], "issue 2: the id 'our-rope' is taken"),
         ('id = "', "id = ", "not valid TOML"),
     ],
@@ -81,7 +82,6 @@ def test_a_damaged_file_is_refused_with_its_cause(run, old, new, message):
 
 
 def test_settings_come_from_the_nearest_pyproject(tmp_path, monkeypatch, capsys):
-    monkeypatch.delenv("INFERDIFF_SETTINGS")
     (tmp_path / "deep").mkdir()
     monkeypatch.chdir(tmp_path / "deep")
     file = tmp_path / "pyproject.toml"
@@ -91,8 +91,7 @@ def test_settings_come_from_the_nearest_pyproject(tmp_path, monkeypatch, capsys)
     assert "Did you mean accept?" in refusal(capsys, "check", "tiny:llama")
 
 
-def test_an_accepted_finding_is_an_expected_failure_under_pytest(pytester, monkeypatch):
-    monkeypatch.setenv("INFERDIFF_SETTINGS", str(ROOT / "pyproject.toml"))
+def test_an_accepted_finding_is_an_expected_failure_under_pytest(pytester):
     selection = ("--inferdiff-model=tiny:mamba", "--inferdiff-check=chunked_prefill", "--inferdiff-dtype=float32")
     run = pytester.runpytest_subprocess(ROOT / "suites", "-m", "cpu", *selection, "--inferdiff-out=out")
     run.assert_outcomes(xfailed=1)

@@ -12,6 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from inferdiff.errors import UsageError
+from inferdiff.options import ENGINES
 from inferdiff.resources import FIXTURES
 from inferdiff.toml_files import read_toml, refuse_unknown, require_format, texts
 
@@ -55,13 +56,12 @@ class Issue:
         return result["engine"] == self.engine and all(_fits(patterns, value) for patterns, value in pairs)
 
     def explains(self, kind: str, reason: str, environment: Mapping[str, str]) -> bool:
-        try:
-            release = Version(environment.get(self.package or self.engine, ""))
-        except InvalidVersion:
-            if self.versions != "*":
+        if self.versions != "*":
+            try:
+                release = Version(environment.get(self.package or self.engine, ""))
+            except InvalidVersion:
                 return False
-        else:
-            if self.versions != "*" and not SpecifierSet(self.versions).contains(release, prereleases=True):
+            if not SpecifierSet(self.versions).contains(release, prereleases=True):
                 return False
         return _fits(self.kinds, kind) and self.reason in reason
 
@@ -102,8 +102,9 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
     issue = Issue(**given)
     if issue.id == ALL_PACKAGED:
         raise UsageError(f"{where}: the id {ALL_PACKAGED!r} is reserved.")
-    if issue.status not in _STATUSES:
-        raise UsageError(f"{where}: the status is {' or '.join(_STATUSES)}, not {issue.status!r}.")
+    for name, allowed in (("status", _STATUSES), ("engine", ENGINES)):
+        if (value := getattr(issue, name)) not in allowed:
+            raise UsageError(f"{where}: its {name} is one of {', '.join(allowed)}, and not {value!r}.")
     try:
         SpecifierSet("" if issue.versions == "*" else issue.versions)
     except InvalidSpecifier as error:
