@@ -117,6 +117,8 @@ class Needs:
             elif other and len(tokens) > 1 and self._shows(self._with_sequence(tokens[:-1])) is False:
                 longer = self._with_sequence([*tokens, tokens[-1]])
                 self._needed.append(f"{noun} of {self._count(len(tokens), len(first), longer)} tokens")
+            elif (half := len(tokens) // 2) > 1 and self._shows(self._with_sequence(tokens[:half])) is False:
+                self._needed.append(f"{noun} of more than {half:,} tokens")
         count = self._settings.get("new_tokens", 1)
         if count > 1 and self._shows(self._call.changed(new_tokens=count - 1)) is False:
             longer = self._call.changed(new_tokens=count + 1)
