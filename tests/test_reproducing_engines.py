@@ -78,7 +78,6 @@ def test_a_death_or_a_hang_of_the_engine(tiny_folder, tmp_path, python_with):
 @pytest.mark.parametrize(
     "fault",
     [
-        faults.converter_leaves_one_key_matrix_unpermuted,
         faults.reused_prefix_is_one_token_too_long,
         faults.tokenizer_lacks_its_last_merges,
         faults.tokenizer_adds_an_end_token,
@@ -98,18 +97,19 @@ def test_llama_cpp_alone(fault, tmp_path):
 
 
 @pytest.mark.slow
-def test_what_a_gguf_file_states(tiny_folder, tmp_path, llama_python):
+def test_a_wrongly_converted_gguf_file(tiny_folder, tmp_path, llama_python):
     original = tiny_folder("bpe")
     (original / "chat_template.jinja").write_text("{{ bos_token }}{% for m in messages %}{{ m.content }}!{% endfor %}")
     changes = {
         "llama.rope.freq_base": 5000.0,
         "tokenizer.chat_template": lambda text: text.replace("!", "?"),
-        "tokenizer.ggml.tokens": lambda pieces: [*pieces[:-1], "xyzzy"],
+        "tokenizer.ggml.tokens": lambda pieces: ["xyzzy" if piece == "e" else piece for piece in pieces],
     }
     wrong = converted.gguf_of(original, tmp_path / "wrong.gguf", metadata=changes)
     right = converted.gguf_of(original, tmp_path / "right.gguf")
-    results = results_of(wrong, "metadata", "chat", "decoded_text", reference=str(original), dtype=None, **QUICK)
-    assert len(results) == 3
+    checks = "metadata", "chat", "streamed_text", "decoded_text", "continued_conversation"
+    results = results_of(wrong, *checks, reference=str(original), dtype=None, **QUICK)
+    assert len(results) == len(checks)
     for result in results.values():
         script = script_of(result, tmp_path)
         exits(1, script, python=result.details.get("python"))

@@ -100,16 +100,23 @@ def _comparable_steps(subject: Subject, call: Call, row: int) -> int | None:
 
 
 def _from_the_reference(result: Result, subject: Subject, call: Call) -> Context | None:
-    [trace] = call.rows(call.run(subject.engine))[result.request.get("row") or 0]
-    trace = trace.head(_comparable_steps(subject, call, result.request.get("row") or 0) or len(trace.tokens))
-    rescored, floor = Judge(subject, Evidence()).rescore(trace)
-    ids, logprobs = pinning.likely(trace, rescored.truth)
-    if trace.logits is None and rescored.chosen is not None:
-        logprobs = rescored.chosen[:, None]
-    pinned = pinning.pin(trace, ids, logprobs, floor.logprob, floor.limit("token/worst"))
+    """A turn of a conversation depends on the answers before it, so a right engine must give those too."""
+    rows, wrong_row = call.rows(call.run(subject.engine)), result.request.get("row") or 0
     own = isinstance(subject.candidate, Ct2Folder) and subject.sources.original is None
     source = "this folder's plainest path" if own else "a precise pass of transformers over the weights as stored"
-    return pinned and pinned | {"source": source}
+    for row in range(wrong_row + 1) if call.method == "converse" else [wrong_row]:
+        [trace] = rows[row]
+        trace = trace.head(_comparable_steps(subject, call, row) or len(trace.tokens))
+        rescored, floor = Judge(subject, Evidence()).rescore(trace)
+        ids, logprobs = pinning.likely(trace, rescored.truth)
+        if trace.logits is None and rescored.chosen is not None:
+            logprobs = rescored.chosen[:, None]
+        if pinned := pinning.pin(trace, ids, logprobs, floor.logprob, floor.limit("token/worst")):
+            answers = trace.settings.prefix if call.method == "converse" else ()
+            return pinned | {"source": source, "row": row, "answers": answers}
+        if list(trace.tokens) != ids[:, 0].tolist():
+            break
+    return None
 
 
 def _from_the_golden(subject: Subject) -> Context | None:
@@ -122,7 +129,8 @@ def _from_the_golden(subject: Subject) -> Context | None:
         [trace] = call.run(subject.engine)
         floor = np.array(case.floor) + Judge(subject, Evidence()).rescore(trace)[1].softmax
         if pinned := pinning.pin(trace, np.array(case.top_tokens), np.array(case.top_logprobs), floor, limit):
-            return pinned | {"source": "the golden", "request": call.changed(new_tokens=pinned["step"] + 1).to_json()}
+            request = call.changed(new_tokens=pinned["step"] + 1).to_json()
+            return pinned | {"source": "the golden", "request": request, "row": 0, "answers": ()}
     return None
 
 

@@ -25,9 +25,8 @@ _GGML_BF16 = 30
 def context(result: Result, given: Context) -> Context:
     if not result.request:
         raise NeedsInferdiff("it came from no single call of the engine")
-    call, row = Call.from_json(result.request), result.request.get("row") or 0
-    if given["pinned"] and "request" in given["pinned"]:
-        call, row = Call.from_json(given["pinned"]["request"]), 0
+    pinned = given["pinned"] or {}
+    call, row = Call.from_json(pinned.get("request", result.request)), pinned.get("row", result.request.get("row") or 0)
     verdict = given["verdict"] or _verdict(result, given, call)
     found = given | {"verdict": verdict, "method": call.method, "searches": call.method == "search", "row": row}
     found["live"] = verdict not in ("crash", "pinned", "floor", *_NEED_NO_REFERENCE)
