@@ -114,7 +114,7 @@ def _transformers(found: Context) -> Context:
         values |= {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
     elif settings.cache:
         values["cache_implementation"] = settings.cache
-    if "static" in (settings.cache or "") and found["on"]:
+    if found["release"] >= [5]:
         values["disable_compile"] = True
     if settings.chunk:
         values["prefill_chunk_size"] = settings.chunk
