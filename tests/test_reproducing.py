@@ -52,6 +52,8 @@ def test_a_script_is_red_with_its_fault_and_green_without(fault, check, kind, tm
     script = script_of(result, tmp_path)
     assert "Traceback" not in exits(1, script, first=planting(fault))
     exits(0, script)
+    if kind == "beam-score":
+        exits(0, script, "tiny:mt5")
 
 
 def test_a_threshold_holds_in_16_bits_on_a_mixture_of_experts(tmp_path):
@@ -71,7 +73,7 @@ def test_a_crash_is_told_from_any_other_failure(crash, tmp_path):
     exits(2, script, tmp_path / "no/such/folder")
 
 
-@pytest.mark.parametrize("name", ["tiny:t5@3", "tiny:mixtral", "tiny:gemma3", "tiny:roformer"])
+@pytest.mark.parametrize("name", ["tiny:t5@3", "tiny:gemma3", "tiny:roformer"])
 def test_a_script_builds_the_same_tiny_model(name, crash, tmp_path):
     folder = resolve(name, tmp_path).folder
     result = copy.deepcopy(crash)

@@ -28,7 +28,12 @@ def context(result: Result, given: Context) -> Context:
     pinned = given["pinned"] or {}
     call, row = Call.from_json(pinned.get("request", result.request)), pinned.get("row", result.request.get("row") or 0)
     verdict = given["verdict"] or _verdict(result, given, call)
-    found = given | {"verdict": verdict, "method": call.method, "searches": call.method == "search", "row": row}
+    found: Context = given | {
+        "verdict": verdict,
+        "method": call.method,
+        "searches": call.method == "search",
+        "row": row,
+    }
     found["live"] = verdict not in ("crash", "pinned", "floor", *_NEED_NO_REFERENCE)
     found |= _inputs(call, found, result)
     kernel = found["settings"].attention
@@ -70,6 +75,7 @@ def _inputs(call: Call, found: Context, result: Result) -> Context:
     arguments, row, encoded = call.arguments, found["row"], found["encoder_decoder"]
     whole = found["verdict"] == "crash"
     settings: Decoding
+    constants: Context
     if call.method == "prefill":
         prompt, targets, settings = forced_pass(
             arguments["tokens"], arguments["scored"], arguments["attention"], encoded
