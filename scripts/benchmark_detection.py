@@ -19,9 +19,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import usual_rules
 from detection_tables import OURS, summarise
+from inferdiff.harness import recorder, reproducing
 from inferdiff.options import PROFILES
 from inferdiff.report.results import INTERNAL_ERROR, Result
 
@@ -167,7 +169,12 @@ def main() -> int:
         parser.error(f"no measurement has a name with {' or '.join(map(repr, given.only))}")
     gc.freeze()  # pytest collects garbage after each run, and would walk all that torch has imported
     given.out.parent.mkdir(parents=True, exist_ok=True)
-    with given.out.open("a+", encoding="utf-8") as file:
+    with (
+        given.out.open("a+", encoding="utf-8") as file,
+        # Nobody reads the page or the scripts of these runs.
+        mock.patch.object(recorder, "write_report", lambda summary, folder: folder),
+        mock.patch.object(reproducing, "add_facts"),
+    ):
         file.seek(0)
         rows = {row["name"]: row for row in map(json.loads, file)}
         for number, (name, measure) in enumerate(chosen.items(), start=1):
