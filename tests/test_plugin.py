@@ -42,6 +42,7 @@ def test_each_check_has_a_cpu_and_a_gpu_instance(tmp_path):
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]])
 def test_verdicts_become_pytest_outcomes(workers, tmp_path):
     chosen = ["--inferdiff-model=tiny:llama", "--inferdiff-model=tiny:mamba", "--inferdiff-dtype=float32"]
+    chosen += ["-o", "addopts=--import-mode=importlib"]  # without this repository's acceptance of that fault
     run = pytest_on_suites(tmp_path, "-m", "cpu", *chosen, "-k", "chunked or (cudnn and prefill)", *workers)
     assert run.returncode == 1
     assert "1 failed, 1 passed, 2 skipped" in run.stdout
