@@ -205,3 +205,22 @@ def test_a_checkpoints_own_generation_settings(tiny_folder):
     )
     results = results_of(model, "prompts_match", "beam_scores", "slow_search")
     assert [result.verdict for result in results.values()] == ["pass"] * 3
+
+
+def test_a_router_that_takes_maxima_is_followed_too():
+    result = result_of("tiny:phimoe@31", "prompts_match", dtype="float16", seed=31, profile="sweep")
+    assert result.verdict == "pass"
+    assert "routing" in result.multiples
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"), [("kolibri1_1", "rounds to 8-bit floats"), ("xlnet", "feeds this model tokens of its own")]
+)
+def test_a_model_without_a_truth_is_not_judged(model, reason):
+    result = result_of(f"tiny:{model}", "prompts_match", profile="sweep")
+    assert result.verdict == "not-run"
+    assert reason in result.reason
+
+
+def test_a_table_of_sines_survives_in_a_tiny_model():
+    assert result_of("tiny:roformer", "padded_batch", profile="sweep").verdict == "pass"

@@ -15,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from inferdiff.errors import NotRun
 
+_BEST = {"dim": -1, "keepdim": True}
+"""A ``max`` with these arguments is a top-1 selection."""
+
 
 class Routers(TorchFunctionMode):
     """Sees each top-k selection inside a block of experts, in the order in which they are made."""
@@ -23,6 +26,7 @@ class Routers(TorchFunctionMode):
         super().__init__()
         self._follow = follow
         self._nesting = [False]
+        self._by_max = False
         self.scores: list[torch.Tensor] = []
         self.chosen: list[torch.Tensor] = []
 
@@ -30,20 +34,28 @@ class Routers(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, torch.Tensor.topk):
-            return result
-        scores, chosen = args[0], result.indices
-        if chosen.shape[:-1] != scores.shape[:-1]:
-            return result
+        if func in (torch.topk, torch.Tensor.topk) or (func is torch.Tensor.max and kwargs == _BEST):
+            scores = args[0]
+            if result.indices.shape[:-1] != scores.shape[:-1]:
+                return result
+            self._by_max = func is torch.Tensor.max
+            chosen = self._choice(scores, result.indices)
+            return result if self._follow is None else type(result)((scores.gather(-1, chosen), chosen))
+        if self._by_max and func in (torch.Tensor.gt, torch.Tensor.__gt__) and isinstance(args[1], float):
+            # PhiMoE then leaves out the experts beyond a threshold, and rounding flips that as it flips a tie.
+            sides = torch.stack([torch.full_like(args[0], args[1]), args[0]], dim=-1)
+            return self._choice(sides, result.long()[..., None])[..., 0].bool()
+        return result
+
+    def _choice(self, scores: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         if self._follow is not None:
             index = len(self.chosen)
             if index >= len(self._follow) or self._follow[index].numel() != chosen.numel():
                 raise NotRun("the reference cannot follow this model's routing")
             chosen = self._follow[index].reshape(chosen.shape).to(chosen.device)
-            result = torch.return_types.topk((scores.gather(-1, chosen), chosen))
         self.scores.append(scores.reshape(-1, scores.shape[-1]).clone())
         self.chosen.append(chosen.reshape(-1, chosen.shape[-1]).clone())
-        return result
+        return chosen
 
     @contextlib.contextmanager
     def watching(self, model: Any) -> Iterator[None]:
