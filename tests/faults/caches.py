@@ -26,8 +26,8 @@ def empty_slots_of_a_static_cache_are_attended(module, call):
 
 @fault("llama", "cache_equals_no_cache[float8]")
 @instead_of(cache_utils.Fp8QuantizedLayer, "_dequantize")
-def quantized_cache_loses_its_scale(_, layer, stored):
-    return stored[0].float()
+def quantized_cache_loses_its_scale(dequantize, layer, stored):
+    return stored[0].to(dequantize(layer, stored).dtype)
 
 
 @fault("llama", "speculative_equals_greedy[assistant]", "speculative_equals_greedy[lookup]")
