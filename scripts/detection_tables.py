@@ -75,24 +75,24 @@ def _findings(models: Sequence[Row], results: Sequence[Row], healthy: Sequence[R
 
 
 def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
-    def alarms(rule: str, result: Row) -> bool:
-        return (
-            result["verdict"] != "pass" if rule == OURS else rule in result["rules"] and _LOSSY not in result["check"]
-        )
-
-    planted: list[dict[str, set[str]]] = [{} for _ in DTYPES]
-    for row in faults:
-        planted[DTYPES.index(row["dtype"])].setdefault(row["fault"], set()).update(row["caught"])
-    sound = [[each for each in healthy if each["dtype"] == dtype and each["rules"] is not None] for dtype in DTYPES]
-    head = [f"Caught, {dtype} ({len(rows)})" for dtype, rows in zip(DTYPES, planted, strict=True)]
-    head += [f"False alarms, {dtype} ({len(rows):,})" for dtype, rows in zip(DTYPES, sound, strict=True)]
-    table = [["Rule", *head], ["---"] * (1 + len(head))]
+    """A column stands only where the usual rules were measured too."""
+    columns: dict[str, list[set[str]]] = {}
+    for dtype in DTYPES:
+        caught: dict[str, set[str]] = {}
+        alike = [row for row in faults if row["dtype"] == dtype]
+        for row in alike:
+            caught.setdefault(row["fault"], set()).update(row["caught"])
+        if ruled := [caught[row["fault"]] for row in alike if "by" not in row]:
+            columns[f"Caught, {dtype} ({len(ruled)})"] = ruled
+    for dtype in DTYPES:
+        if alarms := [_alarms(each) for each in healthy if each["dtype"] == dtype and each["rules"] is not None]:
+            columns[f"False alarms, {dtype} ({len(alarms):,})"] = alarms
+    table = [["Rule", *columns], ["---"] * (1 + len(columns))]
     for rule in (OURS, *RULES):
-        caught = [sum(rule in rules for rules in rows.values()) for rows in planted]
-        table.append(
-            [
-                rule,
-                *(f"{count:,}" for count in (*caught, *(sum(alarms(rule, each) for each in rows) for rows in sound))),
-            ]
-        )
+        table.append([rule, *(f"{sum(rule in rules for rules in column):,}" for column in columns.values())])
     return [f"| {' | '.join(cells)} |" for cells in table]
+
+
+def _alarms(result: Row) -> set[str]:
+    ours = set() if result["verdict"] == "pass" else {OURS}
+    return ours if _LOSSY in result["check"] else ours.union(result["rules"])

@@ -72,4 +72,4 @@ def test_only_an_unexplained_finding_is_a_false_alarm(script):
     text, met = summary({"verdict": "pass"}, {"verdict": "not-run"}, {"verdict": "diverged", "known": "a-fault"})
     assert (met, "1 results of" in text, "a-fault: 1" in text) == (True, True, True)
     text, met = summary({"verdict": "pass"}, {"verdict": "crashed"})
-    assert (met, "| inferdiff | 0 | 0 | 0 | 1 | 0 | 0 |" in text) == (False, True)
+    assert (met, "| inferdiff | 1 |" in text) == (False, True)
