@@ -186,13 +186,8 @@ def test_ties_between_experts():
 
 
 def test_a_loop_that_the_reference_shares():
-    def in_both_passes(side):
-        faults.stuck_on_one_token(side)
-        faults.stuck_on_one_token(mock.Mock(model=side.truth))
-
-    result = result_of(
-        "tiny:llama", "prompts_match", plant=faults.stuck_on_one_token, plant_in_reference=in_both_passes
-    )
+    stuck = faults.stuck_on_one_token
+    result = result_of("tiny:llama", "prompts_match", plant=stuck, plant_in_reference=stuck)
     assert result.verdict == "pass"
     assert all("character run" in generation["repetition"]["flags"] for generation in result.generations)
 
