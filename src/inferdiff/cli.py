@@ -91,12 +91,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parsed: argparse.Namespace) -> int:
-    from inferdiff.harness.environment import missing_device
+    from inferdiff.harness.environment import default_device
     from inferdiff.harness.launch import progress_bar, run_suites
 
     gc.freeze()  # the collector would otherwise walk all of torch and transformers again and again
     options = from_flags(parsed)
-    device = options.device or ("cpu" if missing_device("cuda") else "cuda")
+    device = options.device or default_device()
     with progress_bar() as show:
         session = run_suites(replace(options, models=[*dict.fromkeys(parsed.models)], device=device), show)
     if session.text:

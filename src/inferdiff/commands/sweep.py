@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from inferdiff.harness.environment import missing_device
+    from inferdiff.harness.environment import default_device
     from inferdiff.harness.launch import progress_bar
     from inferdiff.sweep.running import Sweep, model_types
 
@@ -30,7 +30,7 @@ def run(parsed: argparse.Namespace) -> int:
         suites=("decoding", "attention"),
         dtypes=("float32",),
         profile="sweep",
-        device=options.device or ("cpu" if missing_device("cuda") else "cuda"),
+        device=options.device or default_device(),
         timeout=parsed.inferdiff_timeout or _TIMEOUT,
     )
     sweep = Sweep(model_types(parsed.types), options, parsed.workers)

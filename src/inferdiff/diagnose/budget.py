@@ -7,7 +7,7 @@ import time
 from inferdiff.options import Options
 
 SMALL = 10_000_000
-"""Parameters. Such a model runs in milliseconds, and a second copy of it costs nothing."""
+"""Parameters. Below this, a pass costs little more than Python's overhead, and a second copy of the model nothing."""
 
 _SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)}
 """For a small model, and for a larger one."""

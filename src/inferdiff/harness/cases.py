@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from inferdiff.diagnose.shrinking import SETTINGS, Case, are_simplifications
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.harness.diagnosing import Diagnosis
-from inferdiff.harness.draws import Draw
+from inferdiff.harness.draws import Draw, drawing_only
 from inferdiff.harness.trials import Check, run_case, run_earlier, tokens_fit
 
 if TYPE_CHECKING:
@@ -127,13 +127,4 @@ def _depth(value: object) -> int:
 
 
 def _settings(count: int) -> hypothesis.settings:
-    """Hypothesis only draws. Its shrinking knows no budget, and cannot start from a fixed case or a user's prompt."""
-    return hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=(hypothesis.Phase.generate,),
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
+    return drawing_only(count, verbosity=hypothesis.Verbosity.quiet)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import hypothesis
 from hypothesis import strategies as st
 
 from inferdiff.harness.inputs import CORPUS_LENGTH, Inputs
@@ -17,6 +18,19 @@ class Draw:
     """Values that always run. With a handful of cases, chance alone would miss what the check exists for."""
     strategy: Callable[[Inputs], st.SearchStrategy[Any]] | None = None
     """For further cases, and for shrinking. Without one, the check runs only its fixed cases."""
+
+
+def drawing_only(count: int, **more: Any) -> hypothesis.settings:
+    """Hypothesis only draws. Its shrinking knows no budget, and cannot start from a fixed case or a user's prompt."""
+    return hypothesis.settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=(hypothesis.Phase.generate,),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        **more,
+    )
 
 
 def _stretches(inputs: Inputs, lengths: st.SearchStrategy[int]) -> st.SearchStrategy[list[int]]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from inferdiff.diagnose.budget import SMALL
 from inferdiff.options import DTYPES, Options
-
-_SMALL = 10_000_000
-"""Parameters. Below this, a pass costs little more than Python's overhead."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ _SWEEP = Effort(
 
 
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
-    small = parameters < _SMALL
+    small = parameters < SMALL
     if options.profile == "sweep":
         return _SWEEP
     if options.profile == "nightly":

@@ -24,6 +24,10 @@ def environment() -> dict[str, str]:
     return found
 
 
+def default_device() -> str:
+    return "cpu" if missing_device("cuda") else "cuda"
+
+
 def missing_device(device: str) -> str | None:
     """Why the device cannot be used, in one line."""
     if device == "cpu":

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from inferdiff.engines.sessions import HasSessions
 from inferdiff.errors import HANG, KILLED, Finding, NotRun
+from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.judging import Judge
 from inferdiff.judge import rounding
 from inferdiff.judge.exact import first_difference
@@ -98,15 +99,7 @@ class CallOrder:
                 if not order._judge.evidence.finding:
                     order._take(step)
 
-        settings = hypothesis.settings(
-            max_examples=effort.draws,
-            stateful_step_count=effort.calls,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=(hypothesis.Phase.generate,),  # a shrunk order must be run once, on a budget: `_shrink` does that
-            suppress_health_check=list(hypothesis.HealthCheck),
-        )
+        settings = drawing_only(effort.draws, stateful_step_count=effort.calls)
         stateful.run_state_machine_as_test(
             hypothesis.seed(self._judge.subject.options.seed)(Machine), settings=settings
         )

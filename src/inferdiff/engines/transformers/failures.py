@@ -15,7 +15,6 @@ _REFUSALS = (
     r"only supports .* but got generation mode",
     r"cannot use beam search with a cache",
     r"Cannot use prefill chunking without a cache",
-    r"`model_kwargs` are not used by the model: \['(cache|past_key_values)'\]",
     r"`use_cache` is only supported for `decoder_input_ids` of length 1",
     r"Passing a tuple for `cache` is not supported",
     r"does not support the quantized cache",

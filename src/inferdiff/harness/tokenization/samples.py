@@ -11,6 +11,7 @@ from typing import NamedTuple
 import hypothesis
 from hypothesis import strategies as st
 
+from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts, passages
 from inferdiff.harness.tokenization.standard import Standard
@@ -65,14 +66,7 @@ def drawn(count: int, seed: int) -> list[str]:
     found = []
 
     @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=(hypothesis.Phase.generate,),
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
+    @drawing_only(count)
     @hypothesis.given(st.lists(parts, min_size=1, max_size=10))
     def keep(text: list[str]) -> None:
         found.append("".join(text))
