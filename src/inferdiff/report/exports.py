@@ -141,12 +141,12 @@ def _code(text: str) -> str:
     """For a cell of a table. Renderers disagree on a backslash before an escaped bar, so a space parts the two."""
     text = printable(text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...")
     text = text.replace("\\|", "\\ |").replace("|", "\\|")
-    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}"
+    return f"{backticks(text, 1)} {text} {backticks(text, 1)}"
 
 
 def _fenced(text: str) -> str:
-    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
+    return f"{backticks(text, 3)}text\n{text}\n{backticks(text, 3)}"
 
 
-def _ticks(text: str, least: int) -> str:
+def backticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

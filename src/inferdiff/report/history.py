@@ -55,10 +55,6 @@ class Run:
         environment = {name: value for run in runs for name, value in run.get("environment", {}).items()}
         return {"warnings": []} | self.results[-1].run | {"environment": environment}
 
-    @cached_property
-    def keys(self) -> set[Key]:
-        return {result.key for result in self.results}
-
     @property
     def setting(self) -> dict[str, str]:
         named = {"profile": "profile", "seed": "seed", "python": "--python"}

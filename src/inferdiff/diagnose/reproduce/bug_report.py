@@ -9,6 +9,7 @@ from pathlib import PurePath
 from inferdiff.diagnose.reproduce.facts import KEY
 from inferdiff.diagnose.reproduce.literals import literal
 from inferdiff.diagnose.reproduce.scripts import title
+from inferdiff.report.exports import backticks
 from inferdiff.report.results import Result
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$|#]|(?<![^\W_])_|_(?![^\W_])")
@@ -74,15 +75,11 @@ def _text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", _visible(text, kept=""))
 
 
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
 def _code(text: str) -> str:
-    ticks, padding = _ticks(text, 1), " " * ("`" in text)
+    ticks, padding = backticks(text, 1), " " * ("`" in text)
     return f"{ticks}{padding}{_visible(text, kept='')}{padding}{ticks}"
 
 
 def _fenced(text: str, language: str) -> str:
-    ticks = _ticks(text, 3)
+    ticks = backticks(text, 3)
     return f"{ticks}{language}\n{text.removesuffix(chr(10))}\n{ticks}"
