@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from inferdiff.engines.catalog import CATALOG, extra
+from inferdiff.engines.catalog import extra
+from inferdiff.engines.registry import CATALOG
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.options import DTYPES, Options
 

@@ -19,12 +19,13 @@ SUITES = (
     "decoding",
     "attention",
     "quantization",
+    "serving",
     "state",
     "constrained",
     "translation",
     "golden",
 )
-ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "exllama", "ctransformers")
+ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "exllama", "ctransformers", "server")
 DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
@@ -67,6 +68,10 @@ class Options:
     known_issues: Sequence[Path] = ()
     accept: Sequence[str] = ()
     """Ids of known issues whose findings are not red."""
+    served_model: str | None = None
+    """Which of a server's models to ask for."""
+    shard: tuple[int, int] | None = None
+    """Which part of the checks to run, from 1, and of how many."""
     out: Path = Path("reports/latest")
     replay: dict[str, Any] | None = None
     """The stored input of a finding, which then is the only case that runs."""
@@ -139,6 +144,13 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shard: use I/N with I from 1 to N, such as 1/2")
+    return int(match[1]), int(match[2])
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -188,6 +200,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
     "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=_path, metavar="FILE")),
     "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
+    "served_model": ("served-model", {"metavar": "NAME", "help": "which of a server's models to ask for"}),
+    "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
     "out": ("out", {"type": _path, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
 

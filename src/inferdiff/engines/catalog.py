@@ -1,29 +1,9 @@
-"""What is known of each engine before it is imported: how to get it, and which checks it can take."""
+"""The engines that come with inferdiff: how to get each, and which checks it can take."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from inferdiff.engines.spec import EngineSpec
 from inferdiff.options import DTYPES, INTEGER_DTYPES
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    title: str
-    module: str
-    install: str
-    offers: frozenset[str]
-    """Capabilities. A check that needs another one has no instance for this engine."""
-    adapter: str = ""
-    tokenizer: str = ""
-    dtypes: tuple[str, ...] = DTYPES
-    kernels: tuple[str, ...] = ()
-    caches: tuple[str, ...] = ()
-    drafts: tuple[str, ...] = ()
-    packed: bool = False
-    """Whether it runs GPTQ or AWQ checkpoints, and only those."""
-    environment: tuple[tuple[str, str], ...] = ()
-    """Defaults for its worker's variables."""
 
 
 def _offers(names: str) -> frozenset[str]:
@@ -34,7 +14,7 @@ def extra(name: str) -> str:
     return f"pip install '.[{name}]' in the inferdiff checkout"
 
 
-CATALOG = {
+BUILT_IN = {
     "transformers": EngineSpec(
         "transformers",
         "transformers",

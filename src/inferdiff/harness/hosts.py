@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from inferdiff import environments
 from inferdiff.engines.base import Reference
-from inferdiff.engines.catalog import CATALOG
+from inferdiff.engines.registry import CATALOG
 from inferdiff.engines.worker.client import Worker
 from inferdiff.errors import Crash, NotInstalled, NotRun
 

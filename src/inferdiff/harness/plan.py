@@ -6,7 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferdiff.engines.catalog import CATALOG, EngineSpec
+from inferdiff.engines.registry import CATALOG
+from inferdiff.engines.spec import EngineSpec
 from inferdiff.errors import UsageError
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.formats.gguf import open_gguf

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
-from collections import defaultdict
-from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 from inferdiff.diagnose import reproduce
-from inferdiff.errors import UsageError
 from inferdiff.harness.acceptance import Acceptance
 from inferdiff.options import Options
 from inferdiff.report.folder import OutputFolder
 from inferdiff.report.html import write_report
-from inferdiff.report.results import Result, read_results
+from inferdiff.report.results import Result
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary
-
-EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
 
 
 class Recorder:
@@ -45,17 +37,3 @@ class Recorder:
 
     def close(self) -> None:
         self._folder.close()
-
-
-def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(result[name] for name in ("suite", "check", "model", "engine", "device", "dtype"))
-
-
-def earlier_inputs(folder: Path) -> EarlierInputs:
-    """The inputs of the findings in the folder's last run. Only replaying them can show that they are fixed."""
-    inputs: EarlierInputs = defaultdict(list)
-    with contextlib.suppress(UsageError):
-        for result in read_results(folder)[0]:
-            if result.is_finding and result.input:
-                inputs[key_of(vars(result))].append(result.input)
-    return dict(inputs)

@@ -17,6 +17,7 @@ from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
 from inferdiff.harness import collection, preflight, reproducing
 from inferdiff.harness.acceptance import Acceptance
+from inferdiff.harness.earlier import earlier_inputs, key_of
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.goldens import DEFAULT_FOLDER
@@ -24,7 +25,7 @@ from inferdiff.harness.judging import Judge
 from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
-from inferdiff.harness.recorder import Recorder, earlier_inputs, key_of
+from inferdiff.harness.recorder import Recorder
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts
 from inferdiff.options import Options

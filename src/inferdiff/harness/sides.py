@@ -35,7 +35,8 @@ def load_engine(subject: Subject) -> Engine:
     engine: Engine
     if isinstance(candidate, GgufFile):
         engine = subject.host.build(adapter, candidate.path.absolute(), device, _ggml_precision(subject, candidate))
-    elif isinstance(candidate, ModelFiles) and not candidate.packed and subject.options.python is None:
+    elif subject.target.engine == "transformers" and subject.options.python is None:
+        assert isinstance(candidate, ModelFiles)
         engine = TransformersEngine(candidate.folder, device, subject.dtype)
     else:
         path = candidate.folder if isinstance(candidate, ModelFiles) else candidate.path

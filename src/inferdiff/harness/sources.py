@@ -63,7 +63,9 @@ class Sources:
     def candidate(self, target: Target, dtype: str, python: str | None) -> Candidate:
         """The files that the engine runs, converted or quantized if they need to be."""
         given, engine = self.given, target.engine
-        if not isinstance(given, ModelFiles) or given.packed or engine == "transformers":
+        if not isinstance(given, ModelFiles) or given.packed:
+            return given
+        if not self._scheme and engine not in ("llamacpp", "ctranslate2"):
             return given
         key = ("", "") if self._scheme else (engine, dtype if engine == "llamacpp" else "")
         if key not in self._converted:

@@ -9,7 +9,7 @@ import jinja2
 
 from inferdiff.diagnose.reproduce import generation, literals, other_suites
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff, facts_of
-from inferdiff.engines.catalog import CATALOG
+from inferdiff.engines.registry import CATALOG
 from inferdiff.errors import HANG
 from inferdiff.report.results import Result
 

@@ -1,0 +1,26 @@
+"""What is known of an engine before it is imported."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from inferdiff.options import DTYPES
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    title: str
+    module: str
+    install: str
+    offers: frozenset[str]
+    """Capabilities. A check that needs another one has no instance for this engine."""
+    adapter: str = ""
+    tokenizer: str = ""
+    dtypes: tuple[str, ...] = DTYPES
+    kernels: tuple[str, ...] = ()
+    caches: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()
+    packed: bool = False
+    """Whether it runs GPTQ or AWQ checkpoints, and only those."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """Defaults for its worker's variables."""
