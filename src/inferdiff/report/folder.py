@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from inferdiff.errors import UsageError
-from inferdiff.report import repro
+from inferdiff.report import repro, shards
 from inferdiff.report.results import FILE_NAME, Result
 
 REPORT_NAME = "index.html"
@@ -46,6 +46,12 @@ class OutputFolder:
                 file.write(result.to_line())
         self.results.append(result)
 
+    def leave_empty(self, why: str) -> None:
+        """For a shard without checks. An earlier run's results must not pass for this one's."""
+        with writing(self.path):
+            self._put_away_earlier_run()
+            (self.path / shards.EMPTY_NAME).write_text(f"{why}\n", encoding="utf-8")
+
     def close(self) -> None:
         self._lock.release()
 
@@ -59,6 +65,7 @@ class OutputFolder:
             result.bug_report = f"repro/{file.stem}.md"
 
     def _put_away_earlier_run(self) -> None:
+        (self.path / shards.EMPTY_NAME).unlink(missing_ok=True)
         results = self.path / FILE_NAME
         if not results.exists():
             return

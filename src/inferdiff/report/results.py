@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from inferdiff.errors import UsageError
+from inferdiff.report import shards
 
 FORMAT = 1
 FILE_NAME = "results.jsonl"
@@ -99,12 +101,14 @@ _NAMES = frozenset(each.name for each in fields(Result))
 
 
 def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]]:
-    """The results of several folders or files, and warnings. A run that is given twice counts once."""
+    """The results of several folders or files, and warnings. A run that is given twice counts once.
+
+    A shard that is given twice is refused, since another one was probably meant.
+    """
     found: dict[Path, list[Result]] = {}
     warnings: list[str] = []
     seen: dict[str, dict[Key, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for path in {path.resolve(): path for path in paths}.values():
-        results, warned = read_results(path)
+    for path, results, warned in _read_each(paths):
         warnings += warned
         twins = [(each, seen[each.run.get("id", "")].get(each.key, [])) for each in results]
         # One run answers a question once, so another answer under its id is another run's.
@@ -114,7 +118,25 @@ def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]
             if (name := result.run.get("id", "")) in taken:
                 result.run = result.run | {"id": f"{name} {path}".strip()}
             seen[result.run.get("id", "")][result.key].append(result)
+    if not found:
+        raise UsageError("Every shard that is given is empty. Name all the shards of the job.")
     return found, warnings
+
+
+def _read_each(paths: Iterable[Path]) -> Iterator[tuple[Path, list[Result], list[str]]]:
+    runs: dict[Path, dict[str, Any]] = {}
+    places: dict[object, Path] = {}
+    for path in paths:
+        if os.path.isfile(path / shards.EMPTY_NAME) and not os.path.exists(path / FILE_NAME):  # noqa: PTH110, PTH113 (never raise)
+            continue
+        if (place := path.resolve()) not in runs:
+            results, warned = read_results(path)
+            runs[place] = results[0].run
+            yield path, results, warned
+        if shard := runs[place].get("shard"):
+            if (name := runs[place].get("id")) in places:
+                raise UsageError(f"Shard {shard['index']}/{shard['count']} is given twice: {places[name]} and {path}.")
+            places[name] = path
 
 
 def read_results(path: Path) -> tuple[list[Result], list[str]]:
@@ -163,6 +185,8 @@ def _result(stored: Any, where: str) -> Result:
     for name, expected in (("id", str), ("started", str), ("planned", int), ("environment", dict), ("warnings", list)):
         if name in run and not isinstance(run[name], expected):
             raise UsageError(f"{where} has a damaged field: run.{name}.")
+    if run.get("shard") is not None and not shards.is_whole(run["shard"]):
+        raise UsageError(f"{where} has a damaged field: run.shard.")
     for generation in given.get("generations", ()):
         if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
             raise UsageError(f"{where} has a damaged field: generations.")
