@@ -1,0 +1,201 @@
+"""Measure inferdiff against its speed targets, which docs/speed.md explains.
+
+    python scripts/benchmark_speed.py [inside] [judging] [workers] [prompts] [many] [help]
+
+Without names, all parts run. The exit code is 1 if a target is missed. Run it on a quiet machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from inferdiff.harness.prompts import PACKAGED, read_prompts
+from inferdiff.options import DTYPES, Options, count
+from inferdiff.report.results import Result, read_results
+from measuring import Run, measure
+from sampling import CANDIDATE, REFERENCE
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 48
+_COMMAND = (sys.executable, "-m", "inferdiff")
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    value: float
+    behind: str
+    """The measurements that it is made of."""
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
+
+    def __str__(self) -> str:
+        bounds = [f"at {name} {bound:g}" for name in ("least", "most") if (bound := getattr(self, name))]
+        target = f"{bounds[0]}: {'met' if self.met else 'MISSED'}" if bounds else "none"
+        return f"| {self.what} | {self.value:.2f} | {target} | {self.behind} |"
+
+
+@dataclass(frozen=True)
+class Sampled:
+    run: Run
+    working: float
+    """Seconds after start-up, up to the end of the process."""
+    seconds: dict[str, float]
+
+
+def sampled(model: str, out: Path, *flags: object) -> Sampled:
+    file = out.with_suffix(".json")
+    sampler = Path(__file__).with_name("sampling.py")
+    run = measure(sys.executable, sampler, file, "check", model, "--device", "cpu", "--out", out, *flags)
+    ended, stored = time.time(), json.loads(file.read_text())
+    return Sampled(run, ended - stored["started"], stored["seconds"])
+
+
+def results_in(out: Path) -> list[Result]:
+    return read_results(out / "results.jsonl")[0]
+
+
+def inside(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    whole = sampled(given.model, scratch / "out")
+    own = {side: whole.seconds[side] for side in (CANDIDATE, REFERENCE)}
+    behind = f"{whole.working:.0f} s, after a start-up of {whole.run.seconds - whole.working:.0f} s"
+    yield Figure("Share of the time inside the engines", sum(own.values()) / whole.working, behind, least=0.85)
+    for side, seconds in own.items():
+        yield Figure(f"Of that time, the {side}", seconds / whole.working, f"{seconds:.0f} s")
+
+
+def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    from inferdiff.harness.evidence import Evidence
+    from inferdiff.harness.judging import Judge
+    from inferdiff.harness.loader import Loader
+    from inferdiff.harness.plan import Target, plan
+    from inferdiff.trace import Greedy
+
+    options = Options(models=[given.model], device="cpu")
+    loader, [pairing] = Loader(options), plan(options)
+    for dtype in DTYPES:
+        subject = loader.load(Target(given.model, pairing.engine, "cpu", dtype), pairing, {}, runs_weights=True)
+        engine, generating, judged = subject.engine, [], []
+        for turn in range(1 + given.repeats):  # each with a prompt of its own, which the reference cannot remember
+            prompt, start = subject.inputs.prompt(16, 20 * turn), time.perf_counter()
+            traces = engine.generate([prompt], Greedy(NEW_TOKENS))
+            generating.append(time.perf_counter() - start)
+            Judge(subject, Evidence()).equal_up_to_rounding(traces)
+            judged.append(time.perf_counter() - start - generating[-1])
+        own, again = statistics.median(judged[1:]), statistics.median(generating[1:])  # the first turn warms up
+        most = 0.5 if dtype == "float32" else None
+        yield Figure(f"Judging over generating, {dtype}", own / again, f"{own:.2f} s and {again:.2f} s", most=most)
+    loader.close()
+
+
+def workers(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    from inferdiff.sweep.running import model_types
+
+    every = model_types([])
+    types, seconds, ran = every[:: given.every], [], []
+    for number in (1, 2):
+        out = scratch / str(number)
+        with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}):
+            seconds.append(
+                measure(*_COMMAND, "sweep", *types, "--device", "cpu", "--workers", number, "--out", out).seconds
+            )
+        ran.append({(each.model, each.check) for each in results_in(out) if each.verdict != "not-run"})
+    if ran[0] != ran[1]:
+        raise SystemExit(f"The two sweeps did not run the same checks: {sorted(ran[0] ^ ran[1])}")
+    behind = f"{seconds[0]:.0f} s and {seconds[1]:.0f} s for {len(types)} of {len(every)} model types"
+    yield Figure("Speed of two workers over one", seconds[0] / seconds[1], behind, least=1.6)
+
+
+def write_prompts(path: Path, size: int) -> None:
+    """Distinct prompts of twelve words, from the packaged ones."""
+    words = [word for each in read_prompts(PACKAGED) if isinstance(each.content, str) for word in each.content.split()]
+    lines = (" ".join(random.Random(number).choices(words, k=12)) for number in range(size))
+    path.write_text("\n".join(lines), encoding="utf-8")
+
+
+def tenfold(model: str, fewer: int, scratch: Path) -> Iterator[Figure]:
+    runs = []
+    for size in (fewer, 10 * fewer):
+        file, out = scratch / f"{size}.txt", scratch / str(size)
+        write_prompts(file, size)
+        runs.append(sampled(model, out, "--prompts", file, "--dtype", "float32", "--check", "prompts_match"))
+        [result] = results_in(out)
+        if (result.verdict, result.cases) != ("pass", size):
+            raise SystemExit(f"{result.cases} of {size} prompts ran on {model}: {result.reason}")
+    (few, many), what = runs, f"{10 * fewer:,} prompts over {fewer:,}, {model.rpartition('/')[2]}"
+    behind = f"{many.working:.0f} s and {few.working:.0f} s after start-up"
+    yield Figure(f"Time of {what}", many.working / few.working, behind, most=11)
+    sizes = ", ".join(f"{name} {(out / name).stat().st_size / 1e6:.2f} MB" for name in ("results.jsonl", "index.html"))
+    behind = f"{many.run.peak:.2f} GB and {few.run.peak:.2f} GB; {sizes}"
+    yield Figure(f"Memory of {what}", many.run.peak / few.run.peak, behind, most=1.2)
+
+
+def prompts(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    return tenfold(given.model, given.prompts, scratch)
+
+
+def many(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    return tenfold("tiny:llama", 10 * given.prompts, scratch)
+
+
+def help_text(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    def seconds(*command: str) -> float:
+        times = []
+        for _ in range(given.repeats):
+            start = time.perf_counter()
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    own, bare = seconds(*_COMMAND, "--help"), seconds(sys.executable, "-c", "pass")
+    yield Figure("Seconds of `inferdiff --help`", own, f"{own / bare:.0f} times an empty run of Python", most=0.5)
+
+
+PARTS: dict[str, Callable[[argparse.Namespace, Path], Iterator[Figure]]] = {
+    "help": help_text,
+    "judging": judging,  # it also fetches the model, which no later part should wait for
+    "inside": inside,
+    "prompts": prompts,
+    "many": many,
+    "workers": workers,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--model", default=MODEL, help="for inside, judging and prompts")
+    parser.add_argument("--every", type=count, default=5, metavar="N", help="sweep each Nth model type; 1 for all")
+    parser.add_argument("--prompts", type=count, default=30, metavar="N", help="the smaller run; many has ten times it")
+    parser.add_argument("--repeats", type=count, default=5, metavar="N", help="for the medians of judging and help")
+    given = parser.parse_args()
+    if unknown := sorted(set(given.parts) - PARTS.keys()):
+        parser.error(f"there is no part {unknown[0]!r}: choose from {', '.join(PARTS)}")
+    print("| Figure | Measured | Target | From |\n|---|---|---|---|")
+    missed = False
+    for name in given.parts or PARTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            for figure in PARTS[name](given, Path(scratch)):
+                print(figure, flush=True)
+                missed |= not figure.met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
