@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from inferdiff.engines.catalog import extra
-from inferdiff.engines.registry import CATALOG
+from inferdiff.engines import registry
+from inferdiff.engines.catalog import BUILT_IN, extra
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.options import DTYPES, Options
 
@@ -30,8 +30,10 @@ def examine() -> int:
     for name, value in environment().items():
         print(f"{name:14}{value}")
     print()
-    for engine in list(CATALOG)[1:]:
+    for engine in list(BUILT_IN)[1:]:
         _try_engine(engine)
+    for name, packages in sorted(registry.installed().items()):
+        print(f"{name:13} {_try_adapter(name, packages)}")
     if "outlines" not in environment():
         print(f"{'outlines':14}Outlines is missing: {extra('outlines')}")
     with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
@@ -60,11 +62,21 @@ def _try_engine(engine: str) -> None:
         host.worker.close()
 
 
+def _try_adapter(name: str, packages: list[str]) -> str:
+    if name in BUILT_IN:
+        return f"The adapter of the package {' and '.join(packages)} is ignored: an engine of inferdiff has its name."
+    try:
+        registry.require([name])
+    except UsageError as error:
+        return str(error)
+    return f"{registry.CATALOG[name].version} from the package {packages[0]}"
+
+
 def _try_kernels(folder: Path, device: str) -> None:
     from inferdiff.engines.transformers.engine import TransformersEngine
 
     engines = {dtype: TransformersEngine(folder, device, dtype) for dtype in DTYPES}
-    for kernel in CATALOG["transformers"].kernels:
+    for kernel in BUILT_IN["transformers"].kernels:
         if kernel == "flex":
             print(f"  {kernel:12}not tried: it is compiled on first use, which needs a C++ compiler or Triton")
             continue

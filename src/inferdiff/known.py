@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -102,15 +104,26 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
     issue = Issue(**given)
     if issue.id == ALL_PACKAGED:
         raise UsageError(f"{where}: the id {ALL_PACKAGED!r} is reserved.")
-    for name, allowed in (("status", _STATUSES), ("engine", ENGINES)):
-        if (value := getattr(issue, name)) not in allowed:
-            raise UsageError(f"{where}: its {name} is one of {', '.join(allowed)}, and not {value!r}.")
+    if issue.status not in _STATUSES:
+        raise UsageError(f"{where}: its status is one of {', '.join(_STATUSES)}, and not {issue.status!r}.")
+    if issue.engine not in ENGINES and not _may_name_an_adapter(issue.engine):
+        allowed = f"one of {', '.join(ENGINES)} or an adapter's name in lower case"
+        raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")
     try:
         SpecifierSet("" if issue.versions == "*" else issue.versions)
     except InvalidSpecifier as error:
         advice = 'write "==5.2.0", ">=5.2,<5.3" or "*"'
         raise UsageError(f"{where}: {issue.versions!r} is no range of versions: {advice}.") from error
     return issue
+
+
+def _may_name_an_adapter(engine: str) -> bool:
+    """It need not be installed, since one file serves runs under many interpreters. A near miss of ours is a slip."""
+    if engine != engine.lower():
+        return False
+    if not difflib.get_close_matches(engine, ENGINES, cutoff=0.85):
+        return True
+    return engine in {point.name.lower() for point in metadata.entry_points(group="inferdiff.engines")}
 
 
 def _fits(patterns: tuple[str, ...], value: str) -> bool:

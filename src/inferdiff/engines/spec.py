@@ -24,3 +24,7 @@ class EngineSpec:
     """Whether it runs GPTQ or AWQ checkpoints, and only those."""
     environment: tuple[tuple[str, str], ...] = ()
     """Defaults for its worker's variables."""
+    third_party: bool = False
+    """Whether another package adds it. It then runs the checkpoint itself, through ``inferdiff.adapter``."""
+    version: str = ""
+    """Of a third party's engine, as its adapter declares it."""

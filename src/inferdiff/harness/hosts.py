@@ -22,14 +22,18 @@ class Host:
         self._spec = CATALOG[engine]
         self._chosen = python is not None
         # auto-gptq does not import beside the transformers that inferdiff needs.
-        if python is None and (engine == "autogptq" or not is_importable(engine)):
+        if python is None and not self._spec.third_party and (engine == "autogptq" or not is_importable(engine)):
             python = str(environments.existing(engine) or sys.executable)
         self.worker = Worker(python or sys.executable, timeout, dict(self._spec.environment))
 
     def version(self) -> str:
+        if self._spec.third_party:
+            return self._spec.version
         return str(self.build("inferdiff.engines.probe:Release", self._spec.module).info)
 
     def build(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
+        if self._spec.third_party and factory == self._spec.adapter:
+            keywords["name"] = self._spec.title
         with self.explaining():
             return self.worker.build(factory, *arguments, **keywords)
 
