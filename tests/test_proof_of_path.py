@@ -161,7 +161,7 @@ def test_running_out_of_memory_is_not_a_crash():
 
 
 def test_a_default_dtype_that_does_not_fit_costs_only_its_own_checks():
-    with mock.patch.object(memory, "free_bytes", return_value=1_000_000):
+    with mock.patch.object(memory, "free_bytes", return_value=600_000):
         results = session_of("tiny:llama", "[dynamic]", dtypes=()).summary.results
     assert [(result.dtype, result.verdict) for result in results] == [
         ("float32", "not-run"),

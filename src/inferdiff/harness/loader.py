@@ -15,10 +15,9 @@ from inferdiff.errors import UsageError
 from inferdiff.formats.gguf import GgufFile
 from inferdiff.harness.plan import Pairing, Target
 from inferdiff.harness.prompts import read_prompts
-from inferdiff.harness.sides import reference_dtype
+from inferdiff.harness.sides import too_large
 from inferdiff.harness.sources import Sources
 from inferdiff.harness.subject import Subject
-from inferdiff.models import memory
 from inferdiff.models.files import resolve
 from inferdiff.options import Options
 
@@ -49,8 +48,8 @@ class Loader:
             raise UsageError(f"{model} has no tokenizer, so it cannot read {texts[0]}.")
         if runs_weights:
             # A dtype that the user named must fit. Of the default ones, the smallest is enough.
-            dtypes = [reference_dtype(pairing.engine, dtype) for dtype in pairing.dtypes]
-            reasons = [memory.too_large(sources.parameters, device, dtype) for dtype in dtypes]
+            dtypes = pairing.dtypes
+            reasons = [too_large(sources, pairing, device, dtype) for dtype in dtypes]
             if reasons and (any if options.dtypes else all)(reasons):
                 halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
                 advice = " --suite tokenization needs no weights." if pairing.engine == "llamacpp" else halved

@@ -22,12 +22,26 @@ from inferdiff.options import INTEGER_DTYPES
 from inferdiff.trace import Floats, Precision
 
 if TYPE_CHECKING:
+    from inferdiff.harness.plan import Pairing
+    from inferdiff.harness.sources import Sources
     from inferdiff.harness.subject import Subject
 
 
 def reference_dtype(engine: str, dtype: str) -> str:
     """llama.cpp keeps its activations in float32, whatever the file holds."""
     return "float32" if engine == "llamacpp" else precision_of(dtype).weights
+
+
+def too_large(sources: Sources, pairing: Pairing, device: str, dtype: str) -> str | None:
+    """Only the engine must fit, since a reference can be offloaded. But inferdiff converts a model in memory."""
+    engine, parameters = pairing.engine, sources.parameters
+    if engine == "server":
+        return None
+    reads_others = engine in ("ctranslate2", "llamacpp") or pairing.spec.packed
+    converts = sources.original is None or (sources.given is sources.original and reads_others)
+    if converts and (reason := memory.too_large(parameters, "cpu", reference_dtype(engine, dtype))):
+        return reason
+    return memory.too_large(parameters, device, "int4" if pairing.spec.packed else dtype)
 
 
 def load_engine(subject: Subject) -> Engine:
@@ -52,13 +66,13 @@ def load_reference(subject: Subject) -> Reference:
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
         return host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
     dtype = reference_dtype(subject.target.engine, subject.dtype)
-    resident = memory.needed_bytes(subject.sources.parameters, dtype, resident_truth=True) < memory.free_bytes(device)
+    placement = memory.reference_placement(subject.sources.parameters, device, dtype)
     call, held = (_checkpoint(subject), device, dtype), _held_weights(subject, original) if original else ()
     if subject.target.engine != "transformers" or subject.options.python is None:
-        return TransformersReference(*call, resident_truth=resident, weights=held)
+        return TransformersReference(*call, **placement, weights=held)
     # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
     factory = "inferdiff.engines.transformers.reference:TransformersReference"
-    return subject.host.build_reference(factory, *call, resident_truth=resident, weights=list(held))
+    return subject.host.build_reference(factory, *call, **placement, weights=list(held))
 
 
 def _checkpoint(subject: Subject) -> Path:

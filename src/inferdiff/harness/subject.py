@@ -23,7 +23,6 @@ from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
 from inferdiff.harness.prompts import Prompt
 from inferdiff.harness.sources import Candidate, Sources
 from inferdiff.judge.floor import distance
-from inferdiff.models import memory
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import Text
 from inferdiff.options import Options
@@ -156,8 +155,7 @@ class Subject:
     @_once
     def bare_engine(self) -> Engine:
         """The engine without a reference beside it."""
-        dtype = sides.reference_dtype(self.target.engine, self.dtype)
-        if reason := memory.too_large(self.sources.parameters, self.target.device, dtype):
+        if reason := sides.too_large(self.sources, self.pairing, self.target.device, self.dtype):
             raise NotRun(f"the model is too large: {reason}")
         if facts.VOCABULARY in self.differences:
             raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")

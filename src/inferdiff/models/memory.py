@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+
+from inferdiff import cache
 
 _WORKING_SHARE = 1.2
 """Activations, caches and logits, as a multiple of the weights."""
@@ -25,17 +29,32 @@ def free_bytes(device: str) -> int:
     return free
 
 
-def too_large(parameters: int, device: str, dtype: str) -> str | None:
-    needed, free = needed_bytes(parameters, dtype), free_bytes(device)
+def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str | None:
+    needed, free = copies * needed_bytes(parameters, dtype), free_bytes(device)
     if needed <= free:
         return None
     return (
-        f"{parameters:,} parameters in {dtype} need about {needed / 1e9:,.1f} GB for the engine and its "
-        f"reference, and {device} has {free / 1e9:,.1f} GB free"
+        f"{parameters:,} parameters in {dtype} need about {needed / 1e9:,.1f} GB, "
+        f"and {device} has {free / 1e9:,.1f} GB free"
     )
 
 
-def needed_bytes(parameters: int, dtype: str, *, resident_truth: bool = False) -> int:
-    """The candidate and the reference each hold the weights. A resident truth holds them again, twice as wide."""
-    copies = 4 if resident_truth else 2
-    return int(parameters * getattr(torch, dtype).itemsize * copies * _WORKING_SHARE)
+def needed_bytes(parameters: int, dtype: str) -> int:
+    """For one running copy. ``dtype`` may name a quantization, such as ``q4_k`` or ``int8_float16``."""
+    bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 16
+    scales = 0.5 if bits < 16 else 0.0
+    return int(parameters * (bits + scales) / 8 * _WORKING_SHARE)
+
+
+def offload_folder(parameters: int, device: str, dtype: str) -> Path | None:
+    """Where a further copy keeps its layers, if the device cannot hold it and leave the engine room to work."""
+    needed = needed_bytes(parameters, dtype) * (2 - 1 / _WORKING_SHARE)
+    return cache.root() / "offloaded" if needed > free_bytes(device) else None
+
+
+def reference_placement(parameters: int, device: str, dtype: str) -> dict[str, Any]:
+    """The arguments of a reference that loads after its engine. A resident truth has wide weights of its own."""
+    return {
+        "resident_truth": 4 * needed_bytes(parameters, dtype) < free_bytes(device),
+        "offload": offload_folder(parameters, device, dtype),
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,19 @@ from inferdiff.engines.base import EngineInfo, RopeSwitch
 from inferdiff.engines.failures import out_of_memory
 from inferdiff.engines.transformers import releases
 from inferdiff.errors import NotRun, UsageError, first_line
+from inferdiff.trace import Floats
 
 
-def load(folder: Path, device: str, dtype: str, **implementations: str) -> Any:
+def load(
+    folder: Path, device: str, dtype: str, placing: dict[str, Any] | None = None, /, **implementations: str
+) -> Any:
+    """``placing`` holds the arguments that spread a model over the device and the disk."""
     releases.require_supported()
-    arguments = releases.loading_arguments(getattr(torch, dtype), implementations)
+    arguments = releases.loading_arguments(getattr(torch, dtype), implementations) | (placing or {})
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        auto, _ = _auto_class(folder)
         model, loaded = auto.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **arguments)
-        model = model.to(device).eval().requires_grad_(False)
+        model = (model if placing else model.to(device)).eval().requires_grad_(False)
     except Exception as error:
         cause = "The model is too large for the device" if out_of_memory(error) else "Cannot load the model"
         raise UsageError(f"{cause}: {folder} ({first_line(error)}).") from error
@@ -34,6 +38,48 @@ def load(folder: Path, device: str, dtype: str, **implementations: str) -> Any:
     if (dtype, torch.device(device).type) not in ran_in:
         raise NotRun(f"asked for {dtype} on {device}, but the weights were loaded as {sorted(ran_in)}")
     return model
+
+
+def skeleton(folder: Path) -> Any:
+    """The model's modules without their weights."""
+    auto, config = _auto_class(folder)
+    with torch.device("meta"):
+        return auto.from_config(config, trust_remote_code=False)
+
+
+def _auto_class(folder: Path) -> tuple[Any, Any]:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return auto, config
+
+
+def eager_twin(model: Any, device: str, dtype: str) -> Any:
+    """A loaded model as ``load`` would give it with eager kernels. The model itself is not changed."""
+    plain = twin(model).eval()
+    plain.set_attn_implementation("eager")
+    plain.set_experts_implementation("eager")
+    cast(plain, dtype)
+    return plain.to(device)
+
+
+def cast(model: Any, dtype: str) -> None:
+    """Give the parameters the dtypes that loading gives them: a model keeps some in float32."""
+    kept = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == "float16":
+        kept += model._keep_in_fp32_modules or ()
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            wide = any(re.search(pattern.replace("*", ".*"), name) for pattern in kept)
+            parameter.data = parameter.data.to(torch.float32 if wide else getattr(torch, dtype))
+
+
+def replace_weight(model: Any, name: str, values: Floats) -> torch.Tensor:
+    """Returns the new parameter, which is tied to no other."""
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    replaced = torch.nn.Parameter(torch.from_numpy(values).to(getattr(module, attribute)), requires_grad=False)
+    setattr(module, attribute, replaced)
+    return replaced
 
 
 def twin(model: Any) -> Any:

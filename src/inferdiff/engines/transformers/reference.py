@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from inferdiff.engines.failures import out_of_memory
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.emulation import emulating
-from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
+from inferdiff.engines.transformers.loading import decoder_start, describe, eager_twin, isolated, load, replace_weight
 from inferdiff.engines.transformers.precise import precise_twin, promoted, without_optional_kernels
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.errors import NotRun, first_line
@@ -29,23 +30,23 @@ _REMEMBERED = 4
 class TransformersReference:
     def __init__(
         self,
-        folder: Path,
+        source: Path | torch.nn.Module,
         device: str,
         dtype: str,
         *,
         resident_truth: bool = True,
+        offload: Path | None = None,
         weights: Iterable[tuple[str, Floats]] = (),
     ) -> None:
-        """``weights`` replace the checkpoint's own, where the candidate holds them rounded or quantized."""
-        self.model = load(folder, device, dtype, attn_implementation="eager", experts_implementation="eager")
+        """``source`` is a checkpoint, or a loaded model, which is left as it is.
+
+        ``weights`` replace its own, where the candidate holds them rounded or quantized. With a folder to ``offload``
+        to, a checkpoint's layers stay on disk.
+        """
+        self.model = _model(source, device, dtype, offload, weights)
         self.info = describe(self.model)
-        for name, values in weights:
-            owner, _, attribute = name.rpartition(".")
-            module = self.model.get_submodule(owner)
-            replaced = torch.from_numpy(values).to(getattr(module, attribute))
-            setattr(module, attribute, torch.nn.Parameter(replaced, requires_grad=False))  # this unties it
         self._wide = torch.float64 if dtype == "float32" else torch.float32
-        self.truth = precise_twin(self.model, self._wide, resident=resident_truth)
+        self.truth = precise_twin(self.model, self._wide, resident=resident_truth and offload is None)
         self._skipped = _skipped_token(self.model)
         self._recent: dict[object, Rescored] = {}
 
@@ -129,6 +130,25 @@ class TransformersReference:
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
         logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
         return logits[:, -count:]
+
+
+def _model(
+    source: Path | torch.nn.Module, device: str, dtype: str, offload: Path | None, weights: Iterable[tuple[str, Floats]]
+) -> Any:
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if isinstance(source, torch.nn.Module):
+        model = eager_twin(source, device, dtype)
+    elif offload is None:
+        model = load(source, device, dtype, **eager)
+    elif importlib.util.find_spec("accelerate") is None:
+        raise NotRun("the reference does not fit beside the engine, and offloading it needs accelerate")
+    else:
+        from inferdiff.engines.transformers.offloading import load_offloaded
+
+        return load_offloaded(source, device, dtype, offload, weights, **eager)
+    for name, values in weights:
+        replace_weight(model, name, values)
+    return model
 
 
 def _skipped_token(model: Any) -> int | None:

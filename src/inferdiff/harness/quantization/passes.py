@@ -18,6 +18,7 @@ from inferdiff.harness.quantization.corpus import Window
 from inferdiff.harness.subject import Subject
 from inferdiff.judge.loss import Baseline, Scored
 from inferdiff.models import memory, weights
+from inferdiff.models.files import ModelFiles
 from inferdiff.trace import Floats, Greedy, Tokens
 
 _GENERATIONS, _PROMPT, _NEW_TOKENS = 4, 48, 24
@@ -37,6 +38,16 @@ class Pass:
     windows: list[Window] = field(default_factory=list)
     original: Side = field(default_factory=Side)
     candidates: dict[Target, Side] = field(default_factory=dict)
+
+
+class _Original(TransformersEngine):
+    def __init__(self, files: ModelFiles, device: str, dtype: str) -> None:
+        if scratch := memory.offload_folder(files.parameters, device, dtype):
+            from inferdiff.engines.transformers.offloading import load_offloaded
+
+            self._adopt(load_offloaded(files.folder, device, dtype, scratch), dtype)
+        else:
+            super().__init__(files.folder, device, dtype)
 
 
 def shared_pass(subject: Subject, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
@@ -73,16 +84,16 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
     files, device = subject.sources.require_original(), subject.target.device
     # Float32 holds a 16-bit model exactly, and is the fastest on a CPU.
     dtype = "float32" if device == "cpu" else weights.stored_dtype(files.folder).replace("32", "16")
-    original, result = TransformersEngine(files.folder, device, dtype), Pass()
-    live = []
+    result, live = Pass(), []
     for each in (subject, *peers):
-        if each is not subject and memory.too_large(files.parameters, device, "float16"):
+        if each is not subject and memory.too_large(files.parameters, device, dtype, copies=2):
             break  # the rest get a pass of their own
         result.candidates[each.target] = side = Side()
         try:
             live.append((each, side, _recorded(each)))
         except (Finding, NotRun, UsageError) as error:
             side.error = error
+    original = _Original(files, device, dtype)  # last, as it alone can be offloaded
     for index, window in enumerate(itertools.takewhile(lambda _: any(not s.error for _, s, _ in live), windows)):
         prompt = window.tokens[: -window.scored][-_PROMPT:] if generates and index < _GENERATIONS else None
         try:
