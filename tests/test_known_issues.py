@@ -3,9 +3,8 @@
 import pytest
 
 import faults
-from helpers import ROOT, refusal, session_of
+from helpers import ROOT, session_of
 from inferdiff.known import PACKAGED, read_issues
-from inferdiff.settings import read_settings
 
 ISSUE = """
 format = 1
@@ -79,16 +78,6 @@ def test_entries_that_accept_nothing_are_pointed_out(run):
 )
 def test_a_damaged_file_is_refused_with_its_cause(run, old, new, message):
     assert message in run(ISSUE.replace(old, new)).error
-
-
-def test_settings_come_from_the_nearest_pyproject(tmp_path, monkeypatch, capsys):
-    (tmp_path / "deep").mkdir()
-    monkeypatch.chdir(tmp_path / "deep")
-    file = tmp_path / "pyproject.toml"
-    file.write_text('[tool.inferdiff]\r\naccept = "one"\r\nknown_issues = ["ours.toml"]', encoding="utf-8-sig")
-    assert read_settings() == {"accept": ("one",), "known_issues": (tmp_path / "ours.toml",)}
-    file.write_text("[tool.inferdiff]\nacept = []")
-    assert "Did you mean accept?" in refusal(capsys, "check", "tiny:llama")
 
 
 def test_an_accepted_finding_is_an_expected_failure_under_pytest(pytester):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inferdiff.settings import read_settings
+from inferdiff.settings import read_settings, settings_file
 
 SUITES = (
     "conversion",
@@ -75,6 +75,14 @@ class Options:
     out: Path = Path("reports/latest")
     replay: dict[str, Any] | None = None
     """The stored input of a finding, which then is the only case that runs."""
+    from_settings: Sequence[str] = ()
+    """The keys of ``settings_file`` that decided an option."""
+    settings_file: Path | None = None
+
+    @property
+    def settings_note(self) -> str | None:
+        """Settings can narrow a run, so the user is told of them."""
+        return f"From {self.settings_file}: {', '.join(self.from_settings)}." if self.from_settings else None
 
     def names(self, suite: str) -> bool:
         """Whether the user asked for this suite, and did not only leave it in."""
@@ -93,7 +101,7 @@ def _dtype(text: str) -> str:
     return names.get(text.lower(), text.lower())
 
 
-def _engine(text: str) -> str:
+def engine_name(text: str) -> str:
     return {"ct2": "ctranslate2", "llama.cpp": "llamacpp"}.get(text.lower(), text.lower())
 
 
@@ -162,7 +170,10 @@ def _repeatable(what: str, **more: Any) -> dict[str, Any]:
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "suites": ("suite", _repeatable("suite to run (default: all)", choices=SUITES)),
     "checks": ("check", _repeatable("run only checks whose name contains TEXT", metavar="TEXT")),
-    "engines": ("engine", _repeatable("engine to check (default: the model's own)", type=_engine, choices=ENGINES)),
+    "engines": (
+        "engine",
+        _repeatable("engine to check (default: the model's own)", type=engine_name, metavar="ENGINE"),
+    ),
     "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
     "timeout": (
         "timeout",
@@ -207,6 +218,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 FLAG_NAMES = tuple(_FLAGS)
+_SETTINGS = _FLAGS | {
+    "models": ("model", {"action": "append", "metavar": "MODEL"}),
+    "reference": ("reference", {"metavar": "MODEL"}),
+}
 
 
 def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
@@ -217,12 +232,19 @@ def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[st
 
 
 def from_flags(parsed: argparse.Namespace) -> Options:
-    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in ("models", "reference", *_FLAGS)}
+    """The flags, over those of the user's settings for which this command has a flag."""
+    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in _SETTINGS}
     chosen: dict[str, Any] = {
         name: tuple(dict.fromkeys(value)) if isinstance(value, list) and name != "parallel" else value
         for name, value in given.items()
         if value is not None
     }
-    for name, values in read_settings().items():
-        chosen[name] = (*values, *chosen.get(name, ()))
-    return Options(**chosen)
+    file = settings_file()
+    settings = read_settings(file, _SETTINGS) if file else {}
+    if "models" in chosen:
+        settings.pop("reference", None)  # it is the original of the settings' models
+    settings = {name: value for name, value in settings.items() if hasattr(parsed, f"inferdiff_{name}")}
+    for name in settings.keys() & {"accept", "known_issues"}:
+        chosen[name] = (*settings[name], *chosen.get(name, ()))
+    taken = [_SETTINGS[name][0] for name in settings if name not in chosen]
+    return Options(**settings | chosen, from_settings=taken, settings_file=file if taken else None)
