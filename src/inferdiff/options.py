@@ -172,7 +172,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "checks": ("check", _repeatable("run only checks whose name contains TEXT", metavar="TEXT")),
     "engines": (
         "engine",
-        _repeatable("engine to check (default: the model's own)", type=engine_name, metavar="ENGINE"),
+        _repeatable("engine to check (default: the model's own)", type=engine_name, metavar="E"),
     ),
     "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
     "timeout": (
