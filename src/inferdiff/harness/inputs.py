@@ -6,7 +6,8 @@ import itertools
 import random
 
 from inferdiff.engines.base import EngineInfo
-from inferdiff.errors import NotRun, UsageError, first_line
+from inferdiff.errors import NotRun, UsageError
+from inferdiff.harness import encoding
 from inferdiff.harness.effort import Effort
 from inferdiff.harness.prompts import PACKAGED, Prompt, read_prompts
 from inferdiff.models.text import Text
@@ -64,20 +65,10 @@ class Inputs:
             raise NotRun(f"{why}: {how}")
 
     def encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
-        try:
-            tokens = text.encode(prompt.content)
-        except Exception as error:
-            raise UsageError(f"{prompt.where}: the tokenizer refuses this prompt ({first_line(error)}).") from error
-        if not tokens:
-            raise UsageError(f"{prompt.where}: the tokenizer makes no tokens of this prompt.")
+        tokens = encoding.encode(text, prompt, self.context, room)
         if max(tokens) >= (size := self.info.source_vocabulary or self.info.vocabulary):
             raise UsageError(
                 f"{prompt.where}: the tokenizer gives id {max(tokens)}, but the model has only "
                 f"{size} tokens. Do they belong together?"
-            )
-        if room is not None and len(tokens) > room:
-            raise UsageError(
-                f"{prompt.where} is {len(tokens):,} tokens long. The model's context of {self.context:,} "
-                f"leaves room for {room:,} beside the output."
             )
         return tokens

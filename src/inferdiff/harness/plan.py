@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferdiff.engines import registry
 from inferdiff.engines.registry import CATALOG
 from inferdiff.engines.spec import EngineSpec
 from inferdiff.errors import UsageError
@@ -44,6 +45,7 @@ class Pairing:
 
 
 def plan(options: Options) -> list[Pairing]:
+    registry.require(options.engines, options.python)
     if options.reference is not None and (kind := engine_of(options.reference)) != "transformers":
         swapped = " Name the original first." if engine_of(options.models[0]) == "transformers" else ""
         raise UsageError(
@@ -108,6 +110,8 @@ def _pairing(options: Options, model: str, own: str, engine: str) -> Pairing:
     elif settings := quantization_of(folder := Path(model).expanduser()):
         Packed(model, folder, settings)  # refuses a method that no engine here reads, before its dtypes are refused
     offers.add("golden" if engine == "transformers" and options.reference is None else "converted")
+    if spec.third_party and options.reference is None:  # it runs the original itself
+        offers.discard("converted")
     if re.match(rf"tiny:(?!{WITH_BPE}\b)", options.reference or base):  # their tokenizer is only a stand-in
         offers.discard("tokenizer")
     elif "tokenizer" in offers or engine == "transformers":

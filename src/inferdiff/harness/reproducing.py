@@ -43,6 +43,8 @@ def add_facts(result: Result, subject: Subject | None) -> None:
 
 
 def _facts(result: Result, subject: Subject) -> Context:
+    if subject.pairing.spec.third_party:
+        raise NeedsInferdiff("its engine is driven through an adapter")
     facts = model_facts(result, subject)
     python = subject.host.worker.python
     if python != sys.executable and result.engine == subject.target.engine and result.kind != "metadata":

@@ -183,7 +183,7 @@ class Subject:
         if self.target.engine != "transformers":
             engine.info = _informed(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
-        _require_attention_to_input(reference, inputs)
+        require_attention_to_input(reference, inputs)
         return _Running(Recorder(engine), reference, inputs)
 
 
@@ -202,7 +202,7 @@ def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
     )
 
 
-def _require_attention_to_input(reference: Reference, inputs: Inputs) -> None:
+def require_attention_to_input(reference: Reference, inputs: Inputs) -> None:
     """A model that ignores its prompt agrees with itself on every path, which proves nothing."""
     size = inputs.vocabulary
     one, other = ((size // 2 + shift, size // 3 + shift, size // 4 + shift) for shift in (0, 1))
