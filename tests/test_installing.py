@@ -1,0 +1,91 @@
+"""inferdiff as other projects get it: installed from a wheel or a git URL, and run among their own pytest settings."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, stored
+
+pytestmark = pytest.mark.slow
+
+THEIR_SETTINGS = """
+[tool.pytest.ini_options]
+addopts = "--strict-markers --strict-config -m 'not integration'"
+testpaths = ["tests"]
+python_files = ["check_*.py"]
+python_functions = ["check_*"]
+filterwarnings = ["error"]
+markers = ["integration"]
+xfail_strict = true
+
+[tool.inferdiff]
+model = "tiny:mamba"
+dtype = "float32"
+device = "cpu"
+check = ["golden", "chunked_prefill", "[dynamic]"]
+diagnose = 0
+"""
+
+
+def run(*command, **how):
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=outside, **how)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files of this checkout that git does not ignore, as one commit."""
+    copy = tmp_path_factory.mktemp("repository")
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    if listed.returncode:
+        pytest.skip("this is not a git checkout")
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for command in (("init",), ("add", "."), (*author, "commit", "--no-verify", "-m", "copy")):
+        run("git", *command, cwd=copy, check=True)
+    return copy
+
+
+def install(requirement, folder):
+    """A new environment with its own inferdiff, which borrows all else from this one."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder, check=True)
+    installed = run(sys.executable, "-m", "pip", "--python", folder, "install", "--no-deps", requirement)
+    assert installed.returncode == 0, installed.stderr
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    located = run(folder / "bin/python", "-c", "from inferdiff.resources import SUITES; print(SUITES)", cwd=folder)
+    assert located.stdout.startswith(str(folder))
+    return folder / "bin"
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/pyproject.toml").write_text(THEIR_SETTINGS)
+    return tmp_path / "project"
+
+
+def test_from_a_git_url_the_command_ignores_the_pytest_settings_around_it(repository, project, tmp_path):
+    programs = install(f"git+{repository.as_uri()}", tmp_path / "env")
+    (project / "conftest.py").write_text("raise SystemExit('their conftest was loaded')")
+    (project / "pytest.ini").write_text("[pytest]\naddopts = --an-option-of-their-own-plugin")
+    checked = run(programs / "inferdiff", "check", "tiny:llama", cwd=project)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert [result["verdict"] for result in stored(project / "reports/latest")] == ["pass"] * 3
+    assert {path.name for path in project.iterdir()} == {"conftest.py", "pyproject.toml", "pytest.ini", "reports"}
+
+
+def test_from_a_wheel_the_suites_run_in_their_pytest(repository, project, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository, check=True)
+    programs = install(next(tmp_path.glob("*.whl")), tmp_path / "env")
+    checked = run(programs / "python", "-m", "pytest", "--pyargs", "inferdiff.suites", "-m", "cpu", cwd=project)
+    assert checked.returncode == 1, checked.stdout + checked.stderr
+    results = {result["check"]: result for result in stored(project / "reports/latest")}
+    assert results["cache_equals_no_cache[dynamic]"]["verdict"] == "pass"
+    assert results["chunked_prefill_equals_whole"]["known"]["id"] == "mamba-scan-restarts"
+    assert (project / "reports/latest/index.html").is_file()
