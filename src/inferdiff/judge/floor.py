@@ -42,9 +42,9 @@ class Floor:
 
 
 def log_softmax(logits: Floats) -> Floats:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
+    shifted: Floats = np.subtract(logits, logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 def distance(logits: Floats, truth: Floats) -> Floats:
@@ -53,8 +53,12 @@ def distance(logits: Floats, truth: Floats) -> Floats:
     Entries that the model itself masks out are left out. Any other entry that is not finite makes the row infinite.
     """
     with np.errstate(invalid="ignore", over="ignore"):
-        counted = ~(_masked(truth) & _masked(logits))
-        errors = np.std(np.subtract(logits, truth, dtype=np.float64), axis=-1, where=counted)
+        differences = np.subtract(logits, truth, dtype=np.float64)
+        if (masked := _masked(truth)).any():
+            errors = np.std(differences, axis=-1, where=~(masked & _masked(logits)))
+        else:  # the same, several times faster
+            differences -= differences.mean(axis=-1, keepdims=True)
+            errors = np.sqrt(np.square(differences, out=differences).mean(axis=-1))
     result: Floats = np.where(np.isfinite(errors), errors, np.inf)
     return result
 
@@ -101,7 +105,8 @@ def _masked(logits: Floats) -> np.typing.NDArray[np.bool_]:
 
 
 def _size(logits: Floats) -> Floats:
-    size: Floats = np.sqrt(np.mean(np.square(logits, where=~_masked(logits), out=np.zeros_like(logits)), axis=-1))
+    masked = _masked(logits)
+    size: Floats = np.sqrt(np.mean(np.square(np.where(masked, 0, logits) if masked.any() else logits), axis=-1))
     return size
 
 

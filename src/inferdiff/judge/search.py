@@ -95,8 +95,10 @@ def _continuations(
 ) -> list[tuple[Tokens, float]]:
     totals = step([tokens for tokens, _ in running]) + np.array([total for _, total in running])[:, None]
     vocabulary = np.array(settings.allowed) if settings.allowed else np.arange(totals.shape[1])
-    totals = totals[:, vocabulary]
-    rows, columns = np.unravel_index(np.argsort(-totals, axis=None)[:count], totals.shape)
+    totals = totals[:, vocabulary] if settings.allowed else totals
+    costs = -totals.ravel()
+    best = np.argpartition(costs, min(count, costs.size) - 1)[:count]
+    rows, columns = np.unravel_index(best[np.argsort(costs[best])], totals.shape)
     return [
         ((*running[row][0], int(vocabulary[column])), float(totals[row, column]))
         for row, column in zip(rows, columns, strict=True)

@@ -9,6 +9,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -124,7 +125,16 @@ class Constrainer:
         stack.enter_context(engine_call(call))
         if not self._compiles:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(mock.patch.object(torch, "compile", _compile_when_wanted))
         return stack
+
+
+def _compile_when_wanted(function: Any = None, **options: Any) -> Any:
+    """Stands in for ``torch.compile``, which spends over a second on imports even for a function that runs eagerly."""
+    if function is None:
+        return functools.partial(_compile_when_wanted, **options)
+    compiled = functools.cache(lambda: torch.compile(function, **options))
+    return lambda *args, **kwargs: (function if torch.compile is _compile_when_wanted else compiled())(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=2)
