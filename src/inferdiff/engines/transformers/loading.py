@@ -130,20 +130,28 @@ def describe(model: Any) -> EngineInfo:
         lacks["rope_switch"] = "the model has no RoPE that changes with the length"
     if config.is_encoder_decoder:
         lacks["chunked_prefill"] = "the prompt goes to an encoder, which reads it whole"
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "n_positions"))
-    context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-    if switch and switch.continuous:
-        context = int(switch.length * max(rope.get("factor", 1) for rope in _ropes(config)))
     return EngineInfo(
         version=transformers.__version__,
         vocabulary=config.vocab_size,
-        context=context,
+        context=_context(config),
         encoder_decoder=config.is_encoder_decoder,
         end_tokens=() if ends is None else (ends,) if isinstance(ends, int) else tuple(ends),
         rope_switch=switch,
         attention_features=features,
         lacks=lacks,
     )
+
+
+def context_of(folder: Path) -> int | None:
+    """The most tokens that a checkpoint takes, from its config alone."""
+    return _context(releases.decoder_config(_auto_class(folder)[1]))
+
+
+def _context(config: Any) -> int | None:
+    if (switch := _rope_switch(config)) and switch.continuous:
+        return int(switch.length * max(rope.get("factor", 1) for rope in _ropes(config)))
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "n_positions"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def _attention_features(model: Any, config: Any) -> tuple[str, ...]:

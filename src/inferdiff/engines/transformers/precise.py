@@ -21,6 +21,7 @@ from inferdiff.errors import NotRun
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _LOOKUPS = (torch.Tensor.__getitem__, torch.nn.functional.embedding)
+_PLAIN = frozenset({int, float, bool, type(None)})
 
 
 class _Promotion(TorchFunctionMode):
@@ -31,8 +32,11 @@ class _Promotion(TorchFunctionMode):
         self._dtype = dtype
 
     def _widen(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
         if isinstance(value, torch.Tensor):
-            return value.to(self._dtype) if value.is_floating_point() else value
+            dtype = value.dtype  # this runs for each argument of each operation, and even an idle `to` is slow
+            return value if dtype is self._dtype or not dtype.is_floating_point else value.to(self._dtype)
         if isinstance(value, torch.dtype):
             if value.is_floating_point and value.itemsize == 1:
                 raise NotRun("the model itself rounds to 8-bit floats, so no pass in higher precision is its truth")
@@ -48,7 +52,8 @@ class _Promotion(TorchFunctionMode):
             return args[0].to(self._dtype)
         if func in _LOOKUPS or func.__name__ == "__get__":  # widen the part, not the whole table
             return self._widen(func(*args, **(kwargs or {})))
-        return func(*map(self._widen, args), **{name: self._widen(value) for name, value in (kwargs or {}).items()})
+        wide = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
+        return func(*map(self._widen, args), **wide)
 
 
 @contextlib.contextmanager

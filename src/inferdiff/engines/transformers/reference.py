@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ from inferdiff.errors import NotRun, first_line
 from inferdiff.trace import Decoding, Floats, Ints, Rescored, Router, Tokens, Trace
 
 _BATCH_LOGITS = 4_000_000
-_REMEMBERED = 4
-"""Rescorings kept. Neighbouring checks often produce the same tokens."""
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 150_000_000
+"""Rescorings that are remembered. Different checks often produce the same tokens."""
 
 
 class TransformersReference:
@@ -55,21 +55,24 @@ class TransformersReference:
         key = (trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes)
         rescored = self._recent.pop(key, None) or self._rescore(trace)
         self._recent[key] = rescored
-        if len(self._recent) > _REMEMBERED:
+        while _too_many(self._recent.values()):
             del self._recent[next(iter(self._recent))]
         return rescored
 
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         found: dict[Tokens, float] = {}
-        for length, alike in itertools.groupby(sorted(outputs, key=len), key=len):
+        endings: dict[Tokens, list[int]] = {}  # the last token is never fed, so outputs that differ in it share a row
+        for output in sorted(outputs, key=len):
+            endings.setdefault(output[:-1], []).append(output[-1])
+        for length, alike in itertools.groupby(endings, key=lambda fed: len(fed) + 1):
             rows = max(1, _BATCH_LOGITS // (length * releases.decoder_config(self.model.config).vocab_size))
             while batch := list(itertools.islice(alike, rows)):
                 with self._pass(self.truth, Routers()), promoted(self._wide):
-                    logits = self._forward(
-                        self.truth, prompt, [(*settings.prefix, *each[:-1]) for each in batch], length
-                    )
-                chosen = logits.gather(-1, torch.tensor(batch, device=logits.device)[..., None])[..., 0]
-                found.update(zip(batch, (chosen - logits.logsumexp(-1)).sum(-1).tolist(), strict=True))
+                    logits = self._forward(self.truth, prompt, [(*settings.prefix, *fed) for fed in batch], length)
+                for fed, row in zip(batch, logits, strict=True):
+                    whole = [(*fed, last) for last in endings[fed]]
+                    chosen = row.gather(-1, torch.tensor(whole, device=row.device).T).T
+                    found.update(zip(whole, (chosen - row.logsumexp(-1)).sum(-1).tolist(), strict=True))
         return [found[output] for output in outputs]
 
     def best_tokens(self, tokens: Tokens, count: int) -> Ints:
@@ -149,6 +152,15 @@ def _model(
     for name, values in weights:
         replace_weight(model, name, values)
     return model
+
+
+def _too_many(kept: Collection[Rescored]) -> bool:
+    size = sum(each.truth.nbytes + each.plain.nbytes + _router_bytes(each) for each in kept)
+    return len(kept) > (_FEWEST_KEPT if size > _KEPT_BYTES else _MOST_KEPT)
+
+
+def _router_bytes(rescored: Rescored) -> int:
+    return sum(router.truth.nbytes + router.plain.nbytes for router in rescored.routers)
 
 
 def _skipped_token(model: Any) -> int | None:
