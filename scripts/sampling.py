@@ -14,7 +14,6 @@ import signal
 import sys
 import time
 import traceback
-from collections import Counter
 from pathlib import Path
 from types import FrameType
 
@@ -53,7 +52,7 @@ def _hands_on(frame: FrameType) -> bool:
 
 class Sampler:
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = Counter()
+        self.seconds = dict.fromkeys((CANDIDATE, REFERENCE, OURS), 0.0)
         self.started: float | None = None
         """When the first check began."""
         self._last = time.time()

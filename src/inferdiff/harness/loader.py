@@ -6,19 +6,23 @@ import functools
 import gc
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from inferdiff.engines.transformers.loading import context_of
 from inferdiff.errors import UsageError
 from inferdiff.formats.gguf import GgufFile
+from inferdiff.harness import encoding
+from inferdiff.harness.effort import effort_for
 from inferdiff.harness.plan import Pairing, Target
 from inferdiff.harness.prompts import read_prompts
 from inferdiff.harness.sides import too_large
 from inferdiff.harness.sources import Sources
 from inferdiff.harness.subject import Subject
-from inferdiff.models.files import resolve
+from inferdiff.models.files import ModelFiles, resolve
 from inferdiff.options import Options
 
 
@@ -54,9 +58,22 @@ class Loader:
                 halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
                 advice = " --suite tokenization needs no weights." if pairing.engine == "llamacpp" else halved
                 raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
+            self._require_room(sources, pairing, device)
             sources.fetch_weights()
         self._sources[model] = sources
         return sources
+
+    def _require_room(self, sources: Sources, pairing: Pairing, device: str) -> None:
+        """Refuse a prompt past the checkpoint's context. An engine with a shorter one of its own does once loaded."""
+        files = sources.original or sources.given
+        if not self._prompts or not isinstance(files, ModelFiles) or not sources.text.can_encode:
+            return
+        if context := context_of(files.folder):
+            options = replace(self._options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
+            efforts = (effort_for(options, sources.parameters, device, dtype) for dtype in pairing.dtypes)
+            room = context - max((effort.new_tokens for effort in efforts), default=0)
+            for prompt in self._prompts:
+                encoding.encode(sources.text, prompt, context, room)
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
         """``peers`` are the quantized models whose loss the run measures."""

@@ -58,19 +58,19 @@ def eager_twin(model: Any, device: str, dtype: str) -> Any:
     plain = twin(model).eval()
     plain.set_attn_implementation("eager")
     plain.set_experts_implementation("eager")
-    cast(plain, dtype)
+    for name, parameter in plain.named_parameters():
+        if parameter.is_floating_point():
+            kept = stays_wide(plain, name, dtype)
+            parameter.data = parameter.data.to(torch.float32 if kept else getattr(torch, dtype))
     return plain.to(device)
 
 
-def cast(model: Any, dtype: str) -> None:
-    """Give the parameters the dtypes that loading gives them: a model keeps some in float32."""
+def stays_wide(model: Any, name: str, dtype: str) -> bool:
+    """Whether loading keeps this parameter in float32."""
     kept = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == "float16":
         kept += model._keep_in_fp32_modules or ()
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
-            wide = any(re.search(pattern.replace("*", ".*"), name) for pattern in kept)
-            parameter.data = parameter.data.to(torch.float32 if wide else getattr(torch, dtype))
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in kept)
 
 
 def replace_weight(model: Any, name: str, values: Floats) -> torch.Tensor:

@@ -18,7 +18,7 @@ from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from inferdiff.engines.transformers.loading import cast, load, replace_weight, skeleton
+from inferdiff.engines.transformers.loading import load, replace_weight, skeleton, stays_wide
 from inferdiff.errors import NotRun, first_line
 from inferdiff.trace import Floats
 
@@ -61,7 +61,9 @@ def load_offloaded(
             model = load(folder, device, dtype, {"device_map": places, "offload_folder": written}, **implementations)
             index = _index(model)
             hooks.remove_hook_from_module(model, recurse=True)
-            cast(model, dtype)  # transformers forgets which of the offloaded parameters stay in float32
+            for name, parameter in model.named_parameters():
+                if parameter.is_floating_point() and stays_wide(model, name, dtype):  # transformers forgets these
+                    parameter.data = parameter.data.float()
             # A mapped file outlives its name, so even a run that is killed later leaves nothing behind.
             files = {name: Path(entry["safetensors_file"]) for name, entry in index.items()}
             mapped = {name: _mapped(file) for name, file in files.items() if file.is_relative_to(written)}
@@ -76,6 +78,9 @@ def load_offloaded(
     for name in layers:
         hook = _Bringing(device, offload=True, weights_map=PrefixedDataset(stored, f"{name}."), place_submodules=True)
         hooks.add_hook_to_module(model.get_submodule(name), hook)
+    if model.device.type == "meta":  # transformers takes the device of the first parameter
+        anchor = torch.empty(0, dtype=getattr(torch, dtype), device=device)
+        model.register_parameter("anchor", torch.nn.Parameter(anchor, requires_grad=False))
     return model
 
 
