@@ -177,7 +177,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
     "timeout": (
         "timeout",
-        {"type": _seconds, "metavar": "S", "help": "seconds for one call to a worker (default: 600)"},
+        {"type": _seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),

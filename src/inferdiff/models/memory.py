@@ -47,14 +47,18 @@ def needed_bytes(parameters: int, dtype: str) -> int:
 
 
 def offload_folder(parameters: int, device: str, dtype: str) -> Path | None:
-    """Where a further copy keeps its layers, if the device cannot hold it and leave the engine room to work."""
-    needed = needed_bytes(parameters, dtype) * (2 - 1 / _WORKING_SHARE)
-    return cache.root() / "offloaded" if needed > free_bytes(device) else None
+    """Where a further copy keeps its layers, if it does not fit beside the engine."""
+    return None if _fit_beside_engine(1, parameters, device, dtype) else cache.root() / "offloaded"
 
 
 def reference_placement(parameters: int, device: str, dtype: str) -> dict[str, Any]:
-    """The arguments of a reference that loads after its engine. A resident truth has wide weights of its own."""
+    """The arguments of a reference that loads after its engine. A resident truth is a copy that is twice as wide."""
     return {
-        "resident_truth": 4 * needed_bytes(parameters, dtype) < free_bytes(device),
+        "resident_truth": _fit_beside_engine(3, parameters, device, dtype),
         "offload": offload_folder(parameters, device, dtype),
     }
+
+
+def _fit_beside_engine(copies: int, parameters: int, device: str, dtype: str) -> bool:
+    """The engine has loaded its weights, and still needs its room to work."""
+    return needed_bytes(parameters, dtype) * (copies + 1 - 1 / _WORKING_SHARE) <= free_bytes(device)
