@@ -17,6 +17,8 @@ from inferdiff.trace import Beam, Decoding, Greedy, Tokens, Trace
 PARAMETERS = {
     "generate": ("prompts", "settings"),
     "search": ("prompts", "settings"),
+    "stream": ("prompts", "settings"),
+    "crowd": ("prompts", "settings"),
     "prefill": ("tokens", "scored", "attention"),
     "converse": ("turns", "settings"),
     "reuse": ("shared", "endings", "settings"),

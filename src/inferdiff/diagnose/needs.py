@@ -22,6 +22,7 @@ _FEATURES: dict[str, tuple[str, dict[str, object]]] = {
     "allowed": ("a restricted vocabulary", {"allowed": ()}),
     "cache": ("the {} cache", {"cache": None}),
 }
+_OF_A_SERVER = {"stream": ("streaming", "in a whole reply"), "crowd": ("concurrent requests", "alone")}
 
 
 class Shows(Protocol):
@@ -76,6 +77,8 @@ class Needs:
             fresh = Call("generate", {"prompts": [trace.prompt], "settings": trace.settings})
             kept = "a cache kept from the turn before" if call.method == "converse" else "a reused prefix"
             self._record(self._shows(fresh), kept, "from scratch")
+        elif call.method in _OF_A_SERVER:
+            self._record(self._shows(Call("generate", call.arguments)), *_OF_A_SERVER[call.method])
         elif len(prompts := call.arguments.get("prompts", ())) > 1:
             rows = prompts if self._scene.row is None else [prompts[self._scene.row]]
             alone = {self._shows(self._given("prompts", [row])) for row in rows}

@@ -87,4 +87,11 @@ BUILT_IN = {
         _offers("tokenizer"),
         tokenizer="inferdiff.engines.ctransformers:LegacyTokenizer",
     ),
+    "server": EngineSpec(
+        "The server",
+        "urllib3",
+        "pip install urllib3",
+        _offers("weights serving conversation prefix_reuse"),
+        adapter="inferdiff.engines.server.engine:ServerEngine",
+    ),
 }

@@ -11,13 +11,19 @@ import huggingface_hub
 
 from inferdiff.errors import UsageError
 from inferdiff.formats.packed import quantization_of
+from inferdiff.formats.urls import address_of, is_url
 
-KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, or tiny:<model_type>"
+KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, a URL, or tiny:<model_type>"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)(?<!\.bin)")
 _ENGINES = {b"GGUF": "llamacpp", b"lmgg": "ctransformers"}
 
 
 def engine_of(name: str) -> str:
+    if is_url(name):
+        address_of(name)  # before any message can repeat a secret in it
+        return "server"
+    if re.fullmatch(r"(localhost|[\w-]+(\.[\w-]+)+|\[[0-9a-f:]+\]):\d+(/.*)?", name) and not Path(name).exists():
+        raise UsageError("A server's URL starts with http:// or https://.")
     path = Path(name).expanduser()
     try:
         if name and (path / "model.bin").is_file():

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from inferdiff.errors import UsageError
+from inferdiff.formats.urls import is_url
 
 SEPARATOR = "::"
 DEFAULT_SCHEMES = ("gptq4", "q8_0", "q4_0", "int8")
@@ -46,4 +47,4 @@ def parse_scheme(text: str) -> Scheme:
 
 def split_name(model: str) -> tuple[str, Scheme | None]:
     base, separated, scheme = model.rpartition(SEPARATOR)
-    return (base, parse_scheme(scheme)) if separated and base else (model, None)
+    return (base, parse_scheme(scheme)) if separated and base and not is_url(model) else (model, None)

@@ -136,6 +136,34 @@ def passages() -> Draw:
     )
 
 
+def _long(inputs: Inputs) -> int:
+    """Past the blocks in which servers cache a prefix, and no multiple of one. It leaves room for an output."""
+    return max(1, min(275, inputs.longest - 2 * inputs.new_tokens - inputs.prompt_length))
+
+
+def long_prompts() -> Draw:
+    return Draw(
+        lambda inputs: [inputs.prompt(_long(inputs))],
+        lambda inputs: _stretches(inputs, st.integers(min(33, _long(inputs)), _long(inputs))),
+    )
+
+
+def crowds() -> Draw:
+    """With a long prompt, so that a server reads one while it decodes the others."""
+    return Draw(
+        lambda inputs: [[*_rows(inputs, inputs.effort.rows), inputs.prompt(_long(inputs) // 2 + 1, 800)]], _lists(2)
+    )
+
+
+def streamed_prompts() -> Draw:
+    """The ends of natural prompts: their scripts have characters of several tokens, which a stream must join."""
+
+    def fixed(inputs: Inputs) -> list[list[int]]:
+        return [prompt[-_long(inputs) :] for prompt in inputs.natural[:8]]
+
+    return Draw(fixed, _prompts)
+
+
 def widths() -> Draw:
     return Draw(lambda inputs: [min(4, inputs.effort.width)], lambda inputs: st.integers(2, inputs.effort.width))
 

@@ -45,7 +45,11 @@ class Loader:
         if model in self._sources:
             return self._sources[model]
         sources = Sources(
-            model, options.reference, lambda name: self._find(name, runs_weights), runs_weights=runs_weights
+            model,
+            options.reference,
+            lambda name: self._find(name, runs_weights),
+            runs_weights=runs_weights,
+            served=pairing.served,
         )
         reads = sources.text.can_encode or isinstance(sources.given, GgufFile)
         if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inferdiff.engines import registry
 from inferdiff.engines.registry import CATALOG
+from inferdiff.engines.server.describing import Served
 from inferdiff.engines.spec import EngineSpec
 from inferdiff.errors import UsageError
 from inferdiff.formats.ctranslate2 import Ct2Folder
@@ -15,6 +16,8 @@ from inferdiff.formats.gguf import open_gguf
 from inferdiff.formats.kinds import engine_of
 from inferdiff.formats.packed import Packed, quantization_of
 from inferdiff.formats.schemes import DEFAULT_SCHEMES, SEPARATOR, parse_scheme, split_name
+from inferdiff.formats.urls import is_url
+from inferdiff.harness import servers
 from inferdiff.models.tiny import WITH_BPE
 from inferdiff.options import DTYPES, Options
 
@@ -42,16 +45,12 @@ class Pairing:
     offers: frozenset[str]
     quantized: tuple[str, ...]
     """The dtypes in which it is a quantized model."""
+    served: Served | None = None
 
 
 def plan(options: Options) -> list[Pairing]:
     registry.require(options.engines, options.python)
-    if options.reference is not None and (kind := engine_of(options.reference)) != "transformers":
-        swapped = " Name the original first." if engine_of(options.models[0]) == "transformers" else ""
-        raise UsageError(
-            f"The reference must be an unquantized transformers model; {options.reference} is for "
-            f"{CATALOG[kind].title}.{swapped}"
-        )
+    _require_fitting_names(options)
     pairings = []
     for model in dict.fromkeys(each for name in options.models for each in _with_schemes(name, options)):
         own = _own_engine(model)
@@ -65,6 +64,23 @@ def plan(options: Options) -> list[Pairing]:
         if not any(dtype in pairing.dtypes for pairing in pairings):
             raise UsageError(f"{' or '.join(options.models)} does not run as {dtype}{_why(pairings[0])}.")
     return pairings
+
+
+def _require_fitting_names(options: Options) -> None:
+    urls = [model for model in options.models if is_url(model) and engine_of(model)]
+    kind = "transformers" if options.reference is None else engine_of(options.reference)
+    if kind == "server":
+        raise UsageError("A server cannot be the reference. Name its model first: inferdiff compare MODEL URL")
+    if kind != "transformers" and len(urls) < len(options.models):
+        swapped = " Name the original first." if engine_of(options.models[0]) == "transformers" else ""
+        raise UsageError(
+            f"The reference must be an unquantized transformers model; {options.reference} is for "
+            f"{CATALOG[kind].title}.{swapped}"
+        )
+    standing = "served-model" in options.from_settings
+    if not urls and ("server" in options.engines or (options.served_model and not standing)):
+        flag = "--engine server" if "server" in options.engines else "--served-model"
+        raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
 
 
 def _with_schemes(model: str, options: Options) -> list[str]:
@@ -89,12 +105,15 @@ def _own_engine(model: str) -> str:
 
 def _runs(engine: str, own: str) -> bool:
     if own == "transformers":
-        return "weights" in CATALOG[engine].offers and not CATALOG[engine].packed
+        return "weights" in CATALOG[engine].offers and not CATALOG[engine].packed and engine != "server"
     return engine == own or (CATALOG[own].packed and CATALOG[engine].packed)
 
 
 def _pairing(options: Options, model: str, own: str, engine: str) -> Pairing:
     spec, (base, scheme) = CATALOG[engine], split_name(model)
+    if engine == "server":
+        served = servers.served_at(model, options)
+        return Pairing(served.name, engine, spec, (servers.dtype_of(served, options),), spec.offers, (), served)
     offers, dtypes = set(spec.offers), spec.dtypes
     quantized = dtypes if spec.packed else ()
     if scheme and not spec.packed:

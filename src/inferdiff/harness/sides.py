@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import transformers
 
 from inferdiff.engines.base import Engine, Reference
+from inferdiff.engines.server.describing import Served
+from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.engines.transformers.reference import TransformersReference
 from inferdiff.formats.ctranslate2 import Ct2Folder, precision_of
+from inferdiff.formats.facts import VOCABULARY
 from inferdiff.formats.gguf import GgufFile
+from inferdiff.harness import servers
 from inferdiff.harness.hosts import is_importable
 from inferdiff.models import conversion, memory, unpacking, weights
 from inferdiff.models.files import ModelFiles
@@ -45,6 +49,8 @@ def too_large(sources: Sources, pairing: Pairing, device: str, dtype: str) -> st
 
 
 def load_engine(subject: Subject) -> Engine:
+    if subject.pairing.served:
+        return _server(subject, subject.pairing.served)
     candidate, device, adapter = subject.candidate, subject.target.device, subject.pairing.spec.adapter
     engine: Engine
     if isinstance(candidate, GgufFile):
@@ -58,6 +64,15 @@ def load_engine(subject: Subject) -> Engine:
     return engine
 
 
+def _server(subject: Subject, served: Served) -> Engine:
+    given, dtype, options = subject.sources.given, subject.dtype, subject.options
+    vocabulary = subject.sources.facts(given).get(VOCABULARY)
+    precision, caveat = servers.precision_of(served, given, dtype), servers.assumptions(served, given, dtype, options)
+    return cast(
+        Engine, ServerEngine(served, options.timeout, precision, vocabulary.value if vocabulary else None, caveat)
+    )
+
+
 def load_reference(subject: Subject) -> Reference:
     """The original's model, with its weights as the candidate should hold them."""
     candidate, original, device = subject.candidate, subject.sources.original, subject.target.device
@@ -65,7 +80,7 @@ def load_reference(subject: Subject) -> Reference:
         host = subject.new_host(None) if subject.options.python and is_importable("ctranslate2") else subject.host
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
         return host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
-    dtype = reference_dtype(subject.target.engine, subject.dtype)
+    dtype = reference_dtype("llamacpp" if _serves_ggml(subject) else subject.target.engine, subject.dtype)
     placement = memory.reference_placement(subject.sources.parameters, device, dtype)
     call, held = (_checkpoint(subject), device, dtype), _held_weights(subject, original) if original else ()
     if subject.target.engine != "transformers" or subject.options.python is None:
@@ -73,6 +88,10 @@ def load_reference(subject: Subject) -> Reference:
     # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
     factory = "inferdiff.engines.transformers.reference:TransformersReference"
     return subject.host.build_reference(factory, *call, **placement, weights=list(held))
+
+
+def _serves_ggml(subject: Subject) -> bool:
+    return bool(subject.pairing.served and servers.runs_ggml(subject.pairing.served, subject.sources.given))
 
 
 def _checkpoint(subject: Subject) -> Path:
@@ -86,6 +105,8 @@ def _checkpoint(subject: Subject) -> Path:
 
 def _held_weights(subject: Subject, original: ModelFiles) -> Iterable[tuple[str, Floats]]:
     candidate = subject.candidate
+    if _serves_ggml(subject):  # a GGUF file keeps its vectors in float32
+        return (each for each in weights.held_weights(original.folder, subject.dtype) if each[1].ndim > 1)
     if isinstance(candidate, GgufFile):
         return restore.held_weights(original.folder, candidate)
     if isinstance(candidate, Ct2Folder):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from inferdiff.engines.server.describing import Served
 from inferdiff.errors import Crash, NotRun, UsageError
 from inferdiff.formats import facts
 from inferdiff.formats.ctranslate2 import Ct2Folder
@@ -15,8 +16,10 @@ from inferdiff.formats.ggml import GgmlFile
 from inferdiff.formats.gguf import GgufFile, open_gguf
 from inferdiff.formats.kinds import engine_of
 from inferdiff.formats.schemes import split_name
+from inferdiff.harness import servers
 from inferdiff.harness.plan import Target
 from inferdiff.harness.quantization.making import quantized
+from inferdiff.harness.server_text import text_of_server
 from inferdiff.models import conversion
 from inferdiff.models.facts import checkpoint_facts
 from inferdiff.models.files import ModelFiles
@@ -27,24 +30,38 @@ Candidate = ModelFiles | Ct2Folder | GgufFile | GgmlFile
 
 class Sources:
     def __init__(
-        self, model: str, reference: str | None, find: Callable[[str], ModelFiles], *, runs_weights: bool
+        self,
+        model: str,
+        reference: str | None,
+        find: Callable[[str], ModelFiles],
+        *,
+        runs_weights: bool,
+        served: Served | None = None,
     ) -> None:
-        """``find`` resolves the name of a checkpoint."""
+        """``find`` resolves the name of a checkpoint. A server's files are taken to be those of its reference."""
         self.name = model
         base, self._scheme = split_name(model)
-        self.given = _open(base, find)
+        self.given: Candidate | Served
+        if served:
+            self.given = served if reference is None else _open(reference, find)
+        else:
+            self.given = _open(base, find)
         checkpoint = self.given if isinstance(self.given, ModelFiles) else None
         self.original: ModelFiles | None = None if checkpoint is None or checkpoint.packed else checkpoint
-        if reference is not None:
+        if reference is not None and not served:
             self.original = find(reference)
         self.text = Text()
         if tokenized := self.original or checkpoint:
             self.text = text_of(tokenized)
         elif isinstance(self.given, Ct2Folder):
             self.text = VocabularyText(self.given)
+        elif served:
+            self.text = text_of_server(served)
         self.parameters: int = getattr(self.original or self.given, "parameters", 0)
         self._converted: dict[tuple[str, str], Candidate | NotRun] = {}
-        if reference is not None and runs_weights:
+        if reference is not None and served:
+            servers.require_same_model(served, reference, self.facts(self.given), self.given)
+        elif reference is not None and runs_weights:
             self._require_one_model(reference)
 
     @cached_property
@@ -63,6 +80,8 @@ class Sources:
     def candidate(self, target: Target, dtype: str, python: str | None) -> Candidate:
         """The files that the engine runs, converted or quantized if they need to be."""
         given, engine = self.given, target.engine
+        if isinstance(given, Served):
+            raise NotRun(f"there is no reference: {servers.needs_reference(given)}")
         if not isinstance(given, ModelFiles) or given.packed:
             return given
         if not self._scheme and engine not in ("llamacpp", "ctranslate2"):
@@ -91,7 +110,9 @@ class Sources:
             raise NotRun("there is no original to compare with: run `inferdiff compare ORIGINAL FILE`")
         return self.original
 
-    def facts(self, files: Candidate) -> Facts:
+    def facts(self, files: Candidate | Served) -> Facts:
+        if isinstance(files, Served):
+            return servers.facts_of(files)
         if not isinstance(files, ModelFiles):
             return files.facts()
         own = self.text.tokenizer if files is self.original and isinstance(self.text, CheckpointText) else None

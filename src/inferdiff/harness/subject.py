@@ -11,6 +11,7 @@ import numpy as np
 
 from inferdiff.diagnose.calls import Recorder
 from inferdiff.engines.base import Engine, EngineInfo, Reference, Tokenizer
+from inferdiff.engines.server.describing import Served
 from inferdiff.errors import Crash, NotRun
 from inferdiff.formats import facts
 from inferdiff.formats.gguf import STAND_IN, GgufFile
@@ -21,6 +22,7 @@ from inferdiff.harness.hosts import Host
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
 from inferdiff.harness.prompts import Prompt
+from inferdiff.harness.servers import needs_reference
 from inferdiff.harness.sources import Candidate, Sources
 from inferdiff.judge.floor import distance
 from inferdiff.models.files import ModelFiles
@@ -34,7 +36,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Running:
     recorder: Recorder
-    reference: Reference
+    reference: Reference | None
+    """A server may have none."""
     inputs: Inputs
 
 
@@ -106,6 +109,8 @@ class Subject:
     @_once
     def release(self) -> str | None:
         """The engine's version, if it runs in a worker. Raises ``NotRun`` if it is missing."""
+        if served := self.pairing.served:
+            return f"{served.kind} {served.release}" if served.release else None
         return None if self.target.engine == "transformers" and not self.options.python else self.host.version()
 
     @property
@@ -127,6 +132,8 @@ class Subject:
     @property
     @_once
     def text(self) -> Text:
+        if self.pairing.served:
+            return self.sources.text
         file = self.candidate
         if self.sources.original is None and isinstance(file, GgufFile) and STAND_IN not in file.metadata:
             return EngineText(self.tokenizer)
@@ -171,7 +178,10 @@ class Subject:
 
     @property
     def reference(self) -> Reference:
-        return self._running().reference
+        if (reference := self._running().reference) is None:
+            assert self.pairing.served
+            raise NotRun(f"there is no reference: {needs_reference(self.pairing.served)}")
+        return reference
 
     @property
     def inputs(self) -> Inputs:
@@ -179,11 +189,14 @@ class Subject:
 
     @_once
     def _running(self) -> _Running:
-        engine, reference = self.bare_engine, sides.load_reference(self)
+        engine, reference = self.bare_engine, None
+        if not isinstance(self.sources.given, Served):
+            reference = sides.load_reference(self)
         if self.target.engine != "transformers":
             engine.info = _informed(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
-        require_attention_to_input(reference, inputs)
+        if reference is not None:
+            require_attention_to_input(reference, inputs)
         return _Running(Recorder(engine), reference, inputs)
 
 

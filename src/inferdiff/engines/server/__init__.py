@@ -1,0 +1,1 @@
+"""Servers with the completions API of OpenAI: llama-server, vLLM and SGLang."""

@@ -1,0 +1,195 @@
+"""The candidate: ``/v1/completions`` of a running server, on prompts of token ids."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from inferdiff.engines.base import EngineInfo
+from inferdiff.engines.server import gaps
+from inferdiff.engines.server.client import Answer, Client
+from inferdiff.engines.server.describing import LLAMACPP, SGLANG, TOP, VLLM, Served
+from inferdiff.engines.server.replies import PATH, Completion, Step, complete, read
+from inferdiff.errors import NotRun, UsageError
+from inferdiff.trace import Greedy, Precision, Tokens, Trace
+
+ANY_VOCABULARY = 1 << 19
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_BURSTS = 4
+_UNDERFLOW = -80.0
+"""Below this a float32 probability loses its digits, and llama-server takes the logarithm of one."""
+_CACHE_REPORTS = {VLLM: "--enable-prompt-tokens-details", SGLANG: "--enable-cache-report"}
+
+
+@dataclass(frozen=True, eq=False)
+class Reply(Trace):
+    text: str = ""
+    asked_apart: tuple[int, ...] = ()
+    """The positions whose scores come from requests of their own."""
+    body: dict[str, Any] = field(default_factory=dict)
+    """The request."""
+
+
+class ServerEngine:
+    """Each request starts cold, unless the call is about the cache."""
+
+    def __init__(
+        self, served: Served, timeout: float, precision: Precision, vocabulary: int | None, caveat: str | None
+    ) -> None:
+        self._served, self._precision = served, precision
+        self._client = Client(served.root, timeout)
+        in_blocks = f"{served.kind} caches blocks that are longer than these prompts: the serving suite has longer ones"
+        self.info = EngineInfo(
+            version=served.release,
+            vocabulary=vocabulary or served.vocabulary or ANY_VOCABULARY,
+            context=served.context,
+            encoder_decoder=False,
+            end_tokens=(),
+            lacks=dict.fromkeys(("prefix_reuse", "conversation"), in_blocks) if served.kind == VLLM else {},
+            caveat=caveat,
+        )
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        """One request after the other."""
+        return [self._alone(prompt, settings, {}, "alone") for prompt in prompts]
+
+    def stream(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        return [self._alone(prompt, settings, _STREAMED, "streamed") for prompt in prompts]
+
+    def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        """All requests at once. They are streamed, where only the order of their tokens can show an overlap."""
+        if self._served.slots == 1:
+            raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
+        streamed = self._served.kind != LLAMACPP
+        for _ in range(_BURSTS if len(prompts) > 1 else 0):
+            bodies = [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]
+            found = [read(self._client, answer, streamed=streamed) for answer in self._at_once(bodies)]
+            if overlapped(found):
+                rows = zip(prompts, bodies, found, strict=True)
+                return [
+                    self._reply(prompt, settings, body, each, "overlapping requests") for prompt, body, each in rows
+                ]
+        raise NotRun("the requests were not seen to overlap")
+
+    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        salt = secrets.token_hex(16)
+        prompts = [(*shared, *ending) for ending in endings]
+        bodies = [self._in_a_row(prompt, settings, salt, first=not at) for at, prompt in enumerate(prompts)]
+        found = [complete(self._client, body) for body in bodies]
+        paths = ["alone", *map(self._cached, found[1:])]
+        rows = zip(prompts, bodies, found, paths, strict=True)
+        return [self._reply(prompt, settings, *rest) for prompt, *rest in rows]  # type: ignore[arg-type]
+
+    def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        salt = secrets.token_hex(16)
+        replies: list[Reply] = []
+        for turn in turns:
+            if replies:
+                settings = replace(settings, prefix=(*settings.prefix, *replies[-1].tokens, *turn))
+            body = self._in_a_row(turns[0], settings, salt, first=not replies)
+            found = complete(self._client, body)
+            replies.append(self._reply(turns[0], settings, body, found, self._cached(found) if replies else "alone"))
+        return replies
+
+    def _alone(self, prompt: Sequence[int], settings: Greedy, more: dict[str, Any], path: str) -> Reply:
+        body = self._body(prompt, settings) | more
+        return self._reply(prompt, settings, body, complete(self._client, body), path)
+
+    def _body(self, prompt: Sequence[int], settings: Greedy) -> dict[str, Any]:
+        body = self._served.request([*prompt, *settings.prefix], settings.new_tokens)
+        if self._served.kind == LLAMACPP:
+            return body
+        return body | {"cache_salt": secrets.token_hex(16), "ignore_eos": not settings.end_tokens}
+
+    def _in_a_row(self, prompt: Sequence[int], settings: Greedy, salt: str, *, first: bool) -> dict[str, Any]:
+        """Requests of one row share a cache, which is empty before the first."""
+        if self._served.kind == LLAMACPP:  # left to itself, it takes another slot for a short prefix
+            return self._body(prompt, settings) | {"id_slot": 0, "cache_prompt": not first}
+        return self._body(prompt, settings) | {"cache_salt": salt}
+
+    def _cached(self, found: Completion) -> str:
+        if found.cached:
+            return "prefix from the cache"
+        flag = _CACHE_REPORTS.get(self._served.kind) if found.cached is None else None
+        raise NotRun("the server did not report a use of its cache" + (f": it does so with {flag}" if flag else ""))
+
+    def _at_once(self, bodies: Sequence[dict[str, Any]]) -> list[Answer]:
+        start = threading.Barrier(len(bodies))
+        answers: list[Future[Answer]] = [Future() for _ in bodies]
+
+        def ask(body: dict[str, Any], answer: Future[Answer]) -> None:
+            try:
+                start.wait()
+                answer.set_result(self._client.ask(PATH, body))
+            except Exception as error:
+                answer.set_exception(error)
+
+        for pair in zip(bodies, answers, strict=True):
+            threading.Thread(target=ask, args=pair, daemon=True).start()  # Ctrl-C must not wait for the server
+        if errors := [error for answer in answers if (error := answer.exception())]:
+            raise min(errors, key=lambda error: isinstance(error, UsageError))  # a crash says more
+        return [answer.result() for answer in answers]
+
+    def _reply(
+        self, prompt: Sequence[int], settings: Greedy, body: dict[str, Any], found: Completion, path: str
+    ) -> Reply:
+        if found.prompt_tokens not in (None, given := len(body["prompt"])):
+            raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
+        steps, whole = found.steps, True
+        if self._served.kind == LLAMACPP:
+            steps, whole = gaps.filled(found, lambda output: self._next_step([*body["prompt"], *output]))
+        if not steps and (found.new_tokens or found.text):
+            raise NotRun("the reply has no log-probabilities")
+        steps = steps[: next((at + 1 for at, step in enumerate(steps) if step.token in settings.end_tokens), None)]
+        tokens = self._known(steps)
+        if not whole or (found.finish == "stop" and 0 < len(tokens) < settings.new_tokens):
+            settings = replace(settings, new_tokens=len(tokens))  # a server has end tokens of its own
+        apart = tuple(at for at, step in enumerate(steps) if step.asked_apart)
+        counts = (sum(not score < _UNDERFLOW for _, score in step.top[:TOP]) for step in steps)
+        top = np.array([step.top[:count] for step in steps]) if (count := min(counts, default=0)) else None
+        return Reply(
+            tuple(prompt),
+            tokens,
+            settings,
+            self._precision,
+            top=None if top is None else (top[..., 0].astype(np.int64), top[..., 1]),
+            logprobs=np.array([step.logprob for step in steps]),
+            path=path + ", some steps asked apart" * bool(apart),
+            text=found.text,
+            asked_apart=apart,
+            body=body,
+        )
+
+    def _next_step(self, given: list[int]) -> Step:
+        """The scores are those before sampling, so forcing a token that will be listed changes none."""
+        body = self._served.request(given, 1) | {"logprobs": 20, "logit_bias": {"a": 1000}}
+        steps = complete(self._client, body).steps
+        if not steps or not steps[0].top:
+            raise NotRun("the reply has no log-probabilities")
+        return steps[0]
+
+    def _known(self, steps: Sequence[Step]) -> Tokens:
+        named = (token for step in steps for token in (step.token, *dict(step.top)))
+        if (unknown := next((token for token in named if not 0 <= token < self.info.vocabulary), None)) is not None:
+            raise UsageError(
+                f"{self._served.name} serves another model: it gives token id {unknown:,}, and the reference has "
+                f"{self.info.vocabulary:,} tokens."
+            )
+        return tuple(step.token for step in steps)
+
+
+def overlapped(replies: Sequence[Completion]) -> bool:
+    """Whether the server worked on two requests at once. That both were waiting does not show it."""
+    if all(reply.busy is not None for reply in replies):
+        elapsed = max(reply.received for reply in replies) - min(reply.sent for reply in replies)
+        return sum(reply.busy or 0.0 for reply in replies) > elapsed
+    # One after the other, the first tokens of a reply may still come before the last of the reply before it.
+    middles = [reply.arrivals[1:-1] for reply in replies if len(reply.arrivals) > 3]
+    return any(one[0] < other[-1] and other[0] < one[-1] for one, other in itertools.combinations(middles, 2))

@@ -1,0 +1,114 @@
+"""A server as the candidate: what it is taken to compute in, and whether it can hold the reference's weights."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from inferdiff.engines.server.describing import LLAMACPP, Served, describe
+from inferdiff.errors import UsageError
+from inferdiff.formats import facts
+from inferdiff.formats.facts import Fact, Facts
+from inferdiff.formats.gguf import GgufFile, open_gguf
+from inferdiff.formats.kinds import engine_of
+from inferdiff.formats.urls import address_of
+from inferdiff.options import DTYPES, Options
+from inferdiff.trace import Precision
+
+_ASSUMED = "bfloat16"
+"""The coarsest that a server computes in by default, so its floor also covers float16."""
+_QUANTIZED = "quantized"
+
+
+def served_at(url: str, options: Options) -> Served:
+    """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
+    if options.python:
+        raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
+    if options.reference is not None and engine_of(options.reference) not in ("transformers", "llamacpp", "gptqmodel"):
+        raise UsageError("A server's reference is a transformers model, or the GGUF, GPTQ or AWQ files that it serves.")
+    if options.served_model and address_of(url).model is None:
+        url = f"{url.removesuffix('#')}#{options.served_model}"
+    return describe(url, options.timeout)
+
+
+def dtype_of(served: Served, options: Options) -> str:
+    stated = _stated_dtype(served, options.reference)
+    if len(options.dtypes) > 1 or not set(options.dtypes) <= set(DTYPES):
+        raise UsageError(f"For a server, --dtype says what it computes in: one of {', '.join(DTYPES)}.")
+    dtype = stated or (*options.dtypes, _ASSUMED)[0]
+    if options.dtypes and (dtype not in options.dtypes or (served.bits and not stated and dtype == "float32")):
+        raise UsageError(
+            f"{served.name} runs {stated or '16-bit'} weights, not {options.dtypes[0]}: leave out --dtype."
+        )
+    return dtype
+
+
+def _stated_dtype(served: Served, reference: str | None) -> str | None:
+    kind = reference and engine_of(reference)
+    if reference and kind == "llamacpp":
+        file = open_gguf(Path(reference).expanduser())
+        if not file.tensors:
+            raise UsageError(f"{reference} holds a vocabulary and no weights.")
+        return file.dtype
+    if served.kind == LLAMACPP and (kind == "gptqmodel" or (served.bits or 16) < 15.5):
+        if reference is None:
+            return _QUANTIZED
+        size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
+        raise UsageError(
+            f"{served.name} serves a GGUF file{size}, whose loss would look like a fault. Name that file as the "
+            "reference: inferdiff compare FILE.gguf URL"
+        )
+    return served.dtype
+
+
+def facts_of(served: Served) -> Facts:
+    found = {facts.HIDDEN: served.hidden, facts.VOCABULARY: served.vocabulary, facts.CONTEXT: served.context}
+    return {name: Fact(value, "/v1/models") for name, value in found.items() if value} | {
+        facts.KIND: facts.kind(False, "/v1/completions")
+    }
+
+
+def require_same_model(served: Served, reference: str, known: Facts, file: object) -> None:
+    """As far as the server describes its model. ``known`` and ``file`` are the reference's."""
+    said = facts_of(served)
+    differing = [name for name in facts.differences(known, said) if name != facts.CONTEXT]
+    listed = [f"{name} {known[name]} against {said[name]}" for name in differing]
+    if isinstance(file, GgufFile) and served.bits and not listed:
+        bits = 8 * sum(int(tensor.n_bytes) for tensor in file.tensors.values()) / file.parameters
+        if not math.isclose(bits, served.bits, rel_tol=0.01):
+            listed.append(f"{bits:.2f} bits a weight against {served.bits:.2f}")
+    if listed:
+        raise UsageError(f"{reference} is not the model that {served.name} serves: {'; '.join(listed)}.")
+
+
+def runs_ggml(served: Served, file: object) -> bool:
+    return served.kind == LLAMACPP or isinstance(file, GgufFile)
+
+
+def precision_of(served: Served, file: object, dtype: str) -> Precision:
+    """No server says which kernels it runs, so this is the coarsest that its defaults give on any device."""
+    if not runs_ggml(served, file):
+        return Precision(dtype, dtype, "float8" if served.float8_cache else dtype)
+    inputs = file.activations if isinstance(file, GgufFile) else "int8" if dtype == _QUANTIZED else dtype
+    half = ("cache", "accumulation", "queries", "attention_weights", "attention_sum", "gelu")
+    return Precision("float32", "float16" if inputs == "float32" else inputs, **dict.fromkeys(half, "float16"))
+
+
+def assumptions(served: Served, file: object, dtype: str, options: Options) -> str | None:
+    if options.reference is None:
+        return None
+    assumed = []
+    if not (served.dtype or options.dtypes or isinstance(file, GgufFile)):
+        assumed.append(f"{dtype} (see --dtype)")
+    if served.bits is None:
+        assumed.append("the reference's weights, not quantized further")
+    if runs_ggml(served, file):
+        assumed.append("a float16 cache and sums in float16")
+    elif not served.float8_cache:
+        assumed.append("a cache that is not quantized")
+    return f"The floor assumes what the server does not say: {'; '.join(assumed)}." if assumed else None
+
+
+def needs_reference(served: Served) -> str:
+    reference = "FILE.gguf" if served.kind == LLAMACPP else "MODEL"
+    return f"run `inferdiff compare {reference} {served.name}`"

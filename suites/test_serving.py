@@ -1,0 +1,58 @@
+"""A server gives one answer, whatever else it is doing, however it sends it, and whatever it has kept."""
+
+from __future__ import annotations
+
+from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.harness import draws, serving
+from inferdiff.harness.cases import cases
+from inferdiff.harness.collection import needs
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.judging import Judge
+from inferdiff.trace import Greedy
+
+Prompt = list[int]
+
+pytestmark = needs("serving")
+
+
+@cases(prompt=draws.long_prompts())
+def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
+    judge.equal_up_to_rounding(engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
+
+
+@cases(prompts=draws.crowds())
+def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
+    """Up to rounding: a request scores as it does alone while the server works on others."""
+    settings = Greedy(2 * inputs.new_tokens)
+    serving.as_alone(
+        judge,
+        engine.crowd(prompts, settings),
+        lambda: engine.generate(prompts, settings),
+        "Each prompt agrees alone, so concurrent requests probably leak into each other.",
+    )
+
+
+@cases(prompt=draws.streamed_prompts())
+def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: a streamed reply has the scores of a whole one, and for the same tokens exactly its text."""
+    settings = Greedy(2 * inputs.new_tokens)
+    streamed, whole = engine.stream([prompt], settings), engine.generate([prompt], settings)
+    serving.as_alone(judge, streamed, lambda: whole, "The whole reply agrees, so the fault is probably in streaming.")
+    serving.same_text(judge, *streamed, *whole)
+
+
+@cases(shared=draws.long_prompts(), ending=draws.integers(1, 12, fixed=[7]))
+def test_cached_prefix_equals_cold(
+    engine: ServerEngine, judge: Judge, inputs: Inputs, shared: Prompt, ending: int
+) -> None:
+    """Up to rounding: a long prefix from the cache scores as it does cold, before a new ending and a repeated one."""
+    settings = Greedy(inputs.new_tokens)
+    first, second = (inputs.tokens(min(ending, inputs.prompt_length), at) for at in (300, 500))
+    _, *cached = engine.reuse(shared, [first, second, second], settings)
+    serving.as_alone(
+        judge,
+        cached,
+        lambda: engine.generate([reply.prompt for reply in cached], settings),
+        "Each prompt agrees from an empty cache, so the cached prefix is probably stale or misplaced.",
+    )
