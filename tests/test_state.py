@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from helpers import result_of, results_of, verdicts
+from helpers import result_of, results_of, session_of, verdicts
 from inferdiff import replay
+from inferdiff.harness.earlier import remember
+from reporting import finding
 
 STATE, PROMPTS = "call_order_changes_nothing", "prompts_match_the_reference"
 
@@ -77,3 +79,22 @@ ctranslate2.Generator.unload_model = faulty
 """
     result = result_of("tiny:llama", STATE, engines=["ctranslate2"], python=python_with(code))
     assert (result.kind, calls(result)) == ("crash:SIGABRT", ["reset", "generate"])
+
+
+def test_an_order_of_calls_is_replayed_under_another_seed(tmp_path):
+    plant = stale(lambda rows, _: rows > 1)
+    found, mended, back = (
+        session_of("tiny:llama", STATE, plant=each, seed=seed, out=tmp_path, profile="sweep")
+        for seed, each in enumerate((plant, None, plant))
+    )
+    assert "0 new, 1 fixed" in mended.text
+    assert back.summary.results[0].input == found.summary.results[0].input
+
+
+def test_calls_that_the_engine_does_not_have_are_not_replayed(tmp_path):
+    fitting = [{"call": "generate", "prompt": [5, 6]}]
+    unfit = [[{"call": "generate", "prompt": [10**6]}], [{"call": "set", "name": "gone", "value": 1}], [], ["reset"]]
+    for calls in (*unfit, fitting):
+        remember(tmp_path, finding(suite="state", check=STATE, input={"calls": calls}))
+    result = result_of("tiny:llama", STATE, out=tmp_path, profile="sweep")
+    assert (result.verdict, result.details["replayed"]) == ("pass", [{"calls": fitting}])

@@ -16,6 +16,7 @@ from inferdiff.engines.sessions import HasSessions
 from inferdiff.errors import HANG, KILLED, Finding, NotRun
 from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.judging import Judge
+from inferdiff.harness.trials import tokens_fit
 from inferdiff.judge import rounding
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import distance
@@ -38,13 +39,14 @@ class CallOrder:
         self._history: list[Step] = []
         self._settings: dict[str, Step] = {}
         self._calls = 0
+        self._refusals = 0
 
     def changes_nothing(self) -> None:
         evidence, replay = self._judge.evidence, self._judge.subject.options.replay
         try:
             if replay is not None:
                 self._run(replay["calls"])
-            elif not any(map(self._run, self._fixed())):
+            elif not self._run_earlier() and not any(map(self._run, self._fixed())):
                 self._draw()
             wanted = replay is None and self._judge.subject.options.diagnose != 0
             if evidence.finding and wanted and not evidence.accepts(evidence.finding):
@@ -59,6 +61,26 @@ class CallOrder:
         evidence.agreed = (
             f"{plural(self._calls, 'result')} in {plural(evidence.cases, 'order')} equal a fresh engine's."
         )
+
+    def _run_earlier(self) -> bool:
+        """Whether the calls of an earlier finding still fail."""
+        evidence = self._judge.evidence
+        for case in evidence.earlier:
+            if isinstance(steps := case.get("calls"), list) and steps and all(map(self._fits, steps)):
+                refusals = self._refusals
+                failed = self._run(steps)
+                if failed or self._refusals == refusals:
+                    evidence.details.setdefault("replayed", []).append(case)
+                if failed:
+                    return True
+        return False
+
+    def _fits(self, step: Step) -> bool:
+        """Whether the engine has this step, but for its prompt, which another seed chose."""
+        if not isinstance(step, dict) or "prompt" not in step:
+            return step in self._steps()
+        fitting = isinstance(step["prompt"], list) and tokens_fit(step["prompt"], self._judge.subject.inputs)
+        return fitting and step | {"prompt": self._prompts[0]} in self._steps()
 
     def _steps(self) -> list[Step]:
         steps: list[Step] = [{"call": "reset"}] * ("reset" in self._info.calls)
@@ -141,6 +163,7 @@ class CallOrder:
                 self._compare(live, self._on_a_fresh_engine(step))
                 self._calls += 1
         except NotRun as refusal:
+            self._refusals += 1
             evidence.note(f"Some calls did not run: {refusal}.")
         except Finding as finding:
             if evidence.finding and evidence.finding.kind != finding.kind:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from inferdiff.report import shards
 from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
@@ -18,7 +19,8 @@ _FEW_MODELS = 4
 class Summary:
     """Of several runs, ``results`` holds the latest state of each check."""
 
-    def __init__(self, results: Sequence[Result]) -> None:
+    def __init__(self, results: Sequence[Result], *, one_shard: bool = False) -> None:
+        self.one_shard = one_shard
         self.history = History(results)
         self.results = self.history.latest
         self.counts = Counter(result.verdict for result in self.results)
@@ -80,6 +82,10 @@ class Summary:
             return f"The run stopped early, with {plural(unfinished, 'check')} to go."
         if kinds[INTERNAL_ERROR]:
             return f"A fault in inferdiff itself stopped {plural(kinds[INTERNAL_ERROR], 'check')}."
+        if self.one_shard:
+            return None
+        if gap := shards.gap(self.history.runs):
+            return gap
         if not self.counts["pass"] and not self.findings:
             return "No check ran."
         return None
@@ -93,6 +99,8 @@ class Summary:
         """To "can I ship?"."""
         if self.exit_code:
             return "Not ready to ship" if self.red else "No verdict"
+        if self.one_shard:
+            return "This shard passed; merge all shards for a verdict"
         if self.unsettled:
             return f"Passed, but {plural(len(self.unsettled), 'earlier finding')} may remain"
         ready = "Ready to ship, if the loss is acceptable" if self.unjudged_loss else "Ready to ship, as far as tested"

@@ -16,6 +16,7 @@ from inferdiff.engines.base import Reference
 from inferdiff.engines.transformers.reference import TransformersReference
 from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.errors import Crash, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.harness.earlier import ASKED_OF
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.tokenization import causes, cost
@@ -58,7 +59,8 @@ class TokenJudge:
         if self._standard.name != FILE:
             raise NotApplicable(f"the model has no {FILE} to compare AutoTokenizer with")
         third = None
-        if self._subject.target.engine != "transformers":
+        if (target := self._subject.target).engine != "transformers":
+            self._evidence.details[ASKED_OF] = {"model": target.model, "engine": target.engine}
             self._evidence.about = {"model": self._original.name, "engine": "transformers", "reference": None}
             with contextlib.suppress(NotRun):
                 third = Side(self._title, self._subject.tokenizer.encode)
@@ -78,7 +80,7 @@ class TokenJudge:
             ]
 
         count, failing = 0, []
-        for batch in _batches(texts):
+        for batch in _batches(self._after_earlier(texts)):
             count += len(batch)
             failing += [batch[index].text for index in _guarded(wrong, [sample.text for sample in batch])]
         self._evidence.cases = count
@@ -114,12 +116,15 @@ class TokenJudge:
         if not tokenizer.info.has_chat_template:
             raise Finding("template", "The original has a chat template, and the file has none.")
         stored = (self._subject.options.replay or {}).get("messages")
-        for messages in [stored] if stored else conversations:
+        earlier = [case["messages"] for case in self._evidence.earlier if case.keys() == {"messages"}]
+        for messages in [stored] if stored else [*earlier, *(each for each in conversations if each not in earlier)]:
             try:
                 expected = text.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             except Exception:  # a template may refuse a role
                 continue
             self._evidence.cases += 1
+            if messages in earlier:
+                self._evidence.details.setdefault("replayed", []).append({"messages": messages})
             try:
                 ours = tokenizer.chat(messages)
                 if ours != tokenizer.encode([expected])[0].tolist():
@@ -135,6 +140,16 @@ class TokenJudge:
             raise NotRun("the original's chat template refuses every conversation")
         self._evidence.agreed = f"The template makes the same prompt of {plural(self._evidence.cases, 'conversation')}."
 
+    def _after_earlier(self, texts: Iterable[Sample]) -> Iterator[Sample]:
+        """First the texts of this check's earlier findings."""
+        earlier: dict[str, None] = {}
+        for case in self._evidence.earlier:
+            if isinstance(stored := case.get("texts"), list) and all(isinstance(text, str) for text in stored):
+                self._evidence.details.setdefault("replayed", []).append(case)
+                earlier |= dict.fromkeys(stored)
+        yield from (Sample("the text of an earlier finding", text) for text in earlier)
+        yield from texts
+
     def _samples(self, kind: str) -> Iterable[Sample]:
         made = samples(kind, self._subject, self._standard)
         return self._subject.part(f"{kind} texts", lambda: list(made)) if kind in PACKAGED else made
@@ -142,7 +157,7 @@ class TokenJudge:
     def _compare(self, side: Side, third: Side | None, texts: Iterable[Sample], prompts_from: str | None) -> None:
         standard, tally = self._standard, cost.Tally(self._subject.context)
         with ThreadPoolExecutor(1) as beside:  # the engine works in its own process meanwhile
-            for batch in _batches(texts):
+            for batch in _batches(self._after_earlier(texts)):
                 some = [sample.text for sample in batch]
                 expected = beside.submit(standard.encode, some)
                 for sample, ours, theirs in zip(batch, _guarded(side.encode, some), expected.result(), strict=True):
