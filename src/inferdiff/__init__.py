@@ -1,21 +1,56 @@
 """Differential correctness tests for language-model inference.
 
-The public interface is what this module exports, the ``inferdiff`` command, the pytest options and the stored formats.
-Every submodule is private.
+The public interface is what this module and ``inferdiff.adapter`` export, the ``inferdiff`` command, the pytest options
+and the stored formats. Every other submodule is private.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from inferdiff.adapter import Output
+from inferdiff.agreement import Agreement, NotCompared
+
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
+    from numpy.typing import ArrayLike
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "load_results", "replay"]
+__all__ = ["Agreement", "NotCompared", "Output", "__version__", "assert_agree", "load_results", "replay"]
+
+
+def assert_agree(
+    reference: torch.nn.Module | str | os.PathLike[str],
+    candidate: torch.nn.Module | str | os.PathLike[str] | Callable[[list[int]], ArrayLike | Output],
+    *,
+    prompts: Iterable[str | Sequence[Mapping[str, str]] | ArrayLike] | None = None,
+    tokenizer: Any = None,
+    new_tokens: int = 16,
+    dtype: str | torch.dtype | None = None,
+) -> Agreement:
+    """Assert that a second way of running a model differs from a plain pass by no more than rounding.
+
+    ``reference`` is a model of transformers, its folder or its hub id. ``candidate`` is another such model, a converted
+    file, or a function from one prompt's token ids to a row of logits for each, or to an ``Output``.
+
+    Each of ``prompts`` is a text, a list of chat messages or a list of token ids. ``tokenizer`` replaces the one beside
+    the reference. A model or a file generates ``new_tokens`` after each prompt. ``dtype`` is what the candidate
+    computes in: by default a model's own, and for a function the reference's, or float32 if that is not loaded.
+
+    Raises AssertionError if the two differ, ``NotCompared`` if too little could be compared, and ValueError or
+    TypeError for bad input.
+    """
+    __tracebackhide__ = True
+    from inferdiff.api.comparing import compare
+
+    outcome = compare(reference, candidate, prompts, tokenizer, new_tokens, dtype)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def load_results(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,0 +1,1 @@
+"""A small inference engine for Llama checkpoints, and its adapter for inferdiff."""

@@ -1,0 +1,167 @@
+"""Run a candidate on each prompt, judge it, and put the outcome into words."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from inferdiff.agreement import Agreement, NotCompared
+from inferdiff.api import hints, prompts, sides, untouched
+from inferdiff.api.sides import Sides
+from inferdiff.diagnose.calls import Recorder
+from inferdiff.engines.base import Engine, EngineInfo, Reference
+from inferdiff.errors import Finding, NotRun, UsageError
+from inferdiff.harness.effort import Effort
+from inferdiff.harness.evidence import Evidence
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.judging import Judge
+from inferdiff.harness.subject import Subject, _require_attention_to_input
+from inferdiff.judge.calibration import MIN_POSITIONS
+from inferdiff.models.text import Text
+from inferdiff.report.summary import plural
+from inferdiff.report.terminal import printable
+from inferdiff.trace import Tokens, Trace
+
+__tracebackhide__ = True
+
+_OWN_PROMPTS = 4
+_SHOWN = 100
+"""Characters of a prompt or an output."""
+
+
+def compare(
+    reference: Any, candidate: Any, given: object, tokenizer: Any, new_tokens: object, dtype: object
+) -> Agreement | Exception:
+    """inferdiff's own errors are returned, so that their tracebacks start at the caller's line."""
+    try:
+        if type(new_tokens) is not int or new_tokens < 1:
+            raise UsageError(f"new_tokens is a whole number, 1 or more, and not {new_tokens!r}.")
+        asked = None if given is None else prompts.read(given)
+        text = None if tokenizer is None else prompts.GivenText(tokenizer)
+        named = None if dtype is None else str(dtype).removeprefix("torch.")
+        with untouched.process(), contextlib.ExitStack() as stack:
+            with untouched.own_work():
+                both = sides.load(reference, candidate, named, new_tokens, stack)
+                if asked is None or not all(isinstance(each, tuple) for each in asked):
+                    text = text or both.text or sides.text_beside(reference)
+                comparison = _Comparison(both, text or both.text or Text(), asked, new_tokens)
+            try:
+                return comparison.run()
+            except Finding as finding:
+                with untouched.own_work():
+                    hint = hints.likely_cause(both, candidate)
+                return AssertionError(comparison.report(finding, hint))
+    except Finding as finding:
+        return AssertionError(_paragraph(f"{finding.verdict.upper()}  {candidate}", finding.reason, finding.hint))
+    except NotRun as reason:
+        return NotCompared(f"No verdict: {reason}.")
+    except UsageError as error:
+        return ValueError(str(error))
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """As much of a subject, and of its engine, as the judge needs for one trace."""
+
+    reference: Reference
+    text: Text
+    info: EngineInfo
+
+    @property
+    def recorder(self) -> Recorder:
+        return Recorder(cast(Engine, self))
+
+    engine = recorder
+
+
+class _Comparison:
+    def __init__(self, both: Sides, text: Text, asked: prompts.Given | None, new_tokens: int) -> None:
+        self._sides = both
+        self._text = text
+        self._evidence = Evidence(notes=dict.fromkeys(both.notes))
+        self._judge = Judge(cast(Subject, _Subject(both.reference, text, both.info)), self._evidence)
+        inputs = Inputs(both.info, text, Effort(new_tokens=new_tokens), 0, None)
+        self._own = asked is None
+        self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
+        _require_attention_to_input(both.reference, inputs)
+        self._at: Tokens = ()
+        self._trace: Trace | None = None
+
+    def run(self) -> Agreement:
+        evidence, refusals = self._evidence, []
+        for self._at in self._prompts:
+            for run in self._sides.candidate.runs:
+                self._trace = None
+                try:
+                    with evidence.case():
+                        self._trace = run(self._at)
+                        self._judge_trace(self._trace)
+                except NotRun as reason:
+                    refusals.append(str(reason))
+        tried = evidence.cases + len(refusals)
+        left_out = [
+            f"{refusals.count(each)} of {plural(tried, 'sequence')} could not be compared: {each}"
+            for each in dict.fromkeys(refusals)
+        ]
+        if len(refusals) > evidence.cases:
+            raise NotRun("; ".join(left_out))
+        if evidence.positions < MIN_POSITIONS:
+            count = plural(evidence.positions, "position")
+            raise NotRun(
+                "; ".join([f"only {count} compared, and {MIN_POSITIONS} are needed: give more tokens", *left_out])
+            )
+        return Agreement(
+            positions=evidence.positions,
+            multiple=float(f"{max(evidence.multiples.values()):.3g}"),
+            sensitivity=float(f"{statistics.median(evidence.visible_errors):.3g}"),
+            notes=(*evidence.notes, *(f"{each}." for each in left_out)),
+        )
+
+    def _judge_trace(self, trace: Trace) -> None:
+        try:
+            with untouched.own_work():
+                self._judge.equal_up_to_rounding([trace])
+        except Finding as finding:
+            if finding.kind == "floor":  # it is the reference's own, so it says nothing of the candidate
+                raise NotRun(f"the reference gives no noise floor. {finding.reason.removesuffix('.')}") from finding
+            raise _not_finite(trace) or finding from None
+        except NotRun:
+            if broken := _not_finite(trace):  # no tie between experts explains that
+                raise broken from None
+            raise
+
+    def report(self, finding: Finding, hint: str | None) -> str:
+        both, trace, decode = self._sides, self._trace, self._text.decode
+        where = f"{finding.verdict.upper()}  {both.candidate.name} against {both.name}  {both.device} {both.dtype}"
+        prompt = "one of inferdiff's own prompts" if self._own else f"prompts[{self._prompts[self._at]}]"
+        generated = trace is not None and "output" in finding.details
+        agreed = self._evidence.cases - 1
+        return _paragraph(
+            where,
+            finding.reason,
+            hint,
+            trace and f"Call: {trace.path} on {prompt}, {plural(len(self._at), 'token')}",
+            f"Prompt: {_clipped(self._text.decode_prompt(self._at))!r}",
+            f"Output: {_clipped(decode(trace.tokens))!r}" if trace and generated else None,
+            f"Before it, {plural(agreed, 'sequence')} agreed." if agreed > 0 else None,
+        )
+
+
+def _not_finite(trace: Trace) -> Finding | None:
+    scores = trace.logprobs if trace.logits is None else trace.logits.max(axis=-1)  # a masked logit may be -inf
+    if scores is None or not (wrong := np.flatnonzero(~np.isfinite(scores))).size:
+        return None
+    where = f"at {wrong.size} of {plural(len(scores), 'token')}, first at token {wrong[0] + 1}"
+    return Finding("scores", f"The candidate's scores are not finite: it gives {scores[wrong[0]]} {where}.")
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+
+
+def _paragraph(*lines: str | None) -> str:
+    return "\n  ".join(printable(line) for line in lines if line)

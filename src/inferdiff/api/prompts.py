@@ -1,0 +1,83 @@
+"""The caller's prompts and tokenizer, as token ids."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from inferdiff.errors import UsageError
+from inferdiff.harness.inputs import Inputs
+from inferdiff.harness.prompts import Prompt
+from inferdiff.models.text import CheckpointText, Text
+from inferdiff.trace import Tokens
+
+Given = list[Prompt | Tokens]
+
+_FORMS = "a text, a list of token ids, or a list of chat messages with a role and a content"
+
+
+class GivenText(CheckpointText):
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "all_special_ids"):
+            raise TypeError(f"tokenizer takes a tokenizer of transformers, not {type(tokenizer).__name__}.")
+        self.tokenizer = copy.deepcopy(tokenizer)  # each call resets a tokenizer's padding and truncation
+        self.control_tokens = tuple(tokenizer.all_special_tokens)
+        self.control_ids = frozenset(tokenizer.all_special_ids)
+
+
+def read(prompts: object) -> Given:
+    """All that can be told without a model."""
+    if isinstance(prompts, str):
+        raise TypeError("prompts takes a list of prompts, not one string: write prompts=[text].")
+    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts takes a list, not {type(prompts).__name__}. Each prompt is {_FORMS}.")
+    given = [_prompt(each, f"prompts[{index}]") for index, each in enumerate(prompts)]
+    if not given:
+        raise UsageError("prompts is empty, so nothing could be compared. Leave it out to use inferdiff's own.")
+    return given
+
+
+def encoded(given: Given, text: Text, inputs: Inputs, new_tokens: int) -> dict[Tokens, int]:
+    """Each prompt with its index. A repeated one is no further evidence, so it comes once."""
+    room = inputs.context - (0 if inputs.info.encoder_decoder else new_tokens)
+    size = inputs.info.source_vocabulary or inputs.info.vocabulary
+    found: dict[Tokens, int] = {}
+    for index, prompt in enumerate(given):
+        if isinstance(prompt, Prompt):
+            if not text.can_encode:
+                raise UsageError(
+                    f"{prompt.where} is text, and the reference has no tokenizer: pass tokenizer=, or ids."
+                )
+            prompt = tuple(inputs.encode(text, prompt))
+        if outside := [token for token in prompt if not 0 <= token < size]:
+            raise UsageError(f"prompts[{index}] holds the id {outside[0]}, but the model has the ids 0 to {size - 1}.")
+        if len(prompt) > room:
+            raise UsageError(
+                f"prompts[{index}] is {len(prompt):,} tokens long. The model's context of {inputs.context:,} "
+                f"leaves room for {max(room, 0):,} beside {new_tokens} new tokens."
+            )
+        found.setdefault(prompt, index)
+    return found
+
+
+def _prompt(value: Any, where: str) -> Prompt | Tokens:
+    value = _plain(value)
+    if isinstance(value, int | Mapping):
+        raise TypeError(f"{where} is not a prompt, which is {_FORMS}. A single prompt goes into a list of its own.")
+    if isinstance(value, str | list | tuple) and not value:
+        raise UsageError(f"{where} is empty.")
+    if isinstance(value, str):
+        return Prompt(value, where)
+    if isinstance(value, list | tuple):
+        parts = [_plain(each) for each in value]
+        if all(type(each) is int for each in parts):
+            return tuple(parts)
+        fields = ("role", "content")
+        if all(isinstance(each, Mapping) and all(isinstance(each.get(name), str) for name in fields) for each in parts):
+            return Prompt([dict(each) for each in parts], where)
+    raise TypeError(f"{where} is not a prompt, which is {_FORMS}.")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,163 @@
+"""From the two arguments of ``assert_agree`` to a reference and a candidate that can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.api import candidates
+from inferdiff.api.candidates import Candidate, core_of, require_unquantized
+from inferdiff.engines.base import EngineInfo, Reference
+from inferdiff.engines.transformers.loading import describe, twin
+from inferdiff.engines.transformers.reference import TransformersReference
+from inferdiff.errors import NotRun, UsageError, first_line
+from inferdiff.formats.facts import IN_THE_LOGITS
+from inferdiff.formats.kinds import engine_of
+from inferdiff.harness import metadata
+from inferdiff.harness.evidence import Evidence
+from inferdiff.harness.loader import Loader
+from inferdiff.harness.plan import Target, plan
+from inferdiff.models import memory
+from inferdiff.models.files import ModelFiles, resolve
+from inferdiff.models.text import CheckpointText, Text, text_of
+from inferdiff.options import DTYPES, Options
+
+_NAMES = (str, os.PathLike)
+
+
+@dataclass
+class Sides:
+    reference: Reference
+    name: str
+    candidate: Candidate
+    info: EngineInfo
+    device: str
+    dtype: str
+    text: Text | None
+    """That of the reference's files. A loaded model has none."""
+    notes: list[str] = field(default_factory=list)
+
+
+def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack) -> Sides:
+    """``stack`` holds the temporary files and the workers."""
+    if not isinstance(candidate, _NAMES) and not callable(candidate):
+        raise TypeError(f"The candidate is a model, a model's name or a function, not {type(candidate).__name__}.")
+    other = _core(candidate, "candidate") if isinstance(candidate, torch.nn.Module) else None
+    loaded = None if isinstance(reference, _NAMES) else _core(reference, "reference")
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferdiff-")))
+    placed = loaded if loaded is not None else other
+    device = "cpu" if placed is None else str(placed.device)
+    name = os.fspath(reference) if loaded is None else type(loaded).__name__
+    if isinstance(candidate, _NAMES):
+        if loaded is not None:
+            _bare(loaded).save_pretrained(scratch / name)
+        original = name if loaded is None else str(scratch / name)
+        sides = _of_files(original, os.fspath(candidate), device, dtype, new_tokens, stack)
+        sides.name, sides.text = name, sides.text if loaded is None else None
+        return sides
+    dtype = _dtype(dtype, other if other is not None else loaded)
+    source: Any
+    if loaded is None:
+        files = _checkpoint(name, scratch)
+        source, text, placement = (
+            files.folder,
+            text_of(files),
+            memory.reference_placement(files.parameters, device, dtype),
+        )
+    else:
+        source, text = _bare(loaded), None
+        placement = memory.reference_placement(loaded.num_parameters(), device, dtype) | {"offload": None}
+    plain = TransformersReference(source, device, dtype, **placement)
+    if other is None:
+        return Sides(plain, name, candidates.Function(candidate, plain.info, dtype), plain.info, device, dtype, text)
+    _require_one_model(plain.info, describe(other))
+    notes = ["torch.compile(model) leaves generate uncompiled; model.compile() does not."] * (
+        "_orig_mod" in candidate._modules
+    )
+    return Sides(plain, name, candidates.Model(candidate, dtype, new_tokens), plain.info, device, dtype, text, notes)
+
+
+def text_beside(model: Any) -> Text:
+    """The tokenizer in the place that a model was loaded from, if there is one."""
+    name = core_of(model).name_or_path
+    if Path(name).is_dir():
+        return text_of(ModelFiles(name, Path(name), 0)) if name else Text()
+    with contextlib.suppress(UsageError):
+        return CheckpointText(ModelFiles(name, Path(name), 0, on_hub=True))
+    return Text()
+
+
+def _of_files(
+    original: str, name: str, device: str, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack
+) -> Sides:
+    options = Options(models=[name], reference=original, device=device, dtypes=[dtype] if dtype else ())
+    [pairing] = plan(options)
+    if "weights" not in pairing.offers:
+        raise NotRun(f"inferdiff cannot run the weights of {name}")
+    loader = stack.enter_context(contextlib.closing(Loader(options)))
+    subject = loader.load(Target(name, pairing.engine, device, pairing.dtypes[0]), pairing, {}, runs_weights=True)
+    if any(each in IN_THE_LOGITS for each in subject.differences):  # rounding can hide these from the logits
+        metadata.same_metadata(subject, Evidence())
+    file = candidates.File(f"{name} in {pairing.spec.title}", subject.engine, new_tokens)
+    notes = [*filter(None, [subject.caveat])]
+    return Sides(subject.reference, original, file, subject.engine.info, device, subject.dtype, subject.text, notes)
+
+
+def _core(model: Any, role: str) -> Any:
+    if not isinstance(model, torch.nn.Module) or (core := core_of(model)) is None:
+        forms = {
+            "reference": "The reference is such a model, its folder or its hub id, and comes first.",
+            "candidate": "For another model, pass a function that takes token ids and returns its logits.",
+        }
+        raise TypeError(
+            f"The {role} ({type(model).__name__}) is no model of transformers that generates text. {forms[role]}"
+        )
+    require_unquantized(core, role)
+    if role == "reference" and any(parameter.is_meta for parameter in core.parameters()):
+        raise UsageError("Some of the reference's weights are not in memory. Pass its folder or hub id instead.")
+    return core
+
+
+def _bare(model: Any) -> Any:
+    """A copy that runs its classes' own code. A patch that both sides shared could never show."""
+    try:
+        copy = twin(model)
+    except Exception as error:
+        raise NotRun(f"the reference cannot be copied ({first_line(error)}): pass its folder instead") from error
+    for module in copy.modules():
+        for name in ("forward", "_hf_hook", "_compiled_call", "_cache"):
+            vars(module).pop(name, None)
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    return copy
+
+
+def _checkpoint(name: str, scratch: Path) -> ModelFiles:
+    if engine_of(name) != "transformers":
+        raise UsageError(f"The reference must be an unquantized transformers model, which {name} is not.")
+    files = resolve(name, scratch)
+    files.fetch_weights()
+    return files
+
+
+def _dtype(given: str | None, model: Any) -> str:
+    dtype = given or ("float32" if model is None else str(model.dtype).removeprefix("torch."))
+    if dtype not in DTYPES:
+        raise UsageError(f"A model in {dtype} cannot be judged: dtype is one of {', '.join(DTYPES)}.")
+    return dtype
+
+
+def _require_one_model(ours: EngineInfo, theirs: EngineInfo) -> None:
+    if ours.encoder_decoder != theirs.encoder_decoder:
+        raise UsageError("The two are different models: only one of them has an encoder.")
+    if ours.vocabulary != theirs.vocabulary:
+        raise UsageError(
+            f"The reference's vocabulary has {ours.vocabulary:,} tokens and the candidate's {theirs.vocabulary:,}, "
+            "so their logits cannot be compared."
+        )
