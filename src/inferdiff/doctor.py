@@ -10,7 +10,7 @@ from pathlib import Path
 from inferdiff.engines import registry
 from inferdiff.engines.catalog import BUILT_IN, extra
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
-from inferdiff.options import DTYPES, Options
+from inferdiff.options import DTYPES, Options, engine_name
 
 
 def examine() -> int:
@@ -52,6 +52,9 @@ def examine() -> int:
 def _try_engine(engine: str) -> None:
     from inferdiff.harness.hosts import Host
 
+    if engine == "server":
+        print(f"{engine:14}checked by URL: inferdiff compare MODEL http://HOST:PORT")
+        return
     host = Host(engine, None, Options.timeout)
     try:
         elsewhere = "" if host.worker.python == sys.executable else f" in the worker {host.worker.python}"
@@ -63,7 +66,7 @@ def _try_engine(engine: str) -> None:
 
 
 def _try_adapter(name: str, packages: list[str]) -> str:
-    if name in BUILT_IN:
+    if engine_name(name) in BUILT_IN:
         return f"The adapter of the package {' and '.join(packages)} is ignored: an engine of inferdiff has its name."
     try:
         registry.require([name])

@@ -19,7 +19,7 @@ from inferdiff.harness.effort import Effort
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
-from inferdiff.harness.subject import Subject, _require_attention_to_input
+from inferdiff.harness.subject import Subject, require_attention_to_input
 from inferdiff.judge.calibration import MIN_POSITIONS
 from inferdiff.models.text import Text
 from inferdiff.report.summary import plural
@@ -41,7 +41,7 @@ def compare(
         if type(new_tokens) is not int or new_tokens < 1:
             raise UsageError(f"new_tokens is a whole number, 1 or more, and not {new_tokens!r}.")
         asked = None if given is None else prompts.read(given)
-        text = None if tokenizer is None else prompts.GivenText(tokenizer)
+        text: Text | None = None if tokenizer is None else prompts.GivenText(tokenizer)
         named = None if dtype is None else str(dtype).removeprefix("torch.")
         with untouched.process(), contextlib.ExitStack() as stack:
             with untouched.own_work():
@@ -87,38 +87,34 @@ class _Comparison:
         inputs = Inputs(both.info, text, Effort(new_tokens=new_tokens), 0, None)
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
-        _require_attention_to_input(both.reference, inputs)
+        require_attention_to_input(both.reference, inputs)
         self._at: Tokens = ()
         self._trace: Trace | None = None
 
     def run(self) -> Agreement:
         evidence, refusals = self._evidence, []
-        for self._at in self._prompts:
+        for prompt in self._prompts:
             for run in self._sides.candidate.runs:
-                self._trace = None
+                self._at, self._trace = prompt, None
                 try:
                     with evidence.case():
-                        self._trace = run(self._at)
+                        self._trace = run(prompt)
                         self._judge_trace(self._trace)
                 except NotRun as reason:
                     refusals.append(str(reason))
-        tried = evidence.cases + len(refusals)
-        left_out = [
-            f"{refusals.count(each)} of {plural(tried, 'sequence')} could not be compared: {each}"
-            for each in dict.fromkeys(refusals)
-        ]
-        if len(refusals) > evidence.cases:
-            raise NotRun("; ".join(left_out))
+        if refusals:  # only now, since another sequence might have shown a difference
+            tried = plural(evidence.cases + len(refusals), "sequence")
+            raise NotRun(f"{len(refusals)} of {tried} could not be compared: {'; '.join(dict.fromkeys(refusals))}")
         if evidence.positions < MIN_POSITIONS:
             count = plural(evidence.positions, "position")
             raise NotRun(
-                "; ".join([f"only {count} compared, and {MIN_POSITIONS} are needed: give more tokens", *left_out])
+                f"only {count} could be compared, and {MIN_POSITIONS} are needed: give longer prompts, or more"
             )
         return Agreement(
             positions=evidence.positions,
             multiple=float(f"{max(evidence.multiples.values()):.3g}"),
             sensitivity=float(f"{statistics.median(evidence.visible_errors):.3g}"),
-            notes=(*evidence.notes, *(f"{each}." for each in left_out)),
+            notes=tuple(evidence.notes),
         )
 
     def _judge_trace(self, trace: Trace) -> None:
@@ -144,7 +140,7 @@ class _Comparison:
             where,
             finding.reason,
             hint,
-            trace and f"Call: {trace.path} on {prompt}, {plural(len(self._at), 'token')}",
+            f"Call: {trace.path if trace else 'the engine'} on {prompt}, {plural(len(self._at), 'token')}",
             f"Prompt: {_clipped(self._text.decode_prompt(self._at))!r}",
             f"Output: {_clipped(decode(trace.tokens))!r}" if trace and generated else None,
             f"Before it, {plural(agreed, 'sequence')} agreed." if agreed > 0 else None,
