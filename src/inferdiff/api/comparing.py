@@ -30,7 +30,7 @@ __tracebackhide__ = True
 
 _OWN_PROMPTS = 4
 _SHOWN = 100
-"""Characters of a prompt or an output."""
+"""Characters of a prompt or an output, from its end."""
 
 
 def compare(
@@ -84,7 +84,7 @@ class _Comparison:
         self._text = text
         self._evidence = Evidence(notes=dict.fromkeys(both.notes))
         self._judge = Judge(cast(Subject, _Subject(both.reference, text, both.info)), self._evidence)
-        inputs = Inputs(both.info, text, Effort(new_tokens=new_tokens), 0, None)
+        inputs = Inputs(both.info, Text() if asked else text, Effort(new_tokens=new_tokens), 0, None)
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
         require_attention_to_input(both.reference, inputs)
@@ -156,7 +156,7 @@ def _not_finite(trace: Trace) -> Finding | None:
 
 
 def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+    return text if len(text) <= _SHOWN else f"...{text[-_SHOWN:]}"
 
 
 def _paragraph(*lines: str | None) -> str:

@@ -110,7 +110,7 @@ def _of_files(
 
 
 def _core(model: Any, role: str) -> Any:
-    if not isinstance(model, torch.nn.Module) or (core := core_of(model)) is None:
+    if not isinstance(model, torch.nn.Module) or (core := core_of(model)) is None or not hasattr(model, "generate"):
         forms = {
             "reference": "The reference is such a model, its folder or its hub id, and comes first.",
             "candidate": "For another model, pass a function that takes token ids and returns its logits.",
