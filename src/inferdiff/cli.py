@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import io
 import signal
 import sys
@@ -13,8 +12,9 @@ from typing import Any
 
 from inferdiff import __version__
 from inferdiff.commands import bisect, report, sweep
+from inferdiff.commands.importing import uncollected
 from inferdiff.errors import UsageError
-from inferdiff.options import WORKERS, add_flags, from_flags
+from inferdiff.options import WORKERS, add_flags, count, from_flags
 from inferdiff.report.results import FORMAT
 from inferdiff.report.terminal import format_finding
 
@@ -76,12 +76,14 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     check = command("check", _check, "check a model in one or more engines, and write a report")
-    check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, model folder, GGUF file or tiny:<model_type>")
+    check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, folder, GGUF file, URL or tiny:<model_type>")
     add_flags(check.add_argument)
     compare = command("compare", _check, "check that a converted model is still its original, and write a report")
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
     compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
     add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
+    for sub in (check, compare):
+        sub.add_argument("--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)")
     for module in _COMMANDS:
         module.declare(command(module.__name__.rpartition(".")[2], module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
@@ -91,19 +93,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parsed: argparse.Namespace) -> int:
-    from inferdiff.harness.environment import default_device
-    from inferdiff.harness.launch import progress_bar, run_suites
-
-    gc.freeze()  # the collector would otherwise walk all of torch and transformers again and again
     options = from_flags(parsed)
-    device = options.device or default_device()
+    with uncollected():
+        from inferdiff.harness.environment import default_device
+        from inferdiff.harness.launch import progress_bar, run_on_workers, run_suites
+
+    options = replace(options, models=[*dict.fromkeys(parsed.models)], device=options.device or default_device())
     with progress_bar() as show:
-        session = run_suites(replace(options, models=[*dict.fromkeys(parsed.models)], device=device), show)
-    if session.text:
-        print(f"\n{session.text}")
-    if session.error or session.summary is None:
-        return _refuse(session.error or "Stopped before any check had finished.")
-    return session.summary.exit_code
+        run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)
+    if run.text:
+        print(f"\n{run.text}")
+    if run.error or not (run.summary or run.plan.empty_shard):
+        return _refuse(run.error or "Stopped before any check had finished.")
+    return run.summary.exit_code if run.summary else 0
 
 
 def _doctor(parsed: argparse.Namespace) -> int:

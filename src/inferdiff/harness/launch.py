@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from unittest import mock
 
 import hypothesis.configuration
@@ -14,45 +15,53 @@ import pytest
 from rich import progress
 from rich.console import Console
 
-from inferdiff.harness.session import PLUGIN_NAME, Relay, Session
+from inferdiff.errors import UsageError
+from inferdiff.harness.arguments import isolated
+from inferdiff.harness.run import PLUGIN_NAME, Progress, Run
+from inferdiff.harness.session import Relay, Session
 from inferdiff.options import Options
 from inferdiff.resources import SUITES
 
 
 class _Launcher:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
-        pluginmanager.register(self._session, PLUGIN_NAME)
+        pluginmanager.register(self._run, PLUGIN_NAME)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._session.error = f"inferdiff cannot load its own suites:\n{report.longreprtext}"
+            self._run.error = f"inferdiff cannot load its own suites:\n{report.longreprtext}"
 
 
-def run_suites(
-    options: Options, on_progress: Callable[[int, int, str], None] | None = None, relay: Relay | None = None
-) -> Session:
-    session = Session(options, on_progress, relay)
-    arguments = [str(SUITES), "-c", os.devnull, f"--rootdir={SUITES}", f"--confcutdir={SUITES}", "--capture=no"]
-    arguments += ["--import-mode=importlib", "--assert=plain", "--disable-plugin-autoload", "-W", "ignore"]
-    for plugin in ("terminal", "cacheprovider", "faulthandler", "logging", "unraisableexception"):
-        arguments += ["-p", f"no:{plugin}"]
+def run_suites(options: Options, on_progress: Progress | None = None, relay: Relay | None = None) -> Run:
+    return _launch(Session(options, on_progress, relay))
+
+
+def run_on_workers(options: Options, workers: int, on_progress: Progress | None = None) -> Run:
+    if importlib.util.find_spec("xdist") is None:
+        raise UsageError("--workers needs pytest-xdist: pip install pytest-xdist")
+    from inferdiff.harness.scale.controller import Controller
+
+    return _launch(Controller(options, on_progress), "-p", "xdist.plugin", f"--numprocesses={workers}")
+
+
+def _launch(run: Run, *more: str) -> Run:
     with (
         mock.patch.dict(os.environ, {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}),
         tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,
     ):
         hypothesis.configuration.set_hypothesis_home_dir(scratch)  # or it leaves .hypothesis in the user's folder
         try:
-            pytest.main(arguments, plugins=[_Launcher(session)])
+            pytest.main([str(SUITES), *isolated(str(SUITES)), *more], plugins=[_Launcher(run)])
         finally:
             hypothesis.configuration.set_hypothesis_home_dir(None)
-    return session
+    return run
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+def progress_bar() -> Iterator[Progress]:
     """A bar on a terminal. In a log, a line for each tenth of the checks."""
     console = Console(stderr=True)
     columns = (

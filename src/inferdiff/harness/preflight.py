@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import hashlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from inferdiff.errors import UsageError
 from inferdiff.harness.texts import list_texts, read_parallel
@@ -24,9 +26,26 @@ def check_options(options: Options, suites: Collection[str], *, measures_loss: b
     if options.parallel:
         read_parallel(*options.parallel)
     list_texts([*options.texts, *filter(None, [options.code])])
-    if options.budget and not measures_loss:
+    if options.budget and not measures_loss and "budget" not in options.from_settings:
         raise UsageError("--budget limits the loss of a quantized model, and this run measures none.")
     if options.update_goldens and "golden" not in suites:
         raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
     if options.goldens and not options.goldens.is_dir() and not options.update_goldens:
         raise UsageError(f"There is no folder of goldens at {options.goldens}. --update-goldens records them.")
+
+
+def input_digests(options: Options) -> dict[str, str]:
+    """The user's files by their content, which must be the same on each host and in each shard."""
+    return {
+        "prompts": digest(filter(None, [options.prompts])),
+        "texts": digest(list_texts([*options.texts, *options.parallel, *filter(None, [options.code])])),
+        "known issues": digest(options.known_issues),
+    }
+
+
+def digest(files: Iterable[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()

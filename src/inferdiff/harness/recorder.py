@@ -17,6 +17,7 @@ from inferdiff.report.terminal import format_summary
 
 class Recorder:
     def __init__(self, options: Options, started: datetime) -> None:
+        self._options = options
         self._acceptance = Acceptance(options)
         self._folder = OutputFolder(options.out, reproduce.texts)
         self._run = {
@@ -32,8 +33,15 @@ class Recorder:
 
     def finish(self) -> tuple[Summary, str]:
         """Write the report. Returns the summary, also as text for the terminal."""
-        summary, folder = Summary(self._folder.results), self._folder.path
-        return summary, format_summary(summary, folder, write_report(summary, folder))
+        options, folder = self._options, self._folder.path
+        summary = Summary(self._folder.results, one_shard=bool(options.shard and options.shard[1] > 1))
+        text = format_summary(summary, folder, write_report(summary, folder))
+        if summary.one_shard and options.shard:
+            text += "\nThis is shard {}/{}. `inferdiff report` on all of them gives the verdict.".format(*options.shard)
+        return summary, "\n\n".join(filter(None, [options.settings_note, text]))
+
+    def leave_empty(self, why: str) -> None:
+        self._folder.leave_empty(why)
 
     def close(self) -> None:
         self._folder.close()

@@ -1,0 +1,24 @@
+"""Keep the drawn inputs a matter of the seed alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+from hypothesis.internal.conjecture import providers
+
+
+@contextlib.contextmanager
+def seed_alone() -> Iterator[None]:
+    """Hypothesis also draws the constants of whichever local modules are imported, which differ between workers."""
+    if not hasattr(providers, "_get_local_constants"):  # private, so it may go
+        yield
+        return
+    cache = providers.CONSTANTS_CACHE.cache  # other tests of the same run fill it and read it
+    cache.clear()
+    try:
+        with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+            yield
+    finally:
+        cache.clear()
