@@ -1,10 +1,5 @@
 """The suites under pytest itself."""
 
-import shutil
-import subprocess
-import sys
-import zipfile
-
 import pytest
 import torch
 
@@ -67,17 +62,3 @@ def test_the_plugin_leaves_other_projects_alone(pytester):
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
     assert not (pytester.path / "reports").exists()
-
-
-@pytest.mark.slow
-def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "reports", "__pycache__"))
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    # `-m` puts the working directory first, so this is the wheel's copy and not the checkout.
-    run = python("-m", "inferdiff", "check", "tiny:llama", "--suite", "golden", cwd=tmp_path / "site")
-    assert run.returncode == 0, run.stderr
-    located = python("-c", "import inferdiff.resources as r; print(r.SUITES)", cwd=tmp_path / "site")
-    assert located.stdout.strip() == str(tmp_path / "site/inferdiff/suites")

@@ -12,8 +12,8 @@ from typing import Any
 
 from inferdiff import __version__
 from inferdiff.commands import bisect, report, sweep
-from inferdiff.commands.importing import uncollected
 from inferdiff.errors import UsageError
+from inferdiff.importing import uncollected
 from inferdiff.options import WORKERS, add_flags, count, from_flags
 from inferdiff.report.results import FORMAT
 from inferdiff.report.terminal import format_finding
@@ -83,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
     add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
     for sub in (check, compare):
-        sub.add_argument("--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)")
+        sub.add_argument(
+            "--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)"
+        )
     for module in _COMMANDS:
         module.declare(command(module.__name__.rpartition(".")[2], module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")

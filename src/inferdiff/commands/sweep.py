@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
+from inferdiff.importing import uncollected
 from inferdiff.options import FLAG_NAMES, add_flags, count, from_flags
 
 HELP = "check a tiny model of every architecture in transformers, and write a report"
 
-_FLAGS = ("checks", "python", "timeout", "device", "seed", "diagnose", "known_issues", "accept", "out")
+_FLAGS = ("checks", "python", "timeout", "device", "seed", "diagnose", "known_issues", "accept", "shard", "out")
 _TIMEOUT = 120.0
 
 
@@ -20,11 +21,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from inferdiff.harness.environment import default_device
-    from inferdiff.harness.launch import progress_bar
-    from inferdiff.sweep.running import Sweep, model_types
+    from inferdiff.sweep.forking import start_server
 
     options = from_flags(parsed)
+    start_server()
+    with uncollected():
+        from inferdiff.harness.environment import default_device
+        from inferdiff.harness.launch import progress_bar
+        from inferdiff.sweep.running import Sweep, model_types
+
     options = replace(
         options,
         suites=("decoding", "attention"),
@@ -35,6 +40,6 @@ def run(parsed: argparse.Namespace) -> int:
     )
     sweep = Sweep(model_types(parsed.types), options, parsed.workers)
     with progress_bar() as show:
-        summary, text = sweep.run(show)
+        code, text = sweep.run(show)
     print(f"\n{text}")
-    return summary.exit_code
+    return code

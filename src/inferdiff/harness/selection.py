@@ -102,6 +102,5 @@ class Selection:
         peers = {target.model for target in self.measured_for_loss([*self.job])}
         originals = {model: ("of", self._options.reference or split_name(model)[0]) for model in peers}
         return {
-            item: (originals.get(target.model, target.model), target.model, target)
-            for item, target in self.job.items()
+            item: (originals.get(target.model, target.model), target.model, target) for item, target in self.job.items()
         }

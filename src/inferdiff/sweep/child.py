@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import resource
 import signal
@@ -10,16 +9,18 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-import transformers
-
-from inferdiff.harness.launch import run_suites
+from inferdiff.importing import uncollected
 from inferdiff.options import Options
 from inferdiff.report.results import Result
 
-# transformers imports lazily. What every model needs is imported here, once.
-_SHARED = (transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast)
-gc.freeze()
+with uncollected():
+    import torch
+    import transformers
+
+    from inferdiff.harness.launch import run_suites
+
+    # transformers imports lazily. What every model needs is imported here, once.
+    _SHARED = (transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast)
 
 
 class _Pipe:
@@ -36,11 +37,12 @@ class _Pipe:
         self._connection.send(("result", result))
 
 
-def check(options: Options, connection: Connection, scratch: str) -> None:
+def check(options: Options, connection: Connection, scratch: str, variables: dict[str, str]) -> None:
     """Sends the plan, the start and the result of each check, and at the end what stopped the run, if anything."""
     os.setsid()  # Ctrl-C is for the sweep, which then ends this process and its children
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ.update(variables)
     tempfile.tempdir = scratch
     torch.set_num_threads(1)  # a tiny model gains nothing from more
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123 (some models print on every pass)

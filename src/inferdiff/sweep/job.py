@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import sys
@@ -12,14 +11,12 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from inferdiff.errors import HANG
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, Result
 from inferdiff.sweep import child
+from inferdiff.sweep.forking import CONTEXT
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([child.__name__])
-_HUNG = "gave no answer for"
-"""How a worker's hang reads, whether the engine or the reference was in it."""
 _START_SECONDS = 180.0
 """For importing, and for building the model."""
 
@@ -30,8 +27,9 @@ class Job:
     Only that tells whether it was the engine, and not the reference or inferdiff. A hang in a worker ends the job.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, variables: dict[str, str]) -> None:
         self.options = options
+        self._variables = variables
         self.finished = False
         self.refusal: str | None = None
         self.planned: list[dict[str, Any]] = []
@@ -40,8 +38,8 @@ class Job:
 
     def _start(self, options: Options) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-", ignore_cleanup_errors=True)
-        self.connection, theirs = _CONTEXT.Pipe(duplex=False)
-        self._process = _CONTEXT.Process(target=child.check, args=(options, theirs, self._scratch.name))
+        self.connection, theirs = CONTEXT.Pipe(duplex=False)
+        self._process = CONTEXT.Process(target=child.check, args=(options, theirs, self._scratch.name, self._variables))
         self._process.start()
         theirs.close()
         self._checking = False
@@ -67,7 +65,7 @@ class Job:
             self.deadline = time.monotonic() + patience
         elif what == "result":
             self._reported.add(value.check)
-            if _HUNG in value.reason:
+            if self._hung(value):
                 return [value, *self.abandon(f"this architecture hung in {value.check}")]
             return [value]
         else:
@@ -89,6 +87,11 @@ class Job:
         self._process.join()
         self.connection.close()
         self._scratch.cleanup()
+
+    def _hung(self, result: Result) -> bool:
+        """In a worker. A hang of the reference is no finding, and shows only in the time that it took."""
+        gave_up = result.verdict == "not-run" and result.kind is None and result.seconds >= self.options.timeout
+        return result.kind == HANG or (self._has_worker and gave_up)
 
     def _open(self) -> list[dict[str, Any]]:
         return [check for check in self.planned if check["check"] not in self._reported]

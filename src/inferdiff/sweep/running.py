@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import platform
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,13 +13,15 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from multiprocessing.connection import wait
 
+from inferdiff import __version__
 from inferdiff.errors import UsageError
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.recorder import Recorder
+from inferdiff.harness.scale import machine
 from inferdiff.models.tiny_config import CAUSAL, MODEL_TYPES
 from inferdiff.options import Options
+from inferdiff.report import shards
 from inferdiff.report.results import INTERRUPTED, Result
-from inferdiff.report.summary import Summary
 from inferdiff.sweep.job import Job
 
 _MOST_WORKERS = 8
@@ -40,36 +43,56 @@ class Sweep:
     def __init__(self, types: Sequence[str], options: Options, workers: int | None) -> None:
         if reason := missing_device(options.device or "cpu"):
             raise UsageError(f"{reason}, so no check ran.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = workers or min(cores, _MOST_WORKERS)
-        self._types, self._options = types, options
+        self._workers = workers or min(machine.cores(), _MOST_WORKERS)
+        self._gpus = machine.visible_gpus(os.environ) if options.device == "cuda" else []
+        index, count = options.shard or (1, 1)
+        self._types, self._options = sorted(types)[index - 1 :: count] if options.shard else types, options
+        self._shard = {}
+        if options.shard:
+            job = [__version__, sorted(types), sorted(options.checks), options.device, options.seed]
+            self._shard = {"shard": shards.stored(options.shard, min(count, len(types)), job)}
         self._recorder = Recorder(options, datetime.now(UTC))
-        self._run = {"profile": options.profile, "seed": options.seed, "environment": environment()}
+        self._run = {
+            "profile": options.profile,
+            "seed": options.seed,
+            "host": platform.node(),
+            "environment": environment(),
+        }
         self._ran: set[str] = set()
         self._recorded = 0
 
-    def run(self, on_progress: Callable[[int, int, str], None]) -> tuple[Summary, str]:
-        waiting, jobs = deque(self._types), list[Job]()
+    def run(self, on_progress: Callable[[int, int, str], None]) -> tuple[int, str]:
+        """Returns the exit code, and the summary for the terminal."""
+        waiting, jobs = deque(self._types), dict[int, Job]()
         with contextlib.closing(self._recorder):
+            if not waiting and self._options.shard:
+                why = "Shard {}/{} has no check: there are fewer model types than shards.".format(*self._options.shard)
+                self._recorder.leave_empty(why)
+                return 0, why
             try:
                 while waiting or jobs:
-                    while waiting and len(jobs) < self._workers:
+                    for place in [place for place in range(self._workers) if place not in jobs][: len(waiting)]:
                         on_progress(len(self._types) - len(waiting), len(self._types), waiting[0])
-                        jobs.append(Job(replace(self._options, models=[self._model(waiting.popleft())])))
-                    wait([job.connection for job in jobs], max(0, min(job.deadline for job in jobs) - time.monotonic()))
-                    for job in jobs:
+                        jobs[place] = self._start(waiting.popleft(), place)
+                    deadline = min(job.deadline for job in jobs.values())
+                    wait([job.connection for job in jobs.values()], max(0, deadline - time.monotonic()))
+                    for job in jobs.values():
                         self._record(job, job.step())
-                    jobs = [job for job in jobs if not job.finished]
+                    jobs = {place: job for place, job in jobs.items() if not job.finished}
             except KeyboardInterrupt:
                 if not self._recorded:
                     raise
-                for job in jobs:
+                for job in jobs.values():
                     self._record(job, job.abandon("the run stopped before this check", INTERRUPTED))
             finally:
-                for job in jobs:
+                for job in jobs.values():
                     job.close()
             summary, text = self._recorder.finish()
-        return summary, f"{text}\n{self._coverage()}"
+        return summary.exit_code, f"{text}\n{self._coverage()}"
+
+    def _start(self, model_type: str, place: int) -> Job:
+        options = replace(self._options, models=[self._model(model_type)], shard=None)
+        return Job(options, machine.share(place, self._workers, self._gpus, self._workers, os.environ))
 
     def _model(self, model_type: str) -> str:
         return f"tiny:{model_type}" + (f"@{self._options.seed}" if self._options.seed else "")
@@ -78,7 +101,7 @@ class Sweep:
         if job.finished and not job.planned and job.refusal:  # it is about the options, so every job would say it
             raise UsageError(job.refusal)
         for result in results:
-            result.run = (result.run or self._run) | {"planned": len(job.planned) * len(self._types)}
+            result.run = (result.run or self._run) | self._shard | {"planned": len(job.planned) * len(self._types)}
             self._recorder.add(result)
             self._recorded += 1
             if result.verdict != "not-run":
