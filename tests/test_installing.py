@@ -16,7 +16,7 @@ THEIR_SETTINGS = """
 [tool.pytest.ini_options]
 addopts = "--strict-markers --strict-config -m 'not integration'"
 testpaths = ["tests"]
-python_files = ["check_*.py"]
+python_files = ["check_*.py", "test_state.py"]
 python_functions = ["check_*"]
 filterwarnings = ["error"]
 markers = ["integration"]
@@ -83,8 +83,12 @@ def test_from_a_git_url_the_command_ignores_the_pytest_settings_around_it(reposi
 def test_from_a_wheel_the_suites_run_in_their_pytest(repository, project, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository, check=True)
     programs = install(next(tmp_path.glob("*.whl")), tmp_path / "env")
-    checked = run(programs / "python", "-m", "pytest", "--pyargs", "inferdiff.suites", "-m", "cpu", cwd=project)
+    (project / "tests").mkdir()
+    (project / "tests/conftest.py").write_text("import pytest\n\n@pytest.fixture\ndef engine():\n    return 'theirs'")
+    (project / "tests/test_state.py").write_text("def check_their_own(engine):\n    assert engine == 'theirs'")
+    checked = run(programs / "python", "-m", "pytest", "--inferdiff", "-n", "1", cwd=project)
     assert checked.returncode == 1, checked.stdout + checked.stderr
+    assert "1 failed, 3 passed" in checked.stdout
     results = {result["check"]: result for result in stored(project / "reports/latest")}
     assert results["cache_equals_no_cache[dynamic]"]["verdict"] == "pass"
     assert results["chunked_prefill_equals_whole"]["known"]["id"] == "mamba-scan-restarts"

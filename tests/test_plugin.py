@@ -14,8 +14,9 @@ def pytest_on_suites(out, *arguments):
 
 
 @no_gpu
-def test_gpu_checks_without_a_gpu_say_so_in_one_line_and_fail(tmp_path):
-    run = pytest_on_suites(tmp_path, "-m", "gpu")
+@pytest.mark.parametrize("workers", [[], ["-n", "2"]])
+def test_gpu_checks_without_a_gpu_say_so_in_one_line_and_fail(workers, tmp_path):
+    run = pytest_on_suites(tmp_path, "-m", "gpu", *workers)
     assert run.returncode == 2
     assert len([line for line in (run.stdout + run.stderr).splitlines() if "No GPU" in line]) == 1
 
@@ -34,11 +35,10 @@ def test_each_check_has_a_cpu_and_a_gpu_instance(tmp_path):
         assert any(comparison in line for line in on_cpu)
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]])
-def test_verdicts_become_pytest_outcomes(workers, tmp_path):
+def test_verdicts_become_pytest_outcomes(tmp_path):
     chosen = ["--inferdiff-model=tiny:llama", "--inferdiff-model=tiny:mamba", "--inferdiff-dtype=float32"]
     chosen += ["-o", "addopts=--import-mode=importlib"]  # without this repository's acceptance of that fault
-    run = pytest_on_suites(tmp_path, "-m", "cpu", *chosen, "-k", "chunked or (cudnn and prefill)", *workers)
+    run = pytest_on_suites(tmp_path, "-m", "cpu", *chosen, "-k", "chunked or (cudnn and prefill)")
     assert run.returncode == 1
     assert "1 failed, 1 passed, 2 skipped" in run.stdout
     assert "Reproduce: python" in run.stdout

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from hypothesis.internal import constants_ast
 from hypothesis.internal.conjecture import providers
 
 
@@ -18,7 +19,7 @@ def seed_alone() -> Iterator[None]:
     cache = providers.CONSTANTS_CACHE.cache  # other tests of the same run fill it and read it
     cache.clear()
     try:
-        with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        with mock.patch.object(providers, "_get_local_constants", constants_ast.Constants):
             yield
     finally:
         cache.clear()

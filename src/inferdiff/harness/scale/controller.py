@@ -104,7 +104,7 @@ class Controller(Run):
             self.stop(error)
 
     def _take(self, worker: str, message: str | None) -> None:
-        kind, *content = json.loads(message) if message else ["end"]
+        kind, *content = json.loads(message or '["end"]')
         if kind == "result":
             self._record(content[0], Result(**content[1]))
         elif kind == "end":
