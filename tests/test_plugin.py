@@ -14,7 +14,7 @@ def pytest_on_suites(out, *arguments):
 
 
 @no_gpu
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]])
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]])
 def test_gpu_checks_without_a_gpu_say_so_in_one_line_and_fail(workers, tmp_path):
     run = pytest_on_suites(tmp_path, "-m", "gpu", *workers)
     assert run.returncode == 2

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from inferdiff.diagnose import reproduce
 from inferdiff.harness.acceptance import Acceptance
+from inferdiff.harness.earlier import remember
 from inferdiff.options import Options
 from inferdiff.report.folder import OutputFolder
 from inferdiff.report.html import write_report
@@ -30,6 +31,7 @@ class Recorder:
         warnings = self._acceptance.warnings()  # so far: the last result of a run has its final ones
         result.run = self._run | result.run | ({"warnings": warnings} if warnings else {})
         self._folder.add(result)
+        remember(self._folder.path, result)
 
     def finish(self) -> tuple[Summary, str]:
         """Write the report. Returns the summary, also as text for the terminal."""

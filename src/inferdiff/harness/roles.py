@@ -9,6 +9,7 @@ import pytest
 from inferdiff.errors import UsageError
 from inferdiff.harness.run import PLUGIN_NAME, Run
 from inferdiff.harness.scale.wire import ORDERS
+from inferdiff.importing import uncollected
 from inferdiff.options import from_flags
 
 
@@ -27,7 +28,8 @@ def _role(config: pytest.Config) -> Run:
     if (given := getattr(config, "workerinput", None)) is not None:
         if ORDERS not in given:
             raise UsageError("With pytest-xdist, name the folder of the suites itself, or pass --inferdiff.")
-        from inferdiff.harness.scale.worker import WorkerSession
+        with uncollected():
+            from inferdiff.harness.scale.worker import WorkerSession
 
         return WorkerSession(given)
     options = from_flags(config.option)

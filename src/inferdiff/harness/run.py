@@ -60,9 +60,7 @@ class Run:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not hasattr(config, "workerinput"):
-            stack = contextlib.ExitStack()  # a cancelled job reports as Ctrl-C does
-            stack.enter_context(_handling(signal.default_int_handler, signal.SIGTERM))
-            config.add_cleanup(stack.close)
+            handle_during(config, signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if self._on_progress and (named := self.plan.checks.get(nodeid)):
@@ -123,6 +121,12 @@ class Run:
     def _close(self) -> None:
         if "_recorder" in vars(self):
             self._recorder.close()
+
+
+def handle_during(config: pytest.Config, number: int, handler: Any) -> None:
+    stack = contextlib.ExitStack()
+    stack.enter_context(_handling(handler, number))
+    config.add_cleanup(stack.close)
 
 
 @contextlib.contextmanager

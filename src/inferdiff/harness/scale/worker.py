@@ -18,7 +18,7 @@ import pytest
 from inferdiff.errors import UsageError
 from inferdiff.harness import preflight
 from inferdiff.harness.goldens import DEFAULT_FOLDER
-from inferdiff.harness.run import Plan
+from inferdiff.harness.run import Plan, handle_during
 from inferdiff.harness.scale.wire import CHANNEL, ORDERS, Orders
 from inferdiff.harness.session import Session
 from inferdiff.report.results import Result
@@ -38,7 +38,7 @@ class WorkerSession(Session):
             hypothesis.configuration.set_hypothesis_home_dir(scratch.name)
             config.add_cleanup(scratch.cleanup)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+            handle_during(config, signal.SIGINT, self._stop_once)
             self._channel.setcallback(self._interrupt, endmarker=None)
 
     @pytest.hookimpl(tryfirst=True)  # before xdist tells the controller that this worker is ready
@@ -50,9 +50,6 @@ class WorkerSession(Session):
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         """The plan is made already."""
-
-    def pytest_keyboard_interrupt(self) -> None:
-        self._ending = True
 
     def stop(self, error: UsageError | str) -> NoReturn:
         self._send("error", str(error))
@@ -81,8 +78,13 @@ class WorkerSession(Session):
     def _interrupt(self, message: object) -> None:
         """The controller asks its workers to stop, or is gone. execnet calls this in a thread of its own."""
         if not self._ending and (main := threading.main_thread().ident):
-            self._ending = True
             signal.pthread_kill(main, signal.SIGINT)
+
+    def _stop_once(self, *_: object) -> None:
+        """Ctrl-C comes twice: from the terminal, and through the controller."""
+        if not self._ending:
+            self._ending = True
+            raise KeyboardInterrupt
 
     def _send(self, *message: object) -> None:
         with contextlib.suppress(OSError):  # the controller is gone
