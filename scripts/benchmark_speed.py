@@ -40,6 +40,8 @@ class Figure:
     """The measurements that it is made of."""
     least: float | None = None
     most: float | None = None
+    binding: bool = True
+    """Whether a miss sets the exit code."""
 
     @property
     def met(self) -> bool:
@@ -48,6 +50,7 @@ class Figure:
     def __str__(self) -> str:
         bounds = [f"at {name} {bound:g}" for name in ("least", "most") if (bound := getattr(self, name))]
         target = f"{bounds[0]}: {'met' if self.met else 'MISSED'}" if bounds else "none"
+        target += "" if self.binding else " (not binding)"
         return f"| {self.what} | {self.value:.2f} | {target} | {self.behind} |"
 
 
@@ -81,12 +84,15 @@ def inside(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 
 def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
+    import transformers
+
     from inferdiff.harness.evidence import Evidence
     from inferdiff.harness.judging import Judge
     from inferdiff.harness.loader import Loader
     from inferdiff.harness.plan import Target, plan
     from inferdiff.trace import Greedy
 
+    transformers.logging.disable_progress_bar()
     options = Options(models=[given.model], device="cpu")
     loader, [pairing] = Loader(options), plan(options)
     for dtype in DTYPES:
@@ -99,8 +105,8 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
             Judge(subject, Evidence()).equal_up_to_rounding(traces)
             judged.append(time.perf_counter() - start - generating[-1])
         own, again = statistics.median(judged[1:]), statistics.median(generating[1:])  # the first turn warms up
-        most = 0.5 if dtype == "float32" else None
-        yield Figure(f"Judging over generating, {dtype}", own / again, f"{own:.2f} s and {again:.2f} s", most=most)
+        what, behind = f"Judging over generating, {dtype}", f"{own:.2f} s and {again:.2f} s"
+        yield Figure(what, own / again, behind, most=0.5, binding=dtype == "float32")
     loader.close()
 
 
@@ -193,7 +199,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             for figure in PARTS[name](given, Path(scratch)):
                 print(figure, flush=True)
-                missed |= not figure.met
+                missed |= figure.binding and not figure.met
     return int(missed)
 
 
