@@ -137,19 +137,21 @@ def write_prompts(path: Path, size: int) -> None:
 
 def tenfold(model: str, fewer: int, scratch: Path) -> Iterator[Figure]:
     runs = []
-    for size in (fewer, 10 * fewer):
-        file, out = scratch / f"{size}.txt", scratch / str(size)
+    for turn, size in enumerate((fewer, 10 * fewer, fewer)):  # the short run twice, since a machine's speed drifts
+        file, out = scratch / f"{size}.txt", scratch / str(turn)
         write_prompts(file, size)
         runs.append(sampled(model, out, "--prompts", file, "--dtype", "float32", "--check", "prompts_match"))
         [result] = results_in(out)
         if (result.verdict, result.cases) != ("pass", size):
             raise SystemExit(f"{result.cases} of {size} prompts ran on {model}: {result.reason}")
-    (few, many), what = runs, f"{10 * fewer:,} prompts over {fewer:,}, {model.rpartition('/')[2]}"
-    behind = f"{many.working:.0f} s and {few.working:.0f} s after start-up"
-    yield Figure(f"Time of {what}", many.working / few.working, behind, most=11)
-    sizes = ", ".join(f"{name} {(out / name).stat().st_size / 1e6:.2f} MB" for name in ("results.jsonl", "index.html"))
-    behind = f"{many.run.peak:.2f} GB and {few.run.peak:.2f} GB; {sizes}"
-    yield Figure(f"Memory of {what}", many.run.peak / few.run.peak, behind, most=1.2)
+    (before, large, after), what = runs, f"{10 * fewer:,} prompts over {fewer:,}, {model.rpartition('/')[2]}"
+    seconds, peak = (before.working + after.working) / 2, (before.run.peak + after.run.peak) / 2
+    behind = f"{large.working:.0f} s and {seconds:.0f} s after start-up"
+    yield Figure(f"Time of {what}", large.working / seconds, behind, most=11)
+    files = (scratch / "1" / name for name in ("results.jsonl", "index.html"))
+    sizes = ", ".join(f"{file.name} {file.stat().st_size / 1e6:.2f} MB" for file in files)
+    behind = f"{large.run.peak:.2f} GB and {peak:.2f} GB; {sizes}"
+    yield Figure(f"Memory of {what}", large.run.peak / peak, behind, most=1.2)
 
 
 def prompts(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
@@ -187,8 +189,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--model", default=MODEL, help="for inside, judging and prompts")
-    parser.add_argument("--every", type=count, default=5, metavar="N", help="sweep each Nth model type; 1 for all")
-    parser.add_argument("--prompts", type=count, default=30, metavar="N", help="the smaller run; many has ten times it")
+    parser.add_argument("--every", type=count, default=6, metavar="N", help="sweep each Nth model type; 1 for all")
+    parser.add_argument("--prompts", type=count, default=20, metavar="N", help="the smaller run; many has ten times it")
     parser.add_argument("--repeats", type=count, default=5, metavar="N", help="for the medians of judging and help")
     given = parser.parse_args()
     if unknown := sorted(set(given.parts) - PARTS.keys()):
