@@ -110,6 +110,12 @@ def test_a_checkpoints_generation_settings_raise_no_alarm(model):
     assert assert_agree(model, model, prompts=IDS).positions == 13 + 16
 
 
+def test_experts_without_a_cache_raise_no_alarm(load):
+    experts = load("mixtral")
+    experts.generation_config.use_cache = False
+    assert assert_agree(experts, experts, prompts=IDS, new_tokens=4).positions == 13 + 4
+
+
 def test_a_patched_forward_is_not_shared_with_the_reference(model):
     mlp = model.model.layers[0].mlp
     mlp.forward = lambda hidden, plain=mlp.forward: plain(hidden) * 1.001
@@ -204,6 +210,7 @@ def test_too_little_is_never_a_pass(model, load):
         ({"candidate": None}, TypeError, "not NoneType"),
         ({"candidate": torch.nn.Linear(2, 2)}, TypeError, "pass a function"),
         ({"candidate": "no/such/file.gguf"}, ValueError, "no folder or file"),
+        ({"candidate": "http://127.0.0.1:8080"}, ValueError, "inferdiff compare MODEL URL"),
         ({"reference": len}, TypeError, "comes first"),
     ],
 )

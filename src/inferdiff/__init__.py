@@ -25,7 +25,7 @@ __all__ = ["Agreement", "NotCompared", "Output", "__version__", "assert_agree", 
 
 def assert_agree(
     reference: torch.nn.Module | str | os.PathLike[str],
-    candidate: torch.nn.Module | str | os.PathLike[str] | Callable[[list[int]], ArrayLike | Output],
+    candidate: torch.nn.Module | str | os.PathLike[str] | Callable[[list[int]], object],
     *,
     prompts: Iterable[str | Sequence[Mapping[str, str]] | ArrayLike] | None = None,
     tokenizer: Any = None,
@@ -39,7 +39,7 @@ def assert_agree(
 
     Each of ``prompts`` is a text, a list of chat messages or a list of token ids. ``tokenizer`` replaces the one beside
     the reference. A model or a file generates ``new_tokens`` after each prompt. ``dtype`` is what the candidate
-    computes in: by default a model's own, and for a function the reference's, or float32 if that is not loaded.
+    computes in: by default a loaded model's own, for a function a loaded reference's, and otherwise float32.
 
     Raises AssertionError if the two differ, ``NotCompared`` if too little could be compared, and ValueError or
     TypeError for bad input.

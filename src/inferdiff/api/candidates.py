@@ -136,7 +136,9 @@ class Model:
         calls.prove(asked, output, passes.seen, start)
         tokens = tuple(output.sequences[0, start:].tolist())
         logits = torch.cat(list(releases.step_logits(output)))[: len(tokens)].float().cpu().numpy()
-        routes = passes.routes([0] * len(passes.seen), 0, start + len(tokens) - 1) if passes.seen else None
+        # Without a cache each token is routed again at every step, and perhaps otherwise.
+        followed = passes.seen and releases.cache_in(output) is not None
+        routes = passes.routes([0] * len(passes.seen), 0, start + len(tokens) - 1) if followed else None
         settings = Decoding(len(tokens))
         return Trace(prompt, tokens, settings, self._precision, logits=logits, routes=routes, path="generate")
 

@@ -140,6 +140,7 @@ class _Comparison:
             where,
             finding.reason,
             hint,
+            *both.notes,
             f"Call: {trace.path if trace else 'the engine'} on {prompt}, {plural(len(self._at), 'token')}",
             f"Prompt: {_clipped(self._text.decode_prompt(self._at))!r}",
             f"Output: {_clipped(decode(trace.tokens))!r}" if trace and generated else None,

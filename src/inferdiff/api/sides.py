@@ -96,6 +96,8 @@ def text_beside(model: Any) -> Text:
 def _of_files(
     original: str, name: str, device: str, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack
 ) -> Sides:
+    if engine_of(name) == "server":
+        raise UsageError("A server is checked by the command: inferdiff compare MODEL URL")
     options = Options(models=[name], reference=original, device=device, dtypes=[dtype] if dtype else ())
     [pairing] = plan(options)
     if "weights" not in pairing.offers:
