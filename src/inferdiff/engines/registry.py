@@ -49,7 +49,8 @@ def _asking(python: str | None, failure: str) -> Iterator[Any]:
         raise UsageError(f"{failure}: {reason}") from reason
     except Crash as crash:
         said = crash.details.get("stderr", "").strip().rpartition("\n")[2]
-        raise UsageError(f"{failure}: importing its adapter ended the process ({said or crash.kind}).") from crash
+        cause = said if said and crash.kind == "crash:exit" else crash.kind.removeprefix("crash:")
+        raise UsageError(f"{failure}: importing its adapter ended the process ({cause}).") from crash
     finally:
         worker.close()
 
