@@ -18,6 +18,7 @@ from inferdiff.harness.golden_files import file_name, read_golden
 from inferdiff.harness.goldens import DEFAULT_FOLDER
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.script_facts import metadata_facts, model_facts, tokenizer_facts
+from inferdiff.harness.server_facts import server_facts
 from inferdiff.harness.subject import Subject
 from inferdiff.judge.calibration import LIMITS
 from inferdiff.models import weights
@@ -45,6 +46,8 @@ def add_facts(result: Result, subject: Subject | None) -> None:
 def _facts(result: Result, subject: Subject) -> Context:
     if subject.pairing.spec.third_party:
         raise NeedsInferdiff("its engine is driven through an adapter")
+    if subject.pairing.served:
+        return server_facts(result, subject)
     facts = model_facts(result, subject)
     python = subject.host.worker.python
     if python != sys.executable and result.engine == subject.target.engine and result.kind != "metadata":

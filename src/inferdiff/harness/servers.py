@@ -32,15 +32,28 @@ def served_at(url: str, options: Options) -> Served:
 
 
 def dtype_of(served: Served, options: Options) -> str:
-    stated = _stated_dtype(served, options.reference)
-    if len(options.dtypes) > 1 or not set(options.dtypes) <= set(DTYPES):
-        raise UsageError(f"For a server, --dtype says what it computes in: one of {', '.join(DTYPES)}.")
-    dtype = stated or (*options.dtypes, _ASSUMED)[0]
-    if options.dtypes and (dtype not in options.dtypes or (served.bits and not stated and dtype == "float32")):
+    """The dtype of its results. ``int8`` in it stands for a cache of 8 bits."""
+    computed = computed_in(served, options)
+    return options.dtypes[0] if options.dtypes else computed
+
+
+def computed_in(served: Served, options: Options) -> str:
+    if len(options.dtypes) > 1 or "int16" in options.dtypes:
         raise UsageError(
-            f"{served.name} runs {stated or '16-bit'} weights, not {options.dtypes[0]}: leave out --dtype."
+            f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, or int8 for an 8-bit cache."
         )
-    return dtype
+    stated, told = _stated_dtype(served, options.reference), _told_dtype(options)
+    if told and (told != stated if stated else served.bits and told == "float32"):
+        raise UsageError(f"{served.name} runs {stated or '16-bit'} weights, not {told}: leave out --dtype.")
+    return stated or told or _ASSUMED
+
+
+def _told_dtype(options: Options) -> str:
+    return "".join(options.dtypes).removeprefix("int8").removeprefix("_")
+
+
+def _has_8_bit_cache(served: Served, options: Options) -> bool:
+    return served.float8_cache or "".join(options.dtypes).startswith("int8")
 
 
 def _stated_dtype(served: Served, reference: str | None) -> str | None:
@@ -85,28 +98,30 @@ def runs_ggml(served: Served, file: object) -> bool:
     return served.kind == LLAMACPP or isinstance(file, GgufFile)
 
 
-def precision_of(served: Served, file: object, dtype: str) -> Precision:
+def precision_of(served: Served, file: object, options: Options) -> Precision:
     """No server says which kernels it runs, so this is the coarsest that its defaults give on any device."""
+    dtype, small_cache = computed_in(served, options), _has_8_bit_cache(served, options)
     if not runs_ggml(served, file):
-        return Precision(dtype, dtype, "float8" if served.float8_cache else dtype)
+        return Precision(dtype, dtype, "float8" if small_cache else dtype)
     inputs = file.activations if isinstance(file, GgufFile) else "int8" if dtype == _QUANTIZED else dtype
-    half = ("cache", "accumulation", "queries", "attention_weights", "attention_sum", "gelu")
-    return Precision("float32", "float16" if inputs == "float32" else inputs, **dict.fromkeys(half, "float16"))
+    formats = dict.fromkeys(("accumulation", "attention_weights", "attention_sum", "gelu"), "float16")
+    formats |= dict.fromkeys(("cache", "queries"), "int8" if small_cache else "float16")
+    return Precision("float32", "float16" if inputs == "float32" else inputs, **formats)
 
 
-def assumptions(served: Served, file: object, dtype: str, options: Options) -> str | None:
-    if options.reference is None:
-        return None
+def assumptions(served: Served, file: object, options: Options) -> str | None:
     assumed = []
-    if not (served.dtype or options.dtypes or isinstance(file, GgufFile)):
-        assumed.append(f"{dtype} (see --dtype)")
+    if not (_stated_dtype(served, options.reference) or _told_dtype(options)):
+        assumed.append(f"{_ASSUMED} (see --dtype)")
     if served.bits is None:
         assumed.append("the reference's weights, not quantized further")
+    if not _has_8_bit_cache(served, options):
+        assumed.append("a cache that is not quantized (--dtype int8 for one of 8 bits)")
     if runs_ggml(served, file):
-        assumed.append("a float16 cache and sums in float16")
-    elif not served.float8_cache:
-        assumed.append("a cache that is not quantized")
-    return f"The floor assumes what the server does not say: {'; '.join(assumed)}." if assumed else None
+        assumed.append("sums in float16")
+    if options.reference is None or not assumed:
+        return None
+    return f"The floor assumes what the server does not say: {'; '.join(assumed)}."
 
 
 def needs_reference(served: Served) -> str:

@@ -65,9 +65,9 @@ def load_engine(subject: Subject) -> Engine:
 
 
 def _server(subject: Subject, served: Served) -> Engine:
-    given, dtype, options = subject.sources.given, subject.dtype, subject.options
+    given, options = subject.sources.given, subject.options
     vocabulary = subject.sources.facts(given).get(VOCABULARY)
-    precision, caveat = servers.precision_of(served, given, dtype), servers.assumptions(served, given, dtype, options)
+    precision, caveat = servers.precision_of(served, given, options), servers.assumptions(served, given, options)
     return cast(
         Engine, ServerEngine(served, options.timeout, precision, vocabulary.value if vocabulary else None, caveat)
     )
@@ -80,7 +80,9 @@ def load_reference(subject: Subject) -> Reference:
         host = subject.new_host(None) if subject.options.python and is_importable("ctranslate2") else subject.host
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
         return host.build_reference(factory, candidate.path.absolute(), device, subject.dtype)
-    dtype = reference_dtype("llamacpp" if _serves_ggml(subject) else subject.target.engine, subject.dtype)
+    dtype = reference_dtype(subject.target.engine, subject.dtype)
+    if served := subject.pairing.served:
+        dtype = servers.precision_of(served, candidate, subject.options).weights
     placement = memory.reference_placement(subject.sources.parameters, device, dtype)
     call, held = (_checkpoint(subject), device, dtype), _held_weights(subject, original) if original else ()
     if subject.target.engine != "transformers" or subject.options.python is None:
@@ -88,10 +90,6 @@ def load_reference(subject: Subject) -> Reference:
     # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
     factory = "inferdiff.engines.transformers.reference:TransformersReference"
     return subject.host.build_reference(factory, *call, **placement, weights=list(held))
-
-
-def _serves_ggml(subject: Subject) -> bool:
-    return bool(subject.pairing.served and servers.runs_ggml(subject.pairing.served, subject.sources.given))
 
 
 def _checkpoint(subject: Subject) -> Path:
@@ -105,8 +103,9 @@ def _checkpoint(subject: Subject) -> Path:
 
 def _held_weights(subject: Subject, original: ModelFiles) -> Iterable[tuple[str, Floats]]:
     candidate = subject.candidate
-    if _serves_ggml(subject):  # a GGUF file keeps its vectors in float32
-        return (each for each in weights.held_weights(original.folder, subject.dtype) if each[1].ndim > 1)
+    if (served := subject.pairing.served) and servers.runs_ggml(served, candidate):
+        rounded = weights.held_weights(original.folder, servers.computed_in(served, subject.options))
+        return (each for each in rounded if each[1].ndim > 1)  # a GGUF file keeps its vectors in float32
     if isinstance(candidate, GgufFile):
         return restore.held_weights(original.folder, candidate)
     if isinstance(candidate, Ct2Folder):

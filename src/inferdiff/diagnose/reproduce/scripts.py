@@ -33,6 +33,11 @@ def standalone(result: Result) -> str:
         raise NeedsInferdiff(reason)
     if result.engine == "exllama":
         raise NeedsInferdiff("exllama is no package, and inferdiff sets it up")
+    summary = f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}"
+    if result.engine == "server":
+        return _rendered(
+            facts_of(result) | {"template": "server", "constants": {}, "takes": None, "death": None}, summary
+        )
     context = _common(result) | _crash(result)
     if result.kind == "metadata":
         context |= other_suites.metadata(result, context)
@@ -41,7 +46,7 @@ def standalone(result: Result) -> str:
     else:
         context |= generation.context(result, context)
     context |= _model(context)
-    return _rendered(context, f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}")
+    return _rendered(context, summary)
 
 
 def _rendered(context: Context, summary: str) -> str:

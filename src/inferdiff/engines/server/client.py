@@ -27,6 +27,7 @@ _LONGEST_WAIT = 64.0
 _PROMPTLY = 10.0
 """Seconds for a connection, and for a request that runs no model."""
 _LARGEST_REPLY = 64 << 20
+_CONNECTIONS = 32
 
 
 @dataclass(frozen=True)
@@ -171,11 +172,11 @@ def _pool_for(root: str) -> urllib3.PoolManager:
     parts, proxies = urlsplit(root), urllib.request.getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
     if not proxy or _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
-        return urllib3.PoolManager()
+        return urllib3.PoolManager(maxsize=_CONNECTIONS)
     try:
         url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
         login = urllib3.make_headers(proxy_basic_auth=unquote(url.auth)) if url.auth else None
-        return urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login)
+        return urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login, maxsize=_CONNECTIONS)
     except ValueError:
         raise UsageError("The proxy in the environment is no HTTP proxy. NO_PROXY can exempt the server.") from None
 

@@ -83,8 +83,10 @@ def _card(client: Client, wanted: str | None) -> dict[str, Any]:
 
 
 def _first_reply(client: Client, served: Served) -> Completion:
+    # Token 40 is plain ASCII in the usual vocabularies. llama-server lists no token that is part of a character.
+    forced = {"logit_bias": {"40": 100}} if served.kind == LLAMACPP else {}
     try:
-        reply = complete(client, served.request([40, 41, 42], 8))
+        reply = complete(client, served.request([40, 41, 42], 4) | forced)
     except (NotRun, Crash) as error:
         raise UsageError(f"{client.root} cannot be checked: {str(error).rstrip('.')}.") from None
     if not reply.steps:

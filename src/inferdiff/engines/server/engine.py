@@ -22,7 +22,8 @@ from inferdiff.trace import Greedy, Precision, Tokens, Trace
 
 ANY_VOCABULARY = 1 << 19
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-_BURSTS = 4
+_BURSTS = (1, 2, 4, 8)
+"""Multiples of the length of the output: a fast server needs a longer one before an overlap shows."""
 _UNDERFLOW = -80.0
 """Below this a float32 probability loses its digits, and llama-server takes the logarithm of one."""
 _CACHE_REPORTS = {VLLM: "--enable-prompt-tokens-details", SGLANG: "--enable-cache-report"}
@@ -56,6 +57,9 @@ class ServerEngine:
             caveat=caveat,
         )
 
+    def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
+        return [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]
+
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         """One request after the other."""
         return [self._alone(prompt, settings, {}, "alone") for prompt in prompts]
@@ -68,8 +72,10 @@ class ServerEngine:
         if self._served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
         streamed = self._served.kind != LLAMACPP
-        for _ in range(_BURSTS if len(prompts) > 1 else 0):
-            bodies = [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]
+        least, room = settings.new_tokens, (self.info.context or 1 << 20) - max(map(len, prompts))
+        for multiple in _BURSTS if len(prompts) > 1 else ():
+            settings = replace(settings, new_tokens=max(least, min(multiple * least, room)))
+            bodies = self.bodies(prompts, settings, streamed=streamed)
             found = [read(self._client, answer, streamed=streamed) for answer in self._at_once(bodies)]
             if overlapped(found):
                 rows = zip(prompts, bodies, found, strict=True)
@@ -85,7 +91,7 @@ class ServerEngine:
         found = [complete(self._client, body) for body in bodies]
         paths = ["alone", *map(self._cached, found[1:])]
         rows = zip(prompts, bodies, found, paths, strict=True)
-        return [self._reply(prompt, settings, *rest) for prompt, *rest in rows]  # type: ignore[arg-type]
+        return [self._reply(prompt, settings, body, each, path) for prompt, body, each, path in rows]
 
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         salt = secrets.token_hex(16)
