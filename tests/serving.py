@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -14,8 +15,8 @@ import converted
 from inferdiff.models.tiny import write_tiny
 
 
-def tiny_file(folder):
-    write_tiny("bpe", 0, folder / "original")
+def tiny_file(model_type, folder):
+    write_tiny(model_type, 0, folder / "original")
     return converted.gguf_of(folder / "original", folder / "model.gguf")
 
 
@@ -26,11 +27,12 @@ def free_port():
 
 
 @contextlib.contextmanager
-def llama_server(file, *flags, program=None):
+def llama_server(file, *flags):
     """Yields the process, which has its address as ``url``."""
-    port, program = free_port(), program or converted.worker("llamacpp").with_name("llama-server")
+    port, program = free_port(), converted.worker("llamacpp").with_name("llama-server")
     command = [program, "-m", file, "--host", "127.0.0.1", "--port", port, "-t", 1, "-c", 4096, "-np", 4, *flags]
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet, one_thread = subprocess.DEVNULL, os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=one_thread)
     process.url = f"http://127.0.0.1:{port}"
     try:
         while not _is_ready(process.url):

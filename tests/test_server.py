@@ -21,13 +21,26 @@ from serving import llama_server, proxy, tiny_file
 pytestmark = pytest.mark.slow
 PROMPTS, LONG, LOAD = "prompts_match_the_reference", "long_prompt_matches_the_reference", "load_equals_alone"
 STREAMED, CACHED = "streamed_equals_whole", "cached_prefix_equals_cold"
-COMPARED = {"reference": "tiny:bpe", "dtype": None, "diagnose": 0}
+COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}
+WITH_BPE = COMPARED | {"reference": "tiny:bpe"}
 ALONE = COMPARED | {"reference": None}
 
 
 @pytest.fixture(scope="module")
 def served_file(tmp_path_factory):
-    return tiny_file(tmp_path_factory.mktemp("served"))
+    return tiny_file("llama", tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def bpe_file(tmp_path_factory):
+    """Slower, but it has a real tokenizer and can be quantized."""
+    return tiny_file("bpe", tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def bpe_server(bpe_file):
+    with llama_server(bpe_file) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +49,8 @@ def server(served_file):
         yield running
 
 
-def test_a_healthy_server_passes(server):
-    results = results_of(f"{server.url}/v1/", **COMPARED)
+def test_a_healthy_server_passes(bpe_server):
+    results = results_of(f"{bpe_server.url}/v1/", **WITH_BPE)
     assert set(verdicts(results).values()) == {"pass"}
     assert results.keys() > {PROMPTS, LONG, LOAD, STREAMED, CACHED, "reused_prefix_equals_fresh"}
     assert all(path.startswith("overlapping requests") for path in results[LOAD].paths)
@@ -52,7 +65,12 @@ def test_sampling_defaults_and_flash_attention_raise_no_alarm(served_file):
         assert set(verdicts(results_of(server.url, PROMPTS, LOAD, **COMPARED)).values()) == {"pass"}
 
 
-def test_a_wrong_rope_base_diverges_and_its_script_tells_the_two_servers_apart(server, served_file, tmp_path):
+def test_a_wrong_rope_base_diverges(bpe_file):
+    with llama_server(bpe_file, "--rope-freq-base", 9000) as wrong:
+        assert set(verdicts(results_of(wrong.url, PROMPTS, LONG, **WITH_BPE)).values()) == {"diverged"}
+
+
+def test_a_finding_is_shrunk_and_its_script_tells_two_servers_apart(server, served_file, tmp_path):
     with llama_server(served_file, "--rope-freq-base", 9000) as wrong:
         result = result_of(wrong.url, LONG, **COMPARED | {"diagnose": 600, "out": tmp_path})
         assert (result.verdict, result.kind) == ("diverged", "scores")
@@ -64,21 +82,22 @@ def test_a_wrong_rope_base_diverges_and_its_script_tells_the_two_servers_apart(s
     assert (python("-I", script).returncode, inferdiff.replay(finding)) == (2, 2)
 
 
-def test_a_quantized_file_is_judged_against_its_own_weights(served_file, quantize):
-    small = quantize(served_file)
+def test_a_quantized_file_is_judged_against_its_own_weights(bpe_file, quantize):
+    small = quantize(bpe_file)
     with llama_server(small) as server:
-        results = results_of(server.url, LONG, LOAD, **COMPARED | {"reference": str(small)})
+        results = results_of(server.url, PROMPTS, LONG, **COMPARED | {"reference": str(small)})
         assert {(each.verdict, each.dtype) for each in results.values()} == {("pass", "q4_0")}
         assert "Name that file as the reference" in session_of(server.url, **COMPARED).error
-        assert "32.00 bits a weight against 4." in session_of(server.url, reference=str(served_file), dtype=None).error
+        assert "32.00 bits a weight against 4." in session_of(server.url, reference=str(bpe_file), dtype=None).error
     with llama_server(small, "--rope-freq-base", 5000) as server:
         assert result_of(server.url, LONG, **COMPARED | {"reference": str(small)}).verdict == "diverged"
 
 
 def test_what_the_server_does_not_say_can_be_told(tiny_folder, tmp_path):
-    half = converted.gguf_of(tiny_folder("bpe"), tmp_path / "half.gguf", "float16")
+    half = converted.gguf_of(original := tiny_folder(head_dim=32), tmp_path / "half.gguf", "float16")
+    compared = COMPARED | {"reference": str(original)}
     with llama_server(half) as server:
-        assumed, told = (result_of(server.url, PROMPTS, **COMPARED | {"dtype": each}) for each in (None, "float16"))
+        assumed, told = (result_of(server.url, PROMPTS, **compared | {"dtype": each}) for each in (None, "float16"))
         assert "runs 16-bit weights" in session_of(server.url, **COMPARED | {"dtype": "float32"}).error
     assert [(each.verdict, "bfloat16" in each.details["caveat"]) for each in (assumed, told)] == [
         ("pass", True),
@@ -86,7 +105,8 @@ def test_what_the_server_does_not_say_can_be_told(tiny_folder, tmp_path):
     ]
     assert told.sensitivity < assumed.sensitivity
     with llama_server(half, "--flash-attn", "-ctk", "q8_0", "-ctv", "q8_0") as server:
-        assert result_of(server.url, LONG, **COMPARED | {"dtype": "int8_float16"}).verdict == "pass"
+        result = result_of(server.url, LONG, **compared | {"dtype": "int8_float16"})
+    assert (result.verdict, "not quantized" in result.details["caveat"]) == ("pass", False)
 
 
 def with_another_token(exchange):
@@ -134,8 +154,8 @@ def without_event(index):
         (LOAD, leaks_between_requests(), {"scores"}, "concurrent requests probably leak"),
         (CACHED, keeps_a_stale_prefix, {"scores"}, "cached prefix is probably stale"),
         (STREAMED, without_event(1), {"scores"}, "probably in streaming"),
-        (STREAMED, without_event(-4), {"rule", "choice", "text"}, ""),
-        (STREAMED, in_streams(lambda text: text.replace('"text":" ', '"text":"')), {"text"}, ""),
+        (STREAMED, without_event(-4), {"rule"}, ""),
+        (STREAMED, in_streams(lambda text: text.replace('"text":"[', '"text":"')), {"text"}, ""),
     ],
 )
 def test_a_fault_on_one_path(check, tamper, kinds, hint, server):
@@ -176,13 +196,13 @@ def engine_of(url):
     return ServerEngine(describe(url, 30), 30, Precision.plain("float32"), None, None)
 
 
-def test_tokens_that_a_reply_leaves_out_are_found(server):
+def test_tokens_that_a_reply_leaves_out_are_found(bpe_server):
     """A random model often stops within a character. The server's own endpoint gives the ids of all tokens."""
-    engine, apart = engine_of(server.url), 0
+    engine, apart = engine_of(bpe_server.url), 0
     for start in range(5, 25):
         prompt = [start, start + 100, start + 200]
         body = {"prompt": prompt, "n_predict": 16, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-        actual = urllib3.request("POST", f"{server.url}/completion", json=body).json()["tokens"]
+        actual = urllib3.request("POST", f"{bpe_server.url}/completion", json=body).json()["tokens"]
         [whole], [streamed] = engine.generate([prompt], Greedy(16)), engine.stream([prompt], Greedy(16))
         assert list(whole.tokens) == list(streamed.tokens) == actual
         apart += len(whole.asked_apart)
@@ -200,7 +220,7 @@ def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
         rounded = result_of(url, STREAMED, **ALONE)
     for result, name in ((results[PROMPTS], server.url), (rounded, url)):
         assert (result.verdict, f"inferdiff compare FILE.gguf {name}" in result.reason) == ("not-run", True)
-    with proxy(server.url, in_streams(lambda text: text.replace('"text":" ', '"text":"'))) as url:
+    with proxy(server.url, in_streams(lambda text: text.replace('"text":"[', '"text":"'))) as url:
         assert result_of(url, STREAMED, **ALONE).kind == "text"
     with proxy(server.url, lambda exchange: exchange.forward(temperature=2)) as url:
         assert "its scores prefer" in result_of(url, STREAMED, **ALONE).reason
@@ -215,7 +235,7 @@ def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):
 
     started = []
     with llama_server(served_file) as server:
-        session = run_suites(Options([server.url], "tiny:bpe", device="cpu", out=tmp_path), kill_before)
+        session = run_suites(Options([server.url], "tiny:llama", device="cpu", out=tmp_path), kill_before)
     assert f"Cannot reach {server.url}" in session.error
     assert started[-1].endswith(LOAD)
     assert [each["verdict"] for each in stored(tmp_path)] == ["pass"] * 4 + ["not-run"] * 3

@@ -17,12 +17,12 @@ from serving import free_port, llama_server, proxy, tiny_file
 pytestmark = pytest.mark.slow
 KEY = "sk-only/for+this-test"
 LONG = "long_prompt_matches_the_reference"
-COMPARED = {"reference": "tiny:bpe", "dtype": None, "diagnose": 0}
+COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}
 
 
 @pytest.fixture(scope="module")
 def served_file(tmp_path_factory):
-    return tiny_file(tmp_path_factory.mktemp("served"))
+    return tiny_file("llama", tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,9 @@ def test_the_key_reaches_no_file_and_no_terminal(url, tmp_path, capsys, monkeypa
 
     with proxy(url, completions(echoes)) as echoing:
         checks = [f"--check={each}" for each in (LONG, "streamed", "reused")]
-        assert main(["compare", "tiny:bpe", echoing, *checks, "--device=cpu", "--diagnose=0", f"--out={tmp_path}"]) == 1
+        assert (
+            main(["compare", "tiny:llama", echoing, *checks, "--device=cpu", "--diagnose=0", f"--out={tmp_path}"]) == 1
+        )
         assert [each["verdict"] for each in stored(tmp_path)] == ["not-run", "crashed", "diverged"]
         script = tmp_path / stored(tmp_path)[1]["repro"]
         with_key = python("-I", script)
@@ -82,7 +84,7 @@ def test_a_missing_or_wrong_key(key, said, url, monkeypatch, capsys):
 )
 def test_a_url_with_a_secret_is_refused_unseen(shape, url, capsys):
     named = shape.format(url.removeprefix("http://"))
-    for arguments in (["check", named], ["compare", named, "tiny:bpe"]):
+    for arguments in (["check", named], ["compare", named, "tiny:llama"]):
         assert "secret" not in refusal(capsys, *arguments)
 
 
@@ -186,7 +188,7 @@ def test_a_stream_that_is_cut_off_gets_no_verdict(url):
 )
 def test_what_cannot_be_checked_is_named(tamper, said, url, capsys):
     with proxy(url, tamper) as other:
-        assert said in refusal(capsys, "compare", "tiny:bpe", other)
+        assert said in refusal(capsys, "compare", "tiny:llama", other)
 
 
 @pytest.mark.parametrize(
@@ -195,11 +197,11 @@ def test_what_cannot_be_checked_is_named(tamper, said, url, capsys):
         ("check NOWHERE", "Connection refused"),
         ("check 127.0.0.1:PORT", "starts with http://"),
         ("check ftp://127.0.0.1:PORT", "no URL of a server"),
-        ("compare tiny:llama URL", "tiny:llama is not the model that"),
+        ("compare tiny:bpe URL", "tiny:bpe is not the model that"),
         ("compare tiny:t5 URL", "encoder-decoder"),
-        ("compare URL tiny:bpe", "cannot be the reference"),
-        ("check tiny:bpe --engine server", "--engine server needs the URL"),
-        ("check tiny:bpe --served-model first", "--served-model needs the URL"),
+        ("compare URL tiny:llama", "cannot be the reference"),
+        ("check tiny:llama --engine server", "--engine server needs the URL"),
+        ("check tiny:llama --served-model first", "--served-model needs the URL"),
         ("check URL --engine llamacpp", "is a model for --engine server"),
         ("check URL --served-model second", "does not serve second. Choose with --served-model: first"),
         ("check URL --dtype float16", "runs float32 weights"),

@@ -51,7 +51,9 @@ def _pinned(subject: Subject, reply: Reply) -> Context:
     for step, truth in enumerate(log_softmax(rescored.truth)):
         allowed = float(f"{limit * floor.logprob[step]:.2g}")
         if step not in reply.asked_apart:
-            if not np.abs(scores[step] - truth[ids[step]]).max() <= allowed:
+            # llama-server would not list the right token if that left a character open.
+            shows = not subject.text.decode([*reply.tokens[:step], int(truth.argmax())]).endswith("\ufffd")
+            if shows and not np.abs(scores[step] - truth[ids[step]]).max() <= allowed:
                 named = dict.fromkeys([*np.argsort(-truth)[:_LIKELIEST].tolist(), *ids[step].tolist()])
                 expected = [[token, round(float(truth[token]), 6)] for token in named]
                 return {"before": listed, "expected": expected, "allowed": allowed, "limit": limit}

@@ -35,9 +35,8 @@ def standalone(result: Result) -> str:
         raise NeedsInferdiff("exllama is no package, and inferdiff sets it up")
     summary = f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}"
     if result.engine == "server":
-        return _rendered(
-            facts_of(result) | {"template": "server", "constants": {}, "takes": None, "death": None}, summary
-        )
+        unset: Context = {"constants": {}, "takes": None, "death": None}
+        return _rendered(facts_of(result) | unset | {"template": "server"}, summary)
     context = _common(result) | _crash(result)
     if result.kind == "metadata":
         context |= other_suites.metadata(result, context)

@@ -15,6 +15,8 @@ from inferdiff.formats.urls import address_of
 LLAMACPP, VLLM, SGLANG, OTHER = "llama-server", "vLLM", "SGLang", "the server"
 TOP = 5
 """As many as OpenAI's API allows, and as the judge is calibrated for."""
+LISTED = {"logit_bias": {"40": 1000}}
+"""Forces a token that is no part of a character in the usual vocabularies, so that llama-server lists its step."""
 _OWNERS = {"llamacpp": LLAMACPP, "vllm": VLLM, "sglang": SGLANG}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("float16", "bfloat16", "float32")}
 
@@ -83,8 +85,7 @@ def _card(client: Client, wanted: str | None) -> dict[str, Any]:
 
 
 def _first_reply(client: Client, served: Served) -> Completion:
-    # Token 40 is plain ASCII in the usual vocabularies. llama-server lists no token that is part of a character.
-    forced = {"logit_bias": {"40": 100}} if served.kind == LLAMACPP else {}
+    forced = LISTED if served.kind == LLAMACPP else {}
     try:
         reply = complete(client, served.request([40, 41, 42], 4) | forced)
     except (NotRun, Crash) as error:

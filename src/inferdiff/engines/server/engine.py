@@ -15,7 +15,7 @@ import numpy as np
 from inferdiff.engines.base import EngineInfo
 from inferdiff.engines.server import gaps
 from inferdiff.engines.server.client import Answer, Client
-from inferdiff.engines.server.describing import LLAMACPP, SGLANG, TOP, VLLM, Served
+from inferdiff.engines.server.describing import LISTED, LLAMACPP, SGLANG, TOP, VLLM, Served
 from inferdiff.engines.server.replies import PATH, Completion, Step, complete, read
 from inferdiff.errors import NotRun, UsageError
 from inferdiff.trace import Greedy, Precision, Tokens, Trace
@@ -175,7 +175,7 @@ class ServerEngine:
 
     def _next_step(self, given: list[int]) -> Step:
         """The scores are those before sampling, so forcing a token that will be listed changes none."""
-        body = self._served.request(given, 1) | {"logprobs": 20, "logit_bias": {"a": 1000}}
+        body = self._served.request(given, 1) | {"logprobs": 20} | LISTED
         steps = complete(self._client, body).steps
         if not steps or not steps[0].top:
             raise NotRun("the reply has no log-probabilities")

@@ -34,24 +34,29 @@ def filled(reply: Completion, next_step: Callable[[list[int]], Step]) -> tuple[l
                 break
             steps.append(step)
             rest, missing = rest.removeprefix(asked.pieces[step.token]), missing - 1
-        if rest:
-            return steps, False
-        if listed.top:
+        if not rest and listed.top:
             steps.append(listed)
-        elif not missing and (step := _first(following(), [listed.token])):
+        elif not rest and not missing and (step := _first(following(), [listed.token])):
             steps.append(step)
-        else:
-            return steps, False
+        else:  # no trace is empty, so that one such reply does not cost the others of its call their verdict
+            return steps or [_best(following())], False
     for count in range(missing):
         asked = following()
         opening = (each for each, _ in asked.top[:_TIED] if max(asked.pieces[each], default=0) >= _LEAD_BYTE)
-        if not (step := _first(asked, [asked.top[0][0]] if count else opening)):
+        if not (step := _best(asked) if count else _first(asked, opening)):
             break  # no character was begun here, so the reply has lost tokens
         steps.append(step)
     return steps, True
 
 
 def _first(asked: Step, tokens: Iterable[int]) -> Step | None:
-    scores = dict(asked.top)
-    token = next((each for each in tokens if each in scores), None)
-    return None if token is None else replace(asked, token=token, logprob=scores[token], asked_apart=True)
+    token = next((each for each in tokens if each in asked.pieces), None)
+    return None if token is None else _taking(asked, token)
+
+
+def _best(asked: Step) -> Step:
+    return _taking(asked, asked.top[0][0])
+
+
+def _taking(asked: Step, token: int) -> Step:
+    return replace(asked, token=token, logprob=dict(asked.top)[token], asked_apart=True)
