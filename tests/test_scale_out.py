@@ -26,8 +26,11 @@ COUNTS_LOADS = """
 def pytest_collection_finish():
     from inferdiff.harness import sides
 
-    load = sides.TransformersEngine
-    sides.TransformersEngine = lambda folder, *rest, **more: (note("loads", folder.name), load(folder, *rest, **more))[1]
+    def counted(folder, *rest, load=sides.TransformersEngine, **more):
+        note("loads", folder.name)
+        return load(folder, *rest, **more)
+
+    sides.TransformersEngine = counted
 """
 KILLS_WORKERS = """
 def pytest_runtest_call(item):
