@@ -13,12 +13,20 @@ from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import LABELS, figure, quantized_models
 from inferdiff.report.results import INTERNAL_ERROR, Result
-from inferdiff.report.summary import Summary, some
-from inferdiff.report.terminal import format_entry, format_finding, format_news, printable, untested_checks
+from inferdiff.report.summary import BLOCKED, LOST, Summary, some
+from inferdiff.report.terminal import (
+    beside_gaps,
+    format_entry,
+    format_finding,
+    format_gaps,
+    format_news,
+    printable,
+    untested_checks,
+)
 
 _NOT_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_ROWS, _IN_FULL, _LONGEST = 30, 8, 300
-"""A comment on a pull request holds 65,536 characters."""
+_ROWS, _IN_FULL, _LONGEST, _LONGEST_BLOCK = 30, 8, 300, 8000
+"""A comment on a pull request holds 65,536 characters, and a job summary 1 MiB."""
 
 
 def as_csv(summary: Summary) -> str:
@@ -87,7 +95,8 @@ def _outcome(case: ElementTree.Element, result: Result) -> None:
     elif result.is_finding:
         _element(case, "skipped", format_finding(result), message=f"{result.verdict}, accepted: {result.reason}")
     else:
-        _element(case, "error" if result.kind == INTERNAL_ERROR else "skipped", trace, message=result.reason)
+        tag = "error" if result.kind in (INTERNAL_ERROR, LOST, BLOCKED) else "skipped"
+        _element(case, tag, trace, message=result.reason)
 
 
 def _element(parent: ElementTree.Element, tag: str, text: str = "", **attributes: str) -> ElementTree.Element:
@@ -102,14 +111,17 @@ def _element(parent: ElementTree.Element, tag: str, text: str = "", **attributes
 def as_markdown(summary: Summary) -> str:
     """Whatever is not our own wording stands in code, where no renderer finds links, mentions or tags."""
     blocks = [f"## inferdiff: {summary.answer}", f"{summary.headline}\n\n{summary.tally}."]
-    blocks += [_fenced(printable(summary.models_line))] if summary.models_line else []
+    blocks += [fenced(printable(summary.models_line))] if summary.models_line else []
     if summary.findings:
-        rows = [_finding_row(group, summary.status(group)) for group in summary.findings]
+        rows = [_finding_row(group, summary.status(group)) for group in summary.new_first(summary.findings)]
         blocks += ["### Findings", _table(("Verdict", "Checks", "Models", "What is wrong"), rows)]
-        entries = [format_entry(group, None, summary.status(group)) for group in summary.red[:_IN_FULL]]
-        blocks += [_fenced(entry[: 8 * _LONGEST]) for entry in entries]
+        red = summary.new_first(summary.red)[:_IN_FULL]
+        entries = [format_entry(group, None, summary.status(group)) for group in red]
+        blocks += [fenced(entry[: 8 * _LONGEST]) for entry in entries]
+    if gaps := format_gaps(summary):
+        blocks += ["### What should have run", fenced(gaps)]
     if news := format_news(summary):
-        blocks += ["### What is new", _fenced(news)]
+        blocks += ["### What is new", fenced(news)]
     if models := [model for each in quantized_models(summary.results).values() for model in each]:
         rows = [
             [_code(model.label), model.runtime, model.weights]
@@ -117,11 +129,11 @@ def as_markdown(summary: Summary) -> str:
             for model in models
         ]
         blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", *LABELS.values()), rows)]
-    if summary.untested:
-        rows = [[_code(untested_checks(group)), _code(group.first.reason)] for group in summary.untested]
+    if untested := beside_gaps(summary):
+        rows = [[_code(untested_checks(group)), _code(group.first.reason)] for group in untested]
         blocks += ["### Not tested", _table(("Checks", "Why"), rows)]
     if summary.warnings:
-        blocks += ["### Warnings", _fenced("\n".join(map(printable, summary.warnings[:_ROWS])))]
+        blocks += ["### Warnings", fenced("\n".join(map(printable, summary.warnings[:_ROWS])))]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -144,7 +156,8 @@ def _code(text: str) -> str:
     return f"{backticks(text, 1)} {text} {backticks(text, 1)}"
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
+    text = text if len(text) <= _LONGEST_BLOCK else f"{text[:_LONGEST_BLOCK]}..."
     return f"{backticks(text, 3)}text\n{text}\n{backticks(text, 3)}"
 
 

@@ -55,11 +55,15 @@ class Run:
         environment = {name: value for run in runs for name, value in run.get("environment", {}).items()}
         return {"warnings": []} | self.results[-1].run | {"environment": environment}
 
-    @property
+    def values(self, name: str) -> list[str]:
+        """A run on several hosts, or a nightly job, can have more than one."""
+        return sorted({str(value) for result in self.results if (value := result.run.get(name)) is not None})
+
+    @cached_property
     def setting(self) -> dict[str, str]:
         named = {"profile": "profile", "seed": "seed", "python": "--python"}
-        own = {label: self.facts[name] for name, label in named.items() if self.facts.get(name) is not None}
-        return {name: str(value) for name, value in (own | self.facts["environment"]).items()}
+        own = {label: ", ".join(values) for name, label in named.items() if (values := self.values(name))}
+        return own | {name: str(value) for name, value in self.facts["environment"].items()}
 
     @property
     def changes(self) -> list[tuple[str, str, str]]:

@@ -31,7 +31,7 @@ _MOST = {"plotted": 16, "full": 150, "entries": 1000, "listed": 60, "all members
 def write_report(summary: Summary, folder: Path) -> Path:
     """Paths in the results are taken to be relative to ``folder``. Its earlier runs tell ``summary`` what is new."""
     summary.look_back(folder)
-    entries = sorted(summary.findings, key=lambda group: (group.first.accepted, summary.status(group) != Status.NEW))
+    entries = summary.new_first(summary.findings)
     most = _MOST | {"members": max(1, min(_MOST["listed"], _MOST["all members"] // max(1, len(entries))))}
     anchors = {
         id(result): group.anchor

@@ -13,6 +13,8 @@ from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 
+LOST, BLOCKED = "lost", "blocked"
+"""Kinds of ``not-run`` in a nightly job: a check that ran before, and a part that did not run."""
 _FEW_MODELS = 4
 
 
@@ -37,6 +39,7 @@ class Summary:
         groups = sorted(map(Group, not_run.values()), key=lambda each: (not each.first.kind, -len(each.results)))
         self.untested = [group for group in groups if group.first.kind != NOT_APPLICABLE]
         self.not_applicable = [group for group in groups if group.first.kind == NOT_APPLICABLE]
+        self.lost, self.blocked = ([each for each in self.results if each.kind == kind] for kind in (LOST, BLOCKED))
         self.incomplete = self._incomplete()
         self.looked_back = self.history.compares
         self.shows_trends = self.history.compares
@@ -48,6 +51,12 @@ class Summary:
             self.history = History([*earlier, *self.results]) if earlier else self.history
         self.looked_back = True
 
+    def compare_with(self, earlier: Sequence[Result], rounds: int) -> None:
+        """The same with given results. Only so many rounds are shown: of older ones, little may be left."""
+        self.history = History([*earlier, *self.results])
+        del self.history.rounds[:-rounds]
+        self.looked_back, self.shows_trends = True, self.history.compares
+
     def status(self, group: Group) -> Status | None:
         """An entry is new if any of its findings is."""
         order = (Status.NEW, Status.STILL, Status.FIRST, Status.NOT_RECHECKED)
@@ -57,6 +66,10 @@ class Summary:
         """The first of an entry's findings that has this status."""
         changes = (self.history.changes.get(result.key) for result in group.results)
         return next((change for change in changes if change and change.status == status), None)
+
+    def new_first(self, groups: Sequence[Group]) -> list[Group]:
+        """Accepted ones come last."""
+        return sorted(groups, key=lambda group: (group.first.accepted, self.status(group) != Status.NEW))
 
     @cached_property
     def news(self) -> dict[Status, list[Group]]:
@@ -78,6 +91,10 @@ class Summary:
     def _incomplete(self) -> str | None:
         kinds = Counter(result.kind for result in self.results if result.verdict == "not-run")
         lost = sum(max(0, run.facts.get("planned", 0) - len(run.results)) for run in self.runs)
+        gaps = [f"{plural(len(self.blocked), 'part')} of the job could not run in full."] * bool(self.blocked)
+        gaps += [f"{plural(len(self.lost), 'check')} that ran before did not run."] * bool(self.lost)
+        if gaps:
+            return " ".join(gaps)
         if unfinished := kinds[INTERRUPTED] + lost:
             return f"The run stopped early, with {plural(unfinished, 'check')} to go."
         if kinds[INTERNAL_ERROR]:
@@ -130,6 +147,8 @@ class Summary:
             return f"Nothing is wrong beyond {accepted}."
         if any("loss" in result.details or "completions" in result.details for result in self.results):
             return "No finding: what differs beyond rounding is the measured loss of quantization."
+        if all(result.engine == "server" and result.reference is None for result in self.results):
+            return "No finding: the server agrees with itself where that can be told without a reference."
         return "No finding: every check that ran agrees with the reference up to rounding."
 
     @property

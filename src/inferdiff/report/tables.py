@@ -192,6 +192,11 @@ def environment(runs: Sequence[Run]) -> Markup:
     for run in runs:
         for name, value in ({"started": run.facts.get("started", "")} | run.setting).items():
             values.setdefault(name, {})[value] = None
+        if len(hosts := run.values("host")) > 1:
+            values.setdefault("hosts", {}).update(dict.fromkeys(hosts))
+            for result in run.results:
+                for name, value in result.run.get("environment", {}).items():
+                    values[name][str(value)] = None
     return _table({"Item": name, "Value": some([*each], 6)} for name, each in values.items() if any(each))
 
 

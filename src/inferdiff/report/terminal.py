@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
 from inferdiff.report.results import Result
-from inferdiff.report.summary import Summary, plural, some
+from inferdiff.report.summary import BLOCKED, LOST, Summary, plural, some
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
 """How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
@@ -35,7 +37,7 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
 
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     """``folder`` is where the reproduction scripts are."""
-    red = sorted(summary.red, key=lambda group: summary.status(group) != Status.NEW)
+    red = summary.new_first(summary.red)
     in_full = len(red) if len(red) <= _IN_FULL else _IN_FULL_OF_MANY
     blocks = [format_entry(group, folder, summary.status(group)) for group in red[:in_full]]
     for title, groups in (("More findings:", red[in_full:]), ("Accepted:", summary.accepted)):
@@ -44,12 +46,39 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks.append(_listing("chrF:", translated, _LISTED))
     for original, models in quantized_models(summary.results).items():
         blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
-    blocks.append(_listing("Not tested:", [*map(_not_run, summary.untested)], _REASONS))
+    blocks.append(format_gaps(summary))
+    blocks.append(_listing("Not tested:", [*map(_not_run, beside_gaps(summary))], _REASONS))
     blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
     blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
     blocks.append(f"{summary.headline}\n{summary.tally}\nReport: {report}")
     return "\n\n".join(filter(None, blocks))
+
+
+def format_gaps(summary: Summary) -> str:
+    """What a nightly job should have run, and did not."""
+    lost = "Lost checks, which are red until they run again or --let-go names them:"
+    blocks = (
+        _by_reason("Parts that could not run in full:", summary.blocked, lambda each: f"{each.engine}  {each.device}"),
+        _by_reason(lost, summary.lost, check_line),
+    )
+    return "\n\n".join(filter(None, blocks))
+
+
+def beside_gaps(summary: Summary) -> list[Group]:
+    return [group for group in summary.untested if group.first.kind not in (LOST, BLOCKED)]
+
+
+def check_line(result: Result) -> str:
+    return f"{result.name}  {result.model}  {result.engine}  {result.device} {result.dtype}".removesuffix(" any")
+
+
+def _by_reason(title: str, results: list[Result], name: Callable[[Result], str]) -> str:
+    named = defaultdict(list)
+    for result in results:
+        named[result.reason].append(f"  {printable(name(result))}")
+    items = ["\n".join([*_at_most(names, _REASONS), f"    {printable(reason)}"]) for reason, names in named.items()]
+    return _listing(title, items, _REASONS)
 
 
 def format_news(summary: Summary) -> str:
@@ -64,10 +93,17 @@ def format_news(summary: Summary) -> str:
     lines = [printable(summary.news_line)]
     for status, label in labels.items():
         groups = summary.news.get(status, [])
-        lines += _at_most([printable(f"  {label}: {_where(group)}") for group in groups], _REASONS)
+        listed = [printable(f"  {label}: {_where(group)}{_proof(summary, group)}") for group in groups]
+        lines += _at_most(listed, _REASONS)
     changes = summary.history.rounds[-1].changes
     lines += _at_most([printable(f"  Changed: {name} {old} -> {new}") for name, old, new in changes], _LISTED)
     return "\n".join(lines)
+
+
+def _proof(summary: Summary, group: Group) -> str:
+    fix = summary.change(group, Status.FIXED)
+    replayed = fix and fix.finding.input in fix.witness.details.get("replayed", ())
+    return "  (its input was replayed, and passed)" if replayed else ""
 
 
 def known_issue(result: Result) -> str | None:

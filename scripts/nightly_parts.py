@@ -1,0 +1,98 @@
+"""The parts of the nightly job: one pytest run for each engine, since an interpreter applies to a whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from inferdiff.engines.registry import CATALOG
+from inferdiff.errors import UsageError
+from inferdiff.formats.kinds import engine_of
+from inferdiff.formats.schemes import split_name
+from inferdiff.harness.hosts import is_importable
+from inferdiff.options import Options
+from inferdiff.report.results import Result
+
+PINNED = {"autogptq": ("tiny:bpe::gptq4",), "ctranslate2": ("tiny:llama", "tiny:t5")}
+"""The engines that also run these models, beside each model's own."""
+FLASH_WORKER = "ctranslate2-flash"
+
+
+@dataclass(frozen=True)
+class Part:
+    engine: str
+    models: Sequence[str]
+    device: str
+    dtypes: Sequence[str] = ()
+    checks: Sequence[str] = ()
+    python: str | None = None
+
+    @property
+    def workers(self) -> list[str]:
+        """What must be set up first. GPTQModel also makes auto-gptq's checkpoints."""
+        own = {"ctranslate2": [FLASH_WORKER], "autogptq": ["autogptq"]}.get(self.engine, [])
+        if self.engine in ("llamacpp", "gptqmodel") and not is_importable(self.engine):
+            own = [self.engine]
+        maker = ["gptqmodel"] if self.engine == "autogptq" and not is_importable("gptqmodel") else []
+        return maker + ([] if self.python else own)
+
+    @property
+    def purposes(self) -> list[str]:
+        """Names of checks. If such checks are selected and none runs, the part only seems to test its engine."""
+        flash = FLASH_WORKER in self.workers and self.device != "cpu"
+        return ["prompts_match_the_reference", *["[flash]"] * flash]
+
+    def narrowed_to(self, results: Sequence[Result]) -> Part:
+        """Pytest runs every combination of these names, so some other checks may run too."""
+
+        def within(wanted: Iterable[str], possible: Sequence[str], otherwise: Sequence[str]) -> Sequence[str]:
+            names = list(dict.fromkeys(wanted))
+            return names if set(names) <= set(possible) else otherwise
+
+        return replace(
+            self,
+            models=within((each.model for each in results), self.models, self.models),
+            dtypes=within((each.dtype for each in results), _dtypes(self.models[0], self.engine), self.dtypes),
+            checks=list(dict.fromkeys(each.name for each in results)),
+        )
+
+
+def plan_parts(options: Options) -> list[Part]:
+    """``--model`` and ``--dtype`` leave out what they do not name; ``--engine`` chooses the engines itself."""
+    assert options.device is not None
+    if unknown := [engine for engine in options.engines if engine not in CATALOG]:
+        raise UsageError(f"{unknown[0]!r} is no engine. Use {', '.join(CATALOG)}.")
+    models: dict[str, list[str]] = {}
+    for model in options.models:
+        models.setdefault(_own_engine(model), []).append(model)
+    for engine, pinned in PINNED.items():
+        models.setdefault(engine, []).extend(model for model in pinned if model in options.models)
+    if options.engines:
+        # An engine that has none of the named models tries them all, and pytest says if it cannot run one.
+        models = {engine: models.get(engine) or list(options.models) for engine in options.engines}
+    parts = []
+    for engine, names in models.items():
+        possible = {name: _dtypes(name, engine) for name in names}
+        dtypes = [dtype for dtype in options.dtypes if any(dtype in each for each in possible.values())]
+        if names := [name for name in names if not options.dtypes or set(dtypes) & set(possible[name])]:
+            # The pinned llama.cpp is built for the CPU. On a GPU none of its checks would run.
+            on_cpu = engine == "llamacpp" and not options.python and not is_importable(engine)
+            device = "cpu" if on_cpu else options.device
+            parts.append(Part(engine, names, device, dtypes, options.checks, options.python))
+    if not parts:
+        raise UsageError(f"None of these models runs as {' or '.join(options.dtypes)}.")
+    if options.python and len(parts) > 1:
+        raise UsageError("--python is the interpreter of one engine. Name that one with --engine.")
+    return parts
+
+
+def _own_engine(model: str) -> str:
+    scheme = split_name(model)[1]
+    return scheme.engine if scheme else engine_of(model)
+
+
+def _dtypes(model: str, engine: str) -> Sequence[str]:
+    """Those that ``--dtype`` can choose. The other models run as they are stored."""
+    spec = CATALOG[engine]
+    return () if not spec.packed and (split_name(model)[1] or Path(model).expanduser().is_file()) else spec.dtypes

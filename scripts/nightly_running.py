@@ -1,0 +1,142 @@
+"""Run one part of the nightly job, and say in a result of its own why it did not run to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from inferdiff import environments
+from inferdiff.errors import UsageError
+from inferdiff.harness.earlier import DATABASE
+from inferdiff.report.results import FILE_NAME, INTERRUPTED, Result, read_results
+from inferdiff.report.summary import BLOCKED, Summary
+from nightly_folders import PARTS, Folders
+from nightly_parts import FLASH_WORKER, Part
+
+SUITES = Path(__file__).resolve().parents[1] / "suites"
+STOPPED = "the job was stopped"
+_GRACE = 4.0
+"""Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
+_NOTHING_SELECTED = ("No check of ", "The translation suite needs")
+
+
+def blocked(part: Part, reason: str) -> Result:
+    models = ", ".join(part.models)
+    return Result("nightly", "part", models, part.engine, part.device, "any", "not-run", reason, kind=BLOCKED)
+
+
+class Runner:
+    def __init__(self, folders: Folders, arguments: Sequence[str]) -> None:
+        """``arguments`` go to each run of pytest."""
+        self.stopped = False
+        self._folders = folders
+        self._arguments = arguments
+
+    def stop(self, *_: object) -> None:
+        self.stopped = True
+
+    def run(self, part: Part, seed: int, name: str) -> list[Result]:
+        """Empty if no selected check applies to the part. Paths in the results start at the report's folder."""
+        if self.stopped:
+            return [blocked(part, STOPPED)]
+        folder = self._folders.out / PARTS / name
+        folder.mkdir(parents=True)
+        for worker in part.workers:
+            log = folder / f"{worker}.log"
+            if not environments.existing(worker) and self._call(["-m", "inferdiff", "worker", worker], log):
+                why = f"the worker {worker} cannot be set up: {_last_line(log)}"
+                return [blocked(part, STOPPED if self.stopped else why)]
+        log, examples = folder / "pytest.log", folder / DATABASE
+        print(f"nightly: {part.engine} on {part.device} with seed {seed}; see {log}", file=sys.stderr, flush=True)
+        examples.symlink_to(self._folders.examples.absolute())
+        try:
+            code = self._call(self._command(part, seed, folder), log)
+        finally:
+            examples.unlink()
+        results = []
+        with contextlib.suppress(UsageError):
+            results = read_results(folder / FILE_NAME)[0]
+        for result in results:
+            result.repro = result.repro and f"{PARTS}/{name}/{result.repro}"
+            result.bug_report = result.bug_report and f"{PARTS}/{name}/{result.bug_report}"
+        reason = STOPPED if self.stopped else _early_end(results, code, log) or _idleness(part, results)
+        if not results and reason and reason.startswith(_NOTHING_SELECTED):
+            return []
+        return [*results, blocked(part, reason)] if reason else results
+
+    def _command(self, part: Part, seed: int, folder: Path) -> list[str]:
+        python = environments.existing(FLASH_WORKER) if FLASH_WORKER in part.workers else part.python
+        flags: dict[str, Sequence[object]] = {"model": part.models, "dtype": part.dtypes, "check": part.checks}
+        flags |= {"engine": [part.engine], "device": [part.device], "seed": [seed], "out": [folder.absolute()]}
+        flags |= {"python": [python] if python else []}
+        return [
+            *("-m", "pytest", str(SUITES), "-m", "cpu" if part.device == "cpu" else "gpu"),
+            *("--verbose", "--show-capture=no", "--color=no", "-p", "no:cacheprovider"),
+            *self._arguments,
+            *(f"--inferdiff-{flag}={value}" for flag, values in flags.items() for value in values),
+        ]
+
+    def _call(self, arguments: Sequence[str], log: Path) -> int:
+        """The child holds the folders' locks too, so no second job starts beside one that outlives this process."""
+        with (
+            log.open("wb") as output,
+            tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,
+            subprocess.Popen(
+                [sys.executable, "-P", "-u", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch},
+                pass_fds=self._folders.locks,
+            ) as child,
+        ):
+            while not self.stopped and not _ends_within(child, 0.2):
+                pass
+            child.send_signal(signal.SIGINT)
+            if not _ends_within(child, _GRACE):
+                child.kill()
+            return child.wait()
+
+
+def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    return child.returncode is not None
+
+
+def _early_end(results: Sequence[Result], code: int, log: Path) -> str | None:
+    """Why pytest did not run all its checks, or failed in a way that its results do not show."""
+    planned = max((result.run.get("planned", 0) for result in results), default=1)
+    finished = sum(result.kind != INTERRUPTED for result in results)
+    if finished >= planned and code >= 0 and (not code or Summary(results).exit_code):
+        return None
+    if said := re.search(r"^(?:!+ \S+Exit|Exit|ERROR): (.+?)(?: !+)?$", _text(log), re.MULTILINE):
+        return said[1]
+    progress = f" after {finished:,} of {planned:,} checks" if results else ""
+    if code < 0:
+        return f"pytest died of signal {-code}{progress}"
+    return f"pytest ended with code {code}{progress}: {_last_line(log)}"
+
+
+def _idleness(part: Part, results: Sequence[Result]) -> str | None:
+    for purpose in part.purposes:
+        selected = [result for result in results if purpose in result.check]
+        if selected and all(result.verdict == "not-run" for result in selected):
+            reasons = dict.fromkeys(result.reason for result in selected)
+            return f"no check named {purpose} ran: {'; '.join(reasons)}"
+    return None
+
+
+def _text(log: Path) -> str:
+    return log.read_text(encoding="utf-8", errors="replace")
+
+
+def _last_line(log: Path) -> str:
+    return _text(log).strip().rpartition("\n")[2].removeprefix("inferdiff: ").strip("= ")[:500]
