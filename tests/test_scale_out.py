@@ -134,7 +134,7 @@ def test_two_hosts_give_the_same_verdicts_or_say_what_one_lacks(alone, tmp_path)
             wait_until((out / "results.jsonl").exists)
             hosts.servers["left"].kill()
             printed = run.communicate(timeout=600)[0]
-        assert verdicts_in(out) == verdicts_in(alone), printed
+        assert (verdicts_in(out), "no new worker on 10.0.0.2" in printed) == (verdicts_in(alone), True), printed
 
 
 def test_a_killed_workers_check_runs_again_and_is_reported_if_it_kills_again(alone, tmp_path):

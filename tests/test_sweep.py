@@ -5,6 +5,7 @@ import os
 import pytest
 
 from helpers import python, refusal, stored
+from inferdiff.cli import main
 from inferdiff.models.tiny_config import CAUSAL, tiny_config
 
 FAULTS = """
@@ -67,6 +68,16 @@ def test_a_model_that_hangs_dies_or_does_not_build_costs_only_itself(tmp_path):
     assert found["opt", CHECKS[1]]["kind"] == "crash:timeout"
     assert "exited with code 3" in found["phi", CHECKS[0]]["reason"]
     assert "says nothing about the engine" in found["blt", CHECKS[0]]["reason"]
+
+
+def test_the_shards_of_a_sweep_merge(tmp_path, capsys):
+    folders = [str(tmp_path / str(index)) for index in (1, 2, 3)]
+    for index, out in enumerate(folders, start=1):
+        assert main(["sweep", "llama", "gpt2", "--check=[dynamic]", f"--shard={index}/3", f"--out={out}"]) == 0
+    assert [[each["model"] for each in stored(out)] for out in folders[:2]] == [["tiny:gpt2"], ["tiny:llama"]]
+    assert "Shard 3/3 has no check" in capsys.readouterr().out
+    assert main(["report", *folders, f"--out={tmp_path}/merged"]) == 0
+    assert main(["report", *folders[1:], f"--out={tmp_path}/merged"]) == 2
 
 
 def test_a_misspelt_type_is_refused_before_anything_runs(tmp_path, capsys):
