@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import re
 import signal
 import subprocess
@@ -24,6 +25,8 @@ SUITES = Path(__file__).resolve().parents[1] / "suites"
 STOPPED = "the job was stopped"
 _GRACE = 4.0
 """Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
+_DEFAULTS = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
+"""On an AMD CPU without VNNI, CTranslate2's int8 otherwise clips its sums, and that fault would hide any other."""
 _NOTHING_SELECTED = ("No check of ", "The translation suite needs")
 
 
@@ -93,7 +96,7 @@ class Runner:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch},
+                env=_DEFAULTS | os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch},
                 pass_fds=self._folders.locks,
             ) as child,
         ):

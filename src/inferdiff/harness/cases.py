@@ -16,7 +16,7 @@ from inferdiff.diagnose.shrinking import SETTINGS, Case, are_simplifications
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.harness.diagnosing import Diagnosis
 from inferdiff.harness.draws import Draw, drawing_only
-from inferdiff.harness.trials import Check, run_case, run_earlier, tokens_fit
+from inferdiff.harness.trials import Check, keep, run_case, run_earlier, tokens_fit
 
 if TYPE_CHECKING:
     from inferdiff.harness.judging import Judge
@@ -62,7 +62,7 @@ class _Search:
             rows = range(max(map(len, columns.values())))
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
             # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
-            if not any(map(self._fails, fixed)) and self._evidence.cases and not self._evidence.finding:
+            if not any(map(self._fails, fixed)) and self._evidence.cases and not self._ends(self._evidence.finding):
                 self._draw(self._inputs.effort.draws)
         if finding := self._evidence.finding:
             raise Diagnosis(self._judge, finding, self._seconds).run(self._check, finding.input, self._least)
@@ -98,7 +98,7 @@ class _Search:
         @_settings(count)
         @hypothesis.given(st.fixed_dictionaries(strategies))
         def holds(case: Case) -> None:
-            if not self._evidence.finding:
+            if not self._ends(self._evidence.finding):
                 self._fails(case)
 
         holds()
@@ -116,10 +116,16 @@ class _Search:
         except NotRun as refusal:
             self._refusals.append(type(refusal)(str(refusal)))
         except Finding as finding:
-            if not self._evidence.finding:
-                self._evidence.finding, self._seconds = finding, time.monotonic() - start
-            return True
+            if keep(self._evidence, finding):
+                self._seconds = time.monotonic() - start
+            return self._ends(finding)
         return False
+
+    def _ends(self, finding: Finding | None) -> bool:
+        """The nightly search goes on past a divergence that the user has accepted. Crashes cost too much for that."""
+        if finding and finding.verdict == "diverged" and self._judge.subject.options.profile == "nightly":
+            return not self._evidence.accepts(finding)
+        return finding is not None
 
 
 def _depth(value: object) -> int:

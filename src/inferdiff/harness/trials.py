@@ -32,7 +32,24 @@ def run_case(judge: Judge, check: Check, case: Case) -> None:
             check({name: value for name, value in case.items() if name != SETTINGS})
     except Finding as finding:
         finding.input = case
+        if _has_a_lone_token(judge, case):
+            finding.reason += " Its batch has a prompt of one token."
         raise
+
+
+def _has_a_lone_token(judge: Judge, case: Case) -> bool:
+    """CTranslate2's Generator fails on just such batches. Only the reason can tell that known issue from others."""
+    rows, subject = case.get("prompts", ()), judge.subject
+    mixed = len(lengths := set(map(len, rows))) > 1 and 1 in lengths
+    return mixed and subject.target.engine == "ctranslate2" and not subject.inputs.info.encoder_decoder
+
+
+def keep(evidence: Evidence, finding: Finding) -> bool:
+    """Whether it becomes the check's finding. The first one does, but an accepted one must hide no other."""
+    if (first := evidence.finding) and (not evidence.accepts(first) or evidence.accepts(finding)):
+        return False
+    evidence.finding = finding
+    return True
 
 
 def try_case(judge: Judge, check: Check, case: Case) -> Finding | None:
@@ -47,7 +64,7 @@ def try_case(judge: Judge, check: Check, case: Case) -> Finding | None:
 
 
 def run_earlier(judge: Judge, check: Check, fits: Callable[[Case], bool]) -> None:
-    """The stored inputs of the run before. The first that still fails becomes the evidence's finding."""
+    """The stored inputs of earlier findings. One that still fails becomes the evidence's finding."""
     evidence = judge.evidence
     for case in filter(fits, evidence.earlier):
         try:
@@ -55,9 +72,10 @@ def run_earlier(judge: Judge, check: Check, fits: Callable[[Case], bool]) -> Non
         except NotRun:
             continue
         evidence.details.setdefault("replayed", []).append(case)
-        evidence.finding = evidence.finding or finding
-        if finding and finding.kind in (HANG, KILLED):
-            raise evidence.finding or finding
+        if finding:
+            keep(evidence, finding)
+            if finding.kind in (HANG, KILLED):
+                raise evidence.finding or finding
 
 
 def tokens_fit(value: Any, inputs: Inputs) -> bool:
