@@ -71,3 +71,18 @@ def test_a_result_about_the_original_finds_its_earlier_texts(tmp_path):
     remember(tmp_path, first)
     again = result_of("tiny:bpe", "auto_tokenizer", engines=["llamacpp"], out=tmp_path)
     assert (again.details["replayed"], again.cases) == ([first.input], first.cases + 1)
+
+
+def test_an_accepted_finding_hides_no_other(tmp_path, python_with):
+    """CTranslate2 has a real, known fault on a batch with a prompt of one token."""
+    check, lone = "padded_batch_equals_alone", {"prompts": [[9], [9, 8, 7]], "ends": 0}
+    remember(tmp_path, finding(check=check, engine="ctranslate2", input=lone))
+    common = {"engines": ["ctranslate2"], "accept": ["packaged"], "out": tmp_path, "diagnose": 0}
+    known = result_of("tiny:llama", check, profile="nightly", **common)
+    assert (known.accepted, known.input, known.cases > 30) == (True, lone, True)
+    code = """
+import ctranslate2
+real = ctranslate2.Generator.generate_batch
+ctranslate2.Generator.generate_batch = lambda self, rows, **more: real(self, rows[::-1], **more)
+"""
+    assert result_of("tiny:llama", check, python=python_with(code), **common).is_red
