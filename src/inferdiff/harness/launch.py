@@ -72,10 +72,12 @@ def progress_bar() -> Iterator[Progress]:
     )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("fetching the model", total=None)
+        logged: set[int] = set()
 
         def show(done: int, total: int, check: str) -> None:
             bar.update(task, completed=done, total=total, description=check)
-            if not console.is_terminal and done % max(1, total // 10) == 0:
+            if not console.is_terminal and (tenth := done // max(1, total // 10)) not in logged:
+                logged.add(tenth)
                 print(f"[{done + 1}/{total}] {check}", file=sys.stderr, flush=True)
 
         yield show

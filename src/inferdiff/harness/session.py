@@ -178,9 +178,10 @@ class Session(Run):
         elif result.is_finding:
             report.outcome, report.longrepr = "failed", format_finding(result)
         elif result.kind == INTERNAL_ERROR:
-            report.outcome, report.longrepr = "failed", f"{result.reason}\n{result.details['traceback']}"
+            report.outcome, report.longrepr = "failed", _encodable(f"{result.reason}\n{result.details['traceback']}")
         elif result.verdict == "not-run":
-            report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1] or 0, result.reason)
+            report.outcome = "skipped"
+            report.longrepr = str(item.path), item.location[1] or 0, _encodable(result.reason)
         return report
 
     def _prepare(self) -> None:
@@ -266,3 +267,8 @@ class Session(Run):
         super()._close()
         if "_loader" in vars(self):
             self._loader.close()
+
+
+def _encodable(text: str) -> str:
+    """xdist cannot send a report that names a file whose name is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
