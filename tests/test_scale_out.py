@@ -138,7 +138,7 @@ def test_two_hosts_give_the_same_verdicts_or_say_what_one_lacks(alone, tmp_path)
 
 
 def test_a_killed_workers_check_runs_again_and_is_reported_if_it_kills_again(alone, tmp_path):
-    code, printed = run_pytest(tmp_path / "out", "-n", "2", plugin=SPY + KILLS_WORKERS)
+    code, printed = run_pytest(tmp_path / "out", "-n", "1", plugin=SPY + KILLS_WORKERS)
     assert code == 1, printed
     differing = [
         pair for pair in zip(verdicts_in(tmp_path / "out"), verdicts_in(alone), strict=True) if pair[0] != pair[1]
@@ -147,6 +147,12 @@ def test_a_killed_workers_check_runs_again_and_is_reported_if_it_kills_again(alo
     assert deadly[:2] + deadly[5:7] == ["tiny:llama", CHECKS[0], "not-run", "interrupted"]
     assert "two workers in turn died in this check" in printed
     assert len((tmp_path / "tries").read_text().splitlines()) == 6 + 2
+
+
+def test_a_run_whose_only_worker_dies_at_once_is_not_green(tmp_path):
+    arguments = ("-n", "1", "--max-worker-restart=0", "-k", "chunked")
+    code, printed = run_pytest(tmp_path / "out", *arguments, plugin=SPY + KILLS_WORKERS)
+    assert (code, "died before any check had finished" in printed) == (2, True), printed
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])

@@ -140,6 +140,8 @@ class Controller(Run):
             while self._channels.keys() & self._plans.keys():
                 worker, message = self._inbox.get(timeout=max(0, deadline - time.monotonic()))
                 self._take(worker, message)
-        if self.error and not self._done:
-            return
-        super()._finish(session)
+        if self._done or not self.error:
+            super()._finish(session)
+        if self._died_in and not self._done:  # xdist was told of no failure, since the check was to run again
+            self.text = "No verdict. The workers died before any check had finished."
+            session.exitstatus = session.exitstatus or pytest.ExitCode.INTERRUPTED

@@ -63,7 +63,8 @@ class Gateways:
             problem = str(error)
         except _UNREACHABLE as error:
             waiting = [host_of(spec) or "this host" for spec in self._specs[len(self._spec_of) :]]
-            problem = f"Cannot start a worker on {waiting[0] if waiting else 'a host'}: {first_line(error)}"
+            where = waiting[0] if waiting else "a host of --px"
+            problem = f"Cannot start a worker on {where}: {first_line(error)}"
         if manager := self._config.pluginmanager.getplugin("dsession").nodemanager:
             manager.teardown_nodes()
         self._config.pluginmanager.set_blocked("terminalreporter")  # it would say it a second time
