@@ -150,9 +150,14 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
+
+    def add_as_ours(flag: str, **how: Any) -> None:
+        how["help"] = _HELP.get(flag, how["help"])
+        add(flag, **how)
+
     add("--model", dest="inferdiff_models", action="append", metavar="MODEL", help="check only this one; repeatable")
     add("--reference", dest="inferdiff_reference", metavar="MODEL", help="the original that they were converted from")
-    add_flags(lambda flag, **how: add(flag, **how | {"help": _HELP.get(flag, how["help"])}), without=_LEFT_OUT)
+    add_flags(add_as_ours, without=_LEFT_OUT)
     add("-n", type=count, metavar="N", help="processes of pytest-xdist")
     add("--state", type=Path, metavar="DIR", help="what is kept between nights (default: state, within --out)")
     let_go = f"stop expecting the lost checks whose line has all these words, or {rules.EVERYTHING}; repeatable"

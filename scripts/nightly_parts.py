@@ -11,7 +11,7 @@ from inferdiff.errors import UsageError
 from inferdiff.formats.kinds import engine_of
 from inferdiff.formats.schemes import split_name
 from inferdiff.harness.hosts import is_importable
-from inferdiff.options import Options
+from inferdiff.options import DEFAULT_MODELS, Options
 from inferdiff.report.results import Result
 
 PINNED = {"autogptq": ("tiny:bpe::gptq4",), "ctranslate2": ("tiny:llama", "tiny:t5")}
@@ -63,16 +63,8 @@ def plan_parts(options: Options) -> list[Part]:
     assert options.device is not None
     if unknown := [engine for engine in options.engines if engine not in CATALOG]:
         raise UsageError(f"{unknown[0]!r} is no engine. Use {', '.join(CATALOG)}.")
-    models: dict[str, list[str]] = {}
-    for model in options.models:
-        models.setdefault(_own_engine(model), []).append(model)
-    for engine, pinned in PINNED.items():
-        models.setdefault(engine, []).extend(model for model in pinned if model in options.models)
-    if options.engines:
-        # An engine that has none of the named models tries them all, and pytest says if it cannot run one.
-        models = {engine: models.get(engine) or list(options.models) for engine in options.engines}
     parts = []
-    for engine, names in models.items():
+    for engine, names in _models_by_engine(options).items():
         possible = {name: _dtypes(name, engine) for name in names}
         dtypes = [dtype for dtype in options.dtypes if any(dtype in each for each in possible.values())]
         if names := [name for name in names if not options.dtypes or set(dtypes) & set(possible[name])]:
@@ -85,6 +77,29 @@ def plan_parts(options: Options) -> list[Part]:
     if options.python and len(parts) > 1:
         raise UsageError("--python is the interpreter of one engine. Name that one with --engine.")
     return parts
+
+
+def _models_by_engine(options: Options) -> dict[str, list[str]]:
+    usual: dict[str, list[str]] = {}
+    for model in options.models:
+        usual.setdefault(_own_engine(model), []).append(model)
+    for engine, pinned in PINNED.items():
+        usual.setdefault(engine, []).extend(model for model in pinned if model in options.models)
+    if not options.engines:
+        return usual
+    fitting = {engine: [model for model in options.models if _takes(engine, model)] for engine in options.engines}
+    if idle := [engine for engine, models in fitting.items() if not models]:
+        raise UsageError(f"None of these models is for --engine {idle[0]}.")
+    if options.models is DEFAULT_MODELS:
+        return {engine: usual.get(engine) or models for engine, models in fitting.items()}
+    if left := [model for model in options.models if not any(model in models for models in fitting.values())]:
+        raise UsageError(f"{left[0]} is a model for --engine {_own_engine(left[0])}.")
+    return fitting
+
+
+def _takes(engine: str, model: str) -> bool:
+    own, packed = _own_engine(model), CATALOG[engine].packed
+    return own == engine or (CATALOG[own].packed if packed else own == "transformers")
 
 
 def _own_engine(model: str) -> str:

@@ -36,6 +36,7 @@ def to_repeat(results: Sequence[Result], before: dict[Key, Result], seed: int) -
 def with_repeats(results: Sequence[Result], doubted: Sequence[Result], repeated: Sequence[Result]) -> list[Result]:
     """A verdict replaces none, and a finding replaces a pass. A repetition that broke off must not read as a fix."""
     again, keys = last_verdicts(repeated), {result.key for result in doubted}
+    unanswered = keys - {result.key for result in repeated if result.kind != INTERRUPTED}
     merged = []
     for result in results:
         other = again.get(result.key) if result.key in keys else None
@@ -43,9 +44,12 @@ def with_repeats(results: Sequence[Result], doubted: Sequence[Result], repeated:
             tonight = "it passed" if result.verdict == "pass" else result.reason
             note = f"This is from seed {other.run['seed']}, under which it last ran. Under tonight's, {tonight}."
             merged.append(replace(other, notes=[*other.notes, note]))
+        elif result.key in unanswered and result.verdict == "pass":
+            merged.append(
+                replace(result, verdict="not-run", reason="it could not be repeated under the seed that failed")
+            )
         else:
             merged.append(result)
-    unanswered = keys - {result.key for result in repeated if result.kind != INTERRUPTED}
     return merged + [result for result in repeated if result.kind == BLOCKED and unanswered]
 
 
@@ -86,7 +90,7 @@ def with_losses(tonight: Sequence[Result], before: dict[Key, Result]) -> list[Re
 
 def to_keep(results: Sequence[Result]) -> list[Result]:
     """The last nights whole. Of older ones, each check's last verdict, and the first failure of an open finding."""
-    recent = list(dict.fromkeys(result.run["id"] for result in results))[-NIGHTS:]
+    recent = list(dict.fromkeys(result.run.get("id") for result in results))[-NIGHTS:]
     needed = set(map(id, last_verdicts(results).values()))
     for change in History([result for result in results if result.verdict != "not-run"]).changes.values():
         if change.status == Status.STILL:
@@ -94,5 +98,5 @@ def to_keep(results: Sequence[Result]) -> list[Result]:
     return [
         replace(result, generations=[], repro=None, bug_report=None)  # the files go with that night's report
         for result in results
-        if result.run["id"] in recent or id(result) in needed
+        if result.run.get("id") in recent or id(result) in needed
     ]

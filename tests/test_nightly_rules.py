@@ -13,6 +13,7 @@ import nightly_running
 from helpers import a_result, stored
 from inferdiff.cli import main
 from inferdiff.errors import UsageError
+from inferdiff.harness.preflight import why_no_check
 from inferdiff.options import Options
 from inferdiff.report import html
 from nightly_folders import NIGHTS
@@ -117,7 +118,10 @@ def test_a_finding_is_fixed_only_if_its_seed_passes_too(night):
     assert night(mended, again=[finding()]) == 1
     assert "1 still failing" in night.summary
     assert night(mended, again=[nightly_running.blocked(Part("transformers", [], "cpu"), "pytest died")]) == 2
+    assert "0 fixed" in night.summary
     assert night(mended) == 0
+    assert "1 fixed" in night.summary
+    assert night.calls[1][0] == 1
 
 
 def test_a_cancelled_night_is_no_baseline(night):
@@ -188,12 +192,33 @@ def test_each_engine_is_one_part_with_its_worker(monkeypatch):
 def test_arguments_narrow_the_parts():
     assert [*parts(models=["tiny:mixtral"])] == ["transformers"]
     assert parts(models=["tiny:t5", "tiny:gpt2"])["ctranslate2"].models == ["tiny:t5"]
-    assert parts(models=["tiny:gpt2"], engines=["ctranslate2"])["ctranslate2"].models == ["tiny:gpt2"]
+    assert parts(models=["tiny:t5", "tiny:gpt2"], engines=["ctranslate2"])["ctranslate2"].models == [
+        "tiny:t5",
+        "tiny:gpt2",
+    ]
+    assert parts(engines=["ctranslate2"])["ctranslate2"].models == ["tiny:llama", "tiny:t5"]
     assert [*parts(dtypes=["bfloat16", "int8"])] == ["transformers", "ctranslate2"]
     assert parts(dtypes=["bfloat16", "int8"])["transformers"].dtypes == ["bfloat16"]
-    for wrong in ({"python": "python"}, {"engines": ["vlm"]}, {"models": ["tiny:bpe::q4_0"], "dtypes": ["float32"]}):
-        with pytest.raises(UsageError):
-            parts(**wrong)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"python": "python"}, "Name that one with --engine"),
+        ({"engines": ["vlm"]}, "is no engine"),
+        ({"models": ["tiny:bpe::q4_0"], "dtypes": ["float32"]}, "runs as float32"),
+        ({"models": ["tiny:t5"], "engines": ["autogptq"]}, "is for --engine autogptq"),
+        ({"models": ["tiny:t5", "tiny:bpe::q4_0"], "engines": ["transformers"]}, "for --engine llamacpp"),
+    ],
+)
+def test_arguments_that_contradict_each_other_are_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        parts(**options)
+
+
+@pytest.mark.parametrize("options", [{"checks": ["x"]}, {"suites": ["golden"]}, {"suites": ["translation"]}])
+def test_a_part_without_a_selected_check_is_told_from_a_broken_one(options):
+    assert why_no_check(Options(**options)).startswith(nightly_running._NOTHING_SELECTED)
 
 
 def test_a_part_that_never_runs_what_it_is_for_is_red():
