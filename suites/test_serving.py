@@ -18,7 +18,7 @@ pytestmark = needs("serving")
 @cases(prompt=draws.long_prompts())
 def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
-    judge.equal_up_to_rounding(engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
+    serving.as_the_reference(judge, engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
 
 
 @cases(prompts=draws.crowds())

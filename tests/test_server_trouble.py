@@ -80,7 +80,14 @@ def test_a_missing_or_wrong_key(key, said, url, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "shape", ["http://me:secret@{}", "http://{}/v1?key=secret", "http://me:secret#1@{}", f"http://{{}}/{KEY}/secret"]
+    "shape",
+    [
+        "http://me:secret@{}",
+        "me:secret@{}",
+        "http://{}/v1?key=secret",
+        "http://me:secret#1@{}",
+        f"http://{{}}/{KEY}/secret",
+    ],
 )
 def test_a_url_with_a_secret_is_refused_unseen(shape, url, capsys):
     named = shape.format(url.removeprefix("http://"))

@@ -15,6 +15,7 @@ from inferdiff.formats.urls import address_of, is_url
 
 KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, a URL, or tiny:<model_type>"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)(?<!\.bin)")
+_HOST_AND_PORT = re.compile(r"(?!tiny:)([^/]*@)?([\w.-]+|\[[0-9a-f:]+\]):\d+([/?].*)?")
 _ENGINES = {b"GGUF": "llamacpp", b"lmgg": "ctransformers"}
 
 
@@ -22,7 +23,7 @@ def engine_of(name: str) -> str:
     if is_url(name):
         address_of(name)  # before any message can repeat a secret in it
         return "server"
-    if re.fullmatch(r"(localhost|[\w-]+(\.[\w-]+)+|\[[0-9a-f:]+\]):\d+(/.*)?", name) and not Path(name).exists():
+    if _HOST_AND_PORT.fullmatch(name) and not Path(name).exists():
         raise UsageError("A server's URL starts with http:// or https://.")
     path = Path(name).expanduser()
     try:

@@ -47,7 +47,8 @@ def _pinned(subject: Subject, reply: Reply) -> Context:
     rescored, floor = judge.rescore(judge.comparable(reply))
     assert reply.logprobs is not None
     ids, scores = reply.top or (np.array(reply.tokens)[:, None], reply.logprobs[:, None])
-    limit, listed = floor.limit("token/worst"), []
+    limit = floor.limit("token/worst")
+    listed: list[int] = []
     for step, truth in enumerate(log_softmax(rescored.truth)):
         allowed = float(f"{limit * floor.logprob[step]:.2g}")
         if step not in reply.asked_apart:

@@ -7,12 +7,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from inferdiff.engines.server.engine import Reply
+from inferdiff.errors import Finding
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.servers import needs_reference
+from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.judge import exact
 from inferdiff.report.summary import plural
 
 _BROKEN = "\ufffd"
+
+
+def as_the_reference(judge: Judge, replies: Sequence[Reply]) -> None:
+    try:
+        judge.equal_up_to_rounding(replies)
+    except Finding as finding:
+        if finding.kind in IN_THE_SCORES:
+            finding.hint = (
+                "The server may have other weights or RoPE settings than the reference, or a quantized cache. "
+                "`inferdiff compare ORIGINAL FILE` checks a converted file apart from its server."
+            )
+        raise
 
 
 def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequence[Reply]], hint: str) -> None:

@@ -58,6 +58,7 @@ class Client:
         self._key = api_key()
         self._pool = _pool_for(root)
         self._gone: str | None = None
+        self._silent: set[str] = set()
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Answer:
         """Any answer but those that say to come back later, or that the key or the address is wrong."""
@@ -78,11 +79,15 @@ class Client:
 
     def optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """What an endpoint says that a server may lack or a gateway may hide."""
-        with contextlib.suppress(exceptions.HTTPError, OSError):
+        if path in self._silent:
+            return {}
+        try:
             answer = self._once(path, body, min(self._timeout, _PROMPTLY))
-            if answer.status == 200 and isinstance(found := answer.json(), dict):
-                return found
-        return {}
+        except (exceptions.HTTPError, OSError) as error:
+            if isinstance(_first_cause(error), TimeoutError):
+                self._silent.add(path)
+            return {}
+        return found if answer.status == 200 and isinstance(found := answer.json(), dict) else {}
 
     def failure(self, status: int, said: Any) -> Exception:
         """What an error means that came in place of a completion."""
