@@ -10,7 +10,7 @@ from inferdiff.cli import main
 from inferdiff.report.html import write_report
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary
-from reporting import finding, on, write
+from reporting import KNOWN, finding, on, write
 
 
 def news(*runs):
@@ -41,6 +41,8 @@ def other():
         ([on(1, not_run()), on(2, finding())], "first checked", 1),
         ([on(1, finding()), on(2, finding(verdict="crashed"))], "still failing", 1),
         ([on(1, finding()), on(2, finding(accepted=True))], "still failing", 0),
+        ([on(1, finding(accepted=True, known=KNOWN)), on(2, finding(known=KNOWN))], "still failing", 1),
+        ([on(1, finding(accepted=True, known=KNOWN)), on(2, finding())], "new", 1),
         ([on(1, finding()), on(2, a_result(), seed=1), on(3, finding())], "still failing", 1),
         ([on(1, finding()), on(2, a_result())], "fixed", 0),
         ([on(1, finding()), on(2, replayed(5), seed=1)], "fixed", 0),

@@ -166,7 +166,7 @@ def _follow(verdicts: Sequence[Result]) -> Change | None:
     for previous, result in itertools.pairwise([None, *verdicts]):
         assert result is not None
         is_open = change is not None and change.status not in (Status.FIXED, Status.FIXED_BEFORE)
-        if result.is_finding and change and is_open:
+        if result.is_finding and change and is_open and not _came_after_an_accepted_one(result, change.finding):
             since = change.witness if change.status in (Status.STILL, Status.UNCONFIRMED) else change.finding
             change = Change(Status.STILL, result, since)
         elif result.is_finding:
@@ -178,6 +178,10 @@ def _follow(verdicts: Sequence[Result]) -> Change | None:
         elif change:
             change = Change(Status.UNCONFIRMED, change.finding, change.finding)
     return change
+
+
+def _came_after_an_accepted_one(result: Result, before: Result) -> bool:
+    return result.is_red and before.accepted and result.known.get("id") != before.known.get("id")
 
 
 def _ran_input(passed: Result, finding: Result) -> bool:

@@ -236,7 +236,8 @@ class TokenJudge:
         if reason := memory.too_large(files.parameters, device, "float32"):
             raise NotRun(reason)
         files.fetch_weights()
-        return TransformersReference(files.folder, device, "float32", resident_truth=False)
+        resident = memory.reference_placement(files.parameters, device, "float32")["resident_truth"]
+        return TransformersReference(files.folder, device, "float32", resident_truth=resident)
 
     def _config_sets_the_frame(self) -> bool:
         file = self._original.folder / "tokenizer_config.json"
