@@ -200,10 +200,12 @@ def test_no_experiment_starts_after_the_budget(undiagnosed):
 
 
 def with_evidence(**fields):
-    return mock.patch(
-        "inferdiff.harness.session.Judge",
-        lambda subject, evidence: (vars(evidence).update(fields), diagnosing.Judge(subject, evidence))[1],
-    )
+    class WithFields(diagnosing.Judge):
+        def __init__(self, subject, evidence):
+            vars(evidence).update(fields)
+            super().__init__(subject, evidence)
+
+    return mock.patch("inferdiff.harness.session.Judge", WithFields)
 
 
 def test_an_accepted_finding_is_left_as_it_is(undiagnosed):
