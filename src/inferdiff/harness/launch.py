@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import sys
 import tempfile
@@ -15,7 +14,6 @@ import pytest
 from rich import progress
 from rich.console import Console
 
-from inferdiff.errors import UsageError
 from inferdiff.harness.arguments import isolated
 from inferdiff.harness.run import PLUGIN_NAME, Progress, Run
 from inferdiff.harness.session import Relay, Session
@@ -40,8 +38,6 @@ def run_suites(options: Options, on_progress: Progress | None = None, relay: Rel
 
 
 def run_on_workers(options: Options, workers: int, on_progress: Progress | None = None) -> Run:
-    if importlib.util.find_spec("xdist") is None:
-        raise UsageError("--workers needs pytest-xdist: pip install pytest-xdist")
     from inferdiff.harness.scale.controller import Controller
 
     return _launch(Controller(options, on_progress), "-p", "xdist.plugin", f"--numprocesses={workers}")

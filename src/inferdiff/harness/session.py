@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 import traceback
 import warnings
@@ -15,7 +14,7 @@ import pytest
 from inferdiff import cache
 from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
-from inferdiff.harness import collection, preflight, reproducing, whole_checks
+from inferdiff.harness import calling, collection, preflight, reproducing
 from inferdiff.harness.acceptance import Acceptance
 from inferdiff.harness.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.harness.environment import environment, missing_device
@@ -26,7 +25,6 @@ from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
 from inferdiff.harness.run import Plan, Progress, Run
-from inferdiff.harness.seeding import seed_alone
 from inferdiff.harness.selection import Selection
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts
@@ -113,6 +111,7 @@ class Session(Run):
 
     def pytest_configure(self, config: pytest.Config) -> None:
         super().pytest_configure(config)
+        config.pluginmanager.register(calling)
         for marker in collection.MARKERS:
             config.addinivalue_line("markers", marker)
 
@@ -133,18 +132,6 @@ class Session(Run):
                 self._prepare()
         except UsageError as error:
             self.stop(error)
-
-    @pytest.hookimpl(wrapper=True, specname="pytest_pyfunc_call")
-    def pytest_diagnose(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-        with contextlib.ExitStack() as around:
-            if isinstance(judge := pyfuncitem.funcargs.get("judge"), Judge):
-                around.enter_context(seed_alone())
-                around.enter_context(whole_checks.diagnosed(judge))
-            return (yield)
-
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
-        judge = pyfuncitem.funcargs.get("judge")
-        return (isinstance(judge, Judge) and whole_checks.replayed(judge)) or None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
