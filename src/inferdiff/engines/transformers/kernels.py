@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -29,6 +30,7 @@ _SDPA = {
 """For each of torch's kernels: its backend, the operator that proves it, and the function that knows its limits."""
 
 _IMPLEMENTATIONS = {"eager": "eager", "flex": "flex_attention", "flash_attn": "flash_attention_2"}
+_compiled_for: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def unavailable(kernel: str, device: str, dtype: str | None = None) -> str | None:
@@ -65,6 +67,9 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
             with sdpa_kernel(_SDPA[kernel][0]), _SdpaWitness(kernel, proof):
                 yield proof
         else:
+            if kernel == "flex" and model not in _compiled_for:
+                torch.compiler.reset()  # what torch gave up compiling for another model, it would not try for this one
+                _compiled_for.add(model)
             witness = _witness_flex if kernel == "flex" else _witness_package
             with witness(proof):
                 yield proof
