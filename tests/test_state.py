@@ -98,3 +98,23 @@ def test_calls_that_the_engine_does_not_have_are_not_replayed(tmp_path):
         remember(tmp_path, finding(suite="state", check=STATE, input={"calls": calls}))
     result = result_of("tiny:llama", STATE, out=tmp_path, profile="sweep")
     assert (result.verdict, result.details["replayed"]) == ("pass", [{"calls": fitting}])
+
+
+def test_a_tie_between_experts_is_no_finding():
+    """A kept static cache is longer than a fresh one, and rounds otherwise. With AVX2, that picks another expert."""
+    settings = {"cache_implementation": "static", "repetition_penalty": 1.3}
+    steps = [{"call": "set", "name": name, "value": value} for name, value in settings.items()]
+    steps += [{"call": "fail", "prompt": [80] * 13}, {"call": "generate", "prompt": [80, 67]}]
+    assert result_of("tiny:mixtral", STATE, dtype="bfloat16", replay={"calls": steps}).verdict == "pass"
+
+
+def test_state_that_picks_other_experts_is_a_finding():
+    def plant(engine):
+        def hook(module, arguments):
+            was, module.left = getattr(module, "left", False), True
+            return (-arguments[0],) if was else arguments
+
+        engine.model.model.layers[0].mlp.register_forward_pre_hook(hook)
+
+    result = result_of("tiny:mixtral", STATE, plant=plant, diagnose=0)
+    assert (result.kind, result.multiples["routing"] > 1000) == ("state", True)

@@ -18,7 +18,7 @@ from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.trials import tokens_fit
 from inferdiff.judge import rounding
-from inferdiff.judge.exact import first_difference
+from inferdiff.judge.exact import first_difference, same_routes
 from inferdiff.judge.floor import distance
 from inferdiff.report.summary import plural
 from inferdiff.trace import Trace
@@ -215,8 +215,20 @@ class CallOrder:
             measure = rounding.measure(
                 "beam-score", errors[0], floor.of_sum(theirs.score * theirs.divisor), floor, what
             )
+        if measure.exceeded and not same_routes(ours, theirs, len(ours.prompt) + steps - 1):
+            return self._misrouting(ours)
         self._judge.evidence.saw(measure)
         return str(measure) if measure.exceeded else None
+
+    def _misrouting(self, trace: Trace) -> str | None:
+        """Other rounding may also decide a tie between experts, and the scores after it then differ by more."""
+        for measure in rounding.measures(trace, *self._judge.rescore(trace)):
+            if measure.kind == "routing":
+                self._judge.evidence.saw(measure)
+                if measure.exceeded:
+                    return str(measure)
+        self._judge.evidence.note("Some scores differ from a fresh engine's after a tie between experts.")
+        return None
 
 
 def _described(step: Step) -> str:
