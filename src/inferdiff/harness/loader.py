@@ -6,7 +6,6 @@ import functools
 import gc
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,11 @@ from inferdiff.engines.transformers.loading import context_of
 from inferdiff.errors import UsageError
 from inferdiff.formats.gguf import GgufFile
 from inferdiff.harness import encoding
-from inferdiff.harness.effort import effort_for
 from inferdiff.harness.plan import Pairing, Target
 from inferdiff.harness.prompts import read_prompts
 from inferdiff.harness.sides import too_large
 from inferdiff.harness.sources import Sources
-from inferdiff.harness.subject import Subject
+from inferdiff.harness.subject import Subject, effort_of
 from inferdiff.models.files import ModelFiles, resolve
 from inferdiff.options import Options
 
@@ -73,8 +71,7 @@ class Loader:
         if not self._prompts or not isinstance(files, ModelFiles) or not sources.text.can_encode:
             return
         if context := context_of(files.folder):
-            options = replace(self._options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
-            efforts = (effort_for(options, sources.parameters, device, dtype) for dtype in pairing.dtypes)
+            efforts = (effort_of(pairing, self._options, sources.parameters, device, dtype) for dtype in pairing.dtypes)
             room = context - max((effort.new_tokens for effort in efforts), default=0)
             for prompt in self._prompts:
                 encoding.encode(sources.text, prompt, context, room)

@@ -28,6 +28,7 @@ from inferdiff.harness.run import Plan, Progress, Run
 from inferdiff.harness.selection import Selection
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts
+from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, Result
 from inferdiff.report.terminal import format_finding
@@ -146,7 +147,7 @@ class Session(Run):
             self.stop(error)
         evidence = item.stash.get(_EVIDENCE, Evidence())
         result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
-        if result.kind in ("scores", "beam-score", "choice"):
+        if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next

@@ -55,9 +55,7 @@ class Subject:
         self.sources = sources
         self.prompts = prompts
         self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
-        # A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow.
-        planned = replace(options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
-        self.effort: Effort = effort_for(planned, sources.parameters, target.device, self.dtype)
+        self.effort = effort_of(pairing, options, sources.parameters, target.device, self.dtype)
         self.shared: dict[object, Any] = {}
         """Outlives the subject."""
         self.peers: Callable[[], list[Subject]] = list
@@ -198,6 +196,12 @@ class Subject:
         if reference is not None:
             require_attention_to_input(reference, inputs)
         return _Running(Recorder(engine), reference, inputs)
+
+
+def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:
+    """A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow."""
+    planned = replace(options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
+    return effort_for(planned, parameters, device, dtype)
 
 
 def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:

@@ -17,6 +17,7 @@ from inferdiff import __version__
 from inferdiff.errors import UsageError
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.recorder import Recorder
+from inferdiff.harness.run import STOPPED
 from inferdiff.harness.scale import machine
 from inferdiff.models.tiny_config import CAUSAL, MODEL_TYPES
 from inferdiff.options import Options
@@ -83,7 +84,7 @@ class Sweep:
                 if not self._recorded:
                     raise
                 for job in jobs.values():
-                    self._record(job, job.abandon("the run stopped before this check", INTERRUPTED))
+                    self._record(job, job.abandon(STOPPED, INTERRUPTED))
             finally:
                 for job in jobs.values():
                     job.close()
