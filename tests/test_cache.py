@@ -1,5 +1,6 @@
-"""The cache of converted models survives interruption and parallel runs."""
+"""The cache of converted models and environments survives interruption, parallel runs and a change of place."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -62,8 +63,43 @@ def test_a_cache_that_cannot_be_written(tmp_path):
         cache.entry("models/one", print)
 
 
+def test_the_folder_behind_a_linked_entry_is_never_emptied(tmp_path):
+    (kept := tmp_path / "own/kept").mkdir(parents=True)
+    (tmp_path / "cache/models").mkdir(parents=True)
+    (tmp_path / "cache/models/one").symlink_to(kept.parent)
+    with pytest.raises(UsageError, match="Cannot write"):
+        cache.entry("models/one", print)
+    assert kept.exists()
+
+
 def test_a_worker_that_cannot_be_set_up_leaves_nothing(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UsageError, match="needs micromamba"):
         environments.set_up("llamacpp")
     assert environments.existing("llamacpp") is None
+
+
+BORROWING = environments.Recipe(None, borrows=("pip", "filelock"))
+
+
+def sees_what_it_borrows(python):
+    return subprocess.run([python, "-I", "-c", "import filelock"]).returncode == 0
+
+
+@pytest.mark.parametrize("linked", ["", "workers"])
+def test_an_environment_outlives_the_link_that_it_was_made_through(linked, tmp_path, monkeypatch):
+    (tmp_path / "cache/workers").mkdir(parents=True)
+    (link := tmp_path / "passing" / linked).parent.mkdir(exist_ok=True)
+    link.symlink_to(tmp_path / "cache" / linked)
+    with monkeypatch.context() as patch:
+        patch.setenv("INFERDIFF_CACHE", str(tmp_path / "passing"))
+        made = environments.set_up("one", BORROWING)
+    link.unlink()
+    assert sees_what_it_borrows(found := environments.set_up("one", BORROWING))
+    assert found == made
+
+
+def test_an_environment_is_made_again_in_a_cache_that_has_moved(tmp_path, monkeypatch):
+    environments.set_up("one", BORROWING)
+    monkeypatch.setenv("INFERDIFF_CACHE", str(shutil.move(tmp_path / "cache", tmp_path / "elsewhere")))
+    assert sees_what_it_borrows(environments.set_up("one", BORROWING))

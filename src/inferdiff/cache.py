@@ -22,6 +22,12 @@ def root() -> Path:
     return Path(os.environ.get("INFERDIFF_CACHE") or default).expanduser().absolute()
 
 
+def place(name: str) -> Path:
+    """Where an entry really is. What is made there may record the path, and outlive a link that led to it."""
+    path = root() / name
+    return Path(os.path.realpath(path.parent)) / path.name  # an entry that is itself a link is not ours to empty
+
+
 def fingerprint(recipe: str, files: Iterable[Path]) -> str:
     """Small files count by their content, and large ones by their place, size and time of change."""
     digest = hashlib.sha256(recipe.encode())
@@ -33,7 +39,7 @@ def fingerprint(recipe: str, files: Iterable[Path]) -> str:
 
 
 def is_ready(name: str) -> bool:
-    return (root() / name / _READY).is_file()
+    return (place(name) / _READY).is_file()
 
 
 def entry(name: str, make: Callable[[Path], None]) -> Path:
@@ -42,7 +48,7 @@ def entry(name: str, make: Callable[[Path], None]) -> Path:
     Of parallel runs, one makes it while the others wait. A folder counts only once it is marked as complete, so what
     an interrupted run leaves is removed and made again.
     """
-    folder = root() / name
+    folder = place(name)
     if is_ready(name):
         return folder
     with _writing():

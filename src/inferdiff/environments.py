@@ -60,7 +60,7 @@ def existing(name: str) -> Path | None:
     """The interpreter of an environment that has been set up."""
     if name not in RECIPES or not cache.is_ready(entry := _entry(name, RECIPES[name])):
         return None
-    return cache.root() / entry / "env/bin/python"
+    return cache.place(entry) / "env/bin/python"
 
 
 def set_up(name: str, recipe: Recipe | None = None) -> Path:
@@ -103,7 +103,9 @@ def set_up(name: str, recipe: Recipe | None = None) -> Path:
 
 
 def _entry(name: str, recipe: Recipe) -> str:
-    decisive = recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
+    # An environment holds its own path, in its scripts and its links, so one that has moved is of no use.
+    place = str(cache.place(f"workers/{name}"))
+    decisive = place, recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
     borrowed = [(name, each.version, each.locate_file("")) for name, each in _with_requirements(recipe.borrows).items()]
     return f"workers/{name}-{cache.fingerprint(repr((*decisive, *sorted(borrowed))), [])[:8]}"
 
