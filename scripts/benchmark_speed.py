@@ -40,8 +40,6 @@ class Figure:
     """The measurements that it is made of."""
     least: float | None = None
     most: float | None = None
-    binding: bool = True
-    """Whether a miss sets the exit code."""
 
     @property
     def met(self) -> bool:
@@ -50,7 +48,6 @@ class Figure:
     def __str__(self) -> str:
         bounds = [f"at {name} {bound:g}" for name in ("least", "most") if (bound := getattr(self, name))]
         target = f"{bounds[0]}: {'met' if self.met else 'MISSED'}" if bounds else "none"
-        target += "" if self.binding else " (not binding)"
         return f"| {self.what} | {self.value:.2f} | {target} | {self.behind} |"
 
 
@@ -106,7 +103,7 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
             judged.append(time.perf_counter() - start - generating[-1])
         own, again = statistics.median(judged[1:]), statistics.median(generating[1:])  # the first turn warms up
         what, behind = f"Judging over generating, {dtype}", f"{own:.2f} s and {again:.2f} s"
-        yield Figure(what, own / again, behind, most=0.5, binding=dtype == "float32")
+        yield Figure(what, own / again, behind, most=0.5)
     loader.close()
 
 
@@ -201,7 +198,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             for figure in PARTS[name](given, Path(scratch)):
                 print(figure, flush=True)
-                missed |= figure.binding and not figure.met
+                missed |= not figure.met
     return int(missed)
 
 

@@ -12,6 +12,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from inferdiff.engines.transformers import releases
+from inferdiff.engines.transformers.half_products import fast_half_products
 from inferdiff.trace import INTEGERS, Precision
 
 _BLOCK = 32
@@ -109,6 +110,7 @@ def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[
         cache = transformers.EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
         arguments = releases.cache_argument(model, cache)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(fast_half_products(model))
         if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
             stack.enter_context(_Products(precision))
         for module in model.modules() if precision.gelu != "float32" else ():

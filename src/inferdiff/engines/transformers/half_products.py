@@ -1,0 +1,50 @@
+"""Compute 16-bit linear layers with the CPU's float32 units.
+
+torch multiplies 16-bit values exactly, sums in float32 and rounds once. So does this, in another order, and several
+times as fast on a CPU without 16-bit arithmetic. It is for the reference alone: a candidate runs its own kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_HALVES = (torch.float16, torch.bfloat16)
+_WEIGHTS_AT_ONCE = 1 << 20
+"""A slice that is widened stays in the processor's cache, and adds nothing to the memory that a model needs."""
+
+
+def fast_half_products(model: Any) -> contextlib.AbstractContextManager[object]:
+    return _ThroughFloat32() if model.device.type == "cpu" and model.dtype in _HALVES else contextlib.nullcontext()
+
+
+class _ThroughFloat32(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch._C._nn.linear and not kwargs and _rounds_once(*args):
+            return _linear(func, *args)
+        return func(*args, **(kwargs or {}))
+
+
+def _rounds_once(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
+    """For an input that is not contiguous, torch rounds the product before it adds the bias."""
+    fused = bias is None or (values.is_contiguous() and bias.dtype == weight.dtype and bias.shape == weight.shape[:1])
+    return values.dtype in _HALVES and weight.dtype == values.dtype and weight.ndim == 2 and fused
+
+
+def _linear(
+    func: Callable[..., torch.Tensor], values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    wide, result = values.float(), values.new_empty((*values.shape[:-1], len(weight)))
+    step = max(1, _WEIGHTS_AT_ONCE // max(1, weight.shape[1]))
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        part, offset = weight[rows].float(), None if bias is None else bias[rows].float()
+        product = func(wide, part, offset)
+        result[..., rows] = product
+    return result
