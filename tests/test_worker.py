@@ -113,7 +113,7 @@ def test_transformers_and_its_reference_run_in_a_worker(python_with):
 @pytest.mark.parametrize(
     ("engine", "module", "command"),
     [
-        ("ctranslate2", "ctranslate2", "pip install '.[ctranslate2]'"),
+        ("ctranslate2", "ctranslate2", "pip install ctranslate2"),
         ("llamacpp", "llama_cpp", "inferdiff worker llamacpp"),
     ],
 )
@@ -127,7 +127,7 @@ def test_a_missing_engine_is_not_run_and_says_how_to_get_it(engine, module, comm
 def test_doctor_says_how_to_get_a_missing_engine(python_with, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(sys, "executable", python_with("import sys\nsys.modules['ctransformers'] = None"))
     assert main(["doctor"]) == 0
-    assert "pip install '.[ctransformers]'" in capsys.readouterr().out
+    assert "pip install ctransformers" in capsys.readouterr().out
 
 
 def test_an_interpreter_that_cannot_be_a_worker(python_with, capsys):

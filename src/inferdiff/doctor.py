@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from inferdiff.engines import registry
-from inferdiff.engines.catalog import BUILT_IN, extra
+from inferdiff.engines.catalog import BUILT_IN, INSTALL_OUTLINES
 from inferdiff.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.options import DTYPES, Options, engine_name
 
@@ -35,7 +35,7 @@ def examine() -> int:
     for name, packages in sorted(registry.installed().items()):
         print(f"{name:13} {_try_adapter(name, packages)}")
     if "outlines" not in environment():
-        print(f"{'outlines':14}Outlines is missing: {extra('outlines')}")
+        print(f"{'outlines':14}Outlines is missing: {INSTALL_OUTLINES}")
     with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
         folder = resolve("tiny:llama", Path(scratch)).folder
         for device in ("cpu", "cuda"):

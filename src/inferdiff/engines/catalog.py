@@ -10,9 +10,7 @@ def _offers(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-def extra(name: str) -> str:
-    return f"pip install '.[{name}]' in the inferdiff checkout"
-
+INSTALL_OUTLINES = "pip install outlines"
 
 BUILT_IN = {
     "transformers": EngineSpec(
@@ -32,7 +30,7 @@ BUILT_IN = {
     "ctranslate2": EngineSpec(
         "CTranslate2",
         "ctranslate2",
-        extra("ctranslate2"),
+        "pip install ctranslate2 sentencepiece",
         _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state"),
         adapter="inferdiff.engines.ctranslate2.engine:CTranslate2Engine",
         dtypes=(*DTYPES, *INTEGER_DTYPES),
@@ -42,7 +40,7 @@ BUILT_IN = {
     "llamacpp": EngineSpec(
         "llama.cpp",
         "llama_cpp",
-        f"{extra('llamacpp')}, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
+        "pip install llama-cpp-python, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
         _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer state"),
         adapter="inferdiff.engines.llamacpp.engine:LlamaCppEngine",
         tokenizer="inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer",
@@ -83,7 +81,7 @@ BUILT_IN = {
     "ctransformers": EngineSpec(
         "ctransformers",
         "ctransformers",
-        extra("ctransformers"),
+        "pip install ctransformers",
         _offers("tokenizer"),
         tokenizer="inferdiff.engines.ctransformers:LegacyTokenizer",
     ),

@@ -10,7 +10,7 @@ from typing import Any
 
 import jsonschema
 
-from inferdiff.engines.catalog import extra
+from inferdiff.engines.catalog import INSTALL_OUTLINES
 from inferdiff.errors import Finding, NotApplicable, NotInstalled, NotRun
 from inferdiff.harness.judging import Judge
 from inferdiff.judge.exact import first_difference
@@ -122,7 +122,7 @@ class Constraints:
         try:
             return self._engine.constrained(*self._setup, method, *arguments, **keywords)
         except NotInstalled as error:
-            raise NotRun(f"{error}: {extra('outlines')}") from error
+            raise NotRun(f"{error}: {INSTALL_OUTLINES}") from error
 
 
 def _satisfies(text: str, constraint: Constraint) -> bool:
