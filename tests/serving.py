@@ -27,9 +27,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def llama_server(file, *flags):
+def llama_server(file, *flags, port=None):
     """Yields the process, which has its address as ``url``."""
-    port, program = free_port(), converted.worker("llamacpp").with_name("llama-server")
+    port, program = port or free_port(), converted.worker("llamacpp").with_name("llama-server")
     command = [program, "-m", file, "--host", "127.0.0.1", "--port", port, "-t", 1, "-c", 4096, "-np", 4, *flags]
     quiet, one_thread = subprocess.DEVNULL, os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=one_thread)

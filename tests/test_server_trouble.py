@@ -1,7 +1,9 @@
 """What goes wrong around a server, and where its key may go. The server is the real llama-server."""
 
 import json
+import signal
 import time
+from unittest import mock
 
 import pytest
 
@@ -35,6 +37,23 @@ def url(served_file):
 def _key_and_short_pauses(monkeypatch):
     monkeypatch.setenv("INFERDIFF_API_KEY", KEY)
     monkeypatch.setattr(client, "_FIRST_PAUSE", 0.002)
+
+
+def dying(server, past):
+    """Kills the server as it gets a prompt of more tokens than this."""
+    connection = client.urllib3.connection.HTTPConnection
+    send = connection.request
+
+    def request(self, method, url, body=None, **more):
+        fatal = body and server.poll() is None and len(json.loads(body).get("prompt", ())) > past
+        if fatal:
+            server.send_signal(signal.SIGSTOP)  # or it might answer first
+        send(self, method, url, body, **more)
+        if fatal:
+            server.kill()
+            server.wait()
+
+    return mock.patch.object(connection, "request", request)
 
 
 def completions(answer):
@@ -158,21 +177,22 @@ def test_a_server_that_hangs_costs_one_timeout(url):
 
 
 def test_a_server_that_dies_in_a_request_has_crashed(served_file):
-    with llama_server(served_file) as server:
+    with llama_server(served_file) as server, dying(server, past=0):
         talking = Client(server.url, 30)
-        receive = client.urllib3.connection.HTTPConnection.getresponse
-
-        def after_the_kill(connection):
-            server.kill()
-            server.wait()
-            return receive(connection)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(client.urllib3.connection.HTTPConnection, "getresponse", after_the_kill)
-            with pytest.raises(Crash, match="broke off during this request"):
-                complete(talking, {"prompt": [5], "max_tokens": 1000, "ignore_eos": True})
+        with pytest.raises(Crash, match="broke off during this request"):
+            complete(talking, {"prompt": [5], "max_tokens": 1000, "ignore_eos": True})
     with pytest.raises(UsageError, match="has stopped"):
         complete(talking, {"prompt": [5]})
+
+
+def test_a_stored_input_that_kills_the_server_again_ends_its_check_and_not_the_run(served_file, tmp_path):
+    port = free_port()
+    for _ in range(2):
+        with llama_server(served_file, port=port) as server, dying(server, past=200):
+            session = session_of(server.url, LONG, out=tmp_path, **COMPARED)
+        assert [(each.verdict, each.kind) for each in session.summary.results] == [("crashed", "crash:died")]
+        assert session.error is None
+    assert session.summary.results[0].details["replayed"]
 
 
 def test_a_stream_that_is_cut_off_gets_no_verdict(url):

@@ -45,8 +45,9 @@ class Crash(Finding):
     verdict = "crashed"
 
 
-HANG, KILLED = "crash:timeout", "crash:SIGKILL"
-"""Kinds of crash that are too costly to provoke again."""
+HANG, KILLED, DIED = "crash:timeout", "crash:SIGKILL", "crash:died"
+FATAL = (HANG, KILLED, DIED)
+"""Kinds of crash that end their check: they are too costly to provoke again, or leave no server to ask."""
 
 
 def first_line(error: BaseException) -> str:

@@ -12,8 +12,7 @@ from inferdiff.diagnose.budget import Budget, OutOfTime, seconds_for
 from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.needs import Needs
 from inferdiff.diagnose.shrinking import DEGENERATE, Case, Shrinker, same_fault
-from inferdiff.engines.server.client import DIED
-from inferdiff.errors import HANG, KILLED, Finding, NotRun, first_line
+from inferdiff.errors import FATAL, Finding, NotRun, first_line
 from inferdiff.harness import localising
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.judging import Judge
@@ -48,7 +47,7 @@ class Diagnosis:
         """Without a ``check`` that runs the ``case`` again, nothing is shrunk."""
         self._evidence.diagnosed = True
         first, budget = self._first, self._budget
-        if not budget.seconds or first.kind in (HANG, KILLED, DIED) or self._evidence.accepts(first):
+        if not budget.seconds or first.kind in FATAL or self._evidence.accepts(first):
             return first
         with self._judge.subject.host.worker.limited(budget.seconds + _HUNG), np.errstate(all="ignore"):
             if check and case is not None:
@@ -97,7 +96,7 @@ class Diagnosis:
                 found = try_case(self._judge, check, smaller)
             except NotRun:
                 return None
-            if found and found.kind in (HANG, KILLED, DIED):
+            if found and found.kind in FATAL:
                 self._budget.end()
             # An accepted finding in place of this one would turn the run green.
             same = found and same_fault(self._first, found) and not self._evidence.accepts(found) and fits(found)

@@ -13,7 +13,7 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from inferdiff.engines.sessions import HasSessions
-from inferdiff.errors import HANG, KILLED, Finding, NotRun
+from inferdiff.errors import FATAL, Finding, NotRun
 from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.trials import tokens_fit
@@ -132,7 +132,7 @@ class CallOrder:
         assert evidence.finding
         assert evidence.finding.input
         steps, size = evidence.finding.input["calls"], len(evidence.finding.input["calls"]) // 2
-        while size and evidence.finding.kind not in (HANG, KILLED):
+        while size and evidence.finding.kind not in FATAL:
             shorter = (steps[:start] + steps[start + size :] for start in range(0, len(steps) - 1, size))
             if any(map(self._run, filter(None, shorter))):
                 steps = self._history

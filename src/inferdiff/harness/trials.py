@@ -11,7 +11,7 @@ from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.needs import as_greedy
 from inferdiff.diagnose.shrinking import SETTINGS, Case, symptom
 from inferdiff.engines.worker.client import beside
-from inferdiff.errors import HANG, KILLED, Finding, NotRun, UsageError
+from inferdiff.errors import FATAL, Finding, NotRun, UsageError
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
@@ -74,7 +74,7 @@ def run_earlier(judge: Judge, check: Check, fits: Callable[[Case], bool]) -> Non
         evidence.details.setdefault("replayed", []).append(case)
         if finding:
             keep(evidence, finding)
-            if finding.kind in (HANG, KILLED):
+            if finding.kind in FATAL:
                 raise evidence.finding or finding
 
 
@@ -121,7 +121,7 @@ class Experiments:
         except (NotRun, UsageError):
             return None
         except Finding as finding:
-            if finding.kind in (HANG, KILLED):
+            if finding.kind in FATAL:
                 self._budget.end()
             return (
                 True if symptom(finding) == symptom(known) or {finding.kind, known.kind} <= set(IN_THE_SCORES) else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.errors import HANG, KILLED, Crash, NotRun
+from inferdiff.errors import FATAL, Crash, NotRun
 from inferdiff.harness.tokenization.samples import Sample
 from inferdiff.harness.tokenization.standard import AUTO, FILE, Standard
 from inferdiff.judge.strings import character_class, shrink
@@ -87,7 +87,7 @@ def smallest_crash(crash: Crash, texts: Sequence[str], call: Callable[[Sequence[
 
     def crashes(some: Sequence[str]) -> bool:
         nonlocal crash
-        if crash.kind in (HANG, KILLED):
+        if crash.kind in FATAL:
             return False
         try:
             call(some)
