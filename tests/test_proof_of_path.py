@@ -94,6 +94,14 @@ def test_flex_attention_passes_only_when_compiled():
     assert result_of("tiny:llama", check, plant=faults.wrong_norm_epsilon, **replayed).verdict == "diverged"
 
 
+@pytest.mark.slow
+def test_flex_attention_is_compiled_again_after_torch_gave_up_on_another_model():
+    check, replayed = "prefill_equals_eager[flex]", {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly"}
+    with torch._dynamo.config.patch(accumulated_recompile_limit=0):
+        assert "uncompiled" in result_of("tiny:mistral", check, **replayed).reason
+    assert result_of("tiny:llama", check, **replayed).paths == ["compiled flex_attention"]
+
+
 def test_a_model_that_ignores_its_prompt_gives_no_verdict():
     def deaf(side):
         for model in filter(None, (side.model, getattr(side, "truth", None))):
