@@ -102,6 +102,17 @@ def test_flex_attention_is_compiled_again_after_torch_gave_up_on_another_model()
     assert result_of("tiny:llama", check, **replayed).paths == ["compiled flex_attention"]
 
 
+@pytest.mark.slow
+def test_a_failed_compilation_is_a_crash_even_after_outlines_has_told_torch_to_hide_it():
+    replayed = {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly", "diagnose": 0}
+    with (
+        torch._dynamo.config.patch(suppress_errors=True),
+        mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=RuntimeError("planted")),
+    ):
+        result = result_of("tiny:llama", "prefill_equals_eager[flex]", **replayed)
+    assert (result.verdict, result.kind) == ("crashed", "crash:BackendCompilerFailed"), result.reason
+
+
 def test_a_model_that_ignores_its_prompt_gives_no_verdict():
     def deaf(side):
         for model in filter(None, (side.model, getattr(side, "truth", None))):

@@ -163,6 +163,6 @@ def _witness_flex(proof: set[str]) -> Iterator[None]:
         proof.add("compiled flex_attention")
         return result
 
-    # Past its limit on recompiling, torch would fall back without a word.
-    with torch._dynamo.config.patch(recompile_limit=256), _replacing("flex_attention", prove):
+    # torch would fall back without a word past its limit on recompiling, and on any error once Outlines has run.
+    with torch._dynamo.config.patch(recompile_limit=256, suppress_errors=False), _replacing("flex_attention", prove):
         yield
