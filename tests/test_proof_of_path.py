@@ -84,32 +84,34 @@ def test_kernels_that_a_cpu_lacks_are_not_run():
     assert "needs a CUDA device" in results["prefill_equals_eager[cudnn]"].reason
 
 
+def flex_prefill(model, **options):
+    replayed = {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly"}
+    return result_of(model, "prefill_equals_eager[flex]", **replayed, **options)
+
+
 @pytest.mark.slow
 def test_flex_attention_passes_only_when_compiled():
-    check, replayed = "prefill_equals_eager[flex]", {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly"}
     with torch.compiler.set_stance("force_eager"):
-        assert "uncompiled" in result_of("tiny:llama", check, **replayed).reason
-    compiled = result_of("tiny:llama", check, **replayed)
+        assert "uncompiled" in flex_prefill("tiny:llama").reason
+    compiled = flex_prefill("tiny:llama")
     assert (compiled.verdict, compiled.paths) == ("pass", ["compiled flex_attention"]), compiled.reason
-    assert result_of("tiny:llama", check, plant=faults.wrong_norm_epsilon, **replayed).verdict == "diverged"
+    assert flex_prefill("tiny:llama", plant=faults.wrong_norm_epsilon).verdict == "diverged"
 
 
 @pytest.mark.slow
 def test_flex_attention_is_compiled_again_after_torch_gave_up_on_another_model():
-    check, replayed = "prefill_equals_eager[flex]", {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly"}
     with torch._dynamo.config.patch(accumulated_recompile_limit=0):
-        assert "uncompiled" in result_of("tiny:mistral", check, **replayed).reason
-    assert result_of("tiny:llama", check, **replayed).paths == ["compiled flex_attention"]
+        assert "uncompiled" in flex_prefill("tiny:mistral").reason
+    assert flex_prefill("tiny:llama").paths == ["compiled flex_attention"]
 
 
 @pytest.mark.slow
 def test_a_failed_compilation_is_a_crash_even_after_outlines_has_told_torch_to_hide_it():
-    replayed = {"replay": {"tokens": list(range(8, 41))}, "profile": "nightly", "diagnose": 0}
     with (
         torch._dynamo.config.patch(suppress_errors=True),
         mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=RuntimeError("planted")),
     ):
-        result = result_of("tiny:llama", "prefill_equals_eager[flex]", **replayed)
+        result = flex_prefill("tiny:llama", diagnose=0)
     assert (result.verdict, result.kind) == ("crashed", "crash:BackendCompilerFailed"), result.reason
 
 
