@@ -17,6 +17,8 @@ from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure
 from inferdiff.judge.search import Divisor, Found, Step
 from inferdiff.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
 
+IN_THE_SCORES = ("scores", "beam-score", "choice")
+
 
 class Judge:
     def __init__(self, subject: Subject, evidence: Evidence) -> None:
@@ -116,7 +118,7 @@ class Judge:
         try:
             yield
         except Finding as finding:
-            if finding.kind in ("scores", "beam-score", "choice"):
+            if finding.kind in IN_THE_SCORES:
                 try:
                     traces, scene = list(control()), finding.scene
                     if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault

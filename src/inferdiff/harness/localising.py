@@ -13,9 +13,8 @@ from inferdiff.diagnose.calls import Scene
 from inferdiff.engines.worker.client import beside
 from inferdiff.errors import Finding
 from inferdiff.formats.facts import IN_THE_LOGITS
-from inferdiff.harness.judging import Judge
+from inferdiff.harness.judging import IN_THE_SCORES, Judge
 from inferdiff.harness.subject import Subject
-from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.judge import rounding
 from inferdiff.judge.floor import Floor, measure_floor
 from inferdiff.report.summary import plural

@@ -13,9 +13,8 @@ from inferdiff.engines.server.replies import PATH
 from inferdiff.errors import NotRun, UsageError
 from inferdiff.formats.urls import KEY_VARIABLE
 from inferdiff.harness.evidence import Evidence
-from inferdiff.harness.judging import Judge
+from inferdiff.harness.judging import IN_THE_SCORES, Judge
 from inferdiff.harness.subject import Subject
-from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.judge.floor import log_softmax
 from inferdiff.report.results import Result
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from inferdiff.engines.server.engine import Reply
 from inferdiff.errors import Finding
-from inferdiff.harness.judging import Judge
+from inferdiff.harness.judging import IN_THE_SCORES, Judge
 from inferdiff.harness.servers import needs_reference
-from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.judge import exact
 from inferdiff.report.summary import plural
 

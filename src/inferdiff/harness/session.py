@@ -20,7 +20,7 @@ from inferdiff.harness.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.harness.environment import environment, missing_device
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.goldens import DEFAULT_FOLDER
-from inferdiff.harness.judging import Judge
+from inferdiff.harness.judging import IN_THE_SCORES, Judge
 from inferdiff.harness.loader import Loader
 from inferdiff.harness.outcome import result_of
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
@@ -28,7 +28,6 @@ from inferdiff.harness.run import Plan, Progress, Run
 from inferdiff.harness.selection import Selection
 from inferdiff.harness.subject import Subject
 from inferdiff.harness.texts import list_texts
-from inferdiff.harness.trials import IN_THE_SCORES
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, Result
 from inferdiff.report.terminal import format_finding

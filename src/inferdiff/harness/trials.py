@@ -14,14 +14,13 @@ from inferdiff.engines.worker.client import beside
 from inferdiff.errors import FATAL, Finding, NotRun, UsageError
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.judging import Judge
+from inferdiff.harness.judging import IN_THE_SCORES, Judge
 from inferdiff.judge.search import slow_search
 
 Check = Callable[[Case], None]
 
 REQUEST = "request"
 """The only key of a stored input that is a call of the engine, and not the arguments of a check."""
-IN_THE_SCORES = ("scores", "beam-score", "choice")
 _CLEARLY = 3.0
 """A call agrees only if its errors are this many times smaller than the finding's. Less may be chance."""
 
