@@ -21,6 +21,12 @@ from inferdiff.errors import NotRun
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _LOOKUPS = (torch.Tensor.__getitem__, torch.nn.functional.embedding)
+_DIVISIONS = frozenset(
+    getattr(owner, name)
+    for owner in (torch, torch.Tensor)
+    for name in ("div", "div_", "divide", "divide_", "true_divide", "true_divide_", "__truediv__", "__itruediv__")
+    if hasattr(owner, name)
+)
 _PLAIN = frozenset({int, float, bool, type(None)})
 
 
@@ -53,7 +59,21 @@ class _Promotion(TorchFunctionMode):
         if func in _LOOKUPS or func.__name__ == "__get__":  # widen the part, not the whole table
             return self._widen(func(*args, **(kwargs or {})))
         wide = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
+        if func in _DIVISIONS and len(args) == 2:
+            args = args[0], self._divisor(*args, rounds=bool(wide.get("rounding_mode")))
         return func(*map(self._widen, args), **wide)
+
+    def _divisor(self, dividend: Any, divisor: Any, *, rounds: bool) -> Any:
+        """CUDA multiplies by the reciprocal of a scalar on the host, and really divides only by a tensor of its own.
+
+        The product can fall just short of a whole number, which moves T5's relative positions into another bucket.
+        """
+        if not isinstance(dividend, torch.Tensor) or (rounds and not dividend.is_floating_point()):
+            return divisor
+        if isinstance(divisor, torch.Tensor):
+            return divisor.to(dividend.device)
+        real = isinstance(divisor, int | float)
+        return torch.full((), divisor, dtype=self._dtype, device=dividend.device) if real else divisor
 
 
 @contextlib.contextmanager
