@@ -32,8 +32,12 @@ INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 WORKERS = ("autogptq", "ctranslate2-flash", "gptqmodel", "llamacpp")
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
 PROFILES = ("quick", "nightly", "sweep")
-DEFAULT_MODELS = ("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5", "tiny:bpe::q4_0", "tiny:bpe::gptq4")
-"""What pytest checks when no model is named: grouped heads, a window, experts, cross-attention, two quantizations."""
+DEFAULT_MODELS = (
+    *("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5"),
+    *("tiny:heads64", "tiny:heads128", "tiny:heads256"),
+    *("tiny:bpe::q4_0", "tiny:bpe::gptq4"),
+)
+"""What pytest checks by default: grouped heads, a window, experts, cross-attention; real heads; two quantizations."""
 
 
 @dataclass(frozen=True)

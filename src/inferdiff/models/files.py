@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 from inferdiff.errors import UsageError, first_line
 from inferdiff.formats.kinds import HUB_ID, KINDS
 from inferdiff.formats.packed import Packed, quantization_of
-from inferdiff.models.tiny import WITH_BPE, write_tiny
+from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -92,8 +92,8 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
 
 def _tiny(name: str, scratch: Path) -> Path:
     match = re.fullmatch(r"tiny:([\w-]+)(?:@(\d+))?", name)
-    if not match or match[1] not in (*MODEL_TYPES, WITH_BPE):
-        close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), MODEL_TYPES, n=1)
+    if not match or match[1] not in (*MODEL_TYPES, *LLAMAS):
+        close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), (*MODEL_TYPES, *LLAMAS), n=1)
         advice = f"Did you mean tiny:{close[0]}?" if close else "Try tiny:llama, or tiny:llama@1 for other weights."
         raise UsageError(f"{name} names no text-generating model type of transformers. {advice}")
     model_type, seed = match[1], int(match[2] or 0)

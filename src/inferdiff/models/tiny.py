@@ -27,13 +27,25 @@ _SPREADS = dict.fromkeys(("t5", "mt5", "umt5"), _T5_SPREADS)
 _SPREADS[WITH_BPE] = dict.fromkeys(("_proj.weight", "lm_head.weight"), _SPREAD / 2)  # its rows are four times as long
 _BPE_SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
 """K-quants need rows of 256 weights, and AWQ a multiple of 64 rows."""
+WITH_HEADS = {
+    f"heads{size}": {"head_dim": size, "num_attention_heads": queries, "num_key_value_heads": keys}
+    | {"hidden_size": hidden, "num_hidden_layers": 2}
+    for size, queries, keys, hidden in ((64, 16, 2, 64), (128, 14, 2, 56), (256, 16, 1, 64))
+}
+"""Llamas with the head sizes and query groups of real models. GPU kernels pick their tiles by those."""
+_SPREADS |= {  # the rows of the output matrix are as long as all heads together
+    name: {"o_proj.weight": _SPREAD * 8 / (sizes["head_dim"] * sizes["num_attention_heads"]) ** 0.5}
+    for name, sizes in WITH_HEADS.items()
+}
+LLAMAS = {WITH_BPE: _BPE_SIZES} | WITH_HEADS
+"""The tiny models that are not named for an architecture."""
 
 
 def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None:
     """Write the tiny model of an architecture, with a tokenizer of single characters."""
     tokenizer = _byte_level_tokenizer() if model_type == WITH_BPE else _tokenizer()
-    config = tiny_config("llama" if model_type == WITH_BPE else model_type)
-    config.update(_BPE_SIZES | {"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {})
+    config = tiny_config("llama" if model_type in LLAMAS else model_type)
+    config.update(LLAMAS.get(model_type, {}) | ({"vocab_size": len(tokenizer)} if model_type == WITH_BPE else {}))
     config.update(changes)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if type(config) not in auto._model_mapping:
