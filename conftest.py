@@ -1,3 +1,31 @@
-"""The checks in suites/ bring their own conftest. This one serves the tests of inferdiff itself."""
+"""How pytest runs in this checkout. The checks in suites/ bring their own conftest, which ships with them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from inferdiff.harness.scale import machine
 
 pytest_plugins = ["pytester"]
+
+MOST_WORKERS = 8
+"""One for each default model. The quantized ones share theirs."""
+
+
+@pytest.hookimpl(wrapper=True)  # before pytest-xdist reads its options
+def pytest_cmdline_main(config):
+    """A tiny model keeps one core busy and the GPU nearly idle, so `-m gpu` takes several workers unless -n is given."""
+    option = config.option
+    undecided = getattr(option, "numprocesses", 0) is None and not (option.tx or hasattr(config, "workerinput"))
+    tiny = not (option.inferdiff_models or os.environ.get("INFERDIFF_SETTINGS"))
+    if option.markexpr == "gpu" and undecided and tiny and not option.usepdb and machine.visible_gpus(os.environ):
+        workers = min(MOST_WORKERS, machine.cores())
+        option.numprocesses = workers if workers > 1 else 0
+    return (yield)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Only the suites have these markers, and the tests need packages that a GPU host may lack."""
+    own_tests = collection_path.is_relative_to(Path(__file__).with_name("tests"))
+    return (own_tests and config.option.markexpr in ("cpu", "gpu")) or None

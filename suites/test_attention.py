@@ -7,12 +7,12 @@ import pytest
 from inferdiff.engines.base import Engine
 from inferdiff.harness import draws
 from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import needs, variants
+from inferdiff.harness.collection import compiles, needs, variants
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.trace import Greedy
 
-pytestmark = [needs("attention"), variants("kernel", "kernels")]
+pytestmark = [needs("attention"), variants("kernel", "kernels"), compiles("flex")]
 
 SCORED_POSITIONS = 32
 

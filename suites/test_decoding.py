@@ -10,7 +10,7 @@ from inferdiff.engines.base import Engine, ReusingEngine
 from inferdiff.errors import NotRun
 from inferdiff.harness import draws
 from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import float32_only, needs, variants
+from inferdiff.harness.collection import compiles, float32_only, needs, variants
 from inferdiff.harness.inputs import Inputs
 from inferdiff.harness.judging import Judge
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
@@ -139,6 +139,19 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
         "The engine's own pass without a cache agrees, so the fault is probably in the cache.",
     ):
         judge.equal_up_to_rounding(traces)
+
+
+@needs("compiled")
+@compiles()
+@cases(prompt=draws.prompts())
+def test_compiled_equals_uncompiled(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: compiled decoding from a static cache changes no score, also in a call that reuses its graphs."""
+    inputs.postpone("compiled", "compiling a model takes a minute on a CPU", "--check or --profile nightly runs it")
+    judge.builds_on(
+        lambda: engine.generate([prompt], Greedy(inputs.new_tokens, cache="static")), "the uncompiled static cache"
+    )
+    for each in (prompt, inputs.prompt(len(prompt), 900)):
+        judge.equal_up_to_rounding(engine.generate([each], Greedy(inputs.new_tokens, cache="static", compiled=True)))
 
 
 @needs("batches")

@@ -45,9 +45,9 @@ class Crash(Finding):
     verdict = "crashed"
 
 
-HANG, KILLED, DIED = "crash:timeout", "crash:SIGKILL", "crash:died"
-FATAL = (HANG, KILLED, DIED)
-"""Kinds of crash that end their check: they are too costly to provoke again, or leave no server to ask."""
+HANG, KILLED, DIED, POISONED = "crash:timeout", "crash:SIGKILL", "crash:died", "crash:device"
+FATAL = (HANG, KILLED, DIED, POISONED)
+"""Kinds of crash that end their check: they are too costly to provoke again, or leave no server or device to ask."""
 
 
 def first_line(error: BaseException) -> str:

@@ -76,6 +76,8 @@ class Greedy(Decoding):
     """Have the engine split each chunk again, into micro-batches of this size."""
     draft: Literal["assistant", "lookup"] | None = None
     draft_tokens: int = 0
+    compiled: bool = False
+    """Compile the decoding steps. That needs a static cache."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _FEATURES: dict[str, tuple[str, dict[str, object]]] = {
     "length_penalty": ("a length penalty of {}", {"length_penalty": 1.0}),
     "early_stopping": ("early_stopping={!r}", {"early_stopping": False}),
     "allowed": ("a restricted vocabulary", {"allowed": ()}),
+    "compiled": ("compiled decoding steps", {"compiled": False}),
     "cache": ("the {} cache", {"cache": None}),
 }
 _OF_A_SERVER = {"stream": ("streaming", "in a whole reply"), "crowd": ("concurrent requests", "alone")}
@@ -96,7 +97,9 @@ class Needs:
                 self._also.append(f"without {words}")
 
     def _cache(self) -> None:
-        builds_on_it = self._settings.keys() & {"chunk", "draft"} or any("cache" in each for each in self._needed)
+        builds_on_it = self._settings.keys() & {"chunk", "draft", "compiled"} or any(
+            "cache" in each for each in self._needed
+        )
         if self._call.method in ("generate", "search") and not builds_on_it:
             self._record(self._shows(self._call.changed(cache=None), cache=False), "the cache", "without the cache")
 

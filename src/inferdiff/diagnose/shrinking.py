@@ -26,7 +26,8 @@ _DROPPED: tuple[tuple[dict[str, Any], str | None], ...] = (
     ({"chunk": None}, "micro_chunk"),
     ({"draft": None, "draft_tokens": 0}, None),
     ({"prefix": []}, "draft"),
-    ({"cache": None}, None),
+    ({"compiled": False}, None),
+    ({"cache": None}, "compiled"),
     ({"attention": None}, None),
 )
 """Settings that a call may do without, each unless it has another one that builds on it."""

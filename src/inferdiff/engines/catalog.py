@@ -19,11 +19,11 @@ BUILT_IN = {
         "pip install torch transformers",
         _offers(
             "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
-            "state constraints"
+            "state constraints compiled"
         ),
         adapter="inferdiff.engines.transformers.engine:TransformersEngine",
         tokenizer="inferdiff.engines.transformers.tokenizer:AutoTokenizerSide",
-        kernels=("flash", "efficient", "cudnn", "flex", "flash_attn"),
+        kernels=("flash", "efficient", "cudnn", "flex", "flash_attn", "flash_attn_3", "flash_attn_4"),
         caches=("dynamic", "static", "offloaded", "offloaded_static", "float8"),
         drafts=("assistant", "lookup"),
     ),

@@ -7,7 +7,18 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from inferdiff.errors import Crash, NotRun, first_line
+from inferdiff.errors import POISONED, Crash, NotRun, first_line
+
+_POISONS = re.compile(
+    r"CUDA.*(device-side assert|illegal memory access|illegal instruction|misaligned address|launch failure"
+    r"|launch timed out|invalid program counter|hardware stack error|uncorrectable ECC|global/shared address space)",
+    re.IGNORECASE,
+)
+
+
+def poisons(error: BaseException) -> bool:
+    """Whether it is one of the errors after which CUDA refuses every call of the same process."""
+    return bool(_POISONS.search(str(error)))
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -32,8 +43,9 @@ def engine_call(
             raise NotRun("the device ran out of memory") from error
         if any(re.search(pattern, f"{type(error).__name__}: {error}") for pattern in refusals):
             raise NotRun(f"the engine refuses: {first_line(error)}") from error
-        if is_ours and is_ours(error):
+        if is_ours and is_ours(error) and not poisons(error):
             raise
-        crash = Crash(f"crash:{type(error).__name__}", f"{call} raised {first_line(error)}")
+        kind = POISONED if poisons(error) else f"crash:{type(error).__name__}"
+        crash = Crash(kind, f"{call} raised {first_line(error)}")
         crash.details["traceback"] = "".join(traceback.format_exception(error, limit=-8))
         raise crash from error

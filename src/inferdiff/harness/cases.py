@@ -59,11 +59,11 @@ class _Search:
         else:
             run_earlier(self._judge, self._check, self._fits)
             columns = {name: draw.fixed(self._inputs) for name, draw in self._draws.items()}
-            rows = range(max(map(len, columns.values())))
+            rows = range(max(map(len, columns.values())))[-1 if self._evidence.one_case else 0 :]
             fixed = ({name: values[row % len(values)] for name, values in columns.items()} for row in rows)
             # The fixed cases are what a check is for. If all were refused, it must not pass on some trivial draw.
             if not any(map(self._fails, fixed)) and self._evidence.cases and not self._ends(self._evidence.finding):
-                self._draw(self._inputs.effort.draws)
+                self._draw(0 if self._evidence.one_case else self._inputs.effort.draws)
         if finding := self._evidence.finding:
             raise Diagnosis(self._judge, finding, self._seconds).run(self._check, finding.input, self._least)
         if not self._evidence.cases:

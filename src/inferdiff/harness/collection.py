@@ -19,6 +19,7 @@ MARKERS = (
     "inferdiff_float32(reason): the check says nothing in 16 bits",
     "inferdiff_weightless: the check runs no weights, so it has no dtype",
     "inferdiff_one_dtype: the check runs in the first dtype alone",
+    "inferdiff_compiles(*variants): the check compiles, in these variants or else in all, so it takes turns",
     "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's catalog entry",
 )
 TARGET = "inferdiff_target"
@@ -40,6 +41,15 @@ def weightless() -> pytest.MarkDecorator:
 
 def one_dtype() -> pytest.MarkDecorator:
     return pytest.mark.inferdiff_one_dtype
+
+
+def compiles(*variants: str) -> pytest.MarkDecorator:
+    return pytest.mark.inferdiff_compiles(*variants)
+
+
+def is_compiling(item: pytest.Item) -> bool:
+    marker = item.get_closest_marker("inferdiff_compiles")
+    return marker is not None and (not marker.args or any(value in marker.args for value in _params(item).values()))
 
 
 def variants(argument: str, field: str) -> pytest.MarkDecorator:

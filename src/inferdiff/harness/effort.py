@@ -85,7 +85,7 @@ _SWEEP = Effort(
     search_length=4,
     block_sizes=(32,),
     packaged_prompts=2,
-    postponed=("flex",),
+    postponed=("flex", "compiled"),
 )
 
 
@@ -98,11 +98,12 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     effort = _QUICK_SMALL if small else _QUICK_LARGE
     if device != "cpu":
         return effort
+    postponed = ("flex",) if options.checks else ("flex", "compiled")
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
-        return replace(effort, packaged_prompts=3 if small else None, postponed=("flex",))
+        return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
     unnamed = ("ladder",) if options.names("constrained") else ("ladder", "grammars")
-    effort = replace(effort, draws=0, rows=3, searches=1, postponed=("flex",) if options.checks else ("flex", *unnamed))
+    effort = replace(effort, draws=0, rows=3, searches=1, postponed=postponed + (() if options.checks else unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
     return replace(effort, block_sizes=(32,), packaged_prompts=3)

@@ -37,6 +37,8 @@ class Evidence:
     """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
     earlier: list[dict[str, Any]] = field(default_factory=list)
     """The stored inputs of this check's findings in the run before. They run first."""
+    one_case: bool = False
+    """Whether only the last fixed case runs, which is the largest. Each further shape would be compiled anew."""
 
     def note(self, text: str) -> None:
         self.notes[text] = None

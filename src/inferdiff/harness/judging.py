@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.errors import Finding, NotRun
+from inferdiff.errors import FATAL, Finding, NotRun
 from inferdiff.harness import describing
 from inferdiff.harness.evidence import Evidence
 from inferdiff.harness.subject import Subject
@@ -130,6 +130,15 @@ class Judge:
                 except NotRun:
                     pass
             raise
+
+    def builds_on(self, control: Callable[[], Iterable[Trace]], name: str) -> None:
+        """Where the path below the one under test is wrong already, its own check has the finding."""
+        try:
+            Judge(self.subject, Evidence()).equal_up_to_rounding(control())
+        except Finding as finding:
+            if finding.kind in FATAL:
+                raise
+            raise NotRun(f"{name} is wrong already, which its own check shows") from finding
 
     def rescore(self, trace: Trace, of: Trace | None = None) -> tuple[Rescored, Floor]:
         """``of`` is the whole trace, where only its head is rescored."""

@@ -34,16 +34,16 @@ class _Launcher:
 
 
 def run_suites(options: Options, on_progress: Progress | None = None, relay: Relay | None = None) -> Run:
-    return _launch(Session(options, on_progress, relay))
+    return launch(Session(options, on_progress, relay))
 
 
 def run_on_workers(options: Options, workers: int, on_progress: Progress | None = None) -> Run:
     from inferdiff.harness.scale.controller import Controller
 
-    return _launch(Controller(options, on_progress), "-p", "xdist.plugin", f"--numprocesses={workers}")
+    return launch(Controller(options, on_progress), "-p", "xdist.plugin", f"--numprocesses={workers}")
 
 
-def _launch(run: Run, *more: str) -> Run:
+def launch(run: Run, *more: str) -> Run:
     with (
         mock.patch.dict(os.environ, {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}),
         tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,

@@ -41,7 +41,7 @@ def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
 
 def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     subject, scene = judge.subject, finding.scene
-    if scene is None or not subject.has_modules:
+    if scene is None or not subject.has_modules or scene.call.settings.get("compiled"):  # hooks would be compiled too
         return {}
     engine, call = subject.bare_engine, (scene.call.method, scene.call.arguments)
     if "traceback" in finding.details:

@@ -11,7 +11,7 @@ import transformers
 from inferdiff import __version__
 from inferdiff.errors import UsageError
 from inferdiff.formats.schemes import split_name
-from inferdiff.harness import collection, preflight
+from inferdiff.harness import collection, preflight, turns
 from inferdiff.harness.environment import missing_device
 from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target, plan
 from inferdiff.harness.scale import groups
@@ -77,6 +77,18 @@ class Selection:
     def measured_for_loss(self, items: list[pytest.Item]) -> dict[Target, Pairing]:
         targets = (self.job[item] for item in items if collection.identity(item)["check"].startswith("loss_"))
         return {target: self.pairing_of(target) for target in targets}
+
+    @cached_property
+    def turns(self) -> dict[pytest.Item, bool]:
+        """Whether each check that takes turns has one."""
+        named = {item: collection.identity(item) for item in self.job if collection.is_compiling(item)}
+        taking = {
+            item: (check["suite"], check["check"], self.job[item])
+            for item, check in named.items()
+            if turns.are_taken(self._options, check["device"])
+        }
+        chosen = turns.with_a_turn(taking)
+        return {item: item in chosen for item in taking}
 
     @cached_property
     def with_weights(self) -> set[str]:

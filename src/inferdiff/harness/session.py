@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import pytest
 
 from inferdiff import cache
-from inferdiff.errors import Finding, NotApplicable, NotRun, UsageError
+from inferdiff.engines.transformers.failures import poison
+from inferdiff.errors import POISONED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
 from inferdiff.harness import calling, collection, preflight, reproducing
 from inferdiff.harness.acceptance import Acceptance
@@ -27,7 +28,9 @@ from inferdiff.harness.plan import ANY_DTYPE, Pairing, Target
 from inferdiff.harness.run import Plan, Progress, Run
 from inferdiff.harness.selection import Selection
 from inferdiff.harness.subject import Subject
+from inferdiff.harness.successor import Answered, Successor
 from inferdiff.harness.texts import list_texts
+from inferdiff.harness.turns import NO_TURN
 from inferdiff.options import Options
 from inferdiff.report.results import INTERNAL_ERROR, Result
 from inferdiff.report.terminal import format_finding
@@ -61,6 +64,7 @@ class Session(Run):
         self._subject: Subject | None = None
         self._releases: dict[str, str] = {}
         self._metadata_hints: dict[object, str] = {}
+        self._successor: Successor | None = None
 
     @cached_property
     def _groups(self) -> list[list[pytest.Item]]:
@@ -84,6 +88,8 @@ class Session(Run):
     def judge_for(self, item: pytest.Item) -> Judge:
         target = collection.target_of(item)
         assert target is not None
+        if self._successor:
+            raise Answered(self._successor.run(collection.identity(item)))
         if reason := missing_device(target.device):
             raise NotRun(reason)
         pairing = self._selection.pairing_of(target)
@@ -99,7 +105,10 @@ class Session(Run):
         for needed in item.iter_markers(collection.NEEDS) if target.dtype != ANY_DTYPE else ():
             if needed.args[0] != "quantized" and (reason := subject.engine.info.lacks.get(needed.args[0])):
                 raise NotApplicable(reason)
+        if not self._selection.turns.get(item, True):
+            raise NotRun(NO_TURN)
         evidence = item.stash.setdefault(_EVIDENCE, Evidence())
+        evidence.one_case = item in self._selection.turns
         evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
         if subject.sources.model_type:
@@ -144,15 +153,10 @@ class Session(Run):
             return (yield)
         if isinstance(error, UsageError):
             self.stop(error)
-        evidence = item.stash.get(_EVIDENCE, Evidence())
-        result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
-        if result.kind in IN_THE_SCORES:
-            result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
-        item.stash[_EVIDENCE] = Evidence()
-        if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
-            traceback.clear_frames(error.__traceback__)
-        result.seconds, result.run = round(call.duration + item.stash.get(_SETUP, 0.0), 3), self._run_so_far()
-        self._explain(result)
+        result = error.result if isinstance(error, Answered) else self._result_of(item, error)
+        result.seconds, result.run = round(call.duration + item.stash.get(_SETUP, 0.0), 3), self._run_of(result)
+        if not self._successor and (result.kind == POISONED or poison()):
+            self._successor = Successor(self.options, self._earlier, [*map(collection.identity, self._selection.job)])
         try:
             self._record(item.nodeid, result)
         except UsageError as unwritable:
@@ -170,6 +174,24 @@ class Session(Run):
             report.outcome = "skipped"
             report.longrepr = str(item.path), item.location[1] or 0, _encodable(result.reason)
         return report
+
+    def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
+        evidence = item.stash.get(_EVIDENCE, Evidence())
+        result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
+        if result.kind in IN_THE_SCORES:
+            result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
+        item.stash[_EVIDENCE] = Evidence()
+        if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
+            traceback.clear_frames(error.__traceback__)
+        result.run = self._run_so_far()
+        self._explain(result)
+        return result
+
+    def _run_of(self, result: Result) -> dict[str, Any]:
+        """A successor may have learned the release of an engine that this process never started."""
+        if release := result.run["environment"].get(result.engine):
+            self._releases[result.engine] = release
+        return self._run_so_far()
 
     def _prepare(self) -> None:
         """Find what is wrong with the user's input before any check runs or any earlier result is moved."""
@@ -252,6 +274,8 @@ class Session(Run):
 
     def _close(self) -> None:
         super()._close()
+        if self._successor:
+            self._successor.close()
         if "_loader" in vars(self):
             self._loader.close()
 

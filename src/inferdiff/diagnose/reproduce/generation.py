@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,13 +11,12 @@ from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff
 from inferdiff.diagnose.reproduce.literals import keywords
 from inferdiff.engines.base import forced_pass
+from inferdiff.engines.transformers.kernel_names import BACKENDS, implementation_of
 from inferdiff.judge.calibration import FLOOR_SHARE, LIMITS
 from inferdiff.report.results import Result
 from inferdiff.trace import Beam, Decoding, Greedy
 
 _NEED_NO_REFERENCE = ("rule", "ranking")
-_KERNELS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION"}
-_IMPLEMENTATIONS = {"flex": "flex_attention", "flash_attn": "flash_attention_2", "eager": "eager"}
 _GGML_TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 _GGML_BF16 = 30
 """llama-cpp-python has no name for it."""
@@ -120,7 +120,9 @@ def _transformers(found: Context) -> Context:
         values |= {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
     elif settings.cache:
         values["cache_implementation"] = settings.cache
-    if found["release"] >= [5]:
+    if settings.compiled:
+        named.append("compile_config=compile_config")
+    elif found["release"] >= [5]:
         values["disable_compile"] = True
     if settings.chunk:
         values["prefill_chunk_size"] = settings.chunk
@@ -141,14 +143,21 @@ def _transformers(found: Context) -> Context:
     return {
         "template": "transformers",
         "arguments": named + keywords(values),
-        "backend": _KERNELS.get(settings.attention),
-        "implementation": settings.attention and _IMPLEMENTATIONS.get(settings.attention, "sdpa"),
+        "backend": BACKENDS.get(settings.attention),
+        "fitting": _fitting() if settings.attention in BACKENDS and found["device"] != "cpu" else None,
+        "implementation": settings.attention and implementation_of(settings.attention),
         "stops": settings.early_stopping,
         # Some models of transformers 4 refuse a mask. Without one, `generate` hides only pad tokens.
         "masks": found["release"] >= [5]
         or found["batch"]
         or found["pad"] in found["constants"].get("PROMPT", [found["pad"]]),
     }
+
+
+def _fitting() -> str:
+    """The functions of the adapter's own module, read as text: importing it would import torch."""
+    source = resources.files("inferdiff.engines.transformers").joinpath("fitting.py").read_text(encoding="utf-8")
+    return "from typing import Any\n\n\n" + source[source.index("def fitted(") :]
 
 
 def _ctranslate2(found: Context) -> Context:

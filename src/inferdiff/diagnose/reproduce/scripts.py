@@ -10,10 +10,13 @@ import jinja2
 from inferdiff.diagnose.reproduce import generation, literals, other_suites
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff, facts_of
 from inferdiff.engines.registry import CATALOG
-from inferdiff.errors import HANG
+from inferdiff.errors import HANG, POISONED
 from inferdiff.report.results import Result
 
-_STANDARD = "contextlib ctypes faulthandler hashlib itertools json math os pathlib re signal struct subprocess tempfile"
+_STANDARD = (
+    "contextlib ctypes faulthandler functools hashlib itertools json math os pathlib re signal struct subprocess "
+    "tempfile"
+)
 _NEVER = {
     "loss": "a loss is measured on a corpus, against your budget",
     "packing": "it compares each layer with inferdiff's own rounding of the original",
@@ -99,6 +102,8 @@ def _crash(result: Result) -> Context:
     elif cause == "exit":
         found["death"] = "code > 0 and code != 2"
     else:  # the longest run of words: names and sizes change from model to model
+        if result.kind == POISONED:
+            cause = result.reason.partition(" raised ")[2].partition(":")[0]
         said = result.reason.partition(f" raised {cause}: ")[2].partition(" The smallest text")[0]
         found |= {"error": cause, "message": max(re.findall(r"[a-z]+(?: [a-z]+)+", said), key=len, default=None)}
     return found | {"verdict": "crash"}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
 
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.loading import decoder_start, twin
@@ -77,6 +78,8 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
             chosen["prefix_allowed_tokens_fn"] = lambda row, tokens: list(settings.allowed)
     elif isinstance(settings, Greedy):
         chosen |= {"output_logits": True, "prefill_chunk_size": settings.chunk}
+        if settings.compiled:
+            chosen |= {"disable_compile": False, "compile_config": _compile_config()}
         if settings.chunk:
             releases.require_visible_chunks()
         if settings.draft:
@@ -89,6 +92,13 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
     return {
         name: value for name, value in chosen.items() if name not in newer or hasattr(model.generation_config, name)
     }
+
+
+def _compile_config() -> Any:
+    """The default, with which ``generate`` compiles by itself on a GPU, but for a CPU too."""
+    config = transformers.CompileConfig()
+    config._compile_all_devices = True
+    return config
 
 
 def _assistant(model: Any, draft_tokens: int) -> Any:

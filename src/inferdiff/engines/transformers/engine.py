@@ -14,9 +14,9 @@ from transformers import GenerationConfig, GenerationMixin
 
 from inferdiff.engines.base import forced_pass
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.engines.transformers import calls, kernels, releases
+from inferdiff.engines.transformers import calls, compiling, kernels, releases
 from inferdiff.engines.transformers.constraining import Constrainer
-from inferdiff.engines.transformers.failures import engine_call
+from inferdiff.engines.transformers.failures import engine_call, require_device
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.passes import Passes
 from inferdiff.engines.transformers.session import TransformersSession
@@ -127,10 +127,11 @@ class TransformersEngine(HasSessions):
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         prompt, targets, settings = forced_pass(tokens, scored, attention, self.info.encoder_decoder)
-        inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
         passes = Passes(self.model)
-        with self._call(passes, settings) as path, engine_call(f"One pass over {len(tokens)} tokens"):
-            logits = self.model(**inputs, use_cache=False, **calls.last_logits(self.model, len(targets))).logits
+        with self._call(passes, settings) as path:
+            inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
+            with engine_call(f"One pass over {len(tokens)} tokens"):
+                logits = self.model(**inputs, use_cache=False, **calls.last_logits(self.model, len(targets))).logits
         return Trace(
             prompt,
             targets,
@@ -143,10 +144,13 @@ class TransformersEngine(HasSessions):
 
     @contextlib.contextmanager
     def _call(self, passes: Passes, settings: Decoding) -> Iterator[set[str]]:
+        require_device()
+        compiled = isinstance(settings, Greedy) and settings.compiled
         with (
             isolated(self.model, forget=self.forgets),
             kernels.running(self.model, settings.attention, self.precision.weights) as path,
-            passes.recording(),
+            # Hooks would be compiled with the model, so a compiled call shows neither its passes nor its routing.
+            compiling.decoding(self.model, path) if compiled else passes.recording(),
         ):
             yield path
 

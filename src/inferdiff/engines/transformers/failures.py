@@ -1,13 +1,17 @@
-"""The errors by which transformers or torch say that they do not offer a path."""
+"""Tell the errors by which transformers or torch refuse a path from crashes, and lay CUDA's to the right call."""
 
 from __future__ import annotations
 
 import contextlib
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from inferdiff.engines import failures
 from inferdiff.engines.transformers import releases
+from inferdiff.errors import NotRun, first_line
 
 _REFUSALS = (
     r"Assisted decoding requires a cache",
@@ -30,8 +34,37 @@ _REFUSALS = (
 )
 
 
-def engine_call(call: str) -> contextlib.AbstractContextManager[None]:
-    return failures.engine_call(call, _REFUSALS, _raised_by_a_hook)
+@contextlib.contextmanager
+def engine_call(call: str) -> Iterator[None]:
+    with failures.engine_call(call, _REFUSALS, _raised_by_a_hook), own_errors():
+        yield
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """A kernel's error shows only at some later call, or as an error of cuBLAS. Here it is raised for the body."""
+    require_device()
+    try:
+        yield
+    finally:
+        if error := poison():
+            raise error
+
+
+def require_device() -> None:
+    if error := poison():
+        raise NotRun(f"an earlier error has left this process without its device ({first_line(error)})")
+
+
+def poison() -> RuntimeError | None:
+    """Wait for the devices in use. Returns the error with which CUDA now answers every call, if there is one."""
+    try:
+        for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                torch.cuda.synchronize(index)
+    except RuntimeError as error:
+        return error
+    return None
 
 
 def _raised_by_a_hook(error: Exception) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import weakref
+import functools
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any
 from unittest import mock
 
@@ -15,33 +15,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_utils
 
-from inferdiff.engines.transformers import releases
-from inferdiff.errors import NotRun, first_line
-
-_SDPA = {
-    "flash": (SDPBackend.FLASH_ATTENTION, "_scaled_dot_product_flash_attention", "can_use_flash_attention"),
-    "efficient": (
-        SDPBackend.EFFICIENT_ATTENTION,
-        "_scaled_dot_product_efficient_attention",
-        "can_use_efficient_attention",
-    ),
-    "cudnn": (SDPBackend.CUDNN_ATTENTION, "_scaled_dot_product_cudnn_attention", "can_use_cudnn_attention"),
-}
-"""For each of torch's kernels: its backend, the operator that proves it, and the function that knows its limits."""
-
-_IMPLEMENTATIONS = {"eager": "eager", "flex": "flex_attention", "flash_attn": "flash_attention_2"}
-_compiled_for: weakref.WeakSet[Any] = weakref.WeakSet()
+from inferdiff.engines.transformers import compiling, fitting, releases
+from inferdiff.engines.transformers.kernel_names import BACKENDS, PACKAGES, implementation_of
+from inferdiff.errors import NotApplicable, NotRun, first_line
 
 
-def unavailable(kernel: str, device: str, dtype: str | None = None) -> str | None:
-    """Why a kernel cannot run here, if that is known without a model."""
+def require(kernel: str, device: str, dtype: str) -> None:
+    """Raise ``NotRun`` if it is known without a model that the kernel cannot run here."""
     if device == "cpu" and kernel not in ("eager", "flash", "flex"):
-        return "this attention kernel needs a CUDA device"
-    if kernel == "flash_attn" and importlib.util.find_spec("flash_attn") is None:
-        return "the flash-attn package is not installed: pip install flash-attn --no-build-isolation"
-    if device != "cpu" and dtype == "float32" and kernel in ("flash", "cudnn", "flash_attn"):
-        return "on CUDA this attention kernel takes only 16-bit dtypes"
-    return None
+        raise NotRun("this attention kernel needs a CUDA device")
+    if device != "cpu" and dtype == "float32" and kernel in ("flash", "cudnn", *PACKAGES):
+        raise NotApplicable("on CUDA this attention kernel takes only 16-bit dtypes")
+    if (package := PACKAGES.get(kernel)) and not any(metadata.distributions(name=package.name)):
+        raise NotRun(f"the {package.name} package is not installed: {package.install}")
 
 
 @contextlib.contextmanager
@@ -51,9 +37,8 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
     if kernel is None:
         yield {f"{original} attention"}
         return
-    if reason := unavailable(kernel, model.device.type, dtype):
-        raise NotRun(reason)
-    implementation = _IMPLEMENTATIONS.get(kernel, "sdpa")
+    require(kernel, model.device.type, dtype)
+    implementation = implementation_of(kernel)
     proof: set[str] = set()
     try:
         try:
@@ -63,15 +48,14 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
         if kernel == "eager":
             proof |= {"eager attention"} if model.config._attn_implementation == "eager" else set()
             yield proof
-        elif kernel in _SDPA:
-            with sdpa_kernel(_SDPA[kernel][0]), _SdpaWitness(kernel, proof):
+        elif kernel in BACKENDS:
+            with sdpa_kernel(getattr(SDPBackend, BACKENDS[kernel])), _SdpaWitness(kernel, proof):
+                yield proof
+        elif kernel in PACKAGES:
+            with _replacing(implementation, functools.partial(_prove_package, kernel, proof)):
                 yield proof
         else:
-            if kernel == "flex" and model not in _compiled_for:
-                torch.compiler.reset()  # what torch gave up compiling for another model, it would not try for this one
-                _compiled_for.add(model)
-            witness = _witness_flex if kernel == "flex" else _witness_package
-            with witness(proof):
+            with compiling.in_earnest(model), _replacing(implementation, functools.partial(_prove_flex, proof)):
                 yield proof
     finally:
         releases.set_attention(model, original)
@@ -112,26 +96,22 @@ class _SdpaWitness(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not torch._C._nn.scaled_dot_product_attention:
             return func(*args, **kwargs)
-        self._ask_first(*args, **kwargs)
-        return _prove(self._kernel, _SDPA[self._kernel][1], self._proof, lambda: func(*args, **kwargs))
+        named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+        call, takes = named | kwargs, functools.partial(fitting.cuda_takes, self._kernel)
+        if not takes(**call):
+            self._proof.add("calls restated to suit the kernel")
+        return fitting.fitted(functools.partial(self._attend, func), takes, **call)
 
-    def _ask_first(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        attn_mask: torch.Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> None:
-        if not query.is_cuda:
-            return
-        call = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-        if not getattr(torch.backends.cuda, _SDPA[self._kernel][2])(call):
-            what = "a mask (padding, a window or a position bias)" if attn_mask is not None else "these shapes"
-            raise NotRun(f"torch says that its {self._kernel} kernel does not take this call, which has {what}")
+    def _attend(self, func: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+        if not fitting.cuda_takes(self._kernel, *tensors, **options):
+            if self._kernel == "flash" and tensors[3] is not None and tensors[3].is_floating_point():
+                raise NotApplicable(
+                    "this model adds a bias to its attention scores, and torch's flash kernel takes none"
+                )
+            shapes = " and ".join(str(tuple(each.shape)) for each in tensors[:2])
+            raise NotRun(f"torch says that its {self._kernel} kernel does not take queries and keys of {shapes}")
+        operator = f"_scaled_dot_product_{self._kernel}_attention"
+        return _prove(self._kernel, operator, self._proof, lambda: func(*tensors, **options))
 
 
 @contextlib.contextmanager
@@ -145,24 +125,24 @@ def _replacing(implementation: str, wrap: Callable[[Callable[[], Any]], Any]) ->
         yield
 
 
-def _witness_package(proof: set[str]) -> contextlib.AbstractContextManager[None]:
-    return _replacing("flash_attention_2", lambda call: _prove("flash_attn", "flash_attn", proof, call))
+def _prove_package(kernel: str, proof: set[str], call: Callable[[], Any]) -> Any:
+    package = PACKAGES[kernel]
+    if package.operators:
+        return _prove(kernel, package.operators, proof, call)
+    from transformers import modeling_flash_attention_utils as chosen
+
+    result = call()
+    if not getattr(chosen._flash_varlen_fn, "__module__", "").startswith(package.module):
+        raise NotRun(f"attention fell back from the {kernel} kernel to another one")
+    proof.add(package.module)
+    return result
 
 
-@contextlib.contextmanager
-def _witness_flex(proof: set[str]) -> Iterator[None]:
+def _prove_flex(proof: set[str], call: Callable[[], Any]) -> Any:
     """Flex attention is a kernel only when compiled. Uncompiled, it multiplies matrices as eager attention does."""
-
-    def prove(call: Callable[[], Any]) -> Any:
-        call()  # compiles, which would flood the profiler
-        with torch.autograd.profiler_legacy.profile() as profile:
-            result = call()
-        names = {event.name for event in profile.function_events or ()}
-        if not any("Compiled" in name for name in names) or any("softmax" in name for name in names):
-            raise NotRun("flex attention ran uncompiled, so its kernel never ran")
-        proof.add("compiled flex_attention")
-        return result
-
-    # torch would fall back without a word past its limit on recompiling, and on any error once Outlines has run.
-    with torch._dynamo.config.patch(recompile_limit=256, suppress_errors=False), _replacing("flex_attention", prove):
-        yield
+    call()
+    result, names = compiling.profiled(call)
+    if not compiling.has_compiled_region(names) or any("softmax" in name for name in names):
+        raise NotRun("flex attention ran uncompiled, so its kernel never ran")
+    proof.add("compiled flex_attention")
+    return result

@@ -126,6 +126,10 @@ def describe(model: Any) -> EngineInfo:
     lacks = releases.lacks()
     if not features:
         lacks["attention"] = "the model has no attention layers"
+    if releases.RELEASE < (5, 0):
+        lacks["compiled"] = "inferdiff drives compiled decoding in transformers 5 and later"
+    elif not getattr(model, "_can_compile_fullgraph", False):
+        lacks["compiled"] = "transformers does not declare that this model compiles"
     if switch is None:
         lacks["rope_switch"] = "the model has no RoPE that changes with the length"
     if config.is_encoder_decoder:

@@ -44,10 +44,11 @@ class Passes:
 
     def routes(self, rows: Sequence[int], padding: int, length: int) -> tuple[Ints, ...] | None:
         """The routers' choices for a sequence that was in ``rows[i]`` of the batch during pass ``i``."""
-        chosen = self._routers.chosen
+        if not (chosen := self._routers.chosen):
+            return None
         count = len(chosen) // len(self.seen)
         regular = all(each.first_router == index * count for index, each in enumerate(self.seen))
-        if not chosen or not regular or self._model.config.is_encoder_decoder:
+        if not regular or self._model.config.is_encoder_decoder:
             return None
         routes = []
         for router in range(count):

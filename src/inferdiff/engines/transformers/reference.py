@@ -16,6 +16,7 @@ from inferdiff.engines.failures import out_of_memory
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.emulation import emulating
+from inferdiff.engines.transformers.failures import own_errors
 from inferdiff.engines.transformers.loading import decoder_start, describe, eager_twin, isolated, load, replace_weight
 from inferdiff.engines.transformers.precise import precise_twin, promoted, without_optional_kernels
 from inferdiff.engines.transformers.routing import Routers
@@ -115,7 +116,7 @@ class TransformersReference:
     @contextlib.contextmanager
     def _pass(self, model: Any, routers: Routers) -> Iterator[None]:
         try:
-            with isolated(model), without_optional_kernels(model), routers.watching(model):
+            with own_errors(), isolated(model), without_optional_kernels(model), routers.watching(model):
                 yield
         except NotRun:
             raise

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from inferdiff.engines.failures import poisons
 from inferdiff.engines.worker import wire
 from inferdiff.errors import HANG, KILLED, Crash, NotInstalled, NotRun
 
@@ -153,6 +154,8 @@ class _Process:
             return value
         if isinstance(value, Crash) and (printed := self._printed()):
             value.details["stderr"] = printed
+        if poisons(value):
+            self.kill()
         raise value
 
     def kill(self) -> None:

@@ -1,0 +1,56 @@
+"""Count how often torch compiles flex attention in `pytest -m gpu`.
+
+    python scripts/benchmark_flex.py [--device cpu]
+
+It runs that command's flex checks in one process. On a CPU they get the turns and the cases that they have on a GPU, and
+the count is close to a GPU's. Exit code 1 means more compilations than the target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+import time
+from collections import Counter
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import pytest
+from torch._dynamo.convert_frame import register_bytecode_hook
+
+from inferdiff.harness import subject, turns
+from inferdiff.harness.effort import effort_for
+from inferdiff.resources import SUITES
+
+TARGET = 24
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    device, compiled, start = parser.parse_args().device, Counter[str](), time.monotonic()
+
+    def count(code: CodeType, _: CodeType) -> None:
+        compiled[code.co_name] += 1
+
+    def as_on_a_gpu(*arguments: Any) -> Any:
+        return effort_for(arguments[0], arguments[1], "cuda", arguments[3])
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        register_bytecode_hook(count),
+        mock.patch.object(subject, "effort_for", as_on_a_gpu),
+        mock.patch.object(turns, "are_taken", lambda options, device: True),
+    ):
+        options = [f"--inferdiff-device={device}", f"--inferdiff-out={out}", "--inferdiff-diagnose=0"]
+        code = pytest.main([str(SUITES), "-k", "flex", "-q", "-n", "0", *options])
+    kernels, masks = compiled["flex_attention"], compiled["create_block_mask"]
+    print(f"{kernels} compilations of flex attention, of at most {TARGET}, and {masks} of its block mask.")
+    print(f"The checks took {time.monotonic() - start:.0f} s, and pytest's exit code was {int(code)}.")
+    return int(not 0 < kernels <= TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
