@@ -1,4 +1,7 @@
-"""Make the files of other engines, right or with a fault in them, with the engines' own tools where there are any."""
+"""Make the files of other engines, right or with a fault in them, with the engines' own tools where there are any.
+
+Every run of pytest here imports this file, so an optional package is imported by the function that needs it.
+"""
 
 import json
 import os
@@ -13,9 +16,7 @@ import gguf
 import huggingface_hub
 import numpy as np
 import pytest
-import sentencepiece
 import transformers
-from ctranslate2.converters import TransformersConverter
 
 from inferdiff import environments
 from inferdiff.errors import UsageError
@@ -117,6 +118,8 @@ def with_whitespace_tokens(folder):
 
 def sentencepiece_model(folder):
     """The config and tokenizer of a Llama whose SentencePiece BPE was trained on the packaged corpus."""
+    import sentencepiece
+
     folder.mkdir()
     lines = [line for sample in corpus("code") + corpus("text")[:2] for line in sample.text.splitlines()]
     sentencepiece.SentencePieceTrainer.train(
@@ -140,6 +143,8 @@ def sentencepiece_model(folder):
 
 def ctranslate2_of(folder, path, quantization=None, **changes):
     """Each change is a function of the values of the variables whose names end so, with ``__`` for ``/``."""
+    from ctranslate2.converters import TransformersConverter
+
     TransformersConverter(str(folder)).convert(str(path), quantization=quantization)
     model, changed = Ct2Folder(path), {}
     for ending, change in changes.items():
