@@ -4,7 +4,10 @@ import torch
 from transformers import cache_utils
 
 from faults.entry import DECODING, fault
-from faults.planting import before, in_fused_attention, instead_of
+from faults.planting import before, in_fused_attention, instead_of, state_of
+from inferdiff.engines.transformers.releases import cache_in
+
+_FLOAT8 = getattr(cache_utils, "Fp8QuantizedLayer", None)
 
 
 @fault("llama", "cache_equals_no_cache[dynamic]")
@@ -24,8 +27,8 @@ def empty_slots_of_a_static_cache_are_attended(module, call):
         call["attention_mask"] = call["attention_mask"] | ~call["key"].any(-1).any(1)[:, None, None]
 
 
-@fault("llama", "cache_equals_no_cache[float8]")
-@instead_of(cache_utils.Fp8QuantizedLayer, "_dequantize")
+@fault("llama", "cache_equals_no_cache[float8]", obstacle=None if _FLOAT8 else "it has no float8 cache")
+@instead_of(_FLOAT8, "_dequantize")
 def quantized_cache_loses_its_scale(dequantize, layer, stored):
     return stored[0].to(dequantize(layer, stored).dtype)
 
@@ -50,7 +53,7 @@ def first_value_of_a_new_page_is_lost(update, layer, keys, values, *more, **keyw
 @fault("mamba", "cache_equals_no_cache[dynamic]")
 @before("backbone.layers.1.mixer")
 def one_layers_convolution_state_is_lost(module, arguments, call):
-    if call["cache"] is not None and (state := call["cache"].get_conv_state(1, state_idx=0)) is not None:
+    if (state := state_of(call, "conv", 1)) is not None:
         state.zero_()
 
 
@@ -58,7 +61,7 @@ def one_layers_convolution_state_is_lost(module, arguments, call):
 @before("")
 def first_calls_prompt_length_is_kept(model, arguments, call):
     """The model remembers where decoding starts, and nothing makes it forget."""
-    if (cache := call.get("cache")) is None or call.get("position_ids") is None:
+    if (cache := cache_in(call)) is None or call.get("position_ids") is None:
         return
     if not cache.get_seq_length():
         length = call["input_ids"].shape[1]

@@ -31,6 +31,8 @@ class Fault:
     """Options of a run that it needs, such as a second engine."""
     profile: str = "quick"
     """The least profile under which those checks reach it."""
+    obstacle: str | None = None
+    """Why it cannot be planted in the installed release, if it cannot."""
 
     def __call__(self, side):
         self.plant(side)

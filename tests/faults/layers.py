@@ -55,7 +55,8 @@ def router_prefers_the_first_expert(model):
     def faulty(hidden):
         logits = torch.nn.functional.linear(hidden.reshape(-1, gate.hidden_dim), gate.weight)
         scores = logits.float().softmax(-1)
-        chosen = torch.topk(scores + 0.2 * (torch.arange(gate.num_experts) == 0), gate.top_k).indices
+        first = torch.arange(gate.num_experts, device=scores.device) == 0
+        chosen = torch.topk(scores + 0.2 * first, gate.top_k).indices
         weights = scores.gather(-1, chosen)
         return logits, weights / weights.sum(-1, keepdim=True), chosen
 

@@ -4,6 +4,7 @@ import torch
 
 from faults.entry import PADDED, PREFILL, PROMPTS, fault
 from faults.planting import before, in_fused_attention, in_inputs
+from inferdiff.engines.transformers.releases import cache_in
 
 
 @fault("llama", PADDED)
@@ -46,9 +47,9 @@ def causal_mask_is_aligned_top_left(module, call):
 def one_layer_sees_one_token_ahead(module, arguments, call):
     hidden = call["hidden_states"]
     if call["attention_mask"] is None and (length := hidden.shape[1]) > 1:
-        cache = call["cache"]
+        cache = cache_in(call)
         if cache is None or not cache.is_compileable:
-            call["attention_mask"] = torch.full((1, 1, length, length), -torch.inf, dtype=hidden.dtype).triu(2)
+            call["attention_mask"] = hidden.new_full((1, 1, length, length), -torch.inf).triu(2)
 
 
 @fault("llama", PADDED)

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 from unittest import mock
 
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from inferdiff.engines.transformers.releases import cache_in
 
 
 def during_calls(engine, patch):
@@ -20,10 +23,12 @@ def during_calls(engine, patch):
 
 
 def replacing(owner, name, wrap):
-    """A fault that replaces a method with ``wrap(original, *arguments)``."""
+    """A fault that replaces a method with ``wrap(original, *arguments)``. A static one is passed its instance too."""
 
     def patch():
-        original = getattr(owner, name)
+        method = getattr(owner, name)
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)  # that differs between releases
+        original = (lambda _, *a, **k: method(*a, **k)) if is_static else method
         return mock.patch.object(owner, name, lambda *a, **k: wrap(original, *a, **k))
 
     return functools.wraps(wrap)(lambda engine: during_calls(engine, patch))
@@ -81,6 +86,12 @@ def before(path):
 def after(path):
     """The function gets a module, its arguments and its output, and returns the faulty output."""
     return lambda change: _hooking(path, change, lambda module: module.register_forward_hook(change))
+
+
+def state_of(call, kind, layer):
+    """A Mamba layer's ``conv`` or ``recurrent`` state, if the call has a cache and that holds one."""
+    cache = cache_in(call)
+    return None if cache is None else getattr(cache.layers[layer], f"{kind}_states")[0]
 
 
 def _hooking(path, change, register):

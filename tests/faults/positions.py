@@ -26,7 +26,7 @@ def rope_frequencies_1_percent_high(model):
 @in_inputs
 def positions_restart_with_each_piece(call):
     if (length := call["input_ids"].shape[1]) > 1:
-        call["position_ids"] = torch.arange(length)[None]
+        call["position_ids"] = torch.arange(length, device=call["input_ids"].device)[None]
 
 
 @fault("llama", "cache_equals_no_cache[dynamic]")

@@ -4,7 +4,7 @@ import torch
 from transformers import GenerationMixin, cache_utils
 
 from faults.entry import BEAM_SCORES, PROMPTS, fault
-from faults.planting import after, before, instead_of
+from faults.planting import after, before, instead_of, state_of
 
 
 def through(dtype, tensor):
@@ -27,7 +27,7 @@ def one_product_runs_in_tf32(module, arguments, call):
 @fault("mamba", "cache_equals_no_cache[dynamic]")
 @before("backbone.layers.2.mixer")
 def one_recurrent_state_is_held_in_bfloat16(module, arguments, call):
-    if call["cache"] is not None and (state := call["cache"].get_recurrent_state(2, state_idx=0)) is not None:
+    if (state := state_of(call, "recurrent", 2)) is not None:
         state.copy_(through(torch.bfloat16, state))
 
 

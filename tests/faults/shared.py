@@ -19,7 +19,7 @@ def beside(engine, model, check):
 @in_the_model
 def rope_base_is_five_times_too_high(model):
     rotary = model.model.rotary_emb
-    rotary.inv_freq = rotary.inv_freq / 5 ** torch.linspace(0, 1, len(rotary.inv_freq) + 1)[:-1]
+    rotary.inv_freq = rotary.inv_freq / 5 ** torch.linspace(0, 1, len(rotary.inv_freq) + 1)[:-1].to(rotary.inv_freq)
 
 
 @pinned("mistral")
