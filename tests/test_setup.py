@@ -1,0 +1,85 @@
+"""scripts/setup with a real pip, on a small project whose packages are empty wheels."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pip
+import pytest
+
+from helpers import ROOT
+from wheels import wheel
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a CPU build")]
+
+BACKEND = """
+import pathlib, shutil
+def build_editable(folder, config_settings=None, metadata_directory=None):
+    return pathlib.Path(shutil.copy(next(pathlib.Path().glob("*.whl")), folder)).name
+"""
+
+
+class Checkout:
+    def __init__(self, root):
+        self.root = root
+        (root / "scripts").mkdir()
+        shutil.copy(ROOT / "scripts/setup", root / "scripts")
+        (root / "backend.py").write_text(BACKEND)
+        (root / "pyproject.toml").write_text(
+            '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+        )
+        needs = "torch>=2.11", "cublas; extra == 'ctranslate2-cuda'"
+        wheel(root, "project", "1", *needs, extras=("dev", "ctranslate2-cuda"))
+        wheel(root / "index", "cublas", "12")
+        for version in ("2.10.0", "2.11.0+cu130", "2.12.0+cpu", "2.13.0+cpu"):
+            wheel(root / "index", "torch", version)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / ".venv"], check=True)
+        self._site = next(root.glob(".venv/lib/*/site-packages"))
+        (self._site / "pip").symlink_to(Path(pip.__file__).parent)
+
+    def run(self, *command):
+        variables = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.root / "index")}
+        variables["PATH"] = f"{self.root}{os.pathsep}{os.environ['PATH']}"
+        return subprocess.run(command, cwd=self.root, env=variables, capture_output=True, text=True)
+
+    def install(self, requirement):
+        assert self.run(".venv/bin/python", "-m", "pip", "install", requirement).returncode == 0
+
+    def set_up(self, torch, *, gpu=False):
+        (self.root / "constraints.txt").write_text(f"torch=={torch}\n")
+        (self.root / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not gpu)}\n")
+        (self.root / "nvidia-smi").chmod(0o755)
+        return self.run("scripts/setup")
+
+    @property
+    def packages(self):
+        return {each.name: each.version for each in metadata.distributions(path=[str(self._site)])}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path)
+
+
+def test_the_torch_that_it_installed_itself_follows_the_pin(checkout):
+    for pin in ("2.12.0", "2.13.0"):
+        assert checkout.set_up(pin).returncode == 0
+        assert checkout.packages == {"project": "1", "torch": f"{pin}+cpu"}
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_users_torch_stays_and_only_a_gpu_gets_cublas(checkout, gpu):
+    checkout.install("torch==2.11.0+cu130")
+    assert checkout.set_up("2.13.0", gpu=gpu).returncode == 0
+    assert checkout.packages == {"project": "1", "torch": "2.11.0+cu130"} | ({"cublas": "12"} if gpu else {})
+
+
+def test_a_users_torch_that_is_too_old_is_named_and_not_replaced(checkout):
+    checkout.install("torch==2.10.0")
+    refused = checkout.set_up("2.13.0")
+    assert refused.returncode == 2
+    assert "If torch 2.10.0 is too old" in refused.stderr
+    assert checkout.packages == {"torch": "2.10.0"}
