@@ -15,7 +15,7 @@ MOST_WORKERS = 8
 
 @pytest.hookimpl(wrapper=True)  # before pytest-xdist reads its options
 def pytest_cmdline_main(config):
-    """A tiny model keeps one core busy and the GPU nearly idle, so `-m gpu` takes several workers unless -n is given."""
+    """A tiny model keeps one core busy and the GPU nearly idle, so `-m gpu` without -n takes several workers."""
     option = config.option
     undecided = getattr(option, "numprocesses", 0) is None and not (option.tx or hasattr(config, "workerinput"))
     tiny = not (option.inferdiff_models or os.environ.get("INFERDIFF_SETTINGS"))

@@ -2,8 +2,8 @@
 
     python scripts/benchmark_flex.py [--device cpu]
 
-It runs that command's flex checks in one process. On a CPU they get the turns and the cases that they have on a GPU, and
-the count is close to a GPU's. Exit code 1 means more compilations than the target.
+It runs that command's flex checks in one process. On a CPU they get the turns and the cases that they have on a GPU,
+and the count is close to a GPU's. Exit code 1 means more compilations than the target.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     device, compiled, start = parser.parse_args().device, Counter[str](), time.monotonic()
 
-    def count(code: CodeType, _: CodeType) -> None:
+    def count(code: CodeType, new_code: CodeType) -> None:
         compiled[code.co_name] += 1
 
     def as_on_a_gpu(*arguments: Any) -> Any:
@@ -42,7 +42,7 @@ def main() -> int:
         tempfile.TemporaryDirectory() as out,
         register_bytecode_hook(count),
         mock.patch.object(subject, "effort_for", as_on_a_gpu),
-        mock.patch.object(turns, "are_taken", lambda options, device: True),
+        mock.patch.object(turns, "are_taken", return_value=True),
     ):
         options = [f"--inferdiff-device={device}", f"--inferdiff-out={out}", "--inferdiff-diagnose=0"]
         code = pytest.main([str(SUITES), "-k", "flex", "-q", "-n", "0", *options])
