@@ -1,5 +1,6 @@
 """A call that is restated for a CUDA kernel computes what the call itself does, and meets the kernel's faults."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import faults
 from helpers import result_of, results_of, verdicts
 from inferdiff.engines.transformers import fitting
+from reproducing import exits, planting, script_of
 
 RESTATED = "calls restated to suit the kernel"
 
@@ -104,3 +106,24 @@ def test_a_bias_cannot_be_restated_for_the_flash_kernel():
     with as_on_cuda(takes_no_mask):
         result = result_of("tiny:t5", "prefill_equals_eager[flash]")
     assert (result.verdict, result.kind, "adds a bias" in result.reason) == ("not-run", "not-applicable", True)
+
+
+def test_a_script_for_cuda_restates_its_calls_too(tmp_path):
+    """Its text is that of a finding on a GPU, and it runs on the CPU with the limits of a CUDA kernel."""
+    plant = faults.kernel_drops_the_key_after_a_block
+    result = result_of("tiny:llama", "prefill_equals_eager[flash]", plant=plant, diagnose=0)
+    script = script_of(replace(result, device="cuda"), tmp_path)
+    text = script.read_text().replace('"cuda"', '"cpu"').replace("'cuda'", '"cpu"')
+    script.write_text(
+        text.replace("is_cuda:\n        return True", 'is_cuda:\n        return not options.get("enable_gqa")')
+    )
+    refusing = """
+import torch
+attend = torch.nn.functional.scaled_dot_product_attention
+def picky(*tensors, enable_gqa=False, **options):
+    assert not enable_gqa
+    return attend(*tensors, **options)
+torch.nn.functional.scaled_dot_product_attention = picky
+"""
+    exits(1, script, first=refusing + planting(plant))
+    exits(0, script, first=refusing)
