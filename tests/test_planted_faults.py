@@ -1,9 +1,14 @@
 """Every check fails on a fault of the kind that it exists for, and says so in a way that helps."""
 
+import json
+from dataclasses import replace
+
 import pytest
 
 import faults
-from helpers import result_of, results_of
+import plant_faults
+from faults import trial
+from helpers import a_result, python, result_of, results_of
 
 IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
 
@@ -16,6 +21,8 @@ IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
     ],
 )
 def test_fault_is_caught(fault):
+    if fault.obstacle:
+        pytest.skip(f"this transformers cannot have the fault: {fault.obstacle}")
     results = faults.run(fault, *fault.checks, profile=fault.profile, diagnose=0)
     *plain, last = fault.engines
     found = [(result.verdict, result.kind) for result in results if result.engine == last]
@@ -85,3 +92,44 @@ def test_degenerate_output_is_shown_beside_the_references():
 def test_small_faults_are_caught_in_a_real_checkpoint(fault):
     result = result_of("HuggingFaceTB/SmolLM2-135M-Instruct", "prompts_match", plant=fault, diagnose=0)
     assert (result.verdict, result.kind) == ("diverged", "scores")
+
+
+def test_a_fault_in_fused_attention_meets_each_of_torchs_kernels_that_runs():
+    tried = trial.trial(faults.kernel_pairs_grouped_heads_wrongly, "cpu", "float32")
+    assert tried.outcome == trial.CAUGHT
+    verdicts = {check.partition("[")[2][:-1]: seen["verdict"] for check, seen in tried.checks.items()}
+    assert verdicts == {"flash": "diverged", "efficient": "not-run", "cudnn": "not-run"}
+    assert tried.checks["prefill_equals_eager[flash]"]["healthy"]["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [
+        (replace(faults.returns_nan, checks=("prefill_equals_eager[cudnn]",)), trial.NOT_RUN),
+        (replace(faults.returns_nan, plant=lambda engine: None), trial.MISSED),
+        (replace(faults.returns_nan, plant=faults.crashes_on_long_prompts.plant), trial.NOT_RUN),
+        (replace(faults.returns_nan, model="tiny:mamba", checks=("chunked_prefill_equals_whole",)), trial.MASKED),
+        (replace(faults.returns_nan, obstacle="it has no such path"), trial.NO_PLACE),
+    ],
+    ids=["no check runs", "nothing is wrong", "the planting crashes", "the check fails anyway", "no place"],
+)
+def test_a_fault_is_not_caught_unless_it_is_what_turns_a_check_red(fault, outcome):
+    assert trial.trial(fault, "cpu", "float32").outcome == outcome
+
+
+def test_a_finding_that_the_healthy_model_gives_too_is_reported_as_one(monkeypatch):
+    monkeypatch.setattr(trial, "_healthy", lambda *where: a_result(verdict="diverged", reason="It is off."))
+    tried = trial.trial(faults.returns_nan, "cpu", "float32")
+    assert (tried.outcome, tried.reason) == (trial.ALARM, "prompts_match_the_reference: It is off.")
+
+
+def test_the_faults_that_bfloat16_hides_are_in_the_catalogue():
+    assert faults.CATALOGUE.keys() >= trial.HIDDEN_IN_BFLOAT16
+
+
+def test_the_script_stores_each_trial_and_exits_1_for_a_missed_fault(tmp_path):
+    named = "wrong_norm_epsilon", "returns_nan"
+    ran = python(plant_faults.__file__, *named, "--device=cpu", "--dtype=bfloat16", f"--out={tmp_path / 'trials'}")
+    assert ran.returncode == 1, ran.stderr
+    rows = map(json.loads, (tmp_path / "trials").read_text().splitlines())
+    assert {row["fault"]: row["outcome"] for row in rows} == dict(zip(named, ("missed", "caught"), strict=True))
