@@ -5,8 +5,10 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from helpers import ROOT, stored
 
@@ -93,3 +95,32 @@ def test_from_a_wheel_the_suites_run_in_their_pytest(repository, project, tmp_pa
     assert results["cache_equals_no_cache[dynamic]"]["verdict"] == "pass"
     assert results["chunked_prefill_equals_whole"]["known"]["id"] == "mamba-scan-restarts"
     assert (project / "reports/latest/index.html").is_file()
+
+
+def oldest(package):
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [floor] = (
+        each.version for need in needs if need.name == package for each in need.specifier if each.operator == ">="
+    )
+    return floor
+
+
+def test_beside_the_oldest_transformers_it_replaces_nothing_and_its_main_job_is_green(repository, tmp_path):
+    folder = tmp_path / "env"
+    run(sys.executable, "-m", "venv", "--without-pip", folder, check=True)
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    releases = "from importlib.metadata import version; print(version('transformers'), version('torch'))"
+    seen = []
+    for requirement in (f"transformers=={oldest('transformers')}", repository):
+        installed = run(folder / "bin/python", "-m", "pip", "install", "--no-compile", requirement)
+        assert installed.returncode == 0, installed.stderr
+        seen.append(run(folder / "bin/python", "-c", releases, check=True).stdout.split())
+    assert seen[0] == seen[1]
+    assert seen[0][0].startswith(oldest("transformers"))
+    # The sweep gives experts and an encoder each check once.
+    for command in (("check", "tiny:llama"), ("sweep", "mixtral", "t5", "--accept=packaged")):
+        checked = run(folder / "bin/inferdiff", *command, "--device=cpu", cwd=tmp_path)
+        assert checked.returncode == 0, checked.stdout + checked.stderr
+        results = stored(tmp_path / "reports/latest")
+        assert {result["run"]["environment"]["transformers"] for result in results} == {seen[0][0]}
+        assert sum(result["verdict"] == "pass" for result in results) >= 40
