@@ -113,7 +113,7 @@ def main() -> int:
 
     def effort(*arguments: Any) -> Any:
         usual = effort_for(replace(arguments[0], dtypes=arguments[3:]), *arguments[1:])  # 16 bits get as much as 32
-        usual = replace(usual, postponed=(*usual.postponed, "flex", "ladder"))
+        usual = replace(usual, postponed=("flex", "compiled", "ladder"))
         return replace(usual, long_prompts=tuple(given.lengths), packaged_prompts=0) if given.lengths else usual
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
