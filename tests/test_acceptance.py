@@ -54,7 +54,7 @@ def contents(folder):
 def test_the_most_valuable_part_is_first_however_they_are_named():
     jobs = parts.plan(parts.PARTS[::-1], "cuda", None, 16, Path("out"))
     assert list(dict.fromkeys(job.part for job in jobs)) == list(parts.PARTS)
-    assert jobs[0].arguments[:5] == ["-m", "pytest", "suites", "-m", "gpu"]
+    assert jobs[0].arguments[:4] == ["-m", "pytest", "-m", "gpu"]
     assert "-n" not in jobs[0].arguments
     assert len({job.folder for job in jobs}) == len(jobs)
     assert set(parts.SWEPT) <= set(MODEL_TYPES)

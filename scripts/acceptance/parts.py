@@ -57,7 +57,7 @@ def plan(parts: Sequence[str], device: str, workers: int | None, cores: int, out
 def _jobs(part: str, device: str, workers: int | None, share: int, cores: int, folder: Path) -> list[Job]:
     on = f"--device={device}"
     if part == PYTEST:
-        arguments = ["-m", "pytest", "suites", "-m", "cpu" if device == "cpu" else "gpu", f"--inferdiff-out={folder}"]
+        arguments = ["-m", "pytest", "-m", "cpu" if device == "cpu" else "gpu", f"--inferdiff-out={folder}"]
         arguments += ["--verbose", "--color=no", "--durations=20", "-p", "no:cacheprovider"]
         arguments += [f"--inferdiff-device={device}"] * (":" in device) + ["-n", str(workers)] * bool(workers)
         return [Job(part, folder, arguments, workers or max(1, cores * 3 // 8))]  # it chooses its workers itself
