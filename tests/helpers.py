@@ -65,6 +65,12 @@ def a_result(**changes):
     return Result(**usual | {"dtype": "float32", "verdict": "pass", "reason": "It agrees."} | changes)
 
 
+def issue_for(check, **fields):
+    """A file with the one known issue ``ours``."""
+    entry = {"id": "ours", "engine": "transformers", "versions": "*", "cause": "Planted.", "checks": [check], **fields}
+    return "\n".join(["format = 1", "[[issue]]", *(f"{key} = {json.dumps(value)}" for key, value in entry.items())])
+
+
 def stored(folder):
     return [json.loads(line) for line in (Path(folder) / "results.jsonl").read_text().splitlines()]
 

@@ -1,11 +1,17 @@
 """Faults that only an order of calls shows."""
 
+import contextlib
+import itertools
 import json
+from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
 
-from helpers import result_of, results_of, session_of, verdicts
+from helpers import issue_for, result_of, results_of, session_of, verdicts
 from inferdiff import replay
+from inferdiff.errors import Crash
 from inferdiff.harness.earlier import remember
 from reporting import finding
 
@@ -118,3 +124,70 @@ def test_state_that_picks_other_experts_is_a_finding():
 
     result = result_of("tiny:mixtral", STATE, plant=plant, diagnose=0)
     assert (result.kind, result.multiples["routing"] > 1000) == ("state", True)
+
+
+def after_the_first_call(change):
+    """``change`` edits each trace of a session's later calls."""
+
+    def plant(engine):
+        new_session = engine.new_session
+
+        def faulty():
+            session, count = new_session(), itertools.count()
+            generate = session.generate
+            session.generate = lambda prompt: [*map(change, generate(prompt))] if next(count) else generate(prompt)
+            return session
+
+        engine.new_session = faulty
+
+    return plant
+
+
+@pytest.mark.parametrize("steps", [[], [{"call": "set", "name": "repetition_penalty", "value": 1.3}]])
+def test_another_token_is_a_finding_unless_the_two_are_tied(steps):
+    def worst_last(trace):
+        """The scores differ by one unit in the last place, as they may after a kept cache."""
+        tokens = (*trace.tokens[:-1], int(trace.logits[-1].argmin()))
+        return replace(trace, tokens=tokens, logits=np.nextafter(trace.logits, np.float32(np.inf) * trace.logits))
+
+    twice = [*steps, *[{"call": "generate", "prompt": [80, 67]}] * 2]
+    result = result_of("tiny:llama", STATE, plant=after_the_first_call(worst_last), replay={"calls": twice})
+    assert (result.kind, "At token 4 it chose id" in result.reason) == ("state", True)
+
+
+def test_another_token_that_is_tied_is_no_finding():
+    def with_twins(side):
+        for model in filter(None, (side.model, getattr(side, "truth", None))):
+            model.lm_head.weight.data[64:] = model.lm_head.weight.data[:64]
+
+    def other_twin(trace):
+        tokens = (*trace.tokens[:-1], (trace.tokens[-1] + 64) % 128)
+        return replace(trace, tokens=tokens, logits=np.nextafter(trace.logits, np.float32(np.inf) * trace.logits))
+
+    def plant(engine):
+        with_twins(engine)
+        after_the_first_call(other_twin)(engine)
+
+    twice = {"calls": [{"call": "generate", "prompt": [80, 67]}] * 2}
+    result = result_of("tiny:llama", STATE, plant=plant, plant_in_reference=with_twins, replay=twice)
+    assert (result.verdict, "choice" in result.multiples) == ("pass", True)
+
+
+def test_an_accepted_finding_hides_no_other(tmp_path):
+    """The fixed orders search before they abandon a stream."""
+    (issues := tmp_path / "known.toml").write_text(issue_for(STATE, kinds=["state"]))
+
+    def plant(engine):
+        stale(lambda rows, _: rows > 1)(engine)
+        session = type(engine.new_session())
+        patches.enter_context(mock.patch.object(session, "abandon", side_effect=Crash("crash:KeyError", "Planted.")))
+
+    with contextlib.ExitStack() as patches:
+        result = result_of("tiny:llama", STATE, plant=plant, known_issues=[issues], accept=["ours"])
+    assert (result.kind, result.accepted, calls(result)) == ("crash:KeyError", False, ["abandon"])
+
+
+def test_shrinking_keeps_to_its_budget():
+    result = result_of("tiny:llama", STATE, plant=stale(lambda rows, _: rows > 1), diagnose=1e-9)
+    assert len(calls(result)) > 2
+    assert "see --diagnose" in result.notes[0]

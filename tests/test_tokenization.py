@@ -62,6 +62,14 @@ def test_a_legacy_file_diverges_on_python_source(layout, gpt2, tmp_path):
     assert len(results["ids_match[text]"].input["texts"][0]) <= 2
 
 
+def test_without_a_diagnosis_no_text_is_shrunk(gpt2, tmp_path):
+    file = converted.ggml_of(gpt2, tmp_path / "old.bin")
+    results = compare(gpt2, file, CODE, "[text]", "decoded_text", diagnose=0)
+    assert list(verdicts(results).values()) == ["diverged", "crashed", "diverged"]
+    assert len(results[CODE].input["texts"][0]) > 3
+    assert len(results["ids_match[text]"].input["texts"][0]) > 2
+
+
 def test_a_legacy_runtime_loses_text_as_it_decodes(gpt2, tmp_path):
     whole, streamed = compare(gpt2, converted.ggml_of(gpt2, tmp_path / "old.bin"), "_text_matches").values()
     assert (whole.verdict, whole.input) == ("diverged", {"texts": ["\0"]})

@@ -13,8 +13,8 @@ _SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)
 """For a small model, and for a larger one."""
 
 
-def seconds_for(options: Options, parameters: int) -> float:
-    return _SECONDS[options.profile][parameters >= SMALL] if options.diagnose is None else options.diagnose
+def budget_for(options: Options, parameters: int) -> Budget:
+    return Budget(_SECONDS[options.profile][parameters >= SMALL] if options.diagnose is None else options.diagnose)
 
 
 class OutOfTime(Exception):
@@ -33,11 +33,20 @@ class Budget:
     def left(self) -> float:
         return self._deadline - time.monotonic()
 
+    def allows(self, keeping: float = 0.0) -> bool:
+        """Whether another experiment may start. ``keeping`` is the share of the whole that later steps need."""
+        allowed = self.left > keeping * self.seconds
+        self.ran_out |= not allowed
+        return allowed
+
     def check(self, keeping: float = 0.0) -> None:
-        """``keeping`` is the share of the whole that later steps need."""
-        if self.left <= keeping * self.seconds:
-            self.ran_out = True
+        if not self.allows(keeping):
             raise OutOfTime
+
+    def note(self) -> str | None:
+        if self.ran_out and self.seconds:
+            return f"The diagnosis left out experiments to keep to {self.seconds:g} s: see --diagnose."
+        return None
 
     def end(self) -> None:
         self._deadline = time.monotonic()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.diagnose.budget import Budget, OutOfTime, seconds_for
+from inferdiff.diagnose.budget import OutOfTime, budget_for
 from inferdiff.diagnose.calls import Call
 from inferdiff.diagnose.needs import Needs
 from inferdiff.diagnose.shrinking import DEGENERATE, Case, Shrinker, same_fault
@@ -33,7 +33,7 @@ class Diagnosis:
         self._evidence.finding = self._first = self._finding = finding
         self._judge = judge
         self._aside = Judge(judge.subject, Evidence())
-        self._budget = Budget(seconds_for(judge.subject.options, judge.subject.sources.parameters))
+        self._budget = budget_for(judge.subject.options, judge.subject.sources.parameters)
         self._seconds_to_find = seconds_to_find
         self._modules: dict[Finding, dict[str, Any]] = {}
 
@@ -66,8 +66,8 @@ class Diagnosis:
                     needs = Needs(finding.scene, first.scene.call, shows, self._other_tokens)
                     if sentence := needs.sentence(self._judge.subject.dtype):
                         finding.diagnosis["needs"] = sentence
-        if budget.ran_out:
-            self._evidence.note(f"The diagnosis left out experiments to keep to {budget.seconds:g} s: see --diagnose.")
+        if note := budget.note():
+            self._evidence.note(note)
         return finding
 
     @contextlib.contextmanager

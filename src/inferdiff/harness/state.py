@@ -12,16 +12,17 @@ import numpy as np
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from inferdiff.diagnose.budget import Budget, OutOfTime, budget_for
 from inferdiff.engines.sessions import HasSessions
 from inferdiff.errors import FATAL, Finding, NotRun
 from inferdiff.harness.draws import drawing_only
 from inferdiff.harness.judging import Judge
-from inferdiff.harness.trials import tokens_fit
+from inferdiff.harness.trials import keep, tokens_fit
 from inferdiff.judge import rounding
 from inferdiff.judge.exact import first_difference, same_routes
-from inferdiff.judge.floor import distance
+from inferdiff.judge.floor import Floor, distance
 from inferdiff.report.summary import plural
-from inferdiff.trace import Trace
+from inferdiff.trace import Rescored, Trace
 
 Step = dict[str, Any]
 _WITH_RESULTS = ("generate", "search")
@@ -45,12 +46,11 @@ class CallOrder:
         evidence, replay = self._judge.evidence, self._judge.subject.options.replay
         try:
             if replay is not None:
-                self._run(replay["calls"])
-            elif not self._run_earlier() and not any(map(self._run, self._fixed())):
+                self._keep(self._first_finding(replay["calls"]))
+            elif not self._run_earlier() and not any(map(self._ends_the_search, self._fixed())):
                 self._draw()
-            wanted = replay is None and self._judge.subject.options.diagnose != 0
-            if evidence.finding and wanted and not evidence.accepts(evidence.finding):
-                self._shrink()
+            if evidence.finding and replay is None and not evidence.accepts(evidence.finding):
+                self._shrink(budget_for(self._judge.subject.options, self._judge.subject.sources.parameters))
         finally:
             with contextlib.suppress(Finding, NotRun):
                 self._engine.end_sessions()
@@ -62,16 +62,33 @@ class CallOrder:
             f"{plural(self._calls, 'result')} in {plural(evidence.cases, 'order')} equal a fresh engine's."
         )
 
+    @property
+    def _is_over(self) -> bool:
+        """An accepted divergence must hide no other finding, so the search goes on. Crashes cost too much for that."""
+        finding = self._judge.evidence.finding
+        return finding is not None and not (finding.verdict == "diverged" and self._judge.evidence.accepts(finding))
+
+    def _ends_the_search(self, steps: Sequence[Step]) -> bool:
+        self._start()
+        for step in steps:
+            if not self._is_over:
+                self._keep(self._take(step))
+        return self._is_over
+
+    def _keep(self, finding: Finding | None) -> None:
+        if finding:
+            keep(self._judge.evidence, finding)
+
     def _run_earlier(self) -> bool:
-        """Whether the calls of an earlier finding still fail."""
+        """Whether the calls of an earlier finding end the search."""
         evidence = self._judge.evidence
         for case in evidence.earlier:
             if isinstance(steps := case.get("calls"), list) and steps and all(map(self._fits, steps)):
                 refusals = self._refusals
-                failed = self._run(steps)
-                if failed or self._refusals == refusals:
+                self._keep(finding := self._first_finding(steps))
+                if finding or self._refusals == refusals:
                     evidence.details.setdefault("replayed", []).append(case)
-                if failed:
+                if self._is_over:
                     return True
         return False
 
@@ -118,39 +135,53 @@ class CallOrder:
 
             @stateful.rule(step=st.sampled_from(steps))
             def take(self, step: Step) -> None:
-                if not order._judge.evidence.finding:
-                    order._take(step)
+                if not order._is_over:
+                    order._keep(order._take(step))
 
         settings = drawing_only(effort.draws, stateful_step_count=effort.calls)
         stateful.run_state_machine_as_test(
             hypothesis.seed(self._judge.subject.options.seed)(Machine), settings=settings
         )
 
-    def _shrink(self) -> None:
+    def _shrink(self, budget: Budget) -> None:
         """Leave out runs of calls for as long as the rest still fails in the same way."""
         evidence = self._judge.evidence
-        assert evidence.finding
-        assert evidence.finding.input
-        steps, size = evidence.finding.input["calls"], len(evidence.finding.input["calls"]) // 2
-        while size and evidence.finding.kind not in FATAL:
-            shorter = (steps[:start] + steps[start + size :] for start in range(0, len(steps) - 1, size))
-            if any(map(self._run, filter(None, shorter))):
-                steps = self._history
-                size = min(size, len(steps) // 2)
-            else:
-                size //= 2
+        first = evidence.finding
+        assert first
+        assert first.input
 
-    def _run(self, steps: Sequence[Step]) -> bool:
+        def still_fails(steps: Sequence[Step]) -> bool:
+            budget.check()
+            found = self._first_finding(steps)
+            if found and found.kind in FATAL:
+                budget.end()
+            # An accepted finding in place of this one would turn the run green.
+            if same := bool(found and found.kind == first.kind and not evidence.accepts(found)):
+                evidence.finding = found
+            return same
+
+        steps, size = first.input["calls"], len(first.input["calls"]) // 2
+        with contextlib.suppress(OutOfTime):
+            while size and first.kind not in FATAL:
+                shorter = (steps[:start] + steps[start + size :] for start in range(0, len(steps) - 1, size))
+                if any(map(still_fails, filter(None, shorter))):
+                    steps = self._history
+                    size = min(size, len(steps) // 2)
+                else:
+                    size //= 2
+        if note := budget.note():
+            evidence.note(note)
+
+    def _first_finding(self, steps: Sequence[Step]) -> Finding | None:
         self._start()
-        return any(map(self._take, steps))
+        return next(filter(None, map(self._take, steps)), None)
 
     def _start(self) -> None:
         self._engine.renew("live")
         self._history, self._settings = [], {}
         self._judge.evidence.cases += 1
 
-    def _take(self, step: Step) -> bool:
-        """Whether the step shows a finding, of the kind that is known if one is."""
+    def _take(self, step: Step) -> Finding | None:
         evidence = self._judge.evidence
         self._history = [*self._history, step]
         if step["call"] == "set":
@@ -166,19 +197,17 @@ class CallOrder:
             self._refusals += 1
             evidence.note(f"Some calls did not run: {refusal}.")
         except Finding as finding:
-            if evidence.finding and evidence.finding.kind != finding.kind:
-                self._engine.renew("live")
-                return False
             finding.input = {"calls": self._history}
             finding.details["call"] = ", then ".join(map(_described, self._history))
-            evidence.finding = finding
-            return True
-        return False
+            return finding
+        return None
+
+    @property
+    def _changed(self) -> list[Step]:
+        return [each for name, each in sorted(self._settings.items()) if each["value"] != self._info.settings[name][0]]
 
     def _on_a_fresh_engine(self, step: Step) -> list[Trace]:
-        changed = [
-            each for name, each in sorted(self._settings.items()) if each["value"] != self._info.settings[name][0]
-        ]
+        changed = self._changed
         if (key := json.dumps([*changed, step])) not in self._fresh:
             self._engine.renew("fresh")
             self._fresh[key] = [self._engine.act("fresh", each) for each in (*changed, step)][-1]
@@ -205,7 +234,7 @@ class CallOrder:
             errors = distance(mine, other) if mine.ndim > 1 else np.abs(mine - other)[:at]
         if not errors.any():
             return None if at is None else f"The tokens part at token {at + 1}, with no difference in the scores."
-        _, floor = self._judge.rescore(theirs)
+        rescored, floor = self._judge.rescore(theirs)
         if theirs.score is None:
             worst = int((errors / floor.logprob[: len(errors)]).argmax())
             what = f"Its scores are off by {errors[worst]:.2g} at token {worst + 1}."
@@ -218,7 +247,40 @@ class CallOrder:
         if measure.exceeded and not same_routes(ours, theirs, len(ours.prompt) + steps - 1):
             return self._misrouting(ours)
         self._judge.evidence.saw(measure)
-        return str(measure) if measure.exceeded else None
+        if measure.exceeded or at is None:
+            return str(measure) if measure.exceeded else None
+        if at == min(len(ours.tokens), len(theirs.tokens)) and theirs.score is None:
+            return f"It gives {plural(len(ours.tokens), 'token')}, not {len(theirs.tokens)}."
+        tie = (
+            self._tied_tokens(ours, theirs, at, rescored, floor)
+            if theirs.score is None
+            else self._tied_beams(ours, theirs, floor)
+        )
+        if tie:
+            self._judge.evidence.saw(tie)
+        return str(tie) if tie and tie.exceeded else None
+
+    def _tied_tokens(self, ours: Trace, theirs: Trace, at: int, rescored: Rescored, floor: Floor) -> rounding.Measure:
+        """Engines report their logits before or after a repetition penalty, so a tie in either of them will do."""
+        choices = ours.tokens[at], theirs.tokens[at]
+        if theirs.logits is None and ours.logprobs is not None and theirs.logprobs is not None:
+            gap = abs(float(ours.logprobs[at] - theirs.logprobs[at]))
+        else:
+            row = (rescored.truth if theirs.logits is None else theirs.logits)[at]
+            penalties = [each["value"] for each in self._changed if each["name"].endswith("penalty")]
+            seen = {*theirs.prompt, *theirs.tokens[:at]}
+            one, other = (_penalised(float(row[token]), penalties if token in seen else []) for token in choices)
+            gap = min(abs(mine - its) for mine in one for its in other)
+        what = f"At token {at + 1} it chose id {choices[0]} for {choices[1]}, and the two are {gap:.2g} apart."
+        return rounding.measure("choice", gap, floor.token[at], floor, what, at)
+
+    def _tied_beams(self, ours: Trace, theirs: Trace, floor: Floor) -> rounding.Measure | None:
+        """Their reported scores agree. The reference can confirm those only under the default settings."""
+        if self._changed:
+            return None
+        mine, its = self._judge.subject.reference.totals(theirs.prompt, [ours.tokens, theirs.tokens], theirs.settings)
+        what = f"A beam has other tokens, whose log-probability is {mine:.4f} and not {its:.4f}."
+        return rounding.measure("beam-score", abs(mine - its), floor.of_sum(its), floor, what)
 
     def _misrouting(self, trace: Trace) -> str | None:
         """Other rounding may also decide a tie between experts, and the scores after it then differ by more."""
@@ -229,6 +291,10 @@ class CallOrder:
                     return str(measure)
         self._judge.evidence.note("Some scores differ from a fresh engine's after a tie between experts.")
         return None
+
+
+def _penalised(logit: float, penalties: Sequence[float]) -> list[float]:
+    return [logit, *(logit * penalty if logit < 0 else logit / penalty for penalty in penalties)]
 
 
 def _described(step: Step) -> str:

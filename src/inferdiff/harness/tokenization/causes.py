@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.diagnose.budget import Budget
 from inferdiff.errors import FATAL, Crash, NotRun
 from inferdiff.harness.tokenization.samples import Sample
 from inferdiff.harness.tokenization.standard import AUTO, FILE, Standard
@@ -39,7 +41,7 @@ class Side:
 
 
 def find_causes(
-    mismatches: Sequence[Sample], side: Side, standard: Standard, third: Side | None
+    mismatches: Sequence[Sample], side: Side, standard: Standard, third: Side | None, budget: Budget
 ) -> list[dict[str, Any]]:
     """The commonest cause first."""
 
@@ -50,6 +52,9 @@ def find_causes(
             return []
         return [index for index, (ours, theirs) in enumerate(pairs) if not np.array_equal(ours, theirs)]
 
+    def first_with(kept: str, texts: Sequence[str]) -> int | None:
+        return next((index for index in differing(texts) if kept in texts[index]), None) if budget.allows() else None
+
     units = []
     for sample in mismatches:  # line by line, so that a second cause in one text is seen too
         lines = sample.text.splitlines(keepends=True)
@@ -57,9 +62,11 @@ def find_causes(
         units += [sample._replace(text=text) for text in wrong or [sample.text]]
     groups: dict[tuple[str, str], list[Sample]] = {}
     for unit in random.Random(0).sample(units, min(len(units), _EXAMINED)):
+        if groups and not budget.allows():
+            break
         # An added token must stay whole: its letters alone may mismatch too, for another cause.
         kept = _added_token(unit.text, side, standard) or ""
-        text = shrink(unit.text, lambda texts, kept=kept: next((i for i in differing(texts) if kept in texts[i]), None))  # type: ignore[misc]
+        text = shrink(unit.text, functools.partial(first_with, kept))
         mechanism = _mechanism(text, side, standard)
         groups.setdefault((mechanism, "" if mechanism == ADDED else character_class(text)), []).append(
             unit._replace(text=text)
@@ -80,14 +87,16 @@ def find_causes(
     return causes
 
 
-def smallest_crash(crash: Crash, texts: Sequence[str], call: Callable[[Sequence[str]], object]) -> Crash:
+def smallest_crash(
+    crash: Crash, texts: Sequence[str], call: Callable[[Sequence[str]], object], budget: Budget
+) -> Crash:
     """The crash with the least input that still provokes it."""
     crash.input = {"texts": list(texts)}
     spent = itertools.count(1)
 
     def crashes(some: Sequence[str]) -> bool:
         nonlocal crash
-        if crash.kind in FATAL:
+        if crash.kind in FATAL or not budget.allows():
             return False
         try:
             call(some)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.diagnose.budget import Budget, budget_for
 from inferdiff.engines.base import Reference
 from inferdiff.engines.transformers.reference import TransformersReference
 from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
@@ -82,12 +83,15 @@ class TokenJudge:
         count, failing = 0, []
         for batch in _batches(self._after_earlier(texts)):
             count += len(batch)
-            failing += [batch[index].text for index in _guarded(wrong, [sample.text for sample in batch])]
+            failing += [batch[index].text for index in self._guarded(wrong, [sample.text for sample in batch])]
         self._evidence.cases = count
         if not failing:
             self._evidence.agreed = f"The ids of {plural(count, 'text')} decode as {standard.name} decodes them."
             return
-        text = shrink(min(failing, key=len), lambda some: next(iter(wrong(some)), None))
+        with self._diagnosis() as budget:
+            text = shrink(
+                min(failing, key=len), lambda some: next(iter(wrong(some)), None) if budget.allows() else None
+            )
         [(ours, theirs)], ids = decoded([text]), standard.encode([text])[0].tolist()
         reason = f"{len(failing):,} of {count:,} texts decode differently. The ids {ids} give {ours!r}, not {theirs!r}."
         raise _finding("text", reason, [text], output=ours, expected=theirs)
@@ -140,6 +144,20 @@ class TokenJudge:
             raise NotRun("the original's chat template refuses every conversation")
         self._evidence.agreed = f"The template makes the same prompt of {plural(self._evidence.cases, 'conversation')}."
 
+    @contextlib.contextmanager
+    def _diagnosis(self) -> Iterator[Budget]:
+        yield (budget := budget_for(self._subject.options, self._subject.sources.parameters))
+        if note := budget.note():
+            self._evidence.note(note)
+
+    def _guarded(self, call: Callable[[Sequence[str]], list[Any]], texts: Sequence[str]) -> list[Any]:
+        try:
+            return call(texts)
+        except Crash as crash:
+            with self._diagnosis() as budget:
+                smallest = causes.smallest_crash(crash, texts, call, budget)
+            raise smallest from None
+
     def _after_earlier(self, texts: Iterable[Sample]) -> Iterator[Sample]:
         """First the texts of this check's earlier findings."""
         earlier: dict[str, None] = {}
@@ -160,7 +178,9 @@ class TokenJudge:
             for batch in _batches(self._after_earlier(texts)):
                 some = [sample.text for sample in batch]
                 expected = beside.submit(standard.encode, some)
-                for sample, ours, theirs in zip(batch, _guarded(side.encode, some), expected.result(), strict=True):
+                for sample, ours, theirs in zip(
+                    batch, self._guarded(side.encode, some), expected.result(), strict=True
+                ):
                     tally.add(sample, len(ours), len(theirs), same=np.array_equal(ours, theirs))
         tally.end_file()
         self._evidence.cases = tally.texts
@@ -171,7 +191,8 @@ class TokenJudge:
                 f"{plural(tally.texts, 'text')} with {tally.tokens:,} tokens get {standard.name}'s ids."
             )
             return
-        found = causes.find_causes(tally.mismatches, side, standard, third)
+        with self._diagnosis() as budget:
+            found = causes.find_causes(tally.mismatches, side, standard, third, budget)
         if prompts_from and not self._subject.options.replay:
             self._fit_long_prompts(side, tally, prompts_from)
         details = tally.details() | {"causes": found, "predictions": self._predictions(side, tally.mismatches)}
@@ -255,13 +276,6 @@ def _batches(texts: Iterable[Sample]) -> Iterator[list[Sample]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _guarded(call: Callable[[Sequence[str]], list[Any]], texts: Sequence[str]) -> list[Any]:
-    try:
-        return call(texts)
-    except Crash as crash:
-        raise causes.smallest_crash(crash, texts, call) from None
 
 
 def _around_line(text: str, side: Side, standard: Standard) -> str:
