@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import pytest
-import transformers
 
 from inferdiff import __version__
+from inferdiff.engines.transformers.loading import quiet
 from inferdiff.errors import UsageError
 from inferdiff.formats.schemes import split_name
 from inferdiff.harness import collection, preflight, turns
@@ -34,10 +34,9 @@ class Selection:
 
     @cached_property
     def pairings(self) -> list[Pairing]:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         try:
-            return plan(self._options)
+            with quiet():
+                return plan(self._options)
         except UsageError as error:
             self.error = str(error)
             return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import traceback
 import warnings
@@ -13,6 +14,7 @@ import pytest
 
 from inferdiff import cache
 from inferdiff.engines.transformers.failures import poison
+from inferdiff.engines.transformers.loading import quiet
 from inferdiff.errors import POISONED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.formats.facts import IN_THE_LOGITS
 from inferdiff.harness import calling, collection, preflight, reproducing
@@ -89,6 +91,7 @@ class Session(Run):
         target = collection.target_of(item)
         assert target is not None
         if self._successor:
+            self._subject = None  # a finding comes with its facts
             raise Answered(self._successor.run(collection.identity(item)))
         if reason := missing_device(target.device):
             raise NotRun(reason)
@@ -143,6 +146,11 @@ class Session(Run):
             self.stop(error)
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with quiet() if collection.target_of(item) else contextlib.nullcontext():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -158,7 +166,7 @@ class Session(Run):
         if not self._successor and (result.kind == POISONED or poison()):
             self._successor = Successor(self.options, self._earlier, [*map(collection.identity, self._selection.job)])
         try:
-            self._record(item.nodeid, result)
+            self._record_with_facts(item, result)
         except UsageError as unwritable:
             self.stop(unwritable)
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
@@ -184,7 +192,7 @@ class Session(Run):
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
         result.run = self._run_so_far()
-        self._explain(result)
+        self._acceptance.explain(result)
         return result
 
     def _run_of(self, result: Result) -> dict[str, Any]:
@@ -205,7 +213,7 @@ class Session(Run):
             self._relay.plan([*checks.values()])
         suites = {collection.identity(item)["suite"] for item in selection.job}
         preflight.check_options(self.options, suites, measures_loss=bool(selection.measured_for_loss([*selection.job])))
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), quiet():
             for target in dict.fromkeys(selection.checks.values()):
                 runs_weights = target.model in selection.with_weights
                 self._loader.prepare(selection.pairing_of(target), target.device, runs_weights=runs_weights)
@@ -240,10 +248,13 @@ class Session(Run):
         issue = self._acceptance.issue_of(collection.identity(item), model_type, finding.kind, finding.reason, versions)
         return self._acceptance.accepts(issue)
 
-    def _explain(self, result: Result) -> None:
-        self._acceptance.explain(result)
-        if result.is_finding and self.options.replay is None:
-            reproducing.add_facts(result, self._subject)
+    def _record_with_facts(self, item: pytest.Item, result: Result) -> None:
+        """Gathering what its script needs can run the engine again. Ctrl-C meanwhile must not cost the finding."""
+        try:
+            if result.is_finding and self.options.replay is None:
+                reproducing.add_facts(result, self._subject)
+        finally:
+            self._record(item.nodeid, result)
 
     def _begin(self, plan: Plan) -> None:
         if self._relay:
@@ -261,10 +272,7 @@ class Session(Run):
     def _record_interrupted_findings(self) -> None:
         for item in self._selection.checks:
             if item.nodeid not in self._done and (evidence := item.stash.get(_EVIDENCE, None)) and evidence.finding:
-                result = result_of(self._identity(item), evidence, evidence.finding)
-                result.run = self._run_so_far()
-                self._explain(result)
-                self._record(item.nodeid, result)
+                self._record_with_facts(item, self._result_of(item, evidence.finding))
 
     def _finish(self, session: pytest.Session) -> None:
         if not self._relay:

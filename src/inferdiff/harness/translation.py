@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from inferdiff.errors import Finding
 from inferdiff.harness import describing
 from inferdiff.harness.judging import Judge
 from inferdiff.harness.texts import read_parallel
+from inferdiff.harness.trials import keep
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.text import CheckpointText
 from inferdiff.trace import Greedy, Tokens, Trace
@@ -31,10 +33,10 @@ def translates_alike(judge: Judge, kernel: str | None) -> None:
         judge.evidence.note(
             f"Translated the first {len(chosen)} of {len(pairs):,} sentences; --profile nightly takes all."
         )
-    prefix = _languages(judge)
     template, inputs = subject.options.source_template, subject.inputs
     sentences = (replace(source, content=template.replace("{}", str(source.content))) for source, _ in chosen)
-    prompts = [inputs.encode(subject.text, sentence, inputs.context - inputs.new_tokens) for sentence in sentences]
+    with _languages(judge) as prefix:
+        prompts = [inputs.encode(subject.text, sentence, inputs.context - inputs.new_tokens) for sentence in sentences]
     size = _BATCH if "batches" in subject.pairing.offers else 1
     outputs: list[tuple[Trace, Tokens]] = []
     for start in range(0, len(prompts), size):
@@ -46,21 +48,24 @@ def translates_alike(judge: Judge, kernel: str | None) -> None:
                     judge.equal_up_to_rounding([trace])
                 except Finding as finding:
                     finding.input = {"prompts": batch, "prefix": prefix}
-                    judge.evidence.finding = judge.evidence.finding or finding
+                    keep(judge.evidence, finding)
             outputs.append((trace, _reference_output(judge, trace)))
     judge.evidence.details["translation"] = _figures(judge, outputs, [target for _, target in chosen])
     if judge.evidence.finding:
         raise judge.evidence.finding
 
 
-def _languages(judge: Judge) -> list[int]:
+@contextlib.contextmanager
+def _languages(judge: Judge) -> Iterator[list[int]]:
     """Models such as NLLB have a token for each language, with the name that Flores-200 gives its file."""
     text = judge.subject.text
     source, target = (path.name.partition(".")[0] for path in judge.subject.options.parallel)
-    if "_" in source and isinstance(text, CheckpointText) and text.token_of(source) is not None:
-        text.tokenizer.src_lang = source
     token = text.token_of(target) if "_" in target else None
-    return [] if token is None else [token]
+    with contextlib.ExitStack() as stack:
+        if "_" in source and isinstance(text, CheckpointText) and text.token_of(source) is not None:
+            stack.callback(setattr, text.tokenizer, "src_lang", getattr(text.tokenizer, "src_lang", None))
+            text.tokenizer.src_lang = source  # the other checks share this tokenizer
+        yield [] if token is None else [token]
 
 
 def _translate(judge: Judge, kernel: str | None, prompts: list[list[int]], prefix: list[int]) -> list[Trace]:

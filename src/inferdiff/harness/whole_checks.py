@@ -40,6 +40,8 @@ def diagnosed(judge: Judge) -> Iterator[None]:
     except Finding as finding:
         if evidence.diagnosed:
             raise
+        if evidence.finding and evidence.accepts(finding):  # it must not hide one from earlier in the check
+            finding = finding if evidence.accepts(evidence.finding) else evidence.finding
         raise _diagnosed(judge, finding, time.monotonic() - start) from None
 
 

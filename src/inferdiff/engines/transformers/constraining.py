@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo
 import transformers
 
 from inferdiff.engines.transformers import releases
@@ -123,6 +124,8 @@ class Constrainer:
     def _running(self, call: str) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(engine_call(call))
+        # Outlines sets this for the whole process, where it would hide the errors of all that others compile.
+        stack.enter_context(torch._dynamo.config.patch(suppress_errors=torch._dynamo.config.suppress_errors))
         if not self._compiles:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(mock.patch.object(torch, "compile", _compile_when_wanted))

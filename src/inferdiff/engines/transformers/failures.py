@@ -14,7 +14,7 @@ from inferdiff.engines.transformers import releases
 from inferdiff.errors import NotRun, first_line
 
 _REFUSALS = (
-    r"Assisted decoding requires a cache",
+    r"[Aa]ssisted decoding requires a cache",
     r"assisted generation is not supported",
     r"only supports .* but got generation mode",
     r"cannot use beam search with a cache",

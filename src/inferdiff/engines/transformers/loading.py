@@ -118,6 +118,21 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
             live["_buffers"].update(buffers)
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' warnings and progress bars. The process may be another project's, so they come back."""
+    logs = transformers.logging
+    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
 def describe(model: Any) -> EngineInfo:
     config = releases.decoder_config(model.config)
     ends = model.generation_config.eos_token_id

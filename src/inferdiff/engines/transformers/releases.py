@@ -22,14 +22,15 @@ RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 _OLDEST = (4, 39)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
-REFUSALS = (
+_OLD_REFUSALS = (
     r"`model_kwargs` are not used by the model",
     r"does not support `?(the )?`?cache_implementation",
     r"`cache_implementation` that is not compatible with this model",
     r"Passing both `cache_implementation`",
     r"assisted generat\w+ is not supported",
 )
-"""How older releases say that they do not offer a path."""
+REFUSALS = _OLD_REFUSALS if RELEASE < (5, 0) else ()
+"""How transformers 4 says that it does not offer a path. From a later release, the same words are a crash."""
 
 
 def require_supported() -> None:
