@@ -1,9 +1,12 @@
+import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import converted
 from inferdiff import cache
@@ -24,6 +27,27 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_python():
     return str(converted.worker("llamacpp"))
+
+
+@pytest.fixture(scope="session")
+def _int8_settings():
+    """The first variables under which CTranslate2's int8 is right on this CPU: with VNNI, on AMD, or on Intel."""
+    for settings in ({}, {"CT2_USE_MKL": "1"}, {"CT2_USE_MKL": "1", "MKL_CBWR": "COMPATIBLE"}):
+        with mock.patch.dict(os.environ, settings):
+            if not converted.int8_overflows():
+                return settings, False
+    return {}, True
+
+
+@pytest.fixture
+def int8_overflows(request, _int8_settings, monkeypatch):
+    """Whether int8 overflows in CTranslate2's workers. They avoid it if they can, unless a parameter sets variables."""
+    torch.ones(64, 64) @ torch.ones(64, 64)  # torch's MKL reads its variables once, and these are not meant for it
+    given = getattr(request, "param", None)
+    settings, overflows = _int8_settings
+    for name, value in (settings if given is None else given).items():
+        monkeypatch.setenv(name, value)
+    return overflows if given is None else converted.int8_overflows()
 
 
 @pytest.fixture

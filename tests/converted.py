@@ -19,11 +19,18 @@ import pytest
 import transformers
 
 from inferdiff import environments
+from inferdiff.engines.worker.client import Worker
 from inferdiff.errors import UsageError
 from inferdiff.formats.ctranslate2 import Ct2Folder
 from inferdiff.harness.tokenization.samples import corpus
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.vocabulary import write_vocabulary
+
+WITHOUT_VNNI = {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+"""Under these variables CTranslate2's int8 overflows on every x86 CPU."""
+on_both_kinds_of_cpu = pytest.mark.parametrize(
+    "int8_overflows", [None, WITHOUT_VNNI], ids=["steered", "without-vnni"], indirect=True
+)
 
 
 def worker(name, recipe=None):
@@ -34,6 +41,15 @@ def worker(name, recipe=None):
         if os.environ.get("INFERDIFF_REQUIRE_ENGINES"):
             raise
         pytest.skip(str(error))
+
+
+def int8_overflows(python=sys.executable):
+    """Whether CTranslate2 gets a sum of ones wrong, on this CPU and under the present variables. No judge is asked."""
+    process = Worker(python, 120)
+    try:
+        return process.build("inferdiff.engines.ctranslate2.overflow:Overflow").info
+    finally:
+        process.close()
 
 
 def from_hub(name, folder, weights=False):

@@ -1,6 +1,7 @@
 """The real CTranslate2, against transformers and against its own plainest path."""
 
 import json
+import os
 import platform
 
 import ctranslate2
@@ -11,9 +12,11 @@ import opennmt
 from helpers import result_of, results_of, stored, verdicts
 from inferdiff import replay
 from inferdiff.cli import main
+from inferdiff.harness.judging import IN_THE_SCORES
 
 PROMPTS = "prompts_match_the_reference"
 AFTER_END = "went on after the end token"
+OVERFLOW = "sums of int8 products overflow 16 bits"
 this_release = pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="these are faults of one release")
 WRAP = """
 import ctranslate2
@@ -36,13 +39,20 @@ def ran(results):
     }
 
 
+def assert_right_but_for_overflow(results, overflows):
+    """Where int8 overflows, that is a finding in the scores and nothing else, and each such result says why."""
+    assert len(ran(results)) >= 7
+    assert (OVERFLOW in results[PROMPTS].details.get("caveat", "")) == overflows
+    wrong = {check: results[check] for check, verdict in ran(results).items() if verdict != "pass"}
+    assert (PROMPTS in wrong) if overflows else not wrong
+    assert all(each.kind in IN_THE_SCORES and OVERFLOW in each.details["caveat"] for each in wrong.values())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
-def test_a_healthy_conversion_passes(model, dtype, monkeypatch):
-    monkeypatch.setenv("CT2_USE_MKL", "1")  # see the live fault of int8 below
-    results = results_of(f"tiny:{model}", engines=["ctranslate2"], dtype=dtype)
-    assert set(ran(results).values()) == {"pass"}
-    assert len(ran(results)) >= 7
+def test_a_healthy_conversion_passes(model, dtype, int8_overflows):
+    results = results_of(f"tiny:{model}", engines=["ctranslate2"], dtype=dtype, diagnose=0)
+    assert_right_but_for_overflow(results, int8_overflows and dtype == "int8")
     assert dtype in results[PROMPTS].paths[0]
 
 
@@ -130,12 +140,12 @@ def test_live_fault_a_beam_goes_on_after_one_of_several_end_tokens():
     assert AFTER_END in result_of("tiny:t5", "slow_search", engines=["ctranslate2"]).reason
 
 
-@this_release
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="a fault of one instruction set")
-def test_live_fault_int8_products_overflow_without_vnni(monkeypatch):
-    monkeypatch.setenv("CT2_USE_MKL", "0")
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    assert result_of("tiny:llama", PROMPTS, engines=["ctranslate2"], dtype="int8").verdict == "diverged"
+@pytest.mark.parametrize("int8_overflows", [{}, converted.WITHOUT_VNNI], ids=["as-is", "without-vnni"], indirect=True)
+def test_live_fault_int8_is_red_exactly_where_its_products_overflow(int8_overflows):
+    if converted.WITHOUT_VNNI.items() <= os.environ.items() and ctranslate2.__version__ == "4.9.4":
+        assert int8_overflows == (platform.machine() == "x86_64")
+    results = results_of("tiny:llama", engines=["ctranslate2"], dtype="int8", diagnose=0)
+    assert_right_but_for_overflow(results, int8_overflows)
 
 
 @pytest.fixture(scope="module")

@@ -28,17 +28,20 @@ def q4_0(check, **options):
 
 
 @pytest.mark.slow
-def test_quantizations_share_one_pass_one_table_and_one_plot(llama_python, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("CT2_USE_MKL", "1")  # on some CPUs int8 overflows otherwise
+@converted.on_both_kinds_of_cpu
+def test_quantizations_share_one_pass_one_table_and_one_plot(llama_python, tmp_path, capsys, int8_overflows):
     schemes = ["q8_0", "int8", "q4_k_m", "q3_k_m"]
     arguments = [f"--quantize={each}" for each in schemes] + ["--suite=quantization", f"--out={tmp_path}"]
     with mock.patch.object(passes, "Baseline", wraps=passes.Baseline) as baseline:
-        assert main(["check", "tiny:bpe", "--device=cpu", *arguments]) == 0
+        assert main(["check", "tiny:bpe", "--device=cpu", *arguments]) == int8_overflows
+    wrong = [(each["check"], each["dtype"]) for each in stored(tmp_path) if each["verdict"] == "diverged"]
+    assert wrong == [(RUNTIME, "int8")] * int8_overflows
     found = [result["details"]["loss"] for result in stored(tmp_path) if result["check"] == ON_TEXT]
     assert baseline.call_count == found[0]["windows"]
     q8, int8, q4, q3 = (each["figures"]["kl"] for each in found)
-    assert max(q8["high"], int8["high"]) < q4["low"] < q4["high"] < q3["low"]
-    assert capsys.readouterr().out.count("runtime right, weights right") == 4
+    assert q8["high"] < q4["low"] < q4["high"] < q3["low"]
+    assert int8["low"] > q8["high"] if int8_overflows else int8["high"] < q4["low"]
+    assert capsys.readouterr().out.count("runtime right, weights right") == 4 - int8_overflows
     assert (tmp_path / "index.html").read_text().count('alt="Mean KL against size') == 1
 
 
@@ -62,12 +65,16 @@ def test_swapped_nibbles_in_one_tensor_of_a_gguf_file(quantize, tiny_folder, tmp
     assert results[WEIGHTS].reason.startswith(tensor.name)
 
 
-def test_wrong_metadata_that_rounded_activations_hide(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("CT2_USE_MKL", "1")
+@converted.on_both_kinds_of_cpu
+def test_wrong_metadata_that_rounded_activations_hide(tiny_folder, tmp_path, int8_overflows):
     wrong = {"rotary_base": lambda base: base * np.float32(1.01)}
     folder = converted.ctranslate2_of(original := tiny_folder("bpe"), tmp_path / "ct2", "int8", **wrong)
     result = result_of(folder, RUNTIME, reference=str(original), dtype="int8")
-    assert (result.kind, "RoPE base is 10100" in result.reason) == ("metadata", True)
+    if int8_overflows:  # then the scores are wrong by more than rounding, and the metadata are named beside them
+        assert (result.kind, "RoPE base" in result.hint) == ("scores", True)
+        assert "overflow" in result.details["caveat"]
+    else:
+        assert (result.kind, "RoPE base is 10100" in result.reason) == ("metadata", True)
 
 
 def test_slightly_wrong_scales_in_a_ctranslate2_folder(tiny_folder, tmp_path):
@@ -97,10 +104,11 @@ def test_a_budget_is_kept_exceeded_or_undecided():
     assert (over.verdict, over.kind, replay(json.loads(over.to_line()))) == ("diverged", "loss", 1)
     kl = over.details["loss"]["figures"]["kl"]
     assert q4_0(ON_TEXT, budget=[("kl", 2 * kl["high"])]).verdict == "pass"
-    close = q4_0(ON_TEXT, budget=[("kl", (kl["value"] + kl["high"]) / 2)])
+    # The estimate is 12 / 0.45**2, rounded up. At half the interval it would be 48 or 49, by the CPU's last bit.
+    close = q4_0(ON_TEXT, budget=[("kl", kl["value"] + 0.45 * (kl["high"] - kl["value"]))])
     assert (close.verdict, close.reason) == (
         "not-run",
-        "not enough evidence on mean KL in 12 windows: it takes about 48 windows",
+        "not enough evidence on mean KL in 12 windows: it takes about 60 windows",
     )
 
 

@@ -13,7 +13,8 @@ import ctranslate2
 import numpy as np
 
 from inferdiff.engines.base import EngineInfo, forced_pass
-from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array, overflow_warning
+from inferdiff.engines.ctranslate2.overflow import overflow_warning
+from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array
 from inferdiff.engines.ctranslate2.session import CTranslate2Session
 from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.errors import NotRun

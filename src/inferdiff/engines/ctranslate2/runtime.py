@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import ctranslate2
@@ -101,18 +99,6 @@ class Runtime:
         if "decoder_start_token" in self.folder.config and self.folder.config["decoder_start_token"] is None:
             raise NotRun("this model leaves the decoder's first token to the caller, and inferdiff does not know it")
         return sources
-
-
-def overflow_warning(device: str, compute_type: str) -> str | None:
-    """Without VNNI, x86 multiplies bytes with an instruction that adds neighbouring products in 16 bits."""
-    processors = Path("/proc/cpuinfo")
-    if device != "cpu" or not compute_type.startswith("int8") or not processors.exists():
-        return None
-    flags = processors.read_text()
-    if "avx2" not in flags or "vnni" in flags or ("AuthenticAMD" in flags and os.environ.get("CT2_USE_MKL") == "1"):
-        return None
-    advice = " CT2_USE_MKL=1 avoids that." * ("AuthenticAMD" in flags)
-    return f"This CPU has no VNNI, so sums of int8 products can overflow 16 bits and be clipped.{advice}"
 
 
 def array(view: Any) -> Floats:
