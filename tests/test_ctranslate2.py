@@ -12,7 +12,10 @@ import opennmt
 from helpers import result_of, results_of, stored, verdicts
 from inferdiff import replay
 from inferdiff.cli import main
+from inferdiff.engines.ctranslate2.engine import CTranslate2Engine
 from inferdiff.harness.judging import IN_THE_SCORES
+from inferdiff.judge.exact import broken_rule
+from inferdiff.trace import Greedy
 
 PROMPTS = "prompts_match_the_reference"
 AFTER_END = "went on after the end token"
@@ -105,6 +108,16 @@ def test_a_folder_alone_shows_a_fault_on_one_path(check, fault, tiny_folder, tmp
     folder = converted.ctranslate2_of(tiny_folder(), tmp_path / "ct2")
     faulty = python_with(WRAP.format("Generator.generate_batch", fault))
     assert verdicts(results_of(folder, check, PROMPTS, python=faulty)) == {PROMPTS: "pass", check: "diverged"}
+
+
+def test_a_tie_in_the_rounded_log_softmax_is_no_choice_against_the_logits(tiny_folder, tmp_path):
+    """These logits are so close that float32 ties their log-probabilities, as bfloat16 does with ordinary ones."""
+    flat = {"decoder__layer_norm__gamma": lambda values: values * 1e-8}
+    engine = CTranslate2Engine(converted.ctranslate2_of(tiny_folder(), tmp_path / "ct2", **flat), "cpu", "float32")
+    [trace] = engine.generate([[9, 8, 7]], Greedy(8))
+    assert broken_rule(trace) is None
+    [scored] = engine.plain.decode("", [[9, 8, 7]], (), 8, beam_size=1, end_token=[])
+    assert scored.sequences_ids[0][0] != trace.tokens[0]  # asked for scores, the engine does pass over the best logit
 
 
 def test_flash_attention_that_is_missing_is_not_run():

@@ -169,10 +169,11 @@ def _ctranslate2(found: Context) -> Context:
         named = ["max_length=len(PROMPT) - 1 + NEW_TOKENS", "include_prompt_in_result=True"]
     else:
         named = ["max_length=NEW_TOKENS", "include_prompt_in_result=False"]
-    named += ["end_token=END_TOKENS", "return_end_token=True", "return_scores=True"]
+    named += ["end_token=END_TOKENS", "return_end_token=True"]
     if found["method"] == "reuse":
         named.append("static_prompt=[words[token] for token in SHARED]")
     chosen_only = found["chosen_only"] or (encoded and found["method"] == "prefill")
+    named += ["return_scores=True"] * (found["searches"] or chosen_only)
     if found["searches"]:
         named += ["beam_size=WIDTH", "num_hypotheses=WIDTH", "length_penalty=PENALTY"]
         named += ["prefix_bias_beta=0.5"] * (settings.width == 1 and encoded)  # it keeps one beam out of greedy search

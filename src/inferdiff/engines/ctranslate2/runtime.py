@@ -59,7 +59,8 @@ class Runtime:
         self, call: str, prompts: Sequence[Sequence[int]], prefix: Sequence[int], new_tokens: int, **options: Any
     ) -> list[Any]:
         """The engine's own results. ``options`` may set ``static_prompt`` and ``include_prompt_in_result``."""
-        options |= self.options | {"return_scores": True, "return_end_token": True}
+        # Asked for scores, greedy search picks from a rounded log-softmax, in which logits that differ can be tied.
+        options |= self.options | {"return_scores": not options.get("return_logits_vocab"), "return_end_token": True}
         if not self.folder.encoder_decoder:
             rows = [self.words([*prompt, *prefix]) for prompt in prompts]
             options.setdefault("include_prompt_in_result", False)
