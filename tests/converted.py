@@ -26,6 +26,18 @@ from inferdiff.harness.tokenization.samples import corpus
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.vocabulary import write_vocabulary
 
+WRAP = """
+import ctranslate2
+real = ctranslate2.{0}
+
+def faulty(self, tokens, *more, **options):
+    {1}
+    return real(self, tokens, *more, **options)
+
+faulty.__doc__ = real.__doc__
+ctranslate2.{0} = faulty
+"""
+"""Code that plants a line in a method of CTranslate2."""
 WITHOUT_VNNI = {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 """Under these variables CTranslate2's int8 overflows on every x86 CPU."""
 on_both_kinds_of_cpu = pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Train a toy translation model with the real OpenNMT-py, and convert it for CTranslate2 with int8 storage."""
+"""Train toy models with the real OpenNMT-py, and convert them for CTranslate2 with int8 storage."""
 
 import json
 import random
@@ -60,6 +60,33 @@ SETTINGS = {
     "train_steps": 400,
     "seed": 1,
 }
+_HEADS_OF_64 = {"heads": 2, "hidden_size": 128, "word_vec_size": 128, "train_steps": 200}
+_IN_ATTENTION = _HEADS_OF_64 | {"position_encoding": False}
+_LANGUAGE_MODEL = _IN_ATTENTION | {"model_task": "lm", "share_vocab": True, "train_steps": 60}
+_LANGUAGE_MODEL |= dict.fromkeys(("encoder_type", "decoder_type"), "transformer_lm")
+TRANSLATORS = {
+    "heads-of-16": {},
+    "sinusoidal": _HEADS_OF_64,
+    "relative": _IN_ATTENTION | {"max_relative_positions": 8},
+}
+# CTranslate2's converter takes these two encodings only in a language model.
+GENERATORS = {
+    "rotary": _LANGUAGE_MODEL | {"max_relative_positions": -1},
+    "alibi": _LANGUAGE_MODEL | {"max_relative_positions": -2},
+}
+# One process for all, since importing takes longer than training. A checkpoint is a pickle, which is safe to load here
+# because the line before wrote it.
+_TRAIN = """
+import glob, sys
+from ctranslate2.converters import OpenNMTPyConverter
+from onmt.bin.train import main
+
+for name in sys.argv[1:]:
+    sys.argv[1:] = ["-config", f"{name}.yaml"]
+    main()
+    [checkpoint] = glob.glob(f"{name}_step_*.pt")
+    OpenNMTPyConverter(checkpoint, unsafe_deserialization=True).convert(name, quantization="int8")
+"""
 
 
 def write_sentences(folder, split, count):
@@ -74,18 +101,15 @@ def write_sentences(folder, split, count):
 
 
 def train(folder):
-    """Returns the CTranslate2 folder."""
-    python = worker("opennmt", RECIPE)
+    """Returns the CTranslate2 folder of each model, by its name."""
+    python, models = worker("opennmt", RECIPE), TRANSLATORS | GENERATORS
     source, target = write_sentences(folder, "dev", 2000)
     (folder / "source.txt").write_text("\n".join(WORDS))
     (folder / "target.txt").write_text("\n".join(WORDS.values()))
-    files = {"src_vocab": "source.txt", "tgt_vocab": "target.txt", "save_model": "toy"}
-    data = {"corpus": {"path_src": str(source), "path_tgt": str(target)}}
-    (folder / "toy.yaml").write_text(json.dumps(SETTINGS | files | {"data": data}))
-    checkpoint = f"toy_step_{SETTINGS['train_steps']}.pt"
-    # The checkpoint is a pickle, which is safe to load here because the line before wrote it.
-    convert = ["--model_path", checkpoint, "--output_dir", "int8", "--quantization", "int8", "--unsafe_deserialization"]
-    for command in (["onmt.bin.train", "-config", "toy.yaml"], ["ctranslate2.converters.opennmt_py", *convert]):
-        run = subprocess.run([python, "-m", *command], cwd=folder, capture_output=True, text=True)
-        assert run.returncode == 0, run.stderr[-2000:]
-    return folder / "int8"
+    for name, changes in models.items():
+        corpus = {"path_src": str(source)} | ({"path_tgt": str(target)} if name in TRANSLATORS else {})
+        files = {"src_vocab": "source.txt", "tgt_vocab": "target.txt", "save_model": name, "data": {"corpus": corpus}}
+        (folder / f"{name}.yaml").write_text(json.dumps(SETTINGS | changes | files))
+    run = subprocess.run([python, "-c", _TRAIN, *models], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-2000:]
+    return {name: folder / name for name in models}

@@ -8,7 +8,6 @@ import ctranslate2
 import pytest
 
 import converted
-import opennmt
 from helpers import result_of, results_of, stored, verdicts
 from inferdiff import replay
 from inferdiff.cli import main
@@ -21,17 +20,6 @@ PROMPTS = "prompts_match_the_reference"
 AFTER_END = "went on after the end token"
 OVERFLOW = "sums of int8 products overflow 16 bits"
 this_release = pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="these are faults of one release")
-WRAP = """
-import ctranslate2
-real = ctranslate2.{0}
-
-def faulty(self, tokens, *more, **options):
-    {1}
-    return real(self, tokens, *more, **options)
-
-faulty.__doc__ = real.__doc__
-ctranslate2.{0} = faulty
-"""
 
 
 def ran(results):
@@ -106,7 +94,7 @@ def test_a_vocabulary_in_another_order(tiny_folder, tmp_path):
 )
 def test_a_folder_alone_shows_a_fault_on_one_path(check, fault, tiny_folder, tmp_path, python_with):
     folder = converted.ctranslate2_of(tiny_folder(), tmp_path / "ct2")
-    faulty = python_with(WRAP.format("Generator.generate_batch", fault))
+    faulty = python_with(converted.WRAP.format("Generator.generate_batch", fault))
     assert verdicts(results_of(folder, check, PROMPTS, python=faulty)) == {PROMPTS: "pass", check: "diverged"}
 
 
@@ -138,6 +126,8 @@ def test_the_build_with_flash_attention_runs_its_plain_checks(model, capsys):
     assert results[PROMPTS].run["environment"]["ctranslate2"] == "4.3.1"
     assert set(ran(results).values()) == {"pass"}
     assert len(ran(results)) >= 7
+    refusal = results["prefill_equals_eager[flash]"].reason
+    assert ("compute capability 8.x or 9.0" in refusal, "--python" in refusal) == (True, False)
 
 
 @this_release
@@ -159,35 +149,3 @@ def test_live_fault_int8_is_red_exactly_where_its_products_overflow(int8_overflo
         assert int8_overflows == (platform.machine() == "x86_64")
     results = results_of("tiny:llama", engines=["ctranslate2"], dtype="int8", diagnose=0)
     assert_right_but_for_overflow(results, int8_overflows)
-
-
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("opennmt")
-    return opennmt.train(folder), opennmt.write_sentences(folder, "devtest", 24)
-
-
-@pytest.mark.slow
-def test_an_opennmt_model_translates_as_its_plainest_path(toy, tmp_path, capsys):
-    model, parallel = toy
-    assert (
-        main(["check", str(model), "--parallel", *map(str, parallel), "--device", "cpu", "--out", str(tmp_path)]) == 0
-    )
-    translated = {each["dtype"]: each for each in stored(tmp_path) if "translation" in each["details"]}
-    assert translated.keys() >= {"float32", "int8"}
-    assert all(side["chrf"] > 50 for each in translated.values() for side in each["details"]["translation"]["sides"])
-    assert "chrF" in capsys.readouterr().out
-    assert "chrF against your translations" in (tmp_path / "index.html").read_text()
-
-
-@pytest.mark.slow
-def test_garbage_on_one_path_shows_in_the_verdict_and_in_chrf(toy, python_with):
-    model, parallel = toy
-    fault = "tokens = [source[:1] * len(source) for source in tokens]"
-    faulty = python_with(WRAP.format("Translator.translate_batch", fault))
-    result = result_of(model, "translations_match", parallel=parallel, python=faulty, dtype="int8")
-    engine, reference = result.details["translation"]["sides"]
-    assert result.verdict == "diverged"
-    assert engine["chrf"] < reference["chrf"] - 20
-    assert engine["degenerate"] > reference["degenerate"]
-    assert replay(json.loads(result.to_line())) == 1

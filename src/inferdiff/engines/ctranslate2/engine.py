@@ -13,12 +13,13 @@ import ctranslate2
 import numpy as np
 
 from inferdiff.engines.base import EngineInfo, forced_pass
+from inferdiff.engines.ctranslate2 import refusals
 from inferdiff.engines.ctranslate2.overflow import overflow_warning
-from inferdiff.engines.ctranslate2.runtime import FLASH_BUILD, GIVES_LOGITS, Runtime, array
+from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
 from inferdiff.engines.ctranslate2.session import CTranslate2Session
 from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.errors import NotRun
-from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of, precision_of
+from inferdiff.formats.ctranslate2 import Ct2Folder, precision_of
 from inferdiff.trace import Beam, Decoding, Greedy, Tokens, Trace
 
 _NO_BEAM = -1e8
@@ -32,7 +33,7 @@ class CTranslate2Engine(HasSessions):
         self._precision = precision_of(dtype)
         self.plain = Runtime(folder, device, dtype)
         self._flash: Runtime | None = None
-        self._ids = ids_of(folder.target)
+        self._ids = self.plain.ids
         eos = folder.token_id("eos")
         if folder.encoder_decoder:
             lacks = dict.fromkeys(
@@ -145,4 +146,4 @@ class CTranslate2Engine(HasSessions):
         except NotRun as refusal:
             if "flash" not in str(refusal).lower():
                 raise
-            raise NotRun(f"{str(refusal).rstrip('.')}. {FLASH_BUILD}") from refusal
+            raise refusals.of_flash_attention(refusal) from refusal

@@ -13,24 +13,23 @@ from pathlib import Path
 
 import numpy as np
 
-from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
-from inferdiff.errors import Crash, NotInstalled, NotRun
+from inferdiff.engines.ctranslate2.rows import LIKELIEST, last_rows, paired_rows
+from inferdiff.engines.ctranslate2.runtime import Runtime
+from inferdiff.errors import Crash, NotRun
 from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.trace import Decoding, Floats, Ints, Rescored, Tokens, Trace
+from inferdiff.trace import Beam, Decoding, Floats, Ints, Rescored, Tokens, Trace
 
 
 class PlainestPath:
     def __init__(self, path: Path, device: str, dtype: str) -> None:
         folder = Ct2Folder(path)
-        if folder.encoder_decoder and not GIVES_LOGITS:
-            raise NotInstalled("a Translator gives no logits before release 4.4")
         self._truth = Runtime(folder, device, "float32")
         self._plain = Runtime(folder, device, dtype, **({"files": _nudged(folder)} if dtype == "float32" else {}))
 
     def rescore(self, trace: Trace) -> Rescored:
         output, count = (*trace.settings.prefix, *trace.tokens), len(trace.tokens)
         with _as_reference():
-            truth, plain = (_rows(runtime, trace.prompt, output[:-1], count) for runtime in (self._truth, self._plain))
+            truth, plain = paired_rows(self._truth, self._plain, trace.prompt, output, count)
             separate = self._truth.folder.encoder_decoder
             chosen = self._truth.logprobs(trace.prompt, [output])[0][-count:] if separate else None
         # A float32 sum over the vocabulary loses about this much, in an order that differs from path to path.
@@ -48,17 +47,12 @@ class PlainestPath:
         return best
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        # A search looks at this many continuations of each beam.
+        considered = (1 + len(settings.end_tokens)) * settings.width + 1 if isinstance(settings, Beam) else 1
+        likeliest = max(considered, LIKELIEST)
         with _as_reference():
-            rows = [_rows(self._truth, prompt, (*settings.prefix, *output), 1) for output in outputs]
+            rows = [last_rows(self._truth, prompt, (*settings.prefix, *output), 1, likeliest) for output in outputs]
         return np.concatenate(rows), math.inf
-
-
-def _rows(runtime: Runtime, prompt: Tokens, output: Tokens, count: int) -> Floats:
-    """The logits at the last ``count`` positions. A Translator gives them only from its decoding loop."""
-    if not runtime.folder.encoder_decoder:
-        return runtime.logits((*prompt, *output), count)
-    [result] = runtime.decode("Decoding", [prompt], output, 1, beam_size=1, end_token=[], return_logits_vocab=True)
-    return np.stack([array(view).reshape(-1)[: len(runtime.folder.target)] for view in result.logits[0][-count:]])
 
 
 def _nudged(folder: Ct2Folder) -> dict[str, bytes]:

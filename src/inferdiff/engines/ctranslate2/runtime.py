@@ -8,22 +8,12 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
-from inferdiff.engines.failures import engine_call
+from inferdiff.engines.ctranslate2 import cublas
+from inferdiff.engines.ctranslate2.refusals import refusable
 from inferdiff.errors import Crash, NotRun, UsageError
-from inferdiff.formats.ctranslate2 import Ct2Folder
+from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of
 from inferdiff.trace import Floats, Tokens
 
-_REFUSALS = (
-    r"Flash ?[Aa]ttention",
-    r"do not support efficient",
-    r"not compiled with CUDA|CUDA driver version|no CUDA-capable device|Library .* is not found",
-    r"Unsupported model (binary version|revision|spec)",
-    r"incompatible (constructor|function) arguments",  # an older release, which lacks an option
-)
-FLASH_BUILD = (
-    "Flash attention needs an Ampere or newer GPU, a 16-bit compute type and a build that has it, which no wheel after "
-    '4.3.1 does: add --python "$(inferdiff worker ctranslate2-flash)"'
-)
 GIVES_LOGITS = "return_logits_vocab" in ctranslate2.Translator.translate_batch.__doc__
 
 
@@ -34,13 +24,16 @@ class Runtime:
         if more.get("flash_attention") and "flash_attention" not in ctranslate2.Translator.__init__.__doc__:
             raise NotRun(f"CTranslate2 {ctranslate2.__version__} has no flash attention")
         self.folder = folder
+        self.ids = ids_of(folder.target)
         self.options: dict[str, Any] = {}
         """What a session has set for every call."""
         kind, _, index = device.partition(":")
+        if kind == "cuda":
+            cublas.load()  # a build may not need it, so only the engine's own refusal counts
         wanted = "int8_float32" if compute_type == "int8" else compute_type
         build = ctranslate2.Translator if folder.encoder_decoder else ctranslate2.Generator
         try:
-            with engine_call("Loading", _REFUSALS):
+            with refusable("Loading"):
                 self.model = build(str(folder.path), kind, device_index=int(index or 0), compute_type=wanted, **more)
         except NotRun as refusal:
             if "do not support efficient" not in str(refusal):
@@ -65,22 +58,22 @@ class Runtime:
             rows = [self.words([*prompt, *prefix]) for prompt in prompts]
             options.setdefault("include_prompt_in_result", False)
             forced = len(rows[0]) - 1 if options["include_prompt_in_result"] else 0
-            with engine_call(call, _REFUSALS):
+            with refusable(call):
                 return list(self.model.generate_batch(rows, max_length=forced + new_tokens, **options))
         sources, start = self._sources(prompts), self.words(prefix)
         options |= {"max_decoding_length": len(prefix) + new_tokens, "min_decoding_length": 0, "max_input_length": 0}
-        with engine_call(call, _REFUSALS):
+        with refusable(call):
             return list(self.model.translate_batch(sources, [start] * len(sources) if start else None, **options))
 
     def logits(self, tokens: Sequence[int], count: int) -> Floats:
         """A generator's logits at the last ``count`` positions, from one pass without a cache."""
-        with engine_call(f"One pass over {len(tokens)} tokens", _REFUSALS):
+        with refusable(f"One pass over {len(tokens)} tokens"):
             output = self.model.forward_batch([list(tokens)])
         return array(output)[0, -count:, : len(self.folder.target)].copy()
 
     def logprobs(self, prompt: Tokens, outputs: Sequence[Tokens]) -> list[Floats]:
         """The log-probability of each token of each output, from one pass without a cache."""
-        with engine_call(f"Scoring after a prompt of {len(prompt)} tokens", _REFUSALS):
+        with refusable(f"Scoring after a prompt of {len(prompt)} tokens"):
             if self.folder.encoder_decoder:
                 sources, targets = self._sources([prompt] * len(outputs)), list(map(self.words, outputs))
                 scored, start = self.model.score_batch(sources, targets, max_input_length=0), 0
@@ -88,6 +81,22 @@ class Runtime:
                 rows = [self.words((*prompt, *output)) for output in outputs]
                 scored, start = self.model.score_batch(rows, max_input_length=0), len(prompt) - 1
         return [np.array(each.log_probs[start : start + len(o)]) for each, o in zip(scored, outputs, strict=True)]
+
+    def alternatives(self, prompt: Tokens, prefixes: Sequence[Tokens], count: int) -> list[dict[int, float]]:
+        """A translator's likeliest tokens after each prefix, with their log-probabilities. There may be fewer."""
+        count = min(count, len(self.folder.target))
+        # return_alternatives feeds a prefix in one pass, and misplaces a position bias such as T5's in it. A search
+        # feeds it token by token, which is right but slower.
+        biased = any(name.endswith("/relative_attention_bias") for name in self.folder.variables)
+        options: dict[str, Any] = {"beam_size": count} if biased else {"beam_size": 1, "return_alternatives": True}
+        options |= {"num_hypotheses": count, "length_penalty": 0, "end_token": []}
+        found = []
+        for prefix in prefixes:
+            [result] = self.decode("Listing alternatives", [prompt], prefix, 1, **options)
+            ranked = zip(result.hypotheses, result.scores, strict=True)
+            # Of entries that the vocabulary repeats, the best counts.
+            found.append({self.ids[words[-1]]: score for words, score in reversed([*ranked])})
+        return found
 
     def words(self, tokens: Sequence[int]) -> list[str]:
         return [self.folder.target[token] for token in tokens]

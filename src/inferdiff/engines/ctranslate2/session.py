@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inferdiff.engines.failures import engine_call
+from inferdiff.engines.ctranslate2.refusals import refusable
 from inferdiff.engines.sessions import NEW_TOKENS, Session
 from inferdiff.errors import Crash
 from inferdiff.trace import Beam, Greedy, Trace
@@ -32,7 +32,7 @@ class CTranslate2Session(Session):
     def abandon(self, prompt: Sequence[int]) -> None:
         folder = self._runtime.folder
         length = {"max_decoding_length" if folder.encoder_decoder else "max_length": 4 * NEW_TOKENS}
-        with engine_call("generate_tokens"):
+        with refusable("generate_tokens"):
             stream = self._runtime.model.generate_tokens([folder.source[token] for token in prompt], **length)
             next(stream, None)
             stream.close()
@@ -43,6 +43,6 @@ class CTranslate2Session(Session):
 
     def reset(self) -> None:
         self._runtime.options.clear()
-        with engine_call("Unloading and loading"):
+        with refusable("Unloading and loading"):
             self._runtime.model.unload_model()
             self._runtime.model.load_model()
