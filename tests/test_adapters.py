@@ -199,6 +199,7 @@ def test_broken_and_clashing_adapters_cost_only_themselves(install, capsys, tmp_
     assert main(["doctor"]) == 0
     listed = capsys.readouterr().out
     assert "numpy-llama   1.0.0 from the package numpy-llama" in listed
+    assert "  numpy-llama: runs (float32)" in listed
     assert "The engine fatal cannot be used: importing its adapter ended the process (SIGABRT)" in listed
     assert "The packages one and other each add an engine named twice" in listed
     assert "The adapter of the package usurper is ignored" in listed

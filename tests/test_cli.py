@@ -176,3 +176,5 @@ def test_doctor(capsys):
     assert "flash       runs (float32, float16, bfloat16)" in printed
     assert "cuda: No GPU" in printed
     assert "ctranslate2   4." in printed
+    assert "  ctranslate2: runs (float32, int8" in printed
+    assert "inferdiff worker ctranslate2-flash" in printed

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from helpers import python, refusal, results_of, session_of, stored, verdicts
-from inferdiff import replay
+from inferdiff import doctor, replay
 from inferdiff.cli import main
 
 ON_A_STATIC_PROMPT = """
@@ -126,6 +126,7 @@ def test_a_missing_engine_is_not_run_and_says_how_to_get_it(engine, module, comm
 
 def test_doctor_says_how_to_get_a_missing_engine(python_with, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(sys, "executable", python_with("import sys\nsys.modules['ctransformers'] = None"))
+    monkeypatch.setattr(doctor, "_try_builds", lambda *_: None)
     assert main(["doctor"]) == 0
     assert "pip install ctransformers" in capsys.readouterr().out
 

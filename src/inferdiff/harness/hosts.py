@@ -18,12 +18,12 @@ from inferdiff.errors import Crash, NotInstalled, NotRun
 class Host:
     """A worker for one engine. Native engines always get one, because they can take their process down."""
 
-    def __init__(self, engine: str, python: str | None, timeout: float) -> None:
+    def __init__(self, engine: str, python: str | None, timeout: float, device: str = "cpu") -> None:
         self._spec = CATALOG[engine]
         self._chosen = python is not None
         # auto-gptq does not import beside the transformers that inferdiff needs.
         if python is None and not self._spec.third_party and (engine == "autogptq" or not is_importable(engine)):
-            python = str(environments.existing(engine) or sys.executable)
+            python = str(environments.found_for(engine, device) or sys.executable)
         self.worker = Worker(python or sys.executable, timeout, dict(self._spec.environment))
 
     def version(self) -> str:
@@ -47,6 +47,8 @@ class Host:
             yield
         except NotInstalled as error:
             where = f" for {self.worker.python}" if self._chosen else ""
+            if reason := environments.refused_by_the_loader(str(error)):
+                raise NotRun(f"{self._spec.title} does not import{where}: {reason}") from error
             raise NotRun(f"{self._spec.title} is missing{where} ({error}): {self._spec.install}") from error
 
 

@@ -65,7 +65,7 @@ class Subject:
         self.host = self.new_host(options.python)
 
     def new_host(self, python: str | None) -> Host:
-        self._hosts.append(Host(self.target.engine, python, self.options.timeout))
+        self._hosts.append(Host(self.target.engine, python, self.options.timeout, self.target.device))
         return self._hosts[-1]
 
     def part(self, name: str, load: Callable[[], T]) -> T:

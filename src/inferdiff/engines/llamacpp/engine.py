@@ -31,6 +31,10 @@ _CACHES = {
     "q4_0": (2, "q4_0", "int4"),
 }
 """Each kind's ggml type, its name in the log, and its format."""
+_NO_GPU = (
+    'this llama.cpp has no GPU support: add --python "$(inferdiff worker llamacpp-cuda)", '
+    'or build it with CMAKE_ARGS="-DGGML_CUDA=on"'
+)
 _CONTEXT_STEP = 1024
 _BLAS_ROWS = 32
 """ggml hands a product to BLAS only if all three of its sizes reach this."""
@@ -52,7 +56,7 @@ class LlamaCppEngine(HasSessions):
     def __init__(self, path: Path, device: str, precision: Precision) -> None:
         """``precision`` is that of the file's matrix products, with a float32 cache."""
         if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
-            raise NotRun('this llama.cpp has no GPU support: build it with CMAKE_ARGS="-DGGML_CUDA=on"')
+            raise NotRun(_NO_GPU)
         self._path, self._device, self._precision = path, device, precision
         self._loaded: tuple[_Setup, Any, str] | None = None
         try:
