@@ -94,9 +94,9 @@ def _missing(device: str) -> str | None:
 
 
 def _run(runner: Runner, part: Part, seed: int, before: dict[Key, Result]) -> list[Result]:
-    results = runner.run(part, seed, part.engine)
+    results = runner.run(part, seed, part.name)
     for old_seed, doubted in rules.to_repeat(results, before, seed).items():
-        repeated = runner.run(part.narrowed_to(doubted), old_seed, f"{part.engine}-seed-{old_seed}")
+        repeated = runner.run(part.narrowed_to(doubted), old_seed, f"{part.name}-seed-{old_seed}")
         results = rules.with_repeats(results, doubted, repeated)
     return results
 

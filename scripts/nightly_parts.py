@@ -16,7 +16,8 @@ from inferdiff.report.results import Result
 
 PINNED = {"autogptq": ("tiny:bpe::gptq4",), "ctranslate2": ("tiny:llama", "tiny:t5")}
 """The engines that also run these models, beside each model's own."""
-FLASH_WORKER = "ctranslate2-flash"
+FLASH_WORKER, FLASH = "ctranslate2-flash", "[flash]"
+LLAMA_CUDA_WORKER = "llamacpp-cuda"
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,33 @@ class Part:
     dtypes: Sequence[str] = ()
     checks: Sequence[str] = ()
     python: str | None = None
+    worker: str | None = None
+    """A pinned environment that is the interpreter of this part."""
+
+    @property
+    def name(self) -> str:
+        return self.worker or self.engine
 
     @property
     def workers(self) -> list[str]:
         """What must be set up first. GPTQModel also makes auto-gptq's checkpoints."""
-        own = {"ctranslate2": [FLASH_WORKER], "autogptq": ["autogptq"]}.get(self.engine, [])
-        if self.engine in ("llamacpp", "gptqmodel") and not is_importable(self.engine):
-            own = [self.engine]
+        missing = self.engine in ("llamacpp", "gptqmodel") and not is_importable(self.engine)
+        own = [self.name] if self.worker or missing or self.engine == "autogptq" else []
         maker = ["gptqmodel"] if self.engine == "autogptq" and not is_importable("gptqmodel") else []
         return maker + ([] if self.python else own)
 
     @property
     def purposes(self) -> list[str]:
         """Names of checks. If such checks are selected and none runs, the part only seems to test its engine."""
-        flash = FLASH_WORKER in self.workers and self.device != "cpu"
-        return ["prompts_match_the_reference", *["[flash]"] * flash]
+        flash = self.engine == "ctranslate2" and not self.python and self.device != "cpu"
+        return ["prompts_match_the_reference", *[FLASH] * flash]
+
+    def for_flash_attention(self, results: Sequence[Result]) -> Part | None:
+        """The checks of flash attention that the installed CTranslate2 left, in the last release whose wheel has it."""
+        left = [each for each in results if FLASH in each.check and each.verdict == "not-run"]
+        if FLASH not in self.purposes or self.worker or not left:
+            return None
+        return replace(self.narrowed_to(left), worker=FLASH_WORKER)
 
     def narrowed_to(self, results: Sequence[Result]) -> Part:
         """Pytest runs every combination of these names, so some other checks may run too."""
@@ -68,15 +81,22 @@ def plan_parts(options: Options) -> list[Part]:
         possible = {name: _dtypes(name, engine) for name in names}
         dtypes = [dtype for dtype in options.dtypes if any(dtype in each for each in possible.values())]
         if names := [name for name in names if not options.dtypes or set(dtypes) & set(possible[name])]:
-            # The pinned llama.cpp is built for the CPU. On a GPU none of its checks would run.
-            on_cpu = engine == "llamacpp" and not options.python and not is_importable(engine)
-            device = "cpu" if on_cpu else options.device
-            parts.append(Part(engine, names, device, dtypes, options.checks, options.python))
+            parts += _on_its_builds(Part(engine, names, options.device, dtypes, options.checks, options.python))
     if not parts:
         raise UsageError(f"None of these models runs as {' or '.join(options.dtypes)}.")
     if options.python and len(parts) > 1:
         raise UsageError("--python is the interpreter of one engine. Name that one with --engine.")
     return parts
+
+
+def _on_its_builds(part: Part) -> list[Part]:
+    """Where an engine is not installed, pinned builds stand in for it."""
+    if part.python or part.engine not in ("llamacpp", "ctranslate2") or is_importable(part.engine):
+        return [part]
+    if part.engine == "ctranslate2":
+        return [replace(part, worker=FLASH_WORKER)]
+    # The build for the CPU runs beside a GPU too: the two have no kernel in common.
+    return [replace(part, device="cpu"), *[replace(part, worker=LLAMA_CUDA_WORKER)] * (part.device != "cpu")]
 
 
 def _models_by_engine(options: Options) -> dict[str, list[str]]:

@@ -10,23 +10,27 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from inferdiff import environments
-from inferdiff.errors import UsageError
+from inferdiff.engines.worker.client import Worker
+from inferdiff.errors import Crash, NotRun, UsageError
 from inferdiff.harness.earlier import DATABASE
+from inferdiff.options import Options
 from inferdiff.report.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.report.summary import BLOCKED, Summary
 from nightly_folders import PARTS, Folders
-from nightly_parts import FLASH_WORKER, Part
+from nightly_parts import Part
 
 SUITES = Path(__file__).resolve().parents[1] / "suites"
 STOPPED = "the job was stopped"
 _GRACE = 4.0
 """Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
-_DEFAULTS = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
-"""On an AMD CPU without VNNI, CTranslate2's int8 otherwise clips its sums, and that fault would hide any other."""
+_WITH_MKL = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
+"""It gives CTranslate2 its int16, and on an AMD CPU without VNNI it keeps int8 from overflowing."""
+_PLAIN_MKL = {"MKL_CBWR": "COMPATIBLE"}
+"""On an Intel CPU without VNNI, only MKL's slow kernels do not overflow."""
 _NOTHING_SELECTED = ("No check of ", "The translation suite needs")
 
 
@@ -47,20 +51,32 @@ class Runner:
 
     def run(self, part: Part, seed: int, name: str) -> list[Result]:
         """Empty if no selected check applies to the part. Paths in the results start at the report's folder."""
+        results, reason = self._run(part, seed, name)
+        if not results and reason and reason.startswith(_NOTHING_SELECTED):
+            return []
+        if not reason and (flash := part.for_flash_attention(results)):
+            pinned, reason = self._run(flash, seed, name.replace(part.name, flash.name, 1))
+            again = {result.key: result for result in pinned}
+            results = [again.get(each.key, each) if each.verdict == "not-run" else each for each in results]
+        reason = reason or _idleness(part, results)
+        return [*results, blocked(part, reason)] if reason else results
+
+    def _run(self, part: Part, seed: int, name: str) -> tuple[list[Result], str | None]:
+        """One run of pytest: its results, and why it did not get to its end."""
         if self.stopped:
-            return [blocked(part, STOPPED)]
+            return [], STOPPED
         folder = self._folders.out / PARTS / name
         folder.mkdir(parents=True)
         for worker in part.workers:
             log = folder / f"{worker}.log"
             if not environments.existing(worker) and self._call(["-m", "inferdiff", "worker", worker], log):
                 why = f"the worker {worker} cannot be set up: {_last_line(log)}"
-                return [blocked(part, STOPPED if self.stopped else why)]
+                return [], STOPPED if self.stopped else why
         log, examples = folder / "pytest.log", folder / DATABASE
-        print(f"nightly: {part.engine} on {part.device} with seed {seed}; see {log}", file=sys.stderr, flush=True)
+        print(f"nightly: {part.name} on {part.device} with seed {seed}; see {log}", file=sys.stderr, flush=True)
         examples.symlink_to(self._folders.examples.absolute())
         try:
-            code = self._call(self._command(part, seed, folder), log)
+            code = self._call(self._command(part, seed, folder), log, _variables(part))
         finally:
             examples.unlink()
         results = []
@@ -69,13 +85,10 @@ class Runner:
         for result in results:
             result.repro = result.repro and f"{PARTS}/{name}/{result.repro}"
             result.bug_report = result.bug_report and f"{PARTS}/{name}/{result.bug_report}"
-        reason = STOPPED if self.stopped else _early_end(results, code, log) or _idleness(part, results)
-        if not results and reason and reason.startswith(_NOTHING_SELECTED):
-            return []
-        return [*results, blocked(part, reason)] if reason else results
+        return results, STOPPED if self.stopped else _early_end(results, code, log)
 
     def _command(self, part: Part, seed: int, folder: Path) -> list[str]:
-        python = environments.existing(FLASH_WORKER) if FLASH_WORKER in part.workers else part.python
+        python = _python(part)
         flags: dict[str, Sequence[object]] = {"model": part.models, "dtype": part.dtypes, "check": part.checks}
         flags |= {"engine": [part.engine], "device": [part.device], "seed": [seed], "out": [folder.absolute()]}
         flags |= {"python": [python] if python else []}
@@ -86,7 +99,7 @@ class Runner:
             *(f"--inferdiff-{flag}={value}" for flag, values in flags.items() for value in values),
         ]
 
-    def _call(self, arguments: Sequence[str], log: Path) -> int:
+    def _call(self, arguments: Sequence[str], log: Path, defaults: Mapping[str, str] | None = None) -> int:
         """The child holds the folders' locks too, so no second job starts beside one that outlives this process."""
         with (
             log.open("wb") as output,
@@ -96,7 +109,7 @@ class Runner:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=_DEFAULTS | os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch},
+                env={**(defaults or {}), **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": scratch},
                 pass_fds=self._folders.locks,
             ) as child,
         ):
@@ -106,6 +119,23 @@ class Runner:
             if not _ends_within(child, _GRACE):
                 child.kill()
             return child.wait()
+
+
+def _python(part: Part) -> str | Path | None:
+    return environments.existing(part.worker) if part.worker else part.python
+
+
+def _variables(part: Part) -> dict[str, str]:
+    """Defaults under which CTranslate2's int8 does not overflow on this CPU, since that fault would hide any other."""
+    if part.engine != "ctranslate2" or part.device != "cpu":
+        return {}
+    worker = Worker(_python(part) or sys.executable, Options.timeout, _WITH_MKL)
+    try:
+        return _WITH_MKL | (_PLAIN_MKL if worker.build("inferdiff.engines.ctranslate2.overflow:Overflow").info else {})
+    except (Crash, NotRun):  # the part itself will say what is wrong with the engine
+        return _WITH_MKL
+    finally:
+        worker.close()
 
 
 def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:

@@ -2,13 +2,16 @@
 
 import copy
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 
+import converted
 import nightly_job
 import nightly_parts
+import nightly_rules
 import nightly_running
 from helpers import a_result, stored
 from inferdiff.cli import main
@@ -16,6 +19,7 @@ from inferdiff.errors import UsageError
 from inferdiff.harness.preflight import why_no_check
 from inferdiff.options import Options
 from inferdiff.report import html
+from inferdiff.report.summary import BLOCKED
 from nightly_folders import NIGHTS
 from nightly_parts import Part, plan_parts
 from reporting import HOSTILE, finding
@@ -175,18 +179,69 @@ def test_damaged_state_and_other_peoples_folders_are_refused(night, tmp_path, ca
 
 
 def parts(**options):
-    return {part.engine: part for part in plan_parts(Options(**{"device": "cuda"} | options))}
+    return {part.name: part for part in plan_parts(Options(**{"device": "cuda"} | options))}
 
 
-def test_each_engine_is_one_part_with_its_worker(monkeypatch):
-    monkeypatch.setattr(nightly_parts, "is_importable", lambda engine: False)
-    assert {engine: (part.device, part.workers) for engine, part in parts().items()} == {
+def test_each_build_is_one_part_with_its_worker(monkeypatch):
+    monkeypatch.setattr(nightly_parts, "is_importable", lambda engine: engine == "ctranslate2")
+    assert {name: (part.device, part.workers) for name, part in parts().items()} == {
         "transformers": ("cuda", []),
         "llamacpp": ("cpu", ["llamacpp"]),
+        "llamacpp-cuda": ("cuda", ["llamacpp-cuda"]),
         "gptqmodel": ("cuda", ["gptqmodel"]),
         "autogptq": ("cuda", ["gptqmodel", "autogptq"]),
-        "ctranslate2": ("cuda", ["ctranslate2-flash"]),
+        "ctranslate2": ("cuda", []),
     }
+    assert [*parts(device="cpu", engines=["llamacpp", "ctranslate2"])] == ["llamacpp", "ctranslate2"]
+    monkeypatch.setattr(nightly_parts, "is_importable", lambda engine: False)
+    assert parts()["ctranslate2-flash"].workers == ["ctranslate2-flash"]
+
+
+FLASH = "prefill_equals_eager[flash]"
+
+
+def run_ctranslate2(monkeypatch, device, pinned):
+    """The results of the part, and its runs of pytest. ``pinned`` is what the run in 4.3.1 gives."""
+    ours, runs = {"engine": "ctranslate2", "device": device, "dtype": "float16"}, []
+
+    def run(runner, part, seed, name):
+        runs.append((name, part.workers, list(part.checks), list(part.dtypes)))
+        if part.worker:
+            return [replace(each, **ours) for each in pinned[0]], pinned[1]
+        return [other(**ours), not_run("no wheel has it", check=FLASH, **ours)], None
+
+    monkeypatch.setattr(nightly_running.Runner, "_run", run)
+    return nightly_running.Runner(None, []).run(parts(device=device)["ctranslate2"], 1, "ctranslate2"), runs
+
+
+def test_the_old_release_of_ctranslate2_runs_only_flash_attention_and_no_check_is_lost(monkeypatch):
+    results, runs = run_ctranslate2(monkeypatch, "cuda", ([a_result(check=FLASH)], None))
+    assert runs == [
+        ("ctranslate2", [], [], []),
+        ("ctranslate2-flash", ["ctranslate2-flash"], [f"decoding/{FLASH}"], ["float16"]),
+    ]
+    assert [(each.check, each.verdict) for each in results] == [("other", "pass"), (FLASH, "pass")]
+    all_in_the_old_release = {each.key: each for each in results}
+    assert nightly_rules.with_losses(results, all_in_the_old_release) == results
+    assert len(run_ctranslate2(monkeypatch, "cpu", None)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("pinned", "said"), [(([], "it has no wheel"), "no wheel"), (([not_run("too new", check=FLASH)], None), "too new")]
+)
+def test_flash_attention_that_cannot_run_is_red_beside_the_other_verdicts(pinned, said, monkeypatch):
+    (ran, _, blocked), _ = run_ctranslate2(monkeypatch, "cuda", pinned)
+    assert (ran.verdict, blocked.kind, said in blocked.reason) == ("pass", BLOCKED, True)
+
+
+def test_the_jobs_variables_keep_int8_from_overflowing_on_this_cpu(monkeypatch):
+    for name in ("CT2_USE_MKL", "MKL_CBWR"):
+        monkeypatch.delenv(name, raising=False)
+    on_cpu = parts(device="cpu")
+    assert nightly_running._variables(on_cpu["transformers"]) == {}
+    for name, value in nightly_running._variables(on_cpu["ctranslate2"]).items():
+        monkeypatch.setenv(name, value)
+    assert not converted.int8_overflows()
 
 
 def test_arguments_narrow_the_parts():
