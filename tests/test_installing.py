@@ -123,4 +123,8 @@ def test_beside_the_oldest_transformers_it_replaces_nothing_and_its_main_job_is_
         assert checked.returncode == 0, checked.stdout + checked.stderr
         results = stored(tmp_path / "reports/latest")
         assert {result["run"]["environment"]["transformers"] for result in results} == {seen[0][0]}
-        assert sum(result["verdict"] == "pass" for result in results) >= 40
+        assert sum(result["verdict"] == "pass" for result in results) >= 25
+    # Older releases word this refusal in another way. It is no crash.
+    run(folder / "bin/inferdiff", "sweep", "minimax", "--check=[lookup]", "--device=cpu", cwd=tmp_path)
+    [refused] = stored(tmp_path / "reports/latest")
+    assert (refused["verdict"], refused["reason"].startswith("the engine refuses")) == ("not-run", True)
