@@ -123,6 +123,13 @@ def test_a_finding_that_the_healthy_model_gives_too_is_reported_as_one(monkeypat
     assert (tried.outcome, tried.reason) == (trial.ALARM, "prompts_match_the_reference: It is off.")
 
 
+def test_a_pass_is_no_miss_once_the_process_has_lost_its_device(monkeypatch):
+    monkeypatch.setattr(trial, "poison", lambda: RuntimeError("device-side assert triggered"))
+    assert (
+        trial.trial(replace(faults.returns_nan, plant=lambda engine: None), "cpu", "float32").outcome == trial.NOT_RUN
+    )
+
+
 def test_the_faults_that_bfloat16_hides_are_in_the_catalogue():
     assert faults.CATALOGUE.keys() >= trial.HIDDEN_IN_BFLOAT16
 
