@@ -18,7 +18,7 @@ from acceptance.archive import write_archive
 from acceptance.outcomes import exit_code, outcome_of
 from acceptance.parts import Job
 from acceptance.running import Ending
-from helpers import ROOT, a_result, python
+from helpers import ROOT, a_result, python, stored
 from inferdiff.models.tiny_config import MODEL_TYPES
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the acceptance is for Linux")
@@ -193,3 +193,11 @@ def test_a_terminated_run_leaves_the_calibrations_figures_so_far(tmp_path):
     assert all(0 < row["largest"] < row["limit"] for row in calibration["figures"] if "/" in row["evidence"])
     assert b"The run was stopped." in files["calibration/llama/log.txt"]
     assert not any(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_one_layer_of_the_large_llama_gets_a_verdict(tmp_path):
+    [job] = parts.plan([parts.BILLION], "cpu", None, 1, tmp_path)
+    ran = python(*job.arguments, "--layers=1", "--check=cache_equals_no_cache[dynamic]")
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert [(each["dtype"], each["verdict"]) for each in stored(job.folder)] == [("bfloat16", "pass")]
