@@ -28,7 +28,6 @@ _OLD_REFUSALS = (
     r"`cache_implementation` that is not compatible with this model",
     r"Passing both `cache_implementation`",
     r"assisted generat\w+ is not supported",
-    r"assisted decoding requires a cache",
 )
 REFUSALS = _OLD_REFUSALS if RELEASE < (5, 0) else ()
 """How transformers 4 says that it does not offer a path. From a later release, the same words are a crash."""
