@@ -82,3 +82,8 @@ def test_the_words_of_an_old_releases_refusal_are_a_crash_in_a_current_one():
         raise ValueError("The following `model_kwargs` are not used by the model: ['attention_mask']")
 
     assert result_of("tiny:llama", "[dynamic]", plant=plant, diagnose=0).verdict == "crashed"
+
+
+def test_a_model_that_takes_no_cache_is_not_handed_one():
+    result = result_of("tiny:openai-gpt", "continued_conversation")
+    assert (result.verdict, result.reason) == ("not-run", "the model takes no cache to continue from")

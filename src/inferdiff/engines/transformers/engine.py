@@ -20,7 +20,7 @@ from inferdiff.engines.transformers.failures import engine_call, require_device
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.passes import Passes
 from inferdiff.engines.transformers.session import TransformersSession
-from inferdiff.errors import NotRun
+from inferdiff.errors import NotApplicable, NotRun
 from inferdiff.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 
 _NO_BEAM = -1e6
@@ -72,9 +72,12 @@ class TransformersEngine(HasSessions):
             for turn in turns[1:]:
                 if cache is None:
                     raise NotRun("the engine returns no cache to continue from")
+                kept = releases.cache_argument(self.model, cache)
+                if not all(releases.takes(self.model, name) for name in kept):
+                    raise NotApplicable("the model takes no cache to continue from")
                 before = len(passes.seen)
                 settings = replace(settings, prefix=(*settings.prefix, *traces[-1].tokens, *turn))
-                more, cache = self._greedy(turns[:1], settings, passes, **releases.cache_argument(self.model, cache))
+                more, cache = self._greedy(turns[:1], settings, passes, **kept)
                 if passes.seen[before].length > len(turn) + 1:
                     raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
                 traces += more

@@ -103,9 +103,13 @@ def without_refused_mask(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Some recurrent models of transformers 4 refuse a mask. One that hides nothing can be left out."""
     if RELEASE >= (5, 0) or not inputs["attention_mask"].all():
         return inputs
+    return {name: value for name, value in inputs.items() if name != "attention_mask" or takes(model, name)}
+
+
+def takes(model: Any, argument: str) -> bool:
+    """Whether ``generate`` hands this argument on. It raises for any other."""
     takers = (model.forward, model.prepare_inputs_for_generation)
-    takes_one = any("attention_mask" in inspect.signature(each).parameters for each in takers)
-    return {name: value for name, value in inputs.items() if takes_one or name != "attention_mask"}
+    return any(argument in inspect.signature(each).parameters for each in takers)
 
 
 def draft_arguments(model: Any, end_tokens: Sequence[int]) -> dict[str, Any]:
