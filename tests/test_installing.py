@@ -128,3 +128,12 @@ def test_beside_the_oldest_transformers_it_replaces_nothing_and_its_main_job_is_
     run(folder / "bin/inferdiff", "sweep", "minimax", "--check=[lookup]", "--device=cpu", cwd=tmp_path)
     [refused] = stored(tmp_path / "reports/latest")
     assert (refused["verdict"], refused["reason"].startswith("the engine refuses")) == ("not-run", True)
+
+
+def test_from_a_wheel_the_nightly_job_runs_and_accepts_only_what_they_accept(repository, project, tmp_path):
+    programs = install(repository, tmp_path / "env")
+    night = [programs / "inferdiff", "nightly", "--device=cpu", "--profile=sweep", "--engine=transformers"]
+    red, green = (run(*night, *more, cwd=project) for more in ([], ["--accept=mamba-scan-restarts"]))
+    assert (red.returncode, green.returncode) == (1, 0), red.stdout + red.stderr + green.stdout + green.stderr
+    results = stored(project / "reports/nightly")
+    assert sorted(result["verdict"] for result in results) == ["diverged", "pass", "pass"]

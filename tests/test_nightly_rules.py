@@ -9,19 +9,19 @@ import pytest
 from markdown_it import MarkdownIt
 
 import converted
-import nightly_job
-import nightly_parts
-import nightly_rules
-import nightly_running
 from helpers import a_result, stored
 from inferdiff.cli import main
 from inferdiff.errors import UsageError
 from inferdiff.harness.preflight import why_no_check
+from inferdiff.nightly import job as nightly_job
+from inferdiff.nightly import parts as nightly_parts
+from inferdiff.nightly import rules as nightly_rules
+from inferdiff.nightly import running as nightly_running
+from inferdiff.nightly.folders import NIGHTS
+from inferdiff.nightly.parts import Part, plan_parts
 from inferdiff.options import Options
 from inferdiff.report import html
 from inferdiff.report.summary import BLOCKED
-from nightly_folders import NIGHTS
-from nightly_parts import Part, plan_parts
 from reporting import HOSTILE, finding
 
 TIE = "a tie within the noise floor decided the search"
@@ -50,7 +50,7 @@ class Nights:
         self.count += 1
         self._given, self._cancelled, self.calls = {True: results, False: again or results}, cancelled, []
         arguments = ["--device=cpu", "--engine=transformers", f"--out={self.out}", f"--seed={self.count}"]
-        return nightly_job.main(arguments + [f"--let-go={let_go}"] * (let_go is not None))
+        return main(["nightly", *arguments] + [f"--let-go={let_go}"] * (let_go is not None))
 
     def _run(self, runner, part, seed, name):
         self.calls.append((seed, list(part.checks)))

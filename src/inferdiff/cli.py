@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from inferdiff import __version__
-from inferdiff.commands import bisect, report, sweep
+from inferdiff.commands import bisect, nightly, report, sweep
 from inferdiff.errors import UsageError
 from inferdiff.importing import uncollected
 from inferdiff.options import WORKERS, add_flags, count, from_flags
 from inferdiff.report.results import FORMAT
 from inferdiff.report.terminal import format_finding
 
-_COMMANDS = (sweep, bisect, report)
+_COMMANDS = (sweep, bisect, report, nightly)
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
 
 

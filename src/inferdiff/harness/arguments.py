@@ -7,7 +7,12 @@ import os
 _LEFT_OUT = ("terminal", "cacheprovider", "faulthandler", "logging", "unraisableexception", "tmpdir")
 
 
+def without_configuration(suites: str) -> list[str]:
+    return ["-c", os.devnull, f"--rootdir={suites}", f"--confcutdir={suites}", "--import-mode=importlib"]
+
+
 def isolated(suites: str) -> list[str]:
-    arguments = ["-c", os.devnull, f"--rootdir={suites}", f"--confcutdir={suites}", "--capture=no"]
-    arguments += ["--import-mode=importlib", "--assert=plain", "--disable-plugin-autoload", "-W", "ignore"]
+    """Also without other plugins, and without any output."""
+    arguments = [*without_configuration(suites), "--capture=no", "--assert=plain", "--disable-plugin-autoload"]
+    arguments += ["-W", "ignore"]
     return [*arguments, *(part for plugin in _LEFT_OUT for part in ("-p", f"no:{plugin}"))]

@@ -16,14 +16,15 @@ from pathlib import Path
 from inferdiff import environments
 from inferdiff.engines.worker.client import Worker
 from inferdiff.errors import Crash, NotRun, UsageError
+from inferdiff.harness.arguments import without_configuration
 from inferdiff.harness.earlier import DATABASE
+from inferdiff.nightly.folders import PARTS, Folders
+from inferdiff.nightly.parts import Part
 from inferdiff.options import Options
 from inferdiff.report.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.report.summary import BLOCKED, Summary
-from nightly_folders import PARTS, Folders
-from nightly_parts import Part
+from inferdiff.resources import SUITES
 
-SUITES = Path(__file__).resolve().parents[1] / "suites"
 STOPPED = "the job was stopped"
 _GRACE = 4.0
 """Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
@@ -94,6 +95,7 @@ class Runner:
         flags |= {"python": [python] if python else []}
         return [
             *("-m", "pytest", str(SUITES), "-m", "cpu" if part.device == "cpu" else "gpu"),
+            *without_configuration(str(SUITES)),
             *("--verbose", "--show-capture=no", "--color=no", "-p", "no:cacheprovider"),
             *self._arguments,
             *(f"--inferdiff-{flag}={value}" for flag, values in flags.items() for value in values),

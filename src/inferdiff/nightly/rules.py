@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from inferdiff.nightly.folders import NIGHTS
 from inferdiff.report.history import History, Status, when
 from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, Key, Result
 from inferdiff.report.summary import BLOCKED, LOST, plural, some
 from inferdiff.report.terminal import check_line
-from nightly_folders import NIGHTS
 
 EVERYTHING = "all"
 

@@ -1,10 +1,8 @@
-"""The nightly job: every part under a fresh seed, one report, and a comparison with the nights before."""
+"""One night: run its parts, compare them with the nights before, report, and store."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import io
 import os
 import secrets
 import signal
@@ -12,48 +10,34 @@ import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-import nightly_rules as rules
 from inferdiff.errors import UsageError
-from inferdiff.options import Options, add_flags, count, from_flags
+from inferdiff.nightly import rules
+from inferdiff.nightly.folders import JUNIT, NIGHTS, SUMMARY, Folders, taken
+from inferdiff.nightly.parts import Part, plan_parts
+from inferdiff.nightly.running import Runner, blocked
+from inferdiff.options import Options
 from inferdiff.report import exports
 from inferdiff.report.folder import writing
 from inferdiff.report.results import FILE_NAME, Key, Result
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary, printable
-from nightly_folders import JUNIT, NIGHTS, SUMMARY, Folders, taken
-from nightly_parts import Part, plan_parts
-from nightly_running import Runner, blocked
-
-_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard")
-"""These flags would not suit every part."""
-_BY_PART = ("device", "seed", "out", "engines", "dtypes", "checks", "python")
-_HELP = {
-    "--device": "cpu, cuda or cuda:N (default: cuda)",
-    "--seed": "repeat the night that had this seed (default: a fresh one)",
-    "--out": "where tonight's report goes (default: reports/nightly)",
-    "--profile": "how hard to search (default: nightly)",
-    "--engine": "run only this engine's part; repeatable",
-}
 
 
-def main(arguments: Sequence[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    parsed = _parser().parse_args(arguments)
-    try:
-        options = from_flags(parsed)
-        parts = plan_parts(options)
-        with taken(options.out, parsed.state or options.out / "state") as folders:
-            runner = Runner(folders, _passed_on(parsed, options))
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(number, runner.stop)
-            return _night(options, parts, folders, runner, parsed.let_go)
-    except UsageError as error:
-        print(f"nightly: {printable(str(error))}", file=sys.stderr)
-        _add_to_job_summary(f"## inferdiff: No verdict\n\n{exports.fenced(printable(str(error)))}\n")
-        return 2
+def run(options: Options, passed_on: Sequence[str], state: Path | None, let_go: Sequence[str]) -> int:
+    """``passed_on`` are the arguments that each run of pytest gets."""
+    parts = plan_parts(options)
+    with taken(options.out, state or options.out / "state") as folders:
+        runner = Runner(folders, passed_on)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, runner.stop)
+        return _night(options, parts, folders, runner, let_go)
+
+
+def refuse(error: UsageError) -> int:
+    print(f"nightly: {printable(str(error))}", file=sys.stderr)
+    _add_to_job_summary(f"## inferdiff: No verdict\n\n{exports.fenced(printable(str(error)))}\n")
+    return 2
 
 
 def _night(options: Options, parts: Sequence[Part], folders: Folders, runner: Runner, let_go: Sequence[str]) -> int:
@@ -116,7 +100,7 @@ def _as_one_run(results: Sequence[Result], options: Options, started: datetime, 
 
 def _report(summary: Summary, out: Path, seed: int) -> None:
     """The page comes last: it is the slowest, and a cancelled job has only seconds."""
-    repeat = f"Seed {seed}: `scripts/nightly --seed {seed}` repeats this night."
+    repeat = f"Seed {seed}: the same command with `--seed {seed}` repeats this night."
     markdown = f"{exports.as_markdown(summary)}\n{repeat}\n"
     files = {FILE_NAME: "".join(map(Result.to_line, summary.results)), JUNIT: exports.as_junit(summary)}
     with writing(out):
@@ -140,50 +124,3 @@ def _add_to_job_summary(markdown: str) -> None:
                 file.write(markdown)
         except OSError as error:
             print(f"nightly: Cannot write the job summary to {name}: {error.strerror}.", file=sys.stderr)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="scripts/nightly",
-        description=__doc__,
-        epilog="Exit code 0: green. 1: a finding that is not accepted. 2: a lost check, no GPU, or another gap.",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-
-    def add_as_ours(flag: str, **how: Any) -> None:
-        how["help"] = _HELP.get(flag, how["help"])
-        add(flag, **how)
-
-    add("--model", dest="inferdiff_models", action="append", metavar="MODEL", help="check only this one; repeatable")
-    add("--reference", dest="inferdiff_reference", metavar="MODEL", help="the original that they were converted from")
-    add_flags(add_as_ours, without=_LEFT_OUT)
-    add("-n", type=count, metavar="N", help="processes of pytest-xdist")
-    add("--state", type=Path, metavar="DIR", help="what is kept between nights (default: state, within --out)")
-    let_go = f"stop expecting the lost checks whose line has all these words, or {rules.EVERYTHING}; repeatable"
-    add("--let-go", action="append", default=[], metavar="WORDS", help=let_go)
-    parser.set_defaults(inferdiff_device="cuda", inferdiff_profile="nightly", inferdiff_out=Path("reports/nightly"))
-    parser.set_defaults(inferdiff_seed=secrets.randbelow(10**9))
-    return parser
-
-
-def _passed_on(parsed: argparse.Namespace, options: Options) -> list[str]:
-    """The flags that every part gets. Pytest reads the user's settings itself."""
-    arguments = [f"--numprocesses={parsed.n}"] if parsed.n else []
-    arguments += [f"--inferdiff-reference={options.reference}"] if options.reference else []
-
-    def add(flag: str, dest: str, **how: Any) -> None:
-        if (value := getattr(parsed, dest)) is None:
-            return
-        if "nargs" in how:
-            arguments.extend([flag, *(str(path.absolute()) for path in value)])
-        else:
-            values = value if isinstance(value, list) else [value]
-            arguments.extend(f"{flag}={each:f}" if isinstance(each, float) else f"{flag}={each}" for each in values)
-
-    add_flags(add, prefix="inferdiff-", without=(*_LEFT_OUT, *_BY_PART))
-    return arguments
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
