@@ -13,7 +13,7 @@ from inferdiff.trace import Greedy, Precision, Trace
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return importlib.import_module
 
 
@@ -57,7 +57,7 @@ def test_a_small_fault_changes_no_text(script):
     ids=["planted", "a crash by mistake", "the healthy model has it too"],
 )
 def test_what_counts_as_caught(fault, caught, script, monkeypatch):
-    benchmark, run = script("benchmark_detection"), faults.run
+    benchmark, run = script("detection"), faults.run
     monkeypatch.setattr(benchmark, "_healthy", {})
     monkeypatch.setattr(faults, "run", lambda fault, *_, **options: run(fault, *fault.checks, **options))
     assert bool(benchmark.our_finding(fault)) == caught

@@ -15,7 +15,7 @@ from helpers import result_of, results_of
 
 PROMPTS = "prompts_match_the_reference"
 AMPLE = 120
-# scripts/benchmark_localisation.py also takes those that need the nightly profile's long prompt.
+# benchmarks/localisation.py also takes those that need the nightly profile's long prompt.
 IN_ONE_MODULE = [
     fault for fault in faults.CATALOGUE.values() if fault.module and not fault.shared and fault.profile == "quick"
 ]

@@ -1,6 +1,6 @@
 """Run the inferdiff command, and store where its time went.
 
-    python scripts/sampling.py FILE.json ARGUMENT...
+    python benchmarks/sampling.py FILE.json ARGUMENT...
 
 A timer looks at the stack every few milliseconds. Timing the engine's calls from outside would count inferdiff's hooks
 and modes, which run within those calls, as the engine's.

@@ -1,6 +1,6 @@
 """Compare inferdiff's KL and perplexity with llama-perplexity's on the same files and text, and time and memory too.
 
-    python scripts/benchmark_loss.py [MODEL] [--scheme q4_0] [--windows 8 80]
+    python benchmarks/loss.py [MODEL] [--scheme q4_0] [--windows 8 80]
 
 llama-perplexity comes with `inferdiff worker llamacpp`. It runs twice: on the float32 file, to write its logits to
 disk, and on the quantized file. inferdiff runs once. Both times include the start-up.

@@ -1,4 +1,4 @@
-"""The figures of benchmark_detection.py, from its stored measurements."""
+"""The figures of detection.py, from its stored measurements."""
 
 from __future__ import annotations
 

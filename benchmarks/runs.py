@@ -1,6 +1,6 @@
 """Measure the time and peak memory of the quick profile, against its budgets.
 
-    python scripts/benchmark.py [MODEL]... [--repeats N]
+    python benchmarks/runs.py [MODEL]... [--repeats N]
 
 Machines differ, so each time is also given as a ratio: to a bare process that imports torch and transformers, loads the
 same model and generates 48 tokens, timed in the same run.

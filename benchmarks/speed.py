@@ -1,6 +1,6 @@
 """Measure inferdiff against its speed targets, which docs/speed.md explains.
 
-    python scripts/benchmark_speed.py [inside] [judging] [workers] [prompts] [many] [help]
+    python benchmarks/speed.py [inside] [judging] [workers] [prompts] [many] [help]
 
 Without names, all parts run. The exit code is 1 if a target is missed. Run it on a quiet machine.
 """

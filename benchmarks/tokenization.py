@@ -1,6 +1,6 @@
 """Measure the tokenization suite against what its two tokenizers need by themselves, and its memory.
 
-    python scripts/benchmark_tokenization.py [MODEL] [--megabytes N]
+    python benchmarks/tokenization.py [MODEL] [--megabytes N]
 
 The text is the source of the running Python's standard library. The suite's time is that of all its checks, from the
 first to the last: it leaves out the start of the interpreter. The tokenizers' time is that of encoding the same

@@ -1,4 +1,4 @@
-"""Write tiny models as ordinary checkpoints: python scripts/write_tiny.py FOLDER MODEL_TYPE..."""
+"""Write tiny models as ordinary checkpoints: python benchmarks/write_tiny.py FOLDER MODEL_TYPE..."""
 
 import argparse
 from pathlib import Path

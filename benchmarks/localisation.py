@@ -1,6 +1,6 @@
 """Measure how often the diagnosis names the module of a planted fault that lives in one.
 
-    python scripts/benchmark_localisation.py [--diagnose S]
+    python benchmarks/localisation.py [--diagnose S]
 
 Exit code 1 means that the module, or a part of its layer, is named for less than 90% of them.
 """

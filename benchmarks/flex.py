@@ -1,6 +1,6 @@
 """Count how often torch compiles flex attention in `pytest -m gpu`.
 
-    python scripts/benchmark_flex.py [--device cpu]
+    python benchmarks/flex.py [--device cpu]
 
 It runs that command's flex checks in one process. On a CPU they get the turns and the cases that they have on a GPU,
 and the count is close to a GPU's. Exit code 1 means more compilations than the target.

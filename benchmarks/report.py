@@ -1,6 +1,6 @@
 """Measure the report of many results: the time to build it, its size, and the time until it can be used.
 
-    python scripts/benchmark_report.py [--results N] [--runs N] [--keep DIR]
+    python benchmarks/report.py [--results N] [--runs N] [--keep DIR]
 
 The results are made from the stored ones of a real run, under many model names and in three dtypes, each with text and
 figures of its own. About one in fifty is a finding with a full diagnosis, and a third of those are known issues.

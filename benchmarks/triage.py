@@ -1,7 +1,7 @@
 """Confirm a finding of the sweep with torch and transformers alone.
 
-    python scripts/write_tiny.py /tmp/tiny mamba llama
-    python scripts/triage.py /tmp/tiny/mamba /tmp/tiny/llama [--probe chunks]
+    python benchmarks/write_tiny.py /tmp/tiny mamba llama
+    python benchmarks/triage.py /tmp/tiny/mamba /tmp/tiny/llama [--probe chunks]
 
 Each probe generates in float32, and prints how far its log-probabilities are from a plain pass over the same tokens.
 Rounding gives about 1e-5. The exit code is 1 if a probe gives more than 1e-3, or raises an error.

@@ -1,6 +1,6 @@
 """Measure how many planted faults inferdiff and the usual rules catch, and how often they alarm on healthy models.
 
-    python scripts/benchmark_detection.py [--only TEXT]... [--seeds N...] [--profile P] [--out FILE]
+    python benchmarks/detection.py [--only TEXT]... [--seeds N...] [--profile P] [--out FILE]
 
 Each measurement is stored as it ends, and is not made again: a stopped run goes on where it was. Delete the file to
 start anew. Exit code 1 means that a profile is below its target, or that a healthy model has an unexplained finding.
