@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 from inferdiff.errors import UsageError
 from inferdiff.harness.prompt_tables import plain_name, prompt_field, table_prompts
 from inferdiff.resources import FIXTURES
+from inferdiff.text_files import read_text
 
 PACKAGED = FIXTURES / "prompts.jsonl"
 _MOST_BYTES, _MOST_PROMPTS = 20_000_000, 10_000
@@ -30,7 +30,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UsageError(f"{path} is a spreadsheet. Save it as CSV in UTF-8.")
-    text = read_text(path, most_bytes=_MOST_BYTES)
+    text = read_text(path, "prompt file", _MOST_BYTES)
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson"):
         prompts = _json_prompts(path, text, lines)
@@ -43,25 +43,6 @@ def read_prompts(path: Path) -> list[Prompt]:
     if not prompts:
         raise UsageError(f"{path} holds no prompts.")
     return prompts
-
-
-def read_text(path: Path, what: str = "prompt file", most_bytes: int | None = None) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(most_bytes and most_bytes + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
-    if most_bytes and len(data) > most_bytes:
-        raise UsageError(f"{path} is larger than the {most_bytes // 10**6} MB that a {what} may have. Split it.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    return text
 
 
 def _json_prompts(path: Path, text: str, lines: list[tuple[str, str]]) -> list[Prompt]:

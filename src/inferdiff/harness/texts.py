@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from inferdiff.errors import UsageError
-from inferdiff.harness.prompts import Prompt, read_text
+from inferdiff.harness.prompts import Prompt
+from inferdiff.text_files import chunks, read_text
 
 PASSAGE = 6000
 """Characters. About 1,500 tokens, so a passage is a prompt of realistic size."""
@@ -64,22 +65,18 @@ def list_texts(paths: Sequence[Path]) -> list[Path]:
 def passages(path: Path, size: int = PASSAGE) -> Iterator[tuple[str, str]]:
     """A file in parts that end at the end of a line where they can, each with its place. Line endings are kept."""
     line, rest = 1, ""
-    with path.open(encoding=_encoding(path), errors="replace", newline="") as file:
-        while text := rest + file.read(size - len(rest)):
+    for more in itertools.chain(chunks(path, "replace"), [None]):
+        rest += more or ""
+        while len(rest) >= (1 if more is None else size):
+            text = rest[:size]
             end = len(text) if len(text) < size else (text.rfind("\n") + 1 or text.rfind(" ", 1) + 1 or len(text))
             yield f"{path}, from line {line}", text[:end]
-            line, rest = line + text.count("\n", 0, end), text[end:]
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+            line, rest = line + text.count("\n", 0, end), rest[end:]
 
 
 def _not_text(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            start = codecs.getincrementaldecoder(_encoding(path))().decode(file.read(1 << 16))
+        start = next(chunks(path, "strict"), "")
     except OSError as error:
         return str(error.strerror)
     except UnicodeDecodeError:

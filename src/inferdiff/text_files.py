@@ -1,0 +1,37 @@
+"""Turn the user's files into text: UTF-8, or whatever a byte-order mark says."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import webencodings
+
+from inferdiff.errors import UsageError
+
+_CHUNK_BYTES = 1 << 16
+
+
+def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes and most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+    if most_bytes and len(data) > most_bytes:
+        raise UsageError(f"{path} is larger than the {most_bytes // 10**6} MB that a {what} may have. Split it.")
+    try:
+        text: str = webencodings.decode(data, "utf-8", "strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from error
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
+    return text
+
+
+def chunks(path: Path, errors: str) -> Iterator[str]:
+    """A file of any size, part by part."""
+    with path.open("rb") as file:
+        yield from webencodings.iter_decode(iter(functools.partial(file.read, _CHUNK_BYTES), b""), "utf-8", errors)[0]
