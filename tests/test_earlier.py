@@ -56,7 +56,7 @@ import llama_cpp
 tokenize = llama_cpp.llama_tokenize
 llama_cpp.llama_tokenize = lambda vocabulary, text, *rest: tokenize(vocabulary, text.replace(b"7", b"8"), *rest)
 """
-    common = {"engines": ["llamacpp"], "out": tmp_path, "diagnose": 0}
+    common = {"engines": ["llamacpp"], "out": tmp_path, "diagnose": 120}
     found = result_of("tiny:bpe", "ids_match[drawn]", python=python_with(code, llama_python), **common)
     assert found.input == {"texts": ["7"]}
     assert "0 new, 1 fixed" in session_of("tiny:bpe", "ids_match[drawn]", seed=1, **common).text

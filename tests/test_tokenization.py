@@ -34,7 +34,7 @@ def codegen(gpt2, tmp_path_factory):
 
 
 def compare(original, file, *checks, **options):
-    return results_of(file, *checks, reference=str(original), dtype=None, **options)
+    return results_of(file, *checks, reference=str(original), dtype=None, **{"diagnose": 120} | options)
 
 
 def cost(result):
