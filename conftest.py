@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from inferdiff.harness.scale import machine
+from inferdiff.runner import machine
 
 pytest_plugins = ["pytester"]
 

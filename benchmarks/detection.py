@@ -23,9 +23,10 @@ from unittest import mock
 
 import usual_rules
 from detection_tables import OURS, summarise
-from inferdiff.harness import recorder, reproducing
-from inferdiff.options import PROFILES
-from inferdiff.report.results import INTERNAL_ERROR, Result
+from inferdiff.core.options import PROFILES
+from inferdiff.core.results import INTERNAL_ERROR, Result
+from inferdiff.diagnose.reproduce import gathering
+from inferdiff.runner import recorder
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 faults, helpers = map(importlib.import_module, ("faults", "helpers"))
@@ -173,7 +174,7 @@ def main() -> int:
         given.out.open("a+", encoding="utf-8") as file,
         # Nobody reads the page or the scripts of these runs.
         mock.patch.object(recorder, "write_report", lambda summary, folder: folder),
-        mock.patch.object(reproducing, "add_facts"),
+        mock.patch.object(gathering, "add_facts"),
     ):
         file.seek(0)
         rows = {row["name"]: row for row in map(json.loads, file)}

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from inferdiff.core.options import DTYPES
 from inferdiff.judge.calibration import LIMITS
-from inferdiff.options import DTYPES
 from usual_rules import RULES
 
 OURS = "inferdiff"

@@ -24,10 +24,11 @@ import pytest
 import torch
 from torch._dynamo.convert_frame import register_bytecode_hook
 
+from inferdiff.checks import subject
 from inferdiff.engines.transformers import kernels
-from inferdiff.harness import subject, turns
-from inferdiff.harness.effort import effort_for
+from inferdiff.inputs.effort import effort_for
 from inferdiff.resources import SUITES
+from inferdiff.runner import turns
 
 TARGET = 24
 

@@ -17,14 +17,14 @@ from pathlib import Path
 
 import psutil
 
-from inferdiff import environments
-from inferdiff.formats.gguf import GgufFile
-from inferdiff.formats.schemes import GGUF_TYPES, parse_scheme
-from inferdiff.harness.quantization.corpus import WINDOW
-from inferdiff.harness.quantization.making import quantized
+from inferdiff.checks.quantization.making import quantized
+from inferdiff.inputs.corpus import WINDOW
 from inferdiff.models import conversion
 from inferdiff.models.files import resolve
+from inferdiff.models.gguf.file import GgufFile
+from inferdiff.models.schemes import GGUF_TYPES, parse_scheme
 from inferdiff.models.text import text_of
+from inferdiff.worker import environments
 from measuring import measure, write_corpus
 
 COLUMNS = (

@@ -10,9 +10,9 @@ import argparse
 import gc
 import sys
 
-from inferdiff.errors import UsageError
-from inferdiff.releases.findings import Trial
-from inferdiff.releases.pairs import exit_code, read_pairs
+from inferdiff.cli.releases.findings import Trial
+from inferdiff.cli.releases.pairs import exit_code, read_pairs
+from inferdiff.core.errors import UsageError
 from inferdiff.report.terminal import printable
 
 WORDS = {"bad": "red", "good": "green", "skip": "no verdict"}

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from browsing import chromium
-from inferdiff.report.results import FILE_NAME, Result, read_results
+from inferdiff.core.results import FILE_NAME, Result, read_results
 from measuring import measure
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from forking import Forks
-from inferdiff.report.results import read_results
+from inferdiff.core.results import read_results
 
 
 def main() -> None:

@@ -21,9 +21,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from inferdiff.harness.prompts import PACKAGED, read_prompts
-from inferdiff.options import DTYPES, Options, count
-from inferdiff.report.results import Result, read_results
+from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.results import Result, read_results
+from inferdiff.inputs.prompts import PACKAGED, read_prompts
+from inferdiff.settings.flags import count
 from measuring import Run, measure
 from sampling import CANDIDATE, REFERENCE
 
@@ -83,11 +84,12 @@ def inside(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     import transformers
 
-    from inferdiff.harness.evidence import Evidence
-    from inferdiff.harness.judging import Judge
-    from inferdiff.harness.loader import Loader
-    from inferdiff.harness.plan import Target, plan
-    from inferdiff.trace import Greedy
+    from inferdiff.checks.evidence import Evidence
+    from inferdiff.checks.subject import Judge
+    from inferdiff.core.trace import Greedy
+    from inferdiff.engines.pairing import Target
+    from inferdiff.runner.loader import Loader
+    from inferdiff.runner.plan import plan
 
     transformers.logging.disable_progress_bar()
     options = Options(models=[given.model], device="cpu")
@@ -108,7 +110,7 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 
 def workers(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    from inferdiff.sweep.running import model_types
+    from inferdiff.cli.sweep.running import model_types
 
     every = model_types([])
     types, seconds, ran = every[:: given.every], [], []

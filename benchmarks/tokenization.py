@@ -19,8 +19,8 @@ from pathlib import Path
 
 import tokenizers
 
-from inferdiff.harness.hosts import Host
-from inferdiff.harness.texts import passages
+from inferdiff.engines.hosts import Host
+from inferdiff.inputs.texts import passages
 from inferdiff.models import conversion
 from inferdiff.models.files import resolve
 from measuring import measure, write_corpus

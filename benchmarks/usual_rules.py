@@ -15,14 +15,13 @@ from unittest import mock
 
 import numpy as np
 
+from inferdiff.checks.subject import Judge, Subject
+from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.trace import Beam, Floats, Forced, Greedy, Tokens, Trace
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.engines.transformers.loading import twin
-from inferdiff.errors import Crash, NotRun
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.subject import Subject
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import log_softmax
-from inferdiff.trace import Beam, Floats, Forced, Greedy, Tokens, Trace
 
 TEXT, TOP_5, ALLCLOSE, ALLCLOSE_FLAT = RULES = ("text equality", "top 5", "allclose", "allclose at 1e-4")
 

@@ -25,17 +25,19 @@ from unittest import mock
 import numpy as np
 
 from calibration_table import COLUMNS, largest_multiples
-from inferdiff.harness import subject
-from inferdiff.harness.effort import effort_for
-from inferdiff.harness.launch import run_suites
+from inferdiff.checks import subject
+from inferdiff.core.measure import Measure
+from inferdiff.core.options import PROFILES, Options
+from inferdiff.core.results import Result
+from inferdiff.core.trace import Rescored, Trace
+from inferdiff.inputs.effort import effort_for
 from inferdiff.judge import rounding
 from inferdiff.judge.floor import EPSILON, Floor, log_softmax
-from inferdiff.known import ALL_PACKAGED
-from inferdiff.options import PROFILES, Options, count
-from inferdiff.report.results import Result
+from inferdiff.plugin.launch import run_suites
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_finding
-from inferdiff.trace import Rescored, Trace
+from inferdiff.settings.flags import count
+from inferdiff.settings.known import ALL_PACKAGED
 
 HEALTHY = [f"tiny:{name}" for name in ("llama", "mistral", "qwen3", "gemma3_text", "gpt2", "gpt_neox", "phi3")]
 HEALTHY += [f"tiny:{name}" for name in ("mixtral", "qwen3_moe", "t5", "bart")]
@@ -104,7 +106,7 @@ def main() -> int:
     given = parser.parse_args()
     measures = rounding.measures
 
-    def recording(trace: Trace, rescored: Rescored, floor: Floor) -> list[rounding.Measure]:
+    def recording(trace: Trace, rescored: Rescored, floor: Floor) -> list[Measure]:
         own = list(measures(trace, rescored, floor))
         poorer = [m for each in poorer_evidence(trace) for m in measures(each, rescored, floor) if m.by_position]
         precision = max(astuple(trace.precision), key=EPSILON.__getitem__)

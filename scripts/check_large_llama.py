@@ -14,7 +14,7 @@ from pathlib import Path
 
 from inferdiff import cli
 from inferdiff.importing import uncollected
-from inferdiff.options import count
+from inferdiff.settings.flags import count
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 VOCABULARY = 32_000

@@ -20,7 +20,7 @@ _SETTINGS = ("PYTEST_ADDOPTS", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 def main(device: str, file: str) -> int:
     with uncollected():
-        from inferdiff.harness.environment import environment, missing_device
+        from inferdiff.environment import environment, missing_device
 
     # Of two copies of a package, the earlier one on the path is the one that is imported.
     packages = {each.name: each.version for each in reversed([*metadata.distributions()]) if each.name}
@@ -35,7 +35,7 @@ def main(device: str, file: str) -> int:
         return 2
     # If this fails, it is said once. It also leaves the bytecode that every job would otherwise compile for itself.
     with uncollected():
-        import inferdiff.sweep.child  # noqa: F401
+        import inferdiff.cli.sweep.child  # noqa: F401
 
     return 0
 

@@ -21,7 +21,7 @@ from typing import Any
 from unittest import mock
 
 from inferdiff.importing import uncollected
-from inferdiff.options import FLAG_NAMES, add_flags
+from inferdiff.settings.flags import FLAG_NAMES, add_flags
 
 FORMAT = 1
 TESTS = Path(__file__).resolve().parents[1] / "tests"
@@ -36,8 +36,8 @@ def main() -> int:
     given = parser.parse_args()
     sys.path.insert(0, str(TESTS))
     with uncollected():
-        from inferdiff.harness import recorder
-        from inferdiff.harness.environment import default_device, missing_device
+        from inferdiff.environment import default_device, missing_device
+        from inferdiff.runner import recorder
 
         catalogue, trials = importlib.import_module("faults").CATALOGUE, importlib.import_module("faults.trial")
     device, (index, count) = given.inferdiff_device or default_device(), given.inferdiff_shard or (1, 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.harness import roles
-from inferdiff.harness.fixtures import engine, inputs, judge
+from inferdiff.plugin import roles
+from inferdiff.plugin.fixtures import engine, inputs, judge
 
 __all__ = ["engine", "inputs", "judge"]
 

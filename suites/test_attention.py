@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.engines.base import Engine
-from inferdiff.harness import draws
-from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import compiles, needs, variants
-from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.judging import Judge
-from inferdiff.trace import Greedy
+from inferdiff.checks.subject import Judge
+from inferdiff.core.interfaces import Engine
+from inferdiff.core.trace import Greedy
+from inferdiff.inputs import draws
+from inferdiff.inputs.tokens import Inputs
+from inferdiff.plugin.collection import compiles, needs, variants
+from inferdiff.runner.cases import cases
 
 pytestmark = [needs("attention"), variants("kernel", "kernels"), compiles("flex")]
 

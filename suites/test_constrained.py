@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.harness import draws
-from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import needs, one_dtype
-from inferdiff.harness.constrained import Constraints
-from inferdiff.harness.judging import Judge
-from inferdiff.trace import Constraint
+from inferdiff.checks.constrained import Constraints
+from inferdiff.checks.subject import Judge
+from inferdiff.core.trace import Constraint
+from inferdiff.inputs import draws
+from inferdiff.plugin.collection import needs, one_dtype
+from inferdiff.runner.cases import cases
 
 pytestmark = needs("constraints")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from inferdiff.harness import metadata
-from inferdiff.harness.collection import needs, weightless
-from inferdiff.harness.judging import Judge
+from inferdiff.checks import metadata
+from inferdiff.checks.subject import Judge
+from inferdiff.plugin.collection import needs, weightless
 
 pytestmark = [needs("converted"), weightless()]
 

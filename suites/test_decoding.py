@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from inferdiff.engines.base import Engine, ReusingEngine
-from inferdiff.errors import NotRun
-from inferdiff.harness import draws
-from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import compiles, float32_only, needs, variants
-from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.judging import Judge
+from inferdiff.checks.subject import Judge
+from inferdiff.core.errors import NotRun
+from inferdiff.core.interfaces import Engine, ReusingEngine
+from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
+from inferdiff.inputs import draws
+from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
-from inferdiff.trace import Beam, Greedy, Tokens, Trace
+from inferdiff.plugin.collection import compiles, float32_only, needs, variants
+from inferdiff.runner.cases import cases
 
 Prompt = list[int]
 EarlyStopping = bool | Literal["never"]

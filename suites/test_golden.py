@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from inferdiff.harness.collection import needs
-from inferdiff.harness.goldens import Goldens
-from inferdiff.harness.judging import Judge
+from inferdiff.checks.goldens import Goldens
+from inferdiff.checks.subject import Judge
+from inferdiff.plugin.collection import needs
 
 
 @needs("golden")

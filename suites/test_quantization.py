@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from inferdiff.engines.base import Engine
-from inferdiff.harness import draws, metadata
-from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import needs
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.quantization import weights
-from inferdiff.harness.quantization.cost import Cost
+from inferdiff.checks import metadata
+from inferdiff.checks.quantization import weights
+from inferdiff.checks.quantization.cost import Cost
+from inferdiff.checks.subject import Judge
+from inferdiff.core.interfaces import Engine
+from inferdiff.inputs import draws
+from inferdiff.plugin.collection import needs
+from inferdiff.runner.cases import cases
 
 pytestmark = needs("quantized")
 

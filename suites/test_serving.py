@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from inferdiff.checks import serving
+from inferdiff.checks.subject import Judge
+from inferdiff.core.trace import Greedy
 from inferdiff.engines.server.engine import ServerEngine
-from inferdiff.harness import draws, serving
-from inferdiff.harness.cases import cases
-from inferdiff.harness.collection import needs
-from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.judging import Judge
-from inferdiff.trace import Greedy
+from inferdiff.inputs import draws
+from inferdiff.inputs.tokens import Inputs
+from inferdiff.plugin.collection import needs
+from inferdiff.runner.cases import cases
 
 Prompt = list[int]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from inferdiff.harness.collection import needs, one_dtype
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.state import CallOrder
+from inferdiff.checks.state import CallOrder
+from inferdiff.checks.subject import Judge
+from inferdiff.plugin.collection import needs, one_dtype
 
 
 @needs("state")

@@ -6,10 +6,10 @@ import itertools
 
 import pytest
 
-from inferdiff.harness.collection import needs, weightless
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.tokenization.judging import TokenJudge
-from inferdiff.harness.tokenization.samples import PACKAGED
+from inferdiff.checks.subject import Judge
+from inferdiff.checks.tokenization.comparison import TokenJudge
+from inferdiff.checks.tokenization.samples import PACKAGED
+from inferdiff.plugin.collection import needs, weightless
 
 pytestmark = weightless()
 

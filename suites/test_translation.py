@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from inferdiff.harness.collection import needs, variants
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.translation import translates_alike
+from inferdiff.checks.subject import Judge
+from inferdiff.checks.translation import translates_alike
+from inferdiff.plugin.collection import needs, variants
 
 pytestmark = needs("parallel_text")
 

@@ -18,13 +18,13 @@ import numpy as np
 import pytest
 import transformers
 
-from inferdiff import environments
-from inferdiff.engines.worker.client import Worker
-from inferdiff.errors import UsageError
-from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.harness.tokenization.samples import corpus
+from inferdiff.checks.tokenization.samples import corpus
+from inferdiff.core.errors import UsageError
+from inferdiff.models.ctranslate2 import Ct2Folder
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.vocabulary import write_vocabulary
+from inferdiff.worker import environments
+from inferdiff.worker.client import Worker
 
 WRAP = """
 import ctranslate2

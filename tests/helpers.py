@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from inferdiff.checks import sides
 from inferdiff.cli import main
-from inferdiff.harness import sides
-from inferdiff.harness.launch import run_suites
-from inferdiff.options import Options
-from inferdiff.report.results import Result
+from inferdiff.core.options import Options
+from inferdiff.core.results import Result
+from inferdiff.plugin.launch import run_suites
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -5,7 +5,7 @@ import random
 import subprocess
 
 from converted import worker
-from inferdiff.environments import Recipe
+from inferdiff.worker.environments import Recipe
 
 # Its own pins would bring a torch of 2024.
 RECIPE = Recipe(

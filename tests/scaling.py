@@ -11,8 +11,8 @@ import execnet.script.socketserver
 import pytest
 
 from helpers import ROOT, stored
-from inferdiff.harness.launch import run_suites
-from inferdiff.options import Options
+from inferdiff.core.options import Options
+from inferdiff.plugin.launch import run_suites
 
 CHECKS = ("chunked_prefill_equals_whole", "cache_equals_no_cache[dynamic]", "prompts_match_the_reference")
 JOB = Options(models=("tiny:llama", "tiny:mamba"), checks=CHECKS, dtypes=("float32",), device="cpu", diagnose=0)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from inferdiff.errors import UsageError
+from inferdiff.core.errors import UsageError
 
 _READY = ".ready"
 _HASHED_BYTES = 64 << 20

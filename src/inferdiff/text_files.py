@@ -8,7 +8,7 @@ from pathlib import Path
 
 import webencodings
 
-from inferdiff.errors import UsageError
+from inferdiff.core.errors import UsageError
 
 _CHUNK_BYTES = 1 << 16
 

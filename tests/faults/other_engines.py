@@ -6,9 +6,9 @@ import sys
 import converted
 from faults import packing
 from faults.entry import BEAM_SCORES, PROMPTS, fault
-from inferdiff.formats.schemes import parse_scheme
-from inferdiff.harness.quantization.making import quantized
+from inferdiff.checks.quantization.making import quantized
 from inferdiff.models.files import resolve
+from inferdiff.models.schemes import parse_scheme
 from inferdiff.models.text import text_of
 
 RUNTIME, CODE = "runtime_equals_dequantized", "ids_match[code]"

@@ -12,12 +12,12 @@ import transformers
 
 from inferdiff.adapter import Output
 from inferdiff.api import untouched
+from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.interfaces import Engine, EngineInfo, forced_pass
+from inferdiff.core.trace import Decoding, Greedy, Precision, Tokens, Trace
 from inferdiff.engines import outputs
-from inferdiff.engines.base import Engine, EngineInfo, forced_pass
 from inferdiff.engines.transformers import calls, releases
 from inferdiff.engines.transformers.passes import Passes
-from inferdiff.errors import NotRun, UsageError
-from inferdiff.trace import Decoding, Greedy, Precision, Tokens, Trace
 
 __tracebackhide__ = True
 

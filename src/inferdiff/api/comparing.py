@@ -12,19 +12,19 @@ import numpy as np
 from inferdiff.agreement import Agreement, NotCompared
 from inferdiff.api import hints, prompts, sides, untouched
 from inferdiff.api.sides import Sides
-from inferdiff.diagnose.calls import Recorder
-from inferdiff.engines.base import Engine, EngineInfo, Reference
-from inferdiff.errors import Finding, NotRun, UsageError
-from inferdiff.harness.effort import Effort
-from inferdiff.harness.evidence import Evidence
-from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.judging import Judge
-from inferdiff.harness.subject import Subject, require_attention_to_input
+from inferdiff.checks.comparison import Comparison
+from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.subject import require_attention_to_input
+from inferdiff.core.errors import Finding, NotRun, UsageError
+from inferdiff.core.interfaces import Engine, EngineInfo, Reference
+from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.trace import Tokens, Trace
+from inferdiff.core.words import plural
+from inferdiff.inputs.effort import Effort
+from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.calibration import MIN_POSITIONS
 from inferdiff.models.text import Text
-from inferdiff.report.summary import plural
 from inferdiff.report.terminal import printable
-from inferdiff.trace import Tokens, Trace
 
 __tracebackhide__ = True
 
@@ -72,10 +72,12 @@ class _Subject:
     info: EngineInfo
 
     @property
-    def recorder(self) -> Recorder:
-        return Recorder(cast(Engine, self))
+    def recorder(self) -> RecordingEngine:
+        return RecordingEngine(cast(Engine, self))
 
-    engine = recorder
+    @property
+    def inputs(self) -> Any:
+        return self
 
 
 class _Comparison:
@@ -83,7 +85,7 @@ class _Comparison:
         self._sides = both
         self._text = text
         self._evidence = Evidence(notes=dict.fromkeys(both.notes))
-        self._judge = Judge(cast(Subject, _Subject(both.reference, text, both.info)), self._evidence)
+        self._judge = Comparison(_Subject(both.reference, text, both.info), self._evidence)
         inputs = Inputs(both.info, Text() if asked else text, Effort(new_tokens=new_tokens), 0, None)
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)

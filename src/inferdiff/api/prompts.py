@@ -6,11 +6,11 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inferdiff.errors import UsageError
-from inferdiff.harness.inputs import Inputs
-from inferdiff.harness.prompts import Prompt
+from inferdiff.core.errors import UsageError
+from inferdiff.core.trace import Tokens
+from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.tokens import Inputs
 from inferdiff.models.text import CheckpointText, Text
-from inferdiff.trace import Tokens
 
 Given = list[Prompt | Tokens]
 

@@ -13,20 +13,21 @@ import torch
 
 from inferdiff.api import candidates
 from inferdiff.api.candidates import Candidate, core_of, require_unquantized
-from inferdiff.engines.base import EngineInfo, Reference
+from inferdiff.checks import metadata
+from inferdiff.checks.evidence import Evidence
+from inferdiff.core.errors import NotRun, UsageError, first_line
+from inferdiff.core.interfaces import EngineInfo, Reference
+from inferdiff.core.options import DTYPES, Options
+from inferdiff.engines.pairing import Target
 from inferdiff.engines.transformers.loading import describe, twin
-from inferdiff.engines.transformers.reference import TransformersReference
-from inferdiff.errors import NotRun, UsageError, first_line
-from inferdiff.formats.facts import IN_THE_LOGITS
-from inferdiff.formats.kinds import engine_of
-from inferdiff.harness import metadata
-from inferdiff.harness.evidence import Evidence
-from inferdiff.harness.loader import Loader
-from inferdiff.harness.plan import Target, plan
 from inferdiff.models import memory
+from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.files import ModelFiles, resolve
+from inferdiff.models.kinds import engine_of
 from inferdiff.models.text import CheckpointText, Text, text_of
-from inferdiff.options import DTYPES, Options
+from inferdiff.reference.truth import TransformersReference
+from inferdiff.runner.loader import Loader
+from inferdiff.runner.plan import plan
 
 _NAMES = (str, os.PathLike)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.diagnose.calls import short
-from inferdiff.engines.spots import Layouts, Sketches, Spot, Visit
+from inferdiff.core.requests import short
+from inferdiff.core.spots import Layouts, Sketches, Spot, Visit
+from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON, Floor
-from inferdiff.trace import Floats
 
 _JUMP = 3.0
 """A module is named only if its multiple is this many times that of everything before it."""

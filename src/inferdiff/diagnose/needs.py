@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Protocol
 
-from inferdiff.diagnose.budget import OutOfTime
-from inferdiff.diagnose.calls import Call, Scene
-from inferdiff.options import DTYPES
-from inferdiff.trace import Beam, Decoding, Greedy
+from inferdiff.core.budget import OutOfTime
+from inferdiff.core.options import DTYPES
+from inferdiff.core.requests import Request, Scene
+from inferdiff.core.trace import Beam, Decoding, Greedy
 
 _FEATURES: dict[str, tuple[str, dict[str, object]]] = {
     "micro_chunk": ("micro-batches", {"micro_chunk": None}),
@@ -27,12 +27,14 @@ _OF_A_SERVER = {"stream": ("streaming", "in a whole reply"), "crowd": ("concurre
 
 
 class Shows(Protocol):
-    def __call__(self, call: Call, *, cache: bool = True, dtype: str | None = None) -> bool | None:
+    def __call__(self, call: Request, *, cache: bool = True, dtype: str | None = None) -> bool | None:
         """Whether the fault shows. ``None`` if the call did not run, failed in another way, or came close."""
 
 
 class Needs:
-    def __init__(self, scene: Scene, first: Call, shows: Shows, other_tokens: Callable[[int, int], list[int]]) -> None:
+    def __init__(
+        self, scene: Scene, first: Request, shows: Shows, other_tokens: Callable[[int, int], list[int]]
+    ) -> None:
         """``first`` showed the fault before it was shrunk. ``other_tokens`` takes a length and a variant."""
         self._scene = scene
         self._call, self._first = scene.call, first
@@ -69,17 +71,17 @@ class Needs:
             wider = self._call.changed(width=settings.width + 1)
             self._needed.append(f"{self._count(settings.width, self._first.settings['width'], wider)} beams")
         else:
-            greedy = Call("generate", self._call.arguments | {"settings": as_greedy(settings)})
+            greedy = Request("generate", self._call.arguments | {"settings": as_greedy(settings)})
             self._record(self._shows(greedy), "beam search", "without beams")
 
     def _batch(self) -> None:
         call, trace = self._call, self._scene.trace
         if call.method in ("converse", "reuse") and trace:
-            fresh = Call("generate", {"prompts": [trace.prompt], "settings": trace.settings})
+            fresh = Request("generate", {"prompts": [trace.prompt], "settings": trace.settings})
             kept = "a cache kept from the turn before" if call.method == "converse" else "a reused prefix"
             self._record(self._shows(fresh), kept, "from scratch")
         elif call.method in _OF_A_SERVER:
-            self._record(self._shows(Call("generate", call.arguments)), *_OF_A_SERVER[call.method])
+            self._record(self._shows(Request("generate", call.arguments)), *_OF_A_SERVER[call.method])
         elif len(prompts := call.arguments.get("prompts", ())) > 1:
             rows = prompts if self._scene.row is None else [prompts[self._scene.row]]
             alone = {self._shows(self._given("prompts", [row])) for row in rows}
@@ -130,7 +132,7 @@ class Needs:
             longer = self._call.changed(new_tokens=count + 1)
             self._needed.append(f"{self._count(count, self._first.settings['new_tokens'], longer)} new tokens")
 
-    def _count(self, least: int, at_first: int, larger: Call) -> str:
+    def _count(self, least: int, at_first: int, larger: Request) -> str:
         return f"{least:,} or more" if at_first > least or self._shows(larger) else f"{least:,}"
 
     def _other_dtypes(self, dtype: str) -> None:
@@ -141,10 +143,10 @@ class Needs:
             elif shown is False and other == "float32":  # a higher floor can hide a fault, and a lower one cannot
                 self._needed.append("less precision than float32")
 
-    def _given(self, name: str, value: object) -> Call:
-        return Call(self._call.method, self._call.arguments | {name: value})
+    def _given(self, name: str, value: object) -> Request:
+        return Request(self._call.method, self._call.arguments | {name: value})
 
-    def _with_sequence(self, tokens: Sequence[int]) -> Call:
+    def _with_sequence(self, tokens: Sequence[int]) -> Request:
         return self._given("tokens", tokens) if self._call.method == "prefill" else self._given("prompts", [tokens])
 
 
@@ -153,7 +155,7 @@ def as_greedy(settings: Decoding) -> Greedy:
     return Greedy(**{each.name: getattr(settings, each.name) for each in fields(Decoding)})
 
 
-def _only_sequence(call: Call) -> Sequence[int]:
+def _only_sequence(call: Request) -> Sequence[int]:
     prompts = call.arguments.get("prompts", [call.arguments.get("tokens", ())])
     return prompts[0] if len(prompts) == 1 else ()
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.diagnose.calls import Scene, short
+from inferdiff.core.requests import Scene, short
+from inferdiff.core.trace import Floats, Rescored, Trace
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import Floor, distance, log_softmax
 from inferdiff.models.text import Text
-from inferdiff.trace import Floats, Rescored, Trace
 
 _TOP = 5
 _SHOWN, _AFTER = 48, 8

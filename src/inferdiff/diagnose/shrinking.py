@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.diagnose.calls import COUNTS, Call
-from inferdiff.errors import Finding
+from inferdiff.core.errors import Finding
+from inferdiff.core.requests import COUNTS, Request
 
 Case = dict[str, Any]
 """The arguments of a check."""
@@ -126,7 +126,7 @@ class Shrinker:
 
     @property
     def _settings(self) -> dict[str, Any]:
-        call: Call | None = self.finding.scene.call if self.finding.scene else None
+        call: Request | None = self.finding.scene.call if self.finding.scene else None
         # An exhaustive search is only right at the width that its other settings call for.
         return {} if call is None or "allowed" in call.settings else call.settings
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import transformers
 
-from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.formats.gguf import FLOAT_TYPES, GgufFile
+from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON
 from inferdiff.models import conversion, weights
+from inferdiff.models.ctranslate2 import Ct2Folder
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf import restore
-from inferdiff.trace import Floats
+from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 
 PARAMETERS_A_SECOND = 20_000_000
 """A low guess at the speed of a comparison, to tell whether one fits a budget."""

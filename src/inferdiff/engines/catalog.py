@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.engines.spec import EngineSpec
-from inferdiff.options import DTYPES, INTEGER_DTYPES
 
 
 def _offers(names: str) -> frozenset[str]:
@@ -21,6 +21,7 @@ BUILT_IN = {
             "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
             "state constraints compiled"
         ),
+        script="inferdiff.engines.transformers.script",
         adapter="inferdiff.engines.transformers.engine:TransformersEngine",
         tokenizer="inferdiff.engines.transformers.tokenizer:AutoTokenizerSide",
         kernels=("flash", "efficient", "cudnn", "flex", "flash_attn", "flash_attn_3", "flash_attn_4"),
@@ -32,6 +33,7 @@ BUILT_IN = {
         "ctranslate2",
         "pip install ctranslate2 sentencepiece",
         _offers("weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state"),
+        script="inferdiff.engines.ctranslate2.script",
         adapter="inferdiff.engines.ctranslate2.engine:CTranslate2Engine",
         dtypes=(*DTYPES, *INTEGER_DTYPES),
         kernels=("flash",),
@@ -42,6 +44,7 @@ BUILT_IN = {
         "llama_cpp",
         "pip install llama-cpp-python, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build",
         _offers("weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer state"),
+        script="inferdiff.engines.llamacpp.script",
         adapter="inferdiff.engines.llamacpp.engine:LlamaCppEngine",
         tokenizer="inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer",
         kernels=("flash",),
@@ -53,6 +56,7 @@ BUILT_IN = {
         "gptqmodel",
         "run `inferdiff worker gptqmodel`",
         _offers("weights beam_search one_beam allowed_tokens batches chunked_prefill conversation state constraints"),
+        script="inferdiff.engines.packed.script",
         adapter="inferdiff.engines.packed.gptqmodel:GptqModelEngine",
         dtypes=("float16",),
         caches=("dynamic",),
@@ -65,6 +69,7 @@ BUILT_IN = {
         "auto_gptq",
         "run `inferdiff worker autogptq`",
         _offers("weights beam_search batches state"),
+        script="inferdiff.engines.packed.script",
         adapter="inferdiff.engines.packed.autogptq:AutoGptqEngine",
         dtypes=("float32", "float16"),
         packed=True,
@@ -83,13 +88,15 @@ BUILT_IN = {
         "ctransformers",
         "pip install ctransformers",
         _offers("tokenizer"),
-        tokenizer="inferdiff.engines.ctransformers:LegacyTokenizer",
+        script="inferdiff.engines.ctransformers.script",
+        tokenizer="inferdiff.engines.ctransformers.tokenizer:LegacyTokenizer",
     ),
     "server": EngineSpec(
         "The server",
         "urllib3",
         "pip install urllib3",
         _offers("weights serving conversation prefix_reuse"),
+        script="inferdiff.engines.server.script",
         adapter="inferdiff.engines.server.engine:ServerEngine",
     ),
 }

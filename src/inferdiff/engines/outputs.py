@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferdiff.adapter import Output
-from inferdiff.errors import first_line
-from inferdiff.trace import Decoding, Floats, Precision, Tokens, Trace
+from inferdiff.core.errors import first_line
+from inferdiff.core.trace import Decoding, Floats, Precision, Tokens, Trace
 
 _SLACK = 0.02
 """What 16 bits may add to a sum of probabilities, or to a log-probability of zero."""

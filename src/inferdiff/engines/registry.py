@@ -9,10 +9,10 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from inferdiff.core.errors import Crash, NotRun, UsageError
+from inferdiff.core.options import Options
 from inferdiff.engines.catalog import BUILT_IN
 from inferdiff.engines.spec import EngineSpec
-from inferdiff.errors import Crash, NotRun, UsageError
-from inferdiff.options import Options
 
 _ADDED: dict[str, EngineSpec] = {}
 CATALOG: Mapping[str, EngineSpec] = ChainMap(_ADDED, BUILT_IN)
@@ -40,7 +40,7 @@ def installed() -> dict[str, list[str]]:
 @contextlib.contextmanager
 def _asking(python: str | None, failure: str) -> Iterator[Any]:
     """In a worker, since importing an engine can take a process down, and it may be installed only there."""
-    from inferdiff.engines.worker.client import Worker
+    from inferdiff.worker.client import Worker
 
     worker = Worker(python or sys.executable, Options.timeout)
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from inferdiff.trace import Trace
+from inferdiff.core.trace import Trace
 
 Step = Mapping[str, Any]
 """``call`` names a method of a session, and the rest are its arguments."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from inferdiff.options import DTYPES
+from inferdiff.core.options import DTYPES
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class EngineSpec:
     """Capabilities. A check that needs another one has no instance for this engine."""
     adapter: str = ""
     tokenizer: str = ""
+    script: str = ""
+    """The module with its part of a standalone script. Without one, a finding gets a script that replays it."""
     dtypes: tuple[str, ...] = DTYPES
     kernels: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inferdiff.trace import Beam, Greedy, Trace
+from inferdiff.core.trace import Beam, Greedy, Trace
 
 
 def first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int | None:

@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from inferdiff.core.trace import INTEGERS, Floats, Precision, Rescored
 from inferdiff.judge import calibration
-from inferdiff.trace import INTEGERS, Floats, Precision, Rescored
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float8": 2.0**-3}
 EPSILON |= {name: 1 / largest for name, (largest, _) in INTEGERS.items()}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferdiff.trace import Floats, Ints
+from inferdiff.core.trace import Floats, Ints
 
 MIN_DOCUMENTS = 8
 _RESAMPLES = 1000

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferdiff.trace import Floats, Ints
+from inferdiff.core.trace import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inferdiff.trace import Beam, Floats, Tokens
+from inferdiff.core.trace import Beam, Floats, Tokens
 
 Step = Callable[[Sequence[Tokens]], Floats]
 """The log-probabilities of the next token after each of several outputs of one length."""

@@ -9,11 +9,11 @@ from importlib import metadata
 from pathlib import Path
 
 from inferdiff import __version__, cache
-from inferdiff.errors import NotInstalled, NotRun, first_line
-from inferdiff.formats.gguf import GgufFile
+from inferdiff.core.errors import NotInstalled, NotRun, first_line
 from inferdiff.models import unpacking
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf.export import write_gguf
+from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.gguf.restore import write_checkpoint
 
 

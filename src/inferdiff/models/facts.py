@@ -1,53 +1,57 @@
-"""The metadata of a transformers checkpoint, as converted files are compared with them."""
+"""The metadata that decide a model's results, under one name in every format."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-from pathlib import Path
+import math
+from dataclasses import dataclass
 from typing import Any
 
-import transformers
+LAYERS, HIDDEN, VOCABULARY = "layers", "hidden size", "vocabulary size"
+HEADS, KV_HEADS = "attention heads", "key-value heads"
+ROPE_BASE, ROPE_SCALING, EPSILON = "RoPE base", "RoPE scaling", "norm epsilon"
+CONTEXT, WINDOW = "context length", "sliding window"
+BOS, EOS = "BOS id", "EOS id"
+KIND = "kind"
 
-from inferdiff.formats import facts
-from inferdiff.formats.facts import Fact, Facts
-
-_FIELDS = {
-    facts.LAYERS: "num_decoder_layers decoder_layers num_hidden_layers",
-    facts.HIDDEN: "hidden_size",
-    facts.VOCABULARY: "decoder_vocab_size vocab_size",
-    facts.HEADS: "decoder_attention_heads num_attention_heads",
-    facts.KV_HEADS: "num_key_value_heads",
-    facts.CONTEXT: "max_position_embeddings",
-    facts.EPSILON: "rms_norm_eps layer_norm_epsilon layer_norm_eps norm_epsilon",
-}
+IDENTITY = (KIND, LAYERS, HIDDEN)
+"""Files that differ in these hold different models."""
+IN_THE_LOGITS = (HEADS, KV_HEADS, ROPE_BASE, ROPE_SCALING, EPSILON, WINDOW)
 
 
-def checkpoint_facts(folder: Path, special_ids: dict[str, int | None]) -> Facts:
-    """``special_ids`` has the tokenizer's own ``bos`` and ``eos``. Converters take them from there or from a config."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError):  # a tokenizer alone
-        return {}
-    if not config.is_encoder_decoder:
-        config = config.get_text_config(decoder=True)
-    found = {facts.KIND: facts.kind(config.is_encoder_decoder, "is_encoder_decoder")}
-    for name, fields in _FIELDS.items():
-        if field := next((each for each in fields.split() if getattr(config, each, None)), None):
-            found[name] = Fact(getattr(config, field), field)
-    if "rope_type" in (rope := getattr(config, "rope_parameters", None) or {}):
-        found[facts.ROPE_BASE] = Fact(float(rope["rope_theta"]), "rope_theta")
-        found[facts.ROPE_SCALING] = Fact(facts.scaling(rope["rope_type"], rope.get("factor")), "rope_parameters")
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
-        window, context = getattr(config, "sliding_window", None), getattr(config, "max_position_embeddings", 0)
-        never_crossed = (None,) if window and 0 < context <= window else ()
-        found[facts.WINDOW] = Fact(window or None, "sliding_window", also=never_crossed)
-    generation: dict[str, Any] = {}
-    with contextlib.suppress(OSError, ValueError):
-        generation = json.loads((folder / "generation_config.json").read_bytes())
-    for name, role in ((facts.BOS, "bos"), (facts.EOS, "eos")):
-        field = f"{role}_token_id"
-        named = (getattr(config, field, None), generation.get(field), special_ids.get(role))
-        if ids := [one for each in named if each is not None for one in (each if isinstance(each, list) else [each])]:
-            found[name] = Fact(ids[0], field, also=tuple(ids[1:]))
-    return found
+@dataclass(frozen=True)
+class Fact:
+    value: Any
+    field: str
+    """Where the file says so."""
+    stated: bool = True
+    """If not, the value is the engine's default."""
+    also: tuple[Any, ...] = ()
+    """Other values that the same model's files name, as for end tokens."""
+
+    def __str__(self) -> str:
+        shown = "none" if self.value is None else f"{self.value:.7g}" if isinstance(self.value, float) else self.value
+        return f"{shown}" if self.stated else f"not set, which means {shown}"
+
+    def allows(self, other: Fact) -> bool:
+        if isinstance(self.value, float) and isinstance(other.value, float):
+            return math.isclose(self.value, other.value, rel_tol=2.0**-22)  # files hold them in float32
+        return other.value in (self.value, *self.also)
+
+
+Facts = dict[str, Fact]
+"""A format leaves out what it cannot say."""
+
+
+def differences(original: Facts, converted: Facts) -> list[str]:
+    return [name for name, fact in original.items() if name in converted and not fact.allows(converted[name])]
+
+
+def kind(encoder_decoder: bool, field: str) -> Fact:
+    return Fact("encoder-decoder" if encoder_decoder else "one stack", field)
+
+
+def scaling(kind: str | None, factor: float | None) -> str | None:
+    """One spelling of RoPE scaling. Kinds that files store as a table of frequencies go by their name alone."""
+    if kind in (None, "none", "default") or (kind == "linear" and factor in (None, 0, 1)):
+        return None
+    return f"{kind} x{factor:g}" if kind in ("linear", "yarn", "dynamic") and factor else "by frequency"

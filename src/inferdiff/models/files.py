@@ -17,9 +17,9 @@ from huggingface_hub import errors as hub_errors
 from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
-from inferdiff.errors import UsageError, first_line
-from inferdiff.formats.kinds import HUB_ID, KINDS
-from inferdiff.formats.packed import Packed, quantization_of
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.kinds import HUB_ID, KINDS
+from inferdiff.models.packed import Packed, quantization_of
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
 

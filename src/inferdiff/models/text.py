@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from inferdiff.errors import UsageError, first_line
-from inferdiff.formats.ctranslate2 import Ct2Folder, ids_of
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
 from inferdiff.models.files import ModelFiles
 
 Messages = list[dict[str, str]]

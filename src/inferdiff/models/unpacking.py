@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import transformers
 
-from inferdiff.errors import NotRun
-from inferdiff.formats.packed import Packed
-from inferdiff.trace import Floats
+from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import Floats
+from inferdiff.models.packed import Packed
 
 
 def skeleton(folder: Path) -> Any:

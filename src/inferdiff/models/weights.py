@@ -11,8 +11,8 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from inferdiff.errors import UsageError, first_line
-from inferdiff.trace import Floats
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.trace import Floats
 
 
 def parameters_of(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from inferdiff.errors import UsageError
-from inferdiff.report import repro, shards
-from inferdiff.report.results import FILE_NAME, Result
+from inferdiff.core.errors import UsageError
+from inferdiff.core.results import EMPTY_NAME, FILE_NAME, Result
+from inferdiff.report import repro
 
 REPORT_NAME = "index.html"
 REPORT_MARK = '<meta name="generator" content="inferdiff">'
@@ -50,7 +50,7 @@ class OutputFolder:
         """For a shard without checks. An earlier run's results must not pass for this one's."""
         with writing(self.path):
             self._put_away_earlier_run()
-            (self.path / shards.EMPTY_NAME).write_text(f"{why}\n", encoding="utf-8")
+            (self.path / EMPTY_NAME).write_text(f"{why}\n", encoding="utf-8")
 
     def close(self) -> None:
         self._lock.release()
@@ -65,7 +65,7 @@ class OutputFolder:
             result.bug_report = f"repro/{file.stem}.md"
 
     def _put_away_earlier_run(self) -> None:
-        (self.path / shards.EMPTY_NAME).unlink(missing_ok=True)
+        (self.path / EMPTY_NAME).unlink(missing_ok=True)
         results = self.path / FILE_NAME
         if not results.exists():
             return

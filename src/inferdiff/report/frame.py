@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from inferdiff.errors import UsageError
-from inferdiff.report.results import Result, read_all
+from inferdiff.core.errors import UsageError
+from inferdiff.core.results import Result, read_all
 
 _STORED = [each.name for each in fields(Result) if each.name != "run"]
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from inferdiff.errors import UsageError
-from inferdiff.report.results import FILE_NAME, NOT_APPLICABLE, Key, Result, read_results
+from inferdiff.core.errors import UsageError
+from inferdiff.core.results import FILE_NAME, NOT_APPLICABLE, Key, Result, read_results
 
 _LOOK_BACK = 10
 """Runs in ``earlier/``."""

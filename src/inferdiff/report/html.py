@@ -16,13 +16,14 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from inferdiff.core.results import Result
+from inferdiff.core.words import plural, some
 from inferdiff.report import matrix, outputs, plots, tables, terminal
 from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
 from inferdiff.report.history import Status, when
 from inferdiff.report.loss import quantized_models
-from inferdiff.report.results import Result
-from inferdiff.report.summary import Summary, plural, some
+from inferdiff.report.summary import Summary
 
 _MOST = {"plotted": 16, "full": 150, "entries": 1000, "listed": 60, "all members": 2000, "subjects": 8}
 """What keeps a large report small and quick. Beyond these, a result is still a cell of the matrix."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferdiff.report.results import Result
+from inferdiff.core.results import Result
 
 LABELS = {
     "kl": "mean KL",

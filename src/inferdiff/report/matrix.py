@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from inferdiff.core.results import NOT_APPLICABLE, Result
 from inferdiff.report import tables
 from inferdiff.report.history import Status
-from inferdiff.report.results import NOT_APPLICABLE, Result
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import command, known_issue
 

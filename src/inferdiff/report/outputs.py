@@ -12,8 +12,8 @@ from typing import Any
 
 from markupsafe import Markup
 
+from inferdiff.core.results import Result
 from inferdiff.judge.repetition import measure_repetition
-from inferdiff.report.results import Result
 from inferdiff.report.terminal import printable
 
 _SIGNS = str.maketrans({" ": "\u00b7", "\n": "\\n", "\t": "\\t", "\r": "\\r"})

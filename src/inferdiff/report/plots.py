@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from inferdiff.core.results import Result
 from inferdiff.report.history import Round
 from inferdiff.report.loss import Quantized
-from inferdiff.report.results import Result
 from inferdiff.report.terminal import printable
 
 if TYPE_CHECKING:

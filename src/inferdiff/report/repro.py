@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from inferdiff.report.results import FORMAT, Result
+from inferdiff.core.results import FORMAT, Result
 
 _SCRIPT = '''\
 """Replays one finding of inferdiff. Exits 1 while the finding is there, 0 once it is gone, 2 if it cannot run."""

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from inferdiff.report.history import Run
 
-EMPTY_NAME = "empty-shard.txt"
-"""What a shard without checks leaves in its folder, in place of results."""
 _LISTED = 8
 
 
@@ -20,12 +18,6 @@ def stored(shard: tuple[int, int], filled: int, job: object) -> dict[str, Any]:
     """Only the first ``filled`` shards have checks. ``job`` is all that must be the same in each of them."""
     digest = hashlib.sha256(json.dumps([shard[1], job], sort_keys=True, default=str).encode()).hexdigest()[:12]
     return {"index": shard[0], "count": shard[1], "filled": filled, "job": digest}
-
-
-def is_whole(shard: Any) -> bool:
-    fields = {"index": int, "count": int, "filled": int, "job": str}
-    typed = isinstance(shard, dict) and all(isinstance(shard.get(name), kind) for name, kind in fields.items())
-    return typed and 1 <= shard["index"] <= shard["filled"] <= shard["count"]
 
 
 def gap(runs: Sequence[Run]) -> str | None:

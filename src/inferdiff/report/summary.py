@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
+from inferdiff.core.words import plural, some
 from inferdiff.report import shards
 from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
-from inferdiff.report.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 
 LOST, BLOCKED = "lost", "blocked"
 """Kinds of ``not-run`` in a nightly job: a check that ran before, and a part that did not run."""
@@ -182,14 +183,3 @@ class Summary:
         rest = (status for status in self.news if status not in (*always, Status.FIXED_BEFORE))
         counts = ", ".join(f"{len(self.news.get(status, ())):,} {status}" for status in (*always, *rest))
         return f"Since {self.history.rounds[-2].started}: {counts}."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some(names: Sequence[str], most: int = 3) -> str:
-    """The first names of a list that may be long."""
-    if len(names) <= most + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:most])} and {len(names) - most:,} more"

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from inferdiff.core.results import Result
+from inferdiff.core.words import plural, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
-from inferdiff.report.results import Result
-from inferdiff.report.summary import BLOCKED, LOST, Summary, plural, some
+from inferdiff.report.summary import BLOCKED, LOST, Summary
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
 """How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""

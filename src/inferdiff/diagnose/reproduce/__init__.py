@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 
+from inferdiff.core.errors import first_line
+from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce import scripts
 from inferdiff.diagnose.reproduce.bug_report import bug_report
 from inferdiff.diagnose.reproduce.facts import KEY, NeedsInferdiff
-from inferdiff.errors import first_line
 from inferdiff.report import repro
-from inferdiff.report.results import Result
 
 
 def texts(result: Result) -> tuple[str, str | None]:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce.facts import KEY
 from inferdiff.diagnose.reproduce.literals import literal
 from inferdiff.diagnose.reproduce.scripts import title
 from inferdiff.report.exports import backticks
-from inferdiff.report.results import Result
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$|#]|(?<![^\W_])_|_(?![^\W_])")
 _OWN_TOOLS = ("hypothesis",)

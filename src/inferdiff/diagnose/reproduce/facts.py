@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from inferdiff.report.results import Result
+from inferdiff.core.results import Result
 
 KEY = "reproducer"
 Context = dict[str, Any]

@@ -7,14 +7,14 @@ from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
-from inferdiff.diagnose.calls import Call
+from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.requests import Request
+from inferdiff.core.results import Result
+from inferdiff.core.trace import Beam, Decoding, Greedy
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff
 from inferdiff.diagnose.reproduce.literals import keywords
-from inferdiff.engines.base import forced_pass
 from inferdiff.engines.transformers.kernel_names import BACKENDS, implementation_of
 from inferdiff.judge.calibration import FLOOR_SHARE, LIMITS
-from inferdiff.report.results import Result
-from inferdiff.trace import Beam, Decoding, Greedy
 
 _NEED_NO_REFERENCE = ("rule", "ranking")
 _GGML_TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
@@ -26,7 +26,10 @@ def context(result: Result, given: Context) -> Context:
     if not result.request:
         raise NeedsInferdiff("it came from no single call of the engine")
     pinned = given["pinned"] or {}
-    call, row = Call.from_json(pinned.get("request", result.request)), pinned.get("row", result.request.get("row") or 0)
+    call, row = (
+        Request.from_json(pinned.get("request", result.request)),
+        pinned.get("row", result.request.get("row") or 0),
+    )
     verdict = given["verdict"] or _verdict(result, given, call)
     found: Context = given | {
         "verdict": verdict,
@@ -47,7 +50,7 @@ def context(result: Result, given: Context) -> Context:
     return found | {"ctranslate2": _ctranslate2, "llamacpp": _llamacpp}.get(result.engine, _transformers)(found)
 
 
-def _verdict(result: Result, given: Context, call: Call) -> str:
+def _verdict(result: Result, given: Context, call: Request) -> str:
     """Which file of templates/verdicts/ judges the call."""
     kind, measure = result.kind or "", result.request.get("measure") or ""
     if kind in _NEED_NO_REFERENCE:
@@ -70,7 +73,7 @@ def _verdict(result: Result, given: Context, call: Call) -> str:
     raise NeedsInferdiff(f"no script is written for a finding of the kind {kind}")
 
 
-def _inputs(call: Call, found: Context, result: Result) -> Context:
+def _inputs(call: Request, found: Context, result: Result) -> Context:
     """The script's constants. ``GIVEN`` is what the decoder starts from, and ``SOURCE`` what an encoder reads."""
     arguments, row, encoded = call.arguments, found["row"], found["encoder_decoder"]
     whole = found["verdict"] == "crash"

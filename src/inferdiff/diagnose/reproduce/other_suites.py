@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce import generation
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff
 from inferdiff.diagnose.reproduce.literals import literal
 from inferdiff.engines.sessions import NEW_TOKENS
-from inferdiff.report.results import Result
 
 _LLAMA_CONTEXT, _LLAMA_BATCH = 256, 128
 _CHARACTERS = 200

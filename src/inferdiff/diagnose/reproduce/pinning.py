@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from inferdiff.core.trace import Floats, Forced, Ints, Trace
 from inferdiff.diagnose.reproduce.facts import Context
 from inferdiff.judge.calibration import LIKELY_TOKENS
 from inferdiff.judge.floor import log_softmax
-from inferdiff.trace import Floats, Forced, Ints, Trace
 
 _SHOWN = 3
 

@@ -7,11 +7,11 @@ import re
 
 import jinja2
 
+from inferdiff.core.errors import HANG, POISONED
+from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce import generation, literals, other_suites
 from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff, facts_of
 from inferdiff.engines.registry import CATALOG
-from inferdiff.errors import HANG, POISONED
-from inferdiff.report.results import Result
 
 _STANDARD = (
     "contextlib ctypes faulthandler functools hashlib itertools json math os pathlib re signal struct subprocess "

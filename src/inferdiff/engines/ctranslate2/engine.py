@@ -12,15 +12,15 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
-from inferdiff.engines.base import EngineInfo, forced_pass
+from inferdiff.core.errors import NotRun
+from inferdiff.core.interfaces import EngineInfo, forced_pass
+from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens, Trace
 from inferdiff.engines.ctranslate2 import refusals
 from inferdiff.engines.ctranslate2.overflow import overflow_warning
 from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
 from inferdiff.engines.ctranslate2.session import CTranslate2Session
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.errors import NotRun
-from inferdiff.formats.ctranslate2 import Ct2Folder, precision_of
-from inferdiff.trace import Beam, Decoding, Greedy, Tokens, Trace
+from inferdiff.models.ctranslate2 import Ct2Folder, precision_of
 
 _NO_BEAM = -1e8
 """Unused beams score -1e10, before the division by a power of the length."""

@@ -14,8 +14,8 @@ import ctranslate2
 import numpy as np
 from ctranslate2 import specs
 
-from inferdiff.engines.failures import engine_call
-from inferdiff.errors import Crash, NotRun
+from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.failures import engine_call
 
 _WIDTH = 64
 _WORDS = ["<unk>", "<s>", "</s>", *map(str, range(_WIDTH - 3))]

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
+from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.trace import Beam, Decoding, Floats, Ints, Rescored, Tokens, Trace
 from inferdiff.engines.ctranslate2.rows import LIKELIEST, last_rows, paired_rows
 from inferdiff.engines.ctranslate2.runtime import Runtime
-from inferdiff.errors import Crash, NotRun
-from inferdiff.formats.ctranslate2 import Ct2Folder
-from inferdiff.trace import Beam, Decoding, Floats, Ints, Rescored, Tokens, Trace
+from inferdiff.models.ctranslate2 import Ct2Folder
 
 
 class PlainestPath:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import ctranslate2
 
+from inferdiff.core.errors import NotRun
+from inferdiff.core.failures import engine_call
 from inferdiff.engines.ctranslate2 import cublas
-from inferdiff.engines.failures import engine_call
-from inferdiff.errors import NotRun
 
 _PATTERNS = (
     r"Flash ?[Aa]ttention",

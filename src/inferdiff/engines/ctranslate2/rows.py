@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from inferdiff.core.trace import Floats, Tokens
 from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
-from inferdiff.trace import Floats, Tokens
 
 LIKELIEST = 32
 """Of how many tokens a ``Translator`` before 4.4 is asked the scores. The judge measures its floor over as many."""

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from inferdiff.core.errors import Crash
+from inferdiff.core.trace import Beam, Greedy, Trace
 from inferdiff.engines.ctranslate2.refusals import refusable
 from inferdiff.engines.sessions import NEW_TOKENS, Session
-from inferdiff.errors import Crash
-from inferdiff.trace import Beam, Greedy, Trace
 
 if TYPE_CHECKING:
     from inferdiff.engines.ctranslate2.engine import CTranslate2Engine

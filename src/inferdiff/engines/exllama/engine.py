@@ -12,13 +12,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from inferdiff.engines.base import EngineInfo, forced_pass
+from inferdiff.core.errors import NotRun
+from inferdiff.core.failures import engine_call
+from inferdiff.core.interfaces import EngineInfo, forced_pass
+from inferdiff.core.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 from inferdiff.engines.exllama import source
-from inferdiff.engines.failures import engine_call
 from inferdiff.engines.sessions import NEW_TOKENS, HasSessions, Session
-from inferdiff.errors import NotRun
-from inferdiff.formats.packed import Packed, quantization_of
-from inferdiff.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
+from inferdiff.models.packed import Packed, quantization_of
 
 _REPLACED = "plain torch replaced exllama's CUDA kernels, so only its Python code ran"
 

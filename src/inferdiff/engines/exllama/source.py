@@ -15,8 +15,8 @@ from unittest import mock
 import torch
 import torch.utils.cpp_extension
 
-from inferdiff.errors import NotRun, first_line
-from inferdiff.formats.packed import gptq_weight
+from inferdiff.core.errors import NotRun, first_line
+from inferdiff.models.packed import gptq_weight
 
 FOLDER = Path(os.environ.get("INFERDIFF_EXLLAMA", "")).expanduser().absolute()
 if not (FOLDER / "exllama_ext").is_dir():

@@ -16,12 +16,12 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from inferdiff.engines.base import EngineInfo, forced_pass
-from inferdiff.engines.failures import engine_call
+from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.failures import engine_call
+from inferdiff.core.interfaces import EngineInfo, forced_pass
+from inferdiff.core.trace import Decoding, Floats, Greedy, Precision, Trace
 from inferdiff.engines.llamacpp import log, session
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.errors import NotRun, UsageError
-from inferdiff.trace import Decoding, Floats, Greedy, Precision, Trace
 
 _CACHES = {
     "float32": (0, "f32", "float32"),

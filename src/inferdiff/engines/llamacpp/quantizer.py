@@ -7,8 +7,8 @@ from pathlib import Path
 
 import llama_cpp
 
+from inferdiff.core.errors import NotRun
 from inferdiff.engines.llamacpp import log
-from inferdiff.errors import NotRun
 
 
 class Quantizer:

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from inferdiff.engines.failures import engine_call
+from inferdiff.core.failures import engine_call
+from inferdiff.core.trace import Greedy, Trace
 from inferdiff.engines.sessions import NEW_TOKENS, Session
-from inferdiff.trace import Greedy, Trace
 
 CONTEXT, BATCH = 256, 128
 

@@ -12,11 +12,11 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from inferdiff.engines.base import TokenizerInfo
-from inferdiff.engines.failures import engine_call
+from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.failures import engine_call
+from inferdiff.core.interfaces import TokenizerInfo
+from inferdiff.core.trace import Ints
 from inferdiff.engines.llamacpp import log
-from inferdiff.errors import NotRun, UsageError
-from inferdiff.trace import Ints
 
 
 class LlamaCppTokenizer:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from auto_gptq import AutoGPTQForCausalLM, BaseQuantizeConfig
 
+from inferdiff.core.errors import NotRun
 from inferdiff.engines.packed.engine import PackedEngine
-from inferdiff.errors import NotRun
-from inferdiff.formats.packed import Packed, quantization_of
+from inferdiff.models.packed import Packed, quantization_of
 
 
 class AutoGptqEngine(PackedEngine):

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from inferdiff.engines.failures import out_of_memory
+from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.failures import out_of_memory
+from inferdiff.core.trace import Decoding
 from inferdiff.engines.packed.products import WideProducts
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.engines.transformers.passes import Passes
-from inferdiff.errors import NotRun, first_line
-from inferdiff.trace import Decoding
 
 
 class PackedEngine(TransformersEngine):

@@ -15,11 +15,11 @@ import torch
 import transformers
 from gptqmodel.quantization import config as configs
 
+from inferdiff.core.errors import NotRun, first_line
 from inferdiff.engines.packed.engine import PackedEngine
 from inferdiff.engines.packed.products import wide_product
-from inferdiff.errors import NotRun, first_line
-from inferdiff.formats.packed import quantization_of
-from inferdiff.formats.schemes import Scheme
+from inferdiff.models.packed import quantization_of
+from inferdiff.models.schemes import Scheme
 
 
 class GptqModelEngine(PackedEngine):

@@ -15,8 +15,8 @@ from urllib.parse import quote, unquote, urlsplit
 import urllib3
 from urllib3 import exceptions
 
-from inferdiff.errors import DIED, Crash, NotRun, UsageError
-from inferdiff.formats.urls import KEY_VARIABLE, api_key
+from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
+from inferdiff.models.urls import KEY_VARIABLE, api_key
 
 _BUSY = (408, 429, 502, 503, 504)
 _ATTEMPTS_WHILE_BUSY, _ATTEMPTS = 9, 3

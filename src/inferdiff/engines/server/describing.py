@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
+from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.replies import Completion, complete
-from inferdiff.errors import Crash, NotRun, UsageError
-from inferdiff.formats.urls import address_of
+from inferdiff.models.urls import address_of
 
 LLAMACPP, VLLM, SGLANG, OTHER = "llama-server", "vLLM", "SGLang", "the server"
 TOP = 5

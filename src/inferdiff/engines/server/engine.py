@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.engines.base import EngineInfo
+from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.interfaces import EngineInfo
+from inferdiff.core.trace import Greedy, Precision, Tokens, Trace
 from inferdiff.engines.server import gaps
 from inferdiff.engines.server.client import Answer, Client
 from inferdiff.engines.server.describing import LISTED, LLAMACPP, SGLANG, TOP, VLLM, Served
 from inferdiff.engines.server.replies import PATH, Completion, Step, complete, read
-from inferdiff.errors import NotRun, UsageError
-from inferdiff.trace import Greedy, Precision, Tokens, Trace
 
 ANY_VOCABULARY = 1 << 19
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferdiff.core.errors import NotRun
 from inferdiff.engines.server.client import Answer, Client
-from inferdiff.errors import NotRun
 
 PATH = "/v1/completions"
 _BY_ID = "token_id:"

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import Beam, Decoding, Greedy
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.loading import decoder_start, twin
 from inferdiff.engines.transformers.passes import Pass
-from inferdiff.errors import NotRun
-from inferdiff.trace import Beam, Decoding, Greedy
 
 _CACHE_CLASSES = {
     "dynamic": "DynamicCache",

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from inferdiff.errors import NotRun
+from inferdiff.core.errors import NotRun
 
 _compiled_for: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -15,10 +15,10 @@ import torch
 import torch._dynamo
 import transformers
 
+from inferdiff.core.errors import NotInstalled, NotRun, first_line
+from inferdiff.core.trace import Constraint, Masked, Tokens
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.failures import engine_call
-from inferdiff.errors import NotInstalled, NotRun, first_line
-from inferdiff.trace import Constraint, Masked, Tokens
 
 _SPARE_COLUMNS = 70
 """More than a word of Outlines' bit mask, and no multiple of one."""

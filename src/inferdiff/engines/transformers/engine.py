@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from inferdiff.engines.base import forced_pass
+from inferdiff.core.errors import NotApplicable, NotRun
+from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.engines.transformers import calls, compiling, kernels, releases
 from inferdiff.engines.transformers.constraining import Constrainer
@@ -20,8 +22,6 @@ from inferdiff.engines.transformers.failures import engine_call, require_device
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
 from inferdiff.engines.transformers.passes import Passes
 from inferdiff.engines.transformers.session import TransformersSession
-from inferdiff.errors import NotApplicable, NotRun
-from inferdiff.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 
 _NO_BEAM = -1e6
 """transformers fills unused beams with scores near -1e9, and then divides them by a power of the length."""

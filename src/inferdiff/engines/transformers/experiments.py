@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.trace import Trace
 from inferdiff.engines.transformers import calls
 from inferdiff.engines.transformers.passes import Passes
 from inferdiff.engines.transformers.watching import Watcher
-from inferdiff.errors import Crash, NotRun
-from inferdiff.trace import Trace
 
 
 def without_cache(engine: Any, method: str, arguments: dict[str, Any]) -> Any:

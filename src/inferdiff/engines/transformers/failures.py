@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from inferdiff.engines import failures
+from inferdiff.core import failures
+from inferdiff.core.errors import NotRun, first_line
 from inferdiff.engines.transformers import releases
-from inferdiff.errors import NotRun, first_line
 
 _REFUSALS = (
     r"[Aa]ssisted decoding requires a cache",

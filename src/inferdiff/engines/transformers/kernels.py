@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_utils
 
+from inferdiff.core.errors import NotApplicable, NotRun, first_line
 from inferdiff.engines.transformers import compiling, fitting, releases
 from inferdiff.engines.transformers.kernel_names import BACKENDS, PACKAGES, implementation_of
-from inferdiff.errors import NotApplicable, NotRun, first_line
 
 
 def require(kernel: str, device: str, dtype: str) -> None:

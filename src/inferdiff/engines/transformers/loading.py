@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import transformers
 
-from inferdiff.engines.base import EngineInfo, RopeSwitch
-from inferdiff.engines.failures import out_of_memory
+from inferdiff.core.errors import NotRun, UsageError, first_line
+from inferdiff.core.failures import out_of_memory
+from inferdiff.core.interfaces import EngineInfo, RopeSwitch
+from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
-from inferdiff.errors import NotRun, UsageError, first_line
-from inferdiff.trace import Floats
 
 
 def load(

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.core.trace import Ints
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.routing import Routers
-from inferdiff.trace import Ints
 
 
 @dataclass(frozen=True)

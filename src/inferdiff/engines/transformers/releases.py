@@ -16,7 +16,7 @@ import transformers
 from transformers import cache_utils, modeling_utils
 from transformers.generation import configuration_utils
 
-from inferdiff.errors import NotRun, first_line
+from inferdiff.core.errors import NotRun, first_line
 
 RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 _OLDEST = (4, 39)

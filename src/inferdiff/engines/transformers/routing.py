@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from inferdiff.errors import NotRun
+from inferdiff.core.errors import NotRun
 
 _BEST = {"dim": -1, "keepdim": True}
 """A ``max`` with these arguments is a top-1 selection."""

@@ -7,10 +7,10 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from inferdiff.core.errors import Crash
+from inferdiff.core.trace import Beam, Greedy, Trace
 from inferdiff.engines.sessions import NEW_TOKENS, Session
 from inferdiff.engines.transformers.loading import twin
-from inferdiff.errors import Crash
-from inferdiff.trace import Beam, Greedy, Trace
 
 if TYPE_CHECKING:
     from inferdiff.engines.transformers.engine import TransformersEngine

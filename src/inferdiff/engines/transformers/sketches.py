@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 import torch
 
-from inferdiff.engines.spots import Layout, Layouts, Sketches, Spot
+from inferdiff.core.errors import NotRun
+from inferdiff.core.spots import Layout, Layouts, Sketches, Spot
+from inferdiff.core.trace import Floats, Trace
 from inferdiff.engines.transformers.loading import decoder_start
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.engines.transformers.watching import Seen, Watcher
-from inferdiff.errors import NotRun
-from inferdiff.trace import Floats, Trace
 
 _WIDTH = 16
 _PROBES = ((2, 5, 4), (3, 7, 11))

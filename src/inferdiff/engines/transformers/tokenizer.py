@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from inferdiff.engines.failures import engine_call
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.failures import engine_call
+from inferdiff.core.trace import Ints
 from inferdiff.engines.transformers import releases
-from inferdiff.errors import UsageError, first_line
-from inferdiff.trace import Ints
 
 
 class AutoTokenizerSide:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from inferdiff.engines.spots import Spot, Visit
+from inferdiff.core.spots import Spot, Visit
 from inferdiff.engines.transformers import releases
 
 

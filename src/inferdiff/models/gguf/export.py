@@ -14,8 +14,8 @@ import numpy as np
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from inferdiff.errors import NotRun
-from inferdiff.formats.gguf import FLOAT_TYPES
+from inferdiff.core.errors import NotRun
+from inferdiff.models.gguf.file import FLOAT_TYPES
 from inferdiff.models.gguf.layout import Layout, settings_of
 from inferdiff.models.gguf.vocabulary import write_vocabulary
 from inferdiff.models.weights import parameters_of

@@ -7,8 +7,8 @@ from typing import Any
 
 import gguf
 
-from inferdiff.errors import NotRun
-from inferdiff.trace import Floats
+from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import Floats
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
 """From a model type to its GGUF architecture, which is also the plainest model type with that layout."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from inferdiff.errors import NotRun, first_line
-from inferdiff.formats.gguf import FLOAT_TYPES, GgufFile
+from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.trace import Floats
+from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, settings_of
 from inferdiff.models.weights import parameters_of, rounded
-from inferdiff.trace import Floats
 
 _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import gguf
 
-from inferdiff.formats.gguf import STAND_IN
+from inferdiff.models.gguf.file import STAND_IN
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

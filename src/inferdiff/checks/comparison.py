@@ -1,0 +1,235 @@
+"""The named assertions that checks end with. Each raises a ``Finding`` that reads like a bug report."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from inferdiff.checks import descriptions
+from inferdiff.checks.evidence import Evidence
+from inferdiff.core.errors import FATAL, Finding, NotRun
+from inferdiff.core.interfaces import Reference
+from inferdiff.core.measure import Measure
+from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
+from inferdiff.inputs.tokens import Inputs
+from inferdiff.judge import calibration, exact, rounding
+from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure_floor, unexplained
+from inferdiff.judge.search import Divisor, Found, Step
+from inferdiff.models.text import Text
+
+IN_THE_SCORES = ("scores", "beam-score", "choice")
+
+
+class Sides(Protocol):
+    @property
+    def recorder(self) -> RecordingEngine: ...
+    @property
+    def reference(self) -> Reference: ...
+    @property
+    def text(self) -> Text: ...
+    @property
+    def inputs(self) -> Inputs: ...
+
+
+class Comparison:
+    """An engine, its reference, and the evidence so far."""
+
+    def __init__(self, sides: Sides, evidence: Evidence) -> None:
+        self.sides = sides
+        self.evidence = evidence
+
+    def equal_up_to_rounding(self, traces: Iterable[Trace]) -> None:
+        """The scores are the reference's for the same tokens, and greedy choices are its best or tied with it."""
+        traces = list(traces)
+        for number, trace in enumerate(traces, start=1):
+            self._log(trace)
+            self._judge(trace, f"Sequence {number} of {len(traces)}: " if len(traces) > 1 else "")
+
+    def ranked(self, beams: Sequence[Trace]) -> None:
+        """There are beams, all different, the best first."""
+        if broken := exact.broken_ranking(beams):
+            raise self.finding("ranking", broken, beams[0]) if beams else Finding("ranking", broken)
+
+    def beams_survive_rescoring(self, searches: Sequence[Sequence[Trace]]) -> None:
+        """Each search's beams score what their tokens score. All searches are logged before any can fail."""
+        for beams in searches:
+            self.ranked(beams)
+            self._log(beams[0])
+        for beams in searches:
+            closely = self._least_trusted(beams)
+            for rank, beam in enumerate(beams):
+                label = f"Beam {rank + 1} of {len(beams)}: "
+                if rank in closely:
+                    self._judge(beam, label)
+                elif broken := exact.broken_rule(beam):
+                    raise self.finding("rule", f"{label}{broken}", beam)
+
+    def same_tokens(self, trace: Trace, plain: Trace, plain_name: str) -> None:
+        """Both give the same tokens, up to a choice between two that are tied."""
+        self._log(trace)
+        rescored, floor = self._judge(trace)
+        at = exact.first_difference(trace.tokens, plain.tokens)
+        if at is None:
+            return
+        reason = f"The tokens differ from {plain_name} at token {at + 1}."
+        if at < min(len(trace.tokens), len(plain.tokens)):
+            if at >= len(rescored.truth):
+                return  # past a RoPE switch
+            if not exact.same_routes(trace, plain, len(trace.prompt) + len(trace.settings.prefix) + at):
+                self._judge(plain)  # each side is right for its own routing, and each routing is a tie
+                self.evidence.note(f"Some text differs from {plain_name} after a tie between experts.")
+                return
+            gap = abs(float(rescored.truth[at, trace.tokens[at]] - rescored.truth[at, plain.tokens[at]]))
+            what = f"{reason} The two choices are {gap:.2g} apart in log-probability."
+            tie = rounding.measure("choice", gap, floor.token[at], floor, what)
+            self.evidence.saw(tie)
+            if not tie.exceeded:
+                self.evidence.note(f"Some text differs from {plain_name} after a tie between tokens.")
+                return
+            reason = str(tie)
+        raise self.finding("tokens", reason, trace, expected=plain.tokens)
+
+    def same_beams(self, beams: Sequence[Trace], search: Callable[[Step, Beam, Divisor], Found], name: str) -> None:
+        """The beams are those that one of our own searches finds on the truth, unless a tie decided."""
+        self.beams_survive_rescoring([beams])
+        best = beams[0]
+        settings = best.settings
+        assert isinstance(settings, Beam)
+        router_gaps = []
+
+        def step(outputs: Sequence[Tokens]) -> Floats:
+            logits, gap = self.sides.reference.next_logits(best.prompt, outputs, settings)
+            router_gaps.append(gap)
+            return log_softmax(logits)
+
+        found = search(step, settings, lambda length: self.sides.recorder.beam_divisor(length, settings))
+        theirs, ours = {beam.tokens for beam in beams}, dict(found.beams)
+        if theirs == ours.keys():
+            return
+        _, floor = self.rescore(best)
+        # The best beam's floor, stretched to the longest sequence that the search considered.
+        noise = floor.of_sum((best.score or 0.0) * best.divisor) * settings.new_tokens / len(best.tokens)
+        routed_by_a_tie = not settings.allowed and min(router_gaps) < calibration.ROUTER_TIE_ULPS * EPSILON["float32"]
+        if found.closest <= floor.limit("choice") * noise or routed_by_a_tie:
+            raise NotRun("a tie within the noise floor decided the search")
+        missing = [tokens for tokens in ours if tokens not in theirs]
+        extra = [beam for beam in beams if beam.tokens not in ours]
+        parts = [f"The engine's {len(theirs)} beams are not the {len(ours)} that {name} finds."]
+        parts += [f"It lacks {list(tokens)}, which scores {ours[tokens]:.4f}." for tokens in missing[:1]]
+        parts += [f"It has {list(beam.tokens)}, which scores {beam.score:.4f}." for beam in extra[:1]]
+        raise self.finding("search", " ".join(parts), (extra or beams)[0], expected=next(iter(missing), None))
+
+    def note_crossing(self, trace: Trace) -> None:
+        """Measure, without judging it, how far decoding across a RoPE switch is from one pass."""
+        if trace.logits is not None:
+            error = distance(trace.logits, self.sides.reference.rescore(trace).truth)[-1]
+            self.evidence.note(f"After crossing the switch, the logits are {error:.2g} from those of a single pass.")
+
+    @contextlib.contextmanager
+    def suspecting(self, control: Callable[[], Iterable[Trace]], hint: str) -> Iterator[None]:
+        """On a divergence, run the same input without the feature under test. ``hint`` applies if that is right."""
+        try:
+            yield
+        except Finding as finding:
+            if finding.kind in IN_THE_SCORES:
+                try:
+                    traces, scene = list(control()), finding.scene
+                    if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault
+                        traces = [traces[scene.row]]
+                    Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
+                    finding.hint = hint
+                except Finding:
+                    finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."
+                except NotRun:
+                    pass
+            raise
+
+    def builds_on(self, control: Callable[[], Iterable[Trace]], name: str) -> None:
+        """Where the path below the one under test is wrong already, its own check has the finding."""
+        try:
+            Comparison(self.sides, Evidence()).equal_up_to_rounding(control())
+        except Finding as finding:
+            if finding.kind in FATAL:
+                raise
+            raise NotRun(f"{name} is wrong already, which its own check shows") from finding
+
+    def rescore(self, trace: Trace, of: Trace | None = None) -> tuple[Rescored, Floor]:
+        """``of`` is the whole trace, where only its head is rescored."""
+        rescored = self.sides.reference.rescore(trace)
+        with np.errstate(invalid="ignore", over="ignore"):
+            floor = measure_floor(rescored)
+        if reason := unexplained(rescored, floor):
+            if trace.precision != Precision.plain(trace.precision.weights):
+                raise NotRun("this path loses so much on this model that a fault could not be told from the loss")
+            raise self.finding("floor", reason, of or trace)
+        return rescored, floor
+
+    def finding(
+        self,
+        kind: str,
+        reason: str,
+        trace: Trace,
+        expected: Sequence[int] | None = None,
+        measure: Measure | None = None,
+    ) -> Finding:
+        found = descriptions.finding(self.sides.text, kind, reason, trace, expected)
+        if scene := self.sides.recorder.scene_of(trace):
+            found.scene = replace(scene, measure=measure, expected=None if expected is None else tuple(expected))
+        return found
+
+    def _judge(self, trace: Trace, label: str = "") -> tuple[Rescored, Floor]:
+        self.evidence.paths[trace.path] = None
+        if not trace.tokens:
+            raise self.finding("rule", f"{label}The engine generated nothing.", trace)
+        comparable = self.comparable(trace)
+        rescored, floor = self.rescore(comparable, of=trace)
+        measures = list(rounding.measures(comparable, rescored, floor))
+        self.evidence.compared(len(comparable.tokens), measures)
+        if wrong := [measure for measure in measures if measure.exceeded]:
+            if trace.routes is None and rounding.routed_by_a_tie(rescored, floor):
+                raise NotRun("the engine does not show its routing, and a tie between experts may explain a difference")
+            # The reference takes the trace's side at every tie, so it shares any loop that follows from one.
+            left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
+            expected = None if left_at is None else self.continued(trace, left_at)
+            kind = "scores" if wrong[0].by_position else wrong[0].kind
+            raise self.finding(kind, f"{label}{wrong[0]}", trace, expected, wrong[0])
+        if broken := exact.broken_rule(trace):
+            raise self.finding("rule", f"{label}{broken}", trace)
+        return rescored, floor
+
+    def _least_trusted(self, beams: Sequence[Trace]) -> set[int]:
+        """The ranks to judge closely: the best beam, and those furthest from a batched pass of the truth over all."""
+        count = self.sides.inputs.effort.rescored_beams
+        if len(beams) <= count:
+            return set(range(len(beams)))
+        totals = self.sides.reference.totals(beams[0].prompt, [beam.tokens for beam in beams], beams[0].settings)
+        errors = [abs((beam.score or 0.0) * beam.divisor - total) for beam, total in zip(beams, totals, strict=True)]
+        furthest = np.argsort(errors[1:])[::-1] + 1  # NaN sorts last, so it comes first
+        return {0, *furthest[: count - 1].tolist()}
+
+    def comparable(self, trace: Trace) -> Trace:
+        """The part of a trace that one pass can reproduce: the steps before RoPE changed its frequencies."""
+        switch = self.sides.inputs.info.rope_switch
+        if switch is None or isinstance(trace.settings, Forced):
+            return trace
+        steps = switch.comparable_steps(len(trace.prompt) + len(trace.settings.prefix), len(trace.tokens))
+        if steps == len(trace.tokens):
+            return trace
+        self.evidence.note(f"RoPE changes past {switch.length:,} tokens; steps after a change were not compared.")
+        return trace.head(steps)
+
+    def continued(self, trace: Trace, position: int) -> Tokens:
+        """The reference's own greedy output, from where the trace left it."""
+        tokens, settings = trace.tokens[:position], trace.settings
+        while len(tokens) < settings.new_tokens and not set(tokens[-1:]) & set(settings.end_tokens):
+            tokens += (int(self.sides.reference.next_logits(trace.prompt, [tokens], settings)[0].argmax()),)
+        return tokens
+
+    def _log(self, trace: Trace) -> None:
+        if not isinstance(trace.settings, Forced):
+            self.evidence.generations.append(descriptions.generation(self.sides.text, trace))

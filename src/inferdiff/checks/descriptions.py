@@ -1,0 +1,57 @@
+"""A trace as people read it: in a finding, and in the log of generations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from inferdiff.checks.evidence import finite
+from inferdiff.core.errors import Finding
+from inferdiff.core.trace import Beam, Forced, Trace
+from inferdiff.core.words import plural
+from inferdiff.diagnose.shrinking import DEGENERATE
+from inferdiff.judge.repetition import Repetition, measure_repetition, new_flags
+from inferdiff.models.text import Text
+
+_SHOWN_PROMPT = 240
+"""Characters, from the end."""
+
+
+def generation(text: Text, trace: Trace) -> dict[str, Any]:
+    return {
+        "prompt": _prompt(text, trace),
+        "text": text.decode(trace.tokens),
+        "width": trace.settings.width if isinstance(trace.settings, Beam) else None,
+        "score": finite(trace.score),
+        "repetition": asdict(repetition(text, trace, trace.tokens)),
+    }
+
+
+def finding(text: Text, kind: str, reason: str, trace: Trace, expected: Sequence[int] | None) -> Finding:
+    """``expected`` is what the other side produced, if it produced other tokens."""
+    details: dict[str, Any] = {
+        "call": f"{trace.settings} on a prompt of {plural(len(trace.prompt), 'token')}",
+        "prompt": _prompt(text, trace),
+        "tokens": list(trace.tokens),
+    }
+    if not isinstance(trace.settings, Forced):
+        details["output"] = text.decode(trace.tokens)
+    if expected is not None:
+        details["expected"] = text.decode(expected)
+        if flags := new_flags(repetition(text, trace, trace.tokens), repetition(text, trace, expected)):
+            reason += f" {DEGENERATE} ({', '.join(flags)}), and the reference's is not."
+    found = Finding(kind, reason)
+    found.details = details
+    return found
+
+
+def repetition(text: Text, trace: Trace, tokens: Sequence[int]) -> Repetition:
+    ended = bool(tokens) and tokens[-1] in trace.settings.end_tokens
+    body = text.decode(tokens[:-1] if ended else tokens)
+    return measure_repetition(body, control_tokens=text.control_tokens, cut_off=not ended)
+
+
+def _prompt(text: Text, trace: Trace) -> str:
+    whole = text.decode_prompt(trace.prompt) + text.decode(trace.settings.prefix)
+    return whole if len(whole) <= _SHOWN_PROMPT else f"\u2026{whole[-_SHOWN_PROMPT:]}"

@@ -1,0 +1,94 @@
+"""What a check has seen so far. It becomes the result, whatever the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferdiff.core.errors import Finding
+from inferdiff.core.measure import Measure
+
+
+@dataclass
+class Evidence:
+    cases: int = 0
+    positions: int = 0
+    multiples: dict[str, float] = field(default_factory=dict)
+    visible_errors: list[float] = field(default_factory=list)
+    paths: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    generations: list[dict[str, Any]] = field(default_factory=list)
+    agreed: str | None = None
+    """What a check that compares no scores found to agree. Without it, such a check does not pass."""
+    incomplete: str | None = None
+    """Why a check that has measurements to show reaches no verdict."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Measurements that the report shows, whatever the verdict."""
+    about: dict[str, Any] = field(default_factory=dict)
+    """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
+    finding: Finding | None = None
+    """It is kept here so that it survives Ctrl-C during its diagnosis."""
+    diagnosed: bool = False
+    accepts: Callable[[Finding], bool] = lambda finding: False
+    """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
+    earlier: list[dict[str, Any]] = field(default_factory=list)
+    """The stored inputs of this check's findings in the run before. They run first."""
+    one_case: bool = False
+    """Whether only the last fixed case runs, which is the largest. Each further shape would be compiled anew."""
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def saw(self, measure: Measure) -> None:
+        multiple = math.inf if math.isnan(measure.multiple) else measure.multiple
+        self.multiples[measure.kind] = max(self.multiples.get(measure.kind, 0.0), multiple)
+
+    def compared(self, positions: int, measures: Sequence[Measure]) -> None:
+        self.positions += positions
+        telling = [measure for measure in measures if measure.by_position] or measures
+        self.visible_errors.append(min(measure.limit * measure.floor for measure in telling))
+        for measure in measures:
+            self.saw(measure)
+
+    @contextlib.contextmanager
+    def case(self) -> Iterator[None]:
+        """A case counts, with its positions, only if it reaches a verdict."""
+        before = self.positions
+        try:
+            yield
+        except Finding:
+            self.cases += 1
+            raise
+        except Exception:
+            self.positions = before
+            raise
+        self.cases += 1
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is seen within does not count."""
+        before, self.__dict__ = vars(self), vars(Evidence())
+        try:
+            yield
+        finally:
+            self.__dict__ = before
+
+    def result_fields(self) -> dict[str, Any]:
+        return {
+            "cases": self.cases or int(self.positions > 0),
+            "positions": self.positions,
+            "multiples": {kind: finite(round(value, 3)) for kind, value in self.multiples.items()},
+            "sensitivity": float(f"{statistics.median(self.visible_errors):.3g}") if self.visible_errors else None,
+            "paths": list(self.paths),
+            "notes": list(self.notes),
+            "generations": self.generations,
+        }
+
+
+def finite(value: float | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if value is not None and math.isfinite(value) else None

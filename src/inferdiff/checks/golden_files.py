@@ -1,0 +1,79 @@
+"""The stored form of a golden: one JSON file for each model and dtype."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.files import ModelFiles
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """One prompt's greedy tokens. The other lists have one entry for each token."""
+
+    prompt: list[int]
+    tokens: list[int]
+    top_tokens: list[list[int]]
+    top_logprobs: list[list[float]]
+    """From the truth, so they hold on any device."""
+    floor: list[float]
+
+
+@dataclass(frozen=True)
+class Golden:
+    model: str
+    dtype: str
+    device: str
+    weights: str
+    environment: dict[str, str]
+    cases: list[Pinned]
+
+
+def file_name(files: ModelFiles, dtype: str) -> str:
+    """A folder goes by its last name, so that its goldens are still found after it has moved."""
+    is_folder = not files.on_hub and not files.name.startswith("tiny:")
+    name = files.folder.resolve().name if is_folder else files.name
+    return re.sub(r"[^\w.@-]+", "--", name) + f".{dtype}.json"
+
+
+def read_golden(path: Path) -> Golden:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        if (version := stored.pop("format")) > FORMAT:
+            raise UsageError(f"{path} has format {version}; this inferdiff reads up to {FORMAT}. Upgrade it.")
+        golden = Golden(**stored | {"cases": [Pinned(**case) for case in stored["cases"]]})
+        if not golden.cases or not all(map(_is_whole, golden.cases)):
+            raise ValueError("its cases are incomplete")
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UsageError(
+            f"Cannot read the golden {path} ({first_line(error)}). Restore it, or delete it and record it again."
+        ) from error
+    return golden
+
+
+def _is_whole(case: Pinned) -> bool:
+    ids, logprobs, floor = (np.array(rows, dtype=float) for rows in (case.top_tokens, case.top_logprobs, case.floor))
+    shaped = ids.ndim == 2 and ids.shape == logprobs.shape and floor.shape == (len(ids),) == (len(case.tokens),)
+    return bool(case.prompt and shaped and np.isfinite(logprobs).all() and np.isfinite(floor).all() and floor.min() > 0)
+
+
+def write_golden(golden: Golden, path: Path) -> None:
+    stored = asdict(golden)
+    cases = ",\n".join(f"    {json.dumps(case)}" for case in stored.pop("cases"))  # one line each, for readable diffs
+    head = json.dumps({"format": FORMAT, **stored}, indent=2).removesuffix("\n}")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(f'{head},\n  "cases": [\n{cases}\n  ]\n}}\n', encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write the golden {path}: {error.strerror}.") from error

@@ -1,0 +1,71 @@
+"""Compare the metadata of a converted model with its original's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.subject import Subject
+from inferdiff.core.errors import Finding, NotRun
+from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.models.facts import IN_THE_LOGITS, Fact
+from inferdiff.models.text import CheckpointText
+
+
+def same_metadata(subject: Subject, evidence: Evidence) -> None:
+    sources = subject.sources
+    expected, found = sources.facts(sources.require_original()), sources.facts(subject.candidate)
+    if isinstance(subject.candidate, Ct2Folder) and isinstance(sources.text, CheckpointText):
+        expected["vocabulary"], found["vocabulary"] = _vocabularies(sources.text, subject.candidate)
+    rows = [
+        {
+            "name": name,
+            "original": str(fact),
+            "converted": str(found[name]),
+            "field": found[name].field,
+            "same": fact.allows(found[name]),
+        }
+        for name, fact in expected.items()
+        if name in found
+    ]
+    if not rows:
+        raise NotRun("the two state no metadata that can be compared")
+    evidence.details["metadata"] = rows
+    evidence.cases = len(rows)
+    if wrong := [row for row in rows if not row["same"]]:
+        said = (
+            f"{row['name']} is {row['converted']} ({row['field']}), and the original's is {row['original']}"
+            for row in wrong
+        )
+        finding = Finding("metadata", f"The converted model's {'. Its '.join(said)}.")
+        finding.hint = "The fault is in the converted files, not in the original. Convert again, or correct the field."
+        finding.diagnosis["tensor"] = wrong[0]["field"]
+        raise finding
+    evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
+
+
+def then_same_arithmetic(check: Callable[..., None]) -> Callable[..., None]:
+    """Rounded activations can hide a wrong RoPE base or norm epsilon from the logits, but the file states them.
+
+    It is read once all cases have passed, so that a finding in the logits keeps its input and its size.
+    """
+
+    @functools.wraps(check)
+    def run(**fixtures: Any) -> None:
+        check(**fixtures)
+        subject = fixtures["judge"].subject
+        if any(name in IN_THE_LOGITS for name in subject.differences):
+            same_metadata(subject, Evidence())
+
+    return run
+
+
+def _vocabularies(text: CheckpointText, folder: Ct2Folder) -> tuple[Fact, Fact]:
+    """CTranslate2 takes tokens as strings, so an entry in another place is another token to the weights."""
+    for piece, token in sorted(text.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+        if token < len(folder.target) and folder.target[token] != piece:
+            return Fact(f"{piece!r} at {token}", ""), Fact(f"{folder.target[token]!r} at {token}", "vocabulary.json")
+    same = Fact("in the tokenizer's order", "vocabulary.json")
+    return same, same

@@ -1,0 +1,173 @@
+"""What a quantization costs, with intervals."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from inferdiff.checks.quantization import budget, passes
+from inferdiff.checks.quantization.completions import Completions
+from inferdiff.checks.quantization.passes import Pass, Side
+from inferdiff.checks.subject import Judge
+from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.trace import Floats, Ints
+from inferdiff.inputs.corpus import WINDOW, Cutter, Window
+from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of, share_of
+from inferdiff.judge.repetition import measure_repetition
+from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.models.files import ModelFiles
+from inferdiff.models.gguf.file import GgufFile
+
+_WORST = 5
+
+
+class Cost:
+    def __init__(self, judge: Judge) -> None:
+        self._subject = subject = judge.subject
+        self._evidence = judge.evidence
+        self._original = subject.sources.require_original()
+        if self._original.encoder_decoder:
+            raise NotApplicable("the loss of an encoder-decoder model shows in the translation suite")
+        options = subject.options
+        self._asked = options.replay or {
+            "texts": [str(path.absolute()) for path in options.texts],
+            "code": options.code and str(options.code.absolute()),
+            "windows": options.windows,
+            "budget": dict(options.budget),
+        }
+        self._count: int | None = self._asked["windows"] or subject.effort.windows
+        self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
+        self._completions = Completions(self._cutter)
+
+    def on_text(self) -> None:
+        if texts := self._asked["texts"]:
+            windows = itertools.islice(self._cutter.text([Path(text) for text in texts]), self._count)
+            found, side = self._pass("text", windows, generates=False)
+        else:
+            found, side = self._pass("code", self._code(), generates=True)
+        pairs = list(zip(side.scored, found.original.scored, strict=True))
+        kl = _by_document(found.windows, (ours.kl for ours, _ in pairs))
+        figures = {
+            "kl": mean_of(kl),
+            "kl99": quantile_of(kl, 0.99),
+            "flips": share_of(_by_document(found.windows, (ours.best != theirs.best for ours, theirs in pairs))),
+            "perplexity": mean_of(_by_document(found.windows, (a.surprise - b.surprise for a, b in pairs))).mapped(
+                math.exp
+            ),
+        }
+        self._evidence.details["loss"] = self._about(found) | {
+            "perplexities": [
+                math.exp(np.concatenate([s.surprise for s in each.scored]).mean()) for each in (found.original, side)
+            ],
+            "worst": self._worst(found, side),
+        }
+        self._judge("loss", figures)
+
+    def on_code(self) -> None:
+        found, side = self._pass("code", self._code(), generates=True)
+        lines = self._completions.cases(found.windows)
+        if not any(lines):
+            raise NotRun("the source files have no whole lines to complete")
+
+        def hits(best: Iterable[Ints]) -> list[Floats]:
+            return [*map(self._completions.hits, found.windows, lines, best)]
+
+        original, engine = (hits(scored.best for scored in each.scored) for each in (found.original, side))
+        if not any(map(np.any, original)):
+            raise NotRun("the original completes no line exactly, so no drop could show")
+        weights = hits(self._subject.reference.best_tokens(each.tokens, each.scored) for each in found.windows)
+
+        def drop(before: Sequence[Floats], after: Sequence[Floats]) -> Estimate:
+            return share_of(_by_document(found.windows, map(np.subtract, before, after)))
+
+        split = {"weights": drop(original, weights), "runtime": drop(weights, engine)}
+        if "tokenizer" in self._subject.pairing.offers:
+            lost = functools.partial(self._completions.lost_to_the_tokenizer, self._subject)
+            try:
+                split["tokenizer"] = mean_of(_by_document(found.windows, map(lost, found.windows, lines, engine)))
+            except NotRun as reason:
+                self._evidence.note(f"The tokenizer's share was not measured: {reason}.")
+        signs = [
+            [measure_repetition(self._subject.text.decode(tokens)) for tokens in each.outputs]
+            for each in (found.original, side)
+        ]
+        self._evidence.details["completions"] = self._about(found) | {
+            "cases": sum(map(len, lines)),
+            "exact": [float(np.concatenate(each).mean()) for each in (original, engine)],
+            "split": {name: asdict(each) for name, each in split.items()},
+            "generations": len(side.outputs),
+            "degenerate": [sum(bool(sign.flags) for sign in each) for each in signs],
+        }
+        self._judge("completions", {"exact": drop(original, engine)})
+
+    def _pass(self, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
+        with self._replayable():
+            found, side = passes.shared_pass(self._subject, corpus, windows, generates=generates)
+            if not all(np.isfinite(each.surprise).all() for each in side.scored):
+                raise Finding("scores", "The quantized model's logits are not finite. The original's are.")
+        if not found.windows:
+            raise NotRun("not enough evidence: no file has 32 tokens")
+        self._evidence.cases, self._evidence.positions = len(found.windows), sum(each.scored for each in found.windows)
+        return found, side
+
+    def _code(self) -> Iterator[Window]:
+        folder = self._asked["code"] and Path(self._asked["code"])
+        windows = itertools.islice(self._cutter.code(folder, self._subject.options.seed), self._count)
+        return self._completions.enough(windows)
+
+    def _worst(self, found: Pass, side: Side) -> list[dict[str, Any]]:
+        peaks = [
+            (float(each.kl.max()), index, int(each.kl.argmax()))
+            for index, each in enumerate(side.scored)
+            if each.kl is not None
+        ]
+        worst = []
+        for kl, index, at in sorted(peaks, reverse=True)[:_WORST]:
+            window = found.windows[index]
+            [context] = self._cutter.standard.decode([window.tokens[: len(window.tokens) - window.scored + at][-24:]])
+            picks = (self._cutter.standard.piece(int(each.scored[index].best[at])) for each in (found.original, side))
+            worst.append({"kl": kl, "context": context, **dict(zip(("original", "quantized"), picks, strict=True))})
+        return worst
+
+    def _about(self, found: Pass) -> dict[str, Any]:
+        return {"original": self._original.name, "bytes": _size(self._subject.candidate), "windows": len(found.windows)}
+
+    def _judge(self, section: str, figures: dict[str, Estimate]) -> None:
+        with self._replayable():
+            budget.are_within(self._asked["budget"], figures, self._evidence, section)
+
+    @contextlib.contextmanager
+    def _replayable(self) -> Iterator[None]:
+        try:
+            yield
+        except Finding as finding:
+            finding.input = self._asked
+            raise
+
+
+def _by_document(windows: Sequence[Window], values: Iterable[Any]) -> list[Floats]:
+    """A document is a file. Where there are too few files, as with one long text, each window stands for one."""
+    by_file = len({window.document for window in windows}) >= MIN_DOCUMENTS
+    documents = defaultdict(list)
+    for index, (window, each) in enumerate(zip(windows, values, strict=True)):
+        if len(each):
+            documents[window.document if by_file else index].append(each)
+    return [np.concatenate(parts).astype(np.float32) for parts in documents.values()]
+
+
+def _size(candidate: object) -> int:
+    if isinstance(candidate, GgufFile):
+        return sum(int(tensor.n_bytes) for tensor in candidate.tensors.values())
+    if isinstance(candidate, Ct2Folder):
+        return candidate.file.stat().st_size
+    assert isinstance(candidate, ModelFiles)
+    return sum(path.stat().st_size for path in candidate.folder.glob("*.safetensors"))

@@ -1,0 +1,89 @@
+"""The assertions of the serving suite. Without a reference there is no floor, so only what is exact gets a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from inferdiff.checks.comparison import IN_THE_SCORES
+from inferdiff.checks.subject import Judge
+from inferdiff.core.errors import Finding
+from inferdiff.core.words import plural
+from inferdiff.engines.server.assumptions import needs_reference
+from inferdiff.engines.server.engine import Reply
+from inferdiff.judge import exact
+
+_BROKEN = "\ufffd"
+
+
+def as_the_reference(judge: Judge, replies: Sequence[Reply]) -> None:
+    try:
+        judge.equal_up_to_rounding(replies)
+    except Finding as finding:
+        if finding.kind in IN_THE_SCORES:
+            finding.hint = (
+                "The server may have other weights or RoPE settings than the reference, or a quantized cache. "
+                "`inferdiff compare ORIGINAL FILE` checks a converted file apart from its server."
+            )
+        raise
+
+
+def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequence[Reply]], hint: str) -> None:
+    """``alone`` asks for the same prompts one by one, whole and cold. ``hint`` applies if those are right."""
+    if judge.subject.options.reference is not None:
+        with judge.suspecting(alone, hint):
+            judge.equal_up_to_rounding(replies)
+        return
+    evidence, served = judge.evidence, judge.subject.pairing.served
+    assert served
+    for reply, plain in zip(replies, alone(), strict=True):
+        evidence.paths[reply.path] = None
+        for each in (reply, plain):
+            if broken := exact.broken_rule(each) or _contradiction(each):
+                raise judge.finding("rule", broken, each)
+        evidence.positions += len(reply.tokens) - len(reply.asked_apart)
+        if difference := _difference(reply, plain):
+            evidence.incomplete = evidence.incomplete or (
+                f"{difference} from those of the same request alone, whole and cold. Only a reference tells whether "
+                f"that is rounding: {needs_reference(served)}"
+            )
+    evidence.agreed = f"{plural(evidence.positions, 'position')} are bit for bit those of plain requests."
+
+
+def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
+    """Where the tokens differ, their scores say whether a tie explains it."""
+    if streamed.tokens != whole.tokens or streamed.text == whole.text:
+        return
+    if whole.text.endswith(_BROKEN) or streamed.text.endswith(_BROKEN) or len(whole.tokens) - 1 in whole.asked_apart:
+        shorter, longer = sorted((streamed.text.rstrip(_BROKEN), whole.text.rstrip(_BROKEN)), key=len)
+        if longer.startswith(shorter):  # a stream may hold back the tokens of a character that never ends
+            return
+    reason = f"The same tokens are streamed as {streamed.text!r}, and sent whole as {whole.text!r}."
+    finding = judge.finding("text", reason, streamed)
+    finding.details |= {"output": streamed.text, "expected": whole.text}
+    finding.scene = None  # it takes two calls
+    raise finding
+
+
+def _contradiction(reply: Reply) -> str | None:
+    assert reply.logprobs is not None
+    if not np.isfinite(reply.logprobs).all():
+        return "The log-probabilities are not finite."
+    for at in range(len(reply.tokens)):
+        if reply.top is not None and at not in reply.asked_apart and reply.logprobs[at] < reply.top[1][at, 0]:
+            best = reply.top[0][at, 0]
+            return f"At token {at + 1}, greedy decoding chose id {reply.tokens[at]}, but its scores prefer id {best}."
+    return None
+
+
+def _difference(reply: Reply, plain: Reply) -> str | None:
+    if (at := exact.first_difference(reply.tokens, plain.tokens)) is not None:
+        return f"from token {at + 1} on, the tokens differ"
+    ours, theirs = (each.logprobs if each.top is None else each.top[1] for each in (reply, plain))
+    assert ours is not None
+    assert theirs is not None
+    if np.array_equal(ours, theirs):
+        return None
+    size = f" by up to {np.abs(ours - theirs).max():.2g}" if ours.shape == theirs.shape else ""
+    return f"the log-probabilities differ{size}"

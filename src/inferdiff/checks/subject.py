@@ -1,0 +1,238 @@
+"""The model under test in one engine, device and dtype. Each part is loaded when a check first needs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from inferdiff.checks import sides
+from inferdiff.checks.comparison import Comparison
+from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.sources import Candidate, Sources
+from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
+from inferdiff.core.options import Options
+from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.trace import Forced
+from inferdiff.engines.hosts import Host
+from inferdiff.engines.llamacpp.text import EngineText
+from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.server.assumptions import needs_reference
+from inferdiff.engines.server.describing import Served
+from inferdiff.inputs.effort import Effort, effort_for
+from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.tokens import Inputs
+from inferdiff.judge.floor import distance
+from inferdiff.models import facts
+from inferdiff.models.files import ModelFiles
+from inferdiff.models.gguf.file import STAND_IN, GgufFile
+from inferdiff.models.text import Text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Running:
+    recorder: RecordingEngine
+    reference: Reference | None
+    """A server may have none."""
+    inputs: Inputs
+
+
+def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
+    return functools.wraps(load)(lambda subject: subject.part(load.__name__, lambda: load(subject)))
+
+
+class Subject:
+    def __init__(
+        self, target: Target, pairing: Pairing, options: Options, sources: Sources, prompts: list[Prompt] | None
+    ) -> None:
+        self.target = target
+        self.pairing = pairing
+        self.options = options
+        self.sources = sources
+        self.prompts = prompts
+        self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
+        self.effort = effort_of(pairing, options, sources.parameters, target.device, self.dtype)
+        self.shared: dict[object, Any] = {}
+        """Outlives the subject."""
+        self.peers: Callable[[], list[Subject]] = list
+        """Makes subjects of the other quantizations of the same original."""
+        self._parts: dict[str, Any] = {}
+        self._hosts: list[Host] = []
+        self.host = self.new_host(options.python)
+
+    def new_host(self, python: str | None) -> Host:
+        self._hosts.append(Host(self.target.engine, python, self.options.timeout, self.target.device))
+        return self._hosts[-1]
+
+    def part(self, name: str, load: Callable[[], T]) -> T:
+        """Remembers what ``load`` gives, or why it gives nothing. So a crash while loading is one result, not many."""
+        if name not in self._parts:
+            try:
+                self._parts[name] = load()
+            except NotRun as reason:
+                self._parts[name] = type(reason)(str(reason))
+            except Crash:
+                self._parts[name] = NotRun("the engine crashed while loading the model")
+                raise
+        if isinstance(found := self._parts[name], NotRun):
+            raise type(found)(str(found))
+        part: T = found
+        return part
+
+    def in_dtype(self, dtype: str) -> Subject:
+        """The same model beside this one, in the same worker."""
+
+        def make() -> Subject:
+            other = Subject(replace(self.target, dtype=dtype), self.pairing, self.options, self.sources, self.prompts)
+            other.host, other._hosts = self.host, self._hosts
+            return other
+
+        return self.part(f"in {dtype}", make)
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether the engine runs a torch model with the modules that the reference has."""
+        return self.pairing.spec.adapter.startswith(("inferdiff.engines.transformers.", "inferdiff.engines.packed."))
+
+    def close(self) -> None:
+        self._parts.clear()
+        for host in self._hosts:
+            host.worker.close()
+
+    @property
+    @_once
+    def release(self) -> str | None:
+        """The engine's version, if it runs in a worker. Raises ``NotRun`` if it is missing."""
+        if served := self.pairing.served:
+            return f"{served.kind} {served.release}" if served.release else None
+        return None if self.target.engine == "transformers" and not self.options.python else self.host.version()
+
+    @property
+    def candidate(self) -> Candidate:
+        with self.host.explaining():
+            return self.sources.candidate(self.target, self.dtype, self.options.python)
+
+    @property
+    @_once
+    def tokenizer(self) -> Tokenizer:
+        """The engine's own, which no model check uses unless the file has no original."""
+        file = self.candidate
+        assert not isinstance(file, ModelFiles)
+        if isinstance(file, GgufFile) and STAND_IN in file.metadata:
+            raise NotRun(f"{file.metadata[STAND_IN]}: convert with llama.cpp's script and run `inferdiff compare`")
+        tokenizer: Tokenizer = self.host.build(self.pairing.spec.tokenizer, file.path.absolute())
+        return tokenizer
+
+    @property
+    @_once
+    def text(self) -> Text:
+        if self.pairing.served:
+            return self.sources.text
+        file = self.candidate
+        if self.sources.original is None and isinstance(file, GgufFile) and STAND_IN not in file.metadata:
+            return EngineText(self.tokenizer)
+        return self.sources.text
+
+    @property
+    @_once
+    def differences(self) -> list[str]:
+        """The metadata in which the candidate differs from its original."""
+        original = self.sources.original
+        if original is None or original is self.candidate:
+            return []
+        return facts.differences(self.sources.facts(original), self.sources.facts(self.candidate))
+
+    @property
+    def context(self) -> int | None:
+        sides = filter(None, (self.sources.original, self.candidate))
+        return next((fact.value for side in sides if (fact := self.sources.facts(side).get(facts.CONTEXT))), None)
+
+    @property
+    def caveat(self) -> str | None:
+        runs = self.target.dtype != ANY_DTYPE and self.target.engine != "transformers"
+        return self.bare_engine.info.caveat if runs else None
+
+    @property
+    @_once
+    def bare_engine(self) -> Engine:
+        """The engine without a reference beside it."""
+        if reason := sides.too_large(self.sources, self.pairing, self.target.device, self.dtype):
+            raise NotRun(f"the model is too large: {reason}")
+        if facts.VOCABULARY in self.differences:
+            raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")
+        return sides.load_engine(self)
+
+    @property
+    def engine(self) -> Engine:
+        return cast(Engine, self.recorder)
+
+    @property
+    def recorder(self) -> RecordingEngine:
+        return self._running().recorder
+
+    @property
+    def reference(self) -> Reference:
+        if (reference := self._running().reference) is None:
+            assert self.pairing.served
+            raise NotRun(f"there is no reference: {needs_reference(self.pairing.served)}")
+        return reference
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._running().inputs
+
+    @_once
+    def _running(self) -> _Running:
+        engine, reference = self.bare_engine, None
+        if not isinstance(self.sources.given, Served):
+            reference = sides.load_reference(self)
+        if self.target.engine != "transformers":
+            engine.info = _informed(engine.info, getattr(reference, "info", None))
+        inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
+        if reference is not None:
+            require_attention_to_input(reference, inputs)
+        return _Running(RecordingEngine(engine), reference, inputs)
+
+
+def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:
+    """A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow."""
+    planned = replace(options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
+    return effort_for(planned, parameters, device, dtype)
+
+
+def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
+    """Another engine's account of a model, with what only the original's config tells."""
+    if original is None:
+        return replace(info, lacks=info.lacks | {"rope_switch": "only an original says where RoPE changes"})
+    return replace(
+        info,
+        end_tokens=original.end_tokens,
+        rope_switch=original.rope_switch,
+        attention_features=original.attention_features,
+        vocabulary=min(info.vocabulary, original.vocabulary),
+        context=min(filter(None, (info.context, original.context)), default=None),
+        lacks=original.lacks | info.lacks,
+    )
+
+
+def require_attention_to_input(reference: Reference, inputs: Inputs) -> None:
+    """A model that ignores its prompt agrees with itself on every path, which proves nothing."""
+    size = inputs.vocabulary
+    one, other = ((size // 2 + shift, size // 3 + shift, size // 4 + shift) for shift in (0, 1))
+    logits = [reference.next_logits(prompt, [(size // 5,)], Forced(1))[0] for prompt in (one, other)]
+    if np.isfinite(logits[0].max()) and distance(*logits)[0] <= 1e-6 * max(float(logits[0].max()), 1.0):
+        raise NotRun("the model's output does not depend on its prompt, so no comparison could fail")
+
+
+class Judge(Comparison):
+    """The comparison of a run's subject, which is a check's ``judge``."""
+
+    def __init__(self, subject: Subject, evidence: Evidence) -> None:
+        super().__init__(subject, evidence)
+        self.subject = subject

@@ -1,0 +1,132 @@
+"""The ``inferdiff`` command. Heavy imports wait until a subcommand needs them, so that ``--help`` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from inferdiff import __version__
+from inferdiff.cli import report
+from inferdiff.cli.nightly import command as nightly
+from inferdiff.cli.releases import command as bisect
+from inferdiff.cli.sweep import command as sweep
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import WORKERS
+from inferdiff.core.results import FORMAT
+from inferdiff.importing import uncollected
+from inferdiff.report.terminal import format_finding
+from inferdiff.settings.flags import add_flags, count, from_flags
+
+_COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly}
+_EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    refusal = bisect.refusal_code(sys.argv[1:] if arguments is None else arguments)
+    try:
+        parsed = _parser().parse_args(arguments)
+    except SystemExit as stop:
+        raise SystemExit(stop.code and refusal) from None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the summary
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
+    try:
+        code: int = parsed.command(parsed)
+    except UsageError as error:
+        return _refuse(str(error), refusal)
+    except KeyboardInterrupt:
+        return _refuse("Interrupted.", refusal)
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+    return code
+
+
+def replay(finding: Mapping[str, Any]) -> int:
+    from inferdiff.cli.releases.findings import options_of, summary_of
+
+    if finding.get("format", FORMAT) > FORMAT:
+        return _refuse(f"This finding has format {finding['format']}; this inferdiff reads up to {FORMAT}. Upgrade it.")
+    if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
+        return _refuse(f"This finding lacks its {' and '.join(sorted(missing))}.")
+    try:
+        summary = summary_of(options_of(finding))
+    except UsageError as error:
+        return _refuse(str(error))
+    except KeyboardInterrupt:
+        return _refuse("Interrupted.")
+    for result in summary.results:
+        print(format_finding(result))
+    return summary.exit_code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inferdiff",
+        description="Tells whether two ways of running a language model differ by rounding or by a bug.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"inferdiff {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Any, what: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=what, description=what, epilog=_EXIT_CODES, allow_abbrev=False)
+        sub.set_defaults(command=run)
+        return sub
+
+    check = command("check", _check, "check a model in one or more engines, and write a report")
+    check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, folder, GGUF file, URL or tiny:<model_type>")
+    add_flags(check.add_argument)
+    compare = command("compare", _check, "check that a converted model is still its original, and write a report")
+    compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
+    compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
+    add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
+    for sub in (check, compare):
+        sub.add_argument(
+            "--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)"
+        )
+    for name, module in _COMMANDS.items():
+        module.declare(command(name, module.run, module.HELP))
+    command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
+    worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
+    worker.add_argument("name", choices=WORKERS)
+    return parser
+
+
+def _check(parsed: argparse.Namespace) -> int:
+    options = from_flags(parsed)
+    with uncollected():
+        from inferdiff.environment import default_device
+        from inferdiff.plugin.launch import progress_bar, run_on_workers, run_suites
+
+    options = replace(options, models=[*dict.fromkeys(parsed.models)], device=options.device or default_device())
+    with progress_bar() as show:
+        run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)
+    if run.text:
+        print(f"\n{run.text}")
+    if run.error or not (run.summary or run.plan.empty_shard):
+        return _refuse(run.error or "Stopped before any check had finished.")
+    return run.summary.exit_code if run.summary else 0
+
+
+def _doctor(parsed: argparse.Namespace) -> int:
+    from inferdiff.cli.doctor import examine
+
+    return examine()
+
+
+def _worker(parsed: argparse.Namespace) -> int:
+    from inferdiff.worker.environments import set_up
+
+    print(set_up(parsed.name))
+    return 0
+
+
+def _refuse(message: str, code: int = 2) -> int:
+    print(f"inferdiff: {message}", file=sys.stderr)
+    return code

@@ -1,0 +1,152 @@
+"""``inferdiff doctor``: what can run on this machine, found by trying it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from inferdiff.core.errors import Finding, NotRun, UsageError, first_line
+from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.trace import Greedy
+from inferdiff.engines import registry
+from inferdiff.engines.catalog import BUILT_IN, INSTALL_OUTLINES
+from inferdiff.settings.flags import engine_name
+from inferdiff.worker import environments
+
+_PROMPT = tuple(range(8, 24))
+
+
+def examine() -> int:
+    for package in ("torch", "transformers"):
+        try:
+            importlib.import_module(package)
+        except Exception as error:
+            raise UsageError(f"Cannot import {package} ({first_line(error)}). Run: pip install {package}") from error
+    import transformers
+
+    from inferdiff.environment import environment, missing_device
+    from inferdiff.models.files import resolve
+    from inferdiff.models.memory import free_bytes, needed_bytes
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name, value in environment().items():
+        print(f"{name:14}{value}")
+    print()
+    engines = [engine for engine in list(BUILT_IN)[1:] if _try_engine(engine)]
+    for name, packages in sorted(registry.installed().items()):
+        engines += [name] * _try_adapter(name, packages)
+    if "outlines" not in environment():
+        print(f"{'outlines':14}Outlines is missing: {INSTALL_OUTLINES}")
+    with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
+        folder = resolve("tiny:llama", Path(scratch)).folder
+        for device in ("cpu", "cuda"):
+            if reason := missing_device(device):
+                print(f"\n{device}: {reason}. With an NVIDIA GPU, install its driver and a CUDA build of torch.")
+                continue
+            free = free_bytes(device)
+            fits = (f"{free / needed_bytes(10**9, dtype):.1f}B parameters in {dtype}" for dtype in DTYPES[::2])
+            print(f"\n{device}: {free / 1e9:.1f} GB free, enough for about {' or '.join(fits)}")
+            _try_kernels(folder, device)
+            for engine in engines:
+                _try_builds(engine, device)
+    return 0
+
+
+def _try_engine(engine: str) -> bool:
+    """Returns whether it is there, and runs models on this machine."""
+    from inferdiff.engines.hosts import Host
+
+    if engine == "server":
+        print(f"{engine:14}checked by URL: inferdiff compare MODEL http://HOST:PORT")
+        return False
+    host = Host(engine, None, Options.timeout)
+    try:
+        elsewhere = "" if host.worker.python == sys.executable else f" in the worker {host.worker.python}"
+        print(f"{engine:14}{host.version()}{elsewhere}")
+        return "weights" in BUILT_IN[engine].offers
+    except (NotRun, Finding) as reason:
+        print(f"{engine:14}{reason}")
+        return False
+    finally:
+        host.worker.close()
+
+
+def _try_adapter(name: str, packages: list[str]) -> bool:
+    """Returns whether it can be used."""
+    if engine_name(name) in BUILT_IN:
+        owners = " and ".join(packages)
+        print(f"{name:13} The adapter of the package {owners} is ignored: an engine of inferdiff has its name.")
+        return False
+    try:
+        registry.require([name])
+    except UsageError as error:
+        print(f"{name:13} {error}")
+        return False
+    print(f"{name:13} {registry.CATALOG[name].version} from the package {packages[0]}")
+    return True
+
+
+def _try_builds(engine: str, device: str) -> None:
+    """The build that a run would take and, on a GPU, the one that is pinned for a kernel."""
+    _try_model(engine, engine, device, None)
+    for name in (f"{engine}-{kernel}" for kernel in registry.CATALOG[engine].kernels if device != "cpu"):
+        if python := environments.existing(name):
+            _try_model(name, engine, device, str(python))
+        elif name in environments.RECIPES:
+            print(f"  {name}: {environments.obstacle(name) or f'not set up. Run: inferdiff worker {name}'}")
+
+
+def _try_model(label: str, engine: str, device: str, python: str | None) -> None:
+    """Load a tiny model as a run would, and generate from it: some libraries are first needed then."""
+    from inferdiff.engines.pairing import Target
+    from inferdiff.runner.loader import Loader
+    from inferdiff.runner.plan import plan
+
+    model = "tiny:bpe::gptq4" if registry.CATALOG[engine].packed else "tiny:llama"
+    options = Options(models=[model], engines=[engine], device=device, python=python)
+    loader = Loader(options)
+    try:
+        [pairing] = plan(options)
+        subject = loader.load(Target(model, engine, device, pairing.dtypes[0]), pairing, {}, runs_weights=True)
+
+        def outcomes(kernel: str | None, dtypes: Iterable[str]) -> str:
+            settings = Greedy(2, attention=kernel)
+            return _outcomes(dtypes, lambda dtype: subject.in_dtype(dtype).bare_engine.generate([_PROMPT], settings))
+
+        print(f"  {label}: {outcomes(None, pairing.dtypes)}", flush=True)
+        for kernel in pairing.spec.kernels:
+            print(f"    {kernel:10}{outcomes(kernel, [dtype for dtype in pairing.dtypes if dtype in DTYPES])}")
+    except (NotRun, UsageError) as reason:
+        print(f"  {label}: {reason}")
+    finally:
+        loader.close()
+
+
+def _outcomes(dtypes: Iterable[str], attempt: Callable[[str], object]) -> str:
+    outcomes: dict[str, list[str]] = {}
+    for dtype in dtypes:
+        try:
+            attempt(dtype)
+            outcomes.setdefault("runs", []).append(dtype)
+        except (NotRun, Finding, UsageError) as reason:
+            outcomes.setdefault(str(reason), []).append(dtype)
+    return "; ".join(f"{what} ({', '.join(names)})" for what, names in outcomes.items())
+
+
+def _try_kernels(folder: Path, device: str) -> None:
+    from inferdiff.engines.transformers.engine import TransformersEngine
+
+    engines = {dtype: TransformersEngine(folder, device, dtype) for dtype in DTYPES}
+
+    def outcomes(kernel: str) -> str:
+        return _outcomes(DTYPES, lambda dtype: engines[dtype].prefill(_PROMPT, 1, kernel))
+
+    for kernel in BUILT_IN["transformers"].kernels:
+        if kernel == "flex":
+            print(f"  {kernel:12}not tried: it is compiled on first use, which needs a C++ compiler or Triton")
+            continue
+        print(f"  {kernel:11} {outcomes(kernel)}")

@@ -1,0 +1,72 @@
+"""``inferdiff nightly``."""
+
+from __future__ import annotations
+
+import argparse
+import secrets
+from pathlib import Path
+from typing import Any
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.settings.flags import add_flags, count, from_flags
+
+HELP = "check every engine under a fresh seed, and compare the results with the nights before"
+
+_EXIT_CODES = "Exit code 0: green. 1: a finding that is not accepted. 2: a lost check, no GPU, or another gap."
+_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard")
+"""These flags would not suit every part."""
+_BY_PART = ("device", "seed", "out", "engines", "dtypes", "checks", "python")
+_HELP = {
+    "--device": "cpu, cuda or cuda:N (default: cuda)",
+    "--seed": "repeat the night that had this seed (default: a fresh one)",
+    "--out": "where tonight's report goes (default: reports/nightly)",
+    "--profile": "how hard to search (default: nightly)",
+    "--engine": "run only this engine's part; repeatable",
+}
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, add = _EXIT_CODES, parser.add_argument
+
+    def add_as_ours(flag: str, **how: Any) -> None:
+        how["help"] = _HELP.get(flag, how["help"])
+        add(flag, **how)
+
+    add("--model", dest="inferdiff_models", action="append", metavar="MODEL", help="check only this one; repeatable")
+    add("--reference", dest="inferdiff_reference", metavar="MODEL", help="the original that they were converted from")
+    add_flags(add_as_ours, without=_LEFT_OUT)
+    add("-n", type=count, metavar="N", help="processes of pytest-xdist")
+    add("--state", type=Path, metavar="DIR", help="what is kept between nights (default: state, within --out)")
+    let_go = "stop expecting the lost checks whose line has all these words, or all; repeatable"
+    add("--let-go", action="append", default=[], metavar="WORDS", help=let_go)
+    parser.set_defaults(inferdiff_device="cuda", inferdiff_profile="nightly", inferdiff_out=Path("reports/nightly"))
+    parser.set_defaults(inferdiff_seed=secrets.randbelow(10**9))
+
+
+def run(parsed: argparse.Namespace) -> int:
+    from inferdiff.cli.nightly import job
+
+    try:
+        options = from_flags(parsed)
+        return job.run(options, _passed_on(parsed, options), parsed.state, parsed.let_go)
+    except UsageError as error:
+        return job.refuse(error)
+
+
+def _passed_on(parsed: argparse.Namespace, options: Options) -> list[str]:
+    """The flags that every part gets. Pytest reads the user's settings itself."""
+    arguments = [f"--numprocesses={parsed.n}"] if parsed.n else []
+    arguments += [f"--inferdiff-reference={options.reference}"] if options.reference else []
+
+    def add(flag: str, dest: str, **how: Any) -> None:
+        if (value := getattr(parsed, dest)) is None:
+            return
+        if "nargs" in how:
+            arguments.extend([flag, *(str(path.absolute()) for path in value)])
+        else:
+            values = value if isinstance(value, list) else [value]
+            arguments.extend(f"{flag}={each:f}" if isinstance(each, float) else f"{flag}={each}" for each in values)
+
+    add_flags(add, prefix="inferdiff-", without=(*_LEFT_OUT, *_BY_PART))
+    return arguments

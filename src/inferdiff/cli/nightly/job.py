@@ -1,0 +1,126 @@
+"""One night: run its parts, compare them with the nights before, report, and store."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from inferdiff.cli.nightly import rules
+from inferdiff.cli.nightly.folders import JUNIT, NIGHTS, SUMMARY, Folders, taken
+from inferdiff.cli.nightly.parts import Part, plan_parts
+from inferdiff.cli.nightly.running import Runner, blocked
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.core.results import FILE_NAME, Key, Result
+from inferdiff.report import exports
+from inferdiff.report.folder import writing
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import format_summary, printable
+
+
+def run(options: Options, passed_on: Sequence[str], state: Path | None, let_go: Sequence[str]) -> int:
+    """``passed_on`` are the arguments that each run of pytest gets."""
+    parts = plan_parts(options)
+    with taken(options.out, state or options.out / "state") as folders:
+        runner = Runner(folders, passed_on)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, runner.stop)
+        return _night(options, parts, folders, runner, let_go)
+
+
+def refuse(error: UsageError) -> int:
+    print(f"nightly: {printable(str(error))}", file=sys.stderr)
+    _add_to_job_summary(f"## inferdiff: No verdict\n\n{exports.fenced(printable(str(error)))}\n")
+    return 2
+
+
+def _night(options: Options, parts: Sequence[Part], folders: Folders, runner: Runner, let_go: Sequence[str]) -> int:
+    started = datetime.now(UTC)
+    earlier = folders.earlier_results()
+    folders.put_away_last_report()
+    if no_gpu := _missing(options.device or "cuda"):
+        results = [blocked(part, no_gpu) for part in parts]
+    else:
+        before = rules.last_verdicts(earlier)
+        results = [result for part in parts for result in _run(runner, part, options.seed, before)]
+    if not results:
+        raise UsageError("No check of the chosen suites and names applies to these models and engines.")
+    # A cancelled night, or one without its GPU, says nothing about which checks still run. The next passes it over.
+    counts = not runner.stopped and not no_gpu
+    warnings = [] if earlier else [f"{folders.state} holds no earlier night, so there is nothing to compare with."]
+    if counts:
+        earlier, said = rules.let_go(earlier, results, let_go)
+        results, warnings = rules.with_losses(results, rules.last_verdicts(earlier)), warnings + said
+    else:
+        warnings.append("This night is not stored, and lets go of no check." if let_go else "This night is not stored.")
+    _as_one_run(results, options, started, [*warnings, *filter(None, [options.settings_note])])
+    summary = Summary(results)
+    if counts:
+        summary.compare_with(earlier, rounds=NIGHTS + 1)
+    _report(summary, folders.out, options.seed)
+    if counts:  # last: a night that nobody was told of must not use up its news
+        folders.store(rules.to_keep([*earlier, *results]))
+    return summary.exit_code
+
+
+def _missing(device: str) -> str | None:
+    if device == "cpu":
+        return None
+    from inferdiff.environment import missing_device  # imports torch
+
+    return missing_device(device)
+
+
+def _run(runner: Runner, part: Part, seed: int, before: dict[Key, Result]) -> list[Result]:
+    results = runner.run(part, seed, part.name)
+    for old_seed, doubted in rules.to_repeat(results, before, seed).items():
+        repeated = runner.run(part.narrowed_to(doubted), old_seed, f"{part.name}-seed-{old_seed}")
+        results = rules.with_repeats(results, doubted, repeated)
+    return results
+
+
+def _as_one_run(results: Sequence[Result], options: Options, started: datetime, warnings: list[str]) -> None:
+    """History counts runs, and a night is one of them. Each result keeps its own seed, interpreter and releases."""
+    finals = {result.run.get("id"): result.run.get("warnings", []) for result in results}
+    night = {
+        "id": f"{started:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}",
+        "started": started.isoformat(timespec="seconds"),
+        "planned": len(results),
+        "warnings": list(dict.fromkeys([*warnings, *(each for final in finals.values() for each in final)])),
+    }
+    for result in results:
+        result.run = {"profile": options.profile, "seed": options.seed, "environment": {}} | result.run | night
+
+
+def _report(summary: Summary, out: Path, seed: int) -> None:
+    """The page comes last: it is the slowest, and a cancelled job has only seconds."""
+    repeat = f"Seed {seed}: the same command with `--seed {seed}` repeats this night."
+    markdown = f"{exports.as_markdown(summary)}\n{repeat}\n"
+    files = {FILE_NAME: "".join(map(Result.to_line, summary.results)), JUNIT: exports.as_junit(summary)}
+    with writing(out):
+        for name, text in (files | {SUMMARY: markdown}).items():
+            (out / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+    _add_to_job_summary(markdown)
+    from inferdiff.report.html import write_report
+
+    text = f"{format_summary(summary, out, write_report(summary, out))}\n{repeat}"
+    if os.environ.get("GITHUB_ACTIONS"):  # or the runner would obey a command in a model's output
+        token = secrets.token_hex(16)
+        text = f"::stop-commands::{token}\n{text}\n::{token}::"
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(text, flush=True)
+
+
+def _add_to_job_summary(markdown: str) -> None:
+    if name := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(markdown)
+        except OSError as error:
+            print(f"nightly: Cannot write the job summary to {name}: {error.strerror}.", file=sys.stderr)

@@ -1,0 +1,177 @@
+"""Run one part of the nightly job, and say in a result of its own why it did not run to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from inferdiff.cli.nightly.folders import PARTS, Folders
+from inferdiff.cli.nightly.parts import Part
+from inferdiff.core.errors import Crash, NotRun, UsageError
+from inferdiff.core.options import Options
+from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
+from inferdiff.plugin.arguments import without_configuration
+from inferdiff.report.summary import BLOCKED, Summary
+from inferdiff.resources import SUITES
+from inferdiff.runner.earlier import DATABASE
+from inferdiff.worker import environments
+from inferdiff.worker.client import Worker
+
+STOPPED = "the job was stopped"
+_GRACE = 4.0
+"""Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
+_WITH_MKL = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
+"""It gives CTranslate2 its int16, and on an AMD CPU without VNNI it keeps int8 from overflowing."""
+_PLAIN_MKL = {"MKL_CBWR": "COMPATIBLE"}
+"""On an Intel CPU without VNNI, only MKL's slow kernels do not overflow."""
+_NOTHING_SELECTED = ("No check of ", "The translation suite needs")
+
+
+def blocked(part: Part, reason: str) -> Result:
+    models = ", ".join(part.models)
+    return Result("nightly", "part", models, part.engine, part.device, "any", "not-run", reason, kind=BLOCKED)
+
+
+class Runner:
+    def __init__(self, folders: Folders, arguments: Sequence[str]) -> None:
+        """``arguments`` go to each run of pytest."""
+        self.stopped = False
+        self._folders = folders
+        self._arguments = arguments
+
+    def stop(self, *_: object) -> None:
+        self.stopped = True
+
+    def run(self, part: Part, seed: int, name: str) -> list[Result]:
+        """Empty if no selected check applies to the part. Paths in the results start at the report's folder."""
+        results, reason = self._run(part, seed, name)
+        if not results and reason and reason.startswith(_NOTHING_SELECTED):
+            return []
+        if not reason and (flash := part.for_flash_attention(results)):
+            pinned, reason = self._run(flash, seed, name.replace(part.name, flash.name, 1))
+            again = {result.key: result for result in pinned}
+            results = [again.get(each.key, each) if each.verdict == "not-run" else each for each in results]
+        reason = reason or _idleness(part, results)
+        return [*results, blocked(part, reason)] if reason else results
+
+    def _run(self, part: Part, seed: int, name: str) -> tuple[list[Result], str | None]:
+        """One run of pytest: its results, and why it did not get to its end."""
+        if self.stopped:
+            return [], STOPPED
+        folder = self._folders.out / PARTS / name
+        folder.mkdir(parents=True)
+        for worker in part.workers:
+            log = folder / f"{worker}.log"
+            if not environments.existing(worker) and self._call(["-m", "inferdiff", "worker", worker], log):
+                why = f"the worker {worker} cannot be set up: {_last_line(log)}"
+                return [], STOPPED if self.stopped else why
+        log, examples = folder / "pytest.log", folder / DATABASE
+        print(f"nightly: {part.name} on {part.device} with seed {seed}; see {log}", file=sys.stderr, flush=True)
+        examples.symlink_to(self._folders.examples.absolute())
+        try:
+            code = self._call(self._command(part, seed, folder), log, _variables(part))
+        finally:
+            examples.unlink()
+        results = []
+        with contextlib.suppress(UsageError):
+            results = read_results(folder / FILE_NAME)[0]
+        for result in results:
+            result.repro = result.repro and f"{PARTS}/{name}/{result.repro}"
+            result.bug_report = result.bug_report and f"{PARTS}/{name}/{result.bug_report}"
+        return results, STOPPED if self.stopped else _early_end(results, code, log)
+
+    def _command(self, part: Part, seed: int, folder: Path) -> list[str]:
+        python = _python(part)
+        flags: dict[str, Sequence[object]] = {"model": part.models, "dtype": part.dtypes, "check": part.checks}
+        flags |= {"engine": [part.engine], "device": [part.device], "seed": [seed], "out": [folder.absolute()]}
+        flags |= {"python": [python] if python else []}
+        return [
+            *("-m", "pytest", str(SUITES), "-m", "cpu" if part.device == "cpu" else "gpu"),
+            *without_configuration(str(SUITES)),
+            *("--verbose", "--show-capture=no", "--color=no", "-p", "no:cacheprovider"),
+            *self._arguments,
+            *(f"--inferdiff-{flag}={value}" for flag, values in flags.items() for value in values),
+        ]
+
+    def _call(self, arguments: Sequence[str], log: Path, defaults: Mapping[str, str] | None = None) -> int:
+        """The child holds the folders' locks too, so no second job starts beside one that outlives this process."""
+        with (
+            log.open("wb") as output,
+            tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,
+            subprocess.Popen(
+                [sys.executable, "-P", "-u", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**(defaults or {}), **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": scratch},
+                pass_fds=self._folders.locks,
+            ) as child,
+        ):
+            while not self.stopped and not _ends_within(child, 0.2):
+                pass
+            child.send_signal(signal.SIGINT)
+            if not _ends_within(child, _GRACE):
+                child.kill()
+            return child.wait()
+
+
+def _python(part: Part) -> str | Path | None:
+    return environments.existing(part.worker) if part.worker else part.python
+
+
+def _variables(part: Part) -> dict[str, str]:
+    """Defaults under which CTranslate2's int8 does not overflow on this CPU, since that fault would hide any other."""
+    if part.engine != "ctranslate2" or part.device != "cpu":
+        return {}
+    worker = Worker(_python(part) or sys.executable, Options.timeout, _WITH_MKL)
+    try:
+        return _WITH_MKL | (_PLAIN_MKL if worker.build("inferdiff.engines.ctranslate2.overflow:Overflow").info else {})
+    except (Crash, NotRun):  # the part itself will say what is wrong with the engine
+        return _WITH_MKL
+    finally:
+        worker.close()
+
+
+def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    return child.returncode is not None
+
+
+def _early_end(results: Sequence[Result], code: int, log: Path) -> str | None:
+    """Why pytest did not run all its checks, or failed in a way that its results do not show."""
+    planned = max((result.run.get("planned", 0) for result in results), default=1)
+    finished = sum(result.kind != INTERRUPTED for result in results)
+    if finished >= planned and code >= 0 and (not code or Summary(results).exit_code):
+        return None
+    if said := re.search(r"^(?:!+ \S+Exit|Exit|ERROR): (.+?)(?: !+)?$", _text(log), re.MULTILINE):
+        return said[1]
+    progress = f" after {finished:,} of {planned:,} checks" if results else ""
+    if code < 0:
+        return f"pytest died of signal {-code}{progress}"
+    return f"pytest ended with code {code}{progress}: {_last_line(log)}"
+
+
+def _idleness(part: Part, results: Sequence[Result]) -> str | None:
+    for purpose in part.purposes:
+        selected = [result for result in results if purpose in result.check]
+        if selected and all(result.verdict == "not-run" for result in selected):
+            reasons = dict.fromkeys(result.reason for result in selected)
+            return f"no check named {purpose} ran: {'; '.join(reasons)}"
+    return None
+
+
+def _text(log: Path) -> str:
+    return log.read_text(encoding="utf-8", errors="replace")
+
+
+def _last_line(log: Path) -> str:
+    return _text(log).strip().rpartition("\n")[2].removeprefix("inferdiff: ").strip("= ")[:500]

@@ -1,0 +1,100 @@
+"""Run a stored finding again, under any interpreter."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import DTYPES, INTEGER_DTYPES, Options
+from inferdiff.core.results import INTERRUPTED, Result, read_results
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import printable
+
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    outcome: Literal["good", "bad", "skip"]
+    reason: str
+    result: Result | None = None
+
+
+def label(result: Result) -> str:
+    return f"{result.name} {result.model} {result.engine} {result.device} {result.dtype}"
+
+
+def choose(path: Path, wanted: Sequence[str]) -> Result:
+    """The one finding whose label has each of the texts. Of one finding in several dtypes, the most precise."""
+    results, _ = read_results(path)
+    if not (findings := [result for result in results if result.is_finding]):
+        raise UsageError(f"{path} holds no finding.")
+    matching = [each for each in findings if all(text in label(each) for text in wanted)]
+    # Whole words come first, so that tiny:mamba can be chosen beside tiny:mamba2.
+    for text in wanted:
+        matching = [each for each in matching if text in (each.check, *label(each).split())] or matching
+    if len({(each.name, each.model, each.engine, each.device) for each in matching}) == 1:
+        return min(matching, key=lambda each: each.dtype != "float32")
+    labels = list(dict.fromkeys(printable(label(each)) for each in matching or findings))
+    more = [f"and {len(labels) - _LISTED:,} more"] * (len(labels) > _LISTED)
+    trouble = "Several findings match" if matching else f"No finding matches {' and '.join(map(repr, wanted))}"
+    raise UsageError("\n  ".join([f"{trouble}. Choose one with --finding TEXT:", *labels[:_LISTED], *more]))
+
+
+def options_of(finding: Mapping[str, Any]) -> Options:
+    """The run of one check on the input that a finding stored."""
+    run = finding.get("run", {})
+    return Options(
+        models=[finding["model"]],
+        suites=[finding["suite"]],
+        checks=[finding["check"]],
+        engines=[finding["engine"]],
+        device=finding["device"],
+        reference=finding.get("reference"),
+        python=run.get("python"),
+        timeout=run.get("timeout", Options.timeout),
+        dtypes=[finding["dtype"]] if finding["dtype"] in DTYPES + INTEGER_DTYPES else (),
+        profile=run.get("profile", "quick"),
+        seed=run.get("seed", 0),
+        goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
+        replay=finding.get("input") or {},
+    )
+
+
+def summary_of(options: Options) -> Summary:
+    """Run without diagnosis, and keep no files."""
+    from inferdiff.plugin.launch import run_suites
+
+    with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
+        session = run_suites(replace(options, out=Path(scratch), diagnose=0))
+    if session.error:
+        raise UsageError(session.error)
+    if session.summary is None or any(result.kind == INTERRUPTED for result in session.summary.results):
+        raise KeyboardInterrupt  # pytest has caught it, and a search must not go on to the next release
+    return session.summary
+
+
+def trial(options: Options, check: str, kind: str | None) -> Trial:
+    """Good only if the check passed, and bad only if it found this kind of fault: another may hide the one sought."""
+    try:
+        results = [result for result in summary_of(options).results if result.check == check]
+    except UsageError as error:
+        return Trial("skip", str(error))
+    if not results:
+        return Trial("skip", f"the check {check} did not run")
+    result = results[0]
+    if result.verdict == "pass":
+        return Trial("good", result.reason, result)
+    if not result.is_finding:
+        return Trial("skip", result.reason, result)
+    if kind and result.kind != kind:
+        return Trial("skip", f"it fails in another way ({result.kind}, not {kind}): {result.reason}", result)
+    return Trial("bad", result.reason, result)
+
+
+def retry(finding: Result, python: str | None) -> Trial:
+    return trial(replace(options_of(asdict(finding)), python=python), finding.check, finding.kind)

@@ -1,0 +1,71 @@
+"""Pairs of published releases, one with a bug and the next with its fix, under the ordinary checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields, replace
+from pathlib import Path
+
+from inferdiff.cli.releases import installing
+from inferdiff.cli.releases.bisecting import under_release
+from inferdiff.cli.releases.findings import Trial, trial
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.resources import FIXTURES
+from inferdiff.settings.toml_files import read_toml, refuse_unknown, require_format
+
+FORMAT = 1
+PACKAGED = FIXTURES / "release_pairs.toml"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The packaged file describes each field."""
+
+    name: str
+    package: str
+    red: str
+    green: str
+    model: str
+    check: str
+    kind: str
+    cause: str
+    source: str
+    engine: str = "transformers"
+    dtype: str = "float32"
+
+    def run(self, release: str) -> Trial:
+        """The whole check under the quick profile, as a user would run it. No stored input leads it to the bug."""
+        suite, _, check = self.check.partition("/")
+        options = Options([self.model], None, [suite], [self.check], [self.engine], device="cpu", dtypes=[self.dtype])
+        return under_release(
+            installing.package_name(self.package),
+            installing.version(release),
+            installing.packages_of(self.engine, suite),
+            (),
+            lambda python: trial(replace(options, python=python), check, self.kind),
+        )
+
+
+def read_pairs(names: Sequence[str] = (), path: Path = PACKAGED) -> list[Pair]:
+    """Those with these names, or all."""
+    stored = read_toml(path)
+    require_format(stored, FORMAT, str(path), needed=True)
+    pairs = {}
+    for name, table in stored.get("pair", {}).items():
+        where = f"The pair {name!r} of {path}"
+        refuse_unknown(table, [each.name for each in fields(Pair)[1:]], where)
+        for each in fields(Pair)[1:]:
+            if not isinstance(table.get(each.name, MISSING if each.default is MISSING else ""), str):
+                raise UsageError(f"{where} needs its {each.name}, in quotes.")
+        pairs[name] = Pair(name, **table)
+    if unknown := [name for name in names if name not in pairs]:
+        raise UsageError(f"There is no pair {unknown[0]!r}. The pairs are {', '.join(pairs)}.")
+    return [pairs[name] for name in dict.fromkeys(names or pairs)]
+
+
+def exit_code(outcomes: Sequence[tuple[Trial, Trial]]) -> int:
+    """0 if each pair was red and then green, 1 if a release was the other, 2 if one gave no verdict."""
+    if any(before.outcome == "good" or after.outcome == "bad" for before, after in outcomes):
+        return 1
+    return 0 if outcomes and all(trial.outcome != "skip" for both in outcomes for trial in both) else 2

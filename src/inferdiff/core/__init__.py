@@ -1,0 +1,1 @@
+"""The types that pass between all other parts. They need only numpy."""

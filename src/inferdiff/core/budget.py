@@ -1,0 +1,52 @@
+"""The time that one finding's diagnosis may take."""
+
+from __future__ import annotations
+
+import time
+
+from inferdiff.core.options import Options
+
+SMALL = 10_000_000
+"""Parameters. Below this, a pass costs little more than Python's overhead, and a second copy of the model nothing."""
+
+_SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)}
+"""For a small model, and for a larger one."""
+
+
+def budget_for(options: Options, parameters: int) -> Budget:
+    return Budget(_SECONDS[options.profile][parameters >= SMALL] if options.diagnose is None else options.diagnose)
+
+
+class OutOfTime(Exception):
+    """No further experiment may start."""
+
+
+class Budget:
+    """An experiment is never cut short, so the last one may end after the deadline."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.ran_out = False
+        self._deadline = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def allows(self, keeping: float = 0.0) -> bool:
+        """Whether another experiment may start. ``keeping`` is the share of the whole that later steps need."""
+        allowed = self.left > keeping * self.seconds
+        self.ran_out |= not allowed
+        return allowed
+
+    def check(self, keeping: float = 0.0) -> None:
+        if not self.allows(keeping):
+            raise OutOfTime
+
+    def note(self) -> str | None:
+        if self.ran_out and self.seconds:
+            return f"The diagnosis left out experiments to keep to {self.seconds:g} s: see --diagnose."
+        return None
+
+    def end(self) -> None:
+        self._deadline = time.monotonic()

@@ -1,0 +1,34 @@
+"""The size of one error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One error, as a multiple of its floor."""
+
+    kind: str
+    multiple: float
+    limit: float
+    floor: float
+    what: str
+    """A sentence on the two sides, to which the multiple can be added."""
+    position: int | None = None
+
+    @property
+    def exceeded(self) -> bool:
+        return not self.multiple <= self.limit  # NaN exceeds every limit
+
+    @property
+    def by_position(self) -> bool:
+        return self.kind.endswith(("/median", "/worst"))
+
+    def __str__(self) -> str:
+        if not np.isfinite(self.multiple):
+            return f"{self.what} The engine's scores are not finite."
+        shown = f"{float(f'{self.multiple:.2g}'):,.{0 if self.multiple >= 10 else 1}f}"
+        return f"{self.what} That is {shown} times the noise floor; rounding explains up to {self.limit:g}."

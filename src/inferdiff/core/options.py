@@ -1,0 +1,87 @@
+"""What a run is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SUITES = (
+    "conversion",
+    "tokenization",
+    "decoding",
+    "attention",
+    "quantization",
+    "serving",
+    "state",
+    "constrained",
+    "translation",
+    "golden",
+)
+ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "exllama", "ctransformers", "server")
+DTYPES = ("float32", "float16", "bfloat16")
+INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
+"""CTranslate2's further compute types."""
+WORKERS = ("autogptq", "ctranslate2-flash", "gptqmodel", "llamacpp", "llamacpp-cuda")
+BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
+PROFILES = ("quick", "nightly", "sweep")
+DEFAULT_MODELS = (
+    *("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5"),
+    *("tiny:heads64", "tiny:heads128", "tiny:heads256"),
+    *("tiny:bpe::q4_0", "tiny:bpe::gptq4"),
+)
+"""What pytest checks by default: grouped heads, a window, experts, cross-attention; real heads; two quantizations."""
+
+
+@dataclass(frozen=True)
+class Options:
+    models: Sequence[str] = DEFAULT_MODELS
+    reference: str | None = None
+    """The original that the models were converted from."""
+    suites: Sequence[str] = SUITES
+    checks: Sequence[str] = ()
+    engines: Sequence[str] = ()
+    """Empty means the engine that each model's files are for."""
+    python: str | None = None
+    timeout: float = 600.0
+    device: str | None = None
+    """``None`` makes a CPU and a GPU instance of each check."""
+    dtypes: Sequence[str] = ()
+    """Empty means each dtype that fits in memory."""
+    prompts: Path | None = None
+    texts: Sequence[Path] = ()
+    parallel: Sequence[Path] = ()
+    source_template: str = "{}"
+    quantize: Sequence[str] = ()
+    code: Path | None = None
+    windows: int | None = None
+    budget: Sequence[tuple[str, float]] = ()
+    profile: str = "quick"
+    seed: int = 0
+    diagnose: float | None = None
+    """Seconds for shrinking and localising each finding. ``None`` leaves it to the profile."""
+    goldens: Path | None = None
+    update_goldens: bool = False
+    known_issues: Sequence[Path] = ()
+    accept: Sequence[str] = ()
+    """Ids of known issues whose findings are not red."""
+    served_model: str | None = None
+    """Which of a server's models to ask for."""
+    shard: tuple[int, int] | None = None
+    """Which part of the checks to run, from 1, and of how many."""
+    out: Path = Path("reports/latest")
+    replay: dict[str, Any] | None = None
+    """The stored input of a finding, which then is the only case that runs."""
+    from_settings: Sequence[str] = ()
+    """The keys of ``settings_file`` that decided an option."""
+    settings_file: Path | None = None
+
+    @property
+    def settings_note(self) -> str | None:
+        """Settings can narrow a run, so the user is told of them."""
+        return f"From {self.settings_file}: {', '.join(self.from_settings)}." if self.from_settings else None
+
+    def names(self, suite: str) -> bool:
+        """Whether the user asked for this suite, and did not only leave it in."""
+        return self.suites is not SUITES and suite in self.suites

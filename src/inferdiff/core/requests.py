@@ -1,0 +1,148 @@
+"""One call of an engine, as something that can be stored, changed and run again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from inferdiff.core.errors import Crash
+from inferdiff.core.interfaces import Engine
+from inferdiff.core.measure import Measure
+from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens, Trace
+
+PARAMETERS = {
+    "generate": ("prompts", "settings"),
+    "search": ("prompts", "settings"),
+    "stream": ("prompts", "settings"),
+    "crowd": ("prompts", "settings"),
+    "prefill": ("tokens", "scored", "attention"),
+    "converse": ("turns", "settings"),
+    "reuse": ("shared", "endings", "settings"),
+}
+_TYPES: dict[str, type[Decoding]] = {"Greedy": Greedy, "Beam": Beam}
+COUNTS = ("new_tokens", "width", "scored")
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    arguments: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        if (given := self.arguments.get("settings")) is None:
+            return {name: self.arguments[name] for name in ("scored", "attention") if self.arguments[name]}
+        return {each.name: value for each in fields(given) if (value := getattr(given, each.name)) != each.default}
+
+    def run(self, engine: Engine) -> Any:
+        return getattr(engine, self.method)(*(self.arguments[name] for name in PARAMETERS[self.method]))
+
+    def rows(self, result: Any) -> list[list[Trace]]:
+        """The traces of each prompt, turn or ending."""
+        if self.method == "prefill":
+            return [[result]]
+        return list(result) if self.method == "search" else [[trace] for trace in result]
+
+    def changed(self, **changes: Any) -> Request:
+        """Other values for those of these settings that the call has."""
+        given = self.arguments.get("settings")
+        known = {name: value for name, value in changes.items() if name in (vars(given) if given else self.arguments)}
+        return Request(
+            self.method, self.arguments | ({"settings": replace(given, **_tupled(known))} if given else known)
+        )
+
+    def simplified(self, changes: Mapping[str, Any]) -> Request:
+        """Changes only settings that the call sets, and never raises a count."""
+        own = self.settings
+        return self.changed(
+            **{name: min(new, own[name]) if name in COUNTS else new for name, new in changes.items() if name in own}
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        arguments = dict(self.arguments)
+        if "settings" in arguments:
+            arguments["settings"] = {"type": type(arguments["settings"]).__name__, **self.settings}
+        return {"method": self.method, "arguments": _listed(arguments)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Request:
+        arguments = {name: stored["arguments"][name] for name in PARAMETERS[stored["method"]]}
+        if "settings" in arguments:
+            settings = dict(arguments["settings"])
+            arguments["settings"] = _TYPES[settings.pop("type")](**_tupled(settings))
+        return cls(stored["method"], arguments)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Where a finding showed. A crash has only its call."""
+
+    call: Request
+    row: int | None = None
+    trace: Trace | None = None
+    measure: Measure | None = None
+    expected: Tokens | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        sizes: dict[str, Any] = {"error": None, "allowed": None}
+        if (measure := self.measure) and measure.kind != "routing":
+            error, allowed = measure.multiple * measure.floor, measure.limit * measure.floor
+            sizes = {"error": short(error), "allowed": short(allowed), "measure": measure.kind}
+        return self.call.to_json() | {"row": self.row} | sizes
+
+
+class RecordingEngine:
+    """Stands in for an engine, and knows which call gave each trace or crash."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._changes: Mapping[str, Any] = {}
+        self._scenes: weakref.WeakKeyDictionary[Trace, Scene] = weakref.WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._engine, name)
+        return functools.partial(self._run, name) if name in PARAMETERS else found
+
+    def scene_of(self, trace: Trace) -> Scene | None:
+        return replace(scene, trace=trace) if (scene := self._scenes.get(trace)) else None
+
+    @contextlib.contextmanager
+    def simplifying(self, changes: Mapping[str, Any]) -> Iterator[None]:
+        """Every call takes these settings. So shrinking reaches those that a check does not draw."""
+        before, self._changes = self._changes, changes
+        try:
+            yield
+        finally:
+            self._changes = before
+
+    def _run(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        call = Request(method, dict(zip(PARAMETERS[method], arguments, strict=False)) | keywords)
+        call = call.simplified(self._changes) if self._changes else call
+        try:
+            result = call.run(self._engine)
+        except Crash as crash:
+            crash.scene = Scene(call)
+            raise
+        for row, traces in enumerate(call.rows(result)):
+            self._scenes.update(dict.fromkeys(traces, Scene(call, None if method == "prefill" else row)))
+        return result
+
+
+def short(value: float) -> float | None:
+    """Three digits. JSON has no NaN and no infinity."""
+    return float(f"{value:.3g}") if abs(value) < float("inf") else None
+
+
+def _tupled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _listed(each) for name, each in value.items()}
+    return [_listed(each) for each in value] if isinstance(value, list | tuple) else value

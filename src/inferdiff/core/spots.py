@@ -1,0 +1,43 @@
+"""Names for the tensors inside a model's pass, by which an engine's are paired with the reference's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inferdiff.core.trace import Floats
+
+
+class Visit(NamedTuple):
+    """One call of a module within a pass."""
+
+    module: str
+    number: int
+    encoder: bool
+
+
+class Spot(NamedTuple):
+    visit: Visit
+    output: int | None
+    """Which of the module's results. ``None`` is its input."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the tensor at a spot holds its tokens."""
+
+    axes: tuple[int | str, ...]
+    """Each is a fixed size, ``rows``, ``tokens``, or ``flat`` for both in one. Empty if it is none of these."""
+    of_source: bool
+    """Whether the tokens are the encoder's."""
+    callers: tuple[Visit, ...]
+    visits: int
+    """How often the module runs in a pass."""
+    last_only: bool
+    """Whether it may hold only the last tokens, as logits do."""
+
+
+Layouts = dict[Spot, Layout]
+"""In the order of execution."""
+Sketches = dict[Spot, Floats]
+"""For each token, a few random projections of its values, which keep distances. NaN where it was not seen."""

@@ -1,0 +1,100 @@
+"""Where a finding starts: at which token, in which module, or in which tensor of a converted file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inferdiff.checks.comparison import IN_THE_SCORES
+from inferdiff.checks.subject import Judge, Subject
+from inferdiff.core.budget import Budget
+from inferdiff.core.errors import Finding
+from inferdiff.core.requests import Scene
+from inferdiff.core.trace import Rescored, Trace
+from inferdiff.core.words import plural
+from inferdiff.diagnose import layers, positions, tensors
+from inferdiff.judge import rounding
+from inferdiff.judge.floor import Floor, measure_floor
+from inferdiff.models.facts import IN_THE_LOGITS
+from inferdiff.worker.client import beside
+
+_IN_THE_MODEL = (*IN_THE_SCORES, "routing", "floor")
+
+
+def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
+    scene: Scene | None = finding.scene
+    if scene is None or scene.trace is None or not scene.trace.tokens:
+        return {}
+    subject, trace = judge.subject, judge.comparable(scene.trace)
+    rescored, floor = _rescored(subject, trace)
+    found = positions.by_position(scene, trace, rescored, floor)
+    at, expected = found.get("position", 0), scene.expected or trace.tokens
+    if expected != trace.tokens:
+        rescored = subject.reference.rescore(Trace(trace.prompt, expected, trace.settings, trace.precision))
+    return found | {
+        "output": positions.spelled(subject.text, scene.trace.tokens, positions.engine_tops(scene.trace), at),
+        "expected": positions.spelled(subject.text, expected, positions.reference_tops(expected, rescored), at),
+    }
+
+
+def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
+    subject, scene = judge.subject, finding.scene
+    if scene is None or not subject.has_modules or scene.call.settings.get("compiled"):  # hooks would be compiled too
+        return {}
+    engine, call = subject.bare_engine, (scene.call.method, scene.call.arguments)
+    if "traceback" in finding.details:
+        module = beside(engine, "transformers.experiments:crashing_module", *call, finding.kind)
+        return {"module": module} if module else {}
+    if finding.kind not in _IN_THE_MODEL:
+        return {}
+    trace = judge.comparable(scene.trace)
+    rescored, floor = _rescored(subject, trace)
+    trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
+    layouts = subject.part("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
+    row = scene.row if "prompts" in scene.call.arguments else 0
+    seen = beside(engine, "transformers.sketches:of_engine", *call, row, trace, layouts)
+    if finding.kind == "routing":
+        trace = _rerouted(trace, rescored, floor)
+    truth, plain = beside(subject.reference, "transformers.sketches:of_reference", trace, layouts)
+    return layers.Layers(layouts, layers.multiples(seen, truth, plain, trace.precision.weights), floor).diagnosis()
+
+
+def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
+    subject = judge.subject
+    original = subject.sources.original
+    if finding.kind not in _IN_THE_MODEL or original is None or (candidate := subject.candidate) is original:
+        return {}
+    if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
+        return {"tensor": subject.sources.facts(candidate)[causes[0]].field}
+    key = ("tensors", subject.target.model, str(getattr(candidate, "path", "")))
+    if key not in subject.shared:
+        if (seconds := subject.sources.parameters / tensors.PARAMETERS_A_SECOND) > budget.seconds:
+            judge.evidence.note(f"--diagnose {seconds + 1:.0f} would compare the file's tensors with the original's.")
+            return {}
+        subject.shared[key] = {}  # a comparison that fails is not made again
+        subject.shared[key] = tensors.compare_tensors(original, candidate)
+    compared = subject.shared[key]
+    wrong = [name for name, same in compared.items() if not same]
+    if len(wrong) > 1:
+        listed = ", ".join(wrong[:4]) + ", ..." * (len(wrong) > 4)
+        judge.evidence.note(f"{len(wrong)} of {plural(len(compared), 'tensor')} are not the original's: {listed}")
+    return {"tensor": wrong[0]} if 0 < len(wrong) <= len(compared) / 3 else {}  # more is another model
+
+
+def _rescored(subject: Subject, trace: Trace) -> tuple[Rescored, Floor]:
+    """Also where the floor is itself the finding."""
+    rescored = subject.reference.rescore(trace)
+    return rescored, measure_floor(rescored)
+
+
+def _rerouted(trace: Trace, rescored: Rescored, floor: Floor) -> Trace:
+    """The reference follows the engine's routing. At the first wrong router it must not, or nothing would differ."""
+    routes = list(trace.routes or ())
+    for index, router in enumerate(rescored.routers):
+        *_, routing = rounding.measures(trace, replace(rescored, routers=(router,)), floor)
+        if routing.exceeded:
+            routes[index] = np.argsort(-router.truth, axis=-1)[:, : router.chosen.shape[-1]].copy()
+            break
+    return replace(trace, routes=tuple(routes))

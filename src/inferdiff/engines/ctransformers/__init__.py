@@ -1,0 +1,1 @@
+"""ctransformers, which holds the code of the ggml examples."""

@@ -1,0 +1,129 @@
+"""A server as the candidate: what it is taken to compute in, and whether it can hold the reference's weights."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.trace import Precision
+from inferdiff.engines.server.describing import LLAMACPP, Served, describe
+from inferdiff.models import facts
+from inferdiff.models.facts import Fact, Facts
+from inferdiff.models.gguf.file import GgufFile, open_gguf
+from inferdiff.models.kinds import engine_of
+from inferdiff.models.urls import address_of
+
+_ASSUMED = "bfloat16"
+"""The coarsest that a server computes in by default, so its floor also covers float16."""
+_QUANTIZED = "quantized"
+
+
+def served_at(url: str, options: Options) -> Served:
+    """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
+    if options.python:
+        raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
+    if options.reference is not None and engine_of(options.reference) not in ("transformers", "llamacpp", "gptqmodel"):
+        raise UsageError("A server's reference is a transformers model, or the GGUF, GPTQ or AWQ files that it serves.")
+    if options.served_model and address_of(url).model is None:
+        url = f"{url.removesuffix('#')}#{options.served_model}"
+    return describe(url, options.timeout)
+
+
+def dtype_of(served: Served, options: Options) -> str:
+    """The dtype of its results. ``int8`` in it stands for a cache of 8 bits."""
+    computed = computed_in(served, options)
+    return options.dtypes[0] if options.dtypes else computed
+
+
+def computed_in(served: Served, options: Options) -> str:
+    if len(options.dtypes) > 1 or "int16" in options.dtypes:
+        raise UsageError(
+            f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, or int8 for an 8-bit cache."
+        )
+    stated, told = _stated_dtype(served, options.reference), _told_dtype(options)
+    if told and (told != stated if stated else served.bits and told == "float32"):
+        raise UsageError(f"{served.name} runs {stated or '16-bit'} weights, not {told}: leave out --dtype.")
+    return stated or told or _ASSUMED
+
+
+def _told_dtype(options: Options) -> str:
+    return "".join(options.dtypes).removeprefix("int8").removeprefix("_")
+
+
+def _has_8_bit_cache(served: Served, options: Options) -> bool:
+    return served.float8_cache or "".join(options.dtypes).startswith("int8")
+
+
+def _stated_dtype(served: Served, reference: str | None) -> str | None:
+    kind = reference and engine_of(reference)
+    if reference and kind == "llamacpp":
+        file = open_gguf(Path(reference).expanduser())
+        if not file.tensors:
+            raise UsageError(f"{reference} holds a vocabulary and no weights.")
+        return file.dtype
+    if served.kind == LLAMACPP and (kind == "gptqmodel" or (served.bits or 16) < 15.5):
+        if reference is None:
+            return _QUANTIZED
+        size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
+        raise UsageError(
+            f"{served.name} serves a GGUF file{size}, whose loss would look like a fault. Name that file as the "
+            "reference: inferdiff compare FILE.gguf URL"
+        )
+    return served.dtype
+
+
+def facts_of(served: Served) -> Facts:
+    found = {facts.HIDDEN: served.hidden, facts.VOCABULARY: served.vocabulary, facts.CONTEXT: served.context}
+    return {name: Fact(value, "/v1/models") for name, value in found.items() if value} | {
+        facts.KIND: facts.kind(False, "/v1/completions")
+    }
+
+
+def require_same_model(served: Served, reference: str, known: Facts, file: object) -> None:
+    """As far as the server describes its model. ``known`` and ``file`` are the reference's."""
+    said = facts_of(served)
+    differing = [name for name in facts.differences(known, said) if name != facts.CONTEXT]
+    listed = [f"{name} {known[name]} against {said[name]}" for name in differing]
+    if isinstance(file, GgufFile) and served.bits and not listed:
+        bits = 8 * sum(int(tensor.n_bytes) for tensor in file.tensors.values()) / file.parameters
+        if not math.isclose(bits, served.bits, rel_tol=0.01):
+            listed.append(f"{bits:.2f} bits a weight against {served.bits:.2f}")
+    if listed:
+        raise UsageError(f"{reference} is not the model that {served.name} serves: {'; '.join(listed)}.")
+
+
+def runs_ggml(served: Served, file: object) -> bool:
+    return served.kind == LLAMACPP or isinstance(file, GgufFile)
+
+
+def precision_of(served: Served, file: object, options: Options) -> Precision:
+    """No server says which kernels it runs, so this is the coarsest that its defaults give on any device."""
+    dtype, small_cache = computed_in(served, options), _has_8_bit_cache(served, options)
+    if not runs_ggml(served, file):
+        return Precision(dtype, dtype, "float8" if small_cache else dtype)
+    inputs = file.activations if isinstance(file, GgufFile) else "int8" if dtype == _QUANTIZED else dtype
+    formats = dict.fromkeys(("accumulation", "attention_weights", "attention_sum", "gelu"), "float16")
+    formats |= dict.fromkeys(("cache", "queries"), "int8" if small_cache else "float16")
+    return Precision("float32", "float16" if inputs == "float32" else inputs, **formats)
+
+
+def assumptions(served: Served, file: object, options: Options) -> str | None:
+    assumed = []
+    if not (_stated_dtype(served, options.reference) or _told_dtype(options)):
+        assumed.append(f"{_ASSUMED} (see --dtype)")
+    if served.bits is None:
+        assumed.append("the reference's weights, not quantized further")
+    if not _has_8_bit_cache(served, options):
+        assumed.append("a cache that is not quantized (--dtype int8 for one of 8 bits)")
+    if runs_ggml(served, file):
+        assumed.append("sums in float16")
+    if options.reference is None or not assumed:
+        return None
+    return f"The floor assumes what the server does not say: {'; '.join(assumed)}."
+
+
+def needs_reference(served: Served) -> str:
+    reference = "FILE.gguf" if served.kind == LLAMACPP else "MODEL"
+    return f"run `inferdiff compare {reference} {served.name}`"

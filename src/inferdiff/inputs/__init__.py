@@ -1,0 +1,1 @@
+"""What checks are run on: prompts, corpora, draws, and how many of each."""

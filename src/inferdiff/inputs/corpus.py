@@ -1,0 +1,88 @@
+"""Cut text into the windows that a model's loss is measured on."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import Tokens
+from inferdiff.inputs.texts import list_texts, passages
+from inferdiff.models.files import ModelFiles
+from inferdiff.models.standard import Standard, frame_of
+from inferdiff.models.text import Text
+
+WINDOW = 512
+_SHORTEST = 32
+_BLOCK = 100_000
+"""Characters that are tokenized at once."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The first half is context. The model is scored on each token after the middle one, as in llama-perplexity."""
+
+    document: str
+    tokens: Tokens
+
+    @property
+    def scored(self) -> int:
+        return len(self.tokens) - len(self.tokens) // 2 - 1
+
+    @property
+    def targets(self) -> Tokens:
+        return self.tokens[-self.scored :]
+
+
+class Cutter:
+    def __init__(self, files: ModelFiles, text: Text, length: int) -> None:
+        if not text.can_encode:
+            raise NotRun("the original has no tokenizer, so it cannot read text")
+        self.standard, self._length = Standard(files, text), length
+        self.opening: Tokens = tuple(frame_of(self.standard)[0])
+
+    def text(self, paths: Sequence[Path]) -> Iterator[Window]:
+        """All windows of each file in turn."""
+        return itertools.chain.from_iterable(map(self._windows, list_texts(paths)))
+
+    def code(self, folder: Path | None, seed: int, *, calibration: bool = False) -> Iterator[Window]:
+        """A window of each file in a seeded order, then a second of each, and so on.
+
+        The default is Python's standard library. A quarter of its files is kept apart for ``calibration``.
+        """
+        files = list_texts([folder]) if folder else _library(lambda index: (index % 4 == 0) == calibration)
+        random.Random(seed).shuffle(files)
+        for rank in itertools.count():
+            longer = []
+            for file in files:
+                # The first window of a file is mostly its licence and imports, so it comes last.
+                start = list(itertools.islice(self._windows(file), rank + 2))
+                if rank < len(start):
+                    yield start[rank + 1] if rank + 1 < len(start) else start[0]
+                    longer += [file] * (rank + 1 < len(start))
+            if not (files := longer):
+                return
+
+    def _windows(self, file: Path) -> Iterator[Window]:
+        """A rest that does not fill a window is dropped, unless it is the whole file."""
+        tokens: list[int] = list(self.opening)
+        whole = True
+        for _, block in passages(file, _BLOCK):
+            tokens += self.standard.encode([block])[0].tolist()
+            while len(tokens) >= self._length:
+                yield Window(str(file), (*self.opening, *tokens[len(self.opening) : self._length]))
+                tokens, whole = tokens[self._length :], False
+        if whole and len(tokens) >= _SHORTEST:
+            yield Window(str(file), tuple(tokens))
+
+
+def _library(keeps: Callable[[int], bool]) -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+    folders = [root, *(each for each in root.iterdir() if each.is_dir() and each.name not in left_out)]
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    return [file for index, file in enumerate(files) if keeps(index)]

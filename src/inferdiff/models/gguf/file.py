@@ -1,0 +1,155 @@
+"""A GGUF file: its metadata and tensors."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from inferdiff.core.errors import NotRun, UsageError, first_line
+from inferdiff.core.trace import Floats
+from inferdiff.models import facts
+from inferdiff.models.facts import Fact, Facts
+
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+STAND_IN = "inferdiff.stand_in_vocabulary"
+"""Marks a file that inferdiff wrote without the model's real vocabulary. Its value says why."""
+
+
+class _Reader(gguf.GGUFReader):
+    """Skips over arrays. The library makes several numpy views for each token: seconds for one vocabulary."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data = self.data.data
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        end = orig_offs + 12
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        if end > len(data):
+            raise IndexError("an array runs past the end of the file")
+        return end - orig_offs, [np.array([count])], [0], [gguf.GGUFValueType.ARRAY]
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata: dict[str, Any] = {}
+        """Without the arrays, whose sizes are in ``lengths``."""
+        self.lengths: dict[str, int] = {}
+        self.tensors = {tensor.name: tensor for part in self._parts() for tensor in part.tensors}
+        self.architecture = str(self.metadata.get("general.architecture", ""))
+        if not self.architecture:
+            raise UsageError(f"{path} is a GGUF file, but names no architecture, so it holds no model.")
+        self.parameters = sum(int(tensor.n_elements) for tensor in self.tensors.values())
+
+    @property
+    def activations(self) -> str:
+        """The coarsest format that ggml rounds to before it multiplies by one of these matrices."""
+        looked_up = {"position_embd.weight", "token_embd.weight" if "output.weight" in self.tensors else ""}
+        types = {tensor.tensor_type for name, tensor in self.tensors.items() if name not in looked_up}
+        block = max((gguf.GGML_QUANT_SIZES[each][0] for each in types), default=1)
+        if block > 1:
+            return "int8/256" if block == 256 else "int8"
+        return next((FLOAT_TYPES[name] for name in ("BF16", "F16") if name in {each.name for each in types}), "float32")
+
+    @property
+    def dtype(self) -> str:
+        """The type of most weights in the layers."""
+        inner: Counter[str] = Counter()
+        for name, tensor in self.tensors.items():
+            inner[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
+        commonest = max(inner, key=inner.__getitem__, default="F32")
+        return FLOAT_TYPES.get(commonest, commonest.lower())
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    def values(self, name: str) -> Floats:
+        tensor = self.tensors[name]
+        try:
+            return np.array(gguf.dequantize(tensor.data, tensor.tensor_type), dtype=np.float32)
+        except NotImplementedError as error:
+            raise NotRun(f"the gguf package cannot read tensors of type {tensor.tensor_type.name}") from error
+
+    def facts(self) -> Facts:
+        """Of a vocabulary without weights, only the special tokens count."""
+        ids = {facts.BOS: "tokenizer.ggml.bos_token_id", facts.EOS: "tokenizer.ggml.eos_token_id"}
+        found = {name: Fact(self.metadata[key], key) for name, key in ids.items() if key in self.metadata}
+        return self._facts_of_the_weights() | found if self.tensors else found
+
+    def _facts_of_the_weights(self) -> Facts:
+        rms = "attention.layer_norm_rms_epsilon"
+        keys = {
+            facts.LAYERS: "block_count",
+            facts.HIDDEN: "embedding_length",
+            facts.HEADS: "attention.head_count",
+            facts.KV_HEADS: "attention.head_count_kv",
+            facts.CONTEXT: "context_length",
+            facts.EPSILON: rms if self.setting(rms) else "attention.layer_norm_epsilon",
+            facts.WINDOW: "attention.sliding_window",
+        }
+        found = {name: Fact(self.setting(key), f"{self.architecture}.{key}") for name, key in keys.items()}
+        found = {name: fact for name, fact in found.items() if fact.value}
+        if self.architecture == "llama":  # some other architectures have their window built into llama.cpp
+            found[facts.WINDOW] = Fact(None, "llama.cpp runs the llama architecture without one")
+        found[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
+        base = self.setting("rope.freq_base")
+        found[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
+        by_frequency = any(name.startswith(("rope_freqs", "rope_factors")) for name in self.tensors)
+        kind = "by frequency" if by_frequency else self.setting("rope.scaling.type", "linear")
+        factor = self.setting("rope.scaling.factor", self.setting("rope.scale_linear"))
+        found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), f"{self.architecture}.rope.scaling")
+        if "token_embd.weight" in self.tensors:
+            found[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
+        return found
+
+    def _parts(self) -> list[gguf.GGUFReader]:
+        first = _read(self.path)
+        for key, field in first.fields.items():
+            if field.types[0] == gguf.GGUFValueType.ARRAY:
+                self.lengths[key] = int(field.parts[-1][0])
+            elif field.types[0] == gguf.GGUFValueType.STRING:
+                self.metadata[key] = field.parts[-1].tobytes().decode(errors="replace")
+            else:
+                self.metadata[key] = field.contents()
+        count = self.metadata.get("split.count", 1)
+        if count <= 1:
+            return [first]
+        if self.metadata.get("split.no") or not (named := re.fullmatch(r"(.*)-00001-of-\d{5}\.gguf", self.path.name)):
+            raise UsageError(f"{self.path} is a part of a split model. Name the first: ...-00001-of-{count:05}.gguf")
+        return [
+            first,
+            *(_read(self.path.with_name(f"{named[1]}-{n:05}-of-{count:05}.gguf")) for n in range(2, count + 1)),
+        ]
+
+
+def open_gguf(path: Path) -> GgufFile:
+    """Remembers the files that it has read, until they change."""
+    state = path.stat()
+    return _opened(path, (state.st_ino, state.st_size, state.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=4)
+def _opened(path: Path, state: object) -> GgufFile:
+    return GgufFile(path)
+
+
+def _read(path: Path) -> gguf.GGUFReader:
+    try:
+        reader = _Reader(path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
+        raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
+    return reader

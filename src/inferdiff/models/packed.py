@@ -1,0 +1,113 @@
+"""A packed GPTQ or AWQ checkpoint, unpacked from the formats' definitions and apart from any runtime."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.trace import Floats, Ints
+
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+"""Where each of eight neighbouring columns stands in its word."""
+_PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
+
+
+def quantization_of(folder: Path) -> dict[str, Any] | None:
+    """Early auto-gptq checkpoints have only a file of their own for it."""
+    for name, key in (("config.json", "quantization_config"), ("quantize_config.json", None)):
+        try:
+            stored = json.loads((folder / name).read_bytes())
+        except (OSError, ValueError):
+            continue
+        if isinstance(stored, dict) and isinstance(found := stored.get(key) if key else stored, dict):
+            return found
+    return None
+
+
+def unpack(words: Ints, bits: int) -> Ints:
+    """Each row of 32-bit words as one stream of ``bits``-wide numbers, lowest first."""
+    stream = np.unpackbits(np.ascontiguousarray(words, "<i4").view(np.uint8), axis=-1, bitorder="little")
+    return np.packbits(stream.reshape(len(words), -1, bits), axis=-1, bitorder="little")[..., 0].astype(np.int16)
+
+
+def gptq_weight(
+    qweight: Ints, qzeros: Ints, scales: Floats, groups: Ints | None, bits: int, true_zeros: bool
+) -> Floats:
+    """The weight, with a row for each output."""
+    levels = unpack(qweight.T, bits)
+    zeros = (unpack(qzeros, bits) + (not true_zeros)) % (1 << bits)
+    if groups is None:
+        groups = np.arange(levels.shape[1]) // -(-levels.shape[1] // len(scales))
+    weight: Floats = (levels - zeros[groups].T) * scales[groups].T.astype(np.float32)
+    return weight
+
+
+class Packed:
+    def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
+        self.folder = folder
+        self.method = str(settings.get("quant_method", "gptq")).lower()
+        self.bits = settings.get("bits", settings.get("w_bit", 0))
+        layout = str(settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or "")
+        known = {"gptq": ("", "gptq", "gptq_v2"), "awq": ("", "gemm")}
+        if layout.lower() not in known.get(self.method, ()) or self.bits not in (
+            (4,) if self.method == "awq" else (2, 3, 4, 8)
+        ):
+            what = " ".join(filter(None, [self.method, layout, f"in {self.bits} bits" * bool(self.bits)]))
+            raise UsageError(f"{name} is quantized as {what}. inferdiff reads GPTQ, and 4-bit AWQ in the GEMM layout.")
+        self.true_zeros = layout == "gptq_v2"
+        self.symmetric = self.method == "gptq" and bool(settings.get("sym", True))
+        self._files: dict[str, Path] = {}
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Where each stored tensor is."""
+        for path in () if self._files else sorted(self.folder.glob("*.safetensors")):
+            try:
+                with safe_open(path, framework="pt") as tensors:
+                    self._files |= dict.fromkeys(tensors.keys(), path)
+            except SafetensorError as error:
+                raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
+        return self._files
+
+    def names(self) -> list[str]:
+        """The parameters that it holds, packed or not."""
+        named = (key.replace(".qweight", ".weight") for key in self.files if not key.endswith(_PARTS[1:]))
+        return sorted(set(named))
+
+    def group(self, name: str) -> int | None:
+        """How many weights of a parameter share a scale, if it is packed."""
+        owner = name.removesuffix(".weight")
+        if f"{owner}.qweight" not in self.files:
+            return None
+        rows = len(self._tensor(f"{owner}.qweight")) * (32 if self.method == "gptq" else self.bits) // self.bits
+        return int(-(-rows // len(self._tensor(f"{owner}.scales"))))
+
+    def values(self, name: str) -> Floats:
+        """A packed weight has a row for each output."""
+        owner = name.removesuffix(".weight")
+        if f"{owner}.qweight" not in self.files:
+            values: Floats = self._tensor(name)
+            return values
+        try:
+            qweight, qzeros, scales = (self._tensor(owner + part) for part in _PARTS[:3])
+            if self.method == "gptq":
+                groups = self._tensor(f"{owner}.g_idx") if f"{owner}.g_idx" in self.files else None
+                return gptq_weight(qweight, qzeros, scales, groups, self.bits, self.true_zeros)
+            levels, zeros = (unpack(each, 4).reshape(len(each), -1, 8)[..., _AWQ_ORDER] for each in (qweight, qzeros))
+            grouped = levels.reshape(len(scales), -1, scales.shape[1]) - zeros.reshape(len(scales), 1, -1)
+            weight: Floats = (grouped * scales[:, None]).reshape(len(levels), -1).T.astype(np.float32)
+        except (KeyError, ValueError, IndexError) as error:
+            raise UsageError(
+                f"The packed tensors of {owner} in {self.folder} do not fit together ({first_line(error)})."
+            ) from error
+        return weight
+
+    def _tensor(self, key: str) -> Any:
+        with safe_open(self.files[key], framework="pt") as tensors:
+            tensor = tensors.get_tensor(key)
+        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

@@ -1,0 +1,50 @@
+"""The quantizations that inferdiff can make of a model, which it names ``MODEL::SCHEME``."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from inferdiff.core.errors import UsageError
+from inferdiff.models.urls import is_url
+
+SEPARATOR = "::"
+DEFAULT_SCHEMES = ("gptq4", "q8_0", "q4_0", "int8")
+GGUF_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k")
+_FORMS = f"gptq4, gptq8 or gptq3 with any of -g32, -act, -asym and -v2; awq4; int8; or {', '.join(GGUF_TYPES)}"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    method: str
+    bits: int = 0
+    group: int = 0
+    """Zero stands for the largest usual size that fits the model, and -1 for whole rows."""
+    act_order: bool = False
+    symmetric: bool = True
+    true_zeros: bool = False
+    """GPTQ's second format. The first stores each zero point minus one."""
+
+    @property
+    def engine(self) -> str:
+        return {"gguf": "llamacpp", "int8": "ctranslate2"}.get(self.method, "gptqmodel")
+
+
+def parse_scheme(text: str) -> Scheme:
+    name = text.lower()
+    if name in (*GGUF_TYPES, "int8"):
+        return Scheme(name, "int8" if name == "int8" else "gguf")
+    match = re.fullmatch(r"gptq([2348])((?:-(?:g(?:16|32|64|128|256|0)|act|asym|v2))*)|awq(4)(-g(?:32|64|128))?", name)
+    if not match:
+        raise UsageError(f"{text!r} is no quantization that inferdiff makes. Use {_FORMS}.")
+    parts = (match[2] or match[4] or "").split("-")
+    group = next((int(part[1:]) or -1 for part in parts if part.startswith("g")), 0)
+    if match[3]:
+        return Scheme(name, "awq", 4, group, symmetric=False)
+    return Scheme(name, "gptq", int(match[1]), group, "act" in parts, "asym" not in parts, "v2" in parts)
+
+
+def split_name(model: str) -> tuple[str, Scheme | None]:
+    base, separated, scheme = model.rpartition(SEPARATOR)
+    return (base, parse_scheme(scheme)) if separated and base and not is_url(model) else (model, None)

@@ -1,0 +1,71 @@
+"""What a tokenizer is compared with: the original's own ``tokenizer.json``, run by the tokenizers library."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from inferdiff.core.errors import NotRun, UsageError, first_line
+from inferdiff.core.trace import Ints
+from inferdiff.models.files import ModelFiles
+from inferdiff.models.text import CheckpointText, Text
+
+FILE, AUTO = "tokenizer.json", "AutoTokenizer"
+
+
+def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer puts before a prompt, and those after it."""
+    bare, framed = (tokenizer.encode(["a"], framed=framed)[0].tolist() for framed in (False, True))
+    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), len(framed))
+    return framed[:start], framed[start + len(bare) :]
+
+
+class Standard:
+    def __init__(self, files: ModelFiles, text: Text) -> None:
+        self.name = FILE if (files.folder / FILE).is_file() else AUTO
+        backend = getattr(text.tokenizer, "backend_tokenizer", None) if isinstance(text, CheckpointText) else None
+        if self.name == AUTO and backend is None:
+            raise NotRun(f"the original has no {FILE}, and transformers cannot make one")
+        try:
+            source = (
+                (files.folder / FILE).read_text(encoding="utf-8")
+                if backend is None or self.name == FILE
+                else backend.to_str()
+            )
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:
+            raise UsageError(f"Cannot load the {FILE} of {files.name} ({first_line(error)}).") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.size: int = self._tokenizer.get_vocab_size()
+        self.added = dict(self._tokenizer.get_added_tokens_decoder())
+        decoder = json.dumps(json.loads(source).get("decoder"))
+        self.keeps_spaces = "WordPiece" not in decoder
+        self.adds_a_space = "\\u2581" in decoder
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
+        encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=framed)
+        return [np.array(each.ids, dtype=np.int32) for each in encoded]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return list(self._tokenizer.decode_batch([list(each) for each in sequences], skip_special_tokens=False))
+
+    def words(self, text: str) -> int:
+        """Into how many parts the pre-tokenizer splits a text before any merging."""
+        return len(set(self._tokenizer.encode(text, add_special_tokens=False).word_ids))
+
+    def start(self, text: str, tokens: int) -> str:
+        """As much of a text as makes this many tokens."""
+        offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        return text[: offsets[tokens][0]] if tokens < len(offsets) else text
+
+    def piece(self, token: int) -> str:
+        """A token as people read it: its text, or its entry in the vocabulary if it is only a part of a character."""
+        entry, [text] = self._tokenizer.id_to_token(token), self.decode([[token]])
+        if entry is None:
+            return f"[{token}]"
+        return str(entry).replace("\u2581", " ") if self.adds_a_space or "\ufffd" in text else text

@@ -1,0 +1,79 @@
+"""Run the packaged suites through pytest, apart from any pytest configuration around the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+import hypothesis.configuration
+import pytest
+from rich import progress
+from rich.console import Console
+
+from inferdiff.core.options import Options
+from inferdiff.plugin.arguments import isolated
+from inferdiff.plugin.run import PLUGIN_NAME, Progress, Run
+from inferdiff.plugin.session import Relay, Session
+from inferdiff.resources import SUITES
+
+
+class _Launcher:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        pluginmanager.register(self._run, PLUGIN_NAME)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._run.error = f"inferdiff cannot load its own suites:\n{report.longreprtext}"
+
+
+def run_suites(options: Options, on_progress: Progress | None = None, relay: Relay | None = None) -> Run:
+    return launch(Session(options, on_progress, relay))
+
+
+def run_on_workers(options: Options, workers: int, on_progress: Progress | None = None) -> Run:
+    from inferdiff.plugin.scale.controller import Controller
+
+    return launch(Controller(options, on_progress), "-p", "xdist.plugin", f"--numprocesses={workers}")
+
+
+def launch(run: Run, *more: str) -> Run:
+    with (
+        mock.patch.dict(os.environ, {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}),
+        tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,
+    ):
+        hypothesis.configuration.set_hypothesis_home_dir(scratch)  # or it leaves .hypothesis in the user's folder
+        try:
+            pytest.main([str(SUITES), *isolated(str(SUITES)), *more], plugins=[_Launcher(run)])
+        finally:
+            hypothesis.configuration.set_hypothesis_home_dir(None)
+    return run
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on a terminal. In a log, a line for each tenth of the checks."""
+    console = Console(stderr=True)
+    columns = (
+        progress.BarColumn(bar_width=24),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("fetching the model", total=None)
+        logged: set[int] = set()
+
+        def show(done: int, total: int, check: str) -> None:
+            bar.update(task, completed=done, total=total, description=check)
+            if not console.is_terminal and (tenth := done // max(1, total // 10)) not in logged:
+                logged.add(tenth)
+                print(f"[{done + 1}/{total}] {check}", file=sys.stderr, flush=True)
+
+        yield show

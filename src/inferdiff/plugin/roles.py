@@ -1,0 +1,44 @@
+"""Start inferdiff in a pytest process: alone, or as the controller or a worker of pytest-xdist."""
+
+from __future__ import annotations
+
+import warnings
+
+import pytest
+
+from inferdiff.core.errors import UsageError
+from inferdiff.importing import uncollected
+from inferdiff.plugin.run import PLUGIN_NAME, Run
+from inferdiff.plugin.scale.wire import ORDERS
+from inferdiff.settings.flags import from_flags
+
+
+def attach(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin(PLUGIN_NAME):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                role = _role(config)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from error
+        config.pluginmanager.register(role, PLUGIN_NAME)
+
+
+def _role(config: pytest.Config) -> Run:
+    """Each imports only its own part: a controller needs no torch, and one process needs no xdist."""
+    if (given := getattr(config, "workerinput", None)) is not None:
+        if ORDERS not in given:
+            raise UsageError("With pytest-xdist, name the folder of the suites itself, or pass --inferdiff.")
+        with uncollected():
+            from inferdiff.plugin.scale.worker import WorkerSession
+
+        return WorkerSession(given)
+    options = from_flags(config.option)
+    if config.getoption("tx", None) and not config.option.collectonly:
+        from inferdiff.plugin.scale.controller import Controller
+
+        if config.option.dist == "no":  # xdist would ignore --tx
+            config.option.dist = "load"
+        return Controller(options)
+    from inferdiff.plugin.session import Session
+
+    return Session(options)

@@ -1,0 +1,151 @@
+"""A run's account of its checks: each planned one ends with exactly one result, however the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import pytest
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.core.results import INTERRUPTED, Result
+from inferdiff.core.words import plural
+from inferdiff.report.summary import Summary
+from inferdiff.runner.recorder import Recorder
+
+PLUGIN_NAME = "inferdiff-session"
+STOPPED = "the run stopped before this check"
+
+Progress = Callable[[int, int, str], None]
+"""Takes how many checks are done, how many there are, and the one that starts."""
+
+
+@dataclass
+class Plan:
+    checks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By pytest's node id, the fields of a result that are known beforehand."""
+    run: dict[str, Any] = field(default_factory=dict)
+    before: str | None = None
+    """A line above the summary."""
+    goldens: str | None = None
+    """The folder that goldens are recorded in, if they are."""
+    empty_shard: str | None = None
+    """Why this shard has no check, although its job has."""
+
+
+class Run:
+    """The pytest hooks of the one process that writes the output folder. It imports no engine."""
+
+    def __init__(self, options: Options, on_progress: Progress | None = None) -> None:
+        self.options = options
+        self.error: str | None = None
+        """What was wrong with the user's input, if that ended the run."""
+        self.summary: Summary | None = None
+        self.text = ""
+        self.plan = Plan()
+        self._on_progress = on_progress
+        self._started = datetime.now(UTC)
+        self._done: set[str] = set()
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self.options, self._started)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not hasattr(config, "workerinput"):
+            handle_during(config, signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if self._on_progress and (named := self.plan.checks.get(nodeid)):
+            check = f"{named['dtype']} {named['suite']}/{named['check']}"
+            self._on_progress(len(self._done), len(self.plan.checks), check)
+
+    @pytest.hookimpl(tryfirst=True)  # before xdist ends its workers
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._finish(session)
+        except UsageError as error:
+            self.error, session.exitstatus = str(error), pytest.ExitCode.INTERRUPTED
+        finally:
+            self._close()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.text:
+            terminalreporter.section("inferdiff")
+            terminalreporter.write_line("\n".join(filter(None, [self.plan.before, self.text])))
+
+    def stop(self, error: UsageError | str) -> NoReturn:
+        self.error = "\n".join(filter(None, [str(error), self.options.settings_note]))
+        pytest.exit(self.error, returncode=2)
+
+    def _begin(self, plan: Plan) -> None:
+        if plan.checks or plan.empty_shard:
+            self._recorder  # noqa: B018 (takes the folder)
+        self.plan = plan
+
+    def _record(self, nodeid: str, result: Result) -> None:
+        with _uninterrupted():
+            if nodeid not in self._done:
+                self._recorder.add(result)
+                self._done.add(nodeid)
+
+    def _unfinished(self, nodeid: str, reason: str, run: dict[str, Any]) -> Result:
+        return Result(**self.plan.checks[nodeid], verdict="not-run", reason=reason, kind=INTERRUPTED, run=run)
+
+    def _finish(self, session: pytest.Session) -> None:
+        if self.plan.empty_shard:
+            self._recorder.leave_empty(self.plan.empty_shard)
+            self.text = self.plan.empty_shard
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
+        if not self._done:
+            return
+        run = {name: value for name, value in self.plan.run.items() if name != "worker"}
+        for nodeid in [each for each in self.plan.checks if each not in self._done]:
+            self._record(nodeid, self._unfinished(nodeid, STOPPED, run))
+        self.summary, self.text = self._recorder.finish()
+        if self.plan.goldens:
+            recorded = sum(result.suite == "golden" and result.verdict == "pass" for result in self.summary.results)
+            self.text += f"\nRecorded {plural(recorded, 'golden')} in {self.plan.goldens}"
+        if session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = self.summary.exit_code
+
+    def _close(self) -> None:
+        if "_recorder" in vars(self):
+            self._recorder.close()
+
+
+def handle_during(config: pytest.Config, number: int, handler: Any) -> None:
+    stack = contextlib.ExitStack()
+    stack.enter_context(_handling(handler, number))
+    config.add_cleanup(stack.close)
+
+
+@contextlib.contextmanager
+def _handling(handler: Any, *numbers: int) -> Iterator[None]:
+    allowed = numbers if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.signal(number, handler) for number in allowed}
+    try:
+        yield
+    finally:
+        for number, each in usual.items():
+            signal.signal(number, each)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A result that is in the file but not yet counted would get a second line, as interrupted."""
+    caught: list[int] = []
+    with _handling(lambda number, _: caught.append(number), signal.SIGINT, signal.SIGTERM):
+        yield
+    for number in caught:
+        signal.raise_signal(number)

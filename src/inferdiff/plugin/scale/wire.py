@@ -1,0 +1,37 @@
+"""What the controller tells a worker at its start. It is JSON, since hosts can differ in their Python."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from inferdiff.core.options import Options
+from inferdiff.runner.earlier import EarlierInputs
+
+ORDERS, CHANNEL = "inferdiff_orders", "inferdiff_channel"
+"""Keys of xdist's ``workerinput``."""
+_PATH = "inferdiff-path"
+
+
+@dataclass(frozen=True)
+class Orders:
+    options: Options
+    earlier: EarlierInputs
+
+    def encode(self) -> str:
+        # A default is left out, so that it stays the same object, by which Options tells it from a choice.
+        values = {each.name: (getattr(self.options, each.name), each.default) for each in fields(Options)}
+        chosen = {name: value for name, (value, default) in values.items() if value is not default}
+        return json.dumps([chosen, [*self.earlier.items()]], default=lambda path: {_PATH: str(path)})
+
+    @classmethod
+    def decode(cls, text: str) -> Orders:
+        chosen, earlier = json.loads(text, object_hook=lambda each: Path(each[_PATH]) if _PATH in each else each)
+        options = Options(**{name: _tuples(value) for name, value in chosen.items()})
+        return cls(options, {tuple(key): inputs for key, inputs in earlier})
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,118 @@
+"""Which of the collected checks a run has, and in which order."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from inferdiff import __version__
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.core.words import plural
+from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.transformers.loading import quiet
+from inferdiff.environment import missing_device
+from inferdiff.models.schemes import split_name
+from inferdiff.plugin import collection
+from inferdiff.report import shards
+from inferdiff.runner import groups, preflight, turns
+from inferdiff.runner.plan import plan
+
+_SAME_IN_EACH_SHARD = ("reference", "profile", "seed", "windows", "budget", "source_template", "served_model")
+
+
+class Selection:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.error: str | None = None
+        self.no_gpu: str | None = None
+        self.job: dict[pytest.Item, Target] = {}
+        """The checks of all shards."""
+        self.checks: dict[pytest.Item, Target] = {}
+        self._filled = 0
+
+    @cached_property
+    def pairings(self) -> list[Pairing]:
+        try:
+            with quiet():
+                return plan(self._options)
+        except UsageError as error:
+            self.error = str(error)
+            return []
+
+    def choose(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        """Leaves in ``items`` this run's checks, and after them the tests that are no checks."""
+        options = self._options
+        targets = {item: target for item in items if (target := collection.target_of(item))}
+        chosen = [item for item in targets if collection.is_selected(item, options)]
+        placeholders = set(filter(collection.is_placeholder, items))
+        if (targets or placeholders) and not chosen:
+            self.error = self.error or preflight.why_no_check(options)
+        missing = {item: reason for item in chosen if (reason := missing_device(targets[item].device))}
+        if missing and not config.option.collectonly:
+            reason = next(iter(missing.values()))
+            self.no_gpu = f"{reason}, so {plural(len(missing), 'GPU check')} did not run."
+            if len(missing) == len(chosen):
+                self.error = f"{reason}, so no check ran."
+            else:
+                chosen = [item for item in chosen if item not in missing]
+        chosen.sort(key=lambda item: collection.load_order(item, options, self.pairings))
+        self.checks = self.job = {item: targets[item] for item in chosen}
+        if options.shard:
+            index, count = options.shard
+            shard_of = groups.deal(self._paths(), count)
+            self._filled = len(set(shard_of.values()))
+            self.checks = {item: target for item, target in self.job.items() if shard_of[item] == index - 1}
+        config.hook.pytest_deselected(items=[item for item in targets if item not in self.checks])
+        items[:] = [*self.checks, *(item for item in items if item not in targets and item not in placeholders)]
+
+    def grouped(self, workers: int) -> list[list[pytest.Item]]:
+        return groups.split({item: path for item, path in self._paths().items() if item in self.checks}, workers)
+
+    def pairing_of(self, target: Target) -> Pairing:
+        return collection.pairing_of(target, self.pairings)
+
+    def measured_for_loss(self, items: list[pytest.Item]) -> dict[Target, Pairing]:
+        targets = (self.job[item] for item in items if collection.identity(item)["check"].startswith("loss_"))
+        return {target: self.pairing_of(target) for target in targets}
+
+    @cached_property
+    def turns(self) -> dict[pytest.Item, bool]:
+        """Whether each check that takes turns has one."""
+        named = {item: collection.identity(item) for item in self.job if collection.is_compiling(item)}
+        taking = {
+            item: (check["suite"], check["check"], self.job[item])
+            for item, check in named.items()
+            if turns.are_taken(self._options, check["device"])
+        }
+        chosen = turns.with_a_turn(taking)
+        return {item: item in chosen for item in taking}
+
+    @cached_property
+    def with_weights(self) -> set[str]:
+        """The models whose weights run."""
+        return {target.model for target in self.job.values() if target.dtype != ANY_DTYPE}
+
+    @property
+    def empty_shard(self) -> str | None:
+        if not self._options.shard or self.checks or not self.job:
+            return None
+        name, filled = "/".join(map(str, self._options.shard)), plural(self._filled, "shard")
+        return f"Shard {name} has no check: this job's models and dtypes fill only {filled}."
+
+    def stored_shard(self) -> dict[str, Any]:
+        assert self._options.shard
+        checks = sorted([item.path.name, item.name] for item in self.job)
+        settings = {name: getattr(self._options, name) for name in _SAME_IN_EACH_SHARD}
+        job = [__version__, checks, settings, preflight.input_digests(self._options)]
+        return shards.stored(self._options.shard, self._filled, job)
+
+    def _paths(self) -> dict[pytest.Item, groups.Path]:
+        """Quantizations of one original stay together as long as they can, because they share its passes."""
+        peers = {target.model for target in self.measured_for_loss([*self.job])}
+        originals = {model: ("of", self._options.reference or split_name(model)[0]) for model in peers}
+        return {
+            item: (originals.get(target.model, target.model), target.model, target) for item, target in self.job.items()
+        }

@@ -1,0 +1,295 @@
+"""The pytest hooks of a process that runs checks: prepare them, and turn their endings into results."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import traceback
+import warnings
+from collections.abc import Generator
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import pytest
+
+from inferdiff import cache
+from inferdiff.checks.comparison import IN_THE_SCORES
+from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.goldens import DEFAULT_FOLDER
+from inferdiff.checks.subject import Judge, Subject
+from inferdiff.core.errors import POISONED, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.core.options import Options
+from inferdiff.core.results import INTERNAL_ERROR, Result
+from inferdiff.diagnose.reproduce import gathering
+from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.transformers.failures import poison
+from inferdiff.engines.transformers.loading import quiet
+from inferdiff.environment import environment, missing_device
+from inferdiff.inputs.texts import list_texts
+from inferdiff.models.facts import IN_THE_LOGITS
+from inferdiff.plugin import calling, collection
+from inferdiff.plugin.run import Plan, Progress, Run
+from inferdiff.plugin.selection import Selection
+from inferdiff.plugin.successor import Answered, Successor
+from inferdiff.report.terminal import format_finding
+from inferdiff.runner import preflight
+from inferdiff.runner.acceptance import Acceptance
+from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
+from inferdiff.runner.loader import Loader
+from inferdiff.runner.outcome import result_of
+from inferdiff.runner.turns import NO_TURN
+
+_EVIDENCE = pytest.StashKey[Evidence]()
+_SETUP = pytest.StashKey[float]()
+
+
+class Relay(Protocol):
+    """Takes the results in place of an output folder, where the run is a part of a larger one."""
+
+    def plan(self, checks: list[dict[str, Any]]) -> None: ...
+
+    def add(self, result: Result) -> None: ...
+
+
+class Session(Run):
+    def __init__(
+        self,
+        options: Options,
+        on_progress: Progress | None = None,
+        relay: Relay | None = None,
+        earlier: EarlierInputs | None = None,
+    ) -> None:
+        super().__init__(options, on_progress)
+        self._relay = relay
+        reads = earlier is None and options.replay is None and not relay
+        self._earlier = earlier_inputs(options.out) if reads else earlier or {}
+        self._selection = Selection(options)
+        self._workers = 1
+        self._subject: Subject | None = None
+        self._releases: dict[str, str] = {}
+        self._metadata_hints: dict[object, str] = {}
+        self._successor: Successor | None = None
+
+    @cached_property
+    def _groups(self) -> list[list[pytest.Item]]:
+        """Each runs in one process."""
+        return self._selection.grouped(self._workers)
+
+    @cached_property
+    def _peers(self) -> dict[pytest.Item, dict[Target, Pairing]]:
+        """For each check, the quantized models whose loss is measured in its process."""
+        measured = map(self._selection.measured_for_loss, self._groups)
+        return {item: peers for group, peers in zip(self._groups, measured, strict=True) for item in group}
+
+    @cached_property
+    def _loader(self) -> Loader:
+        return Loader(self.options)
+
+    @cached_property
+    def _acceptance(self) -> Acceptance:
+        return Acceptance(self.options)
+
+    def judge_for(self, item: pytest.Item) -> Judge:
+        target = collection.target_of(item)
+        assert target is not None
+        if self._successor:
+            self._subject = None  # a finding comes with its facts
+            raise Answered(self._successor.run(collection.identity(item)))
+        if reason := missing_device(target.device):
+            raise NotRun(reason)
+        pairing = self._selection.pairing_of(target)
+        if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
+            raise NotRun(only.args[0] + ("" if pairing.quantized else ": add --dtype float32"))
+        self._subject = subject = self._loader.load(
+            target, pairing, self._peers[item], runs_weights=target.model in self._selection.with_weights
+        )
+        if subject.release:
+            self._releases[target.engine] = subject.release
+        if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
+            self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
+        for needed in item.iter_markers(collection.NEEDS) if target.dtype != ANY_DTYPE else ():
+            if needed.args[0] != "quantized" and (reason := subject.engine.info.lacks.get(needed.args[0])):
+                raise NotApplicable(reason)
+        if not self._selection.turns.get(item, True):
+            raise NotRun(NO_TURN)
+        evidence = item.stash.setdefault(_EVIDENCE, Evidence())
+        evidence.one_case = item in self._selection.turns
+        evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
+        evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
+        if subject.sources.model_type:
+            evidence.details["model_type"] = subject.sources.model_type
+        if subject.caveat:
+            evidence.note(subject.caveat)
+            evidence.details["caveat"] = subject.caveat
+        return Judge(subject, evidence)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        super().pytest_configure(config)
+        config.pluginmanager.register(calling)
+        for marker in collection.MARKERS:
+            config.addinivalue_line("markers", marker)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if collection.TARGET in metafunc.fixturenames:
+            collection.parametrize(metafunc, self.options, self._selection.pairings)
+
+    @pytest.hookimpl(trylast=True)  # after -m and -k
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        self._selection.choose(config, items)
+        for item in self._selection.checks:  # where warnings are errors, an engine's would read as its crash
+            item.add_marker(pytest.mark.filterwarnings("ignore"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        try:
+            if not session.config.option.collectonly:
+                self._prepare()
+        except UsageError as error:
+            self.stop(error)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with quiet() if collection.target_of(item) else contextlib.nullcontext():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo.value if call.excinfo else None
+        if call.when == "setup" and error is None:
+            item.stash[_SETUP] = call.duration
+        if not collection.target_of(item) or call.when == "teardown" or (call.when == "setup" and error is None):
+            return (yield)
+        if isinstance(error, UsageError):
+            self.stop(error)
+        result = error.result if isinstance(error, Answered) else self._result_of(item, error)
+        result.seconds, result.run = round(call.duration + item.stash.get(_SETUP, 0.0), 3), self._run_of(result)
+        if not self._successor and (result.kind == POISONED or poison()):
+            self._successor = Successor(self.options, self._earlier, [*map(collection.identity, self._selection.job)])
+        try:
+            self._record_with_facts(item, result)
+        except UsageError as unwritable:
+            self.stop(unwritable)
+        call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
+        report = yield
+        if result.accepted:
+            report.outcome, report.longrepr = "skipped", format_finding(result)
+            report.wasxfail = f"accepted: {result.known['id']}"
+        elif result.is_finding:
+            report.outcome, report.longrepr = "failed", format_finding(result)
+        elif result.kind == INTERNAL_ERROR:
+            report.outcome, report.longrepr = "failed", _encodable(f"{result.reason}\n{result.details['traceback']}")
+        elif result.verdict == "not-run":
+            report.outcome = "skipped"
+            report.longrepr = str(item.path), item.location[1] or 0, _encodable(result.reason)
+        return report
+
+    def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
+        evidence = item.stash.get(_EVIDENCE, Evidence())
+        result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
+        if result.kind in IN_THE_SCORES:
+            result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
+        item.stash[_EVIDENCE] = Evidence()
+        if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
+            traceback.clear_frames(error.__traceback__)
+        result.run = self._run_so_far()
+        self._acceptance.explain(result)
+        return result
+
+    def _run_of(self, result: Result) -> dict[str, Any]:
+        """A successor may have learned the release of an engine that this process never started."""
+        if release := result.run["environment"].get(result.engine):
+            self._releases[result.engine] = release
+        return self._run_so_far()
+
+    def _prepare(self) -> None:
+        """Find what is wrong with the user's input before any check runs or any earlier result is moved."""
+        selection = self._selection
+        if error := self.error or selection.error:
+            raise UsageError(error)
+        if not selection.job:
+            return self._begin(Plan())
+        checks = {item.nodeid: self._identity(item) for item in selection.checks}
+        if self._relay:
+            self._relay.plan([*checks.values()])
+        suites = {collection.identity(item)["suite"] for item in selection.job}
+        preflight.check_options(self.options, suites, measures_loss=bool(selection.measured_for_loss([*selection.job])))
+        with warnings.catch_warnings(action="ignore"), quiet():
+            for target in dict.fromkeys(selection.checks.values()):
+                runs_weights = target.model in selection.with_weights
+                self._loader.prepare(selection.pairing_of(target), target.device, runs_weights=runs_weights)
+            run = self._facts()
+        goldens = str(self.options.goldens or DEFAULT_FOLDER) if self.options.update_goldens else None
+        return self._begin(Plan(checks, run, selection.no_gpu, goldens, selection.empty_shard))
+
+    def _facts(self) -> dict[str, Any]:
+        goldens = self.options.goldens or DEFAULT_FOLDER
+        own = [*filter(None, [self.options.prompts]), *list_texts(self.options.texts)]
+        return {
+            "profile": self.options.profile,
+            "seed": self.options.seed,
+            "prompts": cache.fingerprint("", own)[:12] if own else None,
+            "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
+            "python": self.options.python,
+            "timeout": self.options.timeout,
+            "planned": len(self._selection.checks),
+            **({"shard": self._selection.stored_shard()} if self.options.shard else {}),
+            "host": platform.node(),
+            "environment": environment(),
+        }
+
+    def _identity(self, item: pytest.Item) -> dict[str, Any]:
+        return collection.identity(item) | {"reference": self.options.reference}
+
+    def _run_so_far(self) -> dict[str, Any]:
+        return self.plan.run | {"environment": self.plan.run["environment"] | self._releases}
+
+    def _accepts(self, item: pytest.Item, model_type: str | None, finding: Finding) -> bool:
+        versions = self._run_so_far()["environment"]
+        issue = self._acceptance.issue_of(collection.identity(item), model_type, finding.kind, finding.reason, versions)
+        return self._acceptance.accepts(issue)
+
+    def _record_with_facts(self, item: pytest.Item, result: Result) -> None:
+        """Gathering what its script needs can run the engine again. Ctrl-C meanwhile must not cost the finding."""
+        try:
+            if result.is_finding and self.options.replay is None:
+                gathering.add_facts(result, self._subject)
+        finally:
+            self._record(item.nodeid, result)
+
+    def _begin(self, plan: Plan) -> None:
+        if self._relay:
+            self.plan = plan
+        else:
+            super()._begin(plan)
+
+    def _record(self, nodeid: str, result: Result) -> None:
+        if self._relay:
+            self._relay.add(result)
+            self._done.add(nodeid)
+        else:
+            super()._record(nodeid, result)
+
+    def _record_interrupted_findings(self) -> None:
+        for item in self._selection.checks:
+            if item.nodeid not in self._done and (evidence := item.stash.get(_EVIDENCE, None)) and evidence.finding:
+                self._record_with_facts(item, self._result_of(item, evidence.finding))
+
+    def _finish(self, session: pytest.Session) -> None:
+        if not self._relay:
+            self._record_interrupted_findings()
+            self.plan.run = self._run_so_far() if self.plan.run else {}
+            super()._finish(session)
+
+    def _close(self) -> None:
+        super()._close()
+        if self._successor:
+            self._successor.close()
+        if "_loader" in vars(self):
+            self._loader.close()
+
+
+def _encodable(text: str) -> str:
+    """xdist cannot send a report that names a file whose name is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

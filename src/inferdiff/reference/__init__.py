@@ -1,0 +1,1 @@
+"""The truth, and the pass that emulates an engine's rounding."""

@@ -1,0 +1,120 @@
+"""Round a plain pass the way that a precision profile says that the candidate rounds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+from inferdiff.core.trace import INTEGERS, Precision
+from inferdiff.engines.transformers import releases
+from inferdiff.reference.half_products import fast_half_products
+
+_BLOCK = 32
+_SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
+
+
+def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    if dtype not in INTEGERS:
+        return values.to(getattr(torch, dtype)).to(values.dtype)
+    largest, span = INTEGERS[dtype]
+    if span == "fixed":
+        return (values * largest).round() / largest
+    rows = values.float().reshape(-1, values.shape[-1])
+    size = span if isinstance(span, int) else rows.shape[-1]
+    blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
+    step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * largest) / largest
+    rounded: torch.Tensor = ((blocks / step).round() * step).flatten(1)
+    return rounded[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
+
+
+class _Products(TorchFunctionMode):
+    """Rounds the inputs and running sums of the products with weight matrices, and of those inside attention."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__()
+        self._precision = precision
+        self._after_softmax = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch._C._nn.linear:
+            return self._linear(*args, **(kwargs or {}))
+        if func is torch.addmm and not kwargs:  # GPT-2's layers
+            return self._linear(args[1], args[2].T, args[0])
+        if func in (torch.matmul, torch.Tensor.matmul) and args[0].ndim == 4:
+            weighs_values, self._after_softmax = self._after_softmax, False
+            if weighs_values:
+                return self._weighted_values(*args)
+            return func(_rounded(args[0], self._precision.queries), args[1])
+        if func in _SOFTMAXES:
+            self._after_softmax = args[0].ndim == 4
+        return func(*args, **(kwargs or {}))
+
+    def _weighted_values(self, weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        dtype = self._precision.attention_sum
+        if dtype == "float32":
+            return _rounded(weights, self._precision.attention_weights) @ values
+        # As flash attention does it: key by key, with weights whose largest is one, and the division at the end.
+        largest = weights.amax(dim=-1, keepdim=True)
+        weights = weights / largest
+        total = weights.new_zeros((*weights.shape[:-1], values.shape[-1]))
+        first_queries = (weights > 0).flatten(0, 1).any(dim=0).int().argmax(dim=0).tolist()
+        for key, first in enumerate(first_queries):
+            added = torch.addcmul(total[:, :, first:], weights[:, :, first:, key, None], values[:, :, key, None])
+            total[:, :, first:] = added.to(getattr(torch, dtype))
+        return total * largest
+
+    def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        values = _rounded(input, self._precision.activations)
+        if self._precision.accumulation == "float32":
+            return torch.nn.functional.linear(values, weight, bias)
+        total = values.new_zeros(()) if bias is None else bias
+        for part, columns in zip(values.split(_BLOCK, dim=-1), weight.split(_BLOCK, dim=-1), strict=True):
+            total = _rounded(total + part @ columns.T, self._precision.accumulation)
+        return total
+
+
+class _RoundingCache(transformers.DynamicCache):
+    """Stores nothing: it hands keys and values straight back, rounded as a cache of that dtype would."""
+
+    def __init__(self, dtype: str, prompt_length: int) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._prompt_length = prompt_length
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._stored(keys), self._stored(values)
+
+    def _stored(self, states: torch.Tensor) -> torch.Tensor:
+        if self._dtype != "float8":
+            return _rounded(states, self._dtype)
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        scale = states[..., : self._prompt_length, :].abs().amax().float() / largest
+        scaled = (states.float() / scale).clamp(-largest, largest)
+        return (_rounded(scaled, "float8_e4m3fn") * scale).to(states.dtype)
+
+
+@contextlib.contextmanager
+def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[dict[str, Any]]:
+    """Yields the extra arguments that the forward pass needs."""
+    arguments: dict[str, Any] = {}
+    if precision.cache != precision.weights:
+        caches = [_RoundingCache(precision.cache, prompt_length) for _ in range(2)]
+        cache = transformers.EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
+        arguments = releases.cache_argument(model, cache)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fast_half_products(model))
+        if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
+            stack.enter_context(_Products(precision))
+        for module in model.modules() if precision.gelu != "float32" else ():
+            if "GELU" in type(module).__name__:
+                stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))
+                stack.enter_context(module.register_forward_hook(lambda _, x, y: _rounded(y, precision.gelu)))
+        yield arguments

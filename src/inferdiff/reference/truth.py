@@ -1,0 +1,175 @@
+"""The reference: one cache-free, unpadded, eager pass, in higher precision and in the candidate's own."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.failures import out_of_memory
+from inferdiff.core.trace import Decoding, Floats, Ints, Rescored, Router, Tokens, Trace
+from inferdiff.engines.transformers import releases
+from inferdiff.engines.transformers.calls import last_logits
+from inferdiff.engines.transformers.failures import own_errors
+from inferdiff.engines.transformers.loading import decoder_start, describe, eager_twin, isolated, load, replace_weight
+from inferdiff.engines.transformers.routing import Routers
+from inferdiff.reference.emulation import emulating
+from inferdiff.reference.precise import precise_twin, promoted, without_optional_kernels
+
+_BATCH_LOGITS = 4_000_000
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 150_000_000
+"""Rescorings that are remembered. Different checks often produce the same tokens."""
+
+
+class TransformersReference:
+    def __init__(
+        self,
+        source: Path | torch.nn.Module,
+        device: str,
+        dtype: str,
+        *,
+        resident_truth: bool = True,
+        offload: Path | None = None,
+        weights: Iterable[tuple[str, Floats]] = (),
+    ) -> None:
+        """``source`` is a checkpoint, or a loaded model, which is left as it is.
+
+        ``weights`` replace its own, where the candidate holds them rounded or quantized. With a folder to ``offload``
+        to, a checkpoint's layers stay on disk.
+        """
+        self.model = _model(source, device, dtype, offload, weights)
+        self.info = describe(self.model)
+        self._wide = torch.float64 if dtype == "float32" else torch.float32
+        self.truth = precise_twin(self.model, self._wide, resident=resident_truth and offload is None)
+        self._skipped = _skipped_token(self.model)
+        self._recent: dict[object, Rescored] = {}
+
+    def rescore(self, trace: Trace) -> Rescored:
+        routes = tuple(route.tobytes() for route in trace.routes or ())
+        key = (trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes)
+        rescored = self._recent.pop(key, None) or self._rescore(trace)
+        self._recent[key] = rescored
+        while _too_many(self._recent.values()):
+            del self._recent[next(iter(self._recent))]
+        return rescored
+
+    def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
+        found: dict[Tokens, float] = {}
+        endings: dict[Tokens, list[int]] = {}  # the last token is never fed, so outputs that differ in it share a row
+        for output in sorted(outputs, key=len):
+            endings.setdefault(output[:-1], []).append(output[-1])
+        for length, alike in itertools.groupby(endings, key=lambda fed: len(fed) + 1):
+            rows = max(1, _BATCH_LOGITS // (length * releases.decoder_config(self.model.config).vocab_size))
+            while batch := list(itertools.islice(alike, rows)):
+                with self._pass(self.truth, Routers()), promoted(self._wide):
+                    logits = self._forward(self.truth, prompt, [(*settings.prefix, *fed) for fed in batch], length)
+                for fed, row in zip(batch, logits, strict=True):
+                    whole = [(*fed, last) for last in endings[fed]]
+                    chosen = row.gather(-1, torch.tensor(whole, device=row.device).T).T
+                    found.update(zip(whole, (chosen - row.logsumexp(-1)).sum(-1).tolist(), strict=True))
+        return [found[output] for output in outputs]
+
+    def best_tokens(self, tokens: Tokens, count: int) -> Ints:
+        # On a CPU the float32 truth of a 16-bit model is the faster of the two.
+        model = self.truth if self._wide == torch.float32 and self.model.device.type == "cpu" else self.model
+        with self._pass(model, Routers()), promoted(self._wide) if model is self.truth else contextlib.nullcontext():
+            return self._forward(model, tokens[:-1], [()], count)[0].argmax(-1).cpu().numpy()
+
+    def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        routers = Routers()
+        with self._pass(self.truth, routers), promoted(self._wide):
+            logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)
+        closest = math.inf
+        for scores, chosen in zip(routers.scores, routers.chosen, strict=True):
+            ranked, count = scores.sort(descending=True).values, chosen.shape[-1]
+            if count < ranked.shape[-1]:
+                gaps = (ranked[:, count - 1] - ranked[:, count]) / ranked[:, 0].abs()
+                closest = min(closest, float(gaps.min()))
+        return _array(logits[:, 0]), closest
+
+    def _rescore(self, trace: Trace) -> Rescored:
+        outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
+        if self._skipped in (*trace.prompt, *outputs[0]):
+            raise NotRun("the tokens hold the padding id, which this model's plain pass takes for padding")
+        given = len(trace.prompt) + len(trace.settings.prefix)
+        true = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
+        with self._pass(self.truth, true), promoted(self._wide):
+            truth = self._forward(self.truth, trace.prompt, outputs, count)
+        rounded = Routers(true.chosen)
+        with self._pass(self.model, rounded), emulating(self.model, trace.precision, given) as more:
+            plain = self._forward(self.model, trace.prompt, outputs, count, **more)
+        routers = tuple(
+            Router(_array(exact), _array(noisy), chosen.cpu().numpy())
+            for exact, noisy, chosen in zip(true.scores, rounded.scores, true.chosen, strict=True)
+        )
+        narrow, wide = (plain[0].to(dtype).log_softmax(-1).amax(-1) for dtype in (torch.float32, torch.float64))
+        softmax_error = _array((narrow - wide).abs())
+        return Rescored(_array(truth[0]), _array(plain[0]), trace.precision, given + count, softmax_error, routers)
+
+    @contextlib.contextmanager
+    def _pass(self, model: Any, routers: Routers) -> Iterator[None]:
+        try:
+            with own_errors(), isolated(model), without_optional_kernels(model), routers.watching(model):
+                yield
+        except NotRun:
+            raise
+        except Exception as error:
+            cause = "ran out of memory" if out_of_memory(error) else f"failed: {first_line(error)}"
+            raise NotRun(f"the reference pass {cause}") from error
+
+    def _forward(self, model: Any, prompt: Tokens, outputs: Sequence[Tokens], count: int, **more: Any) -> torch.Tensor:
+        """The logits at the last ``count`` positions of each output. Outputs have one length, so none is padded."""
+        if model.config.is_encoder_decoder:
+            start = decoder_start(model)
+            rows = {"input_ids": [prompt] * len(outputs), "decoder_input_ids": [(start, *each) for each in outputs]}
+        else:
+            rows = {"input_ids": [(*prompt, *each) for each in outputs]}
+        inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
+        logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
+        return logits[:, -count:]
+
+
+def _model(
+    source: Path | torch.nn.Module, device: str, dtype: str, offload: Path | None, weights: Iterable[tuple[str, Floats]]
+) -> Any:
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if isinstance(source, torch.nn.Module):
+        model = eager_twin(source, device, dtype)
+    elif offload is None:
+        model = load(source, device, dtype, **eager)
+    elif importlib.util.find_spec("accelerate") is None:
+        raise NotRun("the reference does not fit beside the engine, and offloading it needs accelerate")
+    else:
+        from inferdiff.reference.offloading import load_offloaded
+
+        return load_offloaded(source, device, dtype, offload, weights, **eager)
+    for name, values in weights:
+        replace_weight(model, name, values)
+    return model
+
+
+def _too_many(kept: Collection[Rescored]) -> bool:
+    size = sum(each.truth.nbytes + each.plain.nbytes + _router_bytes(each) for each in kept)
+    return len(kept) > (_FEWEST_KEPT if size > _KEPT_BYTES else _MOST_KEPT)
+
+
+def _router_bytes(rescored: Rescored) -> int:
+    return sum(router.truth.nbytes + router.plain.nbytes for router in rescored.routers)
+
+
+def _skipped_token(model: Any) -> int | None:
+    """The id that gets no position, in a model that numbers its positions from the ids. A cache counts it."""
+    numbering = ("create_position_ids_from_input_ids", "make_positions")
+    modules = (module for module in model.modules() if any(hasattr(module, name) for name in numbering))
+    return next((getattr(module, "padding_idx", None) for module in modules), None)
+
+
+def _array(tensor: torch.Tensor) -> Floats:
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy().copy()

@@ -1,0 +1,60 @@
+"""The rule for red: a known issue explains a finding, and the run stays red until the user accepts that issue."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from inferdiff.core.options import Options
+from inferdiff.core.results import Result
+from inferdiff.settings.known import ALL_PACKAGED, PACKAGED, Issue, read_issues
+
+
+class Acceptance:
+    def __init__(self, options: Options) -> None:
+        self._issues = read_issues([PACKAGED, *options.known_issues])
+        self._named = [name for name in options.accept if name != ALL_PACKAGED]
+        packaged = read_issues([PACKAGED]) if ALL_PACKAGED in options.accept else []
+        self._accepted = {*self._named, *(issue.id for issue in packaged)}
+        self._passed: dict[str, str] = {}
+        self._found: set[str] = set()
+
+    def issue_of(
+        self, identity: Mapping[str, Any], model_type: str | None, kind: str, reason: str, versions: Mapping[str, str]
+    ) -> Issue | None:
+        """Of several that fit, an accepted one."""
+        fitting = [
+            issue
+            for issue in self._issues
+            if issue.concerns(identity, model_type) and issue.explains(kind, reason, versions)
+        ]
+        return max(fitting, key=self.accepts, default=None)
+
+    def accepts(self, issue: Issue | None) -> bool:
+        return issue is not None and issue.id in self._accepted
+
+    def explain(self, result: Result) -> None:
+        if result.is_finding:
+            model_type, versions = result.details.get("model_type"), result.run["environment"]
+            if issue := self.issue_of(vars(result), model_type, result.kind or "", result.reason, versions):
+                result.known, result.accepted = issue.stored(), self.accepts(issue)
+
+    def saw(self, result: Result) -> None:
+        if result.known:
+            self._found.add(result.known["id"])
+        for issue in self._issues if result.verdict == "pass" else ():
+            if issue.id in self._named and issue.concerns(vars(result), result.details.get("model_type")):
+                self._passed.setdefault(issue.id, f"{result.check} passed on {result.model}")
+
+    def warnings(self) -> list[str]:
+        """Entries of the user's list that accept nothing. They are no error: a later release may drop an issue."""
+        ids = [issue.id for issue in self._issues]
+        found = []
+        for name in self._named:
+            if name not in ids:
+                close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, ids, n=1))
+                found.append(f"You accept {name}, but no known issue has that id.{close}")
+            elif name in self._passed and name not in self._found:
+                found.append(f"You accept {name}, but {self._passed[name]}. The entry may be stale.")
+        return found

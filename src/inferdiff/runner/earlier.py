@@ -1,0 +1,91 @@
+"""The inputs of earlier findings, which run before any other. An output folder keeps them in a Hypothesis database."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hypothesis.database import DirectoryBasedExampleDatabase
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.results import ASKED_OF, Result, read_results
+
+EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
+
+DATABASE = "examples"
+FORMAT = 1
+_INPUTS, _CHECKS = 8, 1000
+"""How many inputs are kept for each check, and of how many checks. Those that failed longest ago go first."""
+_INDEX = b"checks"
+"""A Hypothesis database cannot list its keys."""
+
+
+class _Example(NamedTuple):
+    failed: float
+    input: dict[str, Any]
+    stored: bytes
+
+
+def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
+    named = {**result, **result.get("details", {}).get(ASKED_OF, {})}
+    return tuple(named[name] for name in ("suite", "check", "model", "engine", "device", "dtype"))
+
+
+def earlier_inputs(folder: Path) -> EarlierInputs:
+    """For each check, the latest first. Only replaying them can show that a finding is fixed, or that it is back."""
+    inputs: EarlierInputs = defaultdict(list)
+    with contextlib.suppress(UsageError):  # a folder from before the database has only its results
+        for result in read_results(folder)[0]:
+            if result.is_finding and result.input:
+                inputs[key_of(vars(result))].append(result.input)
+    database = DirectoryBasedExampleDatabase(folder / DATABASE)
+    for key in database.fetch(_INDEX):
+        with contextlib.suppress(ValueError, TypeError):
+            known = inputs[tuple(json.loads(key))]
+            known += [each.input for each in _examples(database, key) if each.input not in known]
+    return dict(inputs)
+
+
+def remember(folder: Path, result: Result) -> None:
+    """Keep the input of a finding."""
+    if not (result.is_finding and result.input):
+        return
+    database = DirectoryBasedExampleDatabase(folder / DATABASE)
+    key, failing = json.dumps(key_of(vars(result))).encode(), json.loads(json.dumps(result.input))
+    examples = _examples(database, key)
+    database.save(_INDEX, key)
+    database.save(key, json.dumps({"format": FORMAT, "failed": time.time(), "input": failing}).encode())
+    kept = [each for each in examples if each.input != failing][: _INPUTS - 1]
+    for each in examples:
+        if each not in kept:
+            database.delete(key, each.stored)
+    if not examples:
+        _forget_old_checks(database)
+
+
+def _examples(database: DirectoryBasedExampleDatabase, key: bytes) -> list[_Example]:
+    """The latest first. One that is damaged, or of a later format, is left alone: it must not cost the run."""
+    found = []
+    for stored in database.fetch(key):
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            example = json.loads(stored)
+            if example["format"] <= FORMAT and isinstance(example["input"], dict):
+                found.append(_Example(float(example["failed"]), example["input"], stored))
+    return sorted(found, key=lambda each: -each.failed)
+
+
+def _forget_old_checks(database: DirectoryBasedExampleDatabase) -> None:
+    keys = list(database.fetch(_INDEX))
+    if len(keys) <= _CHECKS:
+        return
+    examples = {key: _examples(database, key) for key in keys}
+    keys.sort(key=lambda key: max((each.failed for each in examples[key]), default=0.0), reverse=True)
+    for key in keys[_CHECKS * 9 // 10 :]:  # with room to spare, since this reads every example
+        for each in examples[key]:
+            database.delete(key, each.stored)
+        database.delete(_INDEX, key)

@@ -1,0 +1,109 @@
+"""Find what is wrong with a model before any check runs, and then hold one subject at a time."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.checks.sides import too_large
+from inferdiff.checks.sources import Sources
+from inferdiff.checks.subject import Subject, effort_of
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.engines.pairing import Pairing, Target
+from inferdiff.engines.transformers.loading import context_of
+from inferdiff.inputs import encoding
+from inferdiff.inputs.prompts import read_prompts
+from inferdiff.models.files import ModelFiles, resolve
+from inferdiff.models.gguf.file import GgufFile
+
+
+class Loader:
+    """Checks are ordered so that each subject is loaded once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-")
+        self._prompts = read_prompts(options.prompts) if options.prompts else None
+        self._sources: dict[str, Sources] = {}
+        self._subject: Subject | None = None
+        self._shared: dict[object, Any] = {}
+        # Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have.
+        self._find = functools.cache(lambda name, runs: resolve(name, Path(self._scratch.name), generates=runs))
+
+    def prepare(self, pairing: Pairing, device: str, *, runs_weights: bool) -> Sources:
+        """Fetch a model, unless it cannot be checked."""
+        model, options = pairing.model, self._options
+        if model in self._sources:
+            return self._sources[model]
+        sources = Sources(
+            model,
+            options.reference,
+            lambda name: self._find(name, runs_weights),
+            runs_weights=runs_weights,
+            served=pairing.served,
+        )
+        reads = sources.text.can_encode or isinstance(sources.given, GgufFile)
+        if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):
+            raise UsageError(f"{model} has no tokenizer, so it cannot read {texts[0]}.")
+        if runs_weights:
+            # A dtype that the user named must fit. Of the default ones, the smallest is enough.
+            dtypes = pairing.dtypes
+            reasons = [too_large(sources, pairing, device, dtype) for dtype in dtypes]
+            if reasons and (any if options.dtypes else all)(reasons):
+                halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
+                advice = " --suite tokenization needs no weights." if pairing.engine == "llamacpp" else halved
+                raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
+            self._require_room(sources, pairing, device)
+            sources.fetch_weights()
+        self._sources[model] = sources
+        return sources
+
+    def _require_room(self, sources: Sources, pairing: Pairing, device: str) -> None:
+        """Refuse a prompt past the checkpoint's context. An engine with a shorter one of its own does once loaded."""
+        files = sources.original or sources.given
+        if not self._prompts or not isinstance(files, ModelFiles) or not sources.text.can_encode:
+            return
+        if context := context_of(files.folder):
+            efforts = (effort_of(pairing, self._options, sources.parameters, device, dtype) for dtype in pairing.dtypes)
+            room = context - max((effort.new_tokens for effort in efforts), default=0)
+            for prompt in self._prompts:
+                encoding.encode(sources.text, prompt, context, room)
+
+    def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
+        """``peers`` are the quantized models whose loss the run measures."""
+        if self._subject is None or self._subject.target != target:
+            self._release()
+            self._subject = subject = self._make(target, pairing, runs_weights)
+            subject.shared = self._shared
+            subject.peers = lambda: [
+                peer
+                for other, its in peers.items()
+                if other != target and other.device == target.device
+                if (peer := self._make(other, its, True)).sources.original is subject.sources.original
+            ]
+        return self._subject
+
+    def _make(self, target: Target, pairing: Pairing, runs_weights: bool) -> Subject:
+        sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
+        return Subject(target, pairing, self._options, sources, self._prompts)
+
+    def close(self) -> None:
+        if self._subject:
+            self._subject.close()
+        self._subject = None
+        self._scratch.cleanup()
+
+    def _release(self) -> None:
+        if self._subject:
+            self._subject.close()
+            if self._subject.sources.parameters > 1_000_000:
+                gc.collect()
+                torch.cuda.empty_cache()
+        self._subject = None

@@ -1,0 +1,56 @@
+"""From how a check ended to its result."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from inferdiff.checks.evidence import Evidence
+from inferdiff.core.errors import Finding, NotApplicable, NotRun, first_line
+from inferdiff.core.results import INTERNAL_ERROR, NOT_APPLICABLE, Result
+from inferdiff.core.words import plural
+from inferdiff.judge.calibration import MIN_POSITIONS
+
+
+def result_of(
+    identity: dict[str, Any], evidence: Evidence, error: BaseException | None, *, replayed: bool = False
+) -> Result:
+    seen = identity | evidence.about | evidence.result_fields()
+    # A finding stands, even if shrinking it was interrupted or failed.
+    error = error if isinstance(error, Finding) else evidence.finding or error
+    if isinstance(error, Finding):
+        return Result(
+            **seen,
+            verdict=error.verdict,
+            reason=error.reason,
+            kind=error.kind,
+            hint=error.hint,
+            input=error.input,
+            details=evidence.details | error.details,
+            request=error.scene.to_json() if error.scene else {},
+            diagnosis=error.diagnosis,
+        )
+    if isinstance(error, NotRun):
+        kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else None
+        return Result(**identity, verdict="not-run", reason=str(error), kind=kind)
+    if error is not None:
+        return Result(
+            **identity,
+            verdict="not-run",
+            reason=f"a fault in inferdiff, not in the engine: {first_line(error)}",
+            kind=INTERNAL_ERROR,
+            details={"traceback": "".join(traceback.format_exception(error, limit=-8))},
+        )
+    seen["details"] = evidence.details
+    if evidence.incomplete:
+        return Result(**seen, verdict="not-run", reason=evidence.incomplete)
+    if evidence.agreed:
+        return Result(**seen, verdict="pass", reason=evidence.agreed)
+    if evidence.positions < (1 if replayed else MIN_POSITIONS):  # a replay asks only about its one input
+        reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
+        return Result(**seen, verdict="not-run", reason=reason)
+    reason = (
+        f"{plural(evidence.positions, 'position')} in {plural(seen['cases'], 'case')} agree. "
+        f"An error of {seen['sensitivity']:.2g} in the logits would have shown."
+    )
+    return Result(**seen, verdict="pass", reason=reason)

@@ -1,0 +1,51 @@
+"""What is wrong with the options of a run, found before any check runs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
+from inferdiff.inputs.texts import list_texts, read_parallel
+from inferdiff.settings.known import PACKAGED, read_issues
+
+
+def why_no_check(options: Options) -> str:
+    if options.checks:
+        return f"No check of the chosen suites has a name with {' or '.join(map(repr, options.checks))}."
+    if tuple(options.suites) == ("translation",):
+        return "The translation suite needs --parallel SOURCE TARGET."
+    return f"No check of the suite {' or '.join(options.suites)} applies to this model and engine."
+
+
+def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:
+    """``suites`` are those of which a check will run."""
+    read_issues([PACKAGED, *options.known_issues])
+    if options.parallel:
+        read_parallel(*options.parallel)
+    list_texts([*options.texts, *filter(None, [options.code])])
+    if options.budget and not measures_loss and "budget" not in options.from_settings:
+        raise UsageError("--budget limits the loss of a quantized model, and this run measures none.")
+    if options.update_goldens and "golden" not in suites:
+        raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
+    if options.goldens and not options.goldens.is_dir() and not options.update_goldens:
+        raise UsageError(f"There is no folder of goldens at {options.goldens}. --update-goldens records them.")
+
+
+def input_digests(options: Options) -> dict[str, str]:
+    """The user's files by their content, which must be the same on each host and in each shard."""
+    return {
+        "prompts": digest(filter(None, [options.prompts])),
+        "texts": digest(list_texts([*options.texts, *options.parallel, *filter(None, [options.code])])),
+        "known issues": digest(options.known_issues),
+    }
+
+
+def digest(files: Iterable[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()

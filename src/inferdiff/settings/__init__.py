@@ -1,0 +1,1 @@
+"""What the user asks for: flags, settings and known issues."""

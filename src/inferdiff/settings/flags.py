@@ -1,0 +1,175 @@
+"""The flags that the command line and pytest share, defined here once."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from inferdiff.core.options import BUDGETS, DTYPES, INTEGER_DTYPES, PROFILES, SUITES, Options
+from inferdiff.settings.pyproject import read_settings, settings_file
+
+
+def _device(text: str) -> str:
+    name = {"gpu": "cuda"}.get(text.lower(), text.lower())
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device: use cpu, cuda or cuda:N")
+    return name
+
+
+def _dtype(text: str) -> str:
+    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8_float32": "int8"}
+    return names.get(text.lower(), text.lower())
+
+
+def engine_name(text: str) -> str:
+    return {"ct2": "ctranslate2", "llama.cpp": "llamacpp"}.get(text.lower(), text.lower())
+
+
+def _python(text: str) -> str:
+    path = Path(text).expanduser()
+    if not text or not (found := shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(text))):  # noqa: PTH111 (keeps ./)
+        raise argparse.ArgumentTypeError(f"{text!r} is neither an interpreter nor a virtual environment")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link out of it
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time: use a number of seconds above 0")
+    return float(text)
+
+
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0*\.?0+", text) else _seconds(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count: use a whole number, 1 or more")
+    return int(text)
+
+
+def _budget(text: str) -> tuple[str, float]:
+    match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text.lower())
+    if not match or match[1] not in BUDGETS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a budget: use NAME=LIMIT, with one of {', '.join(BUDGETS)}")
+    name, limit = match[1], float(match[2]) / (100 if match[3] else 1)
+    if name == "perplexity" and limit < 1:
+        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a ratio, such as 1.05 for 5% more")
+    if name in ("flips", "exact") and limit >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a share, such as 0.02 or 2%")
+    return name, limit
+
+
+def _template(text: str) -> str:
+    if "{}" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has no {{}} where the sentence goes")
+    return text
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a seed: use a whole number, 0 or more")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shard: use I/N with I from 1 to N, such as 1/2")
+    return int(match[1]), int(match[2])
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _repeatable(what: str, **more: Any) -> dict[str, Any]:
+    return {"action": "append", "help": f"{what}; repeatable", **more}
+
+
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "suites": ("suite", _repeatable("suite to run (default: all)", choices=SUITES)),
+    "checks": ("check", _repeatable("run only checks whose name contains TEXT", metavar="TEXT")),
+    "engines": (
+        "engine",
+        _repeatable("engine to check (default: the model's own)", type=engine_name, metavar="E"),
+    ),
+    "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
+    "timeout": (
+        "timeout",
+        {"type": _seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
+    ),
+    "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
+    "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
+    "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL, JSON, CSV or TSV"}),
+    "texts": (
+        "text",
+        _repeatable("a file or folder of your text, for tokenizers and loss", type=_path, metavar="PATH"),
+    ),
+    "parallel": (
+        "parallel",
+        {"type": _path, "nargs": 2, "metavar": ("SOURCE", "TARGET"), "help": "sentences and their translations"},
+    ),
+    "source_template": (
+        "source-template",
+        {"type": _template, "metavar": "TEXT", "help": "the prompt for each sentence, which replaces {}"},
+    ),
+    "quantize": ("quantize", _repeatable("check this quantization, such as gptq4, q4_0 or int8", metavar="SCHEME")),
+    "code": ("code", {"type": _path, "metavar": "DIR", "help": "source files to complete (default: Python's own)"}),
+    "windows": ("windows", {"type": count, "metavar": "N", "help": "windows of 512 tokens to measure loss on"}),
+    "budget": (
+        "budget",
+        _repeatable("loss to allow, such as kl=0.05 or exact=2%%", type=_budget, metavar="NAME=LIMIT"),
+    ),
+    "profile": ("profile", {"choices": PROFILES, "help": "how hard to search (default: quick)"}),
+    "seed": ("seed", {"type": _seed, "metavar": "N", "help": "seed of the drawn inputs (default: 0)"}),
+    "diagnose": (
+        "diagnose",
+        {"type": _seconds_or_zero, "metavar": "S", "help": "seconds to shrink and localise each finding; 0 for none"},
+    ),
+    "goldens": ("goldens", {"type": _path, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
+    "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
+    "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=_path, metavar="FILE")),
+    "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
+    "served_model": ("served-model", {"metavar": "NAME", "help": "which of a server's models to ask for"}),
+    "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
+    "out": ("out", {"type": _path, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
+}
+
+
+FLAG_NAMES = tuple(_FLAGS)
+_SETTINGS = _FLAGS | {
+    "models": ("model", {"action": "append", "metavar": "MODEL"}),
+    "reference": ("reference", {"metavar": "MODEL"}),
+}
+
+
+def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
+    """Declare the options through argparse's ``add_argument`` or pytest's ``addoption``."""
+    for name, (flag, settings) in _FLAGS.items():
+        if name not in without:
+            add(f"--{prefix}{flag}", dest=f"inferdiff_{name}", default=None, **settings)
+
+
+def from_flags(parsed: argparse.Namespace) -> Options:
+    """The flags, over those of the user's settings for which this command has a flag."""
+    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in _SETTINGS}
+    chosen: dict[str, Any] = {
+        name: tuple(dict.fromkeys(value)) if isinstance(value, list) and name != "parallel" else value
+        for name, value in given.items()
+        if value is not None
+    }
+    file = settings_file()
+    settings = read_settings(file, _SETTINGS) if file else {}
+    if "models" in chosen:
+        settings.pop("reference", None)  # it is the original of the settings' models
+    settings = {name: value for name, value in settings.items() if hasattr(parsed, f"inferdiff_{name}")}
+    for name in settings.keys() & {"accept", "known_issues"}:
+        chosen[name] = (*settings[name], *chosen.get(name, ()))
+    taken = [_SETTINGS[name][0] for name in settings if name not in chosen]
+    return Options(**settings | chosen, from_settings=taken, settings_file=file if taken else None)

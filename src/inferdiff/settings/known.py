@@ -1,0 +1,131 @@
+"""Known issues: what is understood about a finding. They explain it, and only the user's settings accept it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import ENGINES
+from inferdiff.resources import FIXTURES
+from inferdiff.settings.toml_files import read_toml, refuse_unknown, require_format, texts
+
+FORMAT = 1
+PACKAGED = FIXTURES / "known_issues.toml"
+ALL_PACKAGED = "packaged"
+"""Stands for every packaged issue in a list of accepted ones."""
+
+_STATUSES = ("fault", "documented")
+_LISTS = ("checks", "model_types", "models", "kinds", "dtypes", "devices")
+
+
+@dataclass(frozen=True)
+class Issue:
+    """docs/known-issues.md describes each field."""
+
+    id: str
+    engine: str
+    versions: str
+    cause: str
+    checks: tuple[str, ...]
+    status: str = "fault"
+    package: str = ""
+    model_types: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    reason: str = ""
+    workaround: str = ""
+
+    def concerns(self, result: Mapping[str, Any], model_type: str | None) -> bool:
+        """Whether the issue speaks of this check on this model, whatever its release and its outcome."""
+        pairs = (
+            (self.checks, result["check"]),
+            (self.model_types, model_type or ""),
+            (self.models, result["model"]),
+            (self.dtypes, result["dtype"]),
+            (self.devices, result["device"].partition(":")[0]),
+        )
+        return result["engine"] == self.engine and all(_fits(patterns, value) for patterns, value in pairs)
+
+    def explains(self, kind: str, reason: str, environment: Mapping[str, str]) -> bool:
+        if self.versions != "*":
+            try:
+                release = Version(environment.get(self.package or self.engine, ""))
+            except InvalidVersion:
+                return False
+            if not SpecifierSet(self.versions).contains(release, prereleases=True):
+                return False
+        return _fits(self.kinds, kind) and self.reason in reason
+
+    def stored(self) -> dict[str, str]:
+        """What a result keeps of it."""
+        kept = {name: getattr(self, name) for name in ("id", "status", "cause", "workaround")}
+        kept["versions"] = f"{self.package or self.engine} {self.versions}"
+        return {name: value for name, value in kept.items() if value}
+
+
+def read_issues(paths: Iterable[Path]) -> list[Issue]:
+    issues: dict[str, tuple[Issue, Path]] = {}
+    for path in {path.resolve(): path for path in paths}.values():
+        stored = read_toml(path)
+        require_format(stored, FORMAT, str(path), needed=True)
+        refuse_unknown(stored, ("format", "issue"), str(path))
+        entries = stored.get("issue", [])
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise UsageError(f"{path}: start each issue with [[issue]], in double brackets.")
+        for number, entry in enumerate(entries, start=1):
+            issue = _issue(entry, f"{path}, issue {number}")
+            if issue.id in issues:
+                raise UsageError(f"{path}, issue {number}: the id {issue.id!r} is taken in {issues[issue.id][1]}.")
+            issues[issue.id] = issue, path
+    return [issue for issue, _ in issues.values()]
+
+
+def _issue(entry: dict[str, Any], where: str) -> Issue:
+    entry = {name.replace("-", "_"): value for name, value in entry.items()}
+    refuse_unknown(entry, [each.name for each in fields(Issue)], where)
+    given: dict[str, Any] = {}
+    for name, value in entry.items():
+        if name not in _LISTS and not isinstance(value, str):
+            raise UsageError(f"{where}: {name} must be text, in quotes.")
+        given[name] = texts(value, f"{where}: {name}") if name in _LISTS else " ".join(value.split())
+    if missing := [each.name for each in fields(Issue) if each.default is MISSING and not given.get(each.name)]:
+        raise UsageError(f"{where} lacks its {' and '.join(missing)}.")
+    issue = Issue(**given)
+    if issue.id == ALL_PACKAGED:
+        raise UsageError(f"{where}: the id {ALL_PACKAGED!r} is reserved.")
+    if issue.status not in _STATUSES:
+        raise UsageError(f"{where}: its status is one of {', '.join(_STATUSES)}, and not {issue.status!r}.")
+    if issue.engine not in ENGINES and not _may_name_an_adapter(issue.engine):
+        allowed = f"one of {', '.join(ENGINES)} or an adapter's name in lower case"
+        raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")
+    try:
+        SpecifierSet("" if issue.versions == "*" else issue.versions)
+    except InvalidSpecifier as error:
+        advice = 'write "==5.2.0", ">=5.2,<5.3" or "*"'
+        raise UsageError(f"{where}: {issue.versions!r} is no range of versions: {advice}.") from error
+    return issue
+
+
+def _may_name_an_adapter(engine: str) -> bool:
+    """It need not be installed, since one file serves runs under many interpreters. A near miss of ours is a slip."""
+    if engine != engine.lower():
+        return False
+    if not difflib.get_close_matches(engine, ENGINES, cutoff=0.85):
+        return True
+    return engine in {point.name.lower() for point in metadata.entry_points(group="inferdiff.engines")}
+
+
+def _fits(patterns: tuple[str, ...], value: str) -> bool:
+    """Only ``*`` is special, since the names of checks hold brackets. No pattern means any value."""
+    return not patterns or any(re.fullmatch(".*".join(map(re.escape, each.split("*"))), value) for each in patterns)

@@ -1,0 +1,207 @@
+"""``inferdiff worker``: pinned environments for builds of engines that cannot be installed beside inferdiff."""
+
+from __future__ import annotations
+
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from inferdiff import cache
+from inferdiff.core.errors import UsageError
+
+_PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    check: str | None
+    """A module that must import once it is set up."""
+    pip: tuple[tuple[str, ...], ...] = ()
+    """The arguments of each ``pip install``, in a new virtual environment."""
+    conda: tuple[str, ...] = ()
+    """Packages from conda-forge."""
+    inherits: bool = False
+    """Whether the packages beside inferdiff, such as torch, stand in for those that it does not install itself."""
+    borrows: tuple[str, ...] = ()
+    """Inherit only these packages and what they require. An old release can break on a new optional package."""
+    with_gpu: tuple[str, ...] = ()
+    """Further packages for pip, on a machine that has an NVIDIA GPU."""
+    last_python: tuple[int, int] | None = None
+    """The newest Python for which its first package has a wheel."""
+    needs_gpu: bool = False
+
+
+RECIPES = {
+    "ctranslate2-flash": Recipe(
+        "ctranslate2",
+        pip=(("ctranslate2==4.3.1", "numpy<2", "setuptools<80"),),
+        with_gpu=("nvidia-cublas-cu12",),
+        last_python=(3, 12),
+    ),
+    # Without its own pins, which ask for a newer torch than it needs.
+    "gptqmodel": Recipe(
+        "gptqmodel",
+        pip=(
+            ("--no-deps", "gptqmodel==7.7.0", "accelerate", "torchao", "defuser", "tokenicer"),
+            ("threadpoolctl", "device-smi", "pillow", "pypcre", "logbar", "ninja", "datasets"),
+        ),
+        inherits=True,
+    ),
+    "autogptq": Recipe(
+        "auto_gptq",
+        pip=(
+            ("transformers==4.44.2", "numpy<2", "datasets<3", "pyarrow<18", "pandas<3", "gekko", "rouge"),
+            ("--no-deps", "auto-gptq==0.7.1", "peft==0.9.0", "accelerate==0.27.2"),
+        ),
+        inherits=True,
+    ),
+    "llamacpp": Recipe("llama_cpp", conda=("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=*=cpu*")),
+    "llamacpp-cuda": Recipe(
+        "llama_cpp", conda=("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=*=cuda*"), needs_gpu=True
+    ),
+}
+
+
+def existing(name: str) -> Path | None:
+    """The interpreter of an environment that has been set up."""
+    if name not in RECIPES or not cache.is_ready(entry := _entry(name, _for_this_machine(RECIPES[name]))):
+        return None
+    return cache.place(entry) / "env/bin/python"
+
+
+def found_for(engine: str, device: str) -> Path | None:
+    """The environment of that engine which suits the device best, of those that have been set up."""
+    names = [engine, f"{engine}-cuda"]
+    return next(filter(None, map(existing, names if device == "cpu" else names[::-1])), None)
+
+
+def obstacle(name: str, recipe: Recipe | None = None) -> str | None:
+    """Why an environment cannot be set up on this machine, as far as that is known without trying."""
+    chosen = recipe or RECIPES[name]
+    if chosen.last_python and sys.version_info[:2] > chosen.last_python:
+        ours, last = (f"{major}.{minor}" for major, minor in (sys.version_info[:2], chosen.last_python))
+        packages = shlex.join(package for each in _for_this_machine(chosen).pip for package in each)
+        return (
+            f"{chosen.pip[0][0]} has no wheel for Python {ours}. Run inferdiff under Python {last}, or name with "
+            f"--python an interpreter of {last} in which you have run: pip install {packages}"
+        )
+    if chosen.needs_gpu and not _has_gpu():
+        return "it is a build for CUDA, and `nvidia-smi -L` lists no GPU here."
+    return None
+
+
+def refused_by_the_loader(error: str) -> str | None:
+    """Why a package that is installed does not import, if this error tells."""
+    if "cannot enable executable stack" not in error:
+        return None
+    return (
+        "its library asks for an executable stack, which glibc refuses from 2.41 on "
+        f"(this system has {' '.join(platform.libc_ver())}). Use a system or a container with glibc 2.40 or older."
+    )
+
+
+def set_up(name: str, recipe: Recipe | None = None) -> Path:
+    """Returns the interpreter. Does nothing if the environment is there."""
+    chosen = _for_this_machine(recipe or RECIPES[name])
+    borrowed = _with_requirements(chosen.borrows)
+
+    def make(folder: Path) -> None:
+        if reason := obstacle(name, chosen):
+            raise UsageError(f"Cannot set up {name}: {reason}")
+        print(f"inferdiff: setting up {name} in {folder}", file=sys.stderr, flush=True)
+        prefix, python = folder / "env", folder / "env/bin/python"
+        if chosen.conda:
+            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if conda is None:
+                raise UsageError(f"{name} comes from conda-forge, and needs micromamba, mamba or conda on the PATH.")
+            _run(
+                name,
+                conda,
+                "create",
+                "-y",
+                "-q",
+                "-p",
+                prefix,
+                "--override-channels",
+                "-c",
+                "conda-forge",
+                *chosen.conda,
+            )
+        else:
+            _run(name, sys.executable, "-m", "venv", *["--without-pip"] * ("pip" in borrowed), prefix)
+        if chosen.inherits:
+            (next(prefix.glob("lib/*/site-packages")) / "inherited.pth").write_text("\n".join(_site_packages()))
+        if borrowed:
+            _link(borrowed.values(), folder / "borrowed", prefix)
+        for arguments in chosen.pip:
+            _run(name, python, *_PIP_INSTALL, *arguments)
+        if chosen.inherits and any(prefix.glob("lib/*/site-packages/torch-*.dist-info")):
+            raise UsageError(f"Cannot set up {name}: its packages bring a torch that would hide yours.")
+        if chosen.check:
+            _run(name, python, "-c", f"import {chosen.check}")
+
+    return cache.entry(_entry(name, chosen), make) / "env/bin/python"
+
+
+def _for_this_machine(recipe: Recipe) -> Recipe:
+    if not recipe.with_gpu or not _has_gpu():
+        return recipe
+    return replace(recipe, pip=(*recipe.pip, recipe.with_gpu), with_gpu=())
+
+
+def _has_gpu() -> bool:
+    """Asks the driver and not torch, whose answer depends on its build and on the run's share of the GPUs."""
+    tool = shutil.which("nvidia-smi")
+    return tool is not None and subprocess.run([tool, "-L"], capture_output=True).returncode == 0
+
+
+def _entry(name: str, recipe: Recipe) -> str:
+    # An environment holds its own path, in its scripts and its links, so one that has moved is of no use.
+    place = str(cache.place(f"workers/{name}"))
+    decisive = place, recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
+    borrowed = [(name, each.version, each.locate_file("")) for name, each in _with_requirements(recipe.borrows).items()]
+    return f"workers/{name}-{cache.fingerprint(repr((*decisive, *sorted(borrowed))), [])[:8]}"
+
+
+def _with_requirements(packages: Iterable[str]) -> dict[str, metadata.Distribution]:
+    """Those of the packages that are installed beside inferdiff, and all that they require."""
+    found: dict[str, metadata.Distribution] = {}
+    waiting = list(packages)
+    while waiting:
+        name = canonicalize_name(waiting.pop())
+        if name not in found and (installed := next(iter(metadata.distributions(name=name)), None)):
+            found[name] = installed
+            required = map(Requirement, installed.requires or ())
+            waiting += [each.name for each in required if not each.marker or each.marker.evaluate({"extra": ""})]
+    return found
+
+
+def _link(packages: Iterable[metadata.Distribution], links: Path, prefix: Path) -> None:
+    """``links`` must lie outside the environment, or pip would uninstall the user's own packages through them."""
+    links.mkdir()
+    for package in packages:
+        for top in {file.parts[0] for file in package.files or ()} - {"..", "/", "__pycache__"}:
+            if not (links / top).is_symlink():
+                (links / top).symlink_to(str(package.locate_file(top)))
+    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(f"{links}\n")
+
+
+def _site_packages() -> list[str]:
+    return [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+
+
+def _run(name: str, *command: str | Path) -> None:
+    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if run.returncode and (reason := refused_by_the_loader(run.stdout)):
+        raise UsageError(f"Cannot set up {name}: {reason}")
+    if run.returncode:
+        raise UsageError(f"Cannot set up {name}:\n" + "\n".join(run.stdout.strip().splitlines()[-8:]))

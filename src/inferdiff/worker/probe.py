@@ -1,0 +1,19 @@
+"""Ask a worker which release of an engine it has."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from importlib import metadata
+
+from inferdiff.core.errors import NotInstalled, first_line
+
+
+class Release:
+    def __init__(self, module: str) -> None:
+        try:
+            self.info = str(getattr(importlib.import_module(module), "__version__", ""))
+        except Exception as error:
+            raise NotInstalled(first_line(error)) from error
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            self.info = self.info or metadata.version(module)

@@ -1,0 +1,118 @@
+"""GPTQ and AWQ checkpoints from the real GPTQModel, in GPTQModel, auto-gptq and exllama."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import converted
+from faults import packing
+from helpers import refusal, result_of, results_of, verdicts
+from inferdiff import replay
+from inferdiff.checks.quantization.making import quantized
+from inferdiff.models.files import resolve
+from inferdiff.models.schemes import parse_scheme
+from inferdiff.models.text import text_of
+
+pytestmark = pytest.mark.slow
+RUNTIME, WEIGHTS, STATE = "runtime_equals_dequantized", "weights_lose_only_their_bits", "call_order_changes_nothing"
+ACT_ORDER = "gptq4-g32-act-asym"
+needs_exllama = pytest.mark.skipif(
+    not os.environ.get("INFERDIFF_EXLLAMA"), reason="exllama is in no package: set INFERDIFF_EXLLAMA to its checkout"
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _gptqmodel():
+    converted.worker("gptqmodel")
+
+
+@pytest.fixture(scope="module")
+def autogptq():
+    return str(converted.worker("autogptq"))
+
+
+def packed(scheme, scratch):
+    files = resolve("tiny:bpe", scratch)
+    return quantized(files, text_of(files), parse_scheme(scheme), "cpu", None).folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """A packed checkpoint, as a user has one."""
+    return packed(ACT_ORDER, tmp_path_factory.mktemp("original"))
+
+
+@pytest.mark.parametrize("scheme", ["gptq3-g0", "gptq8-asym-v2", "awq4"])
+def test_honest_quantization_is_loss_and_no_bug(scheme):
+    results = results_of("tiny:bpe", RUNTIME, WEIGHTS, "loss_on_text", "beam_scores", quantize=[scheme], dtype=None)
+    assert list(verdicts(results).values()) == ["pass"] * 4
+    kl = results["loss_on_text"].details["loss"]["figures"]["kl"]
+    assert 0 < kl["low"] < kl["value"] < kl["high"]
+    assert (kl["value"] < 0.01) == ("8" in scheme)
+
+
+def test_auto_gptq_runs_a_users_checkpoint(checkpoint, autogptq):
+    checks = RUNTIME, WEIGHTS, STATE, "beam_scores", "beam_ladder", "padded_batch"
+    results = results_of(checkpoint, *checks, reference="tiny:bpe", engines=["autogptq"])
+    assert list(verdicts(results).values()) == ["pass"] * 6
+    assert "QuantLinear" in results[RUNTIME].paths[0]
+
+
+def test_a_checkpoint_without_its_original_gets_a_verdict_on_the_runtime(checkpoint):
+    results = results_of(checkpoint, RUNTIME, WEIGHTS, "loss_on_text", dtype=None)
+    assert verdicts(results) == {RUNTIME: "pass", WEIGHTS: "not-run", "loss_on_text": "not-run"}
+    assert "inferdiff compare" in results[WEIGHTS].reason
+
+
+@pytest.mark.parametrize("fault", packing.FAULTS)
+def test_a_fault_in_the_file_is_a_bug_of_the_weights(fault, checkpoint, autogptq, tmp_path):
+    folder = packing.in_a_copy(checkpoint, tmp_path / "model", fault)
+    results = results_of(folder, RUNTIME, WEIGHTS, reference="tiny:bpe", engines=["autogptq"])
+    assert verdicts(results) == {RUNTIME: "pass", WEIGHTS: "diverged"}
+    if fault is packing.one_layers_scales_wrong:
+        assert results[WEIGHTS].reason.startswith(packing.LAYER)
+        assert replay(json.loads(results[WEIGHTS].to_line())) == 1
+
+
+@pytest.mark.parametrize("fault", packing.FAULTS)
+def test_a_fault_in_reading_it_is_a_bug_of_the_runtime(fault, checkpoint, autogptq, python_with):
+    faulty = python_with(packing.in_the_runtime(fault), autogptq)
+    results = results_of(checkpoint, RUNTIME, WEIGHTS, reference="tiny:bpe", engines=["autogptq"], python=faulty)
+    assert verdicts(results) == {RUNTIME: "diverged", WEIGHTS: "pass"}
+
+
+def test_undoing_the_scales_of_awq_hides_no_fault(tmp_path):
+    folder = packing.in_a_copy(packed("awq4", tmp_path), tmp_path / "model", packing.one_layers_scales_wrong)
+    result = result_of(folder, WEIGHTS, reference="tiny:bpe", dtype=None)
+    assert (result.verdict, "layers.1.mlp" in result.reason) == ("diverged", True)
+
+
+def test_checkpoints_that_cannot_be_read(checkpoint, tmp_path, capsys):
+    def refused(folder):
+        return refusal(capsys, "compare", "tiny:bpe", folder, "--check", WEIGHTS, "--out", tmp_path / "out")
+
+    [file] = shutil.copytree(checkpoint, tmp_path / "cut").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:100_000])
+    assert "cut off or damaged" in refused(file.parent)
+    config = shutil.copytree(checkpoint, tmp_path / "other") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "hqq"}}))
+    assert "is quantized as hqq" in refused(config.parent)
+
+
+@needs_exllama
+def test_exllamas_own_code_decodes_right_and_crashes_on_in_beam_search(checkpoint):
+    results = results_of(checkpoint, RUNTIME, STATE, "decoding/", reference="tiny:bpe", engines=["exllama"], dtype=None)
+    crash = results.pop(STATE)
+    assert set(verdicts(results).values()) == {"pass"}
+    assert (crash.verdict, "'NoneType' object has no attribute" in crash.reason) == ("crashed", True)
+    assert crash.details["call"] == "in_beam_search = True, then generate(13 tokens)"
+    assert "replaced exllama's CUDA kernels" in crash.details["caveat"]
+    assert replay(json.loads(crash.to_line())) == 1
+
+
+def test_exllama_without_its_source_is_not_run(checkpoint, monkeypatch):
+    monkeypatch.delenv("INFERDIFF_EXLLAMA", raising=False)
+    result = result_of(checkpoint, STATE, engines=["exllama"], dtype=None)
+    assert (result.verdict, "INFERDIFF_EXLLAMA" in result.reason) == ("not-run", True)

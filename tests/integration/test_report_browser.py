@@ -1,0 +1,219 @@
+"""The report in real Chromium, offline. Any request, console error or dialog fails a test."""
+
+import os
+
+import pytest
+from playwright.sync_api import expect
+
+import browsing
+from helpers import ROOT, a_result
+from inferdiff.core.results import read_results
+from inferdiff.report.html import write_report
+from inferdiff.report.summary import Summary
+from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, generation, on, tokens
+
+CELLS = "#matrix td[data-n]:not([data-faded]):visible"
+PHONE = {"width": 360, "height": 740}
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not browsing.find_chromium():
+        end = pytest.fail if os.environ.get("INFERDIFF_REQUIRE_ENGINES") else pytest.skip
+        end("Chromium is not on PATH.")
+    with browsing.chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    pages, trouble = [], []
+
+    def open_report(results, anchor="", **settings):
+        address = write_report(Summary(results), tmp_path).as_uri()
+        pages.append(page := browser.new_page(offline=True, **settings))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error.message))
+        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda sent: sent.url.startswith((address, "data:")) or trouble.append(sent.url))
+        page.goto(address + anchor)
+        return page
+
+    open_report.trouble = trouble
+    yield open_report
+    for page in pages:
+        page.close()
+    assert not trouble
+
+
+def sweep(models=12):
+    results = []
+    for number in range(models):
+        model = {"model": f"tiny:m{number:04}"}
+        results += [
+            finding(check="beams", known=KNOWN, accepted=True, **model)
+            if number == 3
+            else a_result(check="beams", **model),
+            finding(check="cache", reason=f"Fault {number}.", **model)
+            if number % 2
+            else a_result(check="cache", **model),
+            a_result(suite="attention", check="flash", paths=["a fused kernel"], **model),
+            a_result(suite="attention", check="cudnn", verdict="not-run", reason="it needs CUDA", **model),
+        ]
+    return on(2, *results, profile="sweep")
+
+
+def test_the_first_screen_has_the_four_answers(show):
+    before = on(1, a_result(model="tiny:m0001", check="cache"), environment={"transformers": "5.0"})
+    page = show(before + sweep(), viewport={"width": 1280, "height": 800})
+    for selector, text in (
+        ("h1", "Not ready to ship"),
+        ("#broken", "Fault 1."),
+        ("#news", "1 new"),
+        ("#news", "transformers 5.0 → 5.1"),
+        ("#gaps", "it needs CUDA"),
+    ):
+        expect(page.locator(selector)).to_contain_text(text)
+        expect(page.locator(selector)).to_be_in_viewport(ratio=1)
+    page.select_option("[name=verdict]", "new")
+    expect(page.locator(CELLS)).to_have_count(1)
+
+
+def test_filters(show):
+    page = show(sweep())
+    expect(page.locator(CELLS)).to_have_count(36)
+    expect(page.locator("th[data-name='attention/cudnn']")).to_be_hidden()
+    page.select_option("[name=verdict]", label="findings")
+    expect(page.locator(CELLS)).to_have_count(7)
+    expect(page.locator("#matrix tbody tr:visible")).to_have_count(6)
+    page.fill("[name=words]", "M0003 beam")
+    expect(page.locator(CELLS)).to_have_class(["accepted"])
+    page.select_option("[name=suite]", "attention")
+    expect(page.locator("#filters output")).to_have_text("No result matches")
+    page.fill("[name=words]", "")
+    page.select_option("[name=verdict]", "not-run")
+    expect(page.locator(CELLS)).to_have_count(12)
+
+
+def test_filters_of_one_model(show):
+    page = show([a_result(check=check, dtype=dtype) for check in "abc" for dtype in ("float32", "float16")])
+    page.select_option("[name=dtype]", "float16")
+    expect(page.locator(CELLS)).to_have_count(3)
+    expect(page.locator("#matrix thead th:visible")).to_have_text(["Check", "float16"])
+
+
+def test_filters_reach_rows_that_are_not_shown_yet(show):
+    page = show([a_result(model=f"m{number:04}", check=f"c{check}") for number in range(300) for check in range(40)])
+    rows = page.locator("#matrix tbody tr:not([hidden])")
+    shown = rows.count()
+    assert shown < 150
+    page.click("#more")
+    expect(rows).to_have_count(2 * shown)
+    page.fill("[name=words]", "m0299")
+    expect(rows).to_have_count(1)
+    rows.locator("td").last.click()
+    expect(page.locator("dialog")).to_contain_text("decoding/c39: passm0299")
+
+
+def test_links_lead_to_a_finding(show):
+    page = show(sweep())
+    entry = page.locator(".finding", has_text="Fault 11.")
+    expect(entry).not_to_have_attribute("open", "")
+    for _ in range(2):  # the second time, the address is the same
+        page.locator("tr", has_text="m0011").locator("td.diverged").click()
+        expect(entry.get_by_text("link to this finding")).to_be_in_viewport()
+        entry.locator("summary").first.click()
+    again = show(sweep(20), anchor=f"#{page.url.partition('#')[2]}")
+    expect(again.locator(".finding:target strong", has_text="Fault 11.")).to_be_in_viewport()
+
+
+def test_the_matrix_works_by_keyboard(show):
+    page = show(sweep())
+    page.focus("[name=suite]")
+    for key in ("Tab", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("dialog")).to_contain_text("tiny:m0003")
+    expect(page.locator("dialog")).to_contain_text("a fused kernel")
+    for key in ("Escape", "ArrowLeft", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".finding:target")).to_contain_text("Fault 3.")
+    expect(page.locator(".finding:target > summary")).to_be_focused()
+
+
+def test_outputs_stand_side_by_side(show):
+    page = show([finding(diagnosis=DIAGNOSIS)])
+    ours, theirs = page.locator(".sides > div").all()
+    assert ours.bounding_box()["y"] == theirs.bounding_box()["y"]
+    expect(page.locator(".sides .first-wrong")).to_have_text(["·of", "·cat"])
+    expect(ours.locator(".loop")).to_have_count(4)
+    expect(theirs.locator(".loop")).to_have_count(0)
+    expect(theirs.locator(".top")).to_contain_text("rival·of··cat")
+    ours.locator("[data-top]").nth(3).hover()
+    expect(theirs.locator(".top")).to_contain_text("rival·of··down")
+    theirs.locator(".first-wrong").press("ArrowRight")
+    expect(theirs.locator(".top")).to_contain_text("rival·of··sat")
+    assert page.evaluate("[...document.images].map((image) => image.naturalWidth > 0)") == [True, True]
+
+
+def test_texts_without_tokens_show_where_they_part(show):
+    page = show([finding(details={"output": "the cassssssss", "expected": "the cat"})])
+    expect(page.locator(".sides .first-wrong")).to_have_text(["s", "t"])
+    assert "".join(page.locator(".sides .loop").all_inner_texts()) == "ssssssss"
+
+
+def test_an_accepted_finding_is_shown_and_is_not_red(show):
+    page = show([a_result(check="fine"), finding(known=KNOWN, accepted=True, diagnosis=DIAGNOSIS)])
+    expect(page.locator("header")).to_have_class("good")
+    expect(page.locator("#broken")).to_contain_text("diverged, accepted")
+    expect(page.locator(".bad, .diverged")).to_have_count(0)
+    page.click("#broken a")
+    expect(page.get_by_text(KNOWN["workaround"])).to_be_visible()
+    expect(page.locator("img.plot[src]")).to_have_count(2)
+
+
+def test_users_text_stays_text(show):
+    text = f"{HOSTILE} $\\frac{{ <!-- <script> \ud800"
+    named = dict.fromkeys(("model", "reason", "promise", "hint", "engine", "dtype", "check"), text)
+    diagnosis = DIAGNOSIS | {"module": text, "needs": text, "output": tokens("a", text)}
+    diagnosis["by_layer"] = [{"module": text, "multiple": 99}]
+    details = dict.fromkeys(("call", "prompt", "traceback", "stderr", "caveat"), text)
+    wrong = finding(diagnosis=diagnosis, details=details, known=dict.fromkeys(KNOWN, text), **named)
+    wrong.repro, wrong.bug_report = text, "javascript:alert(1)"
+    ladder = a_result(check="beam_ladder", reason=HOSTILE, notes=[text], generations=[generation(HOSTILE * 3, 5)])
+    page = show(on(1, a_result(**named)) + on(2, wrong, ladder, environment={text: text}, warnings=[text]))
+    page.click("td.pass")
+    assert page.locator("dialog strong").text_content() == HOSTILE
+    assert page.locator(".finding dd samp").text_content().startswith(HOSTILE)
+    expect(page.locator(".top samp").first).to_contain_text("</script></samp><img·src=x")
+    expect(page.locator("img:not(.plot), [onerror], a[href^=javascript]")).to_have_count(0)
+    expect(page.locator("script")).to_have_count(2)
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
+
+
+def test_the_policy_runs_no_other_script(show):
+    page = show([a_result()])
+    with page.expect_console_message(lambda message: "Content Security Policy" in message.text):
+        page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
+    assert page.evaluate("window.ran") is None
+    show.trouble.clear()
+
+
+def test_light_and_dark(show):
+    page = show([a_result()], color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 28)")
+    page.click("#theme")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+@pytest.mark.parametrize("results", [lambda: read_results(ROOT / "tests/stored/format-1")[0], sweep])
+def test_nothing_is_wider_than_a_phone(results, show):
+    page = show([finding(check="x" * 80, model="a/" * 60, diagnosis=DIAGNOSIS), *results()], viewport=PHONE)
+    page.evaluate("document.querySelectorAll('details').forEach((each) => { each.open = true })")
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_without_scripts_the_findings_and_the_matrix_remain(show):
+    page = show(sweep(), java_script_enabled=False)
+    expect(page.locator(".finding").first).to_contain_text("Fault 1.")
+    expect(page.locator(CELLS)).to_have_count(48)

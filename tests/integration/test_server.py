@@ -1,0 +1,252 @@
+"""The real llama-server, against transformers. Faults come from its own flags, or from a proxy before it."""
+
+import re
+import threading
+import time
+
+import pytest
+import urllib3
+
+import converted
+import inferdiff
+from helpers import python, result_of, results_of, session_of, stored, verdicts
+from inferdiff.core.errors import NotRun
+from inferdiff.core.options import Options
+from inferdiff.core.trace import Greedy, Precision
+from inferdiff.engines.server.describing import describe
+from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.plugin.launch import run_suites
+from serving import llama_server, proxy, tiny_file
+
+pytestmark = pytest.mark.slow
+PROMPTS, LONG, LOAD = "prompts_match_the_reference", "long_prompt_matches_the_reference", "load_equals_alone"
+STREAMED, CACHED = "streamed_equals_whole", "cached_prefix_equals_cold"
+COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}
+WITH_BPE = COMPARED | {"reference": "tiny:bpe"}
+ALONE = COMPARED | {"reference": None}
+
+
+@pytest.fixture(scope="module")
+def served_file(tmp_path_factory):
+    return tiny_file("llama", tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def bpe_file(tmp_path_factory):
+    """Slower, but it has a real tokenizer and can be quantized."""
+    return tiny_file("bpe", tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def bpe_server(bpe_file):
+    with llama_server(bpe_file) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def server(served_file):
+    with llama_server(served_file) as running:
+        yield running
+
+
+def test_a_healthy_server_passes(bpe_server):
+    results = results_of(f"{bpe_server.url}/v1/", **WITH_BPE)
+    assert set(verdicts(results).values()) == {"pass"}
+    assert results.keys() > {PROMPTS, LONG, LOAD, STREAMED, CACHED, "reused_prefix_equals_fresh"}
+    assert all(path.startswith("overlapping requests") for path in results[LOAD].paths)
+    assert all(path.startswith("prefix from the cache") for path in results[CACHED].paths)
+    assert (results[LONG].dtype, results[LONG].sensitivity < 0.05) == ("float32", True)
+    assert "a cache that is not quantized" in results[LONG].details["caveat"]
+
+
+def test_sampling_defaults_and_flash_attention_raise_no_alarm(served_file):
+    sampling = ("--temp", 1.5, "--repeat-penalty", 1.8, "--dry-multiplier", 2, "--mirostat", 2, "--ignore-eos")
+    with llama_server(served_file, "--flash-attn", "--kv-unified", *sampling) as server:
+        assert set(verdicts(results_of(server.url, PROMPTS, LOAD, **COMPARED)).values()) == {"pass"}
+
+
+def test_a_wrong_rope_base_diverges(bpe_file):
+    with llama_server(bpe_file, "--rope-freq-base", 9000) as wrong:
+        assert set(verdicts(results_of(wrong.url, PROMPTS, LONG, **WITH_BPE)).values()) == {"diverged"}
+
+
+def test_a_finding_is_shrunk_and_its_script_tells_two_servers_apart(server, served_file, tmp_path):
+    with llama_server(served_file, "--rope-freq-base", 9000) as wrong:
+        result = result_of(wrong.url, LONG, **COMPARED | {"diagnose": 600, "out": tmp_path})
+        assert (result.verdict, result.kind) == ("diverged", "scores")
+        assert len(result.input["prompt"]) < 275
+        script, [finding] = tmp_path / result.repro, stored(tmp_path)
+        assert "import inferdiff" not in script.read_text()
+        assert [python("-I", script, *url).returncode for url in ([], [server.url])] == [1, 0]
+        assert [inferdiff.replay(finding | {"model": each.url}) for each in (wrong, server)] == [1, 0]
+    assert (python("-I", script).returncode, inferdiff.replay(finding)) == (2, 2)
+
+
+def test_a_quantized_file_is_judged_against_its_own_weights(bpe_file, quantize):
+    small = quantize(bpe_file)
+    with llama_server(small) as server:
+        results = results_of(server.url, PROMPTS, LONG, **COMPARED | {"reference": str(small)})
+        assert {(each.verdict, each.dtype) for each in results.values()} == {("pass", "q4_0")}
+        assert "Name that file as the reference" in session_of(server.url, **COMPARED).error
+        assert "32.00 bits a weight against 4." in session_of(server.url, reference=str(bpe_file), dtype=None).error
+    with llama_server(small, "--rope-freq-base", 5000) as server:
+        assert result_of(server.url, LONG, **COMPARED | {"reference": str(small)}).verdict == "diverged"
+
+
+def test_what_the_server_does_not_say_can_be_told(tiny_folder, tmp_path):
+    half = converted.gguf_of(original := tiny_folder(head_dim=32), tmp_path / "half.gguf", "float16")
+    compared = COMPARED | {"reference": str(original)}
+    with llama_server(half) as server:
+        assumed, told = (result_of(server.url, PROMPTS, **compared | {"dtype": each}) for each in (None, "float16"))
+        assert "runs 16-bit weights" in session_of(server.url, **COMPARED | {"dtype": "float32"}).error
+    assert [(each.verdict, "bfloat16" in each.details["caveat"]) for each in (assumed, told)] == [
+        ("pass", True),
+        ("pass", False),
+    ]
+    assert told.sensitivity < assumed.sensitivity
+    with llama_server(half, "--flash-attn", "-ctk", "q8_0", "-ctv", "q8_0") as server:
+        result = result_of(server.url, LONG, **compared | {"dtype": "int8_float16"})
+    assert (result.verdict, "not quantized" in result.details["caveat"]) == ("pass", False)
+
+
+def with_another_token(exchange):
+    first, *rest = exchange.body["prompt"]
+    return exchange.forward(prompt=[first + 1, *rest])
+
+
+def leaks_between_requests():
+    active = []
+
+    def tamper(exchange):
+        active.append(exchange)
+        try:
+            time.sleep(0.02 * (exchange.body.get("max_tokens", 0) > 4))
+            return with_another_token(exchange) if exchange.body and len(active) > 1 else exchange.forward()
+        finally:
+            active.remove(exchange)
+
+    return tamper
+
+
+def keeps_a_stale_prefix(exchange):
+    if exchange.body.get("cache_prompt"):
+        prompt = exchange.body["prompt"]
+        return exchange.forward(prompt=[*prompt[:-2], prompt[-2] + 1, prompt[-1]])
+    return None
+
+
+def in_streams(edit):
+    return lambda exchange: exchange.forward(edit) if exchange.body.get("stream") else None
+
+
+def without_event(index):
+    def edit(text):
+        events = text.split("\n\n")
+        del events[index]
+        return "\n\n".join(events)
+
+    return in_streams(edit)
+
+
+@pytest.mark.parametrize(
+    ("check", "tamper", "kinds", "hint"),
+    [
+        (LOAD, leaks_between_requests(), {"scores"}, "concurrent requests probably leak"),
+        (CACHED, keeps_a_stale_prefix, {"scores"}, "cached prefix is probably stale"),
+        (STREAMED, without_event(1), {"scores"}, "probably in streaming"),
+        (STREAMED, without_event(-4), {"rule"}, ""),
+        (STREAMED, in_streams(lambda text: text.replace('"text":"[', '"text":"')), {"text"}, ""),
+    ],
+)
+def test_a_fault_on_one_path(check, tamper, kinds, hint, server):
+    with proxy(server.url, tamper) as url:
+        results = results_of(url, PROMPTS, check, **COMPARED)
+    assert verdicts(results) == {PROMPTS: "pass", check: "diverged"}
+    assert results[check].kind in kinds
+    assert hint in (results[check].hint or "")
+
+
+def test_the_diagnosis_and_script_of_a_stale_prefix(server, tmp_path):
+    with proxy(server.url, keeps_a_stale_prefix) as url:
+        result = result_of(url, CACHED, **COMPARED | {"diagnose": 600, "out": tmp_path})
+        assert "Needs a reused prefix" in result.diagnosis["needs"]
+        assert [python("-I", tmp_path / result.repro, each).returncode for each in (url, server.url)] == [1, 0]
+
+
+def test_a_path_that_was_not_seen_is_not_run(server):
+    turn = threading.Lock()
+
+    def one_by_one_and_cold(exchange):
+        with turn:
+            return exchange.forward(cache_prompt=False)
+
+    with proxy(server.url, one_by_one_and_cold) as url:
+        results = results_of(url, LOAD, CACHED, **COMPARED)
+    assert set(verdicts(results).values()) == {"not-run"}
+    assert "not seen to overlap" in results[LOAD].reason
+    assert "use of its cache" in results[CACHED].reason
+
+
+def test_one_slot_takes_no_load(served_file):
+    with llama_server(served_file, "-np", 1) as server, pytest.raises(NotRun, match="--parallel 2"):
+        engine_of(server.url).crowd([[5], [6]], Greedy(4))
+
+
+def engine_of(url):
+    return ServerEngine(describe(url, 30), 30, Precision.plain("float32"), None, None)
+
+
+def test_tokens_that_a_reply_leaves_out_are_found(bpe_server):
+    """A random model often stops within a character. The server's own endpoint gives the ids of all tokens."""
+    engine, apart = engine_of(bpe_server.url), 0
+    for start in range(5, 25):
+        prompt = [start, start + 100, start + 200]
+        body = {"prompt": prompt, "n_predict": 16, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+        actual = urllib3.request("POST", f"{bpe_server.url}/completion", json=body).json()["tokens"]
+        [whole], [streamed] = engine.generate([prompt], Greedy(16)), engine.stream([prompt], Greedy(16))
+        assert list(whole.tokens) == list(streamed.tokens) == actual
+        apart += len(whole.asked_apart)
+    assert apart > 20
+
+
+def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
+    def shifted(text):
+        return re.sub(r'"logprob":(-[\d.]+)', lambda found: f'"logprob":{float(found[1]) - 1e-6}', text)
+
+    results = results_of(server.url, **ALONE)
+    assert (results[STREAMED].verdict, "bit for bit" in results[STREAMED].reason) == ("pass", True)
+    assert not any(each.is_finding for each in results.values())
+    with proxy(server.url, in_streams(shifted)) as url:
+        rounded = result_of(url, STREAMED, **ALONE)
+    for result, name in ((results[PROMPTS], server.url), (rounded, url)):
+        assert (result.verdict, f"inferdiff compare FILE.gguf {name}" in result.reason) == ("not-run", True)
+    with proxy(server.url, in_streams(lambda text: text.replace('"text":"[', '"text":"'))) as url:
+        assert result_of(url, STREAMED, **ALONE).kind == "text"
+    with proxy(server.url, lambda exchange: exchange.forward(temperature=2)) as url:
+        assert "its scores prefer" in result_of(url, STREAMED, **ALONE).reason
+
+
+def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):
+    def kill_before(done, total, check):
+        if check.endswith(LOAD):
+            server.kill()
+            server.wait()
+        started.append(check)
+
+    started = []
+    with llama_server(served_file) as server:
+        session = run_suites(Options([server.url], "tiny:llama", device="cpu", out=tmp_path), kill_before)
+    assert f"Cannot reach {server.url}" in session.error
+    assert started[-1].endswith(LOAD)
+    assert [each["verdict"] for each in stored(tmp_path)] == ["pass"] * 4 + ["not-run"] * 3
+    assert (session.summary.exit_code, (tmp_path / "index.html").is_file()) == (2, True)
+
+
+def test_an_error_on_a_valid_request_is_a_crash(server, tmp_path):
+    def fails_on_long_prompts(exchange):
+        return (500, '{"error": {"message": "no room"}}', {}) if len(exchange.body.get("prompt", ())) > 40 else None
+
+    with proxy(server.url, fails_on_long_prompts) as url:
+        result = result_of(url, LONG, **COMPARED | {"out": tmp_path})
+        assert (result.verdict, result.kind, "no room" in result.reason) == ("crashed", "crash:HTTP500", True)
+        assert [python("-I", tmp_path / result.repro, each).returncode for each in (url, server.url)] == [1, 0]
