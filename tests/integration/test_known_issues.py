@@ -4,6 +4,9 @@ import pytest
 
 import faults
 from helpers import ROOT, a_result, session_of
+from inferdiff.core.errors import Crash, Finding
+from inferdiff.core.failures import engine_call
+from inferdiff.core.measure import Measure
 from inferdiff.core.options import Options
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.settings.known import PACKAGED, read_issues
@@ -96,25 +99,35 @@ def test_every_packaged_fault_is_in_the_docs():
     assert [issue.id for issue in issues if f"`{issue.id}`" not in page] == []
 
 
-NOT_FINITE = "The logits are off by inf at token 4 of 10. The engine's scores are not finite."
-TWO_DEVICES = "Greedy() raised RuntimeError: Expected query, key, and value to have the same device type, but got"
-NO_LAYER = "Greedy() raised ValueError: True is not in list"
+def crash(error):
+    with pytest.raises(Crash) as raised, engine_call("Greedy()"):
+        raise error
+    return raised.value
+
+
+def off_by(multiple):
+    return Finding("scores", Measure("logits/worst", multiple, 40, 1e-3, "The logits are off at token 4 of 10."))
+
+
+NOT_FINITE = off_by(float("inf"))
+TWO_DEVICES = crash(RuntimeError("Expected query, key, and value to have the same device type, but got"))
+NO_LAYER = crash(ValueError("True is not in list"))
 
 
 @pytest.mark.parametrize(
-    ("model_type", "cache", "kind", "reason", "torch", "issue"),
+    ("model_type", "cache", "finding", "torch", "issue"),
     [
-        ("qwen2", "float8", "scores", NOT_FINITE, "2.11.0+cu130", "float8-cache-overflow"),
-        ("qwen2", "float8", "scores", NOT_FINITE, "2.13.0", None),
-        ("qwen2", "float8", "scores", "The logits are off by 3 at token 4 of 10.", "2.11.0", None),
-        ("qwen2", "static", "scores", NOT_FINITE, "2.11.0", None),
-        ("mistral", "offloaded_static", "crash:ValueError", NO_LAYER, "2.11.0", "offloaded-static-all-sliding"),
-        ("mistral", "offloaded_static", "crash:ValueError", "Greedy() raised ValueError: no", "2.11.0", None),
-        ("bart", "offloaded", "crash:RuntimeError", TWO_DEVICES, "2.11.0", "offloaded-cross-attention"),
-        ("llama", "offloaded", "crash:RuntimeError", TWO_DEVICES, "2.11.0", None),
+        ("qwen2", "float8", NOT_FINITE, "2.11.0+cu130", "float8-cache-overflow"),
+        ("qwen2", "float8", NOT_FINITE, "2.13.0", None),
+        ("qwen2", "float8", off_by(3000), "2.11.0", None),
+        ("qwen2", "static", NOT_FINITE, "2.11.0", None),
+        ("mistral", "offloaded_static", NO_LAYER, "2.11.0", "offloaded-static-all-sliding"),
+        ("mistral", "offloaded_static", crash(ValueError("no")), "2.11.0", None),
+        ("bart", "offloaded", TWO_DEVICES, "2.11.0", "offloaded-cross-attention"),
+        ("llama", "offloaded", TWO_DEVICES, "2.11.0", None),
     ],
 )
-def test_the_cache_faults_on_cuda_are_explained_and_no_other(model_type, cache, kind, reason, torch, issue):
+def test_the_cache_faults_on_cuda_are_explained_and_no_other(model_type, cache, finding, torch, issue):
     result = vars(a_result(check=f"cache_equals_no_cache[{cache}]", device="cuda:0"))
-    found = Acceptance(Options()).issue_of(result, model_type, kind, reason, {"transformers": "5.27.1", "torch": torch})
+    found = Acceptance(Options()).issue_of(result, model_type, finding, {"transformers": "5.27.1", "torch": torch})
     assert (found and found.id) == issue

@@ -90,12 +90,12 @@ def test_a_second_best_token_passes_only_if_tied(gap, expected):
 )
 def test_stopping_rules(tokens, broken):
     found = exact.broken_rule(Trace((1,), tokens, Greedy(3, end_tokens=(9,)), FLOAT32))
-    assert found is None if broken is None else broken in found
+    assert found is None if broken is None else broken in str(found)
 
 
 def test_a_greedy_token_must_be_the_best_of_the_engines_own_logits():
     trace = Trace((1,), (0,), Greedy(1), FLOAT32, logits=np.array([[1.0, 1.0001]]))
-    assert "its own logits prefer id 1" in exact.broken_rule(trace)
+    assert "its own logits prefer id 1" in str(exact.broken_rule(trace))
 
 
 def test_beams_must_be_distinct_and_in_order():
@@ -103,9 +103,9 @@ def test_beams_must_be_distinct_and_in_order():
         return [Trace((1,), (token,), Beam(1), FLOAT32, score=score) for token, score in pairs]
 
     assert exact.broken_ranking(beams((1, -1.0), (2, -2.0))) is None
-    assert "not in order" in exact.broken_ranking(beams((1, -2.0), (2, -1.0)))
-    assert "twice" in exact.broken_ranking(beams((1, -1.0), (1, -1.0)))
-    assert "no beam" in exact.broken_ranking([])
+    assert "not in order" in str(exact.broken_ranking(beams((1, -2.0), (2, -1.0))))
+    assert "twice" in str(exact.broken_ranking(beams((1, -1.0), (1, -1.0))))
+    assert "no beam" in str(exact.broken_ranking([]))
 
 
 def random_model(seed):

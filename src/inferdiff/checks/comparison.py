@@ -11,7 +11,7 @@ import numpy as np
 
 from inferdiff.checks import descriptions
 from inferdiff.checks.evidence import Evidence
-from inferdiff.core.errors import FATAL, Finding, NotRun
+from inferdiff.core.errors import FATAL, Breach, Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.measure import Measure
 from inferdiff.core.requests import RecordingEngine
@@ -67,7 +67,7 @@ class Comparison:
                 if rank in closely:
                     self._judge(beam, label)
                 elif broken := exact.broken_rule(beam):
-                    raise self.finding("rule", f"{label}{broken}", beam)
+                    raise self.finding("rule", broken, beam, label=label)
 
     def same_tokens(self, trace: Trace, plain: Trace, plain_name: str) -> None:
         """Both give the same tokens, up to a choice between two that are tied."""
@@ -142,8 +142,9 @@ class Comparison:
                     if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault
                         traces = [traces[scene.row]]
                     Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
-                    finding.hint = hint
+                    finding.cause, finding.hint = "feature", hint
                 except Finding:
+                    finding.cause = "deeper"
                     finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."
                 except NotRun:
                     pass
@@ -172,20 +173,22 @@ class Comparison:
     def finding(
         self,
         kind: str,
-        reason: str,
+        what: Measure | Breach | str,
         trace: Trace,
         expected: Sequence[int] | None = None,
-        measure: Measure | None = None,
+        label: str = "",
     ) -> Finding:
-        found = descriptions.finding(self.sides.text, kind, reason, trace, expected)
+        """``expected`` is what the other side produced, if it produced other tokens."""
+        found = Finding(kind, what, label)
+        descriptions.add_output(found, self.sides.text, trace, expected)
         if scene := self.sides.recorder.scene_of(trace):
-            found.scene = replace(scene, measure=measure, expected=None if expected is None else tuple(expected))
+            found.scene = replace(scene, measure=found.measure, expected=None if expected is None else tuple(expected))
         return found
 
     def _judge(self, trace: Trace, label: str = "") -> tuple[Rescored, Floor]:
         self.evidence.paths[trace.path] = None
         if not trace.tokens:
-            raise self.finding("rule", f"{label}The engine generated nothing.", trace)
+            raise self.finding("rule", Breach("no-output", "The engine generated nothing."), trace, label=label)
         comparable = self.comparable(trace)
         rescored, floor = self.rescore(comparable, of=trace)
         measures = list(rounding.measures(comparable, rescored, floor))
@@ -197,9 +200,9 @@ class Comparison:
             left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
             expected = None if left_at is None else self.continued(trace, left_at)
             kind = "scores" if wrong[0].by_position else wrong[0].kind
-            raise self.finding(kind, f"{label}{wrong[0]}", trace, expected, wrong[0])
+            raise self.finding(kind, wrong[0], trace, expected, label)
         if broken := exact.broken_rule(trace):
-            raise self.finding("rule", f"{label}{broken}", trace)
+            raise self.finding("rule", broken, trace, label=label)
         return rescored, floor
 
     def _least_trusted(self, beams: Sequence[Trace]) -> set[int]:

@@ -10,7 +10,6 @@ from inferdiff.checks.evidence import finite
 from inferdiff.core.errors import Finding
 from inferdiff.core.trace import Beam, Forced, Trace
 from inferdiff.core.words import plural
-from inferdiff.diagnose.shrinking import DEGENERATE
 from inferdiff.judge.repetition import Repetition, measure_repetition, new_flags
 from inferdiff.models.text import Text
 
@@ -28,22 +27,18 @@ def generation(text: Text, trace: Trace) -> dict[str, Any]:
     }
 
 
-def finding(text: Text, kind: str, reason: str, trace: Trace, expected: Sequence[int] | None) -> Finding:
-    """``expected`` is what the other side produced, if it produced other tokens."""
-    details: dict[str, Any] = {
+def add_output(finding: Finding, text: Text, trace: Trace, expected: Sequence[int] | None) -> None:
+    finding.details |= {
         "call": f"{trace.settings} on a prompt of {plural(len(trace.prompt), 'token')}",
         "prompt": _prompt(text, trace),
         "tokens": list(trace.tokens),
     }
     if not isinstance(trace.settings, Forced):
-        details["output"] = text.decode(trace.tokens)
+        finding.details["output"] = text.decode(trace.tokens)
     if expected is not None:
-        details["expected"] = text.decode(expected)
+        finding.details["expected"] = text.decode(expected)
         if flags := new_flags(repetition(text, trace, trace.tokens), repetition(text, trace, expected)):
-            reason += f" {DEGENERATE} ({', '.join(flags)}), and the reference's is not."
-    found = Finding(kind, reason)
-    found.details = details
-    return found
+            finding.remark("degenerate", f"The output is degenerate ({', '.join(flags)}), and the reference's is not.")
 
 
 def repetition(text: Text, trace: Trace, tokens: Sequence[int]) -> Repetition:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from inferdiff.core.measure import Measure
 
 
 class UsageError(Exception):
@@ -21,22 +24,60 @@ class NotInstalled(NotRun):
     """The engine's package cannot be imported."""
 
 
+@dataclass(frozen=True)
+class Breach:
+    """A broken rule: the stable word that code goes by, and the sentence that people read."""
+
+    sign: str
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
 class Finding(Exception):
-    """The engine broke a promise."""
+    """The engine broke a promise. Code goes by its fields, and ``reason`` is rendered from them."""
 
     verdict = "diverged"
 
-    def __init__(self, kind: str, reason: str) -> None:
-        super().__init__(reason)
-        self.kind = kind
-        """What was wrong, as a stable word. Findings of one check and kind are shown together."""
-        self.reason = reason
+    def __init__(self, kind: str, what: Measure | Breach | str, label: str = "") -> None:
+        """``kind`` is a stable word for ``what`` was wrong. ``label`` names the beam or sequence."""
+        super().__init__(kind, what, label)
+        self.kind, self.what, self.label = kind, what, label
+        self.remarks: dict[str, str] = {}
+        self.cause: Literal["feature", "deeper"] | None = None
+        """Whether the same input is right without the feature under test, or the cause lies deeper."""
         self.hint: str | None = None
         self.input: dict[str, Any] | None = None
         self.details: dict[str, Any] = {}
         self.scene: Any = None
-        """A ``diagnose.calls.Scene``, if the finding came from a call of the engine."""
+        """A ``core.requests.Scene``, if the finding came from a call of the engine."""
         self.diagnosis: dict[str, Any] = {}
+
+    def remark(self, sign: str, sentence: str) -> None:
+        """Add a sign, and its sentence to the end of the reason."""
+        self.remarks[sign] = sentence
+
+    @property
+    def measure(self) -> Measure | None:
+        return self.what if isinstance(self.what, Measure) else None
+
+    @property
+    def signs(self) -> set[str]:
+        """Stable words for what the reason says. docs/results.md lists them."""
+        own = None if isinstance(self.what, str) else self.what.sign
+        return {sign for sign in (own, *self.remarks) if sign}
+
+    @property
+    def reason(self) -> str:
+        return " ".join([f"{self.label}{self.what}", *self.remarks.values()])
+
+    @reason.setter
+    def reason(self, whole: str) -> None:
+        self.what, self.label, self.remarks = whole, "", {}
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class Crash(Finding):

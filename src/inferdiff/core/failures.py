@@ -48,5 +48,6 @@ def engine_call(
         kind = POISONED if poisons(error) else f"crash:{type(error).__name__}"
         crash = Crash(kind, f"{call} raised {first_line(error)}")
         crash.details["traceback"] = "".join(traceback.format_exception(error, limit=-8))
-        crash.details["raised"] = {"type": type(error).__name__, "message": str(error).strip().partition("\n")[0]}
+        message, (file, line, *_) = str(error).strip().partition("\n")[0], traceback.extract_tb(error.__traceback__)[-1]
+        crash.details["raised"] = {"type": type(error).__name__, "message": message, "file": file, "line": line}
         raise crash from error

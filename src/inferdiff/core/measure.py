@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-
-import numpy as np
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,12 @@ class Measure:
     def by_position(self) -> bool:
         return self.kind.endswith(("/median", "/worst"))
 
+    @property
+    def sign(self) -> str | None:
+        return None if math.isfinite(self.multiple) else "not-finite"
+
     def __str__(self) -> str:
-        if not np.isfinite(self.multiple):
+        if not math.isfinite(self.multiple):
             return f"{self.what} The engine's scores are not finite."
         shown = f"{float(f'{self.multiple:.2g}'):,.{0 if self.multiple >= 10 else 1}f}"
         return f"{self.what} That is {shown} times the noise floor; rounding explains up to {self.limit:g}."

@@ -73,6 +73,10 @@ class Result:
         return self.is_finding and not self.accepted
 
     @property
+    def signs(self) -> set[str]:
+        return set(self.details.get("signs", ()))
+
+    @property
     def name(self) -> str:
         return f"{self.suite}/{self.check}"
 

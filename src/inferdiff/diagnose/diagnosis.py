@@ -65,7 +65,7 @@ class Diagnosis:
                     shows = Experiments(self._judge, finding, budget)
                     needs = Needs(finding.scene, first.scene.call, shows, self._other_tokens)
                     if sentence := needs.sentence(self._judge.subject.dtype):
-                        finding.diagnosis["needs"] = sentence
+                        finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
         if note := budget.note():
             self._evidence.note(note)
         return finding

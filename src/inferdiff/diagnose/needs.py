@@ -43,15 +43,17 @@ class Needs:
         self._other_tokens = other_tokens
         self._needed: list[str] = []
         self._also: list[str] = []
-        self._dtypes: list[str] = []
+        self.dtypes: list[str] = []
+        """All in which the fault was seen to show, the finding's own first."""
 
     def sentence(self, dtype: str) -> str | None:
+        self.dtypes = [dtype]
         with contextlib.suppress(OutOfTime):
             for experiments in (self._beams, self._batch, self._features, self._cache, self._kernel, self._lengths):
                 experiments()
             self._other_dtypes(dtype)
-        anywhere = {dtype, *self._dtypes} >= set(DTYPES)
-        also = self._also + ([] if anywhere else [f"in {each}" for each in self._dtypes])
+        anywhere = set(self.dtypes) >= set(DTYPES)
+        also = self._also + ([] if anywhere else [f"in {each}" for each in self.dtypes[1:]])
         if not self._needed and not also and not anywhere:
             return None
         needed = f"Needs {_listed(self._needed) or 'none of the settings that were tried'}"
@@ -139,7 +141,7 @@ class Needs:
         for other in (each for each in DTYPES if each != dtype):
             shown = self._shows(self._call, dtype=other)
             if shown:
-                self._dtypes.append(other)
+                self.dtypes.append(other)
             elif shown is False and other == "float32":  # a higher floor can hide a fault, and a lower one cannot
                 self._needed.append("less precision than float32")
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.core.errors import Finding
+from inferdiff.core.errors import Breach, Finding
 from inferdiff.core.requests import COUNTS, Request
 
 Case = dict[str, Any]
@@ -43,8 +42,7 @@ def are_simplifications(settings: object) -> bool:
 
 
 def same_fault(one: Finding, other: Finding) -> bool:
-    """The hint is part of it, since it tells whether the input is also wrong without the feature under test."""
-    alike = (symptom(one), one.hint) == (symptom(other), other.hint) and _is_padded(other) <= _is_padded(one)
+    alike = (symptom(one), one.cause) == (symptom(other), other.cause) and _is_padded(other) <= _is_padded(one)
     return alike and _excess(other) >= min(_CLEAR, 0.75 * _excess(one))
 
 
@@ -56,11 +54,10 @@ def _is_padded(finding: Finding) -> bool:
 
 
 def symptom(finding: Finding) -> object:
-    """What is wrong. For an exception, that includes the line that raised it."""
-    frames = re.findall(r'File "(.*)", line (\d+)', finding.details.get("traceback", ""))
-    # Each broken rule has its own sentence, which only numbers fill.
-    rule = re.sub(r"^\w+ \d+ of \d+: |[^a-zA-Z]", "", finding.reason) if finding.kind in ("rule", "ranking") else ""
-    return finding.verdict, finding.kind, frames[-1:], rule[:24]
+    """What is wrong. That includes the rule that was broken, or the line that raised an exception."""
+    raised = finding.details.get("raised", {})
+    rule = finding.what.sign if isinstance(finding.what, Breach) else None
+    return finding.verdict, finding.kind, rule, raised.get("file"), raised.get("line")
 
 
 def _excess(finding: Finding) -> float:
@@ -104,9 +101,9 @@ class Shrinker:
 
     def _keep_degenerate_output(self) -> None:
         """A loop takes more tokens than the fault does to show, and it may be what the user came with."""
-        if DEGENERATE in self._first.reason and DEGENERATE not in self.finding.reason:
+        if "degenerate" in self._first.signs - self.finding.signs:
             longer = {name: value for name, value in self.case.get(SETTINGS, {}).items() if name != "new_tokens"}
-            if (found := self._shows(self.case | {SETTINGS: longer})) and DEGENERATE in found.reason:
+            if (found := self._shows(self.case | {SETTINGS: longer})) and "degenerate" in found.signs:
                 self._take(**{SETTINGS: longer})
 
     def _shows(self, case: Case) -> Finding | None:

@@ -33,7 +33,7 @@ def run_case(judge: Judge, check: Check, case: Case) -> None:
     except Finding as finding:
         finding.input = case
         if _has_a_lone_token(judge, case):
-            finding.reason += " Its batch has a prompt of one token."
+            finding.remark("lone-token", "Its batch has a prompt of one token.")
         raise
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from inferdiff.core.errors import Breach
 from inferdiff.core.trace import Beam, Greedy, Trace
 
 
@@ -16,33 +17,36 @@ def first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
     return None if len(ours) == len(theirs) else min(len(ours), len(theirs))
 
 
-def broken_rule(trace: Trace) -> str | None:
+def broken_rule(trace: Trace) -> Breach | None:
     """How the tokens contradict the settings, or the engine's own scores."""
     settings, tokens = trace.settings, trace.tokens
     ends = [position for position, token in enumerate(tokens) if token in settings.end_tokens]
-    if ends and ends[0] != len(tokens) - 1:
-        return f"Generation went on after the end token {tokens[ends[0]]} at token {ends[0] + 1}."
+    if ends and (end := ends[0]) != len(tokens) - 1:
+        return Breach("after-end-token", f"Generation went on after the end token {tokens[end]} at token {end + 1}.")
     if len(tokens) > settings.new_tokens or (len(tokens) < settings.new_tokens and not ends):
-        return f"Asked for {settings.new_tokens} tokens, the engine gave {len(tokens)}, and no end token explains it."
+        said = f"Asked for {settings.new_tokens} tokens, the engine gave {len(tokens)}, and no end token explains it."
+        return Breach("wrong-length", said)
     if isinstance(settings, Beam) and settings.allowed and (outside := set(tokens) - set(settings.allowed)):
-        return f"A beam holds id {min(outside)}, which the search was not allowed to use."
+        return Breach("forbidden-token", f"A beam holds id {min(outside)}, which the search was not allowed to use.")
     if isinstance(settings, Greedy) and trace.logits is not None:
         passed_over = np.flatnonzero(trace.logits[np.arange(len(tokens)), tokens] < trace.logits.max(axis=-1))
         if passed_over.size:
             at = int(passed_over[0])
             best = int(trace.logits[at].argmax())
-            return f"At token {at + 1}, greedy decoding chose id {tokens[at]}, but its own logits prefer id {best}."
+            said = f"At token {at + 1}, greedy decoding chose id {tokens[at]}, but its own logits prefer id {best}."
+            return Breach("not-greedy", said)
     return None
 
 
-def broken_ranking(beams: Sequence[Trace]) -> str | None:
+def broken_ranking(beams: Sequence[Trace]) -> Breach | None:
     if not beams:
-        return "The search returned no beam."
+        return Breach("no-beam", "The search returned no beam.")
     if len({beam.tokens for beam in beams}) < len(beams):
-        return "The search returned the same beam twice."
+        return Breach("repeated-beam", "The search returned the same beam twice.")
     scores = [beam.score for beam in beams if beam.score is not None]
     if scores != sorted(scores, reverse=True) and np.isfinite(scores).all():
-        return f"The beams are not in order of their scores: {', '.join(f'{score:.4f}' for score in scores)}."
+        shown = ", ".join(f"{score:.4f}" for score in scores)
+        return Breach("unordered-beams", f"The beams are not in order of their scores: {shown}.")
     return None
 
 

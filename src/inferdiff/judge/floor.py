@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from inferdiff.core.errors import Breach
 from inferdiff.core.trace import INTEGERS, Floats, Precision, Rescored
 from inferdiff.judge import calibration
 
@@ -83,13 +84,14 @@ def measure_floor(rescored: Rescored) -> Floor:
     )
 
 
-def unexplained(rescored: Rescored, floor: Floor) -> str | None:
+def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:
     """Why the floor is more than rounding, if it is. Nothing can be judged against such a floor."""
     dtype = rescored.precision.weights
     if not np.isfinite(rescored.truth.max(axis=-1)).all():
-        return "The model's logits are not finite, even in higher precision."
+        return Breach("not-finite", "The model's logits are not finite, even in higher precision.")
     if not np.isfinite(floor.logits).all():
-        return f"The model's logits are not finite in {dtype}, even on the plainest path. In higher precision they are."
+        said = f"The model's logits are not finite in {dtype}, even on the plainest path. In higher precision they are."
+        return Breach("not-finite", said)
     share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
     explained = _coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
     if share > min(explained, calibration.FLOOR_SHARE):

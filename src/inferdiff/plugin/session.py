@@ -247,7 +247,7 @@ class Session(Run):
 
     def _accepts(self, item: pytest.Item, model_type: str | None, finding: Finding) -> bool:
         versions = self._run_so_far()["environment"]
-        issue = self._acceptance.issue_of(collection.identity(item), model_type, finding.kind, finding.reason, versions)
+        issue = self._acceptance.issue_of(collection.identity(item), model_type, finding, versions)
         return self._acceptance.accepts(issue)
 
     def _record_with_facts(self, item: pytest.Item, result: Result) -> None:

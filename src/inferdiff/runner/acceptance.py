@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+from inferdiff.core.errors import Finding
 from inferdiff.core.options import Options
 from inferdiff.core.results import Result
 from inferdiff.settings.known import ALL_PACKAGED, PACKAGED, Issue, read_issues
@@ -21,14 +22,11 @@ class Acceptance:
         self._found: set[str] = set()
 
     def issue_of(
-        self, identity: Mapping[str, Any], model_type: str | None, kind: str, reason: str, versions: Mapping[str, str]
+        self, identity: Mapping[str, Any], model_type: str | None, found: Finding | Result, versions: Mapping[str, str]
     ) -> Issue | None:
         """Of several that fit, an accepted one."""
-        fitting = [
-            issue
-            for issue in self._issues
-            if issue.concerns(identity, model_type) and issue.explains(kind, reason, versions)
-        ]
+        concerned = (issue for issue in self._issues if issue.concerns(identity, model_type))
+        fitting = (issue for issue in concerned if issue.explains(found, versions))
         return max(fitting, key=self.accepts, default=None)
 
     def accepts(self, issue: Issue | None) -> bool:
@@ -37,7 +35,7 @@ class Acceptance:
     def explain(self, result: Result) -> None:
         if result.is_finding:
             model_type, versions = result.details.get("model_type"), result.run["environment"]
-            if issue := self.issue_of(vars(result), model_type, result.kind or "", result.reason, versions):
+            if issue := self.issue_of(vars(result), model_type, result, versions):
                 result.known, result.accepted = issue.stored(), self.accepts(issue)
 
     def saw(self, result: Result) -> None:

@@ -26,7 +26,7 @@ def result_of(
             kind=error.kind,
             hint=error.hint,
             input=error.input,
-            details=evidence.details | error.details,
+            details=evidence.details | error.details | {"signs": sorted(error.signs)},
             request=error.scene.to_json() if error.scene else {},
             diagnosis=error.diagnosis,
         )

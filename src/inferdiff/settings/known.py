@@ -13,8 +13,9 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from inferdiff.core.errors import UsageError
-from inferdiff.core.options import ENGINES
+from inferdiff.core.errors import Finding, UsageError
+from inferdiff.core.results import Result
+from inferdiff.engines.catalog import BUILT_IN
 from inferdiff.resources import FIXTURES
 from inferdiff.settings.toml_files import read_toml, refuse_unknown, require_format, texts
 
@@ -24,7 +25,7 @@ ALL_PACKAGED = "packaged"
 """Stands for every packaged issue in a list of accepted ones."""
 
 _STATUSES = ("fault", "documented")
-_LISTS = ("checks", "model_types", "models", "kinds", "dtypes", "devices")
+_LISTS = ("checks", "model_types", "models", "kinds", "dtypes", "devices", "signs")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Issue:
     kinds: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
+    signs: tuple[str, ...] = ()
+    error: str = ""
     reason: str = ""
     workaround: str = ""
 
@@ -57,7 +60,7 @@ class Issue:
         )
         return result["engine"] == self.engine and all(_fits(patterns, value) for patterns, value in pairs)
 
-    def explains(self, kind: str, reason: str, environment: Mapping[str, str]) -> bool:
+    def explains(self, found: Finding | Result, environment: Mapping[str, str]) -> bool:
         if self.versions != "*":
             try:
                 release = Version(environment.get(self.package or self.engine, ""))
@@ -65,7 +68,9 @@ class Issue:
                 return False
             if not SpecifierSet(self.versions).contains(release, prereleases=True):
                 return False
-        return _fits(self.kinds, kind) and self.reason in reason
+        error = "{type}: {message}".format(**raised) if (raised := found.details.get("raised")) else ""
+        said = self.reason in found.reason and self.error in error
+        return _fits(self.kinds, found.kind or "") and found.signs >= set(self.signs) and said
 
     def stored(self) -> dict[str, str]:
         """What a result keeps of it."""
@@ -106,8 +111,8 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
         raise UsageError(f"{where}: the id {ALL_PACKAGED!r} is reserved.")
     if issue.status not in _STATUSES:
         raise UsageError(f"{where}: its status is one of {', '.join(_STATUSES)}, and not {issue.status!r}.")
-    if issue.engine not in ENGINES and not _may_name_an_adapter(issue.engine):
-        allowed = f"one of {', '.join(ENGINES)} or an adapter's name in lower case"
+    if issue.engine not in BUILT_IN and not _may_name_an_adapter(issue.engine):
+        allowed = f"one of {', '.join(BUILT_IN)} or an adapter's name in lower case"
         raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")
     try:
         SpecifierSet("" if issue.versions == "*" else issue.versions)
@@ -121,7 +126,7 @@ def _may_name_an_adapter(engine: str) -> bool:
     """It need not be installed, since one file serves runs under many interpreters. A near miss of ours is a slip."""
     if engine != engine.lower():
         return False
-    if not difflib.get_close_matches(engine, ENGINES, cutoff=0.85):
+    if not difflib.get_close_matches(engine, BUILT_IN, cutoff=0.85):
         return True
     return engine in {point.name.lower() for point in metadata.entry_points(group="inferdiff.engines")}
 

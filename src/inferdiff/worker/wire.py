@@ -10,8 +10,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from inferdiff.core.errors import Finding
-
 APPLY = "apply_function"
 """In place of a method: the first argument is a ``module:function`` that takes the object and the rest."""
 _LENGTH = struct.Struct("<Q")
@@ -28,8 +26,6 @@ class _Pickler(pickle.Pickler):
             return _array, (value.dtype.str, value.shape, bytearray(value.tobytes()))
         if isinstance(value, np.generic):
             return type(value.item()), (value.item(),)
-        if isinstance(value, Finding):
-            return type(value), (value.kind, value.reason), vars(value)
         return NotImplemented
 
 
