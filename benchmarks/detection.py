@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import usual_answers
 import usual_rules
 from detection_tables import OURS, summarise
 from inferdiff.core.options import PROFILES
@@ -45,7 +46,7 @@ _UNRULED = ("state", "ids", "frame", "packing")
 """The kinds of finding of the other checks."""
 
 Row = dict[str, Any]
-_answers: defaultdict[object, usual_rules.Answers] = defaultdict(dict)
+_answers: defaultdict[object, usual_answers.Answers] = defaultdict(dict)
 _healthy: dict[object, list[Result]] = {}
 
 
@@ -72,7 +73,7 @@ def _watched(fault: Any, *checks: str, healthy: bool = False, **options: Any) ->
     pinned = [check for check in checks if "golden" in check and "transformers" in fault.engines]
     live = [check for check in checks if "golden" not in check]
     for names, shares in ((live, True), (pinned, False)) if fault.shared and not healthy else ((checks, False),):
-        with usual_rules.applied(_answers[fault.model, fault.stage, shares and fault.name], judged=False):
+        with usual_answers.applied(_answers[fault.model, fault.stage, shares and fault.name], judged=False):
             reference = {} if shares else {"plant_in_reference": None}
             results += _judged(fault, *names, healthy=healthy, **options, **reference) if names else []
     return results
@@ -117,7 +118,7 @@ def measure_rules(fault: Any, dtype: str) -> Row:
 
 
 def measure_healthy(architecture: str, seed: int, profile: str, *, ruled: bool) -> Row:
-    with usual_rules.applied({}, judged=True) if ruled else contextlib.nullcontext():
+    with usual_answers.applied({}, judged=True) if ruled else contextlib.nullcontext():
         options = {"suites": ("decoding", "attention", "state"), "seed": seed, "diagnose": 0, "dtype": None}
         session = helpers.session_of(f"tiny:{architecture}@{seed}", profile=profile, **options)
     results = [

@@ -1,25 +1,13 @@
-"""The rules by which engines are usually compared, applied to the traces that inferdiff's judge is given.
-
-Their users run the reference as they run the candidate: it generates freely, in the same dtype. Here that is the
-judge's own reference model, with eager attention and one prompt at a time.
-"""
+"""The rules by which engines are usually compared, on pairs of traces."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.errors import Crash, NotRun
-from inferdiff.core.trace import Beam, Floats, Forced, Greedy, Tokens, Trace
-from inferdiff.engines.transformers.engine import TransformersEngine
-from inferdiff.engines.transformers.loading import twin
+from inferdiff.core.trace import Floats, Forced, Tokens, Trace
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import log_softmax
 
@@ -34,8 +22,6 @@ _BFLOAT16_SHARE = 0.03
 _CLOSE_ROWS = 0.8
 """The share of a batch's rows that must be close."""
 _FLAT = 1e-4
-
-Answers = dict[object, Trace | None]
 
 
 def broken_rules(pairs: Sequence[tuple[Trace, Trace]], dtype: str, *, raw: bool = True) -> set[str]:
@@ -91,72 +77,3 @@ def _chosen(trace: Trace) -> Floats:
         return trace.logprobs
     chosen: Floats = log_softmax(np.asarray(trace.logits))[np.arange(len(trace.tokens)), trace.tokens]
     return chosen
-
-
-def _reference_of(subject: Subject) -> TransformersEngine:
-    def load() -> TransformersEngine:
-        engine, model = TransformersEngine.__new__(TransformersEngine), twin(vars(subject.reference)["model"])
-        engine._adopt(model, str(model.dtype).removeprefix("torch."))
-        return engine
-
-    return subject.part("usual reference", load)
-
-
-def _answer(subject: Subject, trace: Trace, answers: Answers) -> Trace | None:
-    """What the reference gives for the same request, on its plainest path."""
-    asked, fed = trace.settings, trace.prompt
-    if isinstance(asked, Forced):
-        fed += () if subject.engine.info.encoder_decoder else trace.tokens[:-1]
-    elif isinstance(asked, Beam):
-        stopping = True if asked.early_stopping == "top" else asked.early_stopping
-        asked = replace(asked, attention=None, cache=None, early_stopping=stopping)
-    else:
-        asked = Greedy(asked.new_tokens, asked.end_tokens, asked.prefix)
-    if (key := (subject.target.engine, subject.dtype, fed, asked)) not in answers:
-        reference, answers[key] = _reference_of(subject), None
-        with contextlib.suppress(Crash, NotRun):
-            if isinstance(asked, Beam):
-                answers[key] = reference.search([fed], asked)[0][0]
-            elif isinstance(asked, Greedy):
-                answers[key] = reference.generate([fed], asked)[0]
-            else:
-                answers[key] = reference.prefill(fed, len(trace.tokens), None)
-    return answers[key]
-
-
-_COMPARED: dict[str, Callable[[Any], Sequence[Trace]]] = {
-    "equal_up_to_rounding": list,
-    "same_tokens": lambda trace: [trace],
-    "beams_survive_rescoring": lambda searches: [beams[0] for beams in searches if beams],
-    "same_beams": lambda beams: beams[:1],
-    "ranked": lambda beams: [],
-}
-"""Each assertion of the judge, and the traces that it is about. Of a search, users compare the best beam."""
-
-
-@contextlib.contextmanager
-def applied(answers: Answers, *, judged: bool) -> Iterator[None]:
-    """Each result lists the rules that its traces break in ``details["rules"]``.
-
-    ``answers`` keeps the reference's outputs, for runs with the same reference. Unless ``judged``, the judge asserts
-    nothing: a check ends at its first finding, and the other rules would never see its later cases.
-    """
-
-    def wrapped(name: str) -> Callable[..., None]:
-        assertion = getattr(Judge, name)
-
-        @functools.wraps(assertion)
-        def both(judge: Judge, given: Any, *more: Any) -> None:
-            subject = judge.subject
-            rows = [(trace, _answer(subject, trace, answers)) for trace in _COMPARED[name](given)]
-            pairs = [(ours, theirs) for ours, theirs in rows if theirs]
-            dtype = pairs[0][1].precision.weights if pairs else "float32"
-            broken = broken_rules(pairs, dtype, raw=subject.target.engine == "transformers")
-            judge.evidence.details["rules"] = sorted(broken.union(judge.evidence.details.get("rules", ())))
-            if judged:
-                assertion(judge, given, *more)
-
-        return both
-
-    with mock.patch.multiple(Judge, **{name: wrapped(name) for name in _COMPARED}):  # type: ignore[call-overload]
-        yield

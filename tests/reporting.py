@@ -2,10 +2,10 @@
 
 from dataclasses import asdict
 
-from helpers import a_result
 from inferdiff.judge.repetition import measure_repetition
 from inferdiff.report.folder import OutputFolder
 from inferdiff.report.summary import Summary
+from records import a_result
 
 HOSTILE = "</script></samp><img src=x onerror=alert(1)> \"'{{ 7*7 }} &nbsp; &lt;  \x1b[2J\n=1+1"
 KNOWN = {

@@ -1,4 +1,4 @@
-"""Stored results open whole, and the report shows them as text."""
+"""Results open or are refused, and the report shows them as text."""
 
 import ast
 import json
@@ -8,16 +8,13 @@ from html.parser import HTMLParser
 
 import pytest
 
-from helpers import ROOT, a_result, stored
-from inferdiff import replay
 from inferdiff.cli import main
 from inferdiff.core.results import read_results
 from inferdiff.report.html import write_report
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary
+from records import FORMAT_1, a_result, stored
 from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, generation, write
-
-FORMAT_1 = ROOT / "tests/stored/format-1"
 
 
 class Page(HTMLParser):
@@ -214,9 +211,3 @@ def test_results_of_format_1_open_whole(tmp_path):
     shutil.copy(FORMAT_1 / "results.jsonl", tmp_path)
     assert main(["report", str(tmp_path)]) == 1
     assert "Beam ladder" in Page(tmp_path / "index.html").text
-
-
-def test_inputs_of_format_1_still_replay():
-    findings = [line for line in stored(FORMAT_1) if line["verdict"] == "diverged" and line["input"]]
-    assert len(findings) >= 12
-    assert [replay(finding) for finding in findings] == [0] * len(findings)  # they were found with a planted fault

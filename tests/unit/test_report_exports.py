@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import inferdiff
-from helpers import ROOT, a_result, python, refusal, stored
 from inferdiff.cli import main
 from inferdiff.report.exports import as_csv, as_junit, as_markdown
 from inferdiff.report.summary import Summary
+from records import ROOT, a_result, python, refusal, stored
 from reporting import HOSTILE, KNOWN, finding, on, write
 
 AWKWARD = f"{HOSTILE} \0 \ud800 \uffff ]]> ``` | \\| [a](b) ![c](d) @team *e* https://example.org\n\n# f\r"
