@@ -36,15 +36,18 @@ class Breach:
 
 
 class Finding(Exception):
-    """The engine broke a promise. Code goes by its fields, and ``reason`` is rendered from them."""
+    """The engine broke a promise. Code goes by its fields, and never by the words of ``reason`` or ``hint``."""
 
     verdict = "diverged"
 
     def __init__(self, kind: str, what: Measure | Breach | str, label: str = "") -> None:
         """``kind`` is a stable word for ``what`` was wrong. ``label`` names the beam or sequence."""
-        super().__init__(kind, what, label)
-        self.kind, self.what, self.label = kind, what, label
-        self.remarks: dict[str, str] = {}
+        super().__init__(kind, what)
+        self.kind = kind
+        self.measure = what if isinstance(what, Measure) else None
+        self.rule = what.sign if isinstance(what, Breach) else None
+        self.signs = set() if isinstance(what, str) or not what.sign else {what.sign}
+        self.reason = f"{label}{what}"
         self.cause: Literal["feature", "deeper"] | None = None
         """Whether the same input is right without the feature under test, or the cause lies deeper."""
         self.hint: str | None = None
@@ -56,25 +59,8 @@ class Finding(Exception):
 
     def remark(self, sign: str, sentence: str) -> None:
         """Add a sign, and its sentence to the end of the reason."""
-        self.remarks[sign] = sentence
-
-    @property
-    def measure(self) -> Measure | None:
-        return self.what if isinstance(self.what, Measure) else None
-
-    @property
-    def signs(self) -> set[str]:
-        """Stable words for what the reason says. docs/results.md lists them."""
-        own = None if isinstance(self.what, str) else self.what.sign
-        return {sign for sign in (own, *self.remarks) if sign}
-
-    @property
-    def reason(self) -> str:
-        return " ".join([f"{self.label}{self.what}", *self.remarks.values()])
-
-    @reason.setter
-    def reason(self, whole: str) -> None:
-        self.what, self.label, self.remarks = whole, "", {}
+        self.signs.add(sign)
+        self.reason += f" {sentence}"
 
     def __str__(self) -> str:
         return self.reason

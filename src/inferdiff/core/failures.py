@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from inferdiff.core.errors import POISONED, Crash, NotRun, first_line
 
@@ -23,6 +24,11 @@ def poisons(error: BaseException) -> bool:
 
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("can't allocate memory|out of memory", str(error)))
+
+
+def raised(details: Mapping[str, Any]) -> str:
+    """The type and the first line of the engine's own error, if a finding's details hold one."""
+    return "{type}: {message}".format(**error).removesuffix(": ") if (error := details.get("raised")) else ""
 
 
 @contextlib.contextmanager

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inferdiff.core.errors import Crash
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.measure import Measure
-from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens, Trace
+from inferdiff.core.trace import KINDS, Decoding, Setting, Tokens, Trace
 
 PARAMETERS = {
     "generate": ("prompts", "settings"),
@@ -23,8 +24,12 @@ PARAMETERS = {
     "converse": ("turns", "settings"),
     "reuse": ("shared", "endings", "settings"),
 }
-_TYPES: dict[str, type[Decoding]] = {"Greedy": Greedy, "Beam": Beam}
-COUNTS = ("new_tokens", "width", "scored")
+_OF_ONE_PASS = {"scored": Setting(0, least=1), "attention": Setting(None)}
+
+
+def every_setting() -> dict[str, Setting]:
+    """Those of all ways of decoding, and of a single pass."""
+    return _OF_ONE_PASS | {name: each for kind in KINDS.values() for name, each in kind.declared().items()}
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,21 @@ class Request:
     arguments: dict[str, Any]
 
     @property
+    def declared(self) -> dict[str, Setting]:
+        """Every setting that the call has."""
+        given: Decoding | None = self.arguments.get("settings")
+        return given.declared() if given else _OF_ONE_PASS
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
-        if (given := self.arguments.get("settings")) is None:
-            return {name: self.arguments[name] for name in ("scored", "attention") if self.arguments[name]}
-        return {each.name: value for each in fields(given) if (value := getattr(given, each.name)) != each.default}
+        """Those that are not at their neutral values."""
+        given = self.arguments.get("settings")
+        return given.chosen() if given else {name: value for name in _OF_ONE_PASS if (value := self.arguments[name])}
+
+    def dropping(self, name: str) -> dict[str, Any]:
+        """The neutral values of a setting, and of those in this call that build on it."""
+        dependents = (self.dropping(each) for each in self.settings if self.declared[each].builds_on == name)
+        return functools.reduce(operator.or_, dependents, {name: _listed(self.declared[name].neutral)})
 
     def run(self, engine: Engine) -> Any:
         return getattr(engine, self.method)(*(self.arguments[name] for name in PARAMETERS[self.method]))
@@ -51,17 +66,15 @@ class Request:
     def changed(self, **changes: Any) -> Request:
         """Other values for those of these settings that the call has."""
         given = self.arguments.get("settings")
-        known = {name: value for name, value in changes.items() if name in (vars(given) if given else self.arguments)}
-        return Request(
-            self.method, self.arguments | ({"settings": replace(given, **_tupled(known))} if given else known)
-        )
+        known = {name: value for name, value in changes.items() if name in self.declared}
+        new = {"settings": replace(given, **_tupled(known))} if given else known
+        return Request(self.method, self.arguments | new)
 
     def simplified(self, changes: Mapping[str, Any]) -> Request:
         """Changes only settings that the call sets, and never raises a count."""
-        own = self.settings
-        return self.changed(
-            **{name: min(new, own[name]) if name in COUNTS else new for name, new in changes.items() if name in own}
-        )
+        own, declared = self.settings, self.declared
+        shared = ((name, new) for name, new in changes.items() if name in own)
+        return self.changed(**{name: min(new, own[name]) if declared[name].least else new for name, new in shared})
 
     def to_json(self) -> dict[str, Any]:
         arguments = dict(self.arguments)
@@ -74,7 +87,7 @@ class Request:
         arguments = {name: stored["arguments"][name] for name in PARAMETERS[stored["method"]]}
         if "settings" in arguments:
             settings = dict(arguments["settings"])
-            arguments["settings"] = _TYPES[settings.pop("type")](**_tupled(settings))
+            arguments["settings"] = KINDS[settings.pop("type")](**_tupled(settings))
         return cls(stored["method"], arguments)
 
 

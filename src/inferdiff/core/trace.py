@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -52,41 +52,83 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """Settings that all ways of decoding share."""
+class Setting:
+    """What shrinking, messages and scripts know of a field of ``Decoding``: its default, and its metadata."""
 
-    new_tokens: int
-    end_tokens: Tokens = ()
+    neutral: Any
+    label: str = ""
+    """How a diagnosis names it, with ``{}`` for its value. Without one, no experiment asks whether it is needed."""
+    builds_on: str | None = None
+    """Another setting, without which this one cannot stay."""
+    least: int | None = None
+    """Makes it a count, which shrinking lowers as far as this."""
+    kept: bool = False
+    """Shrinking does not drop it on its own, since a check's promise may rest on it."""
+    path: bool = False
+    """It selects another path through the engine, and one that needs the KV cache."""
+
+    def shrinks_to(self, stored: Any) -> bool:
+        if self.least:
+            return type(stored) is int and stored > 0
+        return (not self.kept or bool(self.builds_on)) and stored == ([] if self.neutral == () else self.neutral)
+
+
+KINDS: dict[str, type[Decoding]] = {}
+"""Every way of decoding, by the name under which it is stored."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Settings that all ways of decoding share. The metadata of each field are those of a ``Setting``."""
+
+    new_tokens: int = field(metadata={"least": 1})
+    end_tokens: Tokens = field(default=(), metadata={"label": "an end token"})
     prefix: Tokens = ()
     """Output tokens that are given, not generated. They follow the prompt, or start the decoder."""
     attention: str | None = None
     """A kernel that must run. ``None`` leaves the choice to the engine."""
-    cache: str | None = None
+    cache: str | None = field(default=None, metadata={"label": "the {} cache"})
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+
+    @classmethod
+    def declared(cls) -> dict[str, Setting]:
+        return {each.name: Setting(each.default, **each.metadata) for each in fields(cls)}
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that are not at their neutral values."""
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
     def __str__(self) -> str:
-        changed = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"{type(self).__name__}({', '.join(changed)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.chosen().items())})"
 
 
 @dataclass(frozen=True)
 class Greedy(Decoding):
-    chunk: int | None = None
+    chunk: int | None = field(default=None, metadata={"label": "prefill in chunks", "path": True})
     """Prefill the prompt this many tokens at a time."""
-    micro_chunk: int | None = None
+    micro_chunk: int | None = field(default=None, metadata={"label": "micro-batches", "builds_on": "chunk"})
     """Have the engine split each chunk again, into micro-batches of this size."""
-    draft: Literal["assistant", "lookup"] | None = None
-    draft_tokens: int = 0
-    compiled: bool = False
+    draft: Literal["assistant", "lookup"] | None = field(
+        default=None, metadata={"label": "drafts", "builds_on": "prefix", "path": True}
+    )
+    draft_tokens: int = field(default=0, metadata={"builds_on": "draft", "kept": True})
+    compiled: bool = field(
+        default=False, metadata={"label": "compiled decoding steps", "builds_on": "cache", "path": True}
+    )
     """Compile the decoding steps. That needs a static cache."""
 
 
 @dataclass(frozen=True)
 class Beam(Decoding):
-    width: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never", "top"] = False
+    width: int = field(default=1, metadata={"least": 2})
+    length_penalty: float = field(default=1.0, metadata={"label": "a length penalty of {}", "kept": True})
+    early_stopping: bool | Literal["never", "top"] = field(
+        default=False, metadata={"label": "early_stopping={!r}", "kept": True}
+    )
     """See ``slow_search``. An engine with a rule of its own names that one in its traces."""
-    allowed: Tokens = ()
+    allowed: Tokens = field(default=(), metadata={"label": "a restricted vocabulary", "kept": True})
     """Restrict the search to these tokens, without renormalising their probabilities."""
 
 
@@ -116,7 +158,9 @@ class Trace:
     routes: tuple[Ints, ...] | None = None
     """For each router of a mixture of experts, its choices at each input position."""
     path: str = ""
-    """What was seen to run."""
+    """What was seen to run, in words."""
+    default_attention: str | None = None
+    """The implementation that the engine runs where the settings name no kernel, if it tells."""
 
     def head(self, steps: int) -> Trace:
         """The first steps alone. A beam's score covers all steps, so it is dropped."""

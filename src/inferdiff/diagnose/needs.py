@@ -12,17 +12,6 @@ from inferdiff.core.options import DTYPES
 from inferdiff.core.requests import Request, Scene
 from inferdiff.core.trace import Beam, Decoding, Greedy
 
-_FEATURES: dict[str, tuple[str, dict[str, object]]] = {
-    "micro_chunk": ("micro-batches", {"micro_chunk": None}),
-    "chunk": ("prefill in chunks", {"chunk": None, "micro_chunk": None}),
-    "draft": ("drafts", {"draft": None, "draft_tokens": 0}),
-    "end_tokens": ("an end token", {"end_tokens": ()}),
-    "length_penalty": ("a length penalty of {}", {"length_penalty": 1.0}),
-    "early_stopping": ("early_stopping={!r}", {"early_stopping": False}),
-    "allowed": ("a restricted vocabulary", {"allowed": ()}),
-    "compiled": ("compiled decoding steps", {"compiled": False}),
-    "cache": ("the {} cache", {"cache": None}),
-}
 _OF_A_SERVER = {"stream": ("streaming", "in a whole reply"), "crowd": ("concurrent requests", "alone")}
 
 
@@ -43,6 +32,8 @@ class Needs:
         self._other_tokens = other_tokens
         self._needed: list[str] = []
         self._also: list[str] = []
+        self.settings: list[str] = []
+        """Those with a label that the fault was seen to need."""
         self.dtypes: list[str] = []
         """All in which the fault was seen to show, the finding's own first."""
 
@@ -94,22 +85,22 @@ class Needs:
                 self._needed.append("a batch with padding" if padded else f"a batch of {len(prompts)} prompts")
 
     def _features(self) -> None:
-        for name, (words, defaults) in _FEATURES.items():
-            if name in self._settings:
-                self._record(self._shows(self._call.changed(**defaults)), words.format(self._settings[name]))
-            elif name in ("chunk", "draft") and name in self._first.settings:
-                self._also.append(f"without {words}")
+        for name, setting in self._call.declared.items():
+            if name in self._settings and setting.label:
+                shown = self._shows(self._call.changed(**self._call.dropping(name)))
+                self._record(shown, setting.label.format(self._settings[name]))
+                self.settings += [name] * (shown is False)
+            elif setting.path and name in self._first.settings:
+                self._also.append(f"without {setting.label.format(self._first.settings[name])}")
 
     def _cache(self) -> None:
-        builds_on_it = self._settings.keys() & {"chunk", "draft", "compiled"} or any(
-            "cache" in each for each in self._needed
-        )
+        builds_on_it = "cache" in self.settings or any(self._call.declared[name].path for name in self._settings)
         if self._call.method in ("generate", "search") and not builds_on_it:
             self._record(self._shows(self._call.changed(cache=None), cache=False), "the cache", "without the cache")
 
     def _kernel(self) -> None:
         kernel, trace = self._settings.get("attention"), self._scene.trace
-        if kernel or (trace and "sdpa attention" in trace.path):
+        if kernel or (trace and trace.default_attention == "sdpa"):
             shown = self._shows(self._call.changed(attention="eager"))
             self._record(shown, f"the {kernel} kernel" if kernel else "sdpa attention", "with eager attention")
 

@@ -10,7 +10,8 @@ import numpy as np
 from inferdiff.core.requests import Scene, short
 from inferdiff.core.trace import Floats, Rescored, Trace
 from inferdiff.judge.exact import first_difference
-from inferdiff.judge.floor import Floor, distance, log_softmax
+from inferdiff.judge.floor import Floor, log_softmax
+from inferdiff.judge.rounding import errors_by_token
 from inferdiff.models.text import Text
 
 _TOP = 5
@@ -25,8 +26,8 @@ def by_position(scene: Scene, trace: Trace, rescored: Rescored, floor: Floor) ->
     measure = scene.measure
     found: dict[str, Any] = {"limit": floor.limit("logits/worst")}
     position = None
-    if errors := _errors(trace, rescored, floor):
-        evidence, multiples = errors
+    if errors := errors_by_token(trace, rescored, log_softmax(rescored.truth), floor):
+        evidence, multiples = errors[0], errors[1] / errors[2]
         by_median = measure is not None and measure.kind.endswith("/median")
         limit = floor.limit(f"{evidence}/{'median' if by_median else 'worst'}")
         found = {"limit": limit, "by_position": [short(each) for each in multiples]}
@@ -61,19 +62,6 @@ def spelled(text: Text, tokens: Sequence[int], tops: Sequence[Top], position: in
         {"text": piece(token), "top": [[piece(each), round(score, 4)] for each, score in top if np.isfinite(score)]}
         for token, top in zip(tokens[: max(_SHOWN, position + _AFTER)], tops, strict=False)
     ]
-
-
-def _errors(trace: Trace, rescored: Rescored, floor: Floor) -> tuple[str, Floats] | None:
-    """The kind of evidence that the judge went by, and its multiple of the floor at each token."""
-    rows, truth = np.arange(len(trace.tokens)), log_softmax(rescored.truth)
-    if trace.logits is not None and rescored.chosen is None:
-        return "logits", distance(trace.logits, rescored.truth) / floor.logits
-    if trace.logits is None and trace.top is not None:
-        ids, scores = trace.top
-        return "top-k", np.sqrt(np.square(scores - np.take_along_axis(truth, ids, -1)).mean(-1)) / floor.logprob
-    own = trace.logprobs if trace.logits is None else log_softmax(trace.logits)[rows, trace.tokens]
-    true = truth[rows, trace.tokens] if rescored.chosen is None else rescored.chosen
-    return None if own is None else ("token", np.abs(own - true) / floor.logprob)
 
 
 def _tops(logits: Floats) -> list[Top]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.core.errors import Breach, Finding
-from inferdiff.core.requests import COUNTS, Request
+from inferdiff.core.errors import Finding
+from inferdiff.core.requests import Request, every_setting
 
 Case = dict[str, Any]
 """The arguments of a check."""
@@ -19,25 +18,13 @@ DEGENERATE = "The output is degenerate"
 
 _CLEAR = 10.0
 """A shrunk finding stays this many times beyond its limit, or nearly as far as it was: it must show elsewhere too."""
-_DROPPED: tuple[tuple[dict[str, Any], str | None], ...] = (
-    ({"end_tokens": []}, None),
-    ({"micro_chunk": None}, None),
-    ({"chunk": None}, "micro_chunk"),
-    ({"draft": None, "draft_tokens": 0}, None),
-    ({"prefix": []}, "draft"),
-    ({"compiled": False}, None),
-    ({"cache": None}, "compiled"),
-    ({"attention": None}, None),
-)
-"""Settings that a call may do without, each unless it has another one that builds on it."""
 
 
 def are_simplifications(settings: object) -> bool:
     """Whether a stored value of ``SETTINGS`` is one that shrinking gives."""
-    dropped = [pair for defaults, _ in _DROPPED for pair in defaults.items()]
+    known = every_setting()
     return isinstance(settings, dict) and all(
-        type(value) is int and value > 0 if name in COUNTS else (name, value) in dropped
-        for name, value in settings.items()
+        name in known and known[name].shrinks_to(value) for name, value in settings.items()
     )
 
 
@@ -56,12 +43,11 @@ def _is_padded(finding: Finding) -> bool:
 def symptom(finding: Finding) -> object:
     """What is wrong. That includes the rule that was broken, or the line that raised an exception."""
     raised = finding.details.get("raised", {})
-    rule = finding.what.sign if isinstance(finding.what, Breach) else None
-    return finding.verdict, finding.kind, rule, raised.get("file"), raised.get("line")
+    return finding.verdict, finding.kind, finding.rule, raised.get("file"), raised.get("line")
 
 
 def _excess(finding: Finding) -> float:
-    measure = finding.scene.measure if finding.scene else None
+    measure = finding.measure
     return measure.multiple / measure.limit if measure and measure.multiple >= 0 else float("inf")
 
 
@@ -90,7 +76,8 @@ class Shrinker:
         before = None
         while before != self.case:
             before = self.case
-            self._lower_counts()
+            for name, value in self._settings.items():
+                self._lower_count(name, value)
             for name in self._least:
                 if _is_batch(self.case[name]):
                     self._drop_rows(name)
@@ -118,8 +105,8 @@ class Shrinker:
             return True
         return False
 
-    def _set(self, **settings: Any) -> bool:
-        return self._take(**{SETTINGS: self.case.get(SETTINGS, {}) | settings})
+    def _set(self, settings: Mapping[str, Any]) -> bool:
+        return self._take(**{SETTINGS: {**self.case.get(SETTINGS, {}), **settings}})
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -136,21 +123,21 @@ class Shrinker:
                     return
                 count *= 2
 
-    def _lower_counts(self) -> None:
-        settings = self._settings
+    def _lower_count(self, name: str, count: int) -> None:
+        scene = self.finding.scene
+        least = scene.call.declared[name].least
         # Once a crash is fixed, its input must still get as far as a draft.
-        drafting = settings.get("draft_tokens", 0) + 2 if "draft" in settings and self.finding.scene.row is None else 1
-        for name, least in (("new_tokens", drafting), ("width", 2), ("scored", 1)):
-            if name in settings and name not in self._least:
-                self._lowest(name, least, settings[name], functools.partial(self._set_count, name))
-
-    def _set_count(self, name: str, count: int) -> bool:
-        return self._set(**{name: count})
+        if name == "new_tokens" and "draft" in self._settings and scene.row is None:
+            least = self._settings.get("draft_tokens", 0) + 2
+        if least and name not in self._least:
+            self._lowest(name, least, count, lambda lower: self._set({name: lower}))
 
     def _drop_settings(self) -> None:
-        for defaults, unless in _DROPPED:
-            if next(iter(defaults)) in self._settings and unless not in self._settings:
-                self._set(**defaults)
+        """From the last, since a setting is declared after the one that it builds on."""
+        for name in reversed(self._settings):
+            call = self.finding.scene.call
+            if name in call.settings and not (call.declared[name].least or call.declared[name].kept):
+                self._set(call.dropping(name))
 
     def _drop_rows(self, name: str) -> None:
         rows = self.case[name]

@@ -20,27 +20,35 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
     """Everything that the trace's evidence allows, the most telling first."""
     truth = log_softmax(rescored.truth)
     chosen = truth[np.arange(len(truth)), trace.tokens]
-    true_scores = chosen if rescored.chosen is None else rescored.chosen
     if trace.score is not None:
-        yield _beam_score(trace.score * trace.divisor, float(true_scores.sum()), floor)
-    if trace.logits is not None and rescored.chosen is not None:
-        own = log_softmax(trace.logits)[np.arange(len(truth)), trace.tokens]
-        yield from _by_position("token", np.abs(own - true_scores), floor.logprob, floor)
-    elif trace.logits is not None:
-        yield from _by_position("logits", distance(trace.logits, rescored.truth), floor.logits, floor)
-    elif trace.top is not None:
-        yield from of_top_tokens(*trace.top, truth, floor)
-    elif trace.logprobs is not None:
-        yield from _by_position("token", np.abs(trace.logprobs - true_scores), floor.logprob, floor)
+        total = (chosen if rescored.chosen is None else rescored.chosen).sum()
+        yield _beam_score(trace.score * trace.divisor, float(total), floor)
+    if errors := errors_by_token(trace, rescored, truth, floor):
+        yield from _by_position(*errors, floor)
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
     if trace.routes is not None and rescored.routers:
         yield _routing(rescored, floor)
 
 
+def errors_by_token(trace: Trace, rescored: Rescored, truth: Floats, floor: Floor) -> tuple[str, Floats, Floats] | None:
+    """The trace's best kind of evidence, with its error and floor at each token. ``truth`` is in log-probabilities."""
+    if trace.logits is not None and rescored.chosen is None:
+        return "logits", distance(trace.logits, rescored.truth), floor.logits
+    if trace.logits is None and trace.top is not None:
+        return "top-k", _top_errors(*trace.top, truth), floor.logprob
+    chosen = np.arange(len(truth)), trace.tokens
+    own = trace.logprobs if trace.logits is None else log_softmax(trace.logits)[chosen]
+    true = truth[chosen] if rescored.chosen is None else rescored.chosen
+    return None if own is None else ("token", np.abs(own - true), floor.logprob)
+
+
 def of_top_tokens(ids: Ints, logprobs: Floats, true_logprobs: Floats, floor: Floor) -> Iterator[Measure]:
-    errors = np.sqrt(np.mean(np.square(logprobs - np.take_along_axis(true_logprobs, ids, -1)), axis=-1))
-    return _by_position("top-k", errors, floor.logprob, floor)
+    return _by_position("top-k", _top_errors(ids, logprobs, true_logprobs), floor.logprob, floor)
+
+
+def _top_errors(ids: Ints, logprobs: Floats, truth: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.square(logprobs - np.take_along_axis(truth, ids, -1)).mean(axis=-1)))
 
 
 def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor) -> Iterator[Measure]:

@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from inferdiff.core.failures import raised
+from inferdiff.core.requests import every_setting
 from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
@@ -107,15 +109,15 @@ def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str
     if tensor := finding.diagnosis.get("tensor"):
         yield "the same tensor or field", (subject, tensor)
     if finding.verdict == "crashed":
-        error = re.sub(r"\d+", "0", finding.reason.partition(" raised ")[2])
+        # A result that was stored without ``raised`` has the error only in its reason.
+        error = re.sub(r"\d+", "0", raised(finding.details) or finding.reason.partition(" raised ")[2])
         if error and (line := _line(finding)):
             yield "the same crash", (finding.engine, error, line)
         if ": " in error:  # with a message, which a bare AssertionError lacks
             yield "the same crash", (subject, error)
     elif tokens := finding.details.get("tokens"):
-        # Two checks that made the same call: all but the label of a row or beam is equal.
-        error = finding.reason.rpartition(": ")[2]
-        yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), error)
+        wrong = finding.kind, finding.request.get("error"), finding.request.get("allowed"), *sorted(finding.signs)
+        yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), wrong)
 
 
 def _place(finding: Result) -> Hashable:
@@ -130,7 +132,7 @@ def _trigger(finding: Result) -> frozenset[str]:
         "beams": settings.get("width", 1) > 1,
         "batch": len(arguments.get("prompts", ())) > 1,
         **{method: finding.request.get("method") == method for method in ("converse", "reuse")},
-        **{name: settings.get(name) for name in ("chunk", "draft")},
+        **{name: settings.get(name) for name, setting in every_setting().items() if setting.path},
         **{f"{name} {value}": value for name in ("cache", "attention") if (value := (arguments | settings).get(name))},
     }
     return frozenset(name for name, used in features.items() if used)

@@ -1,37 +1,19 @@
-"""What quantizations cost, side by side: the figures as text, and one row for each quantized model."""
+"""What quantizations cost, side by side: one row for each quantized model."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from inferdiff.core.results import Result
+from inferdiff.core.words import LABELS, figure
 
-LABELS = {
-    "kl": "mean KL",
-    "kl99": "p99 KL",
-    "flips": "top-1 flips",
-    "perplexity": "perplexity ratio",
-    "exact": "drop in exact match",
-}
-_STYLES = {"kl": ".3g", "kl99": ".3g", "flips": ".1%", "perplexity": ".3f", "exact": ".1%"}
+__all__ = ["LABELS", "Quantized", "figure", "quantized_models"]
+
 _RUNTIME = ("quantization/runtime_", "decoding/", "attention/")
 _WEIGHTS = ("quantization/weights_", "conversion/")
-
-
-def figure(name: str, stored: Mapping[str, Any]) -> str:
-    """An estimate and its 95% interval."""
-    value, low, high = (
-        None if stored[end] is None else format(stored[end], _STYLES[name]) for end in ("value", "low", "high")
-    )
-    parts = [f"{low} to {high}"] * (low is not None)
-    if low is None or "windows_needed" in stored:
-        needed = stored.get("windows_needed")
-        question = " of any loss" if low is not None and stored.get("budget") is None else ""
-        parts.append(f"not enough evidence{question}" + (f": it takes about {needed:,} windows" if needed else ""))
-    return f"{value} ({'; '.join(parts)})"
 
 
 @dataclass

@@ -14,18 +14,16 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from inferdiff.core.errors import Finding, UsageError
+from inferdiff.core.failures import raised
 from inferdiff.core.results import Result
 from inferdiff.engines.catalog import BUILT_IN
 from inferdiff.resources import FIXTURES
-from inferdiff.settings.toml_files import read_toml, refuse_unknown, require_format, texts
+from inferdiff.settings.toml_files import listed, read_toml, require_format, validate
 
 FORMAT = 1
 PACKAGED = FIXTURES / "known_issues.toml"
 ALL_PACKAGED = "packaged"
 """Stands for every packaged issue in a list of accepted ones."""
-
-_STATUSES = ("fault", "documented")
-_LISTS = ("checks", "model_types", "models", "kinds", "dtypes", "devices", "signs")
 
 
 @dataclass(frozen=True)
@@ -68,8 +66,7 @@ class Issue:
                 return False
             if not SpecifierSet(self.versions).contains(release, prereleases=True):
                 return False
-        error = "{type}: {message}".format(**raised) if (raised := found.details.get("raised")) else ""
-        said = self.reason in found.reason and self.error in error
+        said = self.reason in found.reason and self.error in raised(found.details)
         return _fits(self.kinds, found.kind or "") and found.signs >= set(self.signs) and said
 
     def stored(self) -> dict[str, str]:
@@ -79,16 +76,30 @@ class Issue:
         return {name: value for name, value in kept.items() if value}
 
 
+_LISTS = [each.name for each in fields(Issue) if each.type == "tuple[str, ...]"]
+_NEEDED = [each.name for each in fields(Issue) if each.default is MISSING]
+_LACKS = "{where} lacks its {key}."
+_TEXT = {"type": "string", "message": "{where}: {key} must be text, in quotes."}
+_ITEM = _TEXT | {"pattern": r"\S", "message": "{where}: {key} must be a list of texts, each in quotes and not empty."}
+_TEXTS = _ITEM | {"type": ["array", "string"], "items": _ITEM}
+_STATUS = {"enum": ["fault", "documented"], "message": "{where}: its status is fault or documented, and not {value!r}."}
+_ISSUE = {
+    "properties": {each.name: _TEXTS if each.name in _LISTS else _TEXT for each in fields(Issue)} | {"status": _STATUS},
+    "required": _NEEDED,
+    "allOf": [{"properties": {name: {"minLength": 1, "minItems": 1, "message": _LACKS} for name in _NEEDED}}],
+    "message": _LACKS,
+}
+_TABLE = {"type": "object", "message": "{where}: start each issue with [[issue]], in double brackets."}
+_FILE = {"properties": {"format": {}, "issue": _TABLE | {"type": "array", "items": _TABLE}}}
+
+
 def read_issues(paths: Iterable[Path]) -> list[Issue]:
     issues: dict[str, tuple[Issue, Path]] = {}
     for path in {path.resolve(): path for path in paths}.values():
         stored = read_toml(path)
         require_format(stored, FORMAT, str(path), needed=True)
-        refuse_unknown(stored, ("format", "issue"), str(path))
-        entries = stored.get("issue", [])
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-            raise UsageError(f"{path}: start each issue with [[issue]], in double brackets.")
-        for number, entry in enumerate(entries, start=1):
+        validate(stored, _FILE, str(path))
+        for number, entry in enumerate(stored.get("issue", []), start=1):
             issue = _issue(entry, f"{path}, issue {number}")
             if issue.id in issues:
                 raise UsageError(f"{path}, issue {number}: the id {issue.id!r} is taken in {issues[issue.id][1]}.")
@@ -97,20 +108,13 @@ def read_issues(paths: Iterable[Path]) -> list[Issue]:
 
 
 def _issue(entry: dict[str, Any], where: str) -> Issue:
-    entry = {name.replace("-", "_"): value for name, value in entry.items()}
-    refuse_unknown(entry, [each.name for each in fields(Issue)], where)
-    given: dict[str, Any] = {}
-    for name, value in entry.items():
-        if name not in _LISTS and not isinstance(value, str):
-            raise UsageError(f"{where}: {name} must be text, in quotes.")
-        given[name] = texts(value, f"{where}: {name}") if name in _LISTS else " ".join(value.split())
-    if missing := [each.name for each in fields(Issue) if each.default is MISSING and not given.get(each.name)]:
-        raise UsageError(f"{where} lacks its {' and '.join(missing)}.")
+    given: dict[str, Any] = {name.replace("-", "_"): value for name, value in entry.items()}
+    given |= {name: " ".join(text.split()) for name, text in given.items() if name not in _LISTS and type(text) is str}
+    validate(given, _ISSUE, where)
+    given |= {name: tuple(map(str.strip, listed(given.get(name, [])))) for name in _LISTS}
     issue = Issue(**given)
     if issue.id == ALL_PACKAGED:
         raise UsageError(f"{where}: the id {ALL_PACKAGED!r} is reserved.")
-    if issue.status not in _STATUSES:
-        raise UsageError(f"{where}: its status is one of {', '.join(_STATUSES)}, and not {issue.status!r}.")
     if issue.engine not in BUILT_IN and not _may_name_an_adapter(issue.engine):
         allowed = f"one of {', '.join(BUILT_IN)} or an adapter's name in lower case"
         raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")

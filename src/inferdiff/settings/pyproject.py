@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
-from inferdiff.settings.toml_files import read_toml, refuse_unknown, require_format
+from inferdiff.settings.toml_files import listed, read_toml, require_format, validate
 
 FORMAT = 1
 
@@ -37,6 +37,8 @@ def read_settings(path: Path, flags: Flags) -> dict[str, Any]:
     written, where = tools.get("inferdiff", {}) if isinstance(tools, dict) else {}, f"[tool.inferdiff] in {path}"
     if not isinstance(written, dict):
         raise UsageError(f"{where} must be a table.")
+    if not written:
+        return {}
     table: dict[str, Any] = {}
     for name, value in written.items():
         if (key := name.replace("_", "-")) in table:
@@ -45,32 +47,40 @@ def read_settings(path: Path, flags: Flags) -> dict[str, Any]:
     require_format(table, FORMAT, where, needed=False)
     if key := min(table.keys() & _FLAGS_ONLY.keys(), default=""):
         raise UsageError(f"{where}: {key} is no setting, since {_FLAGS_ONLY[key]}. Use the flag --{key}.")
-    refuse_unknown(table, ["format", *(flag for flag, _ in flags.values() if flag not in _FLAGS_ONLY)], where)
-    settings = {}
+    schema = {flag: _schema(declared) for flag, declared in flags.values() if flag not in _FLAGS_ONLY}
+    table = {flag: _values(flag, written) for flag, written in table.items()}
+    validate(table, {"properties": {"format": {}, **schema}}, where)
+    settings: dict[str, Any] = {}
     for name, (flag, declared) in flags.items():
-        if flag in table and table[flag] not in ([], {}):
-            try:
-                settings[name] = _setting(table[flag], declared, path.absolute().parent)
-            except argparse.ArgumentTypeError as error:
-                raise UsageError(f"{where}: {flag}: {error}.") from error
+        try:
+            values = [_value(each, declared, path.absolute().parent) for each in table.get(flag, ())]
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"{where}: {flag}: {error}.") from error
+        if values and declared.get("action") == "append":
+            settings[name] = tuple(dict.fromkeys(values))
+        elif values:
+            settings[name] = values if "nargs" in declared else values[0]
     return settings
 
 
-def _setting(written: Any, declared: Mapping[str, Any], folder: Path) -> Any:
-    if isinstance(written, dict) and declared.get("metavar") == "NAME=LIMIT":
-        written = [f"{name}={limit}" for name, limit in written.items()]
-    values = [_value(each, declared, folder) for each in (written if isinstance(written, list) else [written])]
-    if declared.get("action") == "append":
-        return tuple(dict.fromkeys(values))
-    if len(values) != (wanted := declared.get("nargs", 1)):
-        raise argparse.ArgumentTypeError(f"it takes {'one value' if wanted == 1 else f'a list of {wanted}'}")
-    return values if wanted > 1 else values[0]
+def _values(flag: str, written: Any) -> list[Any]:
+    """A budget may be written as a table, and an empty table sets nothing."""
+    if isinstance(written, dict) and (flag == "budget" or not written):
+        return [f"{name}={limit}" for name, limit in written.items()]
+    return listed(written)
+
+
+def _schema(declared: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the list of a flag's values."""
+    numeric, count = declared.get("metavar") in ("N", "S"), declared.get("nargs", 1)
+    wrong = "{where}: {key}: {value!r} is not " + ("a number." if numeric else "a text in quotes.")
+    items = {"type": ["string", "number"] if numeric else "string", "pattern": r"\S", "message": wrong}
+    takes = "{where}: {key}: it takes " + ("one value." if count == 1 else f"a list of {count}.")
+    counted = {"anyOf": [{"maxItems": 0}, {"minItems": count, "maxItems": count}], "message": takes}
+    return {"items": items} | ({} if declared.get("action") == "append" else counted)
 
 
 def _value(written: Any, declared: Mapping[str, Any], folder: Path) -> Any:
-    numeric = declared.get("metavar") in ("N", "S")
-    if not (isinstance(written, str) and written.strip()) and not (numeric and type(written) in (int, float)):
-        raise argparse.ArgumentTypeError(f"{written!r} is not {'a number' if numeric else 'a text in quotes'}")
     text = str(written)
     value = declared.get("type", str)(text if "{}" in text else text.strip())  # the spaces of a template are data
     if value not in (choices := declared.get("choices", [value])):

@@ -35,9 +35,16 @@ def refuse_unknown(table: Mapping[str, Any], known: Sequence[str], where: str) -
             raise UsageError(f"{where} has the unknown key {name!r}. {advice}")
 
 
-def texts(value: Any, what: str) -> tuple[str, ...]:
-    """One text counts as a list of one."""
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str) and each.strip() for each in values):
-        raise UsageError(f"{what} must be a list of texts, each in quotes and not empty.")
-    return tuple(each.strip() for each in values)
+def listed(value: Any) -> list[Any]:
+    """One value counts as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def validate(table: Mapping[str, Any], schema: Mapping[str, Any], where: str) -> None:
+    """Each part of the JSON schema has a ``message``, which may name ``{where}``, ``{key}`` and ``{value}``."""
+    from jsonschema import Draft202012Validator  # slow to import, and most commands have nothing to validate
+
+    refuse_unknown(table, list(schema["properties"]), where)
+    for error in Draft202012Validator(schema).iter_errors(table):
+        key = error.path[0] if error.path else " and ".join(each for each in schema["required"] if each not in table)
+        raise UsageError(error.schema["message"].format(where=where, key=key, value=error.instance))

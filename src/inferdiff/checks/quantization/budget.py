@@ -8,9 +8,8 @@ from dataclasses import asdict
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import Finding
-from inferdiff.core.words import plural
+from inferdiff.core.words import LABELS, figure, plural
 from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate
-from inferdiff.report.loss import LABELS, figure
 
 
 def are_within(budget: Mapping[str, float], figures: Mapping[str, Estimate], evidence: Evidence, section: str) -> None:

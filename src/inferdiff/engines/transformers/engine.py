@@ -63,7 +63,7 @@ class TransformersEngine(HasSessions):
         passes = Passes(self.model, rewinds=settings.draft is not None)
         with self._call(passes, settings) as path:
             traces, _ = self._greedy(prompts, settings, passes, **more)
-        return [replace(trace, path=_join(path, trace.path)) for trace in traces]
+        return [self._proven(trace, path) for trace in traces]
 
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         passes = Passes(self.model)
@@ -81,7 +81,7 @@ class TransformersEngine(HasSessions):
                 if passes.seen[before].length > len(turn) + 1:
                     raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
                 traces += more
-        return [replace(trace, path=_join(path, trace.path)) for trace in traces]
+        return [self._proven(trace, path) for trace in traces]
 
     def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
         if settings.width == 1 and "one_beam" in self.info.lacks:
@@ -96,7 +96,7 @@ class TransformersEngine(HasSessions):
             output, start, paddings = self._generate(prompts, settings, **real_beam_code)
         if getattr(output, "beam_indices", None) is None:
             raise NotRun("the engine did not run its beam search")
-        proof = _join(path, calls.prove(settings, output, passes.seen, start))
+        proof = calls.prove(settings, output, passes.seen, start)
         scores = [step.cpu().numpy() for step in output.scores]
         beams: list[list[Trace]] = [[] for _ in prompts]
         for index, (sequence, origins) in enumerate(zip(output.sequences, output.beam_indices, strict=True)):
@@ -120,7 +120,7 @@ class TransformersEngine(HasSessions):
                 routes=passes.routes(rows, paddings[which], start - paddings[which] + len(tokens) - 1),
                 path=proof,
             )
-            beams[which].append(trace)
+            beams[which].append(self._proven(trace, path))
         return beams
 
     def _as_beam(self, trace: Trace, settings: Beam) -> Trace:
@@ -135,15 +135,13 @@ class TransformersEngine(HasSessions):
             inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
             with engine_call(f"One pass over {len(tokens)} tokens"):
                 logits = self.model(**inputs, use_cache=False, **calls.last_logits(self.model, len(targets))).logits
-        return Trace(
-            prompt,
-            targets,
-            settings,
-            self.precision,
-            logits=_array(logits[0, -len(targets) :]),
-            routes=passes.routes([0], 0, len(tokens)),
-            path=_join(path),
-        )
+        scores, routes = _array(logits[0, -len(targets) :]), passes.routes([0], 0, len(tokens))
+        return self._proven(Trace(prompt, targets, settings, self.precision, logits=scores, routes=routes), path)
+
+    def _proven(self, trace: Trace, path: set[str]) -> Trace:
+        """With what was seen to run during the whole call."""
+        said = ", ".join(filter(None, [*sorted(path), trace.path]))
+        return replace(trace, path=said, default_attention=self.model.config._attn_implementation)
 
     @contextlib.contextmanager
     def _call(self, passes: Passes, settings: Decoding) -> Iterator[set[str]]:
@@ -205,7 +203,3 @@ class TransformersEngine(HasSessions):
 
 def _array(tensor: torch.Tensor) -> Floats:
     return tensor.float().cpu().numpy().copy()
-
-
-def _join(path: set[str], proof: str = "") -> str:
-    return ", ".join(filter(None, [*sorted(path), proof]))

@@ -1,0 +1,116 @@
+"""A decoding setting is declared on its field, and everything else follows from that."""
+
+import json
+from dataclasses import dataclass, field
+
+import pytest
+
+from inferdiff.core.errors import Crash
+from inferdiff.core.requests import RecordingEngine, Request, Scene
+from inferdiff.core.trace import KINDS, Beam, Greedy
+from inferdiff.diagnose.needs import Needs
+from inferdiff.diagnose.shrinking import SETTINGS, Shrinker, are_simplifications
+
+
+@pytest.fixture
+def penalised():
+    @dataclass(frozen=True)
+    class Penalised(Greedy):
+        penalty: float = field(default=1.0, metadata={"label": "a repetition penalty of {}"})
+        spared: tuple[int, ...] = field(default=(), metadata={"builds_on": "penalty"})
+
+    yield Penalised(8, chunk=2, penalty=1.3, spared=(4,))
+    del KINDS["Penalised"]
+
+
+class Fragile:
+    """It crashes on the settings for which ``fails`` holds."""
+
+    def __init__(self, fails):
+        self.fails = fails
+
+    def generate(self, prompts, settings):
+        if self.fails(settings):
+            raise Crash("crash:ValueError", "It broke.")
+        return []
+
+
+def diagnosed(settings, fails):
+    """The shrunk case, its call, and the sentence on what it needs."""
+    engine = RecordingEngine(Fragile(fails))
+
+    def attempt(case):
+        try:
+            with engine.simplifying(case.get(SETTINGS, {})):
+                engine.generate([case["prompt"]], settings)
+        except Crash as crash:
+            return crash
+        return None
+
+    def shows(call, cache=True, dtype=None):
+        return fails(call.arguments["settings"]) if cache and not dtype else None
+
+    first = attempt(case := {"prompt": [5, 6, 7]})
+    shrinker = Shrinker(first, case, {"prompt": [0]}, attempt, lambda count: [1] * count)
+    shrinker.run()
+    needs = Needs(shrinker.finding.scene, first.scene.call, shows, lambda count, variant: [1] * count)
+    return shrinker.case, shrinker.finding.scene.call, needs.sentence("float32")
+
+
+def test_a_new_setting_is_shrunk_away_where_it_is_not_needed(penalised):
+    case, call, needs = diagnosed(penalised, lambda settings: settings.chunk is not None)
+    assert call.settings == {"new_tokens": 1, "chunk": 2}
+    assert needs == "Needs prefill in chunks."
+    assert case[SETTINGS] == {"new_tokens": 1, "penalty": 1.0, "spared": []}
+    assert are_simplifications(json.loads(json.dumps(case[SETTINGS])))
+
+
+def test_a_new_setting_is_named_where_it_is_needed(penalised):
+    _, call, needs = diagnosed(penalised, lambda settings: settings.penalty > 1)
+    assert call.settings == {"new_tokens": 1, "penalty": 1.3}
+    assert needs == "Needs a repetition penalty of 1.3; also shows without prefill in chunks."
+
+
+def test_a_setting_stays_while_a_needed_one_builds_on_it(penalised):
+    _, call, _ = diagnosed(penalised, lambda settings: bool(settings.spared))
+    assert call.settings == {"new_tokens": 1, "penalty": 1.3, "spared": (4,)}
+
+
+def test_a_new_setting_is_stored_and_shown(penalised):
+    call = Request("generate", {"prompts": [[5]], "settings": penalised})
+    assert Request.from_json(json.loads(json.dumps(call.to_json()))) == call
+    assert str(penalised) == "Penalised(new_tokens=8, chunk=2, penalty=1.3, spared=(4,))"
+
+
+def test_a_draft_goes_with_its_length_and_then_its_prefix():
+    case, call, _ = diagnosed(Greedy(8, prefix=(3,), draft="lookup", draft_tokens=4), lambda settings: True)
+    assert call.settings == {"new_tokens": 1}
+    assert case[SETTINGS] == {"new_tokens": 1, "draft": None, "draft_tokens": 0, "prefix": []}
+
+
+def test_a_crash_keeps_enough_tokens_to_reach_its_draft():
+    _, call, _ = diagnosed(Greedy(20, draft="lookup", draft_tokens=4), lambda settings: bool(settings.draft))
+    assert call.settings == {"new_tokens": 6, "draft": "lookup", "draft_tokens": 4}
+
+
+@pytest.mark.parametrize(
+    ("stored", "fits"),
+    [
+        ({"new_tokens": 2, "width": 2, "scored": 1, "end_tokens": [], "draft": None, "draft_tokens": 0}, True),
+        ({"micro_chunk": None, "chunk": None, "compiled": False, "cache": None, "attention": None}, True),
+        ({"new_tokens": 0}, False),
+        ({"chunk": 3}, False),
+        ({"early_stopping": False}, False),
+        ({"colour": None}, False),
+        (["chunk"], False),
+    ],
+)
+def test_only_what_shrinking_gives_is_taken_from_a_stored_input(stored, fits):
+    assert are_simplifications(stored) == fits
+
+
+def test_the_dtypes_in_which_a_fault_shows_are_data():
+    call = Request("search", {"prompts": [[5]], "settings": Beam(1, width=2)})
+    needs = Needs(Scene(call), call, lambda _, cache=True, dtype=None: dtype and dtype != "float32", lambda *_: [1])
+    assert needs.sentence("float16") == "Needs less precision than float32; also shows in bfloat16."
+    assert needs.dtypes == ["float16", "bfloat16"]
