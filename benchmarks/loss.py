@@ -17,13 +17,12 @@ from pathlib import Path
 
 import psutil
 
-from inferdiff.checks.quantization.making import quantized
+from inferdiff.engines.registry import RECIPES, maker_of
 from inferdiff.inputs.corpus import WINDOW
 from inferdiff.models import conversion
 from inferdiff.models.files import resolve
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.schemes import GGUF_TYPES, parse_scheme
-from inferdiff.models.text import text_of
 from inferdiff.worker import environments
 from measuring import measure, write_corpus
 
@@ -40,7 +39,10 @@ COLUMNS = (
 
 
 def theirs(whole: Path, small: Path, text: Path, windows: int) -> tuple[list[str], float]:
-    tool, logits = environments.set_up("llamacpp").with_name("llama-perplexity"), text.with_name("logits")
+    tool, logits = (
+        environments.set_up("llamacpp", RECIPES["llamacpp"]).with_name("llama-perplexity"),
+        text.with_name("logits"),
+    )
     common = ["-f", text, "-c", WINDOW, "-b", WINDOW, "--chunks", windows, "-t", psutil.cpu_count(), "--no-escape"]
     first = measure(tool, "-m", whole, *common, "--kl-divergence-base", logits)
     second = measure(tool, "-m", small, *common, "--kl-divergence-base", logits, "--kl-divergence")
@@ -72,7 +74,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files, text = resolve(given.model, Path(scratch)), Path(scratch, "text.txt")
         files.fetch_weights()
-        small = quantized(files, text_of(files), parse_scheme(given.scheme), "cpu", None)
+        small = maker_of(parsed := parse_scheme(given.scheme)).quantize(files, parsed, "cpu", None)
         assert isinstance(small, GgufFile)
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         for windows in given.windows:

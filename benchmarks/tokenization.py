@@ -19,7 +19,7 @@ from pathlib import Path
 
 import tokenizers
 
-from inferdiff.engines.hosts import Host
+from inferdiff.engines.registry import CATALOG
 from inferdiff.inputs.texts import passages
 from inferdiff.models import conversion
 from inferdiff.models.files import resolve
@@ -44,7 +44,7 @@ def alone(folder: Path, file: Path, corpus: Path) -> float:
         tokenizer.encode_batch_fast(texts[first : first + 32], add_special_tokens=False)
     seconds = time.perf_counter() - start
     (listed := corpus.with_suffix(".json")).write_text(json.dumps(texts))
-    python = Host("llamacpp", None, 600).worker.python
+    python = CATALOG["llamacpp"].host(None, 600).worker.python
     return seconds + float(
         subprocess.run([python, "-c", LLAMA_CPP, file, listed], capture_output=True, check=True).stdout
     )

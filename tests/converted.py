@@ -20,6 +20,7 @@ import transformers
 
 from inferdiff.checks.tokenization.samples import corpus
 from inferdiff.core.errors import UsageError
+from inferdiff.engines.registry import RECIPES
 from inferdiff.models.ctranslate2 import Ct2Folder
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.vocabulary import write_vocabulary
@@ -48,7 +49,7 @@ on_both_kinds_of_cpu = pytest.mark.parametrize(
 def worker(name, recipe=None):
     """The interpreter of a pinned environment. In CI, one that cannot be set up fails the test."""
     try:
-        return environments.set_up(name, recipe)
+        return environments.set_up(name, recipe or RECIPES[name])
     except UsageError as error:
         if os.environ.get("INFERDIFF_REQUIRE_ENGINES"):
             raise

@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from inferdiff.checks import sides
+from inferdiff.checks import subject
 from inferdiff.cli import main
 from inferdiff.core.options import Options
 from inferdiff.core.results import Result
+from inferdiff.engines.transformers.plugin import Transformers
 from inferdiff.plugin.launch import run_suites
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,8 +30,8 @@ def planted(build, plant):
 def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float32", **options):
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(sides, "TransformersEngine", planted(sides.TransformersEngine, plant)),
-        mock.patch.object(sides, "TransformersReference", planted(sides.TransformersReference, plant_in_reference)),
+        mock.patch.object(Transformers, "load_engine", planted(Transformers.load_engine, plant)),
+        mock.patch.object(subject, "TransformersReference", planted(subject.TransformersReference, plant_in_reference)),
     ):
         defaults = {"device": "cpu", "dtypes": [dtype] if dtype else [], "out": Path(out)}
         return run_suites(Options(models=[str(model)], checks=checks, **defaults | options))

@@ -6,10 +6,9 @@ import sys
 import converted
 from faults import packing
 from faults.entry import BEAM_SCORES, PROMPTS, fault
-from inferdiff.checks.quantization.making import quantized
+from inferdiff.engines.registry import maker_of
 from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
-from inferdiff.models.text import text_of
 
 RUNTIME, CODE = "runtime_equals_dequantized", "ids_match[code]"
 
@@ -40,7 +39,7 @@ def _vocabulary(scratch, healthy, **changes):
 def _packed(scratch, healthy, *, in_file=None, in_runtime=None):
     converted.worker("gptqmodel")
     files, python = resolve("tiny:bpe", scratch), str(converted.worker("autogptq"))
-    folder = quantized(files, text_of(files), parse_scheme("gptq4-g32-act-asym"), "cpu", None).folder
+    folder = maker_of(parsed := parse_scheme("gptq4-g32-act-asym")).quantize(files, parsed, "cpu", None).path
     if in_file and not healthy:
         folder = packing.in_a_copy(folder, scratch / "model", in_file)
     if in_runtime and not healthy:

@@ -13,7 +13,7 @@ from inferdiff.cli import doctor
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.engines.ctranslate2 import cublas
 from inferdiff.engines.ctranslate2.refusals import refusable
-from inferdiff.engines.hosts import Host
+from inferdiff.engines.registry import CATALOG, RECIPES
 from inferdiff.worker import environments
 from inferdiff.worker.environments import Recipe
 from reproducing import script_of
@@ -125,7 +125,7 @@ def test_a_worker_gets_its_packages_for_a_gpu_only_where_there_is_one(gpu, tmp_p
         gpu(there)
         interpreter = environments.set_up("one", Recipe(None, borrows=("pip",), with_gpu=("for_cuda",)))
         assert (subprocess.run([interpreter, "-c", "import for_cuda"], capture_output=True).returncode == 0) == there
-    assert environments.RECIPES["ctranslate2-flash"].with_gpu == (cublas.PACKAGE,)
+    assert RECIPES["ctranslate2-flash"].with_gpu == (cublas.PACKAGE,)
 
 
 def test_a_worker_that_would_hide_the_users_torch_is_refused(gpu, tmp_path):
@@ -139,12 +139,12 @@ def test_a_worker_that_would_hide_the_users_torch_is_refused(gpu, tmp_path):
 def test_the_worker_for_cuda_needs_a_gpu_and_is_the_one_that_a_gpu_gets(gpu, capsys, monkeypatch):
     gpu(False)
     assert "lists no GPU" in refusal(capsys, "worker", "llamacpp-cuda")
-    monkeypatch.setattr("inferdiff.engines.hosts.is_importable", lambda engine: False)
+    monkeypatch.setattr(plugin := CATALOG["llamacpp"], "is_installed", lambda: False)
     made = []
     for name in ("llamacpp", "llamacpp-cuda"):
-        monkeypatch.setitem(environments.RECIPES, name, Recipe(None, borrows=("pip",)))
-        made.append(str(environments.set_up(name)))
-        assert [Host("llamacpp", None, 1, device).worker.python for device in ("cpu", "cuda:1")] == [made[0], made[-1]]
+        monkeypatch.setitem(plugin.recipes, name, Recipe(None, borrows=("pip",)))
+        made.append(str(environments.set_up(name, plugin.recipes[name])))
+        assert [plugin.host(None, 1, device).worker.python for device in ("cpu", "cuda:1")] == [made[0], made[-1]]
 
 
 def test_the_old_ctranslate2_has_no_wheel_for_a_new_python(gpu, capsys, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_library_that_a_new_glibc_refuses_is_not_called_missing(gpu, tmp_path,
 
 @pytest.mark.slow
 def test_llama_cpp_for_a_cpu_names_the_worker_for_cuda(llama_python, tiny_folder, tmp_path):
-    host = Host("llamacpp", llama_python, 120)
+    host = CATALOG["llamacpp"].host(llama_python, 120)
     file = converted.gguf_of(tiny_folder(), tmp_path / "model.gguf")
     try:
         with pytest.raises(NotRun, match="inferdiff worker llamacpp-cuda"):

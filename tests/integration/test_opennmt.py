@@ -10,10 +10,10 @@ import opennmt
 from causal import with_causal_encoder
 from helpers import result_of, results_of, stored, verdicts
 from inferdiff import replay
-from inferdiff.checks import sides
 from inferdiff.cli import main
 from inferdiff.core.trace import Forced, Trace
 from inferdiff.engines.ctranslate2.reference import PlainestPath
+from inferdiff.engines.registry import CATALOG
 from inferdiff.judge.floor import log_softmax, measure_floor
 from inferdiff.models.ctranslate2 import Ct2Folder, precision_of
 from inferdiff.worker.client import Worker
@@ -56,7 +56,7 @@ def old_python():
 @pytest.fixture
 def only_old_python(old_python, monkeypatch):
     """As if no CTranslate2 were installed beside inferdiff, so that 4.3.1 is the reference too."""
-    monkeypatch.setattr(sides, "is_importable", lambda engine: False)
+    monkeypatch.setattr(CATALOG["ctranslate2"], "is_installed", lambda: False)
     return old_python
 
 

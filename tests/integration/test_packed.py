@@ -10,10 +10,9 @@ import converted
 from faults import packing
 from helpers import refusal, result_of, results_of, verdicts
 from inferdiff import replay
-from inferdiff.checks.quantization.making import quantized
+from inferdiff.engines.registry import maker_of
 from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
-from inferdiff.models.text import text_of
 
 pytestmark = pytest.mark.slow
 RUNTIME, WEIGHTS, STATE = "runtime_equals_dequantized", "weights_lose_only_their_bits", "call_order_changes_nothing"
@@ -35,7 +34,7 @@ def autogptq():
 
 def packed(scheme, scratch):
     files = resolve("tiny:bpe", scratch)
-    return quantized(files, text_of(files), parse_scheme(scheme), "cpu", None).folder
+    return maker_of(parsed := parse_scheme(scheme)).quantize(files, parsed, "cpu", None).path
 
 
 @pytest.fixture(scope="module")

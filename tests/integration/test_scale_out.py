@@ -24,13 +24,13 @@ def note(name, line):
 """
 COUNTS_LOADS = """
 def pytest_collection_finish():
-    from inferdiff.checks import sides
+    from inferdiff.engines.transformers.plugin import Transformers
 
-    def counted(folder, *rest, load=sides.TransformersEngine, **more):
-        note("loads", folder.name)
-        return load(folder, *rest, **more)
+    def counted(plugin, load, real=Transformers.load_engine):
+        note("loads", load.artifact.path.name)
+        return real(plugin, load)
 
-    sides.TransformersEngine = counted
+    Transformers.load_engine = counted
 """
 KILLS_WORKERS = """
 def pytest_runtest_call(item):

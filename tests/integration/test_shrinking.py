@@ -9,12 +9,12 @@ import faults
 from faults.planting import after
 from helpers import result_of, results_of, session_of
 from inferdiff import replay
-from inferdiff.checks import sides
 from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import Finding
 from inferdiff.core.requests import Request
 from inferdiff.diagnose import diagnosis, localising
 from inferdiff.diagnose.shrinking import Shrinker
+from inferdiff.engines.transformers.plugin import Transformers
 
 PROMPTS = "prompts_match_the_reference"
 AMPLE = 120
@@ -57,8 +57,8 @@ def replayed(result, plant):
         plant(engine := real(*arguments))
         return engine
 
-    real = sides.TransformersEngine
-    with mock.patch.object(sides, "TransformersEngine", build):
+    real = Transformers.load_engine
+    with mock.patch.object(Transformers, "load_engine", build):
         return replay(json.loads(result.to_line()))
 
 

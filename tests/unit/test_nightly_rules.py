@@ -10,13 +10,13 @@ from markdown_it import MarkdownIt
 
 from inferdiff.cli import main
 from inferdiff.cli.nightly import job as nightly_job
-from inferdiff.cli.nightly import parts as nightly_parts
 from inferdiff.cli.nightly import rules as nightly_rules
 from inferdiff.cli.nightly import running as nightly_running
 from inferdiff.cli.nightly.folders import NIGHTS
 from inferdiff.cli.nightly.parts import Part, plan_parts
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
+from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.report import html
 from inferdiff.report.summary import BLOCKED
 from inferdiff.runner.preflight import why_no_check
@@ -182,7 +182,7 @@ def parts(**options):
 
 
 def test_each_build_is_one_part_with_its_worker(monkeypatch):
-    monkeypatch.setattr(nightly_parts, "is_importable", lambda engine: engine == "ctranslate2")
+    monkeypatch.setattr(EnginePlugin, "is_installed", lambda plugin: plugin.name == "ctranslate2")
     assert {name: (part.device, part.workers) for name, part in parts().items()} == {
         "transformers": ("cuda", []),
         "llamacpp": ("cpu", ["llamacpp"]),
@@ -192,7 +192,7 @@ def test_each_build_is_one_part_with_its_worker(monkeypatch):
         "ctranslate2": ("cuda", []),
     }
     assert [*parts(device="cpu", engines=["llamacpp", "ctranslate2"])] == ["llamacpp", "ctranslate2"]
-    monkeypatch.setattr(nightly_parts, "is_importable", lambda engine: False)
+    monkeypatch.setattr(EnginePlugin, "is_installed", lambda plugin: False)
     assert parts()["ctranslate2-flash"].workers == ["ctranslate2-flash"]
 
 

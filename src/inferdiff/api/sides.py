@@ -18,13 +18,13 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.options import DTYPES, Options
+from inferdiff.engines import registry
 from inferdiff.engines.pairing import Target
 from inferdiff.engines.transformers.loading import describe, twin
 from inferdiff.models import memory
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.files import ModelFiles, resolve
-from inferdiff.models.kinds import engine_of
-from inferdiff.models.text import CheckpointText, Text, text_of
+from inferdiff.models.text import CheckpointText, Text
 from inferdiff.reference.truth import TransformersReference
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.plan import plan
@@ -68,7 +68,7 @@ def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, sta
         files = _checkpoint(name, scratch)
         source, text, placement = (
             files.folder,
-            text_of(files),
+            files.text(),
             memory.reference_placement(files.parameters, device, dtype),
         )
     else:
@@ -88,16 +88,16 @@ def text_beside(model: Any) -> Text:
     """The tokenizer in the place that a model was loaded from, if there is one."""
     name = core_of(model).name_or_path
     if Path(name).is_dir():
-        return text_of(ModelFiles(name, Path(name), 0)) if name else Text()
+        return ModelFiles(name, Path(name)).text() if name else Text()
     with contextlib.suppress(UsageError):
-        return CheckpointText(ModelFiles(name, Path(name), 0, on_hub=True))
+        return CheckpointText(name, Path(name))
     return Text()
 
 
 def _of_files(
     original: str, name: str, device: str, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack
 ) -> Sides:
-    if engine_of(name) == "server":
+    if not registry.owner_of(name).is_local:
         raise UsageError("A server is checked by the command: inferdiff compare MODEL URL")
     options = Options(models=[name], reference=original, device=device, dtypes=[dtype] if dtype else ())
     [pairing] = plan(options)
@@ -107,7 +107,7 @@ def _of_files(
     subject = loader.load(Target(name, pairing.engine, device, pairing.dtypes[0]), pairing, {}, runs_weights=True)
     if any(each in IN_THE_LOGITS for each in subject.differences):  # rounding can hide these from the logits
         metadata.same_metadata(subject, Evidence())
-    file = candidates.File(f"{name} in {pairing.spec.title}", subject.engine, new_tokens)
+    file = candidates.File(f"{name} in {pairing.plugin.title}", subject.engine, new_tokens)
     notes = [*filter(None, [subject.caveat])]
     return Sides(subject.reference, original, file, subject.engine.info, device, subject.dtype, subject.text, notes)
 
@@ -142,7 +142,7 @@ def _bare(model: Any) -> Any:
 
 
 def _checkpoint(name: str, scratch: Path) -> ModelFiles:
-    if engine_of(name) != "transformers":
+    if registry.owner_of(name) is not registry.DEFAULT:
         raise UsageError(f"The reference must be an unquantized transformers model, which {name} is not.")
     files = resolve(name, scratch)
     files.fetch_weights()

@@ -14,7 +14,7 @@ from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding, NotApplicable, NotInstalled, NotRun
 from inferdiff.core.trace import Constraint, Masked
 from inferdiff.core.words import plural
-from inferdiff.engines.catalog import INSTALL_OUTLINES
+from inferdiff.engines.transformers.plugin import INSTALL_OUTLINES
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.text import CheckpointText
 

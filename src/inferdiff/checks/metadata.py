@@ -9,16 +9,14 @@ from typing import Any
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.models.ctranslate2 import Ct2Folder
-from inferdiff.models.facts import IN_THE_LOGITS, Fact
-from inferdiff.models.text import CheckpointText
+from inferdiff.models.facts import IN_THE_LOGITS
 
 
 def same_metadata(subject: Subject, evidence: Evidence) -> None:
     sources = subject.sources
     expected, found = sources.facts(sources.require_original()), sources.facts(subject.candidate)
-    if isinstance(subject.candidate, Ct2Folder) and isinstance(sources.text, CheckpointText):
-        expected["vocabulary"], found["vocabulary"] = _vocabularies(sources.text, subject.candidate)
+    for name, pair in subject.candidate.facts_beside(sources.text).items():
+        expected[name], found[name] = pair
     rows = [
         {
             "name": name,
@@ -60,12 +58,3 @@ def then_same_arithmetic(check: Callable[..., None]) -> Callable[..., None]:
             same_metadata(subject, Evidence())
 
     return run
-
-
-def _vocabularies(text: CheckpointText, folder: Ct2Folder) -> tuple[Fact, Fact]:
-    """CTranslate2 takes tokens as strings, so an entry in another place is another token to the weights."""
-    for piece, token in sorted(text.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
-        if token < len(folder.target) and folder.target[token] != piece:
-            return Fact(f"{piece!r} at {token}", ""), Fact(f"{folder.target[token]!r} at {token}", "vocabulary.json")
-    same = Fact("in the tokenizer's order", "vocabulary.json")
-    return same, same

@@ -5,97 +5,76 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
-from inferdiff.checks.quantization.making import quantized
 from inferdiff.core.errors import Crash, NotRun, UsageError
-from inferdiff.engines.pairing import Target
-from inferdiff.engines.server import assumptions
-from inferdiff.engines.server.describing import Served
-from inferdiff.engines.server.text import text_of_server
-from inferdiff.models import conversion, facts
-from inferdiff.models.checkpoint_facts import checkpoint_facts
-from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.engines import registry
+from inferdiff.engines.plugin import EnginePlugin
+from inferdiff.models import facts
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Facts
 from inferdiff.models.files import ModelFiles
-from inferdiff.models.ggml import GgmlFile
-from inferdiff.models.gguf.file import GgufFile, open_gguf
-from inferdiff.models.kinds import engine_of
+from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
-from inferdiff.models.text import CheckpointText, Text, VocabularyText, text_of
 
-Candidate = ModelFiles | Ct2Folder | GgufFile | GgmlFile
+Candidate = Artifact
 
 
 class Sources:
     def __init__(
         self,
         model: str,
+        plugin: EnginePlugin,
         reference: str | None,
         find: Callable[[str], ModelFiles],
         *,
         runs_weights: bool,
-        served: Served | None = None,
     ) -> None:
-        """``find`` resolves the name of a checkpoint. A server's files are taken to be those of its reference."""
+        """``find`` resolves the name of a checkpoint."""
         self.name = model
         base, self._scheme = split_name(model)
-        self.given: Candidate | Served
-        if served:
-            self.given = served if reference is None else _open(reference, find)
-        else:
-            self.given = _open(base, find)
-        checkpoint = self.given if isinstance(self.given, ModelFiles) else None
-        self.original: ModelFiles | None = None if checkpoint is None or checkpoint.packed else checkpoint
-        if reference is not None and not served:
-            self.original = find(reference)
-        self.text = Text()
-        if tokenized := self.original or checkpoint:
-            self.text = text_of(tokenized)
-        elif isinstance(self.given, Ct2Folder):
-            self.text = VocabularyText(self.given)
-        elif served:
-            self.text = text_of_server(served)
-        self.parameters: int = getattr(self.original or self.given, "parameters", 0)
-        self._converted: dict[tuple[str, str], Candidate | NotRun] = {}
-        if reference is not None and served:
-            assumptions.require_same_model(served, reference, self.facts(self.given), self.given)
-        elif reference is not None and runs_weights:
-            self._require_one_model(reference)
+        given, original = plugin.sources(base, reference)
+        owner = plugin if plugin.owns(Name(given)) else registry.owner_of(given)
+        self.given = owner.open(Name(given), find)
+        if original is None and owner is registry.DEFAULT:
+            original = given
+        self.original = None if original is None else find(original)
+        self.text = (self.original or self.given).text()
+        self.parameters = (self.original or self.given).parameters
+        self._converted: dict[object, Artifact | NotRun] = {}
+        plugin.check_model(self.given, reference)
+        if self.original and self.original is not self.given and runs_weights:
+            self._require_one_model(self.original)
+
+    @property
+    def checkpoint(self) -> ModelFiles | None:
+        """The original, or else the given files if transformers reads their config."""
+        return self.original or self.given.as_checkpoint()
 
     @cached_property
     def model_type(self) -> str | None:
         """The architecture, as transformers names it."""
-        files = self.original or self.given
-        if not isinstance(files, ModelFiles) or not files.parameters:
+        if not (files := self.checkpoint) or not files.parameters:
             return None
         return str(json.loads((files.folder / "config.json").read_bytes())["model_type"])
 
     def fetch_weights(self) -> None:
-        for files in (self.original, self.given):
-            if isinstance(files, ModelFiles):
-                files.fetch_weights()
+        for files in filter(None, (self.original, self.given)):
+            files.fetch_weights()
 
-    def candidate(self, target: Target, dtype: str, python: str | None) -> Candidate:
+    def candidate(self, plugin: EnginePlugin, device: str, dtype: str, python: str | None) -> Artifact:
         """The files that the engine runs, converted or quantized if they need to be."""
-        given, engine = self.given, target.engine
-        if isinstance(given, Served):
-            raise NotRun(f"there is no reference: {assumptions.needs_reference(given)}")
-        if not isinstance(given, ModelFiles) or given.packed:
-            return given
-        if not self._scheme and engine not in ("llamacpp", "ctranslate2"):
-            return given
-        key = ("", "") if self._scheme else (engine, dtype if engine == "llamacpp" else "")
+        given, scheme = self.given.as_checkpoint(), self._scheme
+        if given is None or not (scheme or plugin.converts):
+            return self.given
+        key = scheme or (plugin.name, plugin.converts_each_dtype and dtype)
         if key not in self._converted:
             given.fetch_weights()
             try:
-                if self._scheme:
-                    python = python if engine == self._scheme.engine else None
-                    self._converted[key] = quantized(given, self.text, self._scheme, target.device, python)
-                elif engine == "llamacpp":
-                    self._converted[key] = open_gguf(conversion.to_gguf(given, dtype))
+                if scheme:
+                    maker = registry.maker_of(scheme)
+                    self._converted[key] = maker.quantize(given, scheme, device, python if maker is plugin else None)
                 else:
-                    self._converted[key] = Ct2Folder(conversion.to_ctranslate2(given))
+                    self._converted[key] = plugin.convert(given, dtype)
             except NotRun as reason:
                 self._converted[key] = reason.with_traceback(None)
             except Crash as crash:
@@ -109,26 +88,12 @@ class Sources:
             raise NotRun("there is no original to compare with: run `inferdiff compare ORIGINAL FILE`")
         return self.original
 
-    def facts(self, files: Candidate | Served) -> Facts:
-        if isinstance(files, Served):
-            return assumptions.facts_of(files)
-        if not isinstance(files, ModelFiles):
-            return files.facts()
-        own = self.text.tokenizer if files is self.original and isinstance(self.text, CheckpointText) else None
-        return checkpoint_facts(files.folder, {role: getattr(own, f"{role}_token_id", None) for role in ("bos", "eos")})
+    def facts(self, files: Artifact) -> Facts:
+        return self.original.facts(self.text) if self.original and files is self.original else files.facts()
 
-    def _require_one_model(self, reference: str) -> None:
-        ours, theirs = self.facts(self.require_original()), self.facts(self.given)
+    def _require_one_model(self, original: ModelFiles) -> None:
+        ours, theirs = self.facts(original), self.facts(self.given)
         if differing := [name for name in facts.differences(ours, theirs) if name in facts.IDENTITY]:
             listed = "; ".join(f"{name} {ours[name]} against {theirs[name]}" for name in differing)
-            other = " --suite tokenization compares their tokenizers alone." * isinstance(self.given, GgufFile)
-            raise UsageError(f"{reference} and {self.name} are different models: {listed}.{other}")
-
-
-def _open(model: str, find: Callable[[str], ModelFiles]) -> Candidate:
-    path, engine = Path(model).expanduser(), engine_of(model)
-    if engine in ("transformers", "gptqmodel"):
-        return find(model)
-    if engine == "llamacpp":
-        return open_gguf(path)
-    return Ct2Folder(path) if engine == "ctranslate2" else GgmlFile(path)
+            other = " --suite tokenization compares their tokenizers alone." * self.given.has_tokenizer
+            raise UsageError(f"{original.name} and {self.name} are different models: {listed}.{other}")

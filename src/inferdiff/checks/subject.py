@@ -9,28 +9,25 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from inferdiff.checks import sides
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.sources import Candidate, Sources
+from inferdiff.checks.sources import Sources
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import Options
 from inferdiff.core.requests import RecordingEngine
 from inferdiff.core.trace import Forced
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.llamacpp.text import EngineText
-from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
-from inferdiff.engines.server.assumptions import needs_reference
-from inferdiff.engines.server.describing import Served
+from inferdiff.engines.pairing import ANY_DTYPE, Target
+from inferdiff.engines.plugin import CHECKPOINT, Load, Pairing
 from inferdiff.inputs.effort import Effort, effort_for
 from inferdiff.inputs.prompts import Prompt
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
-from inferdiff.models import facts
-from inferdiff.models.files import ModelFiles
-from inferdiff.models.gguf.file import STAND_IN, GgufFile
+from inferdiff.models import facts, memory
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.text import Text
+from inferdiff.reference.truth import TransformersReference
 
 T = TypeVar("T")
 
@@ -53,6 +50,7 @@ class Subject:
     ) -> None:
         self.target = target
         self.pairing = pairing
+        self.plugin = pairing.plugin
         self.options = options
         self.sources = sources
         self.prompts = prompts
@@ -67,7 +65,7 @@ class Subject:
         self.host = self.new_host(options.python)
 
     def new_host(self, python: str | None) -> Host:
-        self._hosts.append(Host(self.target.engine, python, self.options.timeout, self.target.device))
+        self._hosts.append(self.plugin.host(python, self.options.timeout, self.target.device))
         return self._hosts[-1]
 
     def part(self, name: str, load: Callable[[], T]) -> T:
@@ -98,7 +96,7 @@ class Subject:
     @property
     def has_modules(self) -> bool:
         """Whether the engine runs a torch model with the modules that the reference has."""
-        return self.pairing.spec.adapter.startswith(("inferdiff.engines.transformers.", "inferdiff.engines.packed."))
+        return self.plugin.has_modules
 
     def close(self) -> None:
         self._parts.clear()
@@ -109,35 +107,24 @@ class Subject:
     @_once
     def release(self) -> str | None:
         """The engine's version, if it runs in a worker. Raises ``NotRun`` if it is missing."""
-        if served := self.pairing.served:
-            return f"{served.kind} {served.release}" if served.release else None
-        return None if self.target.engine == "transformers" and not self.options.python else self.host.version()
+        return self.plugin.release(self.host, self.options)
 
     @property
-    def candidate(self) -> Candidate:
+    def candidate(self) -> Artifact:
         with self.host.explaining():
-            return self.sources.candidate(self.target, self.dtype, self.options.python)
+            return self.sources.candidate(self.plugin, self.target.device, self.dtype, self.options.python)
 
     @property
     @_once
     def tokenizer(self) -> Tokenizer:
         """The engine's own, which no model check uses unless the file has no original."""
-        file = self.candidate
-        assert not isinstance(file, ModelFiles)
-        if isinstance(file, GgufFile) and STAND_IN in file.metadata:
-            raise NotRun(f"{file.metadata[STAND_IN]}: convert with llama.cpp's script and run `inferdiff compare`")
-        tokenizer: Tokenizer = self.host.build(self.pairing.spec.tokenizer, file.path.absolute())
-        return tokenizer
+        return self.plugin.load_tokenizer(self._load)
 
     @property
     @_once
     def text(self) -> Text:
-        if self.pairing.served:
-            return self.sources.text
-        file = self.candidate
-        if self.sources.original is None and isinstance(file, GgufFile) and STAND_IN not in file.metadata:
-            return EngineText(self.tokenizer)
-        return self.sources.text
+        own = None if self.sources.original else self.plugin.own_text(self.candidate, lambda: self.tokenizer)
+        return own or self.sources.text
 
     @property
     @_once
@@ -155,18 +142,18 @@ class Subject:
 
     @property
     def caveat(self) -> str | None:
-        runs = self.target.dtype != ANY_DTYPE and self.target.engine != "transformers"
+        runs = self.target.dtype != ANY_DTYPE and not self.plugin.is_the_original
         return self.bare_engine.info.caveat if runs else None
 
     @property
     @_once
     def bare_engine(self) -> Engine:
         """The engine without a reference beside it."""
-        if reason := sides.too_large(self.sources, self.pairing, self.target.device, self.dtype):
+        if reason := too_large(self.sources, self.pairing, self.target.device, self.dtype):
             raise NotRun(f"the model is too large: {reason}")
         if facts.VOCABULARY in self.differences:
             raise NotRun("the two vocabularies differ in size, so the logits cannot be compared")
-        return sides.load_engine(self)
+        return self.plugin.load_engine(self._load)
 
     @property
     def engine(self) -> Engine:
@@ -179,8 +166,7 @@ class Subject:
     @property
     def reference(self) -> Reference:
         if (reference := self._running().reference) is None:
-            assert self.pairing.served
-            raise NotRun(f"there is no reference: {needs_reference(self.pairing.served)}")
+            raise NotRun(f"there is no reference: {self.candidate.lacks_reference}")
         return reference
 
     @property
@@ -189,15 +175,43 @@ class Subject:
 
     @_once
     def _running(self) -> _Running:
-        engine, reference = self.bare_engine, None
-        if not isinstance(self.sources.given, Served):
-            reference = sides.load_reference(self)
-        if self.target.engine != "transformers":
+        engine = self.bare_engine
+        reference = None if self.candidate.lacks_reference else self._load_reference()
+        if not self.plugin.is_the_original:
             engine.info = _informed(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
         if reference is not None:
             require_attention_to_input(reference, inputs)
         return _Running(RecordingEngine(engine), reference, inputs)
+
+    @property
+    def _load(self) -> Load:
+        return Load(self.candidate, self.sources.original, self.target.device, self.dtype, self.options, self.host)
+
+    def _load_reference(self) -> Reference:
+        """The original's model, with its weights as the candidate should hold them."""
+        load, plugin = self._load, self.plugin
+        if (own := plugin.own_reference(load, lambda: self.new_host(None))) is not None:
+            return own
+        dtype = plugin.reference_dtype(load.dtype, load.artifact)
+        placement = memory.reference_placement(self.sources.parameters, load.device, dtype)
+        folder = load.original.folder.absolute() if load.original else load.artifact.dequantized()
+        if not (plugin.is_the_original and self.options.python):
+            return TransformersReference(folder, load.device, dtype, **placement, weights=plugin.held_weights(load))
+        # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
+        factory, held = "inferdiff.reference.truth:TransformersReference", list(plugin.held_weights(load))
+        return self.host.build_reference(factory, folder, load.device, dtype, **placement, weights=held)
+
+
+def too_large(sources: Sources, pairing: Pairing, device: str, dtype: str) -> str | None:
+    """Only the engine must fit, since a reference can be offloaded. But inferdiff converts a model in memory."""
+    plugin, parameters = pairing.plugin, sources.parameters
+    if not plugin.is_local:
+        return None
+    converts = sources.original is None or (sources.given is sources.original and plugin.formats[0] != CHECKPOINT)
+    if converts and (reason := memory.too_large(parameters, "cpu", plugin.reference_dtype(dtype, sources.given))):
+        return reason
+    return memory.too_large(parameters, device, plugin.size_dtype(dtype))
 
 
 def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:

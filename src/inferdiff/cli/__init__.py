@@ -16,8 +16,8 @@ from inferdiff.cli.nightly import command as nightly
 from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import WORKERS
 from inferdiff.core.results import FORMAT
+from inferdiff.engines.registry import RECIPES
 from inferdiff.importing import uncollected
 from inferdiff.report.terminal import format_finding
 from inferdiff.settings.flags import add_flags, count, from_flags
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         module.declare(command(name, module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
-    worker.add_argument("name", choices=WORKERS)
+    worker.add_argument("name", choices=sorted(RECIPES))
     return parser
 
 
@@ -123,7 +123,7 @@ def _doctor(parsed: argparse.Namespace) -> int:
 def _worker(parsed: argparse.Namespace) -> int:
     from inferdiff.worker.environments import set_up
 
-    print(set_up(parsed.name))
+    print(set_up(parsed.name, RECIPES[parsed.name]))
     return 0
 
 

@@ -12,7 +12,8 @@ from inferdiff.core.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.trace import Greedy
 from inferdiff.engines import registry
-from inferdiff.engines.catalog import BUILT_IN, INSTALL_OUTLINES
+from inferdiff.engines.registry import BUILT_IN
+from inferdiff.engines.transformers.plugin import INSTALL_OUTLINES
 from inferdiff.settings.flags import engine_name
 from inferdiff.worker import environments
 
@@ -25,14 +26,11 @@ def examine() -> int:
             importlib.import_module(package)
         except Exception as error:
             raise UsageError(f"Cannot import {package} ({first_line(error)}). Run: pip install {package}") from error
-    import transformers
-
+    from inferdiff.engines.transformers.loading import quiet
     from inferdiff.environment import environment, missing_device
     from inferdiff.models.files import resolve
     from inferdiff.models.memory import free_bytes, needed_bytes
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     for name, value in environment().items():
         print(f"{name:14}{value}")
     print()
@@ -41,7 +39,7 @@ def examine() -> int:
         engines += [name] * _try_adapter(name, packages)
     if "outlines" not in environment():
         print(f"{'outlines':14}Outlines is missing: {INSTALL_OUTLINES}")
-    with tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
+    with quiet(), tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch:
         folder = resolve("tiny:llama", Path(scratch)).folder
         for device in ("cpu", "cuda"):
             if reason := missing_device(device):
@@ -58,16 +56,15 @@ def examine() -> int:
 
 def _try_engine(engine: str) -> bool:
     """Returns whether it is there, and runs models on this machine."""
-    from inferdiff.engines.hosts import Host
-
-    if engine == "server":
-        print(f"{engine:14}checked by URL: inferdiff compare MODEL http://HOST:PORT")
+    plugin = BUILT_IN[engine]
+    if not plugin.is_local:
+        print(f"{engine:14}{plugin.install}")
         return False
-    host = Host(engine, None, Options.timeout)
+    host = plugin.host(None, Options.timeout)
     try:
         elsewhere = "" if host.worker.python == sys.executable else f" in the worker {host.worker.python}"
-        print(f"{engine:14}{host.version()}{elsewhere}")
-        return "weights" in BUILT_IN[engine].offers
+        print(f"{engine:14}{host.version(plugin.module)}{elsewhere}")
+        return "weights" in plugin.offers
     except (NotRun, Finding) as reason:
         print(f"{engine:14}{reason}")
         return False
@@ -86,18 +83,19 @@ def _try_adapter(name: str, packages: list[str]) -> bool:
     except UsageError as error:
         print(f"{name:13} {error}")
         return False
-    print(f"{name:13} {registry.CATALOG[name].version} from the package {packages[0]}")
+    plugin = registry.CATALOG[name]
+    print(f"{name:13} {plugin.release(plugin.host(None, Options.timeout), Options())} from the package {packages[0]}")
     return True
 
 
 def _try_builds(engine: str, device: str) -> None:
     """The build that a run would take and, on a GPU, the one that is pinned for a kernel."""
     _try_model(engine, engine, device, None)
-    for name in (f"{engine}-{kernel}" for kernel in registry.CATALOG[engine].kernels if device != "cpu"):
-        if python := environments.existing(name):
+    for name in registry.CATALOG[engine].kernel_builds.values() if device != "cpu" else ():
+        if python := environments.existing(name, recipe := registry.RECIPES[name]):
             _try_model(name, engine, device, str(python))
-        elif name in environments.RECIPES:
-            print(f"  {name}: {environments.obstacle(name) or f'not set up. Run: inferdiff worker {name}'}")
+        else:
+            print(f"  {name}: {environments.obstacle(recipe) or f'not set up. Run: inferdiff worker {name}'}")
 
 
 def _try_model(label: str, engine: str, device: str, python: str | None) -> None:
@@ -106,7 +104,7 @@ def _try_model(label: str, engine: str, device: str, python: str | None) -> None
     from inferdiff.runner.loader import Loader
     from inferdiff.runner.plan import plan
 
-    model = "tiny:bpe::gptq4" if registry.CATALOG[engine].packed else "tiny:llama"
+    model = registry.CATALOG[engine].sample
     options = Options(models=[model], engines=[engine], device=device, python=python)
     loader = Loader(options)
     try:
@@ -118,7 +116,7 @@ def _try_model(label: str, engine: str, device: str, python: str | None) -> None
             return _outcomes(dtypes, lambda dtype: subject.in_dtype(dtype).bare_engine.generate([_PROMPT], settings))
 
         print(f"  {label}: {outcomes(None, pairing.dtypes)}", flush=True)
-        for kernel in pairing.spec.kernels:
+        for kernel in pairing.plugin.kernels:
             print(f"    {kernel:10}{outcomes(kernel, [dtype for dtype in pairing.dtypes if dtype in DTYPES])}")
     except (NotRun, UsageError) as reason:
         print(f"  {label}: {reason}")
@@ -145,7 +143,7 @@ def _try_kernels(folder: Path, device: str) -> None:
     def outcomes(kernel: str) -> str:
         return _outcomes(DTYPES, lambda dtype: engines[dtype].prefill(_PROMPT, 1, kernel))
 
-    for kernel in BUILT_IN["transformers"].kernels:
+    for kernel in registry.DEFAULT.kernels:
         if kernel == "flex":
             print(f"  {kernel:12}not tried: it is compiled on first use, which needs a C++ compiler or Triton")
             continue

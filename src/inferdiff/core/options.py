@@ -23,7 +23,6 @@ ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "
 DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
-WORKERS = ("autogptq", "ctranslate2-flash", "gptqmodel", "llamacpp", "llamacpp-cuda")
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
 PROFILES = ("quick", "nightly", "sweep")
 DEFAULT_MODELS = (

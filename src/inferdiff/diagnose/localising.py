@@ -14,13 +14,15 @@ from inferdiff.core.errors import Finding
 from inferdiff.core.requests import Scene
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
-from inferdiff.diagnose import layers, positions, tensors
+from inferdiff.diagnose import layers, positions
 from inferdiff.judge import rounding
 from inferdiff.judge.floor import Floor, measure_floor
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.worker.client import beside
 
 _IN_THE_MODEL = (*IN_THE_SCORES, "routing", "floor")
+_PARAMETERS_A_SECOND = 20_000_000
+"""A low guess at the speed of comparing tensors, to tell whether that fits a budget."""
 
 
 def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
@@ -41,7 +43,9 @@ def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
 
 def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     subject, scene = judge.subject, finding.scene
-    if scene is None or not subject.has_modules or scene.call.settings.get("compiled"):  # hooks would be compiled too
+    if (
+        scene is None or not subject.plugin.has_modules or scene.call.settings.get("compiled")
+    ):  # hooks would be compiled too
         return {}
     engine, call = subject.bare_engine, (scene.call.method, scene.call.arguments)
     if "traceback" in finding.details:
@@ -68,13 +72,13 @@ def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
         return {}
     if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
         return {"tensor": subject.sources.facts(candidate)[causes[0]].field}
-    key = ("tensors", subject.target.model, str(getattr(candidate, "path", "")))
+    key = ("tensors", subject.target.model, candidate.path)
     if key not in subject.shared:
-        if (seconds := subject.sources.parameters / tensors.PARAMETERS_A_SECOND) > budget.seconds:
+        if (seconds := subject.sources.parameters / _PARAMETERS_A_SECOND) > budget.seconds:
             judge.evidence.note(f"--diagnose {seconds + 1:.0f} would compare the file's tensors with the original's.")
             return {}
         subject.shared[key] = {}  # a comparison that fails is not made again
-        subject.shared[key] = tensors.compare_tensors(original, candidate)
+        subject.shared[key] = dict(candidate.compare_tensors(original))
     compared = subject.shared[key]
     wrong = [name for name, same in compared.items() if not same]
     if len(wrong) > 1:

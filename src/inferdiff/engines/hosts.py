@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from inferdiff.core.errors import Crash, NotInstalled, NotRun
 from inferdiff.core.interfaces import Reference
-from inferdiff.engines.registry import CATALOG
 from inferdiff.worker import environments
 from inferdiff.worker.client import Worker
 
@@ -18,22 +15,16 @@ from inferdiff.worker.client import Worker
 class Host:
     """A worker for one engine. Native engines always get one, because they can take their process down."""
 
-    def __init__(self, engine: str, python: str | None, timeout: float, device: str = "cpu") -> None:
-        self._spec = CATALOG[engine]
-        self._chosen = python is not None
-        # auto-gptq does not import beside the transformers that inferdiff needs.
-        if python is None and not self._spec.third_party and (engine == "autogptq" or not is_importable(engine)):
-            python = str(environments.found_for(engine, device) or sys.executable)
-        self.worker = Worker(python or sys.executable, timeout, dict(self._spec.environment))
+    def __init__(self, worker: Worker, title: str, install: str, *, chosen: bool) -> None:
+        """``chosen`` says whether the user named the worker's interpreter."""
+        self.worker = worker
+        self._title, self._install = title, install
+        self._where = f" for {worker.python}" if chosen else ""
 
-    def version(self) -> str:
-        if self._spec.third_party:
-            return self._spec.version
-        return str(self.build("inferdiff.worker.probe:Release", self._spec.module).info)
+    def version(self, module: str) -> str:
+        return str(self.build("inferdiff.worker.probe:Release", module).info)
 
     def build(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
-        if self._spec.third_party and factory == self._spec.adapter:
-            keywords["name"] = self._spec.title
         with self.explaining():
             return self.worker.build(factory, *arguments, **keywords)
 
@@ -46,14 +37,9 @@ class Host:
         try:
             yield
         except NotInstalled as error:
-            where = f" for {self.worker.python}" if self._chosen else ""
             if reason := environments.refused_by_the_loader(str(error)):
-                raise NotRun(f"{self._spec.title} does not import{where}: {reason}") from error
-            raise NotRun(f"{self._spec.title} is missing{where} ({error}): {self._spec.install}") from error
-
-
-def is_importable(engine: str) -> bool:
-    return importlib.util.find_spec(CATALOG[engine].module) is not None
+                raise NotRun(f"{self._title} does not import{self._where}: {reason}") from error
+            raise NotRun(f"{self._title} is missing{self._where} ({error}): {self._install}") from error
 
 
 class _Excused:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import pkgutil
 import sys
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,15 +12,52 @@ from typing import Any
 
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.engines.catalog import BUILT_IN
-from inferdiff.engines.spec import EngineSpec
+from inferdiff.engines.plugin import EnginePlugin
+from inferdiff.engines.third_party.plugin import ThirdParty
+from inferdiff.models.kinds import Name
+from inferdiff.models.schemes import Scheme, split_name
+from inferdiff.worker.client import Worker
 
-_ADDED: dict[str, EngineSpec] = {}
-CATALOG: Mapping[str, EngineSpec] = ChainMap(_ADDED, BUILT_IN)
+_BUILT_IN = """
+transformers.plugin:Transformers
+ctranslate2.plugin:CTranslate2
+llamacpp.plugin:LlamaCpp
+packed.plugin:GptqModel
+packed.plugin:AutoGptq
+exllama.plugin:Exllama
+ctransformers.plugin:CTransformers
+server.plugin:Server
+"""
+"""One line for each engine. The first runs every name that no other owns."""
+
+BUILT_IN: dict[str, EnginePlugin] = {
+    plugin.name: plugin for plugin in (pkgutil.resolve_name(f"{__package__}.{line}")() for line in _BUILT_IN.split())
+}
+DEFAULT = next(iter(BUILT_IN.values()))
+RECIPES = {name: recipe for plugin in BUILT_IN.values() for name, recipe in plugin.recipes.items()}
+_ADDED: dict[str, EnginePlugin] = {}
+CATALOG: Mapping[str, EnginePlugin] = ChainMap(_ADDED, BUILT_IN)
 """Another package's engine is here once ``require`` has found it."""
 
-_PACKAGE = "inferdiff.engines.third_party"
-_CAPABILITIES = {"generate_batch": "batches", "generate_in_chunks": "chunked_prefill", "logits": "rope_switch"}
+
+def canonical(engine: str) -> str:
+    return next((name for name, plugin in BUILT_IN.items() if engine.lower() in plugin.aliases), engine.lower())
+
+
+def owner_of(model: str) -> EnginePlugin:
+    """The engine that a model's files are for, or that makes its quantization."""
+    base, scheme = split_name(model)
+    name = Name(base)
+    owner = next((plugin for plugin in BUILT_IN.values() if plugin.owns(name)), DEFAULT)
+    if owner is DEFAULT and name.start is not None:
+        raise UsageError(name.why_no_model())
+    if scheme and owner is not DEFAULT:
+        raise UsageError(f"Only an unquantized transformers model can be quantized, which {base} is not.")
+    return maker_of(scheme) if scheme else owner
+
+
+def maker_of(scheme: Scheme) -> EnginePlugin:
+    return next(plugin for plugin in BUILT_IN.values() if scheme.method in plugin.quantizes)
 
 
 def require(engines: Iterable[str], python: str | None = None) -> None:
@@ -28,7 +66,7 @@ def require(engines: Iterable[str], python: str | None = None) -> None:
         with _asking(python, f"The engine {name} cannot be used") as found:
             if name not in found.info:
                 raise UsageError(_unknown(name, [*BUILT_IN, *sorted(found.info.keys() - BUILT_IN.keys())], python))
-            _ADDED[name] = _spec(name, found.declared(name))
+            _ADDED[name] = ThirdParty(name, found.declared(name))
 
 
 def installed() -> dict[str, list[str]]:
@@ -40,11 +78,10 @@ def installed() -> dict[str, list[str]]:
 @contextlib.contextmanager
 def _asking(python: str | None, failure: str) -> Iterator[Any]:
     """In a worker, since importing an engine can take a process down, and it may be installed only there."""
-    from inferdiff.worker.client import Worker
 
     worker = Worker(python or sys.executable, Options.timeout)
     try:
-        yield worker.build(f"{_PACKAGE}.discovery:Installed")
+        yield worker.build("inferdiff.engines.third_party.discovery:Installed")
     except NotRun as reason:
         raise UsageError(f"{failure}: {reason}") from reason
     except Crash as crash:
@@ -53,23 +90,6 @@ def _asking(python: str | None, failure: str) -> Iterator[Any]:
         raise UsageError(f"{failure}: importing its adapter ended the process ({cause}).") from crash
     finally:
         worker.close()
-
-
-def _spec(name: str, declared: Any) -> EngineSpec:
-    from inferdiff.engines.third_party.engine import OWN_KERNEL
-
-    offers = {capability for method, capability in _CAPABILITIES.items() if method in declared.methods}
-    return EngineSpec(
-        name,
-        "",
-        f"install {declared.package}",
-        frozenset({"weights", "attention", *offers}),
-        adapter=f"{_PACKAGE}.engine:ThirdPartyEngine",
-        dtypes=declared.dtypes,
-        kernels=(OWN_KERNEL,),
-        third_party=True,
-        version=declared.version,
-    )
 
 
 def _unknown(name: str, known: list[str], python: str | None) -> str:

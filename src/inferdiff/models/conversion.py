@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterable
 from importlib import metadata
@@ -10,18 +9,15 @@ from pathlib import Path
 
 from inferdiff import __version__, cache
 from inferdiff.core.errors import NotInstalled, NotRun, first_line
-from inferdiff.models import unpacking
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf.export import write_gguf
-from inferdiff.models.gguf.file import GgufFile
-from inferdiff.models.gguf.restore import write_checkpoint
 
 
 def to_gguf(files: ModelFiles, dtype: str) -> Path:
     def make(folder: Path) -> None:
         write_gguf(files.folder, folder / "model.gguf", dtype)
 
-    return _converted(files.name, f"gguf-{dtype}", "gguf", _contents(files), make) / "model.gguf"
+    return cached(files.name, f"gguf-{dtype}", "gguf", _contents(files), make) / "model.gguf"
 
 
 def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
@@ -41,23 +37,11 @@ def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
                 f"CTranslate2's converter refuses this model: {first_line(error).split(' (supported')[0]}"
             ) from error
 
-    return (
-        _converted(files.name, f"ctranslate2-{quantization or 'whole'}", "ctranslate2", _contents(files), make)
-        / "model"
-    )
-
-
-def to_checkpoint(file: GgufFile) -> Path:
-    return _converted(file.path.name, "dequantized", "gguf", [file.path], lambda folder: write_checkpoint(file, folder))
-
-
-def unpacked(files: ModelFiles) -> Path:
-    assert files.packed
-    return derived(files, "dequantized", functools.partial(unpacking.write_checkpoint, files.packed))
+    return cached(files.name, f"ctranslate2-{quantization or 'whole'}", "ctranslate2", _contents(files), make) / "model"
 
 
 def derived(files: ModelFiles, kind: str, make: Callable[[Path], None]) -> Path:
-    return _converted(files.name, kind, "torch", _contents(files), make)
+    return cached(files.name, kind, "torch", _contents(files), make)
 
 
 def _contents(files: ModelFiles) -> Iterable[Path]:
@@ -65,7 +49,7 @@ def _contents(files: ModelFiles) -> Iterable[Path]:
     return (path for path in files.folder.iterdir() if path.is_file() and path.suffix in endings)
 
 
-def _converted(name: str, kind: str, package: str, sources: Iterable[Path], make: Callable[[Path], None]) -> Path:
+def cached(name: str, kind: str, package: str, sources: Iterable[Path], make: Callable[[Path], None]) -> Path:
     recipe = f"{kind} {__version__} {metadata.version(package)} {metadata.version('transformers')}"
     label = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)[:60]
     return cache.entry(f"models/{label}-{kind}-{cache.fingerprint(recipe, sources)}", make)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import hashlib
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,33 +19,65 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models import weights
+from inferdiff.models.artifact import Artifact, Weights, same_values
+from inferdiff.models.checkpoint_facts import checkpoint_facts
+from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import HUB_ID, KINDS
-from inferdiff.models.packed import Packed, quantization_of
+from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
 
 
 @dataclass
-class ModelFiles:
+class ModelFiles(Artifact):
+    """A checkpoint of transformers."""
+
     name: str
     folder: Path
-    parameters: int
+    parameters: int = 0
     on_hub: bool = False
-    packed: Packed | None = None
+
+    def __post_init__(self) -> None:
+        self.path = self.folder
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+
+    def as_checkpoint(self) -> ModelFiles:
+        return self
+
+    def facts(self, text: Text | None = None) -> Facts:
+        """Converters also take the special tokens from its ``text``."""
+        own = getattr(text, "tokenizer", None)
+        return checkpoint_facts(self.folder, {role: getattr(own, f"{role}_token_id", None) for role in ("bos", "eos")})
+
+    def text(self) -> Text:
+        has_one = any(any(self.folder.glob(name)) for name in _TOKENIZER_FILES)
+        return CheckpointText(self.name, self.folder) if has_one else Text()
+
+    def held_weights(self, original: Path, dtype: str) -> Weights:
+        return () if original == self.folder else weights.held_weights(original, weights.stored_dtype(self.folder))
+
+    def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
+        parameters, dtype = dict(weights.parameters_of(original.path)), weights.stored_dtype(self.folder)
+        for name, tensor in weights.parameters_of(self.folder):
+            if name in parameters:
+                yield name, same_values(tensor.float().numpy(), parameters[name].float().numpy(), dtype)
 
     @cached_property
     def encoder_decoder(self) -> bool:
         return bool(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).is_encoder_decoder)
 
-    def fetch_weights(self) -> None:
-        """Download the weights. This is a step of its own, so that a model too large is refused before it."""
-        patterns = ["*.safetensors"] if self.packed else _WEIGHTS
+    def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:
             if self.on_hub:
-                self.folder = _download(self.name, [pattern])
-            if self.packed.files if self.packed else any(self.folder.glob(pattern)):
+                self.path = self.folder = _download(self.name, [pattern])
+            if any(self.folder.glob(pattern)):
                 return
         raise UsageError(f"{self.name} has no weights: found no {' and no '.join(patterns)}.")
 
@@ -84,10 +117,7 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         if generates or not any(folder.glob("tokenizer*.json")):
             raise
         parameters = 0
-    quantization = quantization_of(folder) if generates else None
-    return ModelFiles(
-        name, folder, parameters, on_hub, None if quantization is None else Packed(name, folder, quantization)
-    )
+    return ModelFiles(name, folder, parameters, on_hub)
 
 
 def _tiny(name: str, scratch: Path) -> Path:

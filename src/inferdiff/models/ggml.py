@@ -7,10 +7,11 @@ from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.models import facts
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Fact, Facts
 
 
-class GgmlFile:
+class GgmlFile(Artifact):
     def __init__(self, path: Path) -> None:
         self.path = path
         size = path.stat().st_size

@@ -26,10 +26,6 @@ class Scheme:
     true_zeros: bool = False
     """GPTQ's second format. The first stores each zero point minus one."""
 
-    @property
-    def engine(self) -> str:
-        return {"gguf": "llamacpp", "int8": "ctranslate2"}.get(self.method, "gptqmodel")
-
 
 def parse_scheme(text: str) -> Scheme:
     name = text.lower()

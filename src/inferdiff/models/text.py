@@ -6,16 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
 from inferdiff.core.errors import UsageError, first_line
-from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
-from inferdiff.models.files import ModelFiles
 
 Messages = list[dict[str, str]]
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
 
 
 class Text:
@@ -50,13 +43,15 @@ class Text:
 class CheckpointText(Text):
     can_encode = reads_prose = True
 
-    def __init__(self, files: ModelFiles) -> None:
-        loader = PreTrainedTokenizerFast if files.name.startswith("tiny:") else AutoTokenizer
+    def __init__(self, name: str, folder: Path) -> None:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # late: a worker reads formats without it
+
+        loader = PreTrainedTokenizerFast if name.startswith("tiny:") else AutoTokenizer
         try:
-            self.tokenizer: Any = loader.from_pretrained(files.folder, trust_remote_code=False)
+            self.tokenizer: Any = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
-            raise UsageError(f"Cannot load the tokenizer of {files.name} ({first_line(error)}).") from error
-        self.folder = files.folder
+            raise UsageError(f"Cannot load the tokenizer of {name} ({first_line(error)}).") from error
+        self.folder = folder
         self.control_tokens = tuple(self.tokenizer.all_special_tokens)
         self.control_ids = frozenset(self.tokenizer.all_special_ids)
 
@@ -78,61 +73,3 @@ class CheckpointText(Text):
     def token_of(self, piece: str) -> int | None:
         token: int | None = self.tokenizer.get_vocab().get(piece)
         return token
-
-
-class VocabularyText(Text):
-    """The text of a CTranslate2 folder, split by a tokenizer file that lies in it, or else at spaces."""
-
-    can_encode = True
-
-    def __init__(self, folder: Ct2Folder) -> None:
-        self._folder = folder
-        self._ids = ids_of(folder.source)
-        named = {str(folder.config.get(f"{role}_token")) for role in ("bos", "eos", "unk")}
-        self.control_tokens = tuple(sorted((named | {"<s>", "</s>", "<unk>", "<blank>", "<pad>"}) & {*folder.target}))
-        self.control_ids = frozenset(map(folder.target.index, self.control_tokens))
-        self._json = self._pieces = None
-        models = [path for pattern in ("source.spm", "*.model", "*.spm") for path in sorted(folder.path.glob(pattern))]
-        try:
-            if (file := folder.path / "tokenizer.json").is_file():
-                self._json = tokenizers.Tokenizer.from_file(str(file))
-            elif models:
-                self._pieces = _sentencepiece(file := models[0])
-        except Exception as error:
-            raise UsageError(f"Cannot load the tokenizer {file} ({first_line(error)}).") from error
-        self.reads_prose = bool(self._json or self._pieces)
-
-    def encode_text(self, text: str) -> list[int]:
-        if self._json:
-            words = self._json.encode(text).tokens
-        else:
-            words = self._pieces.encode(text, out_type=str) if self._pieces else text.split()
-        unknown = self._ids.get(self._folder.config.get("unk_token", "<unk>"), 0)
-        return [self._ids.get(word, unknown) for word in words]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._joined(tokens, self._folder.target)
-
-    def decode_prompt(self, tokens: Sequence[int]) -> str:
-        return self._joined(tokens, self._folder.source)
-
-    def token_of(self, piece: str) -> int | None:
-        return self._folder.target.index(piece) if piece in self._folder.target else None
-
-    def _joined(self, tokens: Sequence[int], vocabulary: list[str]) -> str:
-        words = [vocabulary[token] if token < len(vocabulary) else f"[{token}]" for token in tokens]
-        if self._json and self._json.decoder:
-            return str(self._json.decoder.decode(words))
-        if self._pieces or any("\u2581" in word for word in words):
-            return "".join(words).replace("\u2581", " ").removeprefix(" ")
-        return " ".join(words)
-
-
-def text_of(files: ModelFiles) -> Text:
-    return CheckpointText(files) if any(any(files.folder.glob(name)) for name in _TOKENIZER_FILES) else Text()
-
-
-def _sentencepiece(file: Path) -> Any:
-    import sentencepiece  # comes with the ctranslate2 extra
-
-    return sentencepiece.SentencePieceProcessor(model_file=str(file))

@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.pairing import ANY_DTYPE, Target
+from inferdiff.engines.plugin import Pairing
 
 MARKERS = (
     "cpu: an inferdiff check on the CPU",
@@ -20,7 +21,7 @@ MARKERS = (
     "inferdiff_weightless: the check runs no weights, so it has no dtype",
     "inferdiff_one_dtype: the check runs in the first dtype alone",
     "inferdiff_compiles(*variants): the check compiles, in these variants or else in all, so it takes turns",
-    "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's catalog entry",
+    "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's plug-in",
 )
 TARGET = "inferdiff_target"
 NEEDS, FLOAT32_ONLY = "inferdiff_needs", "inferdiff_float32"
@@ -72,7 +73,7 @@ def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[
             dtypes = [dtype for dtype in dtypes if dtype in pairing.quantized]
         elif check.get_closest_marker("inferdiff_one_dtype"):
             dtypes = dtypes[:1]
-        values = [(value,) for value in getattr(pairing.spec, varied.args[1])] if varied else [()]
+        values = [(value,) for value in getattr(pairing.plugin, varied.args[1])] if varied else [()]
         devices = [options.device] if options.device else ["cpu", "cuda"]
         for device, dtype, value in itertools.product(devices, dtypes, values) if needed <= pairing.offers else ():
             target = Target(pairing.model, pairing.engine, device, dtype)

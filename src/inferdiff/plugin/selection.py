@@ -11,7 +11,8 @@ from inferdiff import __version__
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.words import plural
-from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.pairing import ANY_DTYPE, Target
+from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
 from inferdiff.models.schemes import split_name

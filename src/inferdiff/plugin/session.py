@@ -21,7 +21,8 @@ from inferdiff.core.errors import POISONED, Finding, NotApplicable, NotRun, Usag
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.diagnose.reproduce import gathering
-from inferdiff.engines.pairing import ANY_DTYPE, Pairing, Target
+from inferdiff.engines.pairing import ANY_DTYPE, Target
+from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.failures import poison
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import environment, missing_device

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 
-from inferdiff.checks.sides import too_large
 from inferdiff.checks.sources import Sources
-from inferdiff.checks.subject import Subject, effort_of
+from inferdiff.checks.subject import Subject, effort_of, too_large
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import Pairing, Target
+from inferdiff.engines.pairing import Target
+from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
 from inferdiff.inputs import encoding
 from inferdiff.inputs.prompts import read_prompts
-from inferdiff.models.files import ModelFiles, resolve
-from inferdiff.models.gguf.file import GgufFile
+from inferdiff.models.files import resolve
 
 
 class Loader:
@@ -42,14 +41,9 @@ class Loader:
         model, options = pairing.model, self._options
         if model in self._sources:
             return self._sources[model]
-        sources = Sources(
-            model,
-            options.reference,
-            lambda name: self._find(name, runs_weights),
-            runs_weights=runs_weights,
-            served=pairing.served,
-        )
-        reads = sources.text.can_encode or isinstance(sources.given, GgufFile)
+        find = functools.partial(self._find, runs=runs_weights)
+        sources = Sources(model, pairing.plugin, options.reference, find, runs_weights=runs_weights)
+        reads = sources.text.can_encode or sources.given.has_tokenizer
         if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):
             raise UsageError(f"{model} has no tokenizer, so it cannot read {texts[0]}.")
         if runs_weights:
@@ -58,7 +52,7 @@ class Loader:
             reasons = [too_large(sources, pairing, device, dtype) for dtype in dtypes]
             if reasons and (any if options.dtypes else all)(reasons):
                 halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
-                advice = " --suite tokenization needs no weights." if pairing.engine == "llamacpp" else halved
+                advice = " --suite tokenization needs no weights." if "tokenizer" in pairing.plugin.offers else halved
                 raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
             self._require_room(sources, pairing, device)
             sources.fetch_weights()
@@ -67,8 +61,8 @@ class Loader:
 
     def _require_room(self, sources: Sources, pairing: Pairing, device: str) -> None:
         """Refuse a prompt past the checkpoint's context. An engine with a shorter one of its own does once loaded."""
-        files = sources.original or sources.given
-        if not self._prompts or not isinstance(files, ModelFiles) or not sources.text.can_encode:
+        files = sources.checkpoint
+        if not self._prompts or not files or not sources.text.can_encode:
             return
         if context := context_of(files.folder):
             efforts = (effort_of(pairing, self._options, sources.parameters, device, dtype) for dtype in pairing.dtypes)

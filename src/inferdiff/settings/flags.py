@@ -27,7 +27,9 @@ def _dtype(text: str) -> str:
 
 
 def engine_name(text: str) -> str:
-    return {"ct2": "ctranslate2", "llama.cpp": "llamacpp"}.get(text.lower(), text.lower())
+    from inferdiff.engines import registry  # late: every pytest run imports this module
+
+    return registry.canonical(text)
 
 
 def _python(text: str) -> str:

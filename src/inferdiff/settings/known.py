@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from inferdiff.core.errors import Finding, UsageError
 from inferdiff.core.failures import raised
 from inferdiff.core.results import Result
-from inferdiff.engines.catalog import BUILT_IN
+from inferdiff.engines.registry import BUILT_IN
 from inferdiff.resources import FIXTURES
 from inferdiff.settings.toml_files import listed, read_toml, require_format, validate
 

@@ -40,53 +40,14 @@ class Recipe:
     needs_gpu: bool = False
 
 
-RECIPES = {
-    "ctranslate2-flash": Recipe(
-        "ctranslate2",
-        pip=(("ctranslate2==4.3.1", "numpy<2", "setuptools<80"),),
-        with_gpu=("nvidia-cublas-cu12",),
-        last_python=(3, 12),
-    ),
-    # Without its own pins, which ask for a newer torch than it needs.
-    "gptqmodel": Recipe(
-        "gptqmodel",
-        pip=(
-            ("--no-deps", "gptqmodel==7.7.0", "accelerate", "torchao", "defuser", "tokenicer"),
-            ("threadpoolctl", "device-smi", "pillow", "pypcre", "logbar", "ninja", "datasets"),
-        ),
-        inherits=True,
-    ),
-    "autogptq": Recipe(
-        "auto_gptq",
-        pip=(
-            ("transformers==4.44.2", "numpy<2", "datasets<3", "pyarrow<18", "pandas<3", "gekko", "rouge"),
-            ("--no-deps", "auto-gptq==0.7.1", "peft==0.9.0", "accelerate==0.27.2"),
-        ),
-        inherits=True,
-    ),
-    "llamacpp": Recipe("llama_cpp", conda=("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=*=cpu*")),
-    "llamacpp-cuda": Recipe(
-        "llama_cpp", conda=("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=*=cuda*"), needs_gpu=True
-    ),
-}
-
-
-def existing(name: str) -> Path | None:
+def existing(name: str, recipe: Recipe) -> Path | None:
     """The interpreter of an environment that has been set up."""
-    if name not in RECIPES or not cache.is_ready(entry := _entry(name, _for_this_machine(RECIPES[name]))):
-        return None
-    return cache.place(entry) / "env/bin/python"
+    entry = _entry(name, _for_this_machine(recipe))
+    return cache.place(entry) / "env/bin/python" if cache.is_ready(entry) else None
 
 
-def found_for(engine: str, device: str) -> Path | None:
-    """The environment of that engine which suits the device best, of those that have been set up."""
-    names = [engine, f"{engine}-cuda"]
-    return next(filter(None, map(existing, names if device == "cpu" else names[::-1])), None)
-
-
-def obstacle(name: str, recipe: Recipe | None = None) -> str | None:
+def obstacle(chosen: Recipe) -> str | None:
     """Why an environment cannot be set up on this machine, as far as that is known without trying."""
-    chosen = recipe or RECIPES[name]
     if chosen.last_python and sys.version_info[:2] > chosen.last_python:
         ours, last = (f"{major}.{minor}" for major, minor in (sys.version_info[:2], chosen.last_python))
         packages = shlex.join(package for each in _for_this_machine(chosen).pip for package in each)
@@ -109,13 +70,13 @@ def refused_by_the_loader(error: str) -> str | None:
     )
 
 
-def set_up(name: str, recipe: Recipe | None = None) -> Path:
+def set_up(name: str, recipe: Recipe) -> Path:
     """Returns the interpreter. Does nothing if the environment is there."""
-    chosen = _for_this_machine(recipe or RECIPES[name])
+    chosen = _for_this_machine(recipe)
     borrowed = _with_requirements(chosen.borrows)
 
     def make(folder: Path) -> None:
-        if reason := obstacle(name, chosen):
+        if reason := obstacle(chosen):
             raise UsageError(f"Cannot set up {name}: {reason}")
         print(f"inferdiff: setting up {name} in {folder}", file=sys.stderr, flush=True)
         prefix, python = folder / "env", folder / "env/bin/python"
@@ -123,19 +84,8 @@ def set_up(name: str, recipe: Recipe | None = None) -> Path:
             conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
             if conda is None:
                 raise UsageError(f"{name} comes from conda-forge, and needs micromamba, mamba or conda on the PATH.")
-            _run(
-                name,
-                conda,
-                "create",
-                "-y",
-                "-q",
-                "-p",
-                prefix,
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                *chosen.conda,
-            )
+            channels = ("--override-channels", "-c", "conda-forge")
+            _run(name, conda, "create", "-y", "-q", "-p", prefix, *channels, *chosen.conda)
         else:
             _run(name, sys.executable, "-m", "venv", *["--without-pip"] * ("pip" in borrowed), prefix)
         if chosen.inherits:

@@ -8,63 +8,30 @@ round-to-nearest would be expected to cause at the same bits and group size.
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import gguf
 import torch
 
 from inferdiff.checks.evidence import finite
 from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.errors import Finding
 from inferdiff.core.words import plural
 from inferdiff.engines.transformers.loading import isolated, load
 from inferdiff.judge.calibration import FLOAT_TENSOR_ERROR, LAYER_LOSS
-from inferdiff.models import unpacking
-from inferdiff.models.files import ModelFiles
-from inferdiff.models.gguf import restore
-from inferdiff.models.gguf.file import GgufFile
-from inferdiff.models.packed import Packed
+from inferdiff.models.artifact import Grid, StoredWeights
 
 _TOKENS, _SCORED = 256, 32
-_FOLDED_NORMS = {
-    "q_proj": "input",
-    "k_proj": "input",
-    "v_proj": "input",
-    "gate_proj": "post_attention",
-    "up_proj": "post_attention",
-}
-_FOLDED_INTO = {"o_proj": "v_proj", "down_proj": "up_proj"}
-
-
-@dataclass(frozen=True)
-class _Grid:
-    bits: int
-    group: int
-    symmetric: bool
-
-
-@dataclass(frozen=True)
-class _Stored:
-    values: Callable[[str], torch.Tensor]
-    grid: Callable[[str], _Grid | None]
-    label: Callable[[str], str] = str
 
 
 def are_honest(judge: Judge) -> None:
     subject = judge.subject
     candidate, original = subject.candidate, subject.sources.require_original()
-    if not isinstance(candidate, GgufFile | ModelFiles):
+    if candidate.only_rounds:
         _are_rounded_to_nearest(judge)
         return
     model = load(original.folder, subject.target.device, "float32")
-    if isinstance(candidate, GgufFile):
-        stored = _in_gguf(model, candidate)
-    else:
-        assert candidate.packed
-        stored = _in_packed(model, candidate.packed)
+    stored = candidate.stored_weights(model)
     multiples = _multiples(model, stored, subject.inputs.prompt(min(_TOKENS, subject.inputs.longest)))
     ranked = sorted(multiples, key=lambda name: -multiples[name])
     worst, wrong = ranked[0], [name for name in ranked if not multiples[name] <= LAYER_LOSS]
@@ -89,7 +56,7 @@ def are_honest(judge: Judge) -> None:
 
 
 def _are_rounded_to_nearest(judge: Judge) -> None:
-    """CTranslate2 does nothing else, and in float32 it computes with the stored weights and rounds no activation."""
+    """In float32 its engine computes with the stored weights and rounds no activation."""
     own = judge.subject
     wide = Subject(replace(own.target, dtype="float32"), own.pairing, own.options, own.sources, own.prompts)
     try:
@@ -103,7 +70,7 @@ def _are_rounded_to_nearest(judge: Judge) -> None:
         wide.close()
 
 
-def _multiples(model: Any, stored: _Stored, tokens: list[int]) -> dict[str, float]:
+def _multiples(model: Any, stored: StoredWeights, tokens: list[int]) -> dict[str, float]:
     found: dict[str, float] = {}
 
     def measure(name: str, inputs: torch.Tensor | None) -> None:
@@ -132,72 +99,9 @@ def _multiples(model: Any, stored: _Stored, tokens: list[int]) -> dict[str, floa
     return found
 
 
-def _steps(weight: torch.Tensor, grid: _Grid) -> torch.Tensor:
+def _steps(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
     """The distance between two levels, for each weight."""
     groups = torch.nn.functional.pad(weight, (0, -weight.shape[1] % grid.group)).unflatten(1, (-1, grid.group))
     span = 2 * groups.abs().amax(-1) if grid.symmetric else groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
     steps: torch.Tensor = span / (2**grid.bits - 1)
     return steps.repeat_interleave(grid.group, dim=1)[:, : weight.shape[1]]
-
-
-def _in_gguf(model: Any, file: GgufFile) -> _Stored:
-    places = {
-        name: (place, shape)
-        for name, place, shape in restore.placed(model.config, file, "it cannot read this file's weights")
-    }
-
-    def grid(name: str) -> _Grid | None:
-        kind = file.tensors[places[name][0].name].tensor_type
-        if gguf.GGML_QUANT_SIZES[kind][0] == 1:
-            return None
-        if not (bits := re.match(r"I?Q(\d)", kind.name)):
-            raise NotRun(f"inferdiff does not know what {kind.name} should cost")
-        return _Grid(int(bits[1]), 32, symmetric=True)
-
-    return _Stored(
-        lambda name: torch.from_numpy(restore.values_of(file, *places[name])), grid, lambda name: places[name][0].name
-    )
-
-
-def _in_packed(model: Any, packed: Packed) -> _Stored:
-    def values(name: str) -> torch.Tensor:
-        return torch.from_numpy(unpacking.value_in(model, packed, name))
-
-    def grid(name: str) -> _Grid | None:
-        return _Grid(packed.bits, group, packed.symmetric) if (group := packed.group(name)) else None
-
-    return _Stored(_without_folded_scales(model, values) if packed.method == "awq" else values, grid)
-
-
-def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
-    """AWQ multiplies a matrix's columns by scales, and divides the norm or the rows that feed them by the same."""
-    if model.config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
-        raise NotRun(f"inferdiff does not know where AWQ folds its scales in a {model.config.model_type} model")
-
-    def original(name: str) -> torch.Tensor:
-        weight: torch.Tensor = model.get_parameter(name).data.cpu()
-        return weight
-
-    def fitted(owner: str) -> torch.Tensor:
-        true = original(f"{owner}.weight")
-        return (values(f"{owner}.weight") * true).sum(0) / true.square().sum(0).clamp(min=1e-30)
-
-    def undone(name: str) -> torch.Tensor:
-        owner, _, part = name.rpartition(".")
-        block, _, kind = owner.rpartition(".")
-        if kind.endswith("_layernorm"):  # it is checked through the matrices that it feeds
-            return original(name)
-        result = values(name)
-        if part == "weight" and kind in _FOLDED_NORMS:
-            norm = f"{block.rpartition('.')[0]}.{_FOLDED_NORMS[kind]}_layernorm.weight"
-            result = result * (values(norm) / original(norm)).nan_to_num(1, 1, 1)
-        if part == "weight" and kind in _FOLDED_INTO:
-            result = result / fitted(owner).clamp(min=1e-6)
-        if fed := next((later for later, feeder in _FOLDED_INTO.items() if feeder == kind), None):
-            scales = fitted(f"{block}.{fed}")
-            if len(scales) != len(result):  # several heads read one head of values
-                scales = scales.view(model.config.num_key_value_heads, len(scales) // len(result), -1).mean(1).flatten()
-            result = (result.T * scales).T if part == "weight" else result * scales
-        return result
-
-    return undone

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import DEFAULT_MODELS, Options
 from inferdiff.core.results import Result
-from inferdiff.engines.hosts import is_importable
-from inferdiff.engines.registry import CATALOG
-from inferdiff.models.kinds import engine_of
-from inferdiff.models.schemes import split_name
-
-PINNED = {"autogptq": ("tiny:bpe::gptq4",), "ctranslate2": ("tiny:llama", "tiny:t5")}
-"""The engines that also run these models, beside each model's own."""
-FLASH_WORKER, FLASH = "ctranslate2-flash", "[flash]"
-LLAMA_CUDA_WORKER = "llamacpp-cuda"
+from inferdiff.engines.plugin import EnginePlugin
+from inferdiff.engines.registry import CATALOG, owner_of
 
 
 @dataclass(frozen=True)
@@ -37,24 +29,28 @@ class Part:
 
     @property
     def workers(self) -> list[str]:
-        """What must be set up first. GPTQModel also makes auto-gptq's checkpoints."""
-        missing = self.engine in ("llamacpp", "gptqmodel") and not is_importable(self.engine)
-        own = [self.name] if self.worker or missing or self.engine == "autogptq" else []
-        maker = ["gptqmodel"] if self.engine == "autogptq" and not is_importable("gptqmodel") else []
-        return maker + ([] if self.python else own)
+        """What must be set up first: its own build, and those of the engines that make its quantized models."""
+        makers = [owner for owner in dict.fromkeys(map(owner_of, self.models)) if owner.name != self.engine]
+        missing = [each.name for each in makers if _wants_its_build(each)]
+        own = [self.name] if self.worker or _wants_its_build(CATALOG[self.engine]) else []
+        return missing + ([] if self.python else own)
+
+    @property
+    def _kernel_builds(self) -> dict[str, str]:
+        builds = CATALOG[self.engine].kernel_builds if not self.python and self.device != "cpu" else {}
+        return {f"[{kernel}]": build for kernel, build in builds.items()}
 
     @property
     def purposes(self) -> list[str]:
         """Names of checks. If such checks are selected and none runs, the part only seems to test its engine."""
-        flash = self.engine == "ctranslate2" and not self.python and self.device != "cpu"
-        return ["prompts_match_the_reference", *[FLASH] * flash]
+        return ["prompts_match_the_reference", *self._kernel_builds]
 
-    def for_flash_attention(self, results: Sequence[Result]) -> Part | None:
-        """The checks of flash attention that the installed CTranslate2 left, in the last release whose wheel has it."""
-        left = [each for each in results if FLASH in each.check and each.verdict == "not-run"]
-        if FLASH not in self.purposes or self.worker or not left:
-            return None
-        return replace(self.narrowed_to(left), worker=FLASH_WORKER)
+    def for_a_pinned_kernel(self, results: Sequence[Result]) -> Part | None:
+        """The checks of a kernel that the installed engine left, in the build that is pinned for that kernel."""
+        for kernel, build in () if self.worker else self._kernel_builds.items():
+            if left := [each for each in results if kernel in each.check and each.verdict == "not-run"]:
+                return replace(self.narrowed_to(left), worker=build)
+        return None
 
     def narrowed_to(self, results: Sequence[Result]) -> Part:
         """Pytest runs every combination of these names, so some other checks may run too."""
@@ -91,43 +87,37 @@ def plan_parts(options: Options) -> list[Part]:
 
 def _on_its_builds(part: Part) -> list[Part]:
     """Where an engine is not installed, pinned builds stand in for it."""
-    if part.python or part.engine not in ("llamacpp", "ctranslate2") or is_importable(part.engine):
+    if part.python or (plugin := CATALOG[part.engine]).is_installed():
         return [part]
-    if part.engine == "ctranslate2":
-        return [replace(part, worker=FLASH_WORKER)]
-    # The build for the CPU runs beside a GPU too: the two have no kernel in common.
-    return [replace(part, device="cpu"), *[replace(part, worker=LLAMA_CUDA_WORKER)] * (part.device != "cpu")]
+    return [replace(part, device=device, worker=worker) for device, worker in plugin.stand_ins(part.device)]
+
+
+def _wants_its_build(plugin: EnginePlugin) -> bool:
+    return plugin.name in plugin.recipes and not plugin.is_installed()
 
 
 def _models_by_engine(options: Options) -> dict[str, list[str]]:
     usual: dict[str, list[str]] = {}
     for model in options.models:
-        usual.setdefault(_own_engine(model), []).append(model)
-    for engine, pinned in PINNED.items():
-        usual.setdefault(engine, []).extend(model for model in pinned if model in options.models)
+        usual.setdefault(owner_of(model).name, []).append(model)
+    for engine, plugin in sorted(CATALOG.items()):
+        if plugin.nightly_models:
+            usual.setdefault(engine, []).extend(model for model in plugin.nightly_models if model in options.models)
     if not options.engines:
         return usual
-    fitting = {engine: [model for model in options.models if _takes(engine, model)] for engine in options.engines}
+    fitting = {
+        engine: [model for model in options.models if CATALOG[engine].takes(owner_of(model))]
+        for engine in options.engines
+    }
     if idle := [engine for engine, models in fitting.items() if not models]:
         raise UsageError(f"None of these models is for --engine {idle[0]}.")
     if options.models is DEFAULT_MODELS:
         return {engine: usual.get(engine) or models for engine, models in fitting.items()}
     if left := [model for model in options.models if not any(model in models for models in fitting.values())]:
-        raise UsageError(f"{left[0]} is a model for --engine {_own_engine(left[0])}.")
+        raise UsageError(f"{left[0]} is a model for --engine {owner_of(left[0]).name}.")
     return fitting
-
-
-def _takes(engine: str, model: str) -> bool:
-    own, packed = _own_engine(model), CATALOG[engine].packed
-    return own == engine or (CATALOG[own].packed if packed else own == "transformers")
-
-
-def _own_engine(model: str) -> str:
-    scheme = split_name(model)[1]
-    return scheme.engine if scheme else engine_of(model)
 
 
 def _dtypes(model: str, engine: str) -> Sequence[str]:
     """Those that ``--dtype`` can choose. The other models run as they are stored."""
-    spec = CATALOG[engine]
-    return () if not spec.packed and (split_name(model)[1] or Path(model).expanduser().is_file()) else spec.dtypes
+    return () if CATALOG[engine].runs_as_stored(model) else CATALOG[engine].dtypes

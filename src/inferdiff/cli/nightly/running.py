@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import re
 import signal
 import subprocess
@@ -15,23 +14,18 @@ from pathlib import Path
 
 from inferdiff.cli.nightly.folders import PARTS, Folders
 from inferdiff.cli.nightly.parts import Part
-from inferdiff.core.errors import Crash, NotRun, UsageError
-from inferdiff.core.options import Options
+from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
+from inferdiff.engines.registry import CATALOG, RECIPES
 from inferdiff.plugin.arguments import without_configuration
 from inferdiff.report.summary import BLOCKED, Summary
 from inferdiff.resources import SUITES
 from inferdiff.runner.earlier import DATABASE
 from inferdiff.worker import environments
-from inferdiff.worker.client import Worker
 
 STOPPED = "the job was stopped"
 _GRACE = 4.0
 """Seconds for pytest to end after a signal. GitHub kills a cancelled step ten seconds after its first one."""
-_WITH_MKL = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
-"""It gives CTranslate2 its int16, and on an AMD CPU without VNNI it keeps int8 from overflowing."""
-_PLAIN_MKL = {"MKL_CBWR": "COMPATIBLE"}
-"""On an Intel CPU without VNNI, only MKL's slow kernels do not overflow."""
 _NOTHING_SELECTED = ("No check of ", "The translation suite needs")
 
 
@@ -55,8 +49,8 @@ class Runner:
         results, reason = self._run(part, seed, name)
         if not results and reason and reason.startswith(_NOTHING_SELECTED):
             return []
-        if not reason and (flash := part.for_flash_attention(results)):
-            pinned, reason = self._run(flash, seed, name.replace(part.name, flash.name, 1))
+        if not reason and (other := part.for_a_pinned_kernel(results)):
+            pinned, reason = self._run(other, seed, name.replace(part.name, other.name, 1))
             again = {result.key: result for result in pinned}
             results = [again.get(each.key, each) if each.verdict == "not-run" else each for each in results]
         reason = reason or _idleness(part, results)
@@ -70,7 +64,9 @@ class Runner:
         folder.mkdir(parents=True)
         for worker in part.workers:
             log = folder / f"{worker}.log"
-            if not environments.existing(worker) and self._call(["-m", "inferdiff", "worker", worker], log):
+            if not environments.existing(worker, RECIPES[worker]) and self._call(
+                ["-m", "inferdiff", "worker", worker], log
+            ):
                 why = f"the worker {worker} cannot be set up: {_last_line(log)}"
                 return [], STOPPED if self.stopped else why
         log, examples = folder / "pytest.log", folder / DATABASE
@@ -124,20 +120,11 @@ class Runner:
 
 
 def _python(part: Part) -> str | Path | None:
-    return environments.existing(part.worker) if part.worker else part.python
+    return environments.existing(part.worker, RECIPES[part.worker]) if part.worker else part.python
 
 
 def _variables(part: Part) -> dict[str, str]:
-    """Defaults under which CTranslate2's int8 does not overflow on this CPU, since that fault would hide any other."""
-    if part.engine != "ctranslate2" or part.device != "cpu":
-        return {}
-    worker = Worker(_python(part) or sys.executable, Options.timeout, _WITH_MKL)
-    try:
-        return _WITH_MKL | (_PLAIN_MKL if worker.build("inferdiff.engines.ctranslate2.overflow:Overflow").info else {})
-    except (Crash, NotRun):  # the part itself will say what is wrong with the engine
-        return _WITH_MKL
-    finally:
-        worker.close()
+    return CATALOG[part.engine].nightly_variables(str(_python(part) or sys.executable), part.device)
 
 
 def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:

@@ -13,8 +13,7 @@ from inferdiff.cli.releases.findings import Trial
 from inferdiff.core.errors import UsageError
 from inferdiff.core.words import plural
 from inferdiff.diagnose.bisect import boundary
-
-_RECORDED_AS = {"llama-cpp-python": "llamacpp"}
+from inferdiff.engines.registry import BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Change:
 def recorded(run: dict[str, object], package: str) -> str | None:
     """The release of a package that a run had."""
     environment = run.get("environment")
-    found = environment.get(_RECORDED_AS.get(package, package)) if isinstance(environment, dict) else None
+    name = next((name for name, plugin in BUILT_IN.items() if package in plugin.packages[:1]), package)
+    found = environment.get(name) if isinstance(environment, dict) else None
     return found if isinstance(found, str) else None
 
 

@@ -13,15 +13,9 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from inferdiff.core.errors import UsageError
+from inferdiff.engines.registry import BUILT_IN
 from inferdiff.worker import environments
 
-_PACKAGES = {
-    "transformers": ("transformers", "torch"),
-    "ctranslate2": ("ctranslate2",),
-    "llamacpp": ("llama-cpp-python",),
-    "ctransformers": ("ctransformers",),
-}
-"""What an engine's worker needs, its own package first."""
 _LISTING_SECONDS = 120
 
 
@@ -52,12 +46,12 @@ def requirement(text: str) -> Requirement:
 
 def packages_of(engine: str, suite: str) -> tuple[str, ...]:
     """What a suite needs in an engine's worker. The first is the likeliest home of a fault."""
-    if engine not in _PACKAGES:
+    if engine not in BUILT_IN or not BUILT_IN[engine].packages:
         raise UsageError(
             f"inferdiff cannot install releases of the engine {engine!r}. Install one yourself, and try it with "
             "`inferdiff bisect --test --python EXE`."
         )
-    return ("outlines",) * (suite == "constrained") + _PACKAGES[engine]
+    return ("outlines",) * (suite == "constrained") + BUILT_IN[engine].packages
 
 
 def published(package: str) -> list[Version]:

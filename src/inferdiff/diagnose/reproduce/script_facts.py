@@ -23,6 +23,7 @@ from inferdiff.models.packed import quantization_of
 from inferdiff.models.schemes import split_name
 from inferdiff.models.standard import Standard, frame_of
 from inferdiff.models.text import CheckpointText
+from inferdiff.models.unpacking import PackedCheckpoint
 
 _CT2_FIELDS = {
     facts.ROPE_BASE: "/rotary_base",
@@ -52,7 +53,7 @@ def model_facts(result: Result, subject: Subject) -> Context:
             raise NeedsInferdiff("it compares a tiny model with another")
     if isinstance(file, Ct2Folder):
         found |= _ctranslate2(subject, file)
-    elif isinstance(file, ModelFiles) and file.packed:
+    elif isinstance(file, PackedCheckpoint):
         found["packed"] = _packed(file, result)
     if result.suite == "constrained":
         found |= _constraint_tokenizer(subject)
@@ -85,7 +86,7 @@ def _checkpoint(files: ModelFiles) -> Context:
 def _ctranslate2(subject: Subject, folder: Ct2Folder) -> Context:
     stems = [("shared_vocabulary",) * 2, ("source_vocabulary", "target_vocabulary"), ("vocabulary",) * 2]
     names = ([f"{stem}.json" for stem in pair] for pair in stems)
-    made = folder is not subject.sources.given and subject.options.python is None
+    made = subject.candidate is not subject.sources.given and subject.options.python is None
     found = {
         "encoder_decoder": folder.encoder_decoder,
         "vocabularies": next((pair for pair in names if (folder.path / pair[0]).is_file()), None),
@@ -97,7 +98,7 @@ def _ctranslate2(subject: Subject, folder: Ct2Folder) -> Context:
     return found if subject.sources.original else found | {"start": 0}
 
 
-def _packed(files: ModelFiles, result: Result) -> Context:
+def _packed(files: PackedCheckpoint, result: Result) -> Context:
     assert files.packed
     stored, on_cpu = quantization_of(files.folder) or {}, result.device == "cpu"
     stem = next(iter(files.packed.files.values())).stem.partition("-0000")[0]

@@ -3,38 +3,21 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.trace import Precision
-from inferdiff.engines.server.describing import LLAMACPP, Served, describe
+from inferdiff.engines.llamacpp.plugin import LlamaCpp
+from inferdiff.engines.packed.plugin import GptqModel
+from inferdiff.engines.server.describing import LLAMACPP, Served
 from inferdiff.models import facts
 from inferdiff.models.facts import Fact, Facts
-from inferdiff.models.gguf.file import GgufFile, open_gguf
-from inferdiff.models.kinds import engine_of
-from inferdiff.models.urls import address_of
+from inferdiff.models.gguf.file import GgufFile
+from inferdiff.models.kinds import Name
 
 _ASSUMED = "bfloat16"
 """The coarsest that a server computes in by default, so its floor also covers float16."""
 _QUANTIZED = "quantized"
-
-
-def served_at(url: str, options: Options) -> Served:
-    """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
-    if options.python:
-        raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
-    if options.reference is not None and engine_of(options.reference) not in ("transformers", "llamacpp", "gptqmodel"):
-        raise UsageError("A server's reference is a transformers model, or the GGUF, GPTQ or AWQ files that it serves.")
-    if options.served_model and address_of(url).model is None:
-        url = f"{url.removesuffix('#')}#{options.served_model}"
-    return describe(url, options.timeout)
-
-
-def dtype_of(served: Served, options: Options) -> str:
-    """The dtype of its results. ``int8`` in it stands for a cache of 8 bits."""
-    computed = computed_in(served, options)
-    return options.dtypes[0] if options.dtypes else computed
 
 
 def computed_in(served: Served, options: Options) -> str:
@@ -57,13 +40,13 @@ def _has_8_bit_cache(served: Served, options: Options) -> bool:
 
 
 def _stated_dtype(served: Served, reference: str | None) -> str | None:
-    kind = reference and engine_of(reference)
-    if reference and kind == "llamacpp":
-        file = open_gguf(Path(reference).expanduser())
+    name = Name(reference) if reference else None
+    if name and LlamaCpp().owns(name):
+        file = GgufFile(name.path)
         if not file.tensors:
             raise UsageError(f"{reference} holds a vocabulary and no weights.")
         return file.dtype
-    if served.kind == LLAMACPP and (kind == "gptqmodel" or (served.bits or 16) < 15.5):
+    if served.kind == LLAMACPP and ((name and GptqModel().owns(name)) or (served.bits or 16) < 15.5):
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import struct
 from collections import Counter
@@ -19,7 +18,6 @@ from inferdiff.models.facts import Fact, Facts
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 STAND_IN = "inferdiff.stand_in_vocabulary"
-"""Marks a file that inferdiff wrote without the model's real vocabulary. Its value says why."""
 
 
 class _Reader(gguf.GGUFReader):
@@ -71,6 +69,11 @@ class GgufFile:
             inner[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
         commonest = max(inner, key=inner.__getitem__, default="F32")
         return FLOAT_TYPES.get(commonest, commonest.lower())
+
+    @property
+    def stand_in(self) -> str | None:
+        """Why inferdiff wrote this file without the model's real vocabulary, if it did."""
+        return self.metadata.get(STAND_IN)
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.architecture}.{key}", default)
@@ -132,17 +135,6 @@ class GgufFile:
             first,
             *(_read(self.path.with_name(f"{named[1]}-{n:05}-of-{count:05}.gguf")) for n in range(2, count + 1)),
         ]
-
-
-def open_gguf(path: Path) -> GgufFile:
-    """Remembers the files that it has read, until they change."""
-    state = path.stat()
-    return _opened(path, (state.st_ino, state.st_size, state.st_mtime_ns))
-
-
-@functools.lru_cache(maxsize=4)
-def _opened(path: Path, state: object) -> GgufFile:
-    return GgufFile(path)
 
 
 def _read(path: Path) -> gguf.GGUFReader:

@@ -1,16 +1,21 @@
-"""Read a GGUF file's weights back into transformers, dequantized."""
+"""A GGUF file as an artifact: its weights as transformers holds them, dequantized."""
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 import transformers
 
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.trace import Floats
+from inferdiff.models import conversion
+from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, same_values
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, settings_of
 from inferdiff.models.weights import parameters_of, rounded
@@ -18,24 +23,72 @@ from inferdiff.models.weights import parameters_of, rounded
 _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"
 
 
-def held_weights(folder: Path, file: GgufFile) -> Iterator[tuple[str, Floats]]:
-    """The weights that the file should compute with, where they are not the original's.
+class Gguf(GgufFile, Artifact):
+    has_tokenizer = True
 
-    A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file.
-    """
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if {tensor.tensor_type.name for tensor in file.tensors.values()} <= FLOAT_TYPES.keys():
-        for name, tensor in parameters_of(folder) if file.dtype != "float32" else ():
-            if tensor.ndim > 1:
-                yield name, rounded(tensor, file.dtype)
-        return
-    for name, place, shape in placed(config, file, "it cannot read the quantized weights of this file"):
-        if file.tensors[place.name].tensor_type.name != "F32":
-            yield name, values_of(file, place, shape)
+    @property
+    def size(self) -> int:
+        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
+
+    @property
+    def _types(self) -> dict[str, str]:
+        return {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
+
+    def held_weights(self, original: Path, dtype: str) -> Weights:
+        """A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file."""
+        config, types = transformers.AutoConfig.from_pretrained(original, trust_remote_code=False), self._types
+        if set(types.values()) <= FLOAT_TYPES.keys():
+            for name, tensor in parameters_of(original) if self.dtype != "float32" else ():
+                if tensor.ndim > 1:
+                    yield name, rounded(tensor, self.dtype)
+            return
+        for name, place, shape in placed(config, self, "it cannot read the quantized weights of this file"):
+            if types[place.name] != "F32":
+                yield name, values_of(self, place, shape)
+
+    def dequantized(self) -> Path:
+        write = functools.partial(write_checkpoint, self)
+        return conversion.cached(self.path.name, "dequantized", "gguf", [self.path], write)
+
+    def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
+        config, types = transformers.AutoConfig.from_pretrained(original.path, trust_remote_code=False), self._types
+        parameters = dict(parameters_of(original.path))
+        compared = FLOAT_TYPES.keys() if set(types.values()) <= FLOAT_TYPES.keys() else {"F32"}
+        for name, place, shape in placed(config, self, "it cannot compare the tensors"):
+            if name in parameters and types[place.name] in compared:
+                stored, dtype = values_of(self, place, shape), FLOAT_TYPES[types[place.name]]
+                yield place.name, same_values(stored, parameters[name].float().numpy(), dtype)
+
+    def stored_weights(self, model: Any) -> StoredWeights:
+        found = placed(model.config, self, "it cannot read this file's weights")
+        places = {name: (place, shape) for name, place, shape in found}
+
+        def label(name: str) -> str:
+            return places[name][0].name
+
+        def grid(name: str) -> Grid | None:
+            kind = self.tensors[label(name)].tensor_type
+            if gguf.GGML_QUANT_SIZES[kind][0] == 1:
+                return None
+            if not (bits := re.match(r"I?Q(\d)", kind.name)):
+                raise NotRun(f"inferdiff does not know what {kind.name} should cost")
+            return Grid(int(bits[1]), 32, symmetric=True)
+
+        return StoredWeights(lambda name: torch.from_numpy(values_of(self, *places[name])), grid, label)
+
+
+def open_gguf(path: Path) -> Gguf:
+    """Remembers the files that it has read, until they change."""
+    state = path.stat()
+    return _opened(path, (state.st_ino, state.st_size, state.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=4)
+def _opened(path: Path, state: object) -> Gguf:
+    return Gguf(path)
 
 
 def write_checkpoint(file: GgufFile, folder: Path) -> None:
-    """A checkpoint of all that the file says, as the reference for a file without an original."""
     config = _config(file)
     places = list(placed(config, file, _NEEDS_ORIGINAL))
     if unread := sorted(file.tensors.keys() - {place.name for _, place, _ in places} - {"rope_freqs.weight"}):

@@ -1,0 +1,30 @@
+"""ctransformers as an engine. Only its tokenizer is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from inferdiff.engines.plugin import EnginePlugin, capabilities
+from inferdiff.models.artifact import Artifact
+from inferdiff.models.ggml import GgmlFile
+from inferdiff.models.kinds import Name
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
+
+
+class CTransformers(EnginePlugin):
+    name = title = module = "ctransformers"
+    install = "pip install ctransformers"
+    formats = ("ggml",)
+    offers = capabilities("tokenizer auto_tokenizer")
+    tokenizer = "inferdiff.engines.ctransformers.tokenizer:LegacyTokenizer"
+    script = "inferdiff.engines.ctransformers.script"
+    packages = ("ctransformers",)
+
+    def owns(self, name: Name) -> bool:
+        return (name.start or b"").startswith(b"lmgg")
+
+    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+        return GgmlFile(name.path)

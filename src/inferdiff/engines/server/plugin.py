@@ -1,0 +1,110 @@
+"""An OpenAI-compatible server as an engine. Its files are taken to be those of its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.interfaces import Engine
+from inferdiff.core.options import Options
+from inferdiff.engines.hosts import Host
+from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Pairing, capabilities
+from inferdiff.engines.server import assumptions
+from inferdiff.engines.server.describing import Served, describe
+from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.text import text_of_server
+from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.facts import VOCABULARY, Facts
+from inferdiff.models.kinds import Name
+from inferdiff.models.text import Text
+from inferdiff.models.urls import address_of, is_url
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
+
+
+class ServedModel(Artifact):
+    """A model of which there is nothing but its server."""
+
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self.lacks_reference = assumptions.needs_reference(served)
+
+    def facts(self) -> Facts:
+        return assumptions.facts_of(self._served)
+
+    def text(self) -> Text:
+        return text_of_server(self._served)
+
+
+class Server(EnginePlugin):
+    name, title, module = "server", "The server", "urllib3"
+    install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
+    formats = ("url",)
+    offers = capabilities("weights serving conversation prefix_reuse")
+    script = "inferdiff.engines.server.script"
+    is_local = False
+    served: Served
+    """What the server says of itself. Only the plug-in of a pairing has asked."""
+    _options: Options
+
+    def owns(self, name: Name) -> bool:
+        return is_url(name.text)
+
+    def check_options(self, options: Options) -> None:
+        if options.reference is not None and is_url(options.reference):
+            raise UsageError("A server cannot be the reference. Name its model first: inferdiff compare MODEL URL")
+        named = options.served_model and "served-model" not in options.from_settings
+        if (named or self.name in options.engines) and not any(map(is_url, options.models)):
+            flag = "--engine server" if self.name in options.engines else "--served-model"
+            raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
+
+    def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
+        if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed"):
+            raise UsageError(
+                "A server's reference is a transformers model, or the GGUF, GPTQ or AWQ files that it serves."
+            )
+
+    def pair(self, model: str, options: Options) -> Pairing:
+        """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
+        if options.python:
+            raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
+        if options.served_model and address_of(model).model is None:
+            model = f"{model.removesuffix('#')}#{options.served_model}"
+        server = Server()
+        server.served, server._options = describe(model, options.timeout), options
+        computed = assumptions.computed_in(server.served, options)
+        # int8 among the dtypes stands for a cache of 8 bits.
+        return Pairing(model, server, tuple(options.dtypes) or (computed,), self.offers, ())
+
+    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+        return ServedModel(self.served)
+
+    def sources(self, model: str, reference: str | None) -> tuple[str, str | None]:
+        return reference or model, None
+
+    def check_model(self, artifact: Artifact, reference: str | None) -> None:
+        if reference is not None:
+            assumptions.require_same_model(self.served, reference, artifact.facts(), artifact)
+
+    def release(self, host: Host, options: Options) -> str | None:
+        return f"{self.served.kind} {self.served.release}" if self.served.release else None
+
+    def load_engine(self, load: Load) -> Engine:
+        about, size = (self.served, load.artifact, load.options), load.artifact.facts().get(VOCABULARY)
+        precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
+        return cast(
+            Engine, ServerEngine(self.served, load.options.timeout, precision, size.value if size else None, caveat)
+        )
+
+    def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
+        return assumptions.precision_of(self.served, artifact, self._options).weights
+
+    def held_weights(self, load: Load) -> Weights:
+        if not (load.original and assumptions.runs_ggml(self.served, load.artifact)):
+            return super().held_weights(load)
+        from inferdiff.models import weights
+
+        rounded = weights.held_weights(load.original.folder, assumptions.computed_in(self.served, load.options))
+        return (each for each in rounded if each[1].ndim > 1)  # a GGUF file keeps its vectors in float32

@@ -1,0 +1,94 @@
+"""A model as it is stored. Each format has a subclass, and callers never ask which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import Floats
+from inferdiff.judge.floor import EPSILON
+from inferdiff.models.facts import Fact, Facts
+from inferdiff.models.text import Text
+
+Weights = Iterable[tuple[str, Floats]]
+"""Parameters by their names in transformers."""
+
+
+class Grid(NamedTuple):
+    """The levels that a quantized tensor's weights lie on."""
+
+    bits: int
+    group: int
+    symmetric: bool
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """Each function takes the name of one of the original's parameters. ``values`` gives a tensor of torch."""
+
+    values: Callable[[str], Any]
+    grid: Callable[[str], Grid | None]
+    label: Callable[[str], str] = str
+
+
+class Artifact:
+    """``original`` is always the transformers checkpoint that this was made from, or its folder."""
+
+    path: Path
+    parameters = 0
+    has_tokenizer = False
+    """Whether it holds one that only its engine reads."""
+    only_rounds = False
+    """Whether its quantized weights are always the original's, rounded to the nearest level."""
+    lacks_reference: str | None = None
+    """What to do, if no reference can be made of it."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its weights."""
+        return self.path.stat().st_size
+
+    def as_checkpoint(self) -> Any:
+        """Itself, if it is a ``ModelFiles``: a folder whose config transformers reads."""
+        return None
+
+    def facts(self) -> Facts:
+        return {}
+
+    def facts_beside(self, text: Text) -> dict[str, tuple[Fact, Fact]]:
+        """What the original's tokenizer says and what this says, where only the two together tell."""
+        return {}
+
+    def text(self) -> Text:
+        """How to read and write its tokens without an original."""
+        return Text()
+
+    def fetch_weights(self) -> None:
+        """Download them. This is a step of its own, so that a model too large is refused before it."""
+
+    def held_weights(self, original: Path, dtype: str) -> Weights:
+        """What an engine should compute with in ``dtype``, where storing has changed the original's weights."""
+        return ()
+
+    def dequantized(self) -> Path:
+        """A checkpoint of all that its own files say, as the reference where there is no original."""
+        raise NotRun("there is no reference: run `inferdiff compare ORIGINAL FILE`")
+
+    def compare_tensors(self, original: Artifact) -> Iterable[tuple[str, bool]]:
+        """Whether each tensor is the original's. Those that the reference reads from here explain no finding."""
+        return ()
+
+    def stored_weights(self, model: Any) -> StoredWeights:
+        """Its quantized weights, for the original's loaded ``model``."""
+        raise NotRun("inferdiff cannot read the quantized weights of this format")
+
+
+def same_values(stored: Floats, true: Floats, dtype: str, step: float = 0.0) -> bool:
+    """Up to storing them in ``dtype``, or as integers that are ``step`` apart."""
+    least = step + (2.0**-24 if dtype == "float16" else 0.0)  # its smallest number
+    return stored.shape == true.shape and bool(np.allclose(stored, true, rtol=EPSILON[dtype], atol=least))

@@ -1,0 +1,110 @@
+"""A CTranslate2 folder as an artifact: its text, and its weights beside the original's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.options import DTYPES, INTEGER_DTYPES
+from inferdiff.models import conversion, weights
+from inferdiff.models.artifact import Artifact, Weights, same_values
+from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
+from inferdiff.models.facts import Fact
+from inferdiff.models.text import CheckpointText, Text
+
+
+class Ct2Model(Ct2Folder, Artifact):
+    only_rounds = True
+
+    @property
+    def size(self) -> int:
+        return self.file.stat().st_size
+
+    def facts_beside(self, text: Text) -> dict[str, tuple[Fact, Fact]]:
+        """CTranslate2 takes tokens as strings, so an entry in another place is another token to the weights."""
+        if not isinstance(text, CheckpointText):
+            return {}
+        said = ["in the tokenizer's order"] * 2
+        for piece, token in sorted(text.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+            if token < len(self.target) and self.target[token] != piece:
+                said = [f"{piece!r} at {token}", f"{self.target[token]!r} at {token}"]
+                break
+        return {"vocabulary": (Fact(said[0], ""), Fact(said[1], "vocabulary.json"))}
+
+    def text(self) -> Text:
+        return VocabularyText(self)
+
+    def held_weights(self, original: Path, dtype: str) -> Weights:
+        computed = dtype.partition("_")[0] if dtype in INTEGER_DTYPES else None
+        return weights.held_weights(original, *self.storage(), computed)
+
+    def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
+        """Against a fresh conversion, which knows how each architecture's matrices are named and fused."""
+        fresh = Ct2Folder(conversion.to_ctranslate2(original.as_checkpoint()))
+        for name, variable in self.variables.items() if fresh.path != self.path else ():
+            if name in fresh.variables:
+                stored, step = self.values(name), 0.0
+                if (scale := f"{name}_scale") in self.variables:
+                    steps = 1 / self.values(scale).reshape(-1, *[1] * (stored.ndim - 1))
+                    stored, step = stored * steps, float(np.abs(steps).max())
+                dtype = variable.dtype if variable.dtype in DTYPES else self.storage()[0]
+                yield name, same_values(stored, fresh.values(name), dtype, step)
+
+
+class VocabularyText(Text):
+    """The text of a CTranslate2 folder, split by a tokenizer file that lies in it, or else at spaces."""
+
+    can_encode = True
+
+    def __init__(self, folder: Ct2Folder) -> None:
+        self._folder = folder
+        self._ids = ids_of(folder.source)
+        named = {str(folder.config.get(f"{role}_token")) for role in ("bos", "eos", "unk")}
+        self.control_tokens = tuple(sorted((named | {"<s>", "</s>", "<unk>", "<blank>", "<pad>"}) & {*folder.target}))
+        self.control_ids = frozenset(map(folder.target.index, self.control_tokens))
+        self._json = self._pieces = None
+        models = [path for pattern in ("source.spm", "*.model", "*.spm") for path in sorted(folder.path.glob(pattern))]
+        try:
+            if (file := folder.path / "tokenizer.json").is_file():
+                self._json = tokenizers.Tokenizer.from_file(str(file))
+            elif models:
+                self._pieces = _sentencepiece(file := models[0])
+        except Exception as error:
+            raise UsageError(f"Cannot load the tokenizer {file} ({first_line(error)}).") from error
+        self.reads_prose = bool(self._json or self._pieces)
+
+    def encode_text(self, text: str) -> list[int]:
+        if self._json:
+            words = self._json.encode(text).tokens
+        else:
+            words = self._pieces.encode(text, out_type=str) if self._pieces else text.split()
+        unknown = self._ids.get(self._folder.config.get("unk_token", "<unk>"), 0)
+        return [self._ids.get(word, unknown) for word in words]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._joined(tokens, self._folder.target)
+
+    def decode_prompt(self, tokens: Sequence[int]) -> str:
+        return self._joined(tokens, self._folder.source)
+
+    def token_of(self, piece: str) -> int | None:
+        return self._folder.target.index(piece) if piece in self._folder.target else None
+
+    def _joined(self, tokens: Sequence[int], vocabulary: list[str]) -> str:
+        words = [vocabulary[token] if token < len(vocabulary) else f"[{token}]" for token in tokens]
+        if self._json and self._json.decoder:
+            return str(self._json.decoder.decode(words))
+        if self._pieces or any("\u2581" in word for word in words):
+            return "".join(words).replace("\u2581", " ").removeprefix(" ")
+        return " ".join(words)
+
+
+def _sentencepiece(file: Path) -> Any:
+    import sentencepiece  # comes with the ctranslate2 extra
+
+    return sentencepiece.SentencePieceProcessor(model_file=str(file))
