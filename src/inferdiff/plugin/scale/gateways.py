@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,21 @@ _UNREACHABLE = (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError)
 _XDISTS_FOLDER = "pyexecnetcache"
 _RESTARTS = 4
 """For each worker, as xdist has it for ``-n``. For ``--tx`` it has no limit."""
+_INTERNALS = ("_clone_node", "_max_worker_restart", "report_line", "nodemanager.roots")
+"""Of xdist's ``DSession``. They are no part of its API, and only this module uses them."""
+
+
+def require_internals(dsession: Any) -> Any:
+    """Setting a name that xdist has dropped would do nothing, and the run would go wrong only when a worker dies."""
+    for name in _INTERNALS:
+        try:
+            operator.attrgetter(name)(dsession)
+        except AttributeError as error:
+            raise UsageError(
+                f"pytest-xdist {metadata.version('pytest-xdist')} lacks DSession.{name}, which inferdiff needs for "
+                "its workers. Install pytest-xdist==3.9.0, or run in one process."
+            ) from error
+    return dsession
 
 
 def host_of(spec: execnet.XSpec) -> str:
@@ -43,6 +60,7 @@ class Gateways:
         self._specs: Sequence[execnet.XSpec] = ()
         self._spec_of: dict[str, execnet.XSpec] = {}
         self._arguments: list[str] | None = None
+        self._dsession: Any = None
 
     @property
     def workers(self) -> int:
@@ -65,14 +83,14 @@ class Gateways:
             waiting = [host_of(spec) or "this host" for spec in self._specs[len(self._spec_of) :]]
             where = waiting[0] if waiting else "a host of --px"
             problem = f"Cannot start a worker on {where}: {first_line(error)}"
-        if manager := self._config.pluginmanager.getplugin("dsession").nodemanager:
+        if manager := getattr(self._config.pluginmanager.getplugin("dsession"), "nodemanager", None):
             manager.teardown_nodes()
         self._config.pluginmanager.set_blocked("terminalreporter")  # it would say it a second time
         self._run.stop(problem)
 
     def pytest_xdist_setupnodes(self, specs: Sequence[execnet.XSpec]) -> None:
         self._specs = specs
-        dsession = self._config.pluginmanager.getplugin("dsession")
+        self._dsession = dsession = require_internals(self._config.pluginmanager.getplugin("dsession"))
         if self._config.getoption("dist") == "each":
             raise UsageError("--dist each would give each check several results. Leave it out.")
         if any(host_of(spec) or spec.chdir or spec.python for spec in specs):
@@ -135,6 +153,5 @@ class Gateways:
             clone(node)
         except (*_UNREACHABLE, UsageError) as error:
             self._config.invocation_params = self._invocation
-            report = self._config.pluginmanager.getplugin("dsession").report_line
-            report(f"no new worker on {self.where(node.gateway.id)}: {first_line(error)}")
+            self._dsession.report_line(f"no new worker on {self.where(node.gateway.id)}: {first_line(error)}")
             self._on_loss()
