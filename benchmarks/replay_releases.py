@@ -11,9 +11,9 @@ import gc
 import sys
 
 from inferdiff.cli.releases.findings import Trial
-from inferdiff.cli.releases.pairs import exit_code, read_pairs
 from inferdiff.core.errors import UsageError
 from inferdiff.report.terminal import printable
+from release_pairs import exit_code, read_pairs
 
 WORDS = {"bad": "red", "good": "green", "skip": "no verdict"}
 ROW = "{:<26} {:<13} {:<19} {:<19} {}"
