@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
@@ -51,28 +50,22 @@ def entry(name: str, make: Callable[[Path], None]) -> Path:
     folder = place(name)
     if is_ready(name):
         return folder
-    with _writing():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(f"{folder}.lock")
-        lock.acquire()
     try:
-        if not is_ready(name):
-            with _writing():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                make(folder)
-                (folder / _READY).touch()
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    finally:
-        lock.release()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not is_ready(name):
+                _fill(folder, make)
+    except OSError as error:
+        raise UsageError(f"Cannot write to the cache {root()} ({error}). INFERDIFF_CACHE names another.") from error
     return folder
 
 
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def _fill(folder: Path, make: Callable[[Path], None]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     try:
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot write to the cache {root()} ({error}). INFERDIFF_CACHE names another.") from error
+        folder.mkdir()
+        make(folder)
+        (folder / _READY).touch()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

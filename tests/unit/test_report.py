@@ -137,6 +137,18 @@ def test_a_loss_that_no_budget_judged_is_left_to_the_reader(budget, answer):
     assert Summary([a_result(suite="quantization", details={"loss": loss})]).answer.endswith(answer)
 
 
+@pytest.mark.parametrize(
+    ("named", "alone"),
+    [
+        ({"model": "http://localhost:8000"}, True),
+        ({"model": "http://localhost:8000", "reference": "a"}, False),
+        ({}, False),
+    ],
+)
+def test_a_server_without_a_reference_is_not_said_to_agree_with_one(named, alone):
+    assert ("agrees with itself" in Summary([a_result(**named)]).headline) == alone
+
+
 def test_repetition_is_plotted_and_loops_are_marked(tmp_path):
     generations = [generation("all is well", 1), generation("sss of of of of of", 100)]
     summary = Summary([a_result(model="mine", check="beam_ladder", generations=generations)])

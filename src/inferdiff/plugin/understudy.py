@@ -14,6 +14,7 @@ from inferdiff.core.results import Result
 from inferdiff.plugin import collection
 from inferdiff.plugin.launch import launch
 from inferdiff.plugin.session import Session
+from inferdiff.runner.earlier import key_of
 
 
 @dataclass
@@ -36,23 +37,19 @@ class _Understudy(Session):
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        job = set(map(_key, self._job))
-        items[:] = [item for item in items if collection.target_of(item) and _key(collection.identity(item)) in job]
+        job = set(map(key_of, self._job))
+        items[:] = [item for item in items if collection.target_of(item) and key_of(collection.identity(item)) in job]
         super().pytest_collection_modifyitems(config, items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:  # type: ignore[override]
         super().pytest_runtestloop(session)
-        items = {_key(collection.identity(item)): item for item in session.items}
+        items = {key_of(collection.identity(item)): item for item in session.items}
         with contextlib.suppress(EOFError, OSError):  # the run has ended
             while True:
-                item = items[_key(self._connection.recv())]
+                item = items[key_of(self._connection.recv())]
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return True
-
-
-def _key(check: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(check[name] for name in ("suite", "check", "model", "engine", "device", "dtype"))
 
 
 def serve(pipe: int) -> None:

@@ -143,7 +143,7 @@ class Matrix:
                 each["prompt"][-longest:],
                 each["text"][:longest],
                 each["width"],
-                _score(each["score"]),
+                tables.number(each["score"], ".4f"),
                 ", ".join(each["repetition"]["flags"]),
             ]
             for each in tables.flagged_first(result)[:generations]
@@ -151,10 +151,6 @@ class Matrix:
         where = " \u00b7 ".join((result.model, result.engine_release, result.device, result.dtype))
         shown = {name: value for name, value in facts.items() if value}
         return [result.name, where, result.verdict, result.reason, shown, texts]
-
-
-def _score(score: float | None) -> str:
-    return "" if score is None else f"{score:.4f}"
 
 
 def look(result: Result) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, NOT_APPLICABLE, Result
 from inferdiff.core.words import plural, some
+from inferdiff.models.urls import is_url
 from inferdiff.report import shards
 from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.history import Change, History, Status, earlier_results
@@ -148,7 +149,7 @@ class Summary:
             return f"Nothing is wrong beyond {accepted}."
         if any("loss" in result.details or "completions" in result.details for result in self.results):
             return "No finding: what differs beyond rounding is the measured loss of quantization."
-        if all(result.engine == "server" and result.reference is None for result in self.results):
+        if all(is_url(result.model) and result.reference is None for result in self.results):
             return "No finding: the server agrees with itself where that can be told without a reference."
         return "No finding: every check that ran agrees with the reference up to rounding."
 

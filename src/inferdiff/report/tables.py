@@ -36,7 +36,7 @@ def ladder(result: Result, prompt: str) -> Markup:
         {
             "Beams": each["width"],
             "Best beam": outputs.with_loops(each["text"], each["repetition"]),
-            "Score": _number(each["score"], ".4f"),
+            "Score": number(each["score"], ".4f"),
         }
         | _signs(each)
         for each in result.generations
@@ -71,7 +71,7 @@ def evidence(results: Iterable[Result]) -> Markup:
             "Dtype": result.dtype,
             "Cases": result.cases,
             "Positions": result.positions,
-            "Smallest visible error": _number(result.sensitivity, ".2g"),
+            "Smallest visible error": number(result.sensitivity, ".2g"),
             "What ran": "; ".join(result.paths),
             "Notes": " ".join(result.notes),
         }
@@ -131,7 +131,7 @@ def losses(models: Iterable[Quantized]) -> Markup:
 
     return _table(
         {"Model": model.label, "Runtime": badge(model.runtime), "Weights": badge(model.weights)}
-        | {"MB": _number(size / 1e6 if (size := model.section("loss").get("bytes")) else None, ",.1f")}
+        | {"MB": number(size / 1e6 if (size := model.section("loss").get("bytes")) else None, ",.1f")}
         | {label[0].upper() + label[1:]: _estimate(name, model.figures.get(name)) for name, label in LABELS.items()}
         for model in models
     )
@@ -162,7 +162,7 @@ def worst_tokens(models: Iterable[Quantized]) -> Markup:
 
 def layers(models: Iterable[Quantized]) -> Markup:
     return _table(
-        {"Model": model.label, "Tensor": each["name"], "Multiple": _multiple(each["multiple"])}
+        {"Model": model.label, "Tensor": each["name"], "Multiple": multiple(each["multiple"])}
         for model in models
         for result in model.results
         for each in result.details.get("layers", ())
@@ -173,7 +173,7 @@ def curves(diagnosis: Mapping[str, Any]) -> str:
     """The figures of a finding's plots. As plain text, hundreds of them cost a browser nothing."""
     places = [(f"output token {at}", each) for at, each in enumerate(diagnosis.get("by_position", ()), start=1)]
     places += [(each["module"], each["multiple"]) for each in diagnosis.get("by_layer", ())]
-    return "\n".join(f"{_multiple(each):>11}  {where}" for where, each in places)
+    return "\n".join(f"{multiple(each):>11}  {where}" for where, each in places)
 
 
 def rounds(history: History) -> Markup:
@@ -200,11 +200,9 @@ def environment(runs: Sequence[Run]) -> Markup:
     return _table({"Item": name, "Value": some([*each], 6)} for name, each in values.items() if any(each))
 
 
-def _multiple(value: float | None) -> str:
-    return "not finite" if value is None else multiple(value)
-
-
-def multiple(value: float) -> str:
+def multiple(value: float | None) -> str:
+    if value is None:
+        return "not finite"
     return f"{value:.1f}" if value < 100 else f"{float(f'{value:.2g}'):,.0f}" if value < 1e9 else f"{value:.0e}"
 
 
@@ -223,7 +221,7 @@ def _estimate(name: str, stored: Mapping[str, Any] | None) -> Markup:
     return Markup("{}<br><small>{}</small>").format(*figure(name, stored).split(" ", 1))
 
 
-def _number(value: float | None, style: str) -> str:
+def number(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
 
 
