@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +26,7 @@ from inferdiff.core.results import Result, read_results
 from inferdiff.inputs.prompts import PACKAGED, read_prompts
 from inferdiff.settings.flags import count
 from measuring import Run, measure
-from sampling import CANDIDATE, REFERENCE
+from time_shares import CANDIDATE, REFERENCE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 48
@@ -60,12 +60,16 @@ class Sampled:
     seconds: dict[str, float]
 
 
-def sampled(model: str, out: Path, *flags: object) -> Sampled:
+def sampled(model: str, out: Path, *flags: object, profiles: bool = False) -> Sampled:
+    """A profile is kept in the memory of the run, so a run whose memory counts has none."""
     file = out.with_suffix(".json")
-    sampler = Path(__file__).with_name("sampling.py")
-    run = measure(sys.executable, sampler, file, "check", model, "--device", "cpu", "--out", out, *flags)
+    command = [Path(__file__).with_name("time_shares.py"), file, *["--profile"] * profiles, "check", model]
+    run = measure(sys.executable, *command, "--device", "cpu", "--out", out, *flags)
     ended, stored = time.time(), json.loads(file.read_text())
-    return Sampled(run, ended - stored["started"], stored["seconds"])
+    if stored["started"] is None:
+        raise SystemExit(f"No check began on {model}:\n{run.output[-2000:]}")
+    run = replace(run, seconds=run.seconds - stored["counting"])
+    return Sampled(run, ended - stored["counting"] - stored["started"], stored["seconds"])
 
 
 def results_in(out: Path) -> list[Result]:
@@ -73,7 +77,7 @@ def results_in(out: Path) -> list[Result]:
 
 
 def inside(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    whole = sampled(given.model, scratch / "out")
+    whole = sampled(given.model, scratch / "out", profiles=True)
     own = {side: whole.seconds[side] for side in (CANDIDATE, REFERENCE)}
     behind = f"{whole.working:.0f} s, after a start-up of {whole.run.seconds - whole.working:.0f} s"
     yield Figure("Share of the time inside the engines", sum(own.values()) / whole.working, behind, least=0.85)

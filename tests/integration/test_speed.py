@@ -1,5 +1,6 @@
 """Work that is spared gives the same answers, and the benchmark tells an engine's time from ours."""
 
+import json
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -7,9 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from pyinstrument.stack_sampler import build_call_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import sampling
+import time_shares
 from helpers import session_of
 from inferdiff.core.errors import UsageError
 from inferdiff.core.trace import Forced, Greedy, Precision, Trace
@@ -21,6 +23,7 @@ from inferdiff.judge.floor import distance, log_softmax
 from inferdiff.models.files import ModelFiles
 from inferdiff.reference import truth
 from inferdiff.reference.truth import TransformersReference
+from records import python
 
 
 def forced(prompt, tokens=(50, 51)):
@@ -81,7 +84,7 @@ class Owners(TorchDispatchMode):
         self.seen = {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.setdefault(func.name(), set()).add(sampling.owner(sys._getframe()))
+        self.seen.setdefault(func.name(), set()).add(time_shares.owner(build_call_stack(sys._getframe(), "", None)))
         return func(*args, **(kwargs or {}))
 
 
@@ -93,7 +96,16 @@ def test_the_benchmark_counts_only_an_engines_own_work_as_its_time(tiny_folder):
         [trace] = engine.generate([[9, 8, 7]], Greedy(2))
     with Owners() as judging:
         lean.next_logits(trace.prompt, [trace.tokens], trace.settings)
-    assert generating.seen["aten::mm"] == {sampling.CANDIDATE}
-    assert sampling.OURS in generating.seen["aten::stack"]
-    assert judging.seen["aten::mm"] == {sampling.REFERENCE}
-    assert sampling.OURS in judging.seen["aten::_to_copy"]  # the weights, widened within the model's forward pass
+    assert generating.seen["aten::mm"] == {time_shares.CANDIDATE}
+    assert time_shares.OURS in generating.seen["aten::stack"]
+    assert judging.seen["aten::mm"] == {time_shares.REFERENCE}
+    assert time_shares.OURS in judging.seen["aten::_to_copy"]  # the weights, widened within the model's forward pass
+
+
+def test_the_profile_of_a_run_gives_each_side_some_time(tmp_path):
+    check = ("check", "tiny:llama", "--check=prompts_match", "--dtype=float32", "--device=cpu", f"--out={tmp_path}")
+    run = python(time_shares.__file__, tmp_path / "shares.json", "--profile", *check)
+    assert run.returncode == 0, run.stderr
+    found = json.loads((tmp_path / "shares.json").read_text())
+    assert found["started"]
+    assert all(found["seconds"][side] for side in (time_shares.CANDIDATE, time_shares.REFERENCE, time_shares.OURS))
