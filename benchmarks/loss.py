@@ -19,8 +19,8 @@ import psutil
 
 from inferdiff.engines.registry import RECIPES, maker_of
 from inferdiff.inputs.corpus import WINDOW
-from inferdiff.models import conversion
 from inferdiff.models.files import resolve
+from inferdiff.models.gguf.export import to_gguf
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.schemes import GGUF_TYPES, parse_scheme
 from inferdiff.worker import environments
@@ -79,7 +79,7 @@ def main() -> None:
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         for windows in given.windows:
             write_corpus(text, windows * WINDOW * 8 / 1e6)  # a token has fewer than 8 characters
-            cells, seconds = theirs(conversion.to_gguf(files, "float32"), small.path, text, windows)
+            cells, seconds = theirs(to_gguf(files, "float32"), small.path, text, windows)
             print(f"| {windows} | llama-perplexity | {' | '.join(cells)} |", flush=True)
             print(f"| {windows} | inferdiff | {' | '.join(ours(files.folder, small.path, text, windows, seconds))} |")
 

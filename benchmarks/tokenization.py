@@ -21,8 +21,8 @@ import tokenizers
 
 from inferdiff.engines.registry import CATALOG
 from inferdiff.inputs.texts import passages
-from inferdiff.models import conversion
 from inferdiff.models.files import resolve
+from inferdiff.models.gguf.export import to_gguf
 from measuring import measure, write_corpus
 
 LLAMA_CPP = """
@@ -67,7 +67,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = resolve(given.model, Path(scratch))
         files.fetch_weights()
-        file, corpus = conversion.to_gguf(files, "float16"), Path(scratch, "corpus.txt")
+        file, corpus = to_gguf(files, "float16"), Path(scratch, "corpus.txt")
         print("| MB of text | Tokenizers alone, s | Suite, s | Ratio | Peak GB |\n|---|---|---|---|---|")
         for megabytes in given.megabytes:
             write_corpus(corpus, megabytes)

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from inferdiff.models import conversion
 from inferdiff.models.files import resolve
+from inferdiff.models.gguf.export import to_gguf
 from inferdiff.worker import environments
 
 
@@ -16,9 +16,9 @@ def _empty_cache(tmp_path, monkeypatch):
 
 
 def test_a_changed_model_is_converted_again(tiny_folder, tmp_path):
-    first = conversion.to_gguf(resolve(str(tiny_folder()), tmp_path), "float32")
-    assert conversion.to_gguf(resolve(str(tiny_folder()), tmp_path), "float32") == first
-    assert conversion.to_gguf(resolve(str(tiny_folder(seed=1)), tmp_path), "float32") != first
+    first = to_gguf(resolve(str(tiny_folder()), tmp_path), "float32")
+    assert to_gguf(resolve(str(tiny_folder()), tmp_path), "float32") == first
+    assert to_gguf(resolve(str(tiny_folder(seed=1)), tmp_path), "float32") != first
 
 
 BORROWING = environments.Recipe(None, borrows=("pip", "filelock"))

@@ -19,7 +19,6 @@ SUITES = (
     "translation",
     "golden",
 )
-ENGINES = ("transformers", "ctranslate2", "llamacpp", "gptqmodel", "autogptq", "exllama", "ctransformers", "server")
 DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""

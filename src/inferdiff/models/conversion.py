@@ -8,40 +8,12 @@ from importlib import metadata
 from pathlib import Path
 
 from inferdiff import __version__, cache
-from inferdiff.core.errors import NotInstalled, NotRun, first_line
 from inferdiff.models.files import ModelFiles
-from inferdiff.models.gguf.export import write_gguf
 
 
-def to_gguf(files: ModelFiles, dtype: str) -> Path:
-    def make(folder: Path) -> None:
-        write_gguf(files.folder, folder / "model.gguf", dtype)
-
-    return cached(files.name, f"gguf-{dtype}", "gguf", _contents(files), make) / "model.gguf"
-
-
-def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
-    """With CTranslate2's own converter, by default in the original's dtype: the engine can quantize as it loads."""
-    try:
-        from ctranslate2.converters import TransformersConverter
-    except ImportError as error:
-        raise NotInstalled(f"converting needs it beside inferdiff: {first_line(error)}") from error
-
-    def make(folder: Path) -> None:
-        try:
-            TransformersConverter(str(files.folder)).convert(str(folder / "model"), quantization=quantization)
-        except (MemoryError, OSError):
-            raise
-        except Exception as error:
-            raise NotRun(
-                f"CTranslate2's converter refuses this model: {first_line(error).split(' (supported')[0]}"
-            ) from error
-
-    return cached(files.name, f"ctranslate2-{quantization or 'whole'}", "ctranslate2", _contents(files), make) / "model"
-
-
-def derived(files: ModelFiles, kind: str, make: Callable[[Path], None]) -> Path:
-    return cached(files.name, kind, "torch", _contents(files), make)
+def derived(files: ModelFiles, kind: str, make: Callable[[Path], None], package: str = "torch") -> Path:
+    """The folder that ``make`` fills. It is made again for other files, or another release of ``package``."""
+    return cached(files.name, kind, package, _contents(files), make)
 
 
 def _contents(files: ModelFiles) -> Iterable[Path]:

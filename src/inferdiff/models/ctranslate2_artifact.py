@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.errors import NotInstalled, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.models import conversion, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
 from inferdiff.models.facts import Fact
+from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text
 
 
@@ -45,7 +46,7 @@ class Ct2Model(Ct2Folder, Artifact):
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         """Against a fresh conversion, which knows how each architecture's matrices are named and fused."""
-        fresh = Ct2Folder(conversion.to_ctranslate2(original.as_checkpoint()))
+        fresh = Ct2Folder(to_ctranslate2(original.as_checkpoint()))
         for name, variable in self.variables.items() if fresh.path != self.path else ():
             if name in fresh.variables:
                 stored, step = self.values(name), 0.0
@@ -54,6 +55,26 @@ class Ct2Model(Ct2Folder, Artifact):
                     stored, step = stored * steps, float(np.abs(steps).max())
                 dtype = variable.dtype if variable.dtype in DTYPES else self.storage()[0]
                 yield name, same_values(stored, fresh.values(name), dtype, step)
+
+
+def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
+    """With CTranslate2's own converter, by default in the original's dtype: the engine can quantize as it loads."""
+    try:
+        from ctranslate2.converters import TransformersConverter
+    except ImportError as error:
+        raise NotInstalled(f"converting needs it beside inferdiff: {first_line(error)}") from error
+
+    def make(folder: Path) -> None:
+        try:
+            TransformersConverter(str(files.folder)).convert(str(folder / "model"), quantization=quantization)
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:
+            raise NotRun(
+                f"CTranslate2's converter refuses this model: {first_line(error).split(' (supported')[0]}"
+            ) from error
+
+    return conversion.derived(files, f"ctranslate2-{quantization or 'whole'}", make, "ctranslate2") / "model"
 
 
 class VocabularyText(Text):

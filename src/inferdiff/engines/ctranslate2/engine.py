@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ctranslate2
 import numpy as np
 
 from inferdiff.core.errors import NotRun
-from inferdiff.core.interfaces import EngineInfo, forced_pass
+from inferdiff.core.interfaces import Engine, EngineInfo, forced_pass
 from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens, Trace
 from inferdiff.engines.ctranslate2 import refusals
 from inferdiff.engines.ctranslate2.overflow import overflow_warning
@@ -57,7 +57,8 @@ class CTranslate2Engine(HasSessions):
         )
 
     def new_session(self) -> Session:
-        return CTranslate2Session(CTranslate2Engine(self._folder.path, self._device, self._dtype))
+        fresh = CTranslate2Engine(self._folder.path, self._device, self._dtype)
+        return CTranslate2Session(cast(Engine, fresh), fresh.plain)
 
     def beam_divisor(self, length: int, settings: Beam) -> float:
         return float(length**settings.length_penalty)

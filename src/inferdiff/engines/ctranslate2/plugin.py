@@ -70,8 +70,7 @@ class CTranslate2(EnginePlugin):
         return dtypes, quantized, offers
 
     def convert(self, files: ModelFiles, dtype: str, quantization: str | None = None) -> Artifact:
-        from inferdiff.models.conversion import to_ctranslate2
-        from inferdiff.models.ctranslate2_artifact import Ct2Model
+        from inferdiff.models.ctranslate2_artifact import Ct2Model, to_ctranslate2
 
         return Ct2Model(to_ctranslate2(files, quantization))
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from inferdiff.core.errors import Crash
+from inferdiff.core.interfaces import Engine
 from inferdiff.core.trace import Beam, Greedy, Trace
 from inferdiff.engines.ctranslate2.refusals import refusable
+from inferdiff.engines.ctranslate2.runtime import Runtime
 from inferdiff.engines.sessions import NEW_TOKENS, Session
-
-if TYPE_CHECKING:
-    from inferdiff.engines.ctranslate2.engine import CTranslate2Engine
 
 
 class CTranslate2Session(Session):
-    def __init__(self, engine: CTranslate2Engine) -> None:
-        self._engine = engine
-        self._runtime = engine.plain
+    def __init__(self, engine: Engine, runtime: Runtime) -> None:
+        self._engine, self._runtime = engine, runtime
 
     def generate(self, prompt: Sequence[int]) -> list[Trace]:
         return self._engine.generate([prompt], Greedy(NEW_TOKENS))

@@ -69,17 +69,18 @@ class LlamaCpp(EnginePlugin):
         )
 
     def convert(self, files: ModelFiles, dtype: str) -> Artifact:
-        from inferdiff.models import conversion
+        from inferdiff.models.gguf.export import to_gguf
 
-        return _opened(conversion.to_gguf(files, dtype))
+        return _opened(to_gguf(files, dtype))
 
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
+        from inferdiff.models.gguf.export import to_gguf
 
         def make(folder: Path) -> None:
             with contextlib.closing((host := self.host(python, A_DAY)).worker):
                 quantizer = host.build("inferdiff.engines.llamacpp.quantizer:Quantizer")
-                quantizer.quantize(conversion.to_gguf(files, "float32"), folder / "model.gguf", scheme.name)
+                quantizer.quantize(to_gguf(files, "float32"), folder / "model.gguf", scheme.name)
 
         return _opened(conversion.derived(files, scheme.name, make) / "model.gguf")
 

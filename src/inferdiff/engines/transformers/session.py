@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from inferdiff.core.errors import Crash
 from inferdiff.core.trace import Beam, Greedy, Trace
 from inferdiff.engines.sessions import NEW_TOKENS, Session
 from inferdiff.engines.transformers.loading import twin
-
-if TYPE_CHECKING:
-    from inferdiff.engines.transformers.engine import TransformersEngine
 
 
 class _Stop(Exception):
@@ -36,15 +33,16 @@ class _Leaving:
 
 
 class TransformersSession(Session):
-    def __init__(self, engine: TransformersEngine) -> None:
+    def __init__(self, engine: Any) -> None:
+        """``engine`` is the ``TransformersEngine`` that makes this session."""
         self._engine = copy.copy(engine)
         self._engine.model, self._engine.forgets = twin(engine.model), False
 
     def generate(self, prompt: Sequence[int]) -> list[Trace]:
-        return self._engine.generate([prompt], Greedy(NEW_TOKENS))
+        return list(self._engine.generate([prompt], Greedy(NEW_TOKENS)))
 
     def search(self, prompt: Sequence[int], width: int) -> list[Trace]:
-        return self._engine.search([prompt], Beam(NEW_TOKENS, width=width))[0]
+        return list(self._engine.search([prompt], Beam(NEW_TOKENS, width=width))[0])
 
     def set(self, name: str, value: Any) -> None:
         setattr(self._engine.model.generation_config, name, value)

@@ -15,6 +15,8 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from inferdiff.core.errors import NotRun
+from inferdiff.models import conversion
+from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf.file import FLOAT_TYPES
 from inferdiff.models.gguf.layout import Layout, settings_of
 from inferdiff.models.gguf.vocabulary import write_vocabulary
@@ -28,6 +30,13 @@ _ASSUMED = {
     "scale_attn_by_inverse_layer_idx": (False,),
 }
 """Fields that a GGUF file cannot state, with the values that llama.cpp has built in."""
+
+
+def to_gguf(files: ModelFiles, dtype: str) -> Path:
+    def make(folder: Path) -> None:
+        write_gguf(files.folder, folder / "model.gguf", dtype)
+
+    return conversion.derived(files, f"gguf-{dtype}", make, "gguf") / "model.gguf"
 
 
 def write_gguf(folder: Path, path: Path, dtype: str) -> None:
