@@ -82,6 +82,14 @@ def called(prompts=1, **settings):
 OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}
 
 
+def measured(error, *signs, **changes):
+    return {"details": OUTPUT["details"] | {"signs": list(signs)}, "request": {"error": error}} | changes
+
+
+def raising(message, reason):
+    return {"verdict": "crashed", "reason": reason, "details": {"raised": {"type": "KeyError", "message": message}}}
+
+
 @pytest.mark.parametrize(
     ("one", "other", "entries"),
     [
@@ -98,6 +106,11 @@ OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}
         (IN_MLP, IN_MLP | {"model": "b"}, 2),
         (OUTPUT, OUTPUT, 1),
         (OUTPUT, OUTPUT | {"reason": "It is off by another amount."}, 2),
+        (measured(0.5), measured(0.5, reason="It is worded otherwise."), 1),
+        (measured(0.5), measured(0.7), 2),
+        (measured(None, "wrong-length"), measured(None, "not-greedy"), 2),
+        (raising("'a'", "One wording."), raising("'a'", "Another."), 1),
+        (raising("'a'", "One wording."), raising("'b'", "One wording."), 2),
         (crash(), crash("KeyError: 12", model="b"), 1),
         (crash(), crash(line=90), 1),
         (crash(), crash(file="models/b.py", model="b"), 2),

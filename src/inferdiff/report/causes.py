@@ -115,7 +115,9 @@ def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str
         if ": " in error:  # with a message, which a bare AssertionError lacks
             yield "the same crash", (subject, error)
     elif tokens := finding.details.get("tokens"):
-        wrong = finding.kind, finding.request.get("error"), finding.request.get("allowed"), *sorted(finding.signs)
+        wrong: Hashable = finding.kind, frozenset(finding.signs), *map(finding.request.get, ("error", "allowed"))
+        if "signs" not in finding.details:  # then only its reason tells, after the label of a row or beam
+            wrong = finding.reason.rpartition(": ")[2]
         yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), wrong)
 
 
