@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # `--help` imports this module, and must not wait for numpy
+    import numpy as np
+    from numpy.typing import NDArray
 
 Tokens = tuple[int, ...]
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
-
+Floats: TypeAlias = "NDArray[np.floating[Any]]"
+Ints: TypeAlias = "NDArray[np.integer[Any]]"
 
 INTEGERS: dict[str, tuple[int, int | Literal["row", "fixed"]]] = {
     "int8": (127, 32),

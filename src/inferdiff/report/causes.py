@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from inferdiff.core.failures import raised
+from inferdiff.core.requests import every_setting
 from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
@@ -127,8 +128,6 @@ def _place(finding: Result) -> Hashable:
 
 def _trigger(finding: Result) -> frozenset[str]:
     """The features that are left in the smallest failing call."""
-    from inferdiff.core.requests import every_setting  # it imports numpy, which `--help` must not wait for
-
     arguments = finding.request.get("arguments", {})
     settings = arguments.get("settings") or {}
     features = {
