@@ -17,7 +17,6 @@ from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FORMAT
-from inferdiff.engines.registry import RECIPES
 from inferdiff.importing import uncollected
 from inferdiff.report.terminal import format_finding
 from inferdiff.settings.flags import add_flags, count, from_flags
@@ -94,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         module.declare(command(name, module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
-    worker.add_argument("name", choices=sorted(RECIPES))
+    worker.add_argument("name", metavar="NAME", help="such as llamacpp, llamacpp-cuda or gptqmodel")
     return parser
 
 
@@ -121,8 +120,11 @@ def _doctor(parsed: argparse.Namespace) -> int:
 
 
 def _worker(parsed: argparse.Namespace) -> int:
+    from inferdiff.engines.registry import RECIPES
     from inferdiff.worker.environments import set_up
 
+    if parsed.name not in RECIPES:
+        raise UsageError(f"There is no worker {parsed.name!r}. The workers are {', '.join(sorted(RECIPES))}.")
     print(set_up(parsed.name, RECIPES[parsed.name]))
     return 0
 
