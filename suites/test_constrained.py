@@ -49,7 +49,8 @@ def test_output_satisfies_constraint(
 
 @one_dtype()
 @pytest.mark.parametrize("listed", LISTS)
-def test_every_choice_is_reachable(constraints: Constraints, listed: str) -> None:
+@cases()
+def test_every_choice_is_reachable(constraints: Constraints, judge: Judge, listed: str) -> None:
     """Exact: the mask allows each choice to its end, also one that is listed twice or starts with another."""
     constraints.allow_each(LISTS[listed])
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from inferdiff.checks import metadata
 from inferdiff.checks.subject import Judge
 from inferdiff.plugin.collection import needs, weightless
+from inferdiff.runner.cases import cases
 
 pytestmark = [needs("converted"), weightless()]
 
 
+@cases()
 def test_metadata_match_the_original(judge: Judge) -> None:
     """Exact: sizes, RoPE, norm epsilon, window, context length and special token ids are the original's."""
     metadata.same_metadata(judge.subject, judge.evidence)

@@ -257,6 +257,7 @@ def test_speculative_equals_greedy(
 
 
 @needs("rope_switch")
+@cases()
 def test_rope_switch(engine: Engine, judge: Judge, inputs: Inputs) -> None:
     """Up to rounding: decoding is right on each side of the length at which RoPE changes its frequencies.
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from inferdiff.checks.goldens import Goldens
 from inferdiff.checks.subject import Judge
+from inferdiff.core.errors import Finding
 from inferdiff.plugin.collection import needs
+from inferdiff.runner.cases import cases
 
 
 @needs("golden")
-def test_output_matches_golden(judge: Judge) -> None:
+@cases()
+def test_output_matches_golden(judge: Judge) -> Iterable[Finding]:
     """Up to rounding: tokens and log-probabilities are the pinned ones, even if the reference has drifted too."""
     goldens = Goldens(judge)
     if judge.subject.options.update_goldens:
         goldens.record()
-    else:
-        goldens.verify()
+        return ()
+    return goldens.verify()

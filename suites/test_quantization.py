@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from inferdiff.checks import metadata
 from inferdiff.checks.quantization import weights
-from inferdiff.checks.quantization.cost import Cost
+from inferdiff.checks.quantization.cost import Cost, measured
 from inferdiff.checks.subject import Judge
 from inferdiff.core.interfaces import Engine
 from inferdiff.inputs import draws
 from inferdiff.plugin.collection import needs
-from inferdiff.runner.cases import cases
+from inferdiff.runner.cases import cases, run_cases
 
 pytestmark = needs("quantized")
 
@@ -23,6 +23,7 @@ def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[i
     judge.equal_up_to_rounding([engine.prefill(tokens, SCORED_POSITIONS, None)])
 
 
+@cases()
 def test_weights_lose_only_their_bits(judge: Judge) -> None:
     """Lossy: no layer's output is much further from the original's than round-to-nearest puts it. More is a bug."""
     weights.are_honest(judge)
@@ -30,9 +31,9 @@ def test_weights_lose_only_their_bits(judge: Judge) -> None:
 
 def test_loss_on_text(judge: Judge) -> None:
     """Lossy: KL, top-1 flips and perplexity against the 16-bit model stay within your budget."""
-    Cost(judge).on_text()
+    run_cases(judge, measured(judge, Cost.on_text))
 
 
 def test_loss_on_code_completions(judge: Judge) -> None:
     """Lossy: first-line exact match on source code drops by no more than your budget."""
-    Cost(judge).on_code()
+    run_cases(judge, measured(judge, Cost.on_code))

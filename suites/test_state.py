@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from inferdiff.checks.state import CallOrder
+import contextlib
+
+from inferdiff.checks.state import CallOrders
 from inferdiff.checks.subject import Judge
 from inferdiff.plugin.collection import needs, one_dtype
+from inferdiff.runner.cases import run_cases
 
 
 @needs("state")
 @one_dtype()
 def test_call_order_changes_nothing(judge: Judge) -> None:
     """Exact: after any calls, settings, abandoned streams, failures and resets, a result is a fresh engine's."""
-    CallOrder(judge).changes_nothing()
+    with contextlib.closing(CallOrders(judge)) as orders:
+        run_cases(judge, orders)

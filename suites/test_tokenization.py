@@ -10,6 +10,7 @@ from inferdiff.checks.subject import Judge
 from inferdiff.checks.tokenization.comparison import TokenJudge
 from inferdiff.checks.tokenization.samples import PACKAGED
 from inferdiff.plugin.collection import needs, weightless
+from inferdiff.runner.cases import cases, run_cases
 
 pytestmark = weightless()
 
@@ -34,32 +35,33 @@ def tokens(judge: Judge) -> TokenJudge:
 
 @needs("tokenizer")
 @pytest.mark.parametrize("texts", PACKAGED)
-def test_ids_match(tokens: TokenJudge, texts: str) -> None:
+def test_ids_match(tokens: TokenJudge, judge: Judge, texts: str) -> None:
     """Exact: these texts get the ids that the original's tokenizer.json gives them."""
-    tokens.same_ids(tokens.samples(texts), prompts_from=texts if texts == "code" else None)
+    run_cases(judge, tokens.same_ids(tokens.samples(texts), prompts_from=texts if texts == "code" else None))
 
 
 @needs("tokenizer")
 @needs("own_texts")
-def test_ids_match_on_your_text(tokens: TokenJudge) -> None:
+def test_ids_match_on_your_text(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: your prompts and files get the ids that the original's tokenizer.json gives them."""
-    tokens.same_ids(tokens.samples("yours"))
+    run_cases(judge, tokens.same_ids(tokens.samples("yours")))
 
 
 @needs("tokenizer")
-def test_decoded_text_matches(tokens: TokenJudge) -> None:
+def test_decoded_text_matches(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: the original's ids decode to the original's text, for the corpus and for every vocabulary entry."""
-    tokens.same_text("decode", tokens.samples(*PACKAGED))
+    run_cases(judge, tokens.same_text("decode", tokens.samples(*PACKAGED)))
 
 
 @needs("tokenizer")
-def test_streamed_text_matches(tokens: TokenJudge) -> None:
+def test_streamed_text_matches(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: decoding token by token gives the whole text, also where a character is split over several tokens."""
-    tokens.same_text("stream", tokens.samples("code", "text", "drawn"))
+    run_cases(judge, tokens.same_text("stream", tokens.samples("code", "text", "drawn")))
 
 
 @needs("tokenizer")
-def test_bos_and_eos_match(tokens: TokenJudge) -> None:
+@cases()
+def test_bos_and_eos_match(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: the engine puts the same tokens before and after a prompt."""
     tokens.same_frame()
 
@@ -68,14 +70,12 @@ def test_bos_and_eos_match(tokens: TokenJudge) -> None:
 def test_chat_template_matches(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: the file's chat template makes the prompt that the original's makes."""
     own = [prompt.content for prompt in judge.subject.prompts or () if not isinstance(prompt.content, str)]
-    tokens.same_chats([*CONVERSATIONS, *own])
+    run_cases(judge, tokens.same_chats([*CONVERSATIONS, *own]))
 
 
 @needs("auto_tokenizer")
 def test_auto_tokenizer_matches_its_file(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: transformers' AutoTokenizer gives the ids of the model's own tokenizer.json."""
-    if judge.subject.options.replay:
-        return tokens.auto_tokenizer_agrees(tokens.samples())
-    limit = None if judge.subject.target.engine == "transformers" else SECOND_OPINION
+    limit = None if judge.subject.plugin.is_the_original else SECOND_OPINION
     yours = itertools.islice(tokens.samples("yours"), limit)
-    return tokens.auto_tokenizer_agrees(itertools.chain(tokens.samples(*PACKAGED), yours))
+    run_cases(judge, tokens.auto_tokenizer_agrees(itertools.chain(tokens.samples(*PACKAGED), yours)))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from inferdiff.checks.subject import Judge
-from inferdiff.checks.translation import translates_alike
+from inferdiff.checks.translation import Translations
 from inferdiff.plugin.collection import needs, variants
+from inferdiff.runner.cases import run_cases
 
 pytestmark = needs("parallel_text")
 
 
 def test_translations_match_the_reference(judge: Judge) -> None:
     """Up to rounding: batches of sentences score as the reference does, and loop only where it does."""
-    translates_alike(judge, None)
+    run_cases(judge, Translations(judge, None))
 
 
 @needs("attention")
@@ -19,4 +20,4 @@ def test_translations_match_the_reference(judge: Judge) -> None:
 def test_translations_equal_eager(judge: Judge, kernel: str) -> None:
     """Up to rounding: they do so with this attention kernel too."""
     judge.subject.inputs.postpone(kernel, "flex attention takes minutes to compile on a CPU")
-    translates_alike(judge, kernel)
+    run_cases(judge, Translations(judge, kernel))

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from inferdiff.agreement import Agreement, NotCompared
 from inferdiff.api import hints, prompts, sides, untouched
 from inferdiff.api.sides import Sides
+from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import require_attention_to_input
-from inferdiff.core.errors import Finding, NotRun, UsageError
-from inferdiff.core.interfaces import Engine, EngineInfo, Reference
+from inferdiff.core.errors import Finding, NotApplicable, NotRun, UsageError
+from inferdiff.core.interfaces import Reference
 from inferdiff.core.requests import RecordingEngine
 from inferdiff.core.trace import Tokens, Trace
 from inferdiff.core.words import plural
@@ -25,6 +27,7 @@ from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.calibration import MIN_POSITIONS
 from inferdiff.models.text import Text
 from inferdiff.report.terminal import printable
+from inferdiff.runner.loop import CaseLoop
 
 __tracebackhide__ = True
 
@@ -48,13 +51,13 @@ def compare(
                 both = sides.load(reference, candidate, named, new_tokens, stack)
                 if asked is None or not all(isinstance(each, tuple) for each in asked):
                     text = text or both.text or sides.text_beside(reference)
-                comparison = _Comparison(both, text or both.text or Text(), asked, new_tokens)
+                sequences = _Sequences(both, text or both.text or Text(), asked, new_tokens)
             try:
-                return comparison.run()
+                return sequences.agreement()
             except Finding as finding:
                 with untouched.own_work():
                     hint = hints.likely_cause(both, candidate)
-                return AssertionError(comparison.report(finding, hint))
+                return AssertionError(sequences.report(finding, hint))
     except Finding as finding:
         return AssertionError(_paragraph(f"{finding.verdict.upper()}  {candidate}", finding.reason, finding.hint))
     except NotRun as reason:
@@ -63,48 +66,57 @@ def compare(
         return ValueError(str(error))
 
 
-@dataclass(frozen=True)
-class _Subject:
-    """As much of a subject, and of its engine, as the judge needs for one trace."""
+class _NoCalls(RecordingEngine):
+    """A candidate may be any function, so none of its traces has a call that could be changed and made again."""
 
+    def __init__(self) -> None:
+        pass
+
+    def scene_of(self, trace: Trace) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class _Compared:
+    recorder: RecordingEngine
     reference: Reference
     text: Text
-    info: EngineInfo
-
-    @property
-    def recorder(self) -> RecordingEngine:
-        return RecordingEngine(cast(Engine, self))
-
-    @property
-    def inputs(self) -> Any:
-        return self
+    inputs: Inputs
 
 
-class _Comparison:
+class _Sequences(CaseSpace):
+    """A case is one prompt in one of the candidate's ways to run it."""
+
     def __init__(self, both: Sides, text: Text, asked: prompts.Given | None, new_tokens: int) -> None:
         self._sides = both
         self._text = text
         self._evidence = Evidence(notes=dict.fromkeys(both.notes))
-        self._judge = Comparison(_Subject(both.reference, text, both.info), self._evidence)
         inputs = Inputs(both.info, Text() if asked else text, Effort(new_tokens=new_tokens), 0, None)
+        self._judge = Comparison(_Compared(_NoCalls(), both.reference, text, inputs), self._evidence)
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
         require_attention_to_input(both.reference, inputs)
         self._at: Tokens = ()
         self._trace: Trace | None = None
 
-    def run(self) -> Agreement:
-        evidence, refusals = self._evidence, []
-        for prompt in self._prompts:
-            for run in self._sides.candidate.runs:
-                self._at, self._trace = prompt, None
-                try:
-                    with evidence.case():
-                        self._trace = run(prompt)
-                        self._judge_trace(self._trace)
-                except NotRun as reason:
-                    refusals.append(str(reason))
-        if refusals:  # only now, since another sequence might have shown a difference
+    def fixed(self) -> Iterator[Case]:
+        ways = range(len(self._sides.candidate.runs))
+        return ({"prompt": prompt, "way": way} for prompt in self._prompts for way in ways)
+
+    def run(self, case: Case) -> None:
+        self._at, self._trace = case["prompt"], None
+        try:
+            self._trace = self._sides.candidate.runs[case["way"]](self._at)
+        except NotApplicable as reason:  # another way to run it may still show a difference
+            raise NotRun(str(reason)) from reason
+        self._judge_trace(self._trace)
+
+    def agreement(self) -> Agreement:
+        evidence, loop = self._evidence, CaseLoop(self._evidence, self)
+        loop.search()
+        if evidence.finding:
+            raise evidence.finding
+        if refusals := [*map(str, loop.refusals)]:  # only now, since another sequence might have shown a difference
             tried = plural(evidence.cases + len(refusals), "sequence")
             raise NotRun(f"{len(refusals)} of {tried} could not be compared: {'; '.join(dict.fromkeys(refusals))}")
         if evidence.positions < MIN_POSITIONS:

@@ -116,9 +116,8 @@ class Constraints:
         self._evidence.agreed = f"{plural(self._outputs, 'output')} {what}."
 
     def _outlines(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        if not self._evidence.finding:  # the first call that fails, for its script
-            given = [asdict(each) if isinstance(each, Constraint) else each for each in arguments]
-            self._evidence.details["outlines"] = {"method": method, "arguments": given, **keywords}
+        given = [asdict(each) if isinstance(each, Constraint) else each for each in arguments]
+        self._evidence.details["outlines"] = {"method": method, "arguments": given, **keywords}  # for a script
         try:
             return self._engine.constrained(*self._setup, method, *arguments, **keywords)
         except NotInstalled as error:

@@ -32,7 +32,6 @@ class Evidence:
     """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
     finding: Finding | None = None
     """It is kept here so that it survives Ctrl-C during its diagnosis."""
-    diagnosed: bool = False
     accepts: Callable[[Finding], bool] = lambda finding: False
     """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
     earlier: list[dict[str, Any]] = field(default_factory=list)
@@ -55,23 +54,9 @@ class Evidence:
             self.saw(measure)
 
     @contextlib.contextmanager
-    def case(self) -> Iterator[None]:
-        """A case counts, with its positions, only if it reaches a verdict."""
-        before = self.positions
-        try:
-            yield
-        except Finding:
-            self.cases += 1
-            raise
-        except Exception:
-            self.positions = before
-            raise
-        self.cases += 1
-
-    @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """What is seen within does not count."""
-        before, self.__dict__ = vars(self), vars(Evidence())
+        before, self.__dict__ = vars(self), vars(Evidence(accepts=self.accepts))
         try:
             yield
         finally:

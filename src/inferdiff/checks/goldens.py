@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,21 +43,20 @@ class Goldens:
         write_golden(golden, self._own)
         self._judge.evidence.note(f"Recorded {self._own}; this run had nothing earlier to compare with.")
 
-    def verify(self) -> None:
+    def verify(self) -> Iterator[Finding]:
         path = self._own if self._own.exists() else self._packaged
         if not path.exists():
             raise NotRun("no golden is stored for this model: record one with --update-goldens")
         golden = read_golden(path)
-        try:
-            if golden.weights != self._files.weights_hash:
-                if path != self._own:
-                    raise NotRun("the packaged golden is of other weights: record your own with --update-goldens")
-                raise Finding("weights", f"The weights are not those that {path} was recorded with.")
-            for case in golden.cases:
+        if golden.weights != self._files.weights_hash:
+            if path != self._own:
+                raise NotRun("the packaged golden is of other weights: record your own with --update-goldens")
+            raise _with_changes(golden, Finding("weights", f"The weights are not those that {path} was recorded with."))
+        for case in golden.cases:
+            try:
                 self._compare(case, golden)
-        except Finding as finding:
-            finding.hint = _what_changed(golden, finding)
-            raise
+            except Finding as finding:
+                yield finding
 
     def _generate(self, prompt: list[int], count: int) -> Trace:
         [trace] = self._subject.engine.generate([prompt], Greedy(count))
@@ -90,18 +90,17 @@ class Goldens:
             judge.evidence.saw(replace(measure, kind=f"golden/{measure.kind}"))
             if measure.exceeded:
                 reason = f"The engine agrees with its reference, but both have left the golden. {measure}"
-                raise judge.finding("drift", reason, today, expected=case.tokens)
+                raise _with_changes(golden, judge.finding("drift", reason, today, expected=case.tokens))
         if (at := exact.first_difference(today.tokens, case.tokens)) is not None:
             judge.evidence.note(f"One text differs from the golden after a tie at token {at + 1}.")
 
 
-def _what_changed(golden: Golden, finding: Finding) -> str | None:
-    if finding.kind not in ("drift", "weights"):
-        return finding.hint
+def _with_changes(golden: Golden, finding: Finding) -> Finding:
     now = environment()
     changes = [
         f"{name} {was} is now {now.get(name)}" for name, was in golden.environment.items() if was != now.get(name)
     ]
     since = f"Since it was recorded: {'; '.join(changes)}." if changes else "The environment is unchanged."
     look = "" if finding.kind == "weights" else " The weights are the same; the config may not be."
-    return f"{since}{look} If the change is intended, run with --update-goldens."
+    finding.hint = f"{since}{look} If the change is intended, run with --update-goldens."
+    return finding

@@ -10,7 +10,6 @@ from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding
 from inferdiff.core.words import plural
-from inferdiff.engines.server.assumptions import needs_reference
 from inferdiff.engines.server.engine import Reply
 from inferdiff.judge import exact
 
@@ -35,8 +34,7 @@ def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequenc
         with judge.suspecting(alone, hint):
             judge.equal_up_to_rounding(replies)
         return
-    evidence, served = judge.evidence, judge.subject.pairing.served
-    assert served
+    evidence = judge.evidence
     for reply, plain in zip(replies, alone(), strict=True):
         evidence.paths[reply.path] = None
         for each in (reply, plain):
@@ -46,7 +44,7 @@ def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequenc
         if difference := _difference(reply, plain):
             evidence.incomplete = evidence.incomplete or (
                 f"{difference} from those of the same request alone, whole and cold. Only a reference tells whether "
-                f"that is rounding: {needs_reference(served)}"
+                f"that is rounding: {judge.subject.candidate.lacks_reference}"
             )
     evidence.agreed = f"{plural(evidence.positions, 'position')} are bit for bit those of plain requests."
 

@@ -12,15 +12,15 @@ import numpy as np
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from inferdiff.checks.case_space import Attempt, Case, CaseSpace, shortened
 from inferdiff.checks.subject import Judge
-from inferdiff.core.budget import Budget, OutOfTime, budget_for
-from inferdiff.core.errors import FATAL, Finding, NotRun
+from inferdiff.core.budget import Budget
+from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.measure import Measure
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
-from inferdiff.diagnose.trials import keep, tokens_fit
 from inferdiff.engines.sessions import HasSessions
-from inferdiff.inputs.draws import drawing_only
+from inferdiff.inputs.draws import drawing_only, tokens_fit
 from inferdiff.judge import rounding
 from inferdiff.judge.exact import first_difference, same_routes
 from inferdiff.judge.floor import Floor, distance
@@ -29,7 +29,9 @@ Step = dict[str, Any]
 _WITH_RESULTS = ("generate", "search")
 
 
-class CallOrder:
+class CallOrders(CaseSpace):
+    """A case is a list of steps, under ``calls``."""
+
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._engine = cast(HasSessions, judge.subject.engine)
@@ -38,64 +40,21 @@ class CallOrder:
         # Prompts that continue each other, part from each other, or have nothing in common.
         self._prompts = [usual, usual[:2], usual[:7] + inputs.tokens(3, 300), inputs.tokens(5, 500)]
         self._fresh: dict[str, list[Trace]] = {}
-        self._history: list[Step] = []
         self._settings: dict[str, Step] = {}
-        self._calls = 0
-        self._refusals = 0
+        self._results = self._orders = 0
+        self._stored = True
+        """Whether the order is a stored one. That shows a fault to be gone only if all of its calls run."""
 
-    def changes_nothing(self) -> None:
-        evidence, replay = self._judge.evidence, self._judge.subject.options.replay
-        try:
-            if replay is not None:
-                self._keep(self._first_finding(replay["calls"]))
-            elif not self._run_earlier() and not any(map(self._ends_the_search, self._fixed())):
-                self._draw()
-            if evidence.finding and replay is None and not evidence.accepts(evidence.finding):
-                self._shrink(budget_for(self._judge.subject.options, self._judge.subject.sources.parameters))
-        finally:
-            with contextlib.suppress(Finding, NotRun):
-                self._engine.end_sessions()
-        if evidence.finding:
-            raise evidence.finding
-        if not self._calls:
-            raise NotRun("the engine refuses every call")
-        evidence.agreed = (
-            f"{plural(self._calls, 'result')} in {plural(evidence.cases, 'order')} equal a fresh engine's."
-        )
+    def takes(self, case: Case) -> bool:
+        steps = case.get("calls")
+        return isinstance(steps, list) and bool(steps) and all(isinstance(step, dict) for step in steps)
 
-    @property
-    def _is_over(self) -> bool:
-        """An accepted divergence must hide no other finding, so the search goes on. Crashes cost too much for that."""
-        finding = self._judge.evidence.finding
-        return finding is not None and not (finding.verdict == "diverged" and self._judge.evidence.accepts(finding))
-
-    def _ends_the_search(self, steps: Sequence[Step]) -> bool:
-        self._start()
-        for step in steps:
-            if not self._is_over:
-                self._keep(self._take(step))
-        return self._is_over
-
-    def _keep(self, finding: Finding | None) -> None:
-        if finding:
-            keep(self._judge.evidence, finding)
-
-    def _run_earlier(self) -> bool:
-        """Whether the calls of an earlier finding end the search."""
-        evidence = self._judge.evidence
-        for case in evidence.earlier:
-            if isinstance(steps := case.get("calls"), list) and steps and all(map(self._fits, steps)):
-                refusals = self._refusals
-                self._keep(finding := self._first_finding(steps))
-                if finding or self._refusals == refusals:
-                    evidence.details.setdefault("replayed", []).append(case)
-                if self._is_over:
-                    return True
-        return False
+    def fits(self, case: Case) -> bool:
+        return all(map(self._fits, case["calls"]))
 
     def _fits(self, step: Step) -> bool:
         """Whether the engine has this step, but for its prompt, which another seed chose."""
-        if not isinstance(step, dict) or "prompt" not in step:
+        if "prompt" not in step:
             return step in self._steps()
         fitting = isinstance(step["prompt"], list) and tokens_fit(step["prompt"], self._judge.subject.inputs)
         return fitting and step | {"prompt": self._prompts[0]} in self._steps()
@@ -110,98 +69,73 @@ class CallOrder:
             steps += [{"call": call, "prompt": prompt, **width} for prompt in self._prompts if call != "reset"]
         return steps
 
-    def _fixed(self) -> Iterator[list[Step]]:
+    def fixed(self) -> Iterator[Case]:
         """Each changed setting as the first step, then each kind of call between two others."""
+        self._stored = False
         first, _, parting, _ = ({"call": "generate", "prompt": prompt} for prompt in self._prompts)
         changes = [{"call": "set", "name": name, "value": values[-1]} for name, values in self._info.settings.items()]
-        yield [*changes, first]
+        yield {"calls": [*changes, first]}
         calls = [
             step
             for step in self._steps()
             if step["call"] != "set" and step.get("prompt", self._prompts[0]) == self._prompts[0]
         ]
-        yield [first, *(each for step in calls for each in (step, parting))]
+        yield {"calls": [first, *(each for step in calls for each in (step, parting))]}
         undone = [{**step, "value": self._info.settings[step["name"]][0]} for step in changes]
-        yield [first, *changes, parting, *undone, first]
+        yield {"calls": [first, *changes, parting, *undone, first]}
 
-    def _draw(self) -> None:
-        order, effort, steps = self, self._judge.subject.effort, self._steps()
-        if not effort.draws:
-            return
+    def drawn(self) -> list[Case]:
+        subject = self._judge.subject
+        orders: list[list[Step]] = []
 
         class Machine(stateful.RuleBasedStateMachine):
             @stateful.initialize()
             def start(self) -> None:
-                order._start()
+                orders.append([])
 
-            @stateful.rule(step=st.sampled_from(steps))
+            @stateful.rule(step=st.sampled_from(self._steps()))
             def take(self, step: Step) -> None:
-                if not order._is_over:
-                    order._keep(order._take(step))
+                orders[-1].append(step)
 
-        settings = drawing_only(effort.draws, stateful_step_count=effort.calls)
-        stateful.run_state_machine_as_test(
-            hypothesis.seed(self._judge.subject.options.seed)(Machine), settings=settings
-        )
+        if subject.effort.draws:
+            settings = drawing_only(subject.effort.draws, stateful_step_count=subject.effort.calls)
+            stateful.run_state_machine_as_test(hypothesis.seed(subject.options.seed)(Machine), settings=settings)
+        return [{"calls": steps} for steps in orders]
 
-    def _shrink(self, budget: Budget) -> None:
-        """Leave out runs of calls for as long as the rest still fails in the same way."""
-        evidence = self._judge.evidence
-        first = evidence.finding
-        assert first
-        assert first.input
-
-        def still_fails(steps: Sequence[Step]) -> bool:
-            budget.check()
-            found = self._first_finding(steps)
-            if found and found.kind in FATAL:
-                budget.end()
-            # An accepted finding in place of this one would turn the run green.
-            if same := bool(found and found.kind == first.kind and not evidence.accepts(found)):
-                evidence.finding = found
-            return same
-
-        steps, size = first.input["calls"], len(first.input["calls"]) // 2
-        with contextlib.suppress(OutOfTime):
-            while size and first.kind not in FATAL:
-                shorter = (steps[:start] + steps[start + size :] for start in range(0, len(steps) - 1, size))
-                if any(map(still_fails, filter(None, shorter))):
-                    steps = self._history
-                    size = min(size, len(steps) // 2)
-                else:
-                    size //= 2
-        if note := budget.note():
-            evidence.note(note)
-
-    def _first_finding(self, steps: Sequence[Step]) -> Finding | None:
-        self._start()
-        return next(filter(None, map(self._take, steps)), None)
-
-    def _start(self) -> None:
+    def run(self, case: Case) -> Iterator[Finding]:
         self._engine.renew("live")
-        self._history, self._settings = [], {}
-        self._judge.evidence.cases += 1
+        self._settings, self._orders = {}, self._orders + 1
+        for count, step in enumerate(case["calls"], start=1):
+            if step["call"] == "set":
+                self._settings[step["name"]] = step
+            elif step["call"] == "reset":
+                self._settings = {}
+            try:
+                live = self._engine.act("live", step)
+                if step["call"] in _WITH_RESULTS:
+                    self._compare(live, self._on_a_fresh_engine(step))
+                    self._results += 1
+            except NotRun as refusal:
+                if self._stored:
+                    raise
+                self._judge.evidence.note(f"Some calls did not run: {refusal}.")
+            except Finding as finding:
+                finding.input = {"calls": case["calls"][:count]}
+                finding.details["call"] = ", then ".join(map(_described, finding.input["calls"]))
+                yield finding
 
-    def _take(self, step: Step) -> Finding | None:
-        evidence = self._judge.evidence
-        self._history = [*self._history, step]
-        if step["call"] == "set":
-            self._settings[step["name"]] = step
-        elif step["call"] == "reset":
-            self._settings = {}
-        try:
-            live = self._engine.act("live", step)
-            if step["call"] in _WITH_RESULTS:
-                self._compare(live, self._on_a_fresh_engine(step))
-                self._calls += 1
-        except NotRun as refusal:
-            self._refusals += 1
-            evidence.note(f"Some calls did not run: {refusal}.")
-        except Finding as finding:
-            finding.input = {"calls": self._history}
-            finding.details["call"] = ", then ".join(map(_described, self._history))
-            return finding
-        return None
+    def conclude(self) -> None:
+        if not self._results:
+            raise NotRun("the engine refuses every call")
+        counts = f"{plural(self._results, 'result')} in {plural(self._orders, 'order')}"
+        self._judge.evidence.agreed = f"{counts} equal a fresh engine's."
+
+    def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding:
+        return shortened(finding, attempt, "calls")
+
+    def close(self) -> None:
+        with contextlib.suppress(Finding, NotRun):
+            self._engine.end_sessions()
 
     @property
     def _changed(self) -> list[Step]:

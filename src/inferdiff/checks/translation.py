@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sacrebleu.metrics import CHRF
 
 from inferdiff.checks import descriptions
+from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.subject import Judge
-from inferdiff.core.errors import Finding
+from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.trace import Greedy, Tokens, Trace
-from inferdiff.diagnose.trials import keep
+from inferdiff.inputs.draws import tokens_fit
 from inferdiff.inputs.texts import read_parallel
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.text import CheckpointText
@@ -23,11 +24,43 @@ _BATCH = 4
 _SHOWN = 5
 
 
-def translates_alike(judge: Judge, kernel: str | None) -> None:
+@dataclass
+class Translations(CaseSpace):
+    """The one fixed case is the whole parallel text. A finding stores its batch, as ``prompts`` and ``prefix``."""
+
+    judge: Judge
+    kernel: str | None
+    is_survey = True
+
+    def takes(self, case: Case) -> bool:
+        return case.keys() == {"prompts", "prefix"}
+
+    def fits(self, case: Case) -> bool:
+        return tokens_fit(case["prompts"], self.judge.subject.inputs)
+
+    def run(self, case: Case) -> Iterator[Finding]:
+        judge = self.judge
+        batches, targets = ([case], []) if case else _batches(judge)
+        outputs: list[tuple[Trace, Tokens]] = []
+        for batch in batches:
+            for trace in _translate(judge, self.kernel, **batch):
+                judge.evidence.cases += 1
+                try:
+                    judge.equal_up_to_rounding([trace])
+                except Finding as finding:
+                    finding.input = batch
+                    yield finding
+                if targets:
+                    outputs.append((trace, _reference_output(judge, trace)))
+        if targets:
+            judge.evidence.details["translation"] = _figures(judge, outputs, targets)
+
+
+def _batches(judge: Judge) -> tuple[list[Case], list[str]]:
+    """The source sentences in batches, and the target of each sentence."""
     subject = judge.subject
-    if (stored := subject.options.replay) is not None:
-        judge.equal_up_to_rounding(_translate(judge, kernel, stored["prompts"], stored["prefix"]))
-        return
+    if not subject.options.parallel:
+        raise NotRun("the stored finding holds no sentences")
     pairs = read_parallel(*subject.options.parallel)
     if len(chosen := pairs[: subject.effort.sentences]) < len(pairs):
         judge.evidence.note(
@@ -38,21 +71,8 @@ def translates_alike(judge: Judge, kernel: str | None) -> None:
     with _languages(judge) as prefix:
         prompts = [inputs.encode(subject.text, sentence, inputs.context - inputs.new_tokens) for sentence in sentences]
     size = _BATCH if "batches" in subject.pairing.offers else 1
-    outputs: list[tuple[Trace, Tokens]] = []
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        traces = _translate(judge, kernel, batch, prefix)
-        for trace in traces:  # one finding must not cut the figures short
-            with judge.evidence.case():
-                try:
-                    judge.equal_up_to_rounding([trace])
-                except Finding as finding:
-                    finding.input = {"prompts": batch, "prefix": prefix}
-                    keep(judge.evidence, finding)
-            outputs.append((trace, _reference_output(judge, trace)))
-    judge.evidence.details["translation"] = _figures(judge, outputs, [target for _, target in chosen])
-    if judge.evidence.finding:
-        raise judge.evidence.finding
+    batches = [{"prompts": prompts[start : start + size], "prefix": prefix} for start in range(0, len(prompts), size)]
+    return batches, [target for _, target in chosen]
 
 
 @contextlib.contextmanager

@@ -1,24 +1,24 @@
-"""Run cases and single calls aside from a check's evidence: those of an earlier run, and a diagnosis's experiments."""
+"""Single calls of an engine: as cases to store and shrink, and as the experiments of a diagnosis."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
+from inferdiff.checks.case_space import Attempt, Case, CaseSpace
 from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Judge
-from inferdiff.core.budget import SMALL, Budget
+from inferdiff.core.budget import SMALL, Budget, OutOfTime
 from inferdiff.core.errors import FATAL, Finding, NotRun, UsageError
 from inferdiff.core.requests import Request
 from inferdiff.diagnose.needs import as_greedy
-from inferdiff.diagnose.shrinking import SETTINGS, Case, symptom
+from inferdiff.diagnose.shrinking import SETTINGS, Shrinker, symptom
+from inferdiff.inputs.draws import tokens_fit
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import slow_search
 from inferdiff.worker.client import beside
-
-Check = Callable[[Case], None]
 
 REQUEST = "request"
 """The only key of a stored input that is a call of the engine, and not the arguments of a check."""
@@ -26,67 +26,47 @@ _CLEARLY = 3.0
 """A call agrees only if its errors are this many times smaller than the finding's. Less may be chance."""
 
 
-def run_case(judge: Judge, check: Check, case: Case) -> None:
-    try:
-        with judge.subject.recorder.simplifying(case.get(SETTINGS, {})):
-            check({name: value for name, value in case.items() if name != SETTINGS})
-    except Finding as finding:
-        finding.input = case
-        if _has_a_lone_token(judge, case):
-            finding.remark("lone-token", "Its batch has a prompt of one token.")
-        raise
+class Calls(CaseSpace):
+    """A case is one call of the engine. It stands in for the input of a check that cannot shrink its own."""
 
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
 
-def _has_a_lone_token(judge: Judge, case: Case) -> bool:
-    """CTranslate2's Generator fails on just such batches. Only the reason can tell that known issue from others."""
-    rows, subject = case.get("prompts", ()), judge.subject
-    mixed = len(lengths := set(map(len, rows))) > 1 and 1 in lengths
-    return mixed and subject.target.engine == "ctranslate2" and not subject.inputs.info.encoder_decoder
-
-
-def keep(evidence: Evidence, finding: Finding) -> bool:
-    """Whether it becomes the check's finding. The first one does, but an accepted one must hide no other."""
-    if (first := evidence.finding) and (not evidence.accepts(first) or evidence.accepts(finding)):
+    def takes(self, case: Case) -> bool:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return bool(Request.from_json(case[REQUEST]))
         return False
-    evidence.finding = finding
-    return True
+
+    def fits(self, case: Case) -> bool:
+        return all(tokens_fit(value, self._judge.subject.inputs) for value in case[REQUEST]["arguments"].values())
+
+    def run(self, case: Case) -> None:
+        judge_call(self._judge, Request.from_json(case[REQUEST]))
+
+    def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding | None:
+        if finding.scene is None or finding.kind == "drift":  # a golden pins its input
+            return None
+        call: Request = finding.scene.call
+        case = {name: value for name, value in call.to_json()["arguments"].items() if isinstance(value, list)}
+
+        def as_a_call(smaller: Case) -> Finding | None:
+            changed = Request(call.method, call.arguments | {name: smaller[name] for name in case})
+            return attempt({REQUEST: changed.simplified(smaller.get(SETTINGS, {})).to_json()})
+
+        least = {name: [[0]] if isinstance(value[0], list) else [0] for name, value in case.items()}
+        return smallest(finding, case, least, as_a_call, self._judge.subject.inputs)
 
 
-def try_case(judge: Judge, check: Check, case: Case) -> Finding | None:
-    """Leaves no mark on the evidence. Raises ``NotRun`` if the case reaches no verdict."""
-    with judge.evidence.aside():
-        try:
-            run_case(judge, check, case)
-        except Finding as finding:
-            finding.details = judge.evidence.details | finding.details
-            return finding.with_traceback(None)
-    return None
+def smallest(finding: Finding, case: Case, least: Case, attempt: Attempt, inputs: Inputs) -> Finding:
+    """Shrink a case of token ids and settings. ``least`` has the simplest value of each."""
+    shrinker = Shrinker(finding, case, least, attempt, functools.partial(other_tokens, inputs))
+    with contextlib.suppress(OutOfTime):
+        shrinker.run()
+    return shrinker.finding
 
 
-def run_earlier(judge: Judge, check: Check, fits: Callable[[Case], bool]) -> None:
-    """The stored inputs of earlier findings. One that still fails becomes the evidence's finding."""
-    evidence = judge.evidence
-    for case in filter(fits, evidence.earlier):
-        try:
-            finding = try_case(judge, check, case)
-        except NotRun:
-            continue
-        evidence.details.setdefault("replayed", []).append(case)
-        if finding:
-            keep(evidence, finding)
-            if finding.kind in FATAL:
-                raise evidence.finding or finding
-
-
-def tokens_fit(value: Any, inputs: Inputs) -> bool:
-    """Whether the model can take each list of token ids in a stored value."""
-    if not isinstance(value, list):
-        return True
-    if value and all(isinstance(each, list) for each in value):
-        return all(tokens_fit(each, inputs) for each in value)
-    size = inputs.info.source_vocabulary or inputs.info.vocabulary
-    known = all(type(each) is int and 0 <= each < size for each in value)
-    return known and 0 < len(value) <= inputs.context - inputs.new_tokens
+def other_tokens(inputs: Inputs, count: int, variant: int = 0) -> list[int]:
+    return inputs.prompt(count, 700 + 111 * variant)
 
 
 def judge_call(judge: Judge, call: Request, result: Any = None) -> None:
@@ -109,11 +89,9 @@ class Experiments:
     def __call__(self, call: Request, *, cache: bool = True, dtype: str | None = None) -> bool | None:
         self._budget.check()
         subject, known = self._subject, self._finding
-        if dtype and (
-            subject.sources.parameters >= SMALL or subject.target.engine not in ("transformers", "ctranslate2")
-        ):
+        if dtype and (subject.sources.parameters >= SMALL or not subject.plugin.tries_other_dtypes):
             return None
-        if not cache and not subject.has_modules:
+        if not cache and not subject.plugin.has_modules:
             return None
         judge = Judge(subject.in_dtype(dtype) if dtype else subject, Evidence())
         try:

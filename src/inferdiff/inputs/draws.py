@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import hypothesis
 from hypothesis import strategies as st
 
 from inferdiff.inputs.tokens import CORPUS_LENGTH, Inputs
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,35 @@ def drawing_only(count: int, **more: Any) -> hypothesis.settings:
         derandomize=False,
         phases=(hypothesis.Phase.generate,),
         suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
         **more,
     )
+
+
+def drawn(strategy: st.SearchStrategy[T], count: int, seed: int | str) -> list[T]:
+    found: list[T] = []
+
+    def keep(value: T) -> None:
+        found.append(value)
+
+    if count:
+        hypothesis.seed(seed)(drawing_only(count)(hypothesis.given(strategy)(keep)))()
+    return found
+
+
+def simplest(strategy: st.SearchStrategy[T]) -> T:
+    return hypothesis.find(strategy, lambda _: True, settings=drawing_only(1))
+
+
+def tokens_fit(value: Any, inputs: Inputs) -> bool:
+    """Whether the model can take each list of token ids in a stored value."""
+    if not isinstance(value, list):
+        return True
+    if value and all(isinstance(each, list) for each in value):
+        return all(tokens_fit(each, inputs) for each in value)
+    size = inputs.info.source_vocabulary or inputs.info.vocabulary
+    known = all(type(each) is int and 0 <= each < size for each in value)
+    return known and 0 < len(value) <= inputs.context - inputs.new_tokens
 
 
 def _stretches(inputs: Inputs, lengths: st.SearchStrategy[int]) -> st.SearchStrategy[list[int]]:

@@ -12,10 +12,10 @@ from hypothesis.internal.conjecture import providers
 
 @contextlib.contextmanager
 def seed_alone() -> Iterator[None]:
-    """Hypothesis also draws the constants of whichever local modules are imported, which differ between workers."""
-    if not hasattr(providers, "_get_local_constants"):  # private, so it may go
-        yield
-        return
+    """Hypothesis also draws the constants of whichever local modules are imported, which differ between workers.
+
+    Only private names turn that off. They are used here alone, and pyproject.toml admits the releases that have them.
+    """
     cache = providers.CONSTANTS_CACHE.cache  # other tests of the same run fill it and read it
     cache.clear()
     try:

@@ -1,4 +1,4 @@
-"""The pytest hooks around the call of a check: its draws, its diagnosis, and a replay in its place."""
+"""The pytest hook around the call of a check."""
 
 from __future__ import annotations
 
@@ -6,19 +6,13 @@ from collections.abc import Generator
 
 import pytest
 
-from inferdiff.checks.subject import Judge
 from inferdiff.inputs.seeding import seed_alone
-from inferdiff.runner import whole_checks
+from inferdiff.plugin.collection import target_of
 
 
-@pytest.hookimpl(wrapper=True, specname="pytest_pyfunc_call")
-def pytest_diagnose(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-    if not isinstance(judge := pyfuncitem.funcargs.get("judge"), Judge):
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    if not target_of(pyfuncitem):  # a host project's own test
         return (yield)
-    with seed_alone(), whole_checks.diagnosed(judge):
+    with seed_alone():
         return (yield)
-
-
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    judge = pyfuncitem.funcargs.get("judge")
-    return (isinstance(judge, Judge) and whole_checks.replayed(judge)) or None

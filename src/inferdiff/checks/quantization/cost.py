@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from inferdiff.checks.case_space import Case, OneCase
 from inferdiff.checks.quantization import budget, passes
 from inferdiff.checks.quantization.completions import Completions
 from inferdiff.checks.quantization.passes import Pass, Side
@@ -23,27 +23,29 @@ from inferdiff.core.trace import Floats, Ints
 from inferdiff.inputs.corpus import WINDOW, Cutter, Window
 from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of, share_of
 from inferdiff.judge.repetition import measure_repetition
-from inferdiff.models.ctranslate2 import Ct2Folder
-from inferdiff.models.files import ModelFiles
-from inferdiff.models.gguf.file import GgufFile
 
 _WORST = 5
 
 
+def measured(judge: Judge, measure: Callable[[Cost], None]) -> OneCase:
+    """Its case is what the user asked for: the corpus, how much of it, and the budget."""
+    options = judge.subject.options
+    asked = {
+        "texts": [str(path.absolute()) for path in options.texts],
+        "code": options.code and str(options.code.absolute()),
+        "windows": options.windows,
+        "budget": dict(options.budget),
+    }
+    return OneCase(lambda case: measure(Cost(judge, case)), asked)
+
+
 class Cost:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Judge, asked: Case) -> None:
         self._subject = subject = judge.subject
-        self._evidence = judge.evidence
+        self._evidence, self._asked = judge.evidence, asked
         self._original = subject.sources.require_original()
         if self._original.encoder_decoder:
             raise NotApplicable("the loss of an encoder-decoder model shows in the translation suite")
-        options = subject.options
-        self._asked = options.replay or {
-            "texts": [str(path.absolute()) for path in options.texts],
-            "code": options.code and str(options.code.absolute()),
-            "windows": options.windows,
-            "budget": dict(options.budget),
-        }
         self._count: int | None = self._asked["windows"] or subject.effort.windows
         self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
         self._completions = Completions(self._cutter)
@@ -70,7 +72,7 @@ class Cost:
             ],
             "worst": self._worst(found, side),
         }
-        self._judge("loss", figures)
+        budget.are_within(self._asked["budget"], figures, self._evidence, "loss")
 
     def on_code(self) -> None:
         found, side = self._pass("code", self._code(), generates=True)
@@ -107,13 +109,12 @@ class Cost:
             "generations": len(side.outputs),
             "degenerate": [sum(bool(sign.flags) for sign in each) for each in signs],
         }
-        self._judge("completions", {"exact": drop(original, engine)})
+        budget.are_within(self._asked["budget"], {"exact": drop(original, engine)}, self._evidence, "completions")
 
     def _pass(self, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
-        with self._replayable():
-            found, side = passes.shared_pass(self._subject, corpus, windows, generates=generates)
-            if not all(np.isfinite(each.surprise).all() for each in side.scored):
-                raise Finding("scores", "The quantized model's logits are not finite. The original's are.")
+        found, side = passes.shared_pass(self._subject, corpus, windows, generates=generates)
+        if not all(np.isfinite(each.surprise).all() for each in side.scored):
+            raise Finding("scores", "The quantized model's logits are not finite. The original's are.")
         if not found.windows:
             raise NotRun("not enough evidence: no file has 32 tokens")
         self._evidence.cases, self._evidence.positions = len(found.windows), sum(each.scored for each in found.windows)
@@ -139,19 +140,7 @@ class Cost:
         return worst
 
     def _about(self, found: Pass) -> dict[str, Any]:
-        return {"original": self._original.name, "bytes": _size(self._subject.candidate), "windows": len(found.windows)}
-
-    def _judge(self, section: str, figures: dict[str, Estimate]) -> None:
-        with self._replayable():
-            budget.are_within(self._asked["budget"], figures, self._evidence, section)
-
-    @contextlib.contextmanager
-    def _replayable(self) -> Iterator[None]:
-        try:
-            yield
-        except Finding as finding:
-            finding.input = self._asked
-            raise
+        return {"original": self._original.name, "bytes": self._subject.candidate.size, "windows": len(found.windows)}
 
 
 def _by_document(windows: Sequence[Window], values: Iterable[Any]) -> list[Floats]:
@@ -162,12 +151,3 @@ def _by_document(windows: Sequence[Window], values: Iterable[Any]) -> list[Float
         if len(each):
             documents[window.document if by_file else index].append(each)
     return [np.concatenate(parts).astype(np.float32) for parts in documents.values()]
-
-
-def _size(candidate: object) -> int:
-    if isinstance(candidate, GgufFile):
-        return sum(int(tensor.n_bytes) for tensor in candidate.tensors.values())
-    if isinstance(candidate, Ct2Folder):
-        return candidate.file.stat().st_size
-    assert isinstance(candidate, ModelFiles)
-    return sum(path.stat().st_size for path in candidate.folder.glob("*.safetensors"))

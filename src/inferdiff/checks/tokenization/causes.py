@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,15 +13,13 @@ import numpy as np
 
 from inferdiff.checks.tokenization.samples import Sample
 from inferdiff.core.budget import Budget
-from inferdiff.core.errors import FATAL, Crash, NotRun
+from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.trace import Ints
 from inferdiff.judge.strings import character_class, shrink
 from inferdiff.models.standard import AUTO, FILE, Standard
 
 _EXAMINED = 120
 """Mismatches that are shrunk and given a cause."""
-_CRASHES = 24
-"""Crashes that may be provoked to shrink one."""
 
 ADDED, CHANGED = "an added or special token is not read as one", "characters are lost or changed"
 SPLIT, MERGED = "the text is split into words differently", "a word is cut into other pieces"
@@ -85,38 +82,6 @@ def find_causes(
             | _sides(smallest.text, side, standard, third)
         )
     return causes
-
-
-def smallest_crash(
-    crash: Crash, texts: Sequence[str], call: Callable[[Sequence[str]], object], budget: Budget
-) -> Crash:
-    """The crash with the least input that still provokes it."""
-    crash.input = {"texts": list(texts)}
-    spent = itertools.count(1)
-
-    def crashes(some: Sequence[str]) -> bool:
-        nonlocal crash
-        if crash.kind in FATAL or not budget.allows():
-            return False
-        try:
-            call(some)
-        except Crash as smaller:
-            crash, smaller.input = smaller, {"texts": list(some)}
-            return True
-        return False
-
-    def first_crashing(shorter: Sequence[str]) -> int | None:
-        tried = (index for index, text in enumerate(shorter) if crashes([text]))
-        return next(tried, None) if next(spent) <= _CRASHES else None
-
-    while len(texts) > 1:
-        halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-        texts = next(filter(crashes, halves), ())
-    if texts:
-        text = shrink(texts[0], first_crashing)
-        crash.reason += f" The smallest text found is {text!r}."
-        crash.args = (crash.reason,)
-    return crash
 
 
 def _added_token(text: str, side: Side, standard: Standard) -> str | None:

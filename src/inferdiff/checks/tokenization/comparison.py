@@ -1,12 +1,13 @@
-"""The named assertions that the tokenization checks end with."""
+"""What the tokenization checks compare. Each comparison of many texts gives the cases to run it on."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,11 +18,13 @@ from inferdiff.checks.subject import Subject
 from inferdiff.checks.tokenization import causes, cost
 from inferdiff.checks.tokenization.causes import Side
 from inferdiff.checks.tokenization.samples import PACKAGED, Sample, corpus, samples
-from inferdiff.core.budget import Budget, budget_for
+from inferdiff.checks.tokenization.spaces import Conversations, Texts
+from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Crash, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.results import ASKED_OF
 from inferdiff.core.words import plural
+from inferdiff.engines.registry import DEFAULT
 from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.judge.strings import shrink
 from inferdiff.models import memory
@@ -29,7 +32,6 @@ from inferdiff.models.standard import AUTO, FILE, Standard, frame_of
 from inferdiff.models.text import CheckpointText, Messages
 from inferdiff.reference.truth import TransformersReference
 
-_BATCH_CHARACTERS, _BATCH_TEXTS = 200_000, 4000
 _SHARES = (0.75, 0.9, 0.98)
 """Of the context, for prompts that are cut from the corpus to see whether they still fit."""
 _LONGEST_CONTEXT = 1 << 15
@@ -43,58 +45,57 @@ class TokenJudge:
         self._evidence = evidence
         self._original = subject.sources.require_original()
         self._standard = subject.part("standard", lambda: Standard(self._original, subject.sources.text))
-        self._title = subject.pairing.spec.title
+        self._title = subject.plugin.title
 
     def samples(self, *kinds: str) -> Iterable[Sample]:
-        """The texts of these kinds or, in a replay, those of the finding."""
-        if stored := (self._subject.options.replay or {}).get("texts"):
-            return [Sample("the stored text", text) for text in stored]
         return itertools.chain.from_iterable(map(self._samples, kinds))
 
-    def same_ids(self, texts: Iterable[Sample], *, prompts_from: str | None = None) -> None:
+    def same_ids(self, texts: Iterable[Sample], *, prompts_from: str | None = None) -> Texts:
         """``prompts_from`` names the corpus from which to cut prompts that nearly fill the context."""
         third = self._auto() if self._standard.name == FILE else None
-        self._compare(Side(self._title, self._subject.tokenizer.encode), third, texts, prompts_from)
+        return self._compare(Side(self._title, self._subject.tokenizer.encode), third, texts, prompts_from)
 
-    def auto_tokenizer_agrees(self, texts: Iterable[Sample]) -> None:
+    def auto_tokenizer_agrees(self, texts: Iterable[Sample]) -> Texts:
         if self._standard.name != FILE:
             raise NotApplicable(f"the model has no {FILE} to compare AutoTokenizer with")
         third = None
-        if (target := self._subject.target).engine != "transformers":
+        if not self._subject.plugin.is_the_original:
+            target = self._subject.target
             self._evidence.details[ASKED_OF] = {"model": target.model, "engine": target.engine}
-            self._evidence.about = {"model": self._original.name, "engine": "transformers", "reference": None}
+            self._evidence.about = {"model": self._original.name, "engine": DEFAULT.name, "reference": None}
             with contextlib.suppress(NotRun):
                 third = Side(self._title, self._subject.tokenizer.encode)
-        self._compare(self._auto(), third, texts, "code")
+        return self._compare(self._auto(), third, texts, "code")
 
-    def same_text(self, method: str, texts: Iterable[Sample]) -> None:
+    def same_text(self, method: str, texts: Iterable[Sample]) -> Texts:
         """The engine's ``decode`` or ``stream`` makes the same text of the same ids."""
         standard, decode = self._standard, getattr(self._subject.tokenizer, method)
+        failing: list[str] = []
+        count = 0
 
         def decoded(some: Sequence[str]) -> list[tuple[str, str]]:
             ids = [each.tolist() for each in standard.encode(some)]
             return list(zip(decode(ids), standard.decode(ids), strict=True))
 
-        def wrong(some: Sequence[str]) -> list[int]:
-            return [
-                index for index, pair in enumerate(decoded(some)) if not self._alike(*pair, whole=method == "decode")
-            ]
+        def wrong(some: Sequence[str]) -> Iterator[int]:
+            return (at for at, pair in enumerate(decoded(some)) if not self._alike(*pair, whole=method == "decode"))
 
-        count, failing = 0, []
-        for batch in _batches(self._after_earlier(texts)):
-            count += len(batch)
-            failing += [batch[index].text for index in self._guarded(wrong, [sample.text for sample in batch])]
-        self._evidence.cases = count
-        if not failing:
-            self._evidence.agreed = f"The ids of {plural(count, 'text')} decode as {standard.name} decodes them."
-            return
-        with self._diagnosis() as budget:
-            text = shrink(
-                min(failing, key=len), lambda some: next(iter(wrong(some)), None) if budget.allows() else None
-            )
-        [(ours, theirs)], ids = decoded([text]), standard.encode([text])[0].tolist()
-        reason = f"{len(failing):,} of {count:,} texts decode differently. The ids {ids} give {ours!r}, not {theirs!r}."
-        raise _finding("text", reason, [text], output=ours, expected=theirs)
+        def compare(some: Sequence[str], _: object) -> None:
+            nonlocal count
+            failing.extend(some[index] for index in wrong(some))
+            count += len(some)
+
+        def verdict(budget: Budget) -> Finding | None:
+            self._evidence.cases = count
+            if not failing:
+                self._evidence.agreed = f"The ids of {plural(count, 'text')} decode as {standard.name} decodes them."
+                return None
+            text = shrink(min(failing, key=len), lambda some: next(wrong(some), None) if budget.allows() else None)
+            [(ours, theirs)], ids = decoded([text]), standard.encode([text])[0].tolist()
+            said = f"{len(failing):,} of {count:,} texts decode differently. The ids {ids} give {ours!r}"
+            return _finding("text", f"{said}, not {theirs!r}.", [text], output=ours, expected=theirs)
+
+        return Texts(texts, compare, verdict)
 
     def same_frame(self) -> None:
         """The engine puts the same tokens around a prompt."""
@@ -109,94 +110,62 @@ class TokenJudge:
             blamed = f"{odd} is the odd one out. " if odd and standard.name == FILE else ""
             finding.hint = f"{blamed}A GGUF file sets this in tokenizer.ggml.add_bos_token and add_eos_token."
             raise finding
-        self._evidence.cases = 1
         self._evidence.agreed = f"Both put {plural(len(ours[0]), 'token')} before a prompt and {len(ours[1])} after it."
 
-    def same_chats(self, conversations: Iterable[Messages]) -> None:
+    def same_chats(self, conversations: Iterable[Messages]) -> Conversations:
         """The engine's template makes the original's text. Its own tokenizer reads both, so only templates count."""
         text, tokenizer = self._subject.sources.text, self._subject.tokenizer
         if not isinstance(text, CheckpointText) or not text.tokenizer.chat_template:
             raise NotApplicable("the original has no chat template")
         if not tokenizer.info.has_chat_template:
             raise Finding("template", "The original has a chat template, and the file has none.")
-        stored = (self._subject.options.replay or {}).get("messages")
-        earlier = [case["messages"] for case in self._evidence.earlier if case.keys() == {"messages"}]
-        for messages in [stored] if stored else [*earlier, *(each for each in conversations if each not in earlier)]:
+
+        def compare(messages: Messages) -> None:
             try:
                 expected = text.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            except Exception:  # a template may refuse a role
-                continue
-            self._evidence.cases += 1
-            if messages in earlier:
-                self._evidence.details.setdefault("replayed", []).append({"messages": messages})
-            try:
-                ours = tokenizer.chat(messages)
-                if ours != tokenizer.encode([expected])[0].tolist():
-                    finding = Finding(
-                        "template", f"The chat template makes another prompt of {plural(len(messages), 'message')}."
-                    )
-                    finding.details = {"output": tokenizer.stream([ours])[0], "expected": expected}
-                    raise finding
-            except Finding as finding:
-                finding.input = {"messages": messages}
-                raise
-        if not self._evidence.cases:
-            raise NotRun("the original's chat template refuses every conversation")
-        self._evidence.agreed = f"The template makes the same prompt of {plural(self._evidence.cases, 'conversation')}."
+            except Exception as error:  # a template may refuse a role
+                raise NotRun("the original's chat template refuses the conversation") from error
+            if (ours := tokenizer.chat(messages)) != tokenizer.encode([expected])[0].tolist():
+                reason = f"The chat template makes another prompt of {plural(len(messages), 'message')}."
+                raise _finding("template", reason, None, output=tokenizer.stream([ours])[0], expected=expected)
+            agreeing = plural(self._evidence.cases + 1, "conversation")
+            self._evidence.agreed = f"The template makes the same prompt of {agreeing}."
 
-    @contextlib.contextmanager
-    def _diagnosis(self) -> Iterator[Budget]:
-        yield (budget := budget_for(self._subject.options, self._subject.sources.parameters))
-        if note := budget.note():
-            self._evidence.note(note)
-
-    def _guarded(self, call: Callable[[Sequence[str]], list[Any]], texts: Sequence[str]) -> list[Any]:
-        try:
-            return call(texts)
-        except Crash as crash:
-            with self._diagnosis() as budget:
-                smallest = causes.smallest_crash(crash, texts, call, budget)
-            raise smallest from None
-
-    def _after_earlier(self, texts: Iterable[Sample]) -> Iterator[Sample]:
-        """First the texts of this check's earlier findings."""
-        earlier: dict[str, None] = {}
-        for case in self._evidence.earlier:
-            if isinstance(stored := case.get("texts"), list) and all(isinstance(text, str) for text in stored):
-                self._evidence.details.setdefault("replayed", []).append(case)
-                earlier |= dict.fromkeys(stored)
-        yield from (Sample("the text of an earlier finding", text) for text in earlier)
-        yield from texts
+        return Conversations(conversations, compare)
 
     def _samples(self, kind: str) -> Iterable[Sample]:
         made = samples(kind, self._subject, self._standard)
         return self._subject.part(f"{kind} texts", lambda: list(made)) if kind in PACKAGED else made
 
-    def _compare(self, side: Side, third: Side | None, texts: Iterable[Sample], prompts_from: str | None) -> None:
-        standard, tally = self._standard, cost.Tally(self._subject.context)
-        with ThreadPoolExecutor(1) as beside:  # the engine works in its own process meanwhile
-            for batch in _batches(self._after_earlier(texts)):
-                some = [sample.text for sample in batch]
-                expected = beside.submit(standard.encode, some)
-                for sample, ours, theirs in zip(
-                    batch, self._guarded(side.encode, some), expected.result(), strict=True
-                ):
+    def _compare(self, side: Side, third: Side | None, texts: Iterable[Sample], prompts_from: str | None) -> Texts:
+        tally = cost.Tally(self._subject.context)
+
+        def compare(some: Sequence[str], batch: Sequence[Sample]) -> None:
+            with ThreadPoolExecutor(1) as beside:  # the engine works in its own process meanwhile
+                expected = beside.submit(self._standard.encode, some)
+                for sample, ours, theirs in zip(batch, side.encode(some), expected.result(), strict=True):
                     tally.add(sample, len(ours), len(theirs), same=np.array_equal(ours, theirs))
+
+        return Texts(texts, compare, functools.partial(self._verdict, tally, side, third, prompts_from))
+
+    def _verdict(
+        self, tally: cost.Tally, side: Side, third: Side | None, prompts_from: str | None, budget: Budget
+    ) -> Finding | None:
+        standard, evidence = self._standard, self._evidence
         tally.end_file()
-        self._evidence.cases = tally.texts
+        evidence.cases = tally.texts
         if not tally.texts:
             raise NotApplicable("the tokenizer has no such tokens")
         if not tally.differing:
-            self._evidence.agreed = (
-                f"{plural(tally.texts, 'text')} with {tally.tokens:,} tokens get {standard.name}'s ids."
-            )
-            return
-        with self._diagnosis() as budget:
-            found = causes.find_causes(tally.mismatches, side, standard, third, budget)
-        if prompts_from and not self._subject.options.replay:
-            self._fit_long_prompts(side, tally, prompts_from)
-        details = tally.details() | {"causes": found, "predictions": self._predictions(side, tally.mismatches)}
-        self._evidence.details["tokenization"] = details | {"side": side.name, "standard": standard.name}
+            evidence.agreed = f"{plural(tally.texts, 'text')} with {tally.tokens:,} tokens get {standard.name}'s ids."
+            return None
+        found = causes.find_causes(tally.mismatches, side, standard, third, budget)
+        if "tokenization" not in evidence.details:  # a diagnosis changes only the causes
+            if prompts_from:
+                self._fit_long_prompts(side, tally, prompts_from)
+            predictions = self._predictions(side, tally.mismatches)
+            evidence.details["tokenization"] = tally.details() | {"predictions": predictions}
+        evidence.details["tokenization"] |= {"causes": found, "side": side.name, "standard": standard.name}
         first, (right, wrong, *_) = found[0], found[0]["sides"]
         reason = (
             f"{tally.differing:,} of {plural(tally.texts, 'text')} get other ids ({tally.inflation:+.1%} tokens). "
@@ -208,7 +177,7 @@ class TokenJudge:
             )
         finding = _finding("ids", reason, [cause["text"] for cause in found])
         finding.hint = f"{causes.ADVICE[first['cause']]} {causes.blame(first)}".strip()
-        raise finding
+        return finding
 
     def _fit_long_prompts(self, side: Side, tally: cost.Tally, kind: str) -> None:
         if not tally.context or tally.context > _LONGEST_CONTEXT:
@@ -246,8 +215,8 @@ class TokenJudge:
 
     def _auto_tokenizer(self) -> Any:
         subject, folder = self._subject, self._original.folder
-        if subject.target.engine == "transformers" and subject.options.python:
-            return subject.part(AUTO, lambda: subject.host.build(subject.pairing.spec.tokenizer, folder.absolute()))
+        if subject.plugin.is_the_original and subject.options.python:
+            return subject.part(AUTO, lambda: subject.host.build(subject.plugin.tokenizer, folder.absolute()))
         return subject.part(AUTO, lambda: AutoTokenizerSide(folder))
 
     def _load_reference(self) -> Reference:
@@ -265,19 +234,6 @@ class TokenJudge:
         return file.is_file() and bool({"add_bos_token", "add_eos_token"} & json.loads(file.read_bytes()).keys())
 
 
-def _batches(texts: Iterable[Sample]) -> Iterator[list[Sample]]:
-    batch: list[Sample] = []
-    size = 0
-    for sample in texts:
-        batch.append(sample)
-        size += len(sample.text)
-        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_TEXTS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
 def _around_line(text: str, side: Side, standard: Standard) -> str:
     """The text up to the end of the first line by which the two sides have parted, from a few lines before."""
     lines = text.splitlines(keepends=True)
@@ -286,7 +242,7 @@ def _around_line(text: str, side: Side, standard: Standard) -> str:
     return next((window for window, ours, theirs in pairs if not np.array_equal(ours, theirs)), text).rstrip() or text
 
 
-def _finding(kind: str, reason: str, texts: list[str], **details: str) -> Finding:
+def _finding(kind: str, reason: str, texts: list[str] | None, **details: str) -> Finding:
     finding = Finding(kind, reason)
-    finding.input, finding.details = {"texts": texts}, dict(details)
+    finding.input, finding.details = {"texts": texts} if texts else None, dict(details)
     return finding

@@ -8,11 +8,10 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import hypothesis
 from hypothesis import strategies as st
 
 from inferdiff.checks.subject import Subject
-from inferdiff.inputs.draws import drawing_only
+from inferdiff.inputs import draws
 from inferdiff.inputs.texts import list_texts, passages
 from inferdiff.models.standard import Standard
 from inferdiff.resources import FIXTURES
@@ -63,16 +62,7 @@ def drawn(count: int, seed: int) -> list[str]:
         st.sampled_from([" ", "'s", "'T", "'ll", " the", "\n    "]),
         st.text(settled, min_size=1, max_size=3),
     )
-    found = []
-
-    @hypothesis.seed(seed)
-    @drawing_only(count)
-    @hypothesis.given(st.lists(parts, min_size=1, max_size=10))
-    def keep(text: list[str]) -> None:
-        found.append("".join(text))
-
-    keep()
-    return found
+    return ["".join(text) for text in draws.drawn(st.lists(parts, min_size=1, max_size=10), count, seed)]
 
 
 def _yours(subject: Subject) -> Iterator[Sample]:

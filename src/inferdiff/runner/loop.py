@@ -1,0 +1,139 @@
+"""The one loop over a check's cases. It gives every suite replay, earlier inputs, acceptance and a budget."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from inferdiff.checks.case_space import Case, CaseSpace
+from inferdiff.checks.evidence import Evidence
+from inferdiff.core.budget import Budget, budget_for
+from inferdiff.core.errors import FATAL, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.core.options import Options
+
+__tracebackhide__ = True  # an error of assert_agree's candidate passes through
+
+_FOR_LATER = 0.4
+"""The share of the budget that shrinking leaves to the steps that localise a failing call."""
+
+
+class CaseLoop:
+    def __init__(self, evidence: Evidence, space: CaseSpace, *others: CaseSpace) -> None:
+        """``others`` take the stored inputs, and shrink the findings, that the check's own space does not."""
+        self._evidence, self._space, self._spaces = evidence, space, (space, *others)
+        self.refusals: list[NotRun] = []
+        self._verdicts = 0
+        self._fatal = False
+        self._seconds = 0.0
+        """What the case of the evidence's finding took."""
+
+    def run(self, options: Options, parameters: int, diagnose: Callable[..., None]) -> None:
+        """Raises the check's finding. ``diagnose`` takes a way to shrink it, a budget, and its case's seconds."""
+        evidence = self._evidence
+        self.search(options.replay)
+        if finding := evidence.finding:
+            budget = budget_for(options, parameters)
+            if budget.seconds and not self._fatal and not evidence.accepts(finding):
+                diagnose(lambda same: self._shrunk(finding, same, budget), budget, self._seconds)
+            if note := budget.note():
+                evidence.note(note)
+            raise evidence.finding
+        if self.refusals and not self._verdicts:
+            raise self.refusals[0]
+        for reason, count in Counter(map(str, self.refusals)).items():
+            evidence.note(f"{count} of {self._verdicts + len(self.refusals)} cases did not run: {reason}.")
+
+    def search(self, replay: Case | None = None) -> None:
+        """Leaves the finding in the evidence, where it survives Ctrl-C. Without a stored input, all cases run."""
+        evidence, space = self._evidence, self._space
+        if replay and not self._space_of(replay):
+            raise UsageError(f"The stored input, which has {sorted(replay)}, is not one that this check takes.")
+        self._run_earlier()
+        ended = self._fatal or any(map(self._ends_the_search, [replay] if replay else space.fixed()))
+        # If all fixed cases were refused, the check must not pass on some trivial draw.
+        if not replay and not ended and self._verdicts and not self._ends(evidence.finding):
+            any(map(self._ends_the_search, space.drawn()))
+        if self._verdicts and not self._fatal and (not evidence.finding or evidence.accepts(evidence.finding)):
+            try:
+                space.conclude()
+            except Finding as finding:
+                self._keep(finding, time.monotonic())
+
+    def _run_earlier(self) -> None:
+        for case in self._evidence.earlier:
+            if not self._fatal and (space := self._space_of(case)) and space.fits(case):
+                start = time.monotonic()
+                if (found := self._aside(case)) is not None:
+                    self._evidence.details.setdefault("replayed", []).append(case)
+                    for finding in found:
+                        self._keep(finding, start)
+
+    def _ends_the_search(self, case: Case) -> bool:
+        """A case counts, with its positions, only if it reaches a verdict. It may count its own parts instead."""
+        evidence, start, last = self._evidence, time.monotonic(), None
+        cases, positions = evidence.cases, evidence.positions
+        try:
+            for last in self._findings(case):
+                self._keep(last, start)
+        except NotRun as refusal:
+            if last is None:
+                if isinstance(refusal, NotApplicable) or self._space.is_survey:
+                    raise
+                self.refusals.append(type(refusal)(str(refusal)))  # without the frames that hold its arrays
+                evidence.positions = positions
+                return False
+        self._verdicts += 1
+        evidence.cases = max(evidence.cases, cases + 1)
+        return self._ends(last)
+
+    def _ends(self, finding: Finding | None) -> bool:
+        """The search goes on past an accepted divergence, which must hide no other. Crashes cost too much for that."""
+        if finding and finding.verdict == "diverged":
+            return not (self._space.is_survey or self._evidence.accepts(finding))
+        return finding is not None
+
+    def _keep(self, finding: Finding, start: float) -> None:
+        """The first finding is the check's, unless it is accepted and a later one is not."""
+        evidence = self._evidence
+        self._fatal |= finding.kind in FATAL
+        if not evidence.finding or (evidence.accepts(evidence.finding) and not evidence.accepts(finding)):
+            evidence.finding, self._seconds = finding, time.monotonic() - start
+
+    def _findings(self, case: Case) -> Iterator[Finding]:
+        def stored(finding: Finding) -> Finding:
+            finding.input = finding.input or case or None
+            finding.details = self._evidence.details | finding.details
+            return finding.with_traceback(None)
+
+        try:
+            for finding in (self._space_of(case) or self._space).run(case) or ():
+                yield stored(finding)
+                if self._ends(finding):
+                    return
+        except Finding as finding:
+            yield stored(finding)
+
+    def _aside(self, case: Case) -> list[Finding] | None:
+        """The findings of a case that leaves no mark on the evidence, or ``None`` if it reaches no verdict."""
+        found: list[Finding] = []
+        with self._evidence.aside():
+            try:
+                found.extend(self._findings(case))
+            except NotRun:
+                return found or None
+        return found
+
+    def _shrunk(self, finding: Finding, same: Callable[[Finding], bool], budget: Budget) -> Finding:
+        def attempt(case: Case) -> Finding | None:
+            budget.check(keeping=_FOR_LATER if finding.scene else 0.0)
+            found = self._aside(case) or ()
+            if any(each.kind in FATAL for each in found):
+                budget.end()
+            # An accepted finding in place of this one would turn the run green.
+            return next((each for each in found if not self._evidence.accepts(each) and same(each)), None)
+
+        return next(filter(None, (space.shrink(finding, attempt, budget) for space in self._spaces)), finding)
+
+    def _space_of(self, case: Case) -> CaseSpace | None:
+        return next((space for space in self._spaces if space.takes(case)), None)
