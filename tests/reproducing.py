@@ -51,12 +51,12 @@ def faulty(load, *arguments, **options):
     if options.get("attn_implementation") != "eager" or fault.shared:
         fault(engine := types.SimpleNamespace(model=model, _call=contextlib.nullcontext))
 
-        @functools.wraps(getattr(model, method))
-        def patched(*arguments, **options):
-            with engine._call():
-                return getattr(type(model), method)(model, *arguments, **options)
+        @functools.wraps(getattr(type(model), method))
+        def patched(self, *arguments, **options):
+            with engine._call() if self is model else contextlib.nullcontext():
+                return getattr(type(model), method)(self, *arguments, **options)
 
-        setattr(model, method, patched)
+        setattr(model, method, types.MethodType(patched, model))  # a copy of the model gets a method of its own
     return model
 
 for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM):

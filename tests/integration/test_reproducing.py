@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 import faults
 from helpers import a_result, result_of, session_of, stored
 from inferdiff.diagnose import reproduce
-from inferdiff.diagnose.reproduce import literals, scripts, tiny
+from inferdiff.diagnose.reproduce import assembler, literals
+from inferdiff.engines.transformers.script import recipe
 from inferdiff.models.files import resolve
 from reproducing import exits, planting, script_of
 
@@ -58,7 +59,7 @@ def test_a_script_is_red_with_its_fault_and_green_without(fault, check, kind, tm
 
 def test_a_threshold_holds_in_16_bits_on_a_mixture_of_experts(tmp_path):
     script = script_of(finding_of(faults.padding_is_attended, "padded_batch", "bfloat16"), tmp_path)
-    assert "torch.bfloat16" in script.read_text()
+    assert '"bfloat16"' in script.read_text()
     exits(1, script, first=planting(faults.padding_is_attended))
     exits(0, script, "tiny:mixtral")
 
@@ -77,20 +78,18 @@ def test_a_crash_is_told_from_any_other_failure(crash, tmp_path):
 def test_a_script_builds_the_same_tiny_model(name, crash, tmp_path):
     folder = resolve(name, tmp_path).folder
     result = copy.deepcopy(crash)
-    recipe = tiny.recipe(folder, 3 * ("@" in name))
-    result.details["reproducer"] |= {"tiny": recipe, "encoder_decoder": "t5" in name}
-    definitions = ast.parse(script_of(result, tmp_path).read_text()).body
-    wanted = (ast.Import, ast.FunctionDef)
-    built = {"CONFIG": recipe["config"], "SCALES": recipe["scales"]}
-    exec(compile(ast.Module([node for node in definitions if isinstance(node, wanted)], []), "", "exec"), built)
-    built["save_tiny"](recipe["type"], tmp_path / "again")
+    result.details["reproducer"]["tiny"] = tiny = recipe.recipe(folder, 3 * ("@" in name))
+    *definitions, _ = ast.parse(script_of(result, tmp_path).read_text()).body
+    with mock.patch("sys.excepthook"):
+        exec(compile(ast.Module(definitions, []), "", "exec"), built := {})
+    built["save_tiny"](tiny["type"], built["TINY"], tmp_path / "again")
     configs = [(each / "config.json").read_text().splitlines() for each in (tmp_path / "again", folder)]
     assert [line for line in configs[0] if "dtype" not in line] == [line for line in configs[1] if "dtype" not in line]
     ours, theirs = (safetensors.torch.load_file(each / "model.safetensors") for each in (tmp_path / "again", folder))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("broken", [(tiny, "recipe"), (scripts, "_rendered")])
+@pytest.mark.parametrize("broken", [(recipe, "recipe"), (assembler.Assembler, "script")])
 def test_a_fault_in_writing_a_script_loses_no_finding(broken, tmp_path):
     with mock.patch.object(*broken, side_effect=KeyError("planted")):
         session = session_of("tiny:llama", "[dynamic]", plant=faults.returns_nan, diagnose=0, out=tmp_path)

@@ -8,7 +8,7 @@ from inferdiff.core.errors import first_line
 from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce import scripts
 from inferdiff.diagnose.reproduce.bug_report import bug_report
-from inferdiff.diagnose.reproduce.facts import KEY, NeedsInferdiff
+from inferdiff.engines.expressions import NeedsInferdiff
 from inferdiff.report import repro
 
 
@@ -25,7 +25,7 @@ def texts(result: Result) -> tuple[str, str | None]:
         why = f"writing a standalone one failed ({first_line(error)})"
     if why:
         script = repro.script(result, why)
-    elif python := result.details[KEY].get("python"):
+    elif python := result.details[scripts.KEY].get("python"):
         result.details["python"] = python
     with contextlib.suppress(Exception):
         return script, bug_report(result, script, standalone=not why)

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from inferdiff.core.results import Result
-from inferdiff.diagnose.reproduce.facts import KEY
 from inferdiff.diagnose.reproduce.literals import literal
-from inferdiff.diagnose.reproduce.scripts import title
+from inferdiff.diagnose.reproduce.scripts import KEY, title
 from inferdiff.report.exports import backticks
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$|#]|(?<![^\W_])_|_(?![^\W_])")

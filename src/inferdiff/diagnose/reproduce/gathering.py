@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -14,19 +15,23 @@ from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
-from inferdiff.core.trace import Greedy
+from inferdiff.core.trace import Greedy, Rescored, Trace
 from inferdiff.diagnose.reproduce import pinning
-from inferdiff.diagnose.reproduce.facts import KEY, Context, NeedsInferdiff
-from inferdiff.diagnose.reproduce.script_facts import metadata_facts, model_facts, tokenizer_facts
-from inferdiff.diagnose.reproduce.server_facts import server_facts
+from inferdiff.diagnose.reproduce.scripts import KEY, VERSION, part_of
+from inferdiff.engines.expressions import NeedsInferdiff
+from inferdiff.engines.scripts import Facts, Loaded, Part
 from inferdiff.engines.sessions import NEW_TOKENS
+from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.judge.calibration import LIMITS
-from inferdiff.models import weights
-from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.judge.floor import Floor
+from inferdiff.models import facts
+from inferdiff.models.artifact import Artifact
+from inferdiff.models.standard import Standard, frame_of
 from inferdiff.resources import FIXTURES
 
-_PLAIN_ROPE = 512
-"""Tokens. Further on, two engines' float32 RoPE tables differ by more than a script's floor shows."""
+_DEFAULT_ROPE_BASE = 1e4
+_TASKS = {"decoded_text_matches": "decode", "streamed_text_matches": "stream", "bos_and_eos_match": "frame"}
+_A_QUESTION = [{"role": "user", "content": "Which ferry leaves first?"}]
 
 
 def add_facts(result: Result, subject: Subject | None) -> None:
@@ -34,61 +39,97 @@ def add_facts(result: Result, subject: Subject | None) -> None:
     try:
         if subject is None or (subject.target.device, subject.target.dtype) != (result.device, result.dtype):
             return
-        facts = json.loads(json.dumps(_facts(result, subject), allow_nan=False))
+        found = json.loads(json.dumps(_facts(result, subject), allow_nan=False))
     except NeedsInferdiff as reason:
-        facts = {"unknown": str(reason)}
+        found = {"unknown": str(reason)}
     except Exception as error:
-        facts = {"unknown": f"describing its model failed ({first_line(error)})"}
-    result.details[KEY] = facts
+        found = {"unknown": f"describing its model failed ({first_line(error)})"}
+    result.details[KEY] = found
 
 
-def _facts(result: Result, subject: Subject) -> Context:
-    if subject.pairing.spec.third_party:
-        raise NeedsInferdiff("its engine is driven through an adapter")
-    if subject.pairing.served:
-        return server_facts(result, subject)
-    facts = model_facts(result, subject)
-    python = subject.host.worker.python
-    if python != sys.executable and result.engine == subject.target.engine and result.kind != "metadata":
-        facts["python"] = str(python)
+def _facts(result: Result, subject: Subject) -> Facts:
+    part, loaded, python = part_of(result.engine), _loaded(subject), subject.host.worker.python
+    found: Facts = {"version": VERSION, "file": _name(loaded.file), "original": _name(loaded.original)}
+    found |= part.gather(result, loaded)
     if result.kind == "metadata":
-        return facts | metadata_facts(result, subject)
+        return found | {"expected": _right_fields(result, subject, part)}
+    if python != sys.executable and result.engine == subject.target.engine:
+        found["python"] = str(python)
     if result.suite == "tokenization":
-        return facts | tokenizer_facts(result, subject)
+        return found | _right_tokens(result, subject)
     if result.kind == "state":
-        return facts | {"allowed": _allowed_after_calls(result, subject)}
-    if not result.request or result.verdict == "crashed" or result.kind in ("rule", "ranking"):
-        return facts
-    call = Request.from_json(result.request)
+        return found | {"allowed": _allowed_after_calls(result, subject)}
+    if "pinned" in found or not result.request or result.verdict == "crashed" or result.kind in ("rule", "ranking"):
+        return found
+    call, row = Request.from_json(result.request), result.request.get("row") or 0
     if result.kind == "drift":
-        return facts | {"pinned": _from_the_golden(subject)}
-    if _has_a_plain_reference(subject, call, facts):
-        return facts | {"live": True, "steps": _comparable_steps(subject, call, result.request.get("row") or 0)}
-    return facts | {"pinned": None if call.method == "search" else _from_the_reference(result, subject, call)}
+        return found | {"pinned": _from_the_golden(subject)}
+    if found.get("live"):
+        return found | {"steps": _comparable_steps(subject, call, row)}
+    pinned = None if call.method == "search" else _from_the_reference(subject, call, row)
+    source = found.get("source", "a precise pass of transformers over the weights as stored")
+    return found | {"pinned": pinned and pinned | {"source": source}}
 
 
-def _has_a_plain_reference(subject: Subject, call: Request, facts: Context) -> bool:
-    """Whether a plain pass of transformers, with the floor that a script can measure, is a fair other side."""
-    file, original = subject.candidate, subject.sources.original
-    if original is None or call.settings.get("cache") == "float8":
-        return False
-    if not isinstance(file, Ct2Folder):
-        return file is original
-    floats, integers = file.storage()
-    whole = not integers and floats in ("float32", weights.stored_dtype(original.folder))
-    prompts = call.arguments.get("prompts") or [call.arguments.get("tokens") or call.arguments["shared"]]
-    gives_logits = not facts["chosen_only"] and not (file.encoder_decoder and call.method == "prefill")
-    short = max(map(len, prompts)) <= _PLAIN_ROPE
-    return whole and short and gives_logits and subject.dtype == "float32" and _has_transformers(subject)
+def _loaded(subject: Subject) -> Loaded:
+    def has(package: str) -> bool:
+        try:
+            is_own = subject.host.worker.python == sys.executable
+            return is_own or bool(subject.host.build("inferdiff.worker.probe:Release", package))
+        except NotRun:
+            return False
+
+    file, sources = subject.candidate, subject.sources
+    is_made = file is not sources.given and subject.options.python is None
+    lazily = (lambda: subject.text, lambda: subject.engine, lambda trace: _rescored(subject, trace))
+    return Loaded(subject.target.model, subject.plugin, file, sources.original, is_made, subject.release, *lazily, has)
 
 
-def _has_transformers(subject: Subject) -> bool:
-    try:
-        return subject.host.worker.python == sys.executable or bool(
-            subject.host.build("inferdiff.worker.probe:Release", "transformers")
-        )
-    except NotRun:
-        return False
+def _name(files: Artifact | None) -> str | None:
+    if (checkpoint := files and files.as_checkpoint()) and (checkpoint.on_hub or checkpoint.name.startswith("tiny:")):
+        return str(checkpoint.name)
+    return str(path.absolute()) if (path := getattr(files, "path", None)) else None
+
+
+def _rescored(subject: Subject, trace: Trace) -> tuple[Rescored, Floor]:
+    judge = Judge(subject, Evidence())
+    return judge.rescore(judge.comparable(trace))
+
+
+def _right_fields(result: Result, subject: Subject, part: type[Part]) -> Facts:
+    """For each wrong field, the values that would be right. Nothing, unless each is a field that a script can read."""
+    sources, rows, expected = subject.sources, result.details.get("metadata"), {}
+    right, stated = sources.facts(sources.require_original()), sources.facts(subject.candidate)
+    for name in [row["name"] for row in rows if not row["same"]] if rows else subject.differences:
+        if not (field := name in stated and part.field(name, stated[name].field, subject.candidate)):
+            return {}
+        unset = name == facts.ROPE_BASE and right[name].value == _DEFAULT_ROPE_BASE
+        no_window = name == facts.WINDOW and None in (right[name].value, *right[name].also)
+        expected[field] = [right[name].value, *right[name].also, *[None] * unset, *[0] * no_window]
+    return expected
+
+
+def _right_tokens(result: Result, subject: Subject) -> Facts:
+    """What the engine's tokenizer is given, and what the original's makes of it."""
+    original, case, text = subject.sources.require_original(), result.input or {}, subject.sources.text
+    standard = subject.part("standard", lambda: Standard(original, text))
+    task, spaces = _TASKS.get(result.check, "encode"), None
+    given: Any = case.get("texts", [])
+    expected: Any = [each.tolist() for each in standard.encode(given)]
+    if result.check == "chat_template_matches":
+        task, given = "chat", case.get("messages", _A_QUESTION)
+        expected = vars(text)["tokenizer"].apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+    elif task == "frame":
+        given, expected, config = ["a"], [frame_of(standard)], original.folder / "tokenizer_config.json"
+        overridden = config.is_file() and {"add_bos_token", "add_eos_token"} & json.loads(config.read_bytes()).keys()
+        if overridden and [frame_of(AutoTokenizerSide(config.parent))] != expected:
+            raise NeedsInferdiff("the original's files disagree on what goes around a prompt")
+    elif task != "encode":
+        given, expected = expected, standard.decode(expected)
+        spaces = "dropped" if not standard.keeps_spaces else "added" if standard.adds_a_space else None
+    if not given:
+        raise NeedsInferdiff("it came from no text")
+    return {"task": task, "given": given, "expected": expected, "spaces": spaces}
 
 
 def _comparable_steps(subject: Subject, call: Request, row: int) -> int | None:
@@ -103,27 +144,25 @@ def _comparable_steps(subject: Subject, call: Request, row: int) -> int | None:
     return steps
 
 
-def _from_the_reference(result: Result, subject: Subject, call: Request) -> Context | None:
+def _from_the_reference(subject: Subject, call: Request, wrong_row: int) -> Facts | None:
     """A turn of a conversation depends on the answers before it, so a right engine must give those too."""
-    rows, wrong_row = call.rows(call.run(subject.engine)), result.request.get("row") or 0
-    own = isinstance(subject.candidate, Ct2Folder) and subject.sources.original is None
-    source = "this folder's plainest path" if own else "a precise pass of transformers over the weights as stored"
+    rows, earlier = call.rows(call.run(subject.engine)), list[list[int]]()
     for row in range(wrong_row + 1) if call.method == "converse" else [wrong_row]:
         [trace] = rows[row]
         trace = trace.head(_comparable_steps(subject, call, row) or len(trace.tokens))
-        rescored, floor = Judge(subject, Evidence()).rescore(trace)
+        rescored, floor = _rescored(subject, trace)
         ids, logprobs = pinning.likely(trace, rescored.truth)
         if trace.logits is None and rescored.chosen is not None:
             logprobs = rescored.chosen[:, None]
         if pinned := pinning.pin(trace, ids, logprobs, floor.logprob, floor.limit("token/worst")):
-            answers = trace.settings.prefix if call.method == "converse" else ()
-            return pinned | {"source": source, "row": row, "answers": answers}
+            return pinned | {"row": row, "earlier": earlier}
         if list(trace.tokens) != ids[:, 0].tolist():
             break
+        earlier.append(list(trace.tokens))
     return None
 
 
-def _from_the_golden(subject: Subject) -> Context | None:
+def _from_the_golden(subject: Subject) -> Facts | None:
     name = file_name(subject.sources.require_original(), subject.dtype)
     folders = (subject.options.goldens or DEFAULT_FOLDER, FIXTURES / "goldens")
     golden = read_golden(next(folder / name for folder in folders if (folder / name).exists()))
@@ -134,15 +173,14 @@ def _from_the_golden(subject: Subject) -> Context | None:
         floor = np.array(case.floor) + Judge(subject, Evidence()).rescore(trace)[1].softmax
         if pinned := pinning.pin(trace, np.array(case.top_tokens), np.array(case.top_logprobs), floor, limit):
             request = call.changed(new_tokens=pinned["step"] + 1).to_json()
-            return pinned | {"source": "the golden", "request": request, "row": 0, "answers": ()}
+            return pinned | {"source": "the golden", "request": request, "row": 0}
     return None
 
 
 def _allowed_after_calls(result: Result, subject: Subject) -> float:
     assert result.input
     last = result.input["calls"][-1]
-    [trace] = subject.engine.generate([last["prompt"]], Greedy(NEW_TOKENS))
-    rescored, floor = Judge(subject, Evidence()).rescore(trace)
+    rescored, floor = _rescored(subject, subject.engine.generate([last["prompt"]], Greedy(NEW_TOKENS))[0])
     if last["call"] == "search":
         allowed = floor.limit("beam-score") * floor.of_sum(NEW_TOKENS * float(np.log(rescored.truth.shape[-1])))
     else:

@@ -25,22 +25,11 @@ def literal(value: Any) -> str:
 
 
 def assignment(value: Any, name: str) -> str:
-    """``name`` may be indented."""
-    return f"{name} = {_wrapped(value, ' ' * (len(name) - len(name.lstrip())), len(name) + 3)}"
-
-
-def argument(default: str, name: str, position: int = 1) -> str:
-    return f"{name} = sys.argv[{position}] if len(sys.argv) > {position} else {literal(default)}"
-
-
-def keywords(values: Mapping[str, Any]) -> list[str]:
-    if not all(name.isidentifier() for name in values):
-        raise ValueError(f"not all of {list(values)} are names")
-    return [f"{name}={literal(value)}" for name, value in values.items()]
+    return f"{name} = {_wrapped(value, '', len(name) + 3)}"
 
 
 def prose(text: str) -> str:
-    """For a docstring."""
+    """For a docstring or a comment."""
     lines = textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False, expand_tabs=False)
     return "\n".join("".join(map(_escaped, line)).replace('"""', '\\"\\"\\"') for line in lines)
 

@@ -1,109 +1,106 @@
-"""The variables of the scripts for tokenizers, metadata, orders of calls and constraints."""
+"""The steps of the scripts for metadata, tokenizers, orders of calls and constraints."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.core.results import Result
-from inferdiff.diagnose.reproduce import generation
-from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff
-from inferdiff.diagnose.reproduce.literals import literal
+from inferdiff.core.requests import Request
+from inferdiff.core.trace import Beam, Constraint, Greedy
+from inferdiff.diagnose.reproduce import verdicts
+from inferdiff.diagnose.reproduce.assembler import JUDGING
+from inferdiff.diagnose.reproduce.generation import loaded
+from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, call, code
+from inferdiff.engines.registry import CATALOG
+from inferdiff.engines.scripts import Part, absolute
 from inferdiff.engines.sessions import NEW_TOKENS
 
-_LLAMA_CONTEXT, _LLAMA_BATCH = 256, 128
-_CHARACTERS = 200
-"""The largest vocabulary that a script writes out."""
+_CONSTRAINTS = "inferdiff.diagnose.reproduce.constraints"
+_TOKENIZING = {
+    "encode": "[ids.tolist() for ids in {}.encode({})]",
+    "decode": "{}.decode({})",
+    "stream": "{}.stream({})",
+}
 
 
-def metadata(result: Result, given: Context) -> Context:
-    if result.engine not in ("llamacpp", "ctranslate2") or not given.get("expected"):
+def metadata(part: Part) -> list[Any]:
+    if not (expected := part.facts.get("expected")):
         raise NeedsInferdiff("the difference is in no single field of the file")
-    found = {"template": "metadata", "live": False}
-    return found | (generation.ctranslate2_model(given) if result.engine == "ctranslate2" else {})
+    stated = Named("stated", part.function("fields", part.path))
+    meaning = "The values that mean what the original's config says. None is a field that is not set."
+    return [stated, JUDGING, call(verdicts.misstates, stated, Named("EXPECTED", expected, meaning))]
 
 
-def _tokenization(result: Result, given: Context) -> Context:
-    if result.engine == "transformers" and given["original"].startswith("tiny:"):
-        raise NeedsInferdiff("the tokenizer is a part of inferdiff")
-    constants = {"TEXTS": given["texts"]} if result.engine == "transformers" else {"CASES": given["cases"]}
-    found = {"template": "tokenizer", "constants": constants, "converts": False}
-    if result.engine == "transformers":
-        found["file"] = given["original"]
-    return found | ({"verdict": "overflow"} if result.kind == "crash:overflow" else {})
+def _tokenization(part: Part) -> list[Any]:
+    task, given = part.facts["task"], Named("GIVEN", part.facts["given"])
+    expected: Any = Named("EXPECTED", part.facts["expected"], "What the original's own tokenizer gives.")
+    tokenizer = Named("tokenizer", call(CATALOG[part.result.engine].tokenizer, call(absolute, part.path)))
+    if task == "chat":
+        return [call(verdicts.has_another_template, tokenizer, given, expected)]
+    if task == "frame":
+        made = code("[list({})]", call("inferdiff.models.standard:frame_of", tokenizer))
+    else:
+        made = code(_TOKENIZING[task], tokenizer, given)
+    if part.result.verdict == "crashed":
+        return [made]
+    actual, spaces = Named("actual", made), part.facts["spaces"]
+    verdict = call(verdicts.differs, given, actual, expected, spaces).assuming(verdicts.differs, spaces=spaces)
+    return [actual, JUDGING, verdict]
 
 
-def _state(result: Result, given: Context) -> Context:
+def _state(part: Part) -> list[Any]:
+    result = part.result
     if not result.input:
         raise NeedsInferdiff("it came from no order of calls")
-    if result.kind not in ("state", result.kind if result.verdict == "crashed" else None):
+    if result.kind != "state" and result.verdict != "crashed":
         raise NeedsInferdiff("it needs inferdiff's pass in higher precision")
-    steps, engine = result.input["calls"], result.engine
-    if engine == "ctranslate2" and given["chosen_only"]:
-        raise NeedsInferdiff("this release of CTranslate2 gives no logits")
+    steps, model, fresh = result.input["calls"], loaded(part, None), loaded(part, None, "fresh")
+    if model == fresh:
+        raise NeedsInferdiff("its engine's script keeps no model between calls")
+    made = [_session_step(part, model, step) for step in steps]
+    if result.verdict == "crashed":
+        return made
     since_reset = max((at + 1 for at, step in enumerate(steps) if step["call"] == "reset"), default=0)
-    settings = {step["name"]: step for step in steps[since_reset:] if step["call"] == "set"}
-    lines = [_line(step, engine) for step in steps]
-    found = {
-        "template": "state",
-        "verdict": given["verdict"] or "state",
-        "calls": {step["call"] for step in steps},
-        "lines": lines + ["None"] * (steps[-1]["call"] == "set"),
-        "fresh_lines": [_line(step, engine) for step in (*settings.values(), steps[-1])],
-        "searches": steps[-1]["call"] == "search",
-        "constants": {"NEW_TOKENS": NEW_TOKENS} | ({"ROUNDING": given["allowed"]} if "allowed" in given else {}),
-        "live": False,
-    }
-    if engine == "llamacpp":
-        sizes = {"n_ctx": _LLAMA_CONTEXT, "n_batch": _LLAMA_BATCH, "n_ubatch": _LLAMA_BATCH}
-        found |= {"options": generation.llamacpp_options(result.device, "float32", **sizes), "batch_size": _LLAMA_BATCH}
-    return found | (generation.ctranslate2_model(given) if engine == "ctranslate2" else {})
+    changes = {step["name"]: step for step in steps[since_reset:] if step["call"] == "set"}
+    *changed, last = (_session_step(part, fresh, step) for step in (*changes.values(), steps[-1]))
+    after, alone = Named("after_other_calls", code("{}[0]", made[-1])), Named("alone", code("{}[0]", last))
+    allowed = Named("ROUNDING", part.facts["allowed"], "How far rounding was measured to move these scores.")
+    verdict = verdicts.has_other_beams if steps[-1]["call"] == "search" else verdicts.has_another_answer
+    return [*made[:-1], after, *changed, alone, JUDGING, call(verdict, after, alone, allowed)]
 
 
-def _line(step: dict[str, Any], engine: str) -> str:
-    call, name, value = step["call"], step.get("name", "_"), literal(step.get("value"))
-    if not (call.isidentifier() and name.isidentifier()):
-        raise ValueError(f"{step} is no call")
-    if call != "set":
-        return f"{call}({', '.join(['model', *(literal(step[key]) for key in ('prompt', 'width') if key in step)])})"
-    if engine == "ctranslate2":
-        value = f"[words[token] for token in {value}]" if name == "static_prompt" else value
-        return f"settings.setdefault(model, {{}})[{literal(name)}] = {value}"
-    if engine == "llamacpp":
-        return f"penalties[model] = {value}" if name == "repeat_penalty" else f"model.{name} = {value}"
-    return f"model.generation_config.{name} = {value}"
+def _session_step(part: Part, model: Named, step: Mapping[str, Any]) -> Code:
+    if step["call"] not in ("generate", "search"):
+        return part.session_step(model, step)
+    settings = Beam(NEW_TOKENS, width=step["width"]) if step["call"] == "search" else Greedy(NEW_TOKENS)
+    arguments = {"prompts": [step["prompt"]], "settings": settings}
+    return part.call(model, Request(step["call"], arguments), list(arguments.values()))
 
 
-def _constrained(result: Result, given: Context) -> Context:
-    call = result.details.get("outlines")
-    if not call:
+def _constrained(part: Part) -> list[Any]:
+    result = part.result
+    if not (made := result.details.get("outlines")):
         raise NeedsInferdiff("it came from no call of Outlines")
-    task, arguments = call["method"], call["arguments"]
-    constraint = arguments[0 if task == "first_banned" else 1]
-    if constraint is None:
-        raise NeedsInferdiff("it came from a call without a constraint")
-    constants = {} if result.kind == "tokens" else {"CONSTRAINT": constraint["value"]}
-    if task == "generate":
-        constants |= {"PROMPTS": arguments[0], "NEW_TOKENS": arguments[2]}
-    found = {
-        "template": "outlines",
-        "verdict": given["verdict"] or result.kind,
-        "task": task,
-        "constraint": constraint,
-        "constants": constants,
-        "compiles": result.run.get("profile") == "nightly" or result.device != "cpu",
-        "no_pad": call.get("no_pad"),
-        "spare": call.get("spare"),
-        "live": False,
-    }
-    if given["tiny"] and result.engine == "transformers":
-        if len(given["characters"]) > _CHARACTERS:
-            raise NeedsInferdiff("the tokenizer is a part of inferdiff")
-        constants["CHARACTERS"], found["pieces"] = given["characters"], "CHARACTERS"
-    return found
+    compiles = result.run.get("profile") == "nightly" or result.device != "cpu"
+    constrainer, arguments = Named("constrainer", part.constrainer(compiles=compiles)), made["arguments"]
+    stored = arguments[0 if made["method"] == "first_banned" else 1]
+    constraint = stored and Named("constraint", Constraint(stored["kind"], Named("CONSTRAINT", stored["value"])))
+    if made["method"] == "first_banned":
+        return [call(f"{_CONSTRAINTS}:bans_a_choice", constrainer, constraint)]
+    prompts, length = Named("PROMPTS", arguments[0]), Named("NEW_TOKENS", arguments[2])
+    if result.kind == "tokens":
+        return [call(f"{_CONSTRAINTS}:changes_free_output", constrainer, prompts, length)]
+    how = made["no_pad"], made["spare"]
+    generated = code("{}.generate({}, {}, {}, no_pad={}, spare={})", constrainer, prompts, constraint, length, *how)
+    if result.verdict == "crashed":
+        return [generated]
+    outputs = Named("outputs", generated)
+    if result.kind == "mask":
+        return [outputs, JUDGING, call(f"{_CONSTRAINTS}:masks_wrongly", outputs)]
+    return [outputs, JUDGING, call(f"{_CONSTRAINTS}:breaks_it", constraint, outputs)]
 
 
-BY_SUITE: dict[str, Callable[[Result, Context], Context]] = {
+BY_SUITE: dict[str, Callable[[Part], list[Any]]] = {
     "tokenization": _tokenization,
     "state": _state,
     "constrained": _constrained,

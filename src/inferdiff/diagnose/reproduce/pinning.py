@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from inferdiff.core.trace import Floats, Forced, Ints, Trace
-from inferdiff.diagnose.reproduce.facts import Context
+from inferdiff.engines.scripts import Facts
 from inferdiff.judge.calibration import LIKELY_TOKENS
 from inferdiff.judge.floor import log_softmax
 
@@ -22,7 +22,7 @@ def likely(trace: Trace, truth: Floats) -> tuple[Ints, Floats]:
     return ids, np.take_along_axis(logprobs, ids, -1)
 
 
-def pin(trace: Trace, ids: Ints, logprobs: Floats, floor: Floats, limit: float) -> Context | None:
+def pin(trace: Trace, ids: Ints, logprobs: Floats, floor: Floats, limit: float) -> Facts | None:
     """The first step that is wrong beyond doubt, if a right engine would get there too. Rows have the best id first."""
     for step in range(min(len(ids), len(trace.tokens))):
         if trace.logits is not None:

@@ -1,68 +1,45 @@
-"""Choose a finding's template, and fill it in."""
+"""Choose the steps of a finding's script, and have it assembled."""
 
 from __future__ import annotations
 
-import functools
+import importlib
 import re
+from typing import Any
 
-import jinja2
-
-from inferdiff.core.errors import HANG, POISONED
+from inferdiff.core.errors import HANG
 from inferdiff.core.results import Result
-from inferdiff.diagnose.reproduce import generation, literals, other_suites
-from inferdiff.diagnose.reproduce.facts import Context, NeedsInferdiff, facts_of
+from inferdiff.diagnose.reproduce import crashes, generation, literals, other_suites
+from inferdiff.diagnose.reproduce.assembler import JUDGING, Assembler
+from inferdiff.diagnose.reproduce.definitions import read
+from inferdiff.engines.expressions import Code, NeedsInferdiff, call, later
 from inferdiff.engines.registry import CATALOG
+from inferdiff.engines.scripts import Facts, Part
 
-_STANDARD = (
-    "contextlib ctypes faulthandler functools hashlib itertools json math os pathlib re signal struct subprocess "
-    "tempfile"
-)
+KEY, VERSION = "reproducer", 2
+"""Where a result's details hold the facts for its script, and the version of those."""
+
 _NEVER = {
     "loss": "a loss is measured on a corpus, against your budget",
     "packing": "it compares each layer with inferdiff's own rounding of the original",
     "weights": "it compares the weights with a golden's hash",
 }
-_MODELS = {
-    "ctranslate2": "a CTranslate2 folder",
-    "llamacpp": "a GGUF file",
-    "ctransformers": "a GGML file",
-    "gptqmodel": "a GPTQ or AWQ folder",
-    "autogptq": "a GPTQ folder",
-}
+_EXITS = "Exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot tell."
+_NO_ARGUMENT = Code('assert len(sys.argv) == 1, "the expected values are those of one model"')
 
 
 def standalone(result: Result) -> str:
     if reason := _NEVER.get(result.kind or ""):
         raise NeedsInferdiff(reason)
-    if result.engine == "exllama":
-        raise NeedsInferdiff("exllama is no package, and inferdiff sets it up")
-    summary = f"{literals.prose(title(result))}\n\n{literals.prose(result.reason)}"
-    if result.engine == "server":
-        unset: Context = {"constants": {}, "takes": None, "death": None}
-        return _rendered(facts_of(result) | unset | {"template": "server"}, summary)
-    context = _common(result) | _crash(result)
-    if result.kind == "metadata":
-        context |= other_suites.metadata(result, context)
-    elif result.suite in other_suites.BY_SUITE:
-        context |= other_suites.BY_SUITE[result.suite](result, context)
-    else:
-        context |= generation.context(result, context)
-    context |= _model(context)
-    return _rendered(context, summary)
-
-
-def _rendered(context: Context, summary: str) -> str:
-    """A draft shows which constants and standard modules the script uses."""
-    template = _environment().get_template(f"{context['template']}.jinja")
-    draft = template.render(context, summary="", standard_imports=())
-    modules = set(re.findall(r"(?<![\w.])([a-z]+)\.[a-zA-Z]", draft)) & {*_STANDARD.split()}
-    used = {name: value for name, value in context["constants"].items() if len(re.findall(rf"\b{name}\b", draft)) > 1}
-    imports = sorted({"sys", "traceback", *modules})
-    script = template.render(context | {"constants": used}, summary=summary, standard_imports=imports)
-    script = re.sub(r"\n{2,}(?=def |class |@)", "\n\n\n", re.sub(r"\n{3,}", "\n\n", script))
-    script = re.sub(r"(?m)^((?:def|class) .*\n(?:\n?    .*\n)+)\n+(?=\S)", r"\1\n\n", script)
-    compile(script, "<script>", "exec")
-    return script
+    facts = _facts_of(result)
+    part = part_of(result.engine)(result, facts, _dtype(result, facts))
+    steps, ending = _steps(part)
+    paragraphs = [title(result), result.reason, _EXITS, *[f"Usage: python SCRIPT {part.usage}."] * bool(part.usage)]
+    return Assembler([part.functions.partition(".")[0]], part.stand_ins).script(
+        "\n\n".join(map(literals.prose, paragraphs)),
+        steps if part.usage else [_NO_ARGUMENT, *steps],
+        ending,
+        CATALOG[result.engine].environment,
+    )
 
 
 def title(result: Result) -> str:
@@ -71,77 +48,53 @@ def title(result: Result) -> str:
     return f"{engine} {outcome} on {result.model}: {result.check.replace('_', ' ')}"
 
 
-def _common(result: Result) -> Context:
-    facts = facts_of(result)
-    unset = ("tiny", "pieces", "live", "converts", "pinned", "settings", "method", "searches", "verdict", "chosen_only")
-    return (
-        dict.fromkeys(unset)
-        | {name: getattr(result, name) for name in ("suite", "engine", "device", "dtype")}
-        | {
-            "auto": "AutoModelForSeq2SeqLM" if facts.get("encoder_decoder") else "AutoModelForCausalLM",
-            "on": "" if result.device == "cpu" else f", device={literals.literal(result.device)}",
-            "variables": CATALOG[result.engine].environment,
-            "variable": "MODEL",
-            "constants": {},
-            "release": [0],
-        }
-        | facts
-    )
+def part_of(engine: str) -> type[Part]:
+    if engine not in CATALOG:
+        raise NeedsInferdiff("its engine is not known here")
+    if not (module := CATALOG[engine].script):
+        raise NeedsInferdiff("its engine is driven through an adapter that has no part for a script")
+    if "Script" not in read(module).defined:
+        return type("Script", (Part,), {"functions": module})
+    part: type[Part] = importlib.import_module(module).Script
+    return part
 
 
-def _crash(result: Result) -> Context:
-    """How the script knows this crash from any other failure."""
-    found: Context = dict.fromkeys(("death", "timeout", "error", "message"))
-    if result.verdict != "crashed":
-        return found
+def _facts_of(result: Result) -> Facts:
+    facts: Facts = result.details.get(KEY) or {"unknown": "its model was not at hand"}
+    if reason := facts.get("unknown"):
+        raise NeedsInferdiff(reason)
+    if facts.get("version") != VERSION:
+        raise NeedsInferdiff("another release of inferdiff stored the facts of its model")
+    return facts
+
+
+def _dtype(result: Result, facts: Facts) -> str:
+    """float32 has the lowest floor. But pinned scores are those of one dtype, and a GPU's kernels take only some."""
+    arguments = result.request.get("arguments", {})
+    on_a_gpu_kernel = result.device != "cpu" and arguments.get("settings", arguments).get("attention")
+    is_bound = facts.get("pinned") or result.kind == "floor" or on_a_gpu_kernel
+    return "float32" if "float32" in result.diagnosis.get("dtypes", ()) and not is_bound else result.dtype
+
+
+def _steps(part: Part) -> tuple[list[Any], Code | None]:
+    """The steps of ``main``, and what the script ends with if it does not just call that."""
+    result = part.result
+    if own := part.own_verdict():
+        steps = [own]
+    elif result.kind == "metadata":
+        steps = other_suites.metadata(part)
+    else:
+        steps = other_suites.BY_SUITE.get(result.suite, generation.steps)(part)
+    if result.verdict != "crashed" or part.tells_its_crash:
+        return steps, None
+    *before, last = (step for step in steps if step is not JUDGING)
     cause = (result.kind or "").removeprefix("crash:")
     if result.kind == HANG:
-        found["timeout"] = result.run["timeout"]
-    elif re.fullmatch("SIG[A-Z]+", cause):
-        found["death"] = f"code == -signal.{cause}"
-    elif cause == "exit":
-        found["death"] = "code > 0 and code != 2"
-    else:  # the longest run of words: names and sizes change from model to model
-        if result.kind == POISONED:
-            cause = result.reason.partition(" raised ")[2].partition(":")[0]
-        said = result.reason.partition(f" raised {cause}: ")[2].partition(" The smallest text")[0]
-        found |= {"error": cause, "message": max(re.findall(r"[a-z]+(?: [a-z]+)+", said), key=len, default=None)}
-    return found | {"verdict": "crash"}
-
-
-def _model(context: Context) -> Context:
-    """The model that the script names, and what its argument may name instead."""
-    engine, dtype = context["engine"], context["dtype"]
-    builds = context["converts"] or engine == "transformers"
-    found: Context = {"model": context["original"] if context["converts"] else context["file"]}
-    if not (builds or context["live"]) or (engine == "transformers" and context["file"] != context["original"]):
-        found["tiny"] = None
-    takes = "a folder or a hub id" if builds else _MODELS[engine]
-    if builds and found.get("tiny", context["tiny"]):
-        takes = "a folder, a hub id or tiny:<model_type>"
-    has_numbers = context["verdict"] == "pinned" or (context["template"] == "tokenizer" and not builds)
-    found["takes"] = takes + " of the same model" * (has_numbers or context["template"] == "metadata")
-    if has_numbers and found["model"].startswith("tiny:"):
-        found["takes"] = None
-    name = "torch_dtype" if context["release"] < [4, 56] else "dtype"
-    given = "dtype" if context["verdict"] == "floor" else f"torch.{dtype}"
-    return found | {"dtype_argument": f"{name}={given}, "}
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("inferdiff.diagnose.reproduce"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {
-        "py": literals.literal,
-        "doc": literals.prose,
-        "assign": literals.assignment,
-        "argument": literals.argument,
-        "keywords": lambda values: ", ".join(literals.keywords(values)),
-    }
-    return environment
+        return [*before, call(crashes.hangs, later(last), result.run["timeout"])], None
+    if cause == "exit" or re.fullmatch("SIG[A-Z]+", cause):
+        return [*before, last], call(crashes.dies, Code("main"), None if cause == "exit" else cause)
+    if not (raised := result.details.get("raised")):
+        raise NeedsInferdiff("the engine ended in a way that a script cannot tell from others")
+    # The longest run of words: names and sizes change from model to model.
+    words = max(re.findall(r"[a-z]+(?: [a-z]+)+", raised["message"]), key=len, default="")
+    return [*before, call(crashes.raises, later(last), raised["type"], words)], None
