@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from inferdiff.models.ctranslate2 import DTYPES, Ct2Folder
+from inferdiff.models.ctranslate2.folder import DTYPES, Ct2Folder
 
 
 def with_causal_encoder(source, path, later=-1e4):

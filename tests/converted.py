@@ -21,7 +21,7 @@ import transformers
 from inferdiff.checks.tokenization.samples import corpus
 from inferdiff.core.errors import UsageError
 from inferdiff.engines.registry import RECIPES
-from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.models.ctranslate2.folder import Ct2Folder
 from inferdiff.models.gguf.export import write_gguf
 from inferdiff.models.gguf.vocabulary import write_vocabulary
 from inferdiff.worker import environments

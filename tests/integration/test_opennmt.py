@@ -15,7 +15,7 @@ from inferdiff.core.trace import Forced, Trace
 from inferdiff.engines.ctranslate2.reference import PlainestPath
 from inferdiff.engines.registry import CATALOG
 from inferdiff.judge.floor import log_softmax, measure_floor
-from inferdiff.models.ctranslate2 import Ct2Folder, precision_of
+from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 from inferdiff.worker.client import Worker
 from reproducing import exits, script_of
 

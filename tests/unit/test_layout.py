@@ -12,7 +12,13 @@ from inferdiff.engines.registry import BUILT_IN
 from records import ROOT
 
 PACKAGE = ROOT / "src/inferdiff"
-ALSO_A_PACKAGE = {"environment.py", "cli/doctor.py", "models/conversion.py", "runner/machine.py"}
+ALSO_A_PACKAGE = {
+    "environment.py",
+    "cli/doctor.py",
+    "models/conversion.py",
+    "models/ctranslate2/artifact.py",
+    "runner/machine.py",
+}
 """These name transformers or ctranslate2 as a distribution, to import it or read its version."""
 
 

@@ -35,11 +35,11 @@ def test_results_open_whole_and_give_a_report(run, tmp_path, capsys):
 
 
 @each_run
-def test_stored_facts_give_a_script_that_needs_inferdiff_only_where_it_did(run):
+def test_a_stored_finding_gives_a_script_that_replays_it(run):
     for result in read_results(run)[0]:
         script, bug_report = reproduce.texts(result)
         compile(script, "script", "exec")
-        assert ("from inferdiff import" in script) == (run.name not in ("crash", "order", "scores")), script
+        assert "replay(FINDING)" in script
         assert script.strip() in bug_report
 
 

@@ -16,8 +16,6 @@ from inferdiff.models.files import ModelFiles
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
 
-Candidate = Artifact
-
 
 class Sources:
     def __init__(

@@ -93,11 +93,6 @@ class Subject:
 
         return self.part(f"in {dtype}", make)
 
-    @property
-    def has_modules(self) -> bool:
-        """Whether the engine runs a torch model with the modules that the reference has."""
-        return self.plugin.has_modules
-
     def close(self) -> None:
         self._parts.clear()
         for host in self._hosts:

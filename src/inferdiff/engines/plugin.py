@@ -49,14 +49,6 @@ class Pairing:
     def engine(self) -> str:
         return self.plugin.name
 
-    @property
-    def spec(self) -> EnginePlugin:
-        return self.plugin
-
-    @property
-    def served(self) -> Any:
-        return getattr(self.plugin, "served", None)
-
 
 @dataclass(frozen=True)
 class Load:

@@ -66,7 +66,7 @@ class Issue:
                 return False
             if not SpecifierSet(self.versions).contains(release, prereleases=True):
                 return False
-        said = self.reason in found.reason and self.error in raised(found.details)
+        said = self.reason in _one_line(found.reason) and self.error in _one_line(raised(found.details))
         return _fits(self.kinds, found.kind or "") and found.signs >= set(self.signs) and said
 
     def stored(self) -> dict[str, str]:
@@ -109,7 +109,7 @@ def read_issues(paths: Iterable[Path]) -> list[Issue]:
 
 def _issue(entry: dict[str, Any], where: str) -> Issue:
     given: dict[str, Any] = {name.replace("-", "_"): value for name, value in entry.items()}
-    given |= {name: " ".join(text.split()) for name, text in given.items() if name not in _LISTS and type(text) is str}
+    given |= {name: _one_line(text) for name, text in given.items() if name not in _LISTS and type(text) is str}
     validate(given, _ISSUE, where)
     given |= {name: tuple(map(str.strip, listed(given.get(name, [])))) for name in _LISTS}
     issue = Issue(**given)
@@ -133,6 +133,10 @@ def _may_name_an_adapter(engine: str) -> bool:
     if not difflib.get_close_matches(engine, BUILT_IN, cutoff=0.85):
         return True
     return engine in {point.name.lower() for point in metadata.entry_points(group="inferdiff.engines")}
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _fits(patterns: tuple[str, ...], value: str) -> bool:

@@ -20,7 +20,7 @@ from inferdiff.engines.ctranslate2.overflow import overflow_warning
 from inferdiff.engines.ctranslate2.runtime import GIVES_LOGITS, Runtime, array
 from inferdiff.engines.ctranslate2.session import CTranslate2Session
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.models.ctranslate2 import Ct2Folder, precision_of
+from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 
 _NO_BEAM = -1e8
 """Unused beams score -1e10, before the division by a power of the length."""

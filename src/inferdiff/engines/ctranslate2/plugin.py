@@ -13,7 +13,7 @@ from inferdiff.core.options import DTYPES, INTEGER_DTYPES, Options
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Variety, capabilities
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.ctranslate2 import Ct2Folder, precision_of
+from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import Scheme
 from inferdiff.worker.client import Worker
@@ -59,7 +59,7 @@ class CTranslate2(EnginePlugin):
         return "model.bin" in name.files
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
-        from inferdiff.models.ctranslate2_artifact import Ct2Model
+        from inferdiff.models.ctranslate2.artifact import Ct2Model
 
         return Ct2Model(name.path)
 
@@ -70,7 +70,7 @@ class CTranslate2(EnginePlugin):
         return dtypes, quantized, offers
 
     def convert(self, files: ModelFiles, dtype: str, quantization: str | None = None) -> Artifact:
-        from inferdiff.models.ctranslate2_artifact import Ct2Model, to_ctranslate2
+        from inferdiff.models.ctranslate2.artifact import Ct2Model, to_ctranslate2
 
         return Ct2Model(to_ctranslate2(files, quantization))
 

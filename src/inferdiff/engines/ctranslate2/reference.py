@@ -17,7 +17,7 @@ from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.trace import Beam, Decoding, Floats, Ints, Rescored, Tokens, Trace
 from inferdiff.engines.ctranslate2.rows import LIKELIEST, last_rows, paired_rows
 from inferdiff.engines.ctranslate2.runtime import Runtime
-from inferdiff.models.ctranslate2 import Ct2Folder
+from inferdiff.models.ctranslate2.folder import Ct2Folder
 
 
 class PlainestPath:

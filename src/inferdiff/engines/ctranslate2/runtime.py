@@ -12,7 +12,7 @@ from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.core.trace import Floats, Tokens
 from inferdiff.engines.ctranslate2 import cublas
 from inferdiff.engines.ctranslate2.refusals import refusable
-from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
+from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
 
 GIVES_LOGITS = "return_logits_vocab" in ctranslate2.Translator.translate_batch.__doc__
 

@@ -18,7 +18,7 @@ from inferdiff.core.interfaces import EngineInfo, forced_pass
 from inferdiff.core.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 from inferdiff.engines.exllama import source
 from inferdiff.engines.sessions import NEW_TOKENS, HasSessions, Session
-from inferdiff.models.packed import Packed, quantization_of
+from inferdiff.models.packed.layout import Packed, quantization_of
 
 _REPLACED = "plain torch replaced exllama's CUDA kernels, so only its Python code ran"
 

@@ -16,7 +16,7 @@ import torch
 import torch.utils.cpp_extension
 
 from inferdiff.core.errors import NotRun, first_line
-from inferdiff.models.packed import gptq_weight
+from inferdiff.models.packed.layout import gptq_weight
 
 FOLDER = Path(os.environ.get("INFERDIFF_EXLLAMA", "")).expanduser().absolute()
 if not (FOLDER / "exllama_ext").is_dir():

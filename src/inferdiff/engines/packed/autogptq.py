@@ -10,7 +10,7 @@ from auto_gptq import AutoGPTQForCausalLM, BaseQuantizeConfig
 
 from inferdiff.core.errors import NotRun
 from inferdiff.engines.packed.engine import PackedEngine
-from inferdiff.models.packed import Packed, quantization_of
+from inferdiff.models.packed.layout import Packed, quantization_of
 
 
 class AutoGptqEngine(PackedEngine):

@@ -18,7 +18,7 @@ from gptqmodel.quantization import config as configs
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.engines.packed.engine import PackedEngine
 from inferdiff.engines.packed.products import wide_product
-from inferdiff.models.packed import quantization_of
+from inferdiff.models.packed.layout import quantization_of
 from inferdiff.models.schemes import Scheme
 
 

@@ -17,7 +17,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.plugin import A_DAY, EnginePlugin, Variety, capabilities
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import HUB_ID, Name
-from inferdiff.models.packed import Packed, quantization_of
+from inferdiff.models.packed.layout import Packed, quantization_of
 from inferdiff.models.schemes import Scheme
 from inferdiff.worker.environments import Recipe
 
@@ -74,7 +74,7 @@ class GptqModel(PackedPlugin):
         return not name.path.exists() and bool(HUB_ID.fullmatch(name.text)) and _is_packed_on_hub(name.text)
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
-        from inferdiff.models.unpacking import PackedCheckpoint
+        from inferdiff.models.packed.artifact import PackedCheckpoint
 
         return PackedCheckpoint(find(name.text))
 
@@ -82,7 +82,7 @@ class GptqModel(PackedPlugin):
         from inferdiff.inputs.corpus import Cutter
         from inferdiff.models import conversion
         from inferdiff.models.files import resolve
-        from inferdiff.models.unpacking import PackedCheckpoint
+        from inferdiff.models.packed.artifact import PackedCheckpoint
 
         def make(folder: Path) -> None:
             windows = Cutter(files, files.text(), _CALIBRATION_LENGTH).code(None, 0, calibration=True)
@@ -130,7 +130,7 @@ def _is_packed_on_hub(name: str) -> bool:
 
 
 def _largest_group(files: ModelFiles) -> int:
-    from inferdiff.models.unpacking import skeleton
+    from inferdiff.models.packed.artifact import skeleton
 
     if files.encoder_decoder:
         raise NotRun("GPTQModel quantizes only decoder-only models")

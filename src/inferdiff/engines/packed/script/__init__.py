@@ -9,7 +9,7 @@ from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Named, call
 from inferdiff.engines.scripts import Facts, Loaded
 from inferdiff.engines.transformers import script
-from inferdiff.models.packed import quantization_of
+from inferdiff.models.packed.layout import quantization_of
 
 
 class Script(script.Script):

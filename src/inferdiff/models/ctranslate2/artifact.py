@@ -13,7 +13,7 @@ from inferdiff.core.errors import NotInstalled, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.models import conversion, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
-from inferdiff.models.ctranslate2 import Ct2Folder, ids_of
+from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
 from inferdiff.models.facts import Fact
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text

@@ -16,7 +16,7 @@ from inferdiff.core.trace import Floats
 from inferdiff.models import conversion
 from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights
 from inferdiff.models.files import ModelFiles
-from inferdiff.models.packed import Packed, quantization_of
+from inferdiff.models.packed.layout import Packed, quantization_of
 
 _FOLDED_NORMS = {
     "q_proj": "input",

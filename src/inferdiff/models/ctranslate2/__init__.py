@@ -1,0 +1,1 @@
+"""CTranslate2 folders: the reader, which an adapter may import, and the artifact."""

@@ -1,0 +1,1 @@
+"""GPTQ and AWQ checkpoints: the reader, which an adapter may import, and the artifact."""
