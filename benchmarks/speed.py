@@ -90,8 +90,8 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
     from inferdiff.checks.evidence import Evidence
     from inferdiff.checks.subject import Judge
+    from inferdiff.core.target import Target
     from inferdiff.core.trace import Greedy
-    from inferdiff.engines.pairing import Target
     from inferdiff.runner.loader import Loader
     from inferdiff.runner.plan import plan
 

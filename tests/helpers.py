@@ -1,20 +1,13 @@
 """Run the real suites in this process, with a fault planted in the engine, the reference or both."""
 
-import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from inferdiff.checks import subject
-from inferdiff.cli import main
 from inferdiff.core.options import Options
-from inferdiff.core.results import Result
 from inferdiff.engines.transformers.plugin import Transformers
 from inferdiff.plugin.launch import run_suites
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def planted(build, plant):
@@ -50,31 +43,3 @@ def result_of(model, check, **options):
 
 def verdicts(results):
     return {check: result.verdict for check, result in results.items()}
-
-
-def refusal(capsys, *arguments):
-    """What the command says as it refuses these arguments."""
-    capsys.readouterr()
-    assert main(list(map(str, arguments))) == 2
-    errors = capsys.readouterr().err
-    assert "Traceback" not in errors
-    return errors
-
-
-def a_result(**changes):
-    usual = {"suite": "decoding", "check": "a_check", "model": "tiny:llama", "engine": "transformers", "device": "cpu"}
-    return Result(**usual | {"dtype": "float32", "verdict": "pass", "reason": "It agrees."} | changes)
-
-
-def issue_for(check, **fields):
-    """A file with the one known issue ``ours``."""
-    entry = {"id": "ours", "engine": "transformers", "versions": "*", "cause": "Planted.", "checks": [check], **fields}
-    return "\n".join(["format = 1", "[[issue]]", *(f"{key} = {json.dumps(value)}" for key, value in entry.items())])
-
-
-def stored(folder):
-    return [json.loads(line) for line in (Path(folder) / "results.jsonl").read_text().splitlines()]
-
-
-def python(*arguments, **keywords):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **keywords)

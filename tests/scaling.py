@@ -10,9 +10,9 @@ from dataclasses import replace
 import execnet.script.socketserver
 import pytest
 
-from helpers import ROOT, stored
 from inferdiff.core.options import Options
 from inferdiff.plugin.launch import run_suites
+from records import ROOT, stored
 
 CHECKS = ("chunked_prefill_equals_whole", "cache_equals_no_cache[dynamic]", "prompts_match_the_reference")
 JOB = Options(models=("tiny:llama", "tiny:mamba"), checks=CHECKS, dtypes=("float32",), device="cpu", diagnose=0)

@@ -9,12 +9,13 @@ import tomllib
 
 import pytest
 
-from helpers import ROOT, python, refusal, result_of, results_of, stored, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff.cli import doctor, main
 from inferdiff.core.errors import UsageError
 from inferdiff.engines import registry
 from inferdiff.settings.known import read_issues
 from inferdiff.worker import client
+from records import ROOT, python, refusal, stored
 
 EXAMPLE = "from numpy_llama.adapter import *\n\nclass Mine(NumpyLlama):\n"
 ISSUE = """format = 1

@@ -14,10 +14,10 @@ import torch
 import transformers
 
 import converted
-from helpers import ROOT, python
 from inferdiff import NotCompared, Output, assert_agree
 from inferdiff.core.options import DTYPES
 from inferdiff.models.tiny import write_tiny
+from records import ROOT, python
 
 IDS = [list(range(20, 33))]
 

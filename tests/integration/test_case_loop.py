@@ -13,11 +13,12 @@ import transformers
 
 import converted
 import faults
-from helpers import issue_for, session_of
+from helpers import session_of
 from inferdiff.core.budget import Budget
 from inferdiff.core.options import SUITES
 from inferdiff.diagnose.needs import Needs
 from inferdiff.models.tiny import write_tiny
+from records import issue_for
 from serving import free_port, llama_server, tiny_file
 
 AMPLE = 600

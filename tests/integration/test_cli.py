@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import faults
-from helpers import python, refusal, session_of, stored
+from helpers import session_of
 from inferdiff.cli import main
 from inferdiff.report.folder import OutputFolder
+from records import python, refusal, stored
 
 ONE_CHECK = ["--check", "[dynamic]", "--dtype", "fp32", "--device", "cpu"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")

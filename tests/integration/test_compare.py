@@ -7,10 +7,11 @@ import torch
 import transformers
 
 import converted
-from helpers import refusal, result_of, results_of, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff.core.errors import UsageError
 from inferdiff.inputs.texts import list_texts, passages, read_parallel
 from inferdiff.models.tiny import write_tiny
+from records import refusal
 
 PROMPTS = "prompts_match_the_reference"
 

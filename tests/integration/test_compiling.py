@@ -10,7 +10,7 @@ import torch
 import faults
 from helpers import result_of, session_of
 from inferdiff.core.options import DTYPES, Options
-from inferdiff.engines.pairing import Target
+from inferdiff.core.target import Target
 from inferdiff.runner import turns
 from reproducing import exits, script_of
 

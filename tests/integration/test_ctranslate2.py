@@ -8,13 +8,14 @@ import ctranslate2
 import pytest
 
 import converted
-from helpers import result_of, results_of, stored, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.cli import main
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.ctranslate2.engine import CTranslate2Engine
 from inferdiff.judge.exact import broken_rule
+from records import stored
 
 PROMPTS = "prompts_match_the_reference"
 AFTER_END = "went on after the end token"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import faults
-from helpers import ROOT
+from records import ROOT
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import json
 import pytest
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from helpers import a_result, result_of, session_of
+from helpers import result_of, session_of
 from inferdiff.runner import earlier
 from inferdiff.runner.earlier import earlier_inputs, key_of, remember
+from records import a_result
 from reporting import finding, write
 
 KEY = key_of(vars(a_result()))

@@ -5,8 +5,9 @@ import json
 import pytest
 
 import faults
-from helpers import ROOT, result_of, results_of, session_of
+from helpers import result_of, results_of, session_of
 from inferdiff.core.options import DEFAULT_MODELS, DTYPES
+from records import ROOT
 
 GOLDEN = "output_matches_golden"
 UNQUANTIZED = [model for model in DEFAULT_MODELS if "::" not in model]

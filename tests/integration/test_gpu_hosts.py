@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 import converted
-from helpers import python, refusal, result_of
+from helpers import result_of
 from inferdiff.cli import doctor
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.engines.ctranslate2 import cublas
@@ -16,6 +16,7 @@ from inferdiff.engines.ctranslate2.refusals import refusable
 from inferdiff.engines.registry import CATALOG, RECIPES
 from inferdiff.worker import environments
 from inferdiff.worker.environments import Recipe
+from records import python, refusal
 from reproducing import script_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA's libraries and glibc's errors are those of Linux")

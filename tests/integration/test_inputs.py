@@ -5,7 +5,7 @@ from hypothesis import find
 
 from helpers import result_of, results_of, session_of
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import Target
+from inferdiff.core.target import Target
 from inferdiff.inputs import draws
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.plan import plan

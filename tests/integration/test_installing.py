@@ -10,7 +10,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from helpers import ROOT, stored
+from records import ROOT, stored
 
 pytestmark = pytest.mark.slow
 

@@ -3,13 +3,14 @@
 import pytest
 
 import faults
-from helpers import ROOT, a_result, session_of
+from helpers import session_of
 from inferdiff.core.errors import Crash, Finding
 from inferdiff.core.failures import engine_call
 from inferdiff.core.measure import Measure
 from inferdiff.core.options import Options
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.settings.known import PACKAGED, read_issues
+from records import ROOT, a_result
 
 ISSUE = """
 format = 1

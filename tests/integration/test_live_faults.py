@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from helpers import ROOT, stored
 from inferdiff import replay
 from inferdiff.cli import main
+from records import ROOT, stored
 from reproducing import exits
 
 pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="these are faults of one release")

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import converted
-from helpers import ROOT, refusal, result_of, results_of, stored, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.checks.quantization import passes
 from inferdiff.cli import main
 from inferdiff.judge import loss
 from inferdiff.judge.intervals import mean_of, quantile_of, share_of
+from records import ROOT, refusal, stored
 
 RUNTIME, WEIGHTS = "runtime_equals_dequantized", "weights_lose_only_their_bits"
 ON_TEXT, ON_CODE = "loss_on_text", "loss_on_code_completions"

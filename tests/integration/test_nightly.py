@@ -12,8 +12,8 @@ import torch
 import yaml
 
 import converted
-from helpers import ROOT, stored
 from inferdiff.worker.environments import Recipe
+from records import ROOT, stored
 
 CHECK = "cache_equals_no_cache[dynamic]"
 NARROW = ["--model=tiny:llama", "--engine=transformers", "--dtype=float32", f"--check={CHECK}"]

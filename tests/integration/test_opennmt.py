@@ -8,7 +8,7 @@ import pytest
 import converted
 import opennmt
 from causal import with_causal_encoder
-from helpers import result_of, results_of, stored, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.cli import main
 from inferdiff.core.trace import Forced, Trace
@@ -17,6 +17,7 @@ from inferdiff.engines.registry import CATALOG
 from inferdiff.judge.floor import log_softmax, measure_floor
 from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 from inferdiff.worker.client import Worker
+from records import stored
 from reproducing import exits, script_of
 
 pytestmark = pytest.mark.slow

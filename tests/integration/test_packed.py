@@ -8,11 +8,12 @@ import pytest
 
 import converted
 from faults import packing
-from helpers import refusal, result_of, results_of, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.engines.registry import maker_of
 from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
+from records import refusal
 
 pytestmark = pytest.mark.slow
 RUNTIME, WEIGHTS, STATE = "runtime_equals_dequantized", "weights_lose_only_their_bits", "call_order_changes_nothing"

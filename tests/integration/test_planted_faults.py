@@ -8,7 +8,8 @@ import pytest
 import faults
 import plant_faults
 from faults import trial
-from helpers import a_result, python, result_of, results_of
+from helpers import result_of, results_of
+from records import a_result, python
 
 IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import ROOT, python, stored
+from records import ROOT, python, stored
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
 NARROW = ["--inferdiff-model=tiny:llama", "--inferdiff-dtype=float32"]

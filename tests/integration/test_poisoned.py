@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from helpers import ROOT, python, results_of, stored, verdicts
+from helpers import results_of, verdicts
 from inferdiff.engines.transformers import failures
 from inferdiff.plugin import session
+from records import ROOT, python, stored
 
 CHECKS = {
     "cache_equals_no_cache[dynamic]": "pass",

@@ -6,10 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 import browsing
-from helpers import ROOT, a_result
 from inferdiff.core.results import read_results
 from inferdiff.report.html import write_report
 from inferdiff.report.summary import Summary
+from records import ROOT, a_result
 from reporting import DIAGNOSIS, HOSTILE, KNOWN, finding, generation, on, tokens
 
 CELLS = "#matrix td[data-n]:not([data-faded]):visible"

@@ -10,11 +10,12 @@ import torch
 from markdown_it import MarkdownIt
 
 import faults
-from helpers import a_result, result_of, session_of, stored
+from helpers import result_of, session_of
 from inferdiff.diagnose import reproduce
 from inferdiff.diagnose.reproduce import assembler, literals
 from inferdiff.engines.transformers.script import recipe
 from inferdiff.models.files import resolve
+from records import a_result, stored
 from reproducing import exits, planting, script_of
 
 HOSTILE = '=1+1 """ \'\'\' \\ `a` ``` </script><img src=x> [a](b) *c* \x1b[31m\0\ud800\n# {{ 7 * 7 }}\n===\n````\n"'

@@ -8,8 +8,8 @@ import signal
 import psutil
 import pytest
 
-from helpers import ROOT, refusal, stored
 from inferdiff.cli import main
+from records import ROOT, refusal, stored
 from scaling import CHECKS, in_this_process, network, run_pytest, start_pytest, verdicts_in, wait_until
 
 SPY = """

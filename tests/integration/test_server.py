@@ -9,13 +9,14 @@ import urllib3
 
 import converted
 import inferdiff
-from helpers import python, result_of, results_of, session_of, stored, verdicts
+from helpers import result_of, results_of, session_of, verdicts
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import Options
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.plugin.launch import run_suites
+from records import python, stored
 from serving import llama_server, proxy, tiny_file
 
 pytestmark = pytest.mark.slow

@@ -7,13 +7,14 @@ from unittest import mock
 
 import pytest
 
-from helpers import python, refusal, result_of, session_of, stored
+from helpers import result_of, session_of
 from inferdiff.cli import main
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.engines.server import client
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.replies import complete
+from records import python, refusal, stored
 from serving import free_port, llama_server, proxy, tiny_file
 
 pytestmark = pytest.mark.slow

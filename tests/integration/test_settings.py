@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, refusal, stored
 from inferdiff.cli import main
 from inferdiff.core.options import Options
 from inferdiff.settings.flags import add_flags, from_flags
+from records import ROOT, refusal, stored
 
 
 @pytest.fixture

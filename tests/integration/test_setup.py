@@ -10,7 +10,7 @@ from pathlib import Path
 import pip
 import pytest
 
-from helpers import ROOT
+from records import ROOT
 from wheels import wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a CPU build")]

@@ -9,10 +9,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from helpers import issue_for, result_of, results_of, session_of, verdicts
+from helpers import result_of, results_of, session_of, verdicts
 from inferdiff import replay
 from inferdiff.core.errors import Crash
 from inferdiff.runner.earlier import remember
+from records import issue_for
 from reporting import finding
 
 STATE, PROMPTS = "call_order_changes_nothing", "prompts_match_the_reference"

@@ -7,10 +7,11 @@ import torch
 import transformers
 
 import faults
-from helpers import issue_for, result_of, session_of
+from helpers import result_of, session_of
 from inferdiff.checks import translation
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.models.text import CheckpointText
+from records import issue_for
 
 TRANSLATES = "translations_match_the_reference"
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from helpers import python, refusal, stored
 from inferdiff.cli import main
 from inferdiff.models.tiny_config import CAUSAL, tiny_config
+from records import python, refusal, stored
 
 FAULTS = """
 import importlib.machinery, os, signal, time

@@ -8,11 +8,12 @@ import pytest
 import transformers
 
 import converted
-from helpers import result_of, results_of, stored, verdicts
+from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.checks.tokenization.samples import drawn
 from inferdiff.cli import main
 from inferdiff.judge.strings import character_class, shrink
+from records import stored
 
 CODE, AUTO = "ids_match[code]", "auto_tokenizer_matches_its_file"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("llama_python")]

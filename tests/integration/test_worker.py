@@ -8,9 +8,10 @@ import time
 import psutil
 import pytest
 
-from helpers import python, refusal, results_of, session_of, stored, verdicts
+from helpers import results_of, session_of, verdicts
 from inferdiff import replay
 from inferdiff.cli import doctor, main
+from records import python, refusal, stored
 
 ON_A_STATIC_PROMPT = """
 import ctypes, os, pathlib, sys, ctranslate2

@@ -18,8 +18,8 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.target import Target
 from inferdiff.engines import registry
-from inferdiff.engines.pairing import Target
 from inferdiff.engines.transformers.loading import describe, twin
 from inferdiff.models import memory
 from inferdiff.models.facts import IN_THE_LOGITS

@@ -8,7 +8,7 @@ import numpy as np
 
 from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.subject import Judge
-from inferdiff.core.errors import Finding
+from inferdiff.core.errors import Breach, Finding
 from inferdiff.core.words import plural
 from inferdiff.engines.server.engine import Reply
 from inferdiff.judge import exact
@@ -64,14 +64,15 @@ def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
     raise finding
 
 
-def _contradiction(reply: Reply) -> str | None:
+def _contradiction(reply: Reply) -> Breach | None:
     assert reply.logprobs is not None
     if not np.isfinite(reply.logprobs).all():
-        return "The log-probabilities are not finite."
+        return Breach("not-finite", "The log-probabilities are not finite.")
     for at in range(len(reply.tokens)):
         if reply.top is not None and at not in reply.asked_apart and reply.logprobs[at] < reply.top[1][at, 0]:
             best = reply.top[0][at, 0]
-            return f"At token {at + 1}, greedy decoding chose id {reply.tokens[at]}, but its scores prefer id {best}."
+            said = f"At token {at + 1}, greedy decoding chose id {reply.tokens[at]}, but its scores prefer id {best}."
+            return Breach("not-greedy", said)
     return None
 
 

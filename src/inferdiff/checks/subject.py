@@ -16,9 +16,9 @@ from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import Options
 from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.trace import Forced
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.pairing import ANY_DTYPE, Target
 from inferdiff.engines.plugin import CHECKPOINT, Load, Pairing
 from inferdiff.inputs.effort import Effort, effort_for
 from inferdiff.inputs.prompts import Prompt

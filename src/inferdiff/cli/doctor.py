@@ -100,7 +100,7 @@ def _try_builds(engine: str, device: str) -> None:
 
 def _try_model(label: str, engine: str, device: str, python: str | None) -> None:
     """Load a tiny model as a run would, and generate from it: some libraries are first needed then."""
-    from inferdiff.engines.pairing import Target
+    from inferdiff.core.target import Target
     from inferdiff.runner.loader import Loader
     from inferdiff.runner.plan import plan
 

@@ -64,7 +64,7 @@ class Engine(Protocol):
 
     Every call starts from the state that the model had when it was loaded, and ignores the checkpoint's generation
     settings. A call raises ``NotRun`` if the requested path is refused or did not really run, and ``Crash`` if the
-    engine fails. An adapter has the methods of the capabilities that its entry in the catalog declares.
+    engine fails. An adapter has the methods of the capabilities that its plug-in declares.
     """
 
     info: EngineInfo

@@ -97,7 +97,6 @@ class EnginePlugin:
     """Whether it runs a torch model with the modules that the reference has."""
     tries_other_dtypes = False
     """Whether a diagnosis may load the same files in another dtype."""
-    third_party = False
     environment: tuple[tuple[str, str], ...] = ()
     """Defaults for its worker's variables."""
     recipes: Mapping[str, environments.Recipe] = {}

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import ANY_DTYPE, Target
+from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines.plugin import Pairing
 
 MARKERS = (

@@ -11,7 +11,7 @@ from inferdiff.plugin.run import PLUGIN_NAME
 if TYPE_CHECKING:  # the controller of pytest-xdist loads this too, and needs no torch
     from inferdiff.checks.subject import Judge
     from inferdiff.core.interfaces import Engine
-    from inferdiff.engines.pairing import Target
+    from inferdiff.core.target import Target
     from inferdiff.inputs.tokens import Inputs
     from inferdiff.plugin.session import Session
 

@@ -10,8 +10,8 @@ import pytest
 from inferdiff import __version__
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
+from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.words import plural
-from inferdiff.engines.pairing import ANY_DTYPE, Target
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device

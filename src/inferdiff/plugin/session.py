@@ -20,8 +20,8 @@ from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import POISONED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, Result
+from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.diagnose.reproduce import gathering
-from inferdiff.engines.pairing import ANY_DTYPE, Target
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.failures import poison
 from inferdiff.engines.transformers.loading import quiet

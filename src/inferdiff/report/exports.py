@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from xml.etree import ElementTree
 
 from inferdiff.core.results import INTERNAL_ERROR, Result
-from inferdiff.core.words import some
+from inferdiff.core.words import LABELS, figure, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
-from inferdiff.report.loss import LABELS, figure, quantized_models
+from inferdiff.report.loss import quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 from inferdiff.report.terminal import (
     beside_gaps,

@@ -16,6 +16,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from inferdiff.core.failures import raised
 from inferdiff.core.results import Result
 from inferdiff.core.words import plural, some
 from inferdiff.report import matrix, outputs, plots, tables, terminal
@@ -81,7 +82,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"visible": outputs.visible, "thousands": "{:,}".format, "some": some, "when": when}
     environment.filters |= {"plural": plural, "json": functools.partial(json.dumps, ensure_ascii=False)}
     environment.globals |= {"tables": tables, "plots": plots, "outputs": outputs, "terminal": terminal}
-    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status}
+    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status, "raised": raised}
     environment.tests["startswith"] = str.startswith
     return environment.get_template("page.html")
 

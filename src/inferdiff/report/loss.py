@@ -8,9 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferdiff.core.results import Result
-from inferdiff.core.words import LABELS, figure
-
-__all__ = ["LABELS", "Quantized", "figure", "quantized_models"]
 
 _RUNTIME = ("quantization/runtime_", "decoding/", "attention/")
 _WEIGHTS = ("quantization/weights_", "conversion/")

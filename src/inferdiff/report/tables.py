@@ -8,11 +8,11 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from inferdiff.core.results import Result
-from inferdiff.core.words import plural, some
+from inferdiff.core.words import LABELS, figure, plural, some
 from inferdiff.report import outputs
 from inferdiff.report.causes import Group
 from inferdiff.report.history import History, Run
-from inferdiff.report.loss import LABELS, Quantized, figure
+from inferdiff.report.loss import Quantized
 
 _SHOWN_GENERATIONS = 4
 """For each result. results.jsonl has them all."""

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from inferdiff.core.results import Result
-from inferdiff.core.words import plural, some
+from inferdiff.core.words import LABELS, figure, plural, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
-from inferdiff.report.loss import LABELS, Quantized, figure, quantized_models
+from inferdiff.report.loss import Quantized, quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8

@@ -15,7 +15,7 @@ from inferdiff.checks.sources import Sources
 from inferdiff.checks.subject import Subject, effort_of, too_large
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import Target
+from inferdiff.core.target import Target
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
 from inferdiff.inputs import encoding

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
 from inferdiff.core.options import Options
-from inferdiff.engines.pairing import Target
+from inferdiff.core.target import Target
 
 Item = TypeVar("Item")
 

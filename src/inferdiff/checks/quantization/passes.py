@@ -13,8 +13,8 @@ from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NotRun, UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.target import Target
 from inferdiff.core.trace import Floats, Greedy, Tokens
-from inferdiff.engines.pairing import Target
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.inputs.corpus import Window
 from inferdiff.judge.loss import Baseline, Scored
