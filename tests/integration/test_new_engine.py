@@ -36,7 +36,9 @@ def run(home, *arguments):
 def test_it_gets_checks_shrinking_and_a_script(home):
     library = home / "library/numpy_llama/engine.py"
     healthy = library.read_text()
-    replace(library, "& cache.real[:, None, :]", "& np.ones_like(cache.real)[:, None, :]")  # tokens now attend to padding
+    replace(
+        library, "& cache.real[:, None, :]", "& np.ones_like(cache.real)[:, None, :]"
+    )  # tokens now attend to padding
     flags = ("--device", "cpu", "--diagnose", "600", "--out", "out")
     checked = run(home, "-m", "inferdiff", "compare", "tiny:llama", "model.zip", *flags)
     assert checked.returncode == 1, checked.stdout + checked.stderr

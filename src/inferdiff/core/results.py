@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.questions import Question
 
 FORMAT = 1
 FILE_NAME = "results.jsonl"
@@ -195,6 +196,11 @@ def _result(stored: Any, where: str) -> Result:
             raise UsageError(f"{where} has a damaged field: run.{name}.")
     if run.get("shard") is not None and not _is_a_shard(run["shard"]):
         raise UsageError(f"{where} has a damaged field: run.shard.")
+    try:
+        [*map(Question.from_stored, run.get("asked", ()))]
+        [*map(" ".join, dict.values(run.get("no_check", {})))]
+    except TypeError as error:
+        raise UsageError(f"{where} has a damaged field: run.asked or run.no_check.") from error
     for generation in given.get("generations", ()):
         if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
             raise UsageError(f"{where} has a damaged field: generations.")

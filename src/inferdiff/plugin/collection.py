@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -57,7 +57,8 @@ def variants(argument: str, field: str) -> pytest.MarkDecorator:
     return pytest.mark.inferdiff_variants(argument, field)
 
 
-def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[Pairing]) -> None:
+def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[Pairing]) -> set[str]:
+    """Returns the engines that can take the check."""
     check = metafunc.definition
     varied = check.get_closest_marker(_VARIANTS)
     needed = {marker.args[0] for marker in check.iter_markers(NEEDS)}
@@ -83,6 +84,7 @@ def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[
     # For no values pytest would make a skipped item. This one is dropped instead.
     nothing = [pytest.param(None, *[None] * bool(varied), id="no-engine")]
     metafunc.parametrize([TARGET, *(varied.args[:1] if varied else ())], params or nothing)
+    return {cast(Target, param.values[0]).engine for param in params}
 
 
 def is_placeholder(item: pytest.Item) -> bool:

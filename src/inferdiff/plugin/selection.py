@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ import pytest
 
 from inferdiff import __version__
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import Options
+from inferdiff.core.options import SUITES, Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.words import plural
 from inferdiff.engines.plugin import Pairing
@@ -20,6 +21,7 @@ from inferdiff.plugin import collection
 from inferdiff.report import shards
 from inferdiff.runner import groups, preflight, turns
 from inferdiff.runner.plan import plan
+from inferdiff.runner.questions import questions
 
 _SAME_IN_EACH_SHARD = ("reference", "profile", "seed", "windows", "budget", "source_template", "served_model")
 
@@ -33,6 +35,9 @@ class Selection:
         """The checks of all shards."""
         self.checks: dict[pytest.Item, Target] = {}
         self._filled = 0
+        self._engines: dict[str, set[str]] = defaultdict(set)
+        """For each suite that was collected, those that it has a check for."""
+        self._narrowed = False
 
     @cached_property
     def pairings(self) -> list[Pairing]:
@@ -43,9 +48,15 @@ class Selection:
             self.error = str(error)
             return []
 
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        suite = metafunc.definition.path.stem.removeprefix("test_")
+        self._engines[suite] |= collection.parametrize(metafunc, self._options, self.pairings)
+
     def choose(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Leaves in ``items`` this run's checks, and after them the tests that are no checks."""
         options = self._options
+        single = config.option.keyword or config.option.deselect or any("::" in each for each in config.args)
+        self._narrowed = bool(single) or self._engines.keys() < set(SUITES)
         targets = {item: target for item in items if (target := collection.target_of(item))}
         chosen = [item for item in targets if collection.is_selected(item, options)]
         placeholders = set(filter(collection.is_placeholder, items))
@@ -102,6 +113,16 @@ class Selection:
             return None
         name, filled = "/".join(map(str, self._options.shard)), plural(self._filled, "shard")
         return f"Shard {name} has no check: this job's models and dtypes fill only {filled}."
+
+    def stored_scope(self) -> dict[str, Any]:
+        """What the whole job is asked, and the suites in which it has nothing to ask of each engine."""
+        planned = [*map(collection.identity, self.job)]
+        asked = questions(self._options, self.pairings, planned, narrowed=self._narrowed)
+        engines = dict.fromkeys(pairing.engine for pairing in self.pairings)
+        return {
+            "asked": [each.stored() for each in asked if self._options.replay is None],
+            "no_check": {name: [suite for suite, own in self._engines.items() if name not in own] for name in engines},
+        }
 
     def stored_shard(self) -> dict[str, Any]:
         assert self._options.shard

@@ -132,7 +132,7 @@ class Session(Run):
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if collection.TARGET in metafunc.fixturenames:
-            collection.parametrize(metafunc, self.options, self._selection.pairings)
+            self._selection.parametrize(metafunc)
 
     @pytest.hookimpl(trylast=True)  # after -m and -k
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -235,6 +235,7 @@ class Session(Run):
             "python": self.options.python,
             "timeout": self.options.timeout,
             "planned": len(self._selection.checks),
+            **self._selection.stored_scope(),
             **({"shard": self._selection.stored_shard()} if self.options.shard else {}),
             "host": platform.node(),
             "environment": environment(),

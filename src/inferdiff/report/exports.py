@@ -17,6 +17,7 @@ from inferdiff.report.loss import quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 from inferdiff.report.terminal import (
     beside_gaps,
+    format_coverage,
     format_entry,
     format_finding,
     format_gaps,
@@ -76,9 +77,11 @@ def as_junit(summary: Summary) -> str:
             case = _element(suite, "testcase", classname=where, name=name, time=f"{result.seconds:.3f}")
             if result.verdict != "pass":
                 _outcome(case, result)
+    for suite in root[:1]:  # the schemas of JUnit have no place for text at the root
+        _element(suite, "system-out", format_coverage(summary))
     if summary.incomplete:
         case = _element(_element(root, "testsuite", name="inferdiff"), "testcase", classname="inferdiff", name="run")
-        _element(case, "error", message=summary.incomplete)
+        _element(case, "error", "\n".join(summary.unanswered), message=summary.incomplete)
     for counted in (root, *root):
         tags = Counter(each.tag for each in counted.iter())
         names = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -111,7 +114,8 @@ def _element(parent: ElementTree.Element, tag: str, text: str = "", **attributes
 
 def as_markdown(summary: Summary) -> str:
     """Whatever is not our own wording stands in code, where no renderer finds links, mentions or tags."""
-    blocks = [f"## inferdiff: {summary.answer}", f"{summary.headline}\n\n{summary.tally}."]
+    headline = fenced(printable(summary.headline)) if summary.unanswered else summary.headline
+    blocks = [f"## inferdiff: {summary.answer}", f"{headline}\n\n{summary.tally}."]
     blocks += [fenced(printable(summary.models_line))] if summary.models_line else []
     if summary.findings:
         rows = [_finding_row(group, summary.status(group)) for group in summary.new_first(summary.findings)]
@@ -130,6 +134,9 @@ def as_markdown(summary: Summary) -> str:
             for model in models
         ]
         blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", *LABELS.values()), rows)]
+    if len(summary.unanswered) > 1:
+        blocks += ["### Asked for, and not answered", fenced("\n".join(map(printable, summary.unanswered[:_ROWS])))]
+    blocks += ["### Coverage", _table(("Areas", "Which"), [[*map(_code, line)] for line in summary.coverage])]
     if untested := beside_gaps(summary):
         rows = [[_code(untested_checks(group)), _code(group.first.reason)] for group in untested]
         blocks += ["### Not tested", _table(("Checks", "Why"), rows)]

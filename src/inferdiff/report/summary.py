@@ -12,6 +12,7 @@ from inferdiff.core.words import plural, some
 from inferdiff.models.urls import is_url
 from inferdiff.report import shards
 from inferdiff.report.causes import Group, by_cause
+from inferdiff.report.coverage import coverage, unanswered
 from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
 
@@ -42,6 +43,9 @@ class Summary:
         self.untested = [group for group in groups if group.first.kind != NOT_APPLICABLE]
         self.not_applicable = [group for group in groups if group.first.kind == NOT_APPLICABLE]
         self.lost, self.blocked = ([each for each in self.results if each.kind == kind] for kind in (LOST, BLOCKED))
+        facts = [run.facts for run in self.runs]
+        self.coverage = coverage(self.results, facts)
+        self.unanswered = [] if one_shard else unanswered(self.results, facts)
         self.incomplete = self._incomplete()
         self.looked_back = self.history.compares
         self.shows_trends = self.history.compares
@@ -105,6 +109,11 @@ class Summary:
             return None
         if gap := shards.gap(self.history.runs):
             return gap
+        if self.unanswered:
+            first, *more = self.unanswered
+            return (
+                f"{first} The same goes for {plural(len(more), 'other thing')} that you asked for." if more else first
+            )
         if not self.counts["pass"] and not self.findings:
             return "No check ran."
         return None

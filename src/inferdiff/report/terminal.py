@@ -49,11 +49,20 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
         blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
     blocks.append(format_gaps(summary))
     blocks.append(_listing("Not tested:", [*map(_not_run, beside_gaps(summary))], _REASONS))
+    blocks.append(format_coverage(summary))
+    if len(summary.unanswered) > 1:
+        blocks.append(
+            _listing("Asked for, and not answered:", [f"  {printable(each)}" for each in summary.unanswered], _REASONS)
+        )
     blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
     blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
-    blocks.append(f"{summary.headline}\n{summary.tally}\nReport: {report}")
+    blocks.append(f"{printable(summary.headline)}\n{summary.tally}\nReport: {report}")
     return "\n\n".join(filter(None, blocks))
+
+
+def format_coverage(summary: Summary) -> str:
+    return "\n".join(["Coverage:", *(printable(f"  {label}: {text}") for label, text in summary.coverage)])
 
 
 def format_gaps(summary: Summary) -> str:

@@ -11,6 +11,7 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.core.budget import Budget, budget_for
 from inferdiff.core.errors import FATAL, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.options import Options
+from inferdiff.core.questions import REFUSED
 
 __tracebackhide__ = True  # an error of assert_agree's candidate passes through
 
@@ -32,6 +33,8 @@ class CaseLoop:
         """Raises the check's finding. ``diagnose`` takes a way to shrink it, a budget, and its case's seconds."""
         evidence = self._evidence
         self.search(options.replay)
+        if self.refusals:
+            evidence.details[REFUSED] = {"count": len(self.refusals), "reason": str(self.refusals[0]).rstrip(".")}
         if finding := evidence.finding:
             budget = budget_for(options, parameters)
             if budget.seconds and not self._fatal and not evidence.accepts(finding):

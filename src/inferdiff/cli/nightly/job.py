@@ -16,12 +16,13 @@ from inferdiff.cli.nightly.folders import JUNIT, NIGHTS, SUMMARY, Folders, taken
 from inferdiff.cli.nightly.parts import Part, plan_parts
 from inferdiff.cli.nightly.running import Runner, blocked
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import Options
+from inferdiff.core.options import DEFAULT_MODELS, Options
 from inferdiff.core.results import FILE_NAME, Key, Result
 from inferdiff.report import exports
 from inferdiff.report.folder import writing
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary, printable
+from inferdiff.runner.questions import of_one_model, of_the_run
 
 
 def run(options: Options, passed_on: Sequence[str], state: Path | None, let_go: Sequence[str]) -> int:
@@ -88,7 +89,14 @@ def _run(runner: Runner, part: Part, seed: int, before: dict[Key, Result]) -> li
 def _as_one_run(results: Sequence[Result], options: Options, started: datetime, warnings: list[str]) -> None:
     """History counts runs, and a night is one of them. Each result keeps its own seed, interpreter and releases."""
     finals = {result.run.get("id"): result.run.get("warnings", []) for result in results}
+    # The job names each part's models and checks itself, so the questions are those of the job's own options.
+    planned = [*map(vars, results)]
+    asked = [*of_the_run(options, planned)]
+    for model, engine in dict.fromkeys((result.model, result.engine) for result in results):
+        asked += of_one_model(options, model, engine, planned, named=options.models is not DEFAULT_MODELS)
     night = {
+        "asked": [each.stored() for each in asked],
+        "no_check": {name: suites for result in results for name, suites in result.run.get("no_check", {}).items()},
         "id": f"{started:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}",
         "started": started.isoformat(timespec="seconds"),
         "planned": len(results),

@@ -17,12 +17,14 @@ from inferdiff import __version__
 from inferdiff.cli.sweep.job import Job
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
+from inferdiff.core.questions import Question
 from inferdiff.core.results import INTERRUPTED, Result
 from inferdiff.environment import environment, missing_device
 from inferdiff.models.tiny_config import CAUSAL, MODEL_TYPES
 from inferdiff.plugin.run import STOPPED
 from inferdiff.report import shards
 from inferdiff.runner import machine
+from inferdiff.runner.questions import of_the_run
 from inferdiff.runner.recorder import Recorder
 
 _MOST_WORKERS = 8
@@ -59,6 +61,11 @@ class Sweep:
             "host": platform.node(),
             "environment": environment(),
         }
+        # A type that does not run is a gap in a sweep of all, and an open question if the user named it.
+        named = [
+            Question(model, {"model": model}) for model in map(self._model, types) if len(types) < len(MODEL_TYPES)
+        ]
+        self._asked = {"asked": [each.stored() for each in (*of_the_run(Options(checks=options.checks), ()), *named)]}
         self._ran: set[str] = set()
         self._recorded = 0
 
@@ -102,7 +109,9 @@ class Sweep:
         if job.finished and not job.planned and job.refusal:  # it is about the options, so every job would say it
             raise UsageError(job.refusal)
         for result in results:
-            result.run = (result.run or self._run) | self._shard | {"planned": len(job.planned) * len(self._types)}
+            result.run = (
+                (result.run or self._run) | self._shard | self._asked | {"planned": len(job.planned) * len(self._types)}
+            )
             self._recorder.add(result)
             self._recorded += 1
             if result.verdict != "not-run":

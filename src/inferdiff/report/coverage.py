@@ -1,0 +1,87 @@
+"""What a run was asked and did not answer, and what it did not look at. A pass says nothing about either."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from inferdiff.core.options import SUITES
+from inferdiff.core.questions import REFUSED, Question
+from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, Result
+from inferdiff.core.words import plural, some
+
+Facts = Mapping[str, Any]
+"""Of one run."""
+
+_NEEDS = {
+    "conversion": "a converted model",
+    "quantization": "a quantized model",
+    "serving": "a server",
+    "translation": "--parallel",
+}
+_NEVER = "sampling, stop strings, tool calls and a server's chat endpoint"
+
+
+def unanswered(results: Sequence[Result], runs: Iterable[Facts]) -> list[str]:
+    """A sentence for each question without an answer. Of several that the same checks left open, the first."""
+    checks = [(vars(result) | result.details.get(ASKED_OF, {}), result) for result in results]
+    stored = {repr(each): each for run in runs for each in run.get("asked", ())}
+    found: dict[object, str] = {}
+    for question in map(Question.from_stored, stored.values()):
+        concerned = [result for check, result in checks if question.concerns(check)]
+        if why := _why_open(question, concerned):
+            found.setdefault(tuple(map(id, concerned)) or question.what, f"{question.what} got no verdict: {why}.")
+    return list(found.values())
+
+
+def _why_open(question: Question, results: Sequence[Result]) -> str | None:
+    if not results:
+        if question.output:
+            return "no selected check runs its weights. To check a tokenizer alone, add --suite tokenization"
+        return "no selected check applies to it, for these models and engines"
+    decided = [result for result in results if result.verdict != "not-run"]
+    if decided:
+        refusals = [result.details.get(REFUSED, {}) for result in decided if question.whole]
+        if not refusals or not all(refusals):
+            return None
+        least = min(refusals, key=lambda each: each["count"])
+        return f"{plural(least['count'], 'prompt')} did not run, since {least['reason']}"
+    gaps = [result for result in results if result.kind != NOT_APPLICABLE]
+    if (question.if_applicable and not gaps) or (question.if_started and not any(each.cases for each in results)):
+        return None
+    return Counter(result.reason.rstrip(".") for result in gaps or results).most_common(1)[0][0]
+
+
+def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str, str]]:
+    """Each line is a label and a list of areas or settings."""
+    engines = defaultdict(list)
+    for result in results:
+        engines[result.details.get(ASKED_OF, {}).get("engine", result.engine)].append(result)
+    lines = [
+        (label + f" in {engine}" * (len(engines) > 1), ", ".join(areas))
+        for engine, own in engines.items()
+        for label, areas in _areas(own, {suite for run in runs for suite in run.get("no_check", {}).get(engine, ())})
+        if areas
+    ]
+    aside = defaultdict(list)
+    for result in results:
+        if settings := result.details.get("set_aside"):
+            aside[str(settings)].append(result.model)
+    lines += [(f"Set aside for {some([*dict.fromkeys(models)], 2)}", each) for each, models in aside.items()]
+    lines += [
+        ("Your prompts", note) for note in dict.fromkeys(str(run.get("prompts_note") or "") for run in runs) if note
+    ]
+    return [*lines, ("Beyond any check of inferdiff", _NEVER)]
+
+
+def _areas(results: Sequence[Result], without_check: set[str]) -> Iterator[tuple[str, list[str]]]:
+    total = Counter(result.suite for result in results if result.kind != NOT_APPLICABLE)
+    decided = Counter(result.suite for result in results if result.verdict != "not-run")
+    without_check |= {result.suite for result in results}
+    without_check -= total.keys()
+    yield "Checked", [f"{each} ({decided[each]:,} of {total[each]:,})" for each in SUITES if decided[each]]
+    yield "Selected, but no check ran", [each for each in SUITES if total[each] and not decided[each]]
+    yield "Not selected", [each for each in SUITES if each not in total and each not in without_check]
+    needs = (each + (f" (needs {_NEEDS[each]})" if each in _NEEDS else "") for each in SUITES if each in without_check)
+    yield "No check for this model and engine", list(needs)
