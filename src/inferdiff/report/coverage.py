@@ -39,6 +39,8 @@ def _why_open(question: Question, results: Sequence[Result]) -> str | None:
     if not results:
         if question.output:
             return "no selected check runs its weights. To check a tokenizer alone, add --suite tokenization"
+        if question.names and question.names[0] not in question.what:
+            return f"it needs the check {question.names[0].strip('/')}, which this run does not have"
         return "no selected check applies to it, for these models and engines"
     decided = [result for result in results if result.verdict != "not-run"]
     if decided:

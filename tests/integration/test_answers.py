@@ -1,0 +1,79 @@
+"""Real runs in which something that was asked for gets no answer. None of them is green."""
+
+import random
+
+import pytest
+import safetensors.torch
+
+from answers import left_open
+from helpers import session_of
+from inferdiff.core.errors import NotRun
+from inferdiff.engines.registry import CATALOG
+
+PROMPTS = "prompts_match_the_reference"
+
+
+@pytest.fixture
+def without_llamacpp(monkeypatch):
+    monkeypatch.setattr(CATALOG["llamacpp"], "module", "a_package_that_is_not_installed")
+    monkeypatch.setattr(CATALOG["llamacpp"], "recipes", {})
+
+
+def refusing(longer_than):
+    def plant(engine):
+        def generate(prompts, *rest, real=engine.generate, **more):
+            if max(map(len, prompts)) > longer_than:
+                raise NotRun("the device ran out of memory")
+            return real(prompts, *rest, **more)
+
+        engine.generate = generate
+
+    return plant
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hi\nA prompt that is longer than the other.\n")
+    return tmp_path / "prompts.txt"
+
+
+@pytest.mark.usefixtures("without_llamacpp")
+def test_no_drawn_run_exits_0_with_an_open_question(prompts):
+    codes = []
+    for seed in range(30):
+        draw = random.Random(seed)
+        checks = draw.sample([PROMPTS, PROMPTS, "[dynamic]", "[offloaded]", "no such check"], draw.choice([1, 1, 2]))
+        options = {"plant": draw.choice([None, None, None, refusing(0), refusing(20)]), "profile": "sweep"}
+        options |= draw.choice([{}, {}, {}, {"engines": ["transformers", "llamacpp"]}])
+        options |= draw.choice([{}, {}, {"suites": ["decoding"]}, {"suites": ["decoding", "state"]}])
+        options |= draw.choice([{}, {"prompts": prompts}])
+        if seed % 10 == 0:
+            checks, options = ["loss_on_text"], {"quantize": ["int8"], "dtype": None, "windows": draw.choice([1, 12])}
+            options["budget"] = [(("kl", "kl", "exact")[seed // 10], 10.0)]
+        session = session_of("tiny:bpe" if "budget" in options else "tiny:llama", *checks, diagnose=0, **options)
+        codes.append(2 if session.error else session.summary.exit_code)
+        if not session.error:
+            assert codes[-1] == (2 if left_open(session.options, session.summary.results) else 0), (seed, session.text)
+    assert min(codes.count(0), codes.count(2)) >= 3
+
+
+def test_a_tokenizer_check_alone_is_no_verdict_on_a_model(tiny_folder):
+    file = (folder := tiny_folder("bpe")) / "model.safetensors"
+    safetensors.torch.save_file({name: 0 * each for name, each in safetensors.torch.load_file(file).items()}, file)
+    summary = session_of(folder, dtype=None).summary
+    assert (summary.counts["pass"] > 0, summary.exit_code, summary.answer) == (True, 2, "No verdict")
+    assert "output does not depend on its prompt" in summary.headline
+    assert session_of(folder, suites=["tokenization"]).summary.exit_code == 0
+
+
+def test_prompts_that_did_not_run_are_counted(prompts):
+    summary = session_of("tiny:llama", PROMPTS, prompts=prompts, plant=refusing(20)).summary
+    assert summary.exit_code == 2
+    assert "1 prompt did not run, since the device ran out of memory" in summary.headline
+
+
+def test_coverage_tells_what_was_not_selected_from_what_has_no_check():
+    coverage = dict(session_of("tiny:llama", PROMPTS).summary.coverage)
+    assert coverage["Checked"] == "decoding (1 of 1)"
+    assert coverage["Not selected"] == "attention, state, constrained, golden"
+    assert "serving (needs a server)" in coverage["No check for this model and engine"]
