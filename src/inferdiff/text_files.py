@@ -13,7 +13,7 @@ from inferdiff.core.errors import UsageError
 _CHUNK_BYTES = 1 << 16
 
 
-def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
+def read_bytes(path: Path, what: str, most_bytes: int | None = None) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes and most_bytes + 1)
@@ -21,6 +21,11 @@ def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     if most_bytes and len(data) > most_bytes:
         raise UsageError(f"{path} is larger than the {most_bytes // 10**6} MB that a {what} may have. Split it.")
+    return data
+
+
+def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
+    data = read_bytes(path, what, most_bytes)
     try:
         text: str = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:

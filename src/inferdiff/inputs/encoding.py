@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from inferdiff.core.errors import UsageError, first_line
+from inferdiff.inputs.chat_templates import rendered
 from inferdiff.inputs.prompts import Prompt
-from inferdiff.models.text import Text
+from inferdiff.models.text import CheckpointText, Text
 
 _HEAD = 100_000
 """Characters. A text of many megabytes takes long to split, and its head alone shows that it cannot fit."""
@@ -14,10 +15,17 @@ def encode(text: Text, prompt: Prompt, context: int, room: int | None) -> list[i
     """``room`` is what the context leaves beside the output. Without it, any length will do."""
     content, head = prompt.content, max(_HEAD, 20 * context)
     try:
-        is_cut = room is not None and isinstance(content, str) and len(content) > head
-        tokens = text.encode(content[:head] if is_cut else content)
-        if is_cut and len(tokens) < 2 * context:
-            is_cut, tokens = False, text.encode(content)
+        chat = rendered(text, prompt)
+    except Exception as error:
+        raise UsageError(f"{prompt.where}: the chat template refuses this prompt ({first_line(error)}).") from error
+    whole = chat or (content if isinstance(content, str) else "\n".join(turn["content"] for turn in content))
+    try:
+        tokens = text.encode(whole[:head]) if room is not None and len(whole) > head else []
+        if not (is_cut := bool(tokens) and len(tokens) >= 2 * context):
+            if chat is not None and isinstance(text, CheckpointText):  # the template has put the control tokens
+                tokens = list(text.tokenizer(chat, add_special_tokens=False)["input_ids"])
+            else:
+                tokens = text.encode(content)
     except Exception as error:
         raise UsageError(f"{prompt.where}: the tokenizer refuses this prompt ({first_line(error)}).") from error
     if not tokens:

@@ -1,4 +1,4 @@
-"""The column of prompts in a CSV or TSV file."""
+"""The rows of a CSV, TSV or Parquet file, each as its place and its fields."""
 
 from __future__ import annotations
 
@@ -6,79 +6,110 @@ import csv
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from inferdiff.core.errors import UsageError
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.inputs.field_names import COLUMNS, best_names, listed, plain_name, quoted
+from inferdiff.inputs.table_header import Header, find_header
 
-PROMPT_NAMES = ("prompt", "text", "input", "question", "instruction")
-"""The first wins over the others."""
+Row = tuple[str, dict[str, Any]]
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_HEADER_WITHIN = 20
+_FIRST_ROWS = 60
 
 
-def plain_name(name: str) -> str:
-    """A header or key without case, padding, punctuation or a plural."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()).removesuffix("s")
-
-
-def prompt_field(names: list[str], where: str) -> int | None:
-    plain = [plain_name(name) for name in names]
-    wanted = PROMPT_NAMES[:1] if PROMPT_NAMES[0] in plain else PROMPT_NAMES
-    found = [index for index, name in enumerate(plain) if name in wanted]
-    if len(found) > 1:
-        both = " and ".join(repr(names[index]) for index in found[:2])
-        raise UsageError(f'{where} has both {both}. Name one of them, and only one, "prompt".')
-    return found[0] if found else None
-
-
-def table_prompts(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    """Each prompt and its place. Rows above the header, such as a title, are passed over."""
+def header_of(path: Path, text: str) -> Header | None:
+    """None if all cells are blank."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    separator, start, header, column = _header(path, text)
     if text.lstrip().startswith("```"):
         raise UsageError(f"{path} is wrapped in a Markdown fence. Delete the lines with ```.")
-    spaced = len(header) > 1 and all(re.fullmatch(r" .*\S", name) for name in header[1:])  # as in "id, prompt"
+    tables = {each: [*itertools.islice(_rows(path, text, each, strict=False), _FIRST_ROWS)] for each in _SEPARATORS}
+    return find_header(path, tables) if all(tables.values()) else None
+
+
+def table_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
+    names = header.cells
+    separator = header.separator if len(names) > 1 else _NO_SEPARATOR
+    rivals = best_names(names, COLUMNS)
+    is_alpaca = sorted(map(plain_name, rivals)) in (["input", "instruction"], ["input", "instruction", "text"])
+    if len(rivals) > 1 and not is_alpaca:
+        raise UsageError(
+            f"{path}, line {header.line} has both {quoted(rivals[0])} and {quoted(rivals[1])}, among the columns "
+            f'{listed(names)}. Name one of them, and only one, "prompt".'
+        )
+    spaced = len(names) > 1 and all(re.fullmatch(r" .*\S", name) for name in names[1:])  # as in "id, prompt"
     for line, row in _rows(path, text, separator, strict=True, skipinitialspace=spaced):
         where = f"{path}, line {line}"
-        if line <= start or (row == header and len(row) > 1) or not any(map(str.strip, row)):
+        if line <= header.line or (row == names and len(row) > 1):
             continue
-        if any(row[len(header) :]) or len(row) <= column:
+        if any(row[len(names) :]) or len(row) <= header.column:
             advice = f"Put a prompt that holds {separator!r} or a line break in double quotes."
-            raise UsageError(f"{where} has {len(row)} cells, and the header has {len(header)}. {advice}")
-        if not row[column]:
-            raise UsageError(f"{where} has nothing in the column {header[column]!r}. Fill it, or delete the row.")
-        yield row[column], where
-
-
-def _header(path: Path, text: str) -> tuple[str, int, list[str], int]:
-    """The separator, and the header's line, cells and column of prompts."""
-    found = []
-    for separator in _SEPARATORS:
-        for line, row in itertools.islice(_rows(path, text, separator, strict=False), _HEADER_WITHIN):
-            if (column := prompt_field(row, f"{path}, line {line}")) is not None:
-                found.append((separator, line, row, column))
-    if not found:
-        raise UsageError(
-            f'{path} has no column of prompts. Head one with "prompt", or save the prompts as .txt, one on each line.'
-        )
-    # A title may read "Prompts", so a row of several names goes before a row of one.
-    first = min(found, key=lambda each: (each[1], -len(each[2])))
-    named = [each for each in found if sum(map(bool, each[2])) > 1 and each[1] <= first[1] + 3]
-    separator, line, row, column = min(named, key=lambda each: (each[1], -len(each[2]))) if named else first
-    return separator if len(row) > 1 else _NO_SEPARATOR, line, row, column
+            raise UsageError(f"{where} has {len(row)} cells, and the header has {len(names)}. {advice}")
+        if not row[header.column] and not is_alpaca:
+            raise UsageError(f"{where} has nothing in the column {quoted(header.name)}. Fill it, or delete the row.")
+        cells = {name.strip(): cell for name, cell in zip(names, row, strict=False) if cell and name.strip()}
+        yield where, {name.strip(): "" for name in rivals} | cells
 
 
 def _rows(path: Path, text: str, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank."""
     reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **dialect), 1
     try:
         for row in reader:
-            yield line, row
+            if row and "".join(row).strip():
+                yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         advice = 'A cell that starts with a quote must end with one, and a quote inside it is written "".'
         raise UsageError(f"{path}, line {line} is not a valid row ({error}). {advice}") from error
+
+
+def parquet_rows(path: Path, data: bytes, most_bytes: int) -> Iterator[Row]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UsageError(
+            f"Reading {path} needs pyarrow ({first_line(error)}). Run `pip install pyarrow`, or save it as JSONL."
+        ) from error
+    too_large = UsageError(
+        f"{path} unpacks to more than the {most_bytes // 10**6} MB that a prompt file may have. Split it."
+    )
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        columns = (group.column(at) for group in groups for at in range(group.num_columns))
+        if sum(max(each.total_uncompressed_size, each.num_values) for each in columns) > most_bytes:
+            raise too_large
+        size = 0  # a repeated value is stored once, so the sizes above are only a lower bound
+        for number, batch in enumerate(file.iter_batches(batch_size=1, use_threads=False), 1):
+            if (size := size + batch.nbytes) > most_bytes:
+                raise too_large
+            [row] = batch.to_pylist(maps_as_pydicts="strict")
+            if len(row) < batch.num_columns:
+                raise UsageError(f"{path} has two columns of one name, among {listed(batch.schema.names)}. Rename one.")
+            yield f"{path}, row {number}", {name: _as_json(value) for name, value in row.items()}
+    except (
+        pyarrow.ArrowException,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise UsageError(f"Cannot read {path} as Parquet ({first_line(error)}).") from error
+
+
+def _as_json(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, as nulls. Some writers store text as bytes."""
+    if isinstance(value, dict):
+        return {str(name): _as_json(each) for name, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_as_json(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -2,88 +2,146 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
-from inferdiff.inputs.prompt_tables import plain_name, prompt_field, table_prompts
+from inferdiff.core.words import plural
+from inferdiff.inputs.conversations import Message, Tools, is_message
+from inferdiff.inputs.field_names import COLUMNS, KEYS, Ranks, best_names, listed, plain_name
+from inferdiff.inputs.json_values import parsed
+from inferdiff.inputs.prompt_entries import Entry, read_entry
+from inferdiff.inputs.prompt_tables import header_of, parquet_rows, table_rows
 from inferdiff.resources import FIXTURES
-from inferdiff.text_files import read_text
+from inferdiff.text_files import read_bytes, read_text
 
 PACKAGED = FIXTURES / "prompts.jsonl"
-_MOST_BYTES, _MOST_PROMPTS = 20_000_000, 10_000
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_FORMS = 'a string, {"prompt": "..."} or {"messages": [{"role": "...", "content": "..."}]}'
+_MOST_BYTES, _MOST_PROMPTS, _MOST_SHARED = 20_000_000, 10_000, 100
+_OF_A_REQUEST = re.compile(
+    "temperature|top_|min_p|tokens|stop|seed|penalty|logit|format|tool|image|audio|template|system"
+)
+"""The unused fields that are listed first, so that no number of others can hide them."""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | list[dict[str, str]]
+    content: str | list[Message]
     where: str
     """Its place in the file, for messages."""
+    tools: Tools | None = None
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    prompts: list[Prompt]
+    note: str
+    """Sentences on what was read, and what was not."""
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    suffix = path.suffix.lower()
+    return read_prompt_file(path).prompts
+
+
+def read_prompt_file(path: Path) -> PromptFile:
+    suffix, remarks = path.suffix.lower(), []
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UsageError(f"{path} is a spreadsheet. Save it as CSV in UTF-8.")
+    if suffix in (".parquet", ".pq"):
+        rows = parquet_rows(path, read_bytes(path, "prompt file", _MOST_BYTES), _MOST_BYTES)
+        return _file(path, _entries(path, rows, KEYS, {}), "column", remarks)
     text = read_text(path, "prompt file", _MOST_BYTES)
-    lines = [(f"{path}, line {n}", line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson"):
-        prompts = _json_prompts(path, text, lines)
-    elif suffix in (".csv", ".tsv", ".tab") and lines:
-        prompts = [Prompt(*each) for each in table_prompts(path, text)]
-    else:
-        prompts = [Prompt(line, where) for where, line in lines]
-    if len(prompts) > _MOST_PROMPTS:
-        raise UsageError(f"{path} holds {len(prompts):,} prompts, and a run takes up to {_MOST_PROMPTS:,}. Split it.")
-    if not prompts:
-        raise UsageError(f"{path} holds no prompts.")
-    return prompts
+        values, shared = _json_values(path, text)
+        return _file(path, _entries(path, values, KEYS, shared), "field", remarks)
+    if suffix in (".csv", ".tsv", ".tab"):
+        header = header_of(path, text)
+        if header and header.above:
+            remarks.append(f"The header is on line {header.line}, and what stands above it is not read.")
+        rows = table_rows(path, text, header) if header else iter(())
+        return _file(path, _entries(path, rows, COLUMNS, {}), "column", remarks)
+    if re.match(r'[\s\[]*\{\s*"', text):
+        remarks.append("Each line is read as plain text. To have it read as JSON, end the file's name in .jsonl.")
+    return _file(path, _entries(path, _lines(path, text), KEYS, {}), "line", remarks)
 
 
-def _json_prompts(path: Path, text: str, lines: list[tuple[str, str]]) -> list[Prompt]:
+def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _json_values(path: Path, text: str) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
+    """Each entry with its place, and the fields that stand beside the list of entries."""
     try:
-        whole = json.loads(text)
+        whole = parsed(text, str(path))
     except json.JSONDecodeError as error:
-        if lines and error.msg != "Extra data":
+        if text.strip() and error.msg != "Extra data":
             raise UsageError(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from error
-    else:
-        if isinstance(whole, dict) and isinstance(whole.get("prompts"), list):
-            whole = whole["prompts"]
-        if isinstance(whole, list) and whole and all(isinstance(each, dict) and "role" in each for each in whole):
-            whole = [whole]  # one conversation
-        entries = whole if isinstance(whole, list) else [whole]
-        return [_prompt(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
-    prompts = []
-    for where, line in lines:
-        try:
-            prompts.append(_prompt(json.loads(line), where))
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{where} is not JSON: {error.msg}.") from error
-    return prompts
+        return ((where, _json_line(line, where)) for where, line in _lines(path, text)), {}
+    shared = {}
+    if isinstance(whole, dict) and (key := _key_of_entries(whole)):
+        shared, whole = whole, whole.pop(key)
+    if len(shared) > _MOST_SHARED:
+        raise UsageError(f"{path} has more than {_MOST_SHARED} fields beside its prompts. Keep only the list.")
+    if not isinstance(whole, list) or (whole and all(map(is_message, whole))):
+        whole = [whole]  # one entry, or one conversation
+    return ((f"{path}, entry {number}", value) for number, value in enumerate(whole, 1)), shared
 
 
-def _prompt(entry: Any, where: str) -> Prompt:
-    content = entry
-    if isinstance(entry, dict):
-        names = [name for name in entry if plain_name(name) in ("prompt", "message")]
-        if len(names) > 1:
-            raise UsageError(f'{where} has both "{names[0]}" and "{names[1]}". Keep one.')
-        if not names and (field := prompt_field(list(entry), where)) is not None:
-            names = [list(entry)[field]]
-        content = entry[names[0]] if names else None
-    is_chat = isinstance(content, list) and all(
-        isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-        for turn in content
+def _key_of_entries(whole: dict[str, Any]) -> str | None:
+    lists = [name for name, value in whole.items() if isinstance(value, list)]
+    if "prompts" in lists:
+        return "prompts"
+    wanted = () if best_names(whole, KEYS) else ("data", "example", "item", "row", "record", "request")
+    found = [name for name in lists if plain_name(name) in wanted or name.casefold() == "prompts"]
+    return found[0] if len(found) == 1 else None
+
+
+def _json_line(line: str, where: str) -> Any:
+    try:
+        return parsed(line, where)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{where} is not JSON: {error.msg}.") from error
+
+
+def _entries(path: Path, values: Iterable[tuple[str, Any]], ranks: Ranks, shared: dict[str, Any]) -> list[Entry]:
+    first = list(itertools.islice(values, _MOST_PROMPTS + 1))
+    if len(first) > _MOST_PROMPTS:
+        raise UsageError(f"{path} holds too many prompts: a run takes up to {_MOST_PROMPTS:,}. Split it.")
+    if not first:
+        raise UsageError(f"{path} holds no prompts.")
+    entries, repeated = [], 0
+    for where, value in first:
+        entries.append(entry := read_entry(value, where, ranks, shared))
+        repeated += sum(len(str(shared[name])) for name in entry.used if name in shared)
+        if repeated > _MOST_BYTES:
+            raise UsageError(
+                f"{path} comes to more than the {_MOST_BYTES // 10**6} MB that a prompt file may have, "
+                "once each prompt has the fields that they share. Split it."
+            )
+    return entries
+
+
+def _file(path: Path, entries: list[Entry], noun: str, remarks: list[str]) -> PromptFile:
+    """``noun`` is what the file's format calls a field."""
+    used = dict.fromkeys(name for entry in entries for name in entry.used)
+    source = (
+        f", from the {noun}{'s' * (len(used) > 1)} {listed(used)}" if used else ", one on each line" * (noun == "line")
     )
-    if not isinstance(content, str) and not is_chat:
-        raise UsageError(f"{where} is not a prompt. Each entry is {_FORMS}.")
-    if not content:
-        raise UsageError(f"{where} is an empty prompt.")
-    if not isinstance(content, str):  # a chat template would take "User" for another role than "user"
-        content = [turn | {"role": _ROLES.get(plain_name(turn["role"]), turn["role"])} for turn in content]
-    return Prompt(content, where)
+    note = [f"Read {plural(len(entries), 'prompt')} of {path.name}{source}.", *remarks]
+    if chats := sum(not isinstance(entry.content, str) for entry in entries):
+        note.append(f"That includes {plural(chats, 'conversation')}.")
+    if answers := sum(entry.answer_left_out for entry in entries):
+        note.append(f"The last answer of {plural(answers, 'conversation')} is left for the model to give.")
+    if unused := dict.fromkeys(name for entry in entries for name in entry.unused):
+        ordered = sorted(unused, key=lambda name: not _OF_A_REQUEST.search(name.casefold()))
+        note.append(
+            f"The {noun}{'s' * (len(unused) > 1)} {listed(ordered)} {'are' if len(unused) > 1 else 'is'} not used."
+        )
+    if parts := dict.fromkeys(kind for entry in entries for kind in entry.parts_left_out):
+        note.append(f"Only text is read, so the parts of type {listed(parts)} are left out.")
+    return PromptFile([Prompt(entry.content, entry.where, entry.tools) for entry in entries], " ".join(note))

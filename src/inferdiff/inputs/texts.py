@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from inferdiff.text_files import chunks, read_text
 
 PASSAGE = 6000
 """Characters. About 1,500 tokens, so a passage is a prompt of realistic size."""
+_MOST_PARALLEL_BYTES = 200_000_000
 
 
 def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
@@ -35,7 +37,7 @@ def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
 
 
 def _sentences(path: Path) -> list[str]:
-    lines = re.split(r"\r\n|\r|\n", read_text(path, "parallel text"))
+    lines = re.split(r"\r\n|\r|\n", read_text(path, "parallel text", _MOST_PARALLEL_BYTES))
     while lines and not lines[-1].strip():
         lines.pop()
     if not lines:
@@ -47,7 +49,7 @@ def list_texts(paths: Sequence[Path]) -> list[Path]:
     """The named files, and the text files within the named folders, without hidden ones."""
     files = []
     for path in paths:
-        if not path.is_dir():
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
             if reason := _not_text(path):
                 raise UsageError(f"Cannot read the text {path}: {reason}.")
             files.append(path)
@@ -56,7 +58,7 @@ def list_texts(paths: Sequence[Path]) -> list[Path]:
         for folder, inner, names in os.walk(path):
             inner[:] = sorted(name for name in inner if not name.startswith("."))
             found = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-            files += [file for file in found if file.is_file() and not _not_text(file)]
+            files += [file for file in found if not _not_text(file)]
         if len(files) == before:
             raise UsageError(f"{path} holds no text files.")
     return files
@@ -76,6 +78,8 @@ def passages(path: Path, size: int = PASSAGE) -> Iterator[tuple[str, str]]:
 
 def _not_text(path: Path) -> str | None:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            return "it is a pipe or a device, and a run reads a text more than once. Save it to a file"
         start = next(chunks(path, "strict"), "")
     except OSError as error:
         return str(error.strerror)

@@ -231,6 +231,7 @@ class Session(Run):
             "profile": self.options.profile,
             "seed": self.options.seed,
             "prompts": cache.fingerprint("", own)[:12] if own else None,
+            **({"prompts_note": note} if (note := self._loader.prompts_note) else {}),
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
             "python": self.options.python,
             "timeout": self.options.timeout,

@@ -18,9 +18,11 @@ from inferdiff.core.options import Options
 from inferdiff.core.target import Target
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
-from inferdiff.inputs import encoding
-from inferdiff.inputs.prompts import read_prompts
+from inferdiff.inputs import chat_templates, encoding
+from inferdiff.inputs.prompts import read_prompt_file
 from inferdiff.models.files import resolve
+
+_NO_TOOLS = "The check chat_template_matches compares the conversations without their tools."
 
 
 class Loader:
@@ -29,16 +31,26 @@ class Loader:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-")
-        self._prompts = read_prompts(options.prompts) if options.prompts else None
+        file = read_prompt_file(options.prompts) if options.prompts else None
+        self._prompts = file.prompts if file else None
+        self._notes: list[str | None] = [file.note] if file else []
+        self._has_tools = any(prompt.tools for prompt in self._prompts or ())
         self._sources: dict[str, Sources] = {}
         self._subject: Subject | None = None
         self._shared: dict[object, Any] = {}
         # Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have.
         self._find = functools.cache(lambda name, runs: resolve(name, Path(self._scratch.name), generates=runs))
 
+    @property
+    def prompts_note(self) -> str | None:
+        """What was read of the user's prompts, and what the models that are prepared do not get to see of them."""
+        return " ".join(dict.fromkeys(filter(None, self._notes))) or None
+
     def prepare(self, pairing: Pairing, device: str, *, runs_weights: bool) -> Sources:
         """Fetch a model, unless it cannot be checked."""
         model, options = pairing.model, self._options
+        if "tokenizer" in pairing.plugin.offers and _NO_TOOLS not in self._notes and self._has_tools:
+            self._notes.append(_NO_TOOLS)
         if model in self._sources:
             return self._sources[model]
         find = functools.partial(self._find, runs=runs_weights)
@@ -56,6 +68,7 @@ class Loader:
                 raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
             self._require_room(sources, pairing, device)
             sources.fetch_weights()
+            self._notes.append(chat_templates.losses(model, sources.text, self._prompts or ()))
         self._sources[model] = sources
         return sources
 
