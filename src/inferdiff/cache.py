@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.paths import user_path
 
 _READY = ".ready"
 _HASHED_BYTES = 64 << 20
@@ -18,7 +19,7 @@ _HASHED_BYTES = 64 << 20
 
 def root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "inferdiff"
-    return Path(os.environ.get("INFERDIFF_CACHE") or default).expanduser().absolute()
+    return user_path(os.environ.get("INFERDIFF_CACHE") or default).absolute()
 
 
 def place(name: str) -> Path:

@@ -14,7 +14,8 @@ import faults
 from helpers import session_of
 from inferdiff.cli import main
 from inferdiff.report.folder import OutputFolder
-from records import python, refusal, stored
+from records import a_result, python, refusal, stored
+from reporting import write
 
 ONE_CHECK = ["--check", "[dynamic]", "--dtype", "fp32", "--device", "cpu"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
@@ -41,7 +42,20 @@ def test_the_run_before_is_kept(tmp_path):
     runs = [*sorted((tmp_path / "reports/latest/earlier").iterdir()), tmp_path / "reports/latest"]
     assert [[result["run"]["seed"] for result in stored(run)] for run in runs] == [[1], [2], [3]]
     assert main(["check", "tiny:lama"]) == 2
-    assert stored("reports/latest")[0]["run"]["seed"] == 3
+    assert [stored(run)[0]["run"]["seed"] for run in sorted((tmp_path / "reports/latest/earlier").iterdir())] == [
+        1,
+        2,
+        3,
+    ]
+    assert not [name for name in ("index.html", "results.jsonl") if (tmp_path / "reports/latest" / name).exists()]
+
+
+def test_pytest_puts_the_run_before_away_unless_it_only_lists_the_checks(pytester):
+    write(out := pytester.path / "out", a_result())
+    pytester.makepyprojecttoml("[tool.inferdiff]\nseed = -1")
+    for more, stays in (["--collect-only"], True), ([], False):
+        assert pytester.runpytest_subprocess("--inferdiff", f"--inferdiff-out={out}", *more).ret == 4
+        assert (out / "results.jsonl").exists() == stays
 
 
 @pytest.mark.parametrize(

@@ -224,7 +224,8 @@ def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
     with proxy(server.url, in_streams(lambda text: text.replace('"text":"[', '"text":"'))) as url:
         assert result_of(url, STREAMED, **ALONE).kind == "text"
     with proxy(server.url, lambda exchange: exchange.forward(temperature=2)) as url:
-        assert "its scores prefer" in result_of(url, STREAMED, **ALONE).reason
+        sampled = result_of(url, STREAMED, **ALONE)
+    assert ("its scores prefer" in sampled.reason, "not-greedy" in sampled.signs) == (True, True)
 
 
 def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):

@@ -1,6 +1,8 @@
 """What goes wrong around a server, and where its key may go. The server is the real llama-server."""
 
+import itertools
 import json
+import re
 import signal
 import time
 from unittest import mock
@@ -9,7 +11,7 @@ import pytest
 
 from helpers import result_of, session_of
 from inferdiff.cli import main
-from inferdiff.core.errors import Crash, NotRun, UsageError
+from inferdiff.core.errors import Crash, UsageError
 from inferdiff.engines.server import client
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.describing import describe
@@ -63,7 +65,7 @@ def completions(answer):
 
 def test_the_key_reaches_no_file_and_no_terminal(url, tmp_path, capsys, monkeypatch):
     def echoes(exchange):
-        said, prompt = exchange.headers["Authorization"], exchange.body["prompt"]
+        said, prompt = f"Bearer {KEY[:-2]} or {KEY[:12]}***{KEY[-4:]}", exchange.body["prompt"]
         if exchange.body.get("stream"):
             return exchange.forward(lambda text: text.replace('"text":"', f'"text":"{said}'))
         if exchange.body.get("cache_prompt"):
@@ -196,12 +198,39 @@ def test_a_stored_input_that_kills_the_server_again_ends_its_check_and_not_the_r
     assert session.summary.results[0].details["replayed"]
 
 
-def test_a_stream_that_is_cut_off_gets_no_verdict(url):
+def test_a_stream_that_is_cut_off_is_a_crash(url):
     with (
         proxy(url, lambda exchange: exchange.forward(lambda text: text[: len(text) // 2])) as cutting,
-        pytest.raises(NotRun, match="cut off"),
+        pytest.raises(Crash, match="cut off"),
     ):
         complete(Client(cutting, 30), {"prompt": [5], "max_tokens": 9, "ignore_eos": True, "stream": True})
+
+
+OUT_OF_MEMORY = 500, '{"error": {"message": "CUDA out of memory"}}', {}
+
+
+def without(field, value):
+    return lambda exchange: exchange.forward(
+        lambda text: re.sub(rf'"{field}":(?:"[^"]*"|\{{"content":.*\}}\]\}}\]\}})', f'"{field}":{value}', text)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "fails", "kind"),
+    [
+        (lambda _: OUT_OF_MEMORY, lambda count: count % 10, "crash:HTTP500"),
+        (lambda _: OUT_OF_MEMORY, lambda count: count == 0, "crash:HTTP500"),
+        (lambda _: (200, "null", {}), lambda count: count == 2, "crash:empty"),
+        (without("text", '""'), lambda count: count == 2, "crash:empty"),
+        (without("logprobs", "null"), lambda count: count == 2, "crash:empty"),
+    ],
+    ids=["nine of ten", "only the first", "null", "no text", "no scores"],
+)
+def test_a_server_that_fails_on_some_requests_is_red(fault, fails, kind, url):
+    counts = itertools.count()
+    with proxy(url, completions(lambda exchange: fault(exchange) if fails(next(counts)) else None)) as failing:
+        summary = session_of(failing, "prompts_match", **COMPARED).summary
+    assert (summary.exit_code, [(each.verdict, each.kind) for each in summary.results]) == (1, [("crashed", kind)])
 
 
 @pytest.mark.parametrize(

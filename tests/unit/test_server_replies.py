@@ -53,14 +53,17 @@ def test_sglang_gives_the_ids_of_the_chosen_tokens_alone():
     assert found.cached is None
     with pytest.raises(NotRun, match="by their text alone"):
         whole(of_sglang())
-    with pytest.raises(NotRun, match=r"cut off \(abort\)"):
+    with pytest.raises(Crash, match=r"cut off \(abort\)"):
         whole(of_sglang(token_ids=[7, 9], finish_reason="abort"))
 
 
-@pytest.mark.parametrize(("code", "ending"), [(400, NotRun), (503, NotRun), (500, Crash)])
-def test_an_error_within_a_stream(code, ending):
-    with pytest.raises(ending, match="no good"):
-        streamed({"choices": [of_vllm(7, 8)]}, {"error": {"message": "no good", "code": code}})
+@pytest.mark.parametrize(
+    ("code", "words", "ending"),
+    [(400, "no good", NotRun), (503, "The queue is full", NotRun), (503, "no good", Crash), (500, "no good", Crash)],
+)
+def test_an_error_within_a_stream(code, words, ending):
+    with pytest.raises(ending, match=words):
+        streamed({"choices": [of_vllm(7, 8)]}, {"error": {"message": words, "code": code}})
 
 
 def test_streams_overlap_only_if_their_tokens_interleave():

@@ -6,6 +6,7 @@ import argparse
 import io
 import signal
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,12 @@ from inferdiff.cli import report
 from inferdiff.cli.nightly import command as nightly
 from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
+from inferdiff.core.documents import BeyondLimits, require_within_limits
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FORMAT
 from inferdiff.importing import uncollected
 from inferdiff.report.terminal import format_finding
-from inferdiff.settings.flags import add_flags, count, from_flags
+from inferdiff.settings.flags import add_flags, count
 
 _COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly}
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
@@ -40,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(str(error), refusal)
     except KeyboardInterrupt:
         return _refuse("Interrupted.", refusal)
+    except Exception:  # left alone, Python would exit with 1, which says that a check found something
+        traceback.print_exc()
+        return _refuse("No verdict: inferdiff itself has failed.", refusal)
     finally:
         signal.signal(signal.SIGTERM, terminate)
     return code
@@ -48,6 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def replay(finding: Mapping[str, Any]) -> int:
     from inferdiff.cli.releases.findings import options_of, summary_of
 
+    try:
+        require_within_limits(dict(finding))
+    except BeyondLimits as error:
+        return _refuse(f"This finding {error}.")
+    if type(finding.get("format", FORMAT)) is not int:
+        return _refuse("This finding has no format version.")
     if finding.get("format", FORMAT) > FORMAT:
         return _refuse(f"This finding has format {finding['format']}; this inferdiff reads up to {FORMAT}. Upgrade it.")
     if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
@@ -90,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
             "--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)"
         )
     for name, module in _COMMANDS.items():
-        module.declare(command(name, module.run, module.HELP))
+        module.declare(command(name, _sweep if module is sweep else module.run, module.HELP))
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
     worker.add_argument("name", metavar="NAME", help="such as llamacpp, llamacpp-cuda or gptqmodel")
@@ -98,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parsed: argparse.Namespace) -> int:
-    options = from_flags(parsed)
+    from inferdiff.runner.start import options_at_start
+
+    options = options_at_start(parsed)
     with uncollected():
         from inferdiff.environment import default_device
         from inferdiff.plugin.launch import progress_bar, run_on_workers, run_suites
@@ -111,6 +124,13 @@ def _check(parsed: argparse.Namespace) -> int:
     if run.error or not (run.summary or run.plan.empty_shard):
         return _refuse(run.error or "Stopped before any check had finished.")
     return run.summary.exit_code if run.summary else 0
+
+
+def _sweep(parsed: argparse.Namespace) -> int:
+    from inferdiff.runner.start import options_at_start
+
+    options_at_start(parsed)
+    return sweep.run(parsed)
 
 
 def _doctor(parsed: argparse.Namespace) -> int:

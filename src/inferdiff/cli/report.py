@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import os
 import sys
 from pathlib import Path
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.results import FILE_NAME, read_all
+from inferdiff.core.results import FILE_NAME, Result, read_all
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary, printable
+from inferdiff.settings.flags import path_name
 
 HELP = "build one report from stored results: of one run, of the parts of a job, or of a history"
 _EXPORTS = {"csv": "one row for each result", "junit": "JUnit XML", "markdown": "a summary in Markdown"}
+_MERGED = Path("reports/merged")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a folder with a results.jsonl")
-    parser.add_argument("--out", metavar="DIR", type=Path, help="default: DIR itself, or reports/merged for several")
+    parser.add_argument("folders", metavar="DIR", nargs="+", type=path_name, help="a folder with a results.jsonl")
+    parser.add_argument(
+        "--out", metavar="DIR", type=path_name, help="default: DIR itself, or reports/merged for several"
+    )
     for name, what in _EXPORTS.items():
-        parser.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"also write {what}")
+        parser.add_argument(f"--{name}", metavar="FILE", type=path_name, help=f"also write {what}")
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -33,16 +38,20 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def _report(parsed: argparse.Namespace) -> int:
-    from inferdiff.report import exports
     from inferdiff.report.folder import REPORT_NAME, prepare
     from inferdiff.report.html import write_report
 
-    stored, warnings = read_all(parsed.folders)
+    try:
+        stored, warnings = read_all(parsed.folders)
+    except UsageError as error:
+        with contextlib.suppress(UsageError):  # the first error says more
+            _withdraw(parsed, error)
+        raise
     folders = {path: path if path.is_dir() else path.parent for path in stored}
-    out = parsed.out or (next(iter(folders.values())) if len(stored) == 1 else Path("reports/merged"))
+    out = parsed.out or (next(iter(folders.values())) if len(stored) == 1 else _MERGED)
     wanted = _exports(parsed, [out / REPORT_NAME, *stored])
     for warning in warnings:
-        print(f"inferdiff: {printable(warning)}", file=sys.stderr)
+        _say(warning)
     for path, results in stored.items():
         for result in results:
             result.repro = result.repro and os.path.relpath(folders[path] / result.repro, out)
@@ -51,14 +60,41 @@ def _report(parsed: argparse.Namespace) -> int:
     summary.look_back(*dict.fromkeys(folders.values()))
     prepare(out)
     print(format_summary(summary, out, write_report(summary, out)))
+    _export(summary, wanted)
+    return summary.exit_code
+
+
+def _withdraw(parsed: argparse.Namespace, error: UsageError) -> None:
+    """Without results to report, the page and the exports of an earlier call must not pass for this one's."""
+    from inferdiff.report.folder import is_export, make_way
+
+    nothing = Result(
+        "inferdiff", "report", ", ".join(map(str, parsed.folders)), "any", "any", "any", "not-run", str(error)
+    )
+    wanted = _exports(parsed, parsed.folders)
+    out = parsed.out or (_MERGED if len(parsed.folders) > 1 else None)
+    if out and not (out / FILE_NAME).exists() and (moved := make_way(out)):
+        _say(moved)
+    _export(Summary([nothing]), {name: file for name, file in wanted.items() if is_export(file) or not file.exists()})
+
+
+def _export(summary: Summary, wanted: dict[str, Path]) -> None:
+    from inferdiff.report import exports
+    from inferdiff.report.folder import is_export
+
     writers = {"csv": exports.as_csv, "junit": exports.as_junit, "markdown": exports.as_markdown}
     for name, file in wanted.items():
         try:
+            if file.is_file() and file.stat().st_size and not is_export(file):
+                _say(f"--{name} replaces {file}, which was not an export of inferdiff.")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(writers[name](summary), encoding="utf-8", errors="backslashreplace", newline="")
         except OSError as error:
             raise UsageError(f"Cannot write --{name} to {file}: {error.strerror}.") from error
-    return summary.exit_code
+
+
+def _say(sentence: str) -> None:
+    print(f"inferdiff: {printable(sentence)}", file=sys.stderr)
 
 
 def _exports(parsed: argparse.Namespace, kept: list[Path]) -> dict[str, Path]:

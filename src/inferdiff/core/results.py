@@ -11,11 +11,14 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
 from inferdiff.core.questions import Question
 
 FORMAT = 1
 FILE_NAME = "results.jsonl"
+EARLIER = "earlier"
+"""The folder, beside the results, of the runs before them."""
 EMPTY_NAME = "empty-shard.txt"
 """What a shard without checks leaves in its folder, in place of results."""
 VERDICTS = ("pass", "diverged", "crashed", "not-run")
@@ -154,6 +157,9 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
     try:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and file != path and (before := path / EARLIER).is_dir():
+            said = f"The last run in {path} has no result. The runs before it are in {before}."
+            raise UsageError(said) from error
         raise UsageError(f"Cannot read {file}: {error.strerror}. Name a folder that a run wrote to.") from error
     results: list[Result] = []
     warnings = []
@@ -161,7 +167,9 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
         if not line.strip():
             continue
         try:
-            stored = json.loads(line)
+            stored = parse(line)
+        except BeyondLimits as error:
+            raise UsageError(f"{file}, line {number} {error}.") from error
         except ValueError as error:
             if number < len(lines) or not results:
                 raise UsageError(f"{file}, line {number} is not JSON.") from error

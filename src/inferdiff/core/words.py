@@ -38,3 +38,8 @@ def figure(name: str, stored: Mapping[str, Any]) -> str:
         question = " of any loss" if low is not None and stored.get("budget") is None else ""
         parts.append(f"not enough evidence{question}" + (f": it takes about {needed:,} windows" if needed else ""))
     return f"{value} ({'; '.join(parts)})"
+
+
+def quoted(text: str) -> str:
+    """What a user wrote, for a message that refuses it."""
+    return repr(text if len(text) <= 200 else f"{text[:60]}...")

@@ -10,7 +10,10 @@ from inferdiff.core.errors import UsageError
 from inferdiff.importing import uncollected
 from inferdiff.plugin.run import PLUGIN_NAME, Run
 from inferdiff.plugin.scale.wire import ORDERS
+from inferdiff.runner.start import options_at_start
 from inferdiff.settings.flags import from_flags
+
+_ONLY_SHOWS = ("collectonly", "help", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 def attach(config: pytest.Config) -> None:
@@ -32,7 +35,8 @@ def _role(config: pytest.Config) -> Run:
             from inferdiff.plugin.scale.worker import WorkerSession
 
         return WorkerSession(given)
-    options = from_flags(config.option)
+    runs = not any(config.getoption(name, False) for name in _ONLY_SHOWS)
+    options = options_at_start(config.option) if runs else from_flags(config.option)
     if config.getoption("tx", None) and not config.option.collectonly:
         from inferdiff.plugin.scale.controller import Controller
 

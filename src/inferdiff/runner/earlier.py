@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
+from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError
-from inferdiff.core.results import ASKED_OF, Result, read_results
+from inferdiff.core.results import ASKED_OF, EARLIER, FILE_NAME, Result, read_results
 
 EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
 
@@ -39,14 +40,14 @@ def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
 def earlier_inputs(folder: Path) -> EarlierInputs:
     """For each check, the latest first. Only replaying them can show that a finding is fixed, or that it is back."""
     inputs: EarlierInputs = defaultdict(list)
-    with contextlib.suppress(UsageError):  # a folder from before the database has only its results
-        for result in read_results(folder)[0]:
+    with contextlib.suppress(UsageError, OSError):  # a folder from before the database has only its results
+        for result in read_results(_last_results(folder))[0]:
             if result.is_finding and result.input:
                 inputs[key_of(vars(result))].append(result.input)
     database = DirectoryBasedExampleDatabase(folder / DATABASE)
     for key in database.fetch(_INDEX):
         with contextlib.suppress(ValueError, TypeError):
-            known = inputs[tuple(json.loads(key))]
+            known = inputs[tuple(parse(key))]
             known += [each.input for each in _examples(database, key) if each.input not in known]
     return dict(inputs)
 
@@ -68,12 +69,19 @@ def remember(folder: Path, result: Result) -> None:
         _forget_old_checks(database)
 
 
+def _last_results(folder: Path) -> Path:
+    """A run puts those of the run before away as it starts."""
+    if (folder / FILE_NAME).exists():
+        return folder
+    return max((folder / EARLIER).glob(f"*/{FILE_NAME}"), default=folder)
+
+
 def _examples(database: DirectoryBasedExampleDatabase, key: bytes) -> list[_Example]:
     """The latest first. One that is damaged, or of a later format, is left alone: it must not cost the run."""
     found = []
     for stored in database.fetch(key):
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            example = json.loads(stored)
+            example = parse(stored)
             if example["format"] <= FORMAT and isinstance(example["input"], dict):
                 found.append(_Example(float(example["failed"]), example["input"], stored))
     return sorted(found, key=lambda each: -each.failed)

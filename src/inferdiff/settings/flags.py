@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import errno
+import math
 import os
 import re
 import shutil
@@ -10,14 +12,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from inferdiff.core.documents import MOST_DIGITS
 from inferdiff.core.options import BUDGETS, DTYPES, INTEGER_DTYPES, PROFILES, SUITES, Options
+from inferdiff.core.paths import user_path
+from inferdiff.core.words import quoted
 from inferdiff.settings.pyproject import read_settings, settings_file
+
+_LONGEST = 1e6
+"""Seconds, or eleven days. The system cannot wait much longer in one call."""
 
 
 def _device(text: str) -> str:
     name = {"gpu": "cuda"}.get(text.lower(), text.lower())
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a device: use cpu, cuda or cuda:N")
+    if not re.fullmatch(r"cpu|cuda(:\d{1,4})?", name):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a device: use cpu, cuda or cuda:N")
     return name
 
 
@@ -33,16 +41,16 @@ def engine_name(text: str) -> str:
 
 
 def _python(text: str) -> str:
-    path = Path(text).expanduser()
+    path = path_name(text)
     if not text or not (found := shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(text))):  # noqa: PTH111 (keeps ./)
-        raise argparse.ArgumentTypeError(f"{text!r} is neither an interpreter nor a virtual environment")
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is neither an interpreter nor a virtual environment")
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link out of it
 
 
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time: use a number of seconds above 0")
-    return float(text)
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time: use a number of seconds above 0")
+    return min(float(_short(text)), _LONGEST)
 
 
 def _seconds_or_zero(text: str) -> float:
@@ -50,44 +58,62 @@ def _seconds_or_zero(text: str) -> float:
 
 
 def count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count: use a whole number, 1 or more")
+    if not text.isdecimal() or not int(_short(text, 9)):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a count: use a whole number, 1 or more")
     return int(text)
 
 
 def _budget(text: str) -> tuple[str, float]:
     match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text.lower())
     if not match or match[1] not in BUDGETS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a budget: use NAME=LIMIT, with one of {', '.join(BUDGETS)}")
+        raise argparse.ArgumentTypeError(
+            f"{quoted(text)} is not a budget: use NAME=LIMIT, with one of {', '.join(BUDGETS)}"
+        )
     name, limit = match[1], float(match[2]) / (100 if match[3] else 1)
+    if not math.isfinite(limit):
+        raise argparse.ArgumentTypeError(f"{quoted(text)}: this budget is too large")
     if name == "perplexity" and limit < 1:
-        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a ratio, such as 1.05 for 5% more")
+        raise argparse.ArgumentTypeError(f"{quoted(text)}: this budget is a ratio, such as 1.05 for 5% more")
     if name in ("flips", "exact") and limit >= 1:
-        raise argparse.ArgumentTypeError(f"{text!r}: this budget is a share, such as 0.02 or 2%")
+        raise argparse.ArgumentTypeError(f"{quoted(text)}: this budget is a share, such as 0.02 or 2%")
     return name, limit
 
 
 def _template(text: str) -> str:
     if "{}" not in text:
-        raise argparse.ArgumentTypeError(f"{text!r} has no {{}} where the sentence goes")
+        raise argparse.ArgumentTypeError(f"{quoted(text)} has no {{}} where the sentence goes")
     return text
 
 
 def _seed(text: str) -> int:
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a seed: use a whole number, 0 or more")
-    return int(text)
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a seed: use a whole number, 0 or more")
+    return int(_short(text))
 
 
 def _shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a shard: use I/N with I from 1 to N, such as 1/2")
+    if not match or not 1 <= int(_short(match[1], 9)) <= int(_short(match[2], 9)):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a shard: use I/N with I from 1 to N, such as 1/2")
     return int(match[1]), int(match[2])
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+def _short(number: str, digits: int = MOST_DIGITS) -> str:
+    if len(number) > digits:
+        raise argparse.ArgumentTypeError(f"{quoted(number)} has more than {digits} digits")
+    return number
+
+
+def path_name(text: str) -> Path:
+    """It need not exist, but it must be a name that a file can have."""
+    try:
+        (path := user_path(text)).stat()
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} has a character that no path can have") from error
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            raise argparse.ArgumentTypeError(f"cannot use {quoted(text)}: {error.strerror}") from error
+    return path
 
 
 def _repeatable(what: str, **more: Any) -> dict[str, Any]:
@@ -108,21 +134,24 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
-    "prompts": ("prompts", {"type": _path, "metavar": "FILE", "help": "your prompts: text, JSONL, JSON, CSV or TSV"}),
+    "prompts": (
+        "prompts",
+        {"type": path_name, "metavar": "FILE", "help": "your prompts: text, JSONL, JSON, CSV or TSV"},
+    ),
     "texts": (
         "text",
-        _repeatable("a file or folder of your text, for tokenizers and loss", type=_path, metavar="PATH"),
+        _repeatable("a file or folder of your text, for tokenizers and loss", type=path_name, metavar="PATH"),
     ),
     "parallel": (
         "parallel",
-        {"type": _path, "nargs": 2, "metavar": ("SOURCE", "TARGET"), "help": "sentences and their translations"},
+        {"type": path_name, "nargs": 2, "metavar": ("SOURCE", "TARGET"), "help": "sentences and their translations"},
     ),
     "source_template": (
         "source-template",
         {"type": _template, "metavar": "TEXT", "help": "the prompt for each sentence, which replaces {}"},
     ),
     "quantize": ("quantize", _repeatable("check this quantization, such as gptq4, q4_0 or int8", metavar="SCHEME")),
-    "code": ("code", {"type": _path, "metavar": "DIR", "help": "source files to complete (default: Python's own)"}),
+    "code": ("code", {"type": path_name, "metavar": "DIR", "help": "source files to complete (default: Python's own)"}),
     "windows": ("windows", {"type": count, "metavar": "N", "help": "windows of 512 tokens to measure loss on"}),
     "budget": (
         "budget",
@@ -134,13 +163,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "diagnose",
         {"type": _seconds_or_zero, "metavar": "S", "help": "seconds to shrink and localise each finding; 0 for none"},
     ),
-    "goldens": ("goldens", {"type": _path, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
+    "goldens": ("goldens", {"type": path_name, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
     "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
-    "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=_path, metavar="FILE")),
+    "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=path_name, metavar="FILE")),
     "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
     "served_model": ("served-model", {"metavar": "NAME", "help": "which of a server's models to ask for"}),
     "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
-    "out": ("out", {"type": _path, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
+    "out": ("out", {"type": path_name, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
 
 

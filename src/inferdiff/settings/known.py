@@ -10,12 +10,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from inferdiff.core.errors import Finding, UsageError
 from inferdiff.core.failures import raised
 from inferdiff.core.results import Result
+from inferdiff.core.words import quoted
 from inferdiff.engines.registry import BUILT_IN
 from inferdiff.resources import FIXTURES
 from inferdiff.settings.toml_files import listed, read_toml, require_format, validate
@@ -119,10 +120,11 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
         allowed = f"one of {', '.join(BUILT_IN)} or an adapter's name in lower case"
         raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")
     try:
-        SpecifierSet("" if issue.versions == "*" else issue.versions)
-    except InvalidSpecifier as error:
+        for each in SpecifierSet("" if issue.versions == "*" else issue.versions):
+            each.contains("1")  # only now are its numbers read
+    except ValueError as error:
         advice = 'write "==5.2.0", ">=5.2,<5.3" or "*"'
-        raise UsageError(f"{where}: {issue.versions!r} is no range of versions: {advice}.") from error
+        raise UsageError(f"{where}: {quoted(issue.versions)} is no range of versions: {advice}.") from error
     return issue
 
 

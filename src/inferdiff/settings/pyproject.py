@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.paths import user_path
 from inferdiff.settings.toml_files import listed, read_toml, require_format, validate
 
 FORMAT = 1
@@ -26,7 +27,7 @@ _FLAGS_ONLY = {
 def settings_file() -> Path | None:
     """The file that INFERDIFF_SETTINGS names, or else the nearest pyproject.toml."""
     if named := os.environ.get("INFERDIFF_SETTINGS"):
-        return Path(named).expanduser()
+        return user_path(named)
     files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     return next(filter(os.path.isfile, files), None)
 

@@ -8,15 +8,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
 from inferdiff.text_files import read_text
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, "file"))
+        table: dict[str, Any] = parse(read_text(path, "file"), tomllib.loads)
+    except BeyondLimits as error:
+        raise UsageError(f"{path} {error}.") from error
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    return table
 
 
 def require_format(table: Mapping[str, Any], newest: int, where: str, *, needed: bool) -> None:

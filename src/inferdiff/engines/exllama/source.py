@@ -8,7 +8,6 @@ import importlib
 import os
 import sys
 import types
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,9 +15,10 @@ import torch
 import torch.utils.cpp_extension
 
 from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.paths import user_path
 from inferdiff.models.packed.layout import gptq_weight
 
-FOLDER = Path(os.environ.get("INFERDIFF_EXLLAMA", "")).expanduser().absolute()
+FOLDER = user_path(os.environ.get("INFERDIFF_EXLLAMA", "")).absolute()
 if not (FOLDER / "exllama_ext").is_dir():
     raise ImportError("INFERDIFF_EXLLAMA names no checkout of it")
 __version__ = (

@@ -14,6 +14,7 @@ import huggingface_hub
 
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import Options
+from inferdiff.core.paths import user_path
 from inferdiff.engines.plugin import A_DAY, EnginePlugin, Variety, capabilities
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import HUB_ID, Name
@@ -36,7 +37,7 @@ class PackedPlugin(EnginePlugin):
         return False
 
     def variety(self, model: str, options: Options) -> Variety:
-        if settings := quantization_of(folder := Path(model).expanduser()):
+        if settings := quantization_of(folder := user_path(model)):
             Packed(model, folder, settings)  # refuses a method that no engine here reads, before its dtypes are refused
         return self.dtypes, self.dtypes, self.offers | {"converted"}
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import json
 import re
+import threading
 import time
 import urllib.request
+from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import urllib3
 from urllib3 import exceptions
 
-from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
+from inferdiff.core.documents import parse
+from inferdiff.core.errors import DIED, Crash, UsageError
+from inferdiff.engines.server import failures
+from inferdiff.engines.server.key import Key
 from inferdiff.models.urls import KEY_VARIABLE, api_key
 
-_BUSY = (408, 429, 502, 503, 504)
+MODELS = "/v1/models"
 _ATTEMPTS_WHILE_BUSY, _ATTEMPTS = 9, 3
 _FIRST_PAUSE = 0.25
 _LONGEST_WAIT = 64.0
@@ -27,6 +32,8 @@ _PROMPTLY = 10.0
 """Seconds for a connection, and for a request that runs no model."""
 _LARGEST_REPLY = 64 << 20
 _CONNECTIONS = 32
+_READ, _SHOWN = 4000, 200
+"""Characters of a message of the server."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,18 @@ class Answer:
 
     def json(self) -> Any:
         """``None`` for anything else."""
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(self.body.decode(errors="replace"))
+        with contextlib.suppress(ValueError):
+            return parse(self.body.decode(errors="replace"))
         return None
+
+    @property
+    def words(self) -> str:
+        """Of an error."""
+        return words_of(self.json() or self.body.decode(errors="replace"))
+
+
+class _BrokenOff(exceptions.ProtocolError):
+    """The connection ended within the body of a reply."""
 
 
 class Client:
@@ -55,9 +71,12 @@ class Client:
         self.root = root
         self._timeout = timeout
         self._key = api_key()
+        self.key = Key(self._key or "")
         self._pool = _pool_for(root)
         self._gone: str | None = None
         self._silent: set[str] = set()
+        self._failing: set[int] = set()
+        """Statuses that waiting did not end, while the server was up."""
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Answer:
         """Any answer but those that say to come back later, or that the key or the address is wrong."""
@@ -88,36 +107,20 @@ class Client:
             return {}
         return found if answer.status == 200 and isinstance(found := answer.json(), dict) else {}
 
-    def failure(self, status: int, said: Any) -> Exception:
-        """What an error means that came in place of a completion."""
-        message = self.message(said)
-        if status < 500 or status == 501 or re.search(r"(?i)context (size|length)|out of memory", message):
-            return NotRun(f"the server refuses ({status}): {message}")
-        if status in _BUSY:
-            return NotRun(f"the server gave the request up ({status}): {message}")
-        return Crash(f"crash:HTTP{status}", f"The server fails on a valid request with status {status}: {message}")
-
-    def message(self, said: Any) -> str:
-        for field in ("error", "detail", "message"):
-            said = said.get(field, said) if isinstance(said, dict) else said
-        return self.shown(said) if said else "it gives no reason"
+    def failure(self, status: int, words: str) -> Exception:
+        return failures.of_status(status, words, self.shown(words))
 
     def shown(self, said: object) -> str:
         """Words of the server, fit for a result or a terminal."""
-        words = " ".join(self.redacted(str(said)).split())
-        return "".join(filter(str.isprintable, words))[:200]
-
-    def redacted(self, text: str) -> str:
-        key = self._key
-        for form in (key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key), quote(key, safe="")) if key else ():
-            text = text.replace(form, "[key]")
-        return text
+        words = " ".join(self.key.hidden_in(str(said)[:_READ]).split())
+        return "".join(filter(str.isprintable, words))[:_SHOWN]
 
     def _persist(self, path: str, body: dict[str, Any] | None) -> Answer:
         seconds = self._timeout if body else min(self._timeout, _PROMPTLY)
-        waited, attempt, dropped = 0.0, 0, False
+        waited, attempt, drops, cut = 0.0, 0, 0, False
         while True:
             pause, attempt, attempts = _FIRST_PAUSE * 2**attempt, attempt + 1, _ATTEMPTS
+            failed = None
             try:
                 answer = self._once(path, body, seconds)
             except (exceptions.ReadTimeoutError, TimeoutError):
@@ -126,29 +129,49 @@ class Client:
             except (exceptions.HTTPError, OSError) as error:
                 cause = _first_cause(error)
                 refused = isinstance(cause, ConnectionRefusedError) and not isinstance(error, exceptions.ProxyError)
-                if attempt >= _ATTEMPTS and dropped and refused and body:
+                if attempt >= _ATTEMPTS and drops and refused and body:
                     self._gone = f"{self.root} has stopped: it refuses connections."
                     reason = "The server broke off during this request, and has refused connections since."
                     raise Crash(DIED, reason) from None
-                dropped |= isinstance(error, exceptions.ProtocolError)
+                drops += isinstance(error, exceptions.ProtocolError)
+                cut |= bool(body) and isinstance(error, _BrokenOff)  # further tries only tell whether it has died
                 through = " through the proxy" * isinstance(self._pool, urllib3.ProxyManager)
                 words = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
                 trouble = f"Cannot reach {self.root}{through}: {self.shown(words).rstrip('.')}."
                 attempts = 1 if isinstance(cause, TimeoutError) else attempts
             else:
-                if answer.status not in _BUSY and (answer.status != 500 or attempt > 1):
+                if cut:
+                    break
+                if answer.status not in failures.LATER or failures.device_failed(answer.words):
                     return answer
-                pause, attempts = max(pause, _retry_after(answer)), _ATTEMPTS_WHILE_BUSY
+                later = _retry_after(answer)
+                failed = answer if answer.status >= 500 and not later and not failures.is_busy(answer.words) else None
+                pause = max(pause, later)
+                attempts = _ATTEMPTS if failed and answer.status in self._failing else _ATTEMPTS_WHILE_BUSY
                 trouble = (
                     f"{self.root} still answers {answer.status} after {waited:.0f} s, and the next try would be "
-                    f"{pause:.0f} s later: {self.message(answer.json()).rstrip('.')}."
+                    f"{pause:.0f} s later: {self.shown(answer.words).rstrip('.')}."
                 )
             if attempt >= attempts or waited + pause > min(self._timeout, _LONGEST_WAIT):
-                raise UsageError(trouble)
+                # If it lists its models meanwhile, then it is within reach, and fails on this request.
+                if not cut and not (body and (failed or drops == attempt) and self.optional(MODELS)):
+                    raise UsageError(trouble)
+                if cut or not failed:
+                    break
+                self._failing.add(failed.status)
+                return failed
             time.sleep(pause)
             waited += pause
+        raise failures.cut("it closes the connection")
 
     def _once(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
+        """A socket's timeout starts anew with each byte, so only another thread can hold headers to a deadline."""
+        answer = in_background(lambda: self._exchange(path, body, seconds))
+        if not futures.wait([answer], seconds).done:
+            raise TimeoutError
+        return answer.result()
+
+    def _exchange(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
         # A connection of its own, so that a broken one says something about this request.
         headers = {"Connection": "close"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         sent, pieces, size = time.monotonic(), [], 0
@@ -163,13 +186,39 @@ class Client:
             preload_content=False,
         )
         with contextlib.closing(response):
-            while piece := response.read1(1 << 16):
+            while piece := _next_piece(response):
                 pieces.append((time.monotonic(), piece))
                 if pieces[-1][0] > sent + seconds:
                     raise TimeoutError
                 if (size := size + len(piece)) > _LARGEST_REPLY:
                     raise UsageError(f"{self.root} sends more than {_LARGEST_REPLY >> 20} MiB for one request.")
         return Answer(response.status, response.headers, pieces, sent)
+
+
+def words_of(error: Any) -> str:
+    for field in ("error", "detail", "message"):
+        error = error.get(field, error) if isinstance(error, dict) else error
+    return str(error)[:_READ] if error else "it gives no reason"
+
+
+def in_background(ask: Callable[[], Answer]) -> futures.Future[Answer]:
+    answer: futures.Future[Answer] = futures.Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # Ctrl-C must not wait for the server, as with an executor
+    return answer
+
+
+def _next_piece(response: urllib3.BaseHTTPResponse) -> bytes:
+    try:
+        return response.read1(1 << 16)
+    except (exceptions.ProtocolError, exceptions.SSLError, exceptions.DecodeError) as error:
+        raise _BrokenOff from error
 
 
 def _pool_for(root: str) -> urllib3.PoolManager:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
-from inferdiff.core.errors import Crash, NotRun, UsageError
-from inferdiff.engines.server.client import Client
+from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
+from inferdiff.engines.server import failures
+from inferdiff.engines.server.client import MODELS, Client
 from inferdiff.engines.server.replies import Completion, complete
 from inferdiff.models.urls import address_of
 
@@ -38,6 +39,8 @@ class Served:
     slots: int | None = None
     dtype: str | None = None
     float8_cache: bool = False
+    first_failure: Crash | None = None
+    """Of the request that comes before any check. The first check to get a reply has it as its finding."""
 
     def request(self, prompt: list[int], new_tokens: int) -> dict[str, Any]:
         """Plain greedy decoding, whatever the defaults of the server and its checkpoint, with raw scores and ids."""
@@ -54,9 +57,15 @@ def describe(name: str, timeout: float) -> Served:
     client = Client(address.root, timeout)
     card = _card(client, address.model)
     served = Served(name, address.root, card["id"], _OWNERS.get(str(card.get("owned_by")), OTHER))
+    if client.key.is_mostly_in(served.model):
+        raise UsageError(f"The name of the model at {client.root} holds the API key, and scripts would store it.")
     reply = _first_reply(client, served)
-    if reply.of_llamacpp:  # also behind a gateway
-        return _of_llamacpp(client, served, card, reply)
+    if isinstance(reply, Crash):
+        served = replace(served, first_failure=reply)
+        if served.kind == LLAMACPP:
+            return _of_llamacpp(client, served, card, None)
+    elif reply.of_llamacpp:  # also behind a gateway
+        return _of_llamacpp(client, served, card, reply.release)
     served = replace(served, context=_count(card.get("max_model_len")))
     said = client.optional({VLLM: "/version", SGLANG: "/server_info"}[served.kind]) if served.kind != OTHER else {}
     return replace(
@@ -68,7 +77,7 @@ def describe(name: str, timeout: float) -> Served:
 
 
 def _card(client: Client, wanted: str | None) -> dict[str, Any]:
-    answer = client.ask("/v1/models")
+    answer = client.ask(MODELS)
     listed = _within(answer.json(), "data")
     if answer.status != 200 or not isinstance(listed, list):
         what = "no list of models" if answer.status == 200 else f"status {answer.status}"
@@ -84,11 +93,14 @@ def _card(client: Client, wanted: str | None) -> dict[str, Any]:
     raise UsageError(f"{client.root} {trouble}. Choose with --served-model: {names}")
 
 
-def _first_reply(client: Client, served: Served) -> Completion:
+def _first_reply(client: Client, served: Served) -> Completion | Crash:
     forced = LISTED if served.kind == LLAMACPP else {}
     try:
         reply = complete(client, served.request([40, 41, 42], 4) | forced)
     except (NotRun, Crash) as error:
+        if isinstance(error, Crash) and _is_a_finding(error, served):
+            error.remark("first-request", "That was a request of three tokens, before any check.")
+            return error
         raise UsageError(f"{client.root} cannot be checked: {str(error).rstrip('.')}.") from None
     if not reply.steps:
         raise UsageError(f"{client.root} gives no log-probabilities, which every check of a server needs.")
@@ -102,7 +114,13 @@ def _first_reply(client: Client, served: Served) -> Completion:
     return reply
 
 
-def _of_llamacpp(client: Client, served: Served, card: dict[str, Any], reply: Completion) -> Served:
+def _is_a_finding(crash: Crash, served: Served) -> bool:
+    """Until one request has been answered, only a server of a known kind is sure to take such requests."""
+    is_valid = served.kind != OTHER and crash.kind not in (failures.UNREADABLE, DIED)
+    return is_valid or failures.DEVICE_FAILED in crash.signs
+
+
+def _of_llamacpp(client: Client, served: Served, card: dict[str, Any], release: str | None) -> Served:
     said = client.optional(f"/props?model={quote(served.model, safe='')}")
     size, weights, vocabulary, hidden, trained = (
         _count(_within(card, "meta", name)) for name in ("size", "n_params", "n_vocab", "n_embd", "n_ctx_train")
@@ -112,7 +130,7 @@ def _of_llamacpp(client: Client, served: Served, card: dict[str, Any], reply: Co
     return replace(
         served,
         kind=LLAMACPP,
-        release=client.shown(reply.release or ""),
+        release=client.shown(release or said.get("build_info") or ""),
         context=slot - 2 if slot else trained,  # it stops before the slot is full
         vocabulary=vocabulary,
         hidden=hidden,
@@ -129,4 +147,4 @@ def _within(value: Any, *names: str) -> Any:
 
 
 def _count(value: object) -> int | None:
-    return value if type(value) is int and value > 0 else None
+    return value if type(value) is int and 0 < value < 1 << 63 else None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,8 +16,8 @@ import numpy as np
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.interfaces import EngineInfo
 from inferdiff.core.trace import Greedy, Precision, Tokens, Trace
-from inferdiff.engines.server import gaps
-from inferdiff.engines.server.client import Answer, Client
+from inferdiff.engines.server import failures, gaps
+from inferdiff.engines.server.client import Answer, Client, in_background
 from inferdiff.engines.server.describing import LISTED, LLAMACPP, SGLANG, TOP, VLLM, Served
 from inferdiff.engines.server.replies import PATH, Completion, Step, complete, read
 
@@ -46,6 +47,7 @@ class ServerEngine:
     ) -> None:
         self._served, self._precision = served, precision
         self._client = Client(served.root, timeout)
+        self._unreported = served.first_failure
         in_blocks = f"{served.kind} caches blocks that are longer than these prompts: the serving suite has longer ones"
         self.info = EngineInfo(
             version=served.release,
@@ -128,17 +130,12 @@ class ServerEngine:
 
     def _at_once(self, bodies: Sequence[dict[str, Any]]) -> list[Answer]:
         start = threading.Barrier(len(bodies))
-        answers: list[Future[Answer]] = [Future() for _ in bodies]
 
-        def ask(body: dict[str, Any], answer: Future[Answer]) -> None:
-            try:
-                start.wait()
-                answer.set_result(self._client.ask(PATH, body))
-            except Exception as error:
-                answer.set_exception(error)
+        def ask(body: dict[str, Any]) -> Answer:
+            start.wait()
+            return self._client.ask(PATH, body)
 
-        for pair in zip(bodies, answers, strict=True):
-            threading.Thread(target=ask, args=pair, daemon=True).start()  # Ctrl-C must not wait for the server
+        answers = [in_background(functools.partial(ask, body)) for body in bodies]
         if errors := [error for answer in answers if (error := answer.exception())]:
             raise min(errors, key=lambda error: isinstance(error, UsageError))  # a crash says more
         return [answer.result() for answer in answers]
@@ -146,13 +143,17 @@ class ServerEngine:
     def _reply(
         self, prompt: Sequence[int], settings: Greedy, body: dict[str, Any], found: Completion, path: str
     ) -> Reply:
+        if failure := self._unreported:
+            self._unreported = None
+            raise copy.copy(failure)
         if found.prompt_tokens not in (None, given := len(body["prompt"])):
             raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
         steps, whole = found.steps, True
         if self._served.kind == LLAMACPP:
+            found = replace(found, new_tokens=min(found.new_tokens or 0, settings.new_tokens + 1))
             steps, whole = gaps.filled(found, lambda output: self._next_step([*body["prompt"], *output]))
-        if not steps and (found.new_tokens or found.text):
-            raise NotRun("the reply has no log-probabilities")
+        if not steps:  # its first reply had some
+            raise failures.empty("log-probabilities" if found.text else "text")
         steps = steps[: next((at + 1 for at, step in enumerate(steps) if step.token in settings.end_tokens), None)]
         tokens = self._known(steps)
         if not whole or (found.finish == "stop" and 0 < len(tokens) < settings.new_tokens):
@@ -177,7 +178,9 @@ class ServerEngine:
         """The scores are those before sampling, so forcing a token that will be listed changes none."""
         body = self._served.request(given, 1) | {"logprobs": 20} | LISTED
         steps = complete(self._client, body).steps
-        if not steps or not steps[0].top:
+        if not steps:
+            raise failures.empty("log-probabilities")
+        if not steps[0].top:
             raise NotRun("the reply has no log-probabilities")
         return steps[0]
 

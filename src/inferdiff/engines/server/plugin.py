@@ -27,15 +27,15 @@ if TYPE_CHECKING:
 class ServedModel(Artifact):
     """A model of which there is nothing but its server."""
 
-    def __init__(self, served: Served) -> None:
-        self._served = served
+    def __init__(self, served: Served, timeout: float) -> None:
+        self._served, self._timeout = served, timeout
         self.lacks_reference = assumptions.needs_reference(served)
 
     def facts(self) -> Facts:
         return assumptions.facts_of(self._served)
 
     def text(self) -> Text:
-        return text_of_server(self._served)
+        return text_of_server(self._served, self._timeout)
 
 
 class Server(EnginePlugin):
@@ -79,7 +79,7 @@ class Server(EnginePlugin):
         return Pairing(model, server, tuple(options.dtypes) or (computed,), self.offers, ())
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
-        return ServedModel(self.served)
+        return ServedModel(self.served, self._options.timeout)
 
     def sources(self, model: str, reference: str | None) -> tuple[str, str | None]:
         return reference or model, None

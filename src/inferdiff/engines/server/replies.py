@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferdiff.core.documents import parse
 from inferdiff.core.errors import NotRun
-from inferdiff.engines.server.client import Answer, Client
+from inferdiff.engines.server import failures
+from inferdiff.engines.server.client import Answer, Client, words_of
 
 PATH = "/v1/completions"
 _BY_ID = "token_id:"
+_UNFINISHED = (None, "abort", "error")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Completion:
     received: float
     steps: list[Step] = field(default_factory=list)
     text: str = ""
+    owes_text: bool = False
+    """Whether the reply itself shows that its text cannot be empty."""
     finish: str | None = None
     prompt_tokens: int | None = None
     new_tokens: int | None = None
@@ -52,25 +57,39 @@ def complete(client: Client, body: dict[str, Any]) -> Completion:
 
 
 def read(client: Client, answer: Answer, *, streamed: bool) -> Completion:
-    if answer.status != 200:
-        raise client.failure(answer.status, answer.json())
-    if streamed and "event-stream" not in answer.headers.get("Content-Type", ""):
-        raise NotRun("the server did not stream its reply")
-    found = Completion(answer.sent, answer.pieces[-1][0] if answer.pieces else answer.sent)
+    if not 200 <= answer.status < 300:
+        raise client.failure(answer.status, answer.words)
+    in_events = streamed and "event-stream" in answer.headers.get("Content-Type", "")
+    found, choices = Completion(answer.sent, answer.pieces[-1][0] if answer.pieces else answer.sent), 0
     try:
-        for time, part in _events(answer) if streamed else [(found.received, answer.json())]:
+        for time, part in _events(answer) if in_events else [(found.received, _whole(answer))]:
             if error := part.get("error") or (part.get("object") == "error" and part):
                 code = error.get("code") if isinstance(error, dict) else None
-                raise client.failure(code if isinstance(code, int) else 500, error)
+                raise client.failure(code if type(code) is int and 400 <= code < 600 else 500, words_of(error))
             known = len(found.steps)
-            _add(found, part)
-            found.arrivals += [time] * (streamed and len(found.steps) > known)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise NotRun("the server's reply is not a completion in a shape that inferdiff knows") from None
-    if found.finish not in ("stop", "length"):
-        raise NotRun(f"the server's reply was cut off ({client.shown(found.finish or 'it names no reason')})")
-    found.text = client.redacted(found.text)
+            choices += _add(found, part, whole=not in_events)
+            found.arrivals += [time] * (in_events and len(found.steps) > known)
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        raise failures.unreadable() from None
+    if not choices:
+        raise failures.empty("completion")
+    if found.finish in _UNFINISHED:
+        raise failures.cut(found.finish or "it names no reason")
+    if found.finish not in ("stop", "length"):  # such as a filter of content
+        raise NotRun(f"the server's reply was cut off ({client.shown(found.finish)})")
+    if not found.text and (found.owes_text or not (found.steps or found.new_tokens)):
+        raise failures.empty("text")
+    if streamed and not in_events:
+        raise NotRun("the server did not stream its reply")
+    found.text = client.key.hidden_in(found.text)
     return found
+
+
+def _whole(answer: Answer) -> Any:
+    text = answer.body.decode(errors="replace").strip()
+    if text.startswith("{") and not text.endswith("}"):
+        raise failures.cut("its JSON does not end")
+    return parse(text or "null") or {}
 
 
 def _events(answer: Answer) -> Iterator[tuple[float, Any]]:
@@ -80,18 +99,22 @@ def _events(answer: Answer) -> Iterator[tuple[float, Any]]:
         *lines, rest = (rest + piece).split(b"\n")
         for name, _, data in (line.decode(errors="replace").partition(":") for line in lines):
             if name == "error":  # llama-server's own kind
-                yield time, {"error": json.loads(data)}
+                yield time, {"error": parse(data)}
             elif name == "data" and data.strip() != "[DONE]":
-                yield time, json.loads(data)
+                yield time, parse(data.strip() or "null") or {}
 
 
-def _add(found: Completion, part: dict[str, Any]) -> None:
-    for choice in part["choices"][:1]:
+def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> bool:
+    """Returns whether the part has a choice."""
+    choice = (part.get("choices") or [None])[0]
+    if choice:
         scores = choice.get("logprobs") or {}
         found.text += choice.get("text") or ""
         found.finish = choice.get("finish_reason") or found.finish
         found.steps += map(_llamacpp_step, scores["content"]) if scores.get("content") else _listed_steps(choice)
         found.of_llamacpp |= bool(scores.get("content"))
+        found.owes_text |= whole and choice.get("text", "") is None
+        found.owes_text |= any(re.search(b"[!-~]", _bytes(each)) for each in scores.get("content") or ())
     found.release = part.get("system_fingerprint") or found.release
     if usage := part.get("usage"):
         found.prompt_tokens, found.new_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
@@ -100,15 +123,20 @@ def _add(found: Completion, part: dict[str, Any]) -> None:
         if timings := part.get("timings"):
             found.cached = found.prompt_tokens - int(timings["prompt_n"])
             found.busy = (float(timings["prompt_ms"]) + float(timings["predicted_ms"])) / 1000
+    return bool(choice)
 
 
 def _llamacpp_step(entry: dict[str, Any]) -> Step:
     if "id" not in entry:
         raise _without_ids()
-    token, top, shown = int(entry["id"]), entry["top_logprobs"], bytes(entry["bytes"])
-    pieces = {int(each["id"]): bytes(each["bytes"]) for each in top}
+    token, top, shown = int(entry["id"]), entry["top_logprobs"], _bytes(entry)
+    pieces = {int(each["id"]): _bytes(each) for each in top}
     scores = [(int(each["id"]), _score(each["logprob"])) for each in top]
     return Step(token, _score(entry["logprob"]), scores, pieces, shown.removesuffix(pieces.get(token, shown)))
+
+
+def _bytes(entry: dict[str, Any]) -> bytes:
+    return bytes(iter(entry["bytes"]))  # of a number, bytes() would make so many
 
 
 def _listed_steps(choice: dict[str, Any]) -> Iterator[Step]:

@@ -1,0 +1,63 @@
+"""However a server echoes the API key, nothing of it is left in its words."""
+
+import json
+import re
+from urllib.parse import quote
+
+import pytest
+
+from inferdiff.engines.server.client import Client, words_of
+from inferdiff.engines.server.key import Key
+
+KEY = "sk-Qz7w/Xv9K+pJ4m_Rw8N-bH2cYd6FgL0a"
+PIECES = re.findall(".{1,5}", KEY)
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        KEY,
+        KEY[:-3],
+        KEY[4:],
+        KEY[9:25],
+        KEY.upper(),
+        f"{KEY[:7]}{'*' * 20}{KEY[-4:]}",
+        f"{KEY[:5]}...{KEY[-3:]}",
+        f"{KEY[:16]}\u2026{KEY[-16:]}",
+        f"ending in {KEY[-5:]}",
+        KEY.replace("/", "\\/"),
+        json.dumps(json.dumps(KEY).replace("+", "\\u002b").replace("/", "\\/")),
+        "".join(f"\\u{ord(char):04x}" for char in KEY),
+        "".join(f"&#{ord(char)};" for char in KEY),
+        quote(quote(KEY, safe="")),
+        " ".join(KEY),
+        "\u200b".join(KEY),
+        json.dumps("\n".join(PIECES)),
+        json.dumps(PIECES),
+        f"{KEY[:20]} and then {KEY[20:]}",
+    ],
+)
+def test_an_echo_is_hidden(echo, monkeypatch):
+    monkeypatch.setenv("INFERDIFF_API_KEY", KEY)
+    shown = Client("http://127.0.0.1", 1).shown(words_of({"error": {"message": f"Wrong: {echo} is no good"}}))
+    assert re.fullmatch(r"Wrong: (ending in )?(\W*\[key\]( and then)?)+\W* is no good", shown), shown
+
+
+def test_pieces_with_words_between_them_are_hidden():
+    said = json.dumps({f"part{at}": piece for at, piece in enumerate(re.findall("[A-Za-z0-9]{4}", KEY))})
+    assert set(json.loads(Key(KEY).hidden_in(said)).values()) == {"[key]"}
+
+
+@pytest.mark.parametrize("key", [KEY, "token-abc123", "EMPTY", ""])
+def test_other_words_stay_as_they_are(key):
+    said = "The task-queue is empty: token 123 of 4,096 tokens... CUDA out of memory (abc)."
+    assert Key(key).hidden_in(said) == said
+
+
+def test_a_short_key_is_hidden_whole():
+    assert Key("a/b1").hidden_in("a/b1 or a%2Fb1") == "[key] or [key]"
+
+
+def test_a_model_may_share_a_word_with_the_key():
+    assert Key(KEY).is_mostly_in(f"org/{KEY[:-4]}")
+    assert not Key("my-llama3-instruct-key").is_mostly_in("llama3-instruct")
