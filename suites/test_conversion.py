@@ -12,5 +12,5 @@ pytestmark = [needs("converted"), weightless()]
 
 @cases()
 def test_metadata_match_the_original(judge: Judge) -> None:
-    """Exact: sizes, RoPE, norm epsilon, window, context length and special token ids are the original's."""
+    """Exact: sizes, RoPE, norm epsilon, window, context length, special token ids and end tokens are the original's."""
     metadata.same_metadata(judge.subject, judge.evidence)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
+from inferdiff.checks import config
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine
@@ -13,7 +14,7 @@ from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
-from inferdiff.plugin.collection import compiles, float32_only, needs, variants
+from inferdiff.plugin.collection import compiles, float32_only, needs, variants, weightless
 from inferdiff.runner.cases import cases
 
 Prompt = list[int]
@@ -26,6 +27,14 @@ def likely_tokens(traces: Sequence[Trace], count: int) -> Tokens:
     """Tokens that this model does produce. As end tokens they end some sequences early, as a rare one would not."""
     counts = Counter(token for trace in traces for token in trace.tokens[2:])
     return tuple(token for token, _ in counts.most_common(count))
+
+
+@needs("own_config")
+@weightless()
+@cases()
+def test_config_is_loaded_as_written(judge: Judge) -> None:
+    """Exact: the sizes and the RoPE that this release of transformers loads are those that config.json states."""
+    config.loaded_as_written(judge.subject, judge.evidence)
 
 
 @cases(prompt=draws.natural_prompts())

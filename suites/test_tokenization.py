@@ -79,3 +79,9 @@ def test_auto_tokenizer_matches_its_file(tokens: TokenJudge, judge: Judge) -> No
     limit = None if judge.subject.plugin.is_the_original else SECOND_OPINION
     yours = itertools.islice(tokens.samples("yours"), limit)
     run_cases(judge, tokens.auto_tokenizer_agrees(itertools.chain(tokens.samples(*PACKAGED), yours)))
+
+
+@needs("auto_tokenizer")
+def test_auto_tokenizer_decodes_as_its_file(tokens: TokenJudge, judge: Judge) -> None:
+    """Exact: transformers' AutoTokenizer decodes ids to the text that the model's own tokenizer.json gives."""
+    run_cases(judge, tokens.auto_tokenizer_decodes(tokens.samples(*PACKAGED)))

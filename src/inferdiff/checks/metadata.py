@@ -9,7 +9,10 @@ from typing import Any
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.models.facts import IN_THE_LOGITS
+from inferdiff.models import facts
+from inferdiff.models.facts import IN_THE_LOGITS, Fact
+
+_BY_THE_ENGINE = "end-of-generation tokens"
 
 
 def same_metadata(subject: Subject, evidence: Evidence) -> None:
@@ -17,17 +20,12 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
     expected, found = sources.facts(sources.require_original()), sources.facts(subject.candidate)
     for name, pair in subject.candidate.facts_beside(sources.text).items():
         expected[name], found[name] = pair
-    rows = [
-        {
-            "name": name,
-            "original": str(fact),
-            "converted": str(found[name]),
-            "field": found[name].field,
-            "same": fact.allows(found[name]),
-        }
-        for name, fact in expected.items()
-        if name in found
-    ]
+    if "end_tokens" in subject.plugin.offers and facts.END_TOKENS in expected:
+        try:  # the engine adds tokens that it knows by their text, so only it can say
+            found[facts.END_TOKENS] = Fact(frozenset(subject.tokenizer.info.end_tokens), _BY_THE_ENGINE)
+        except NotRun as reason:
+            evidence.note(f"The end tokens were not compared: {reason}.")
+    rows = [facts.row(name, fact, found[name]) for name, fact in expected.items() if name in found]
     if not rows:
         raise NotRun("the two state no metadata that can be compared")
     evidence.details["metadata"] = rows
@@ -40,8 +38,19 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
         finding = Finding("metadata", f"The converted model's {'. Its '.join(said)}.")
         finding.hint = "The fault is in the converted files, not in the original. Convert again, or correct the field."
         finding.diagnosis["tensor"] = wrong[0]["field"]
+        if any(row["name"] == facts.END_TOKENS for row in wrong):
+            _name_the_missed(finding, subject, expected[facts.END_TOKENS], found[facts.END_TOKENS])
         raise finding
     evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
+
+
+def _name_the_missed(finding: Finding, subject: Subject, original: Fact, converted: Fact) -> None:
+    missed = sorted(original.value - converted.value)
+    named = " and ".join(f"{token} ({subject.sources.text.decode([token])!r})" for token in missed)
+    ends = " or ".join(map(str, sorted(original.value)))
+    finding.remark("end-token", f"The original ends at {ends}, and {subject.plugin.title} runs past {named}.")
+    finding.details["missed_end_tokens"] = missed
+    finding.hint = f"{finding.hint} {subject.candidate.end_token_advice}"
 
 
 def then_same_arithmetic(check: Callable[..., None]) -> Callable[..., None]:

@@ -245,3 +245,6 @@ class Judge(Comparison):
     def __init__(self, subject: Subject, evidence: Evidence) -> None:
         super().__init__(subject, evidence)
         self.subject = subject
+        files = subject.sources.given.as_checkpoint() or subject.sources.original
+        if files and subject.target.dtype != ANY_DTYPE and files.set_aside:
+            evidence.details["set_aside"] = files.set_aside

@@ -97,6 +97,8 @@ class TokenizerInfo:
     eos: int | None
     control_ids: Tokens = ()
     has_chat_template: bool = False
+    end_tokens: Tokens = ()
+    """Those at which the engine stops by itself. Only an engine with the capability of that name says."""
 
 
 class Tokenizer(Protocol):

@@ -47,6 +47,8 @@ class Artifact:
     """Whether its quantized weights are always the original's, rounded to the nearest level."""
     lacks_reference: str | None = None
     """What to do, if no reference can be made of it."""
+    end_token_advice = "eos_token_id in generation_config.json lists the end tokens."
+    """How to make it stop at a further token."""
 
     @property
     def size(self) -> int:

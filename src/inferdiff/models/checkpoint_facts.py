@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from inferdiff.models import facts
+from inferdiff.models import facts, generation, rope
 from inferdiff.models.facts import Fact, Facts
+from inferdiff.models.json_files import read_config
 
-_FIELDS = {
+FIELDS = {
     facts.LAYERS: "num_decoder_layers decoder_layers num_hidden_layers",
     facts.HIDDEN: "hidden_size",
     facts.VOCABULARY: "decoder_vocab_size vocab_size",
@@ -32,22 +31,40 @@ def checkpoint_facts(folder: Path, special_ids: dict[str, int | None]) -> Facts:
     if not config.is_encoder_decoder:
         config = config.get_text_config(decoder=True)
     found = {facts.KIND: facts.kind(config.is_encoder_decoder, "is_encoder_decoder")}
-    for name, fields in _FIELDS.items():
+    for name, fields in FIELDS.items():
         if field := next((each for each in fields.split() if getattr(config, each, None)), None):
             found[name] = Fact(getattr(config, field), field)
-    if "rope_type" in (rope := getattr(config, "rope_parameters", None) or {}):
-        found[facts.ROPE_BASE] = Fact(float(rope["rope_theta"]), "rope_theta")
-        found[facts.ROPE_SCALING] = Fact(facts.scaling(rope["rope_type"], rope.get("factor")), "rope_parameters")
+    found |= _rope_facts(config)
     if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
         window, context = getattr(config, "sliding_window", None), getattr(config, "max_position_embeddings", 0)
         never_crossed = (None,) if window and 0 < context <= window else ()
         found[facts.WINDOW] = Fact(window or None, "sliding_window", also=never_crossed)
-    generation: dict[str, Any] = {}
-    with contextlib.suppress(OSError, ValueError):
-        generation = json.loads((folder / "generation_config.json").read_bytes())
+    settings = read_config(folder / generation.FILE)
     for name, role in ((facts.BOS, "bos"), (facts.EOS, "eos")):
         field = f"{role}_token_id"
-        named = (getattr(config, field, None), generation.get(field), special_ids.get(role))
-        if ids := [one for each in named if each is not None for one in (each if isinstance(each, list) else [each])]:
+        named = (getattr(config, field, None), settings.get(field), special_ids.get(role))
+        if ids := [one for each in named for one in generation.ids_in(each)]:
             found[name] = Fact(ids[0], field, also=tuple(ids[1:]))
-    return found
+    return found | {facts.END_TOKENS: _end_tokens(config, settings)}
+
+
+def _end_tokens(config: Any, settings: dict[str, Any]) -> Fact:
+    """Those of the generation settings replace the config's. An id past the vocabulary is never generated."""
+    field = "eos_token_id"
+    file, named = (
+        (generation.FILE, settings[field]) if field in settings else ("config.json", getattr(config, field, None))
+    )
+    size = getattr(config, "decoder_vocab_size", None) or getattr(config, "vocab_size", None)
+    return Fact(
+        frozenset(each for each in generation.ids_in(named) if not size or 0 <= each < size), f"{file}: {field}"
+    )
+
+
+def _rope_facts(config: Any) -> Facts:
+    stated = getattr(config, "rope_parameters", None) or {}
+    found = {facts.ROPE_BASE: Fact(float(stated["rope_theta"]), "rope_theta")} if "rope_type" in stated else {}
+    if not found:  # each type of layer has its own, and converted files state the scaling of the global layers
+        stated = stated.get("full_attention") or {}
+        if stated.get("rope_type") not in ("linear", "yarn"):
+            return {}
+    return found | rope.scaling_facts(stated, config)

@@ -19,11 +19,12 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.core.errors import UsageError, first_line
-from inferdiff.models import weights
+from inferdiff.models import generation, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.checkpoint_facts import checkpoint_facts
 from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import HUB_ID, KINDS
+from inferdiff.models.remote_code import refuse_remote_code
 from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
@@ -73,6 +74,11 @@ class ModelFiles(Artifact):
     def encoder_decoder(self) -> bool:
         return bool(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).is_encoder_decoder)
 
+    @cached_property
+    def set_aside(self) -> str | None:
+        """Its generation settings that no check applies."""
+        return generation.set_aside(self.folder)
+
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:
             if self.on_hub:
@@ -111,6 +117,8 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
         folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
+    refuse_remote_code(name, folder, generates=generates)
+    generation.require_readable(name, folder)
     try:
         parameters = _count_parameters(name, folder)
     except UsageError:

@@ -13,11 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats
+from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 
 def parameters_of(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     """Tied parameters come once."""
-    for name, parameter in _load(folder).named_parameters():
+    for name, parameter in load_whole(folder).named_parameters():
         yield name, parameter.data
 
 
@@ -47,7 +48,7 @@ def held_weights(
     """
     if not stored and not computed and floats in ("float32", stored_dtype(folder)):
         return
-    model = _load(folder)
+    model = load_whole(folder)
     words = model.get_input_embeddings().weight.shape
     for owner, module in model.named_modules(remove_duplicate=False):
         transposed = type(module).__name__ == "Conv1D"
@@ -77,13 +78,12 @@ def _largest_of_fused(model: Any, owner: str) -> torch.Tensor:
     return torch.stack([siblings[each].weight.data.abs().amax().float() for each in fused if each in siblings]).amax()
 
 
-def _load(folder: Path) -> Any:
+def load_whole(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        model, loaded = auto.from_pretrained(folder, dtype=stored_dtype(folder), output_loading_info=True)
+        model, loaded = auto.from_pretrained(folder, dtype=stored_dtype(folder), **REPORTING)
     except Exception as error:
         raise UsageError(f"Cannot load the model: {folder} ({first_line(error)}).") from error
-    if missing := sorted(loaded["missing_keys"]):
-        raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    require_whole(folder, model, loaded)
     return model

@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -56,20 +56,23 @@ class TokenJudge:
         return self._compare(Side(self._title, self._subject.tokenizer.encode), third, texts, prompts_from)
 
     def auto_tokenizer_agrees(self, texts: Iterable[Sample]) -> Texts:
-        if self._standard.name != FILE:
-            raise NotApplicable(f"the model has no {FILE} to compare AutoTokenizer with")
+        self._ask_of_the_original()
         third = None
         if not self._subject.plugin.is_the_original:
-            target = self._subject.target
-            self._evidence.details[ASKED_OF] = {"model": target.model, "engine": target.engine}
-            self._evidence.about = {"model": self._original.name, "engine": DEFAULT.name, "reference": None}
             with contextlib.suppress(NotRun):
                 third = Side(self._title, self._subject.tokenizer.encode)
         return self._compare(self._auto(), third, texts, "code")
 
+    def auto_tokenizer_decodes(self, texts: Iterable[Sample]) -> Texts:
+        self._ask_of_the_original()
+        return self._same_text(self._auto_tokenizer().decode, texts, tidies=False)
+
     def same_text(self, method: str, texts: Iterable[Sample]) -> Texts:
         """The engine's ``decode`` or ``stream`` makes the same text of the same ids."""
-        standard, decode = self._standard, getattr(self._subject.tokenizer, method)
+        return self._same_text(getattr(self._subject.tokenizer, method), texts, tidies=method == "decode")
+
+    def _same_text(self, decode: Callable[..., list[str]], texts: Iterable[Sample], *, tidies: bool) -> Texts:
+        standard = self._standard
         failing: list[str] = []
         count = 0
 
@@ -78,7 +81,7 @@ class TokenJudge:
             return list(zip(decode(ids), standard.decode(ids), strict=True))
 
         def wrong(some: Sequence[str]) -> Iterator[int]:
-            return (at for at, pair in enumerate(decoded(some)) if not self._alike(*pair, whole=method == "decode"))
+            return (at for at, pair in enumerate(decoded(some)) if not self._alike(*pair, whole=tidies))
 
         def compare(some: Sequence[str], _: object) -> None:
             nonlocal count
@@ -132,6 +135,15 @@ class TokenJudge:
             self._evidence.agreed = f"The template makes the same prompt of {agreeing}."
 
         return Conversations(conversations, compare)
+
+    def _ask_of_the_original(self) -> None:
+        """A check of AutoTokenizer is about transformers and the original, whichever engine the run is about."""
+        if self._standard.name != FILE:
+            raise NotApplicable(f"the model has no {FILE} to compare AutoTokenizer with")
+        if not self._subject.plugin.is_the_original:
+            target = self._subject.target
+            self._evidence.details[ASKED_OF] = {"model": target.model, "engine": target.engine}
+            self._evidence.about = {"model": self._original.name, "engine": DEFAULT.name, "reference": None}
 
     def _samples(self, kind: str) -> Iterable[Sample]:
         made = samples(kind, self._subject, self._standard)

@@ -35,7 +35,8 @@ class LlamaCpp(EnginePlugin):
     aliases = ("llama.cpp",)
     formats = ("gguf", CHECKPOINT)
     offers = capabilities(
-        "weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer auto_tokenizer state"
+        "weights attention chunked_prefill micro_batches conversation prefix_reuse tokenizer auto_tokenizer state "
+        "end_tokens"
     )
     adapter = "inferdiff.engines.llamacpp.engine:LlamaCppEngine"
     tokenizer = "inferdiff.engines.llamacpp.tokenizer:LlamaCppTokenizer"

@@ -42,6 +42,7 @@ class LlamaCppTokenizer:
             eos=eos if 0 <= eos < size else None,
             control_ids=tuple(token for token in range(size) if llama_cpp.llama_vocab_is_control(vocabulary, token)),
             has_chat_template=bool(self._template),
+            end_tokens=tuple(token for token in range(size) if llama_cpp.llama_vocab_is_eog(vocabulary, token)),
         )
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:

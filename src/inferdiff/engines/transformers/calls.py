@@ -80,8 +80,6 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
         chosen |= {"output_logits": True, "prefill_chunk_size": settings.chunk}
         if settings.compiled:
             chosen |= {"disable_compile": False, "compile_config": _compile_config()}
-        if settings.chunk:
-            releases.require_visible_chunks()
         if settings.draft:
             chosen |= releases.draft_arguments(model, settings.end_tokens)
         if settings.draft == "lookup":

@@ -165,7 +165,10 @@ class TransformersEngine(HasSessions):
             inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
         inputs = releases.without_refused_mask(self.model, inputs)
         arguments = calls.arguments(self.model, settings)
-        with engine_call(f"{settings} on a batch with prompt lengths {[len(prompt) for prompt in prompts]}"):
+        with (
+            releases.visible_chunks(self.model) if getattr(settings, "chunk", None) else contextlib.nullcontext(),
+            engine_call(f"{settings} on a batch with prompt lengths {[len(prompt) for prompt in prompts]}"),
+        ):
             output = self.model.generate(**inputs, **arguments, **more)
         return output, start, paddings
 

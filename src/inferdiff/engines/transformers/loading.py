@@ -17,6 +17,7 @@ from inferdiff.core.failures import out_of_memory
 from inferdiff.core.interfaces import EngineInfo, RopeSwitch
 from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
+from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 
 def load(
@@ -27,13 +28,12 @@ def load(
     arguments = releases.loading_arguments(getattr(torch, dtype), implementations) | (placing or {})
     try:
         auto, _ = _auto_class(folder)
-        model, loaded = auto.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **arguments)
+        model, loaded = auto.from_pretrained(folder, trust_remote_code=False, **REPORTING, **arguments)
         model = (model if placing else model.to(device)).eval().requires_grad_(False)
     except Exception as error:
         cause = "The model is too large for the device" if out_of_memory(error) else "Cannot load the model"
         raise UsageError(f"{cause}: {folder} ({first_line(error)}).") from error
-    if missing := sorted(loaded["missing_keys"]):
-        raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    require_whole(folder, model, loaded)
     ran_in = {(str(p.dtype).removeprefix("torch."), p.device.type) for p in model.parameters()}
     if (dtype, torch.device(device).type) not in ran_in:
         raise NotRun(f"asked for {dtype} on {device}, but the weights were loaded as {sorted(ran_in)}")

@@ -39,7 +39,8 @@ class Transformers(EnginePlugin):
         return find(name.text)
 
     def variety(self, model: str, options: Options) -> Variety:
-        return self.dtypes, (), self.offers | {"golden" if options.reference is None else "converted"}
+        offers = self.offers | {"golden" if options.reference is None else "converted"}
+        return self.dtypes, (), offers if model.startswith("tiny:") else offers | {"own_config"}
 
     def release(self, host: Host, options: Options) -> str | None:
         return super().release(host, options) if options.python else None

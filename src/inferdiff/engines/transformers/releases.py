@@ -6,11 +6,14 @@ difference is bridged here or ends as ``NotRun``.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers import cache_utils, modeling_utils
@@ -28,6 +31,7 @@ _OLD_REFUSALS = (
     r"`cache_implementation` that is not compatible with this model",
     r"Passing both `cache_implementation`",
     r"assisted generat\w+ is not supported",
+    r"Cannot use prefill chunking without a cache",
 )
 REFUSALS = _OLD_REFUSALS if RELEASE < (5, 0) else ()
 """How transformers 4 says that it does not offer a path. From a later release, the same words are a crash."""
@@ -67,6 +71,19 @@ def rope_parameters(config: Any) -> dict[str, Any]:
     kind = scaling.get("rope_type") or scaling.get("type", "")
     original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
     return {"original_max_position_embeddings": original, **scaling, "rope_type": {"su": "longrope"}.get(kind, kind)}
+
+
+def whole_rope(config: Any) -> dict[str, Any]:
+    """With the base, which transformers 4 keeps apart from the scaling, and under other names in some models."""
+    rope = rope_parameters(config)
+    if RELEASE >= (5, 0):
+        return rope
+    base = getattr(config, "rope_theta", None) or getattr(config, "rotary_emb_base", None)
+    share = getattr(config, "partial_rotary_factor", None) or getattr(config, "rotary_pct", None)
+    rope = rope | {"rope_theta": base, "partial_rotary_factor": share} if base else {}
+    if local := getattr(config, "rope_local_base_freq", None) or getattr(config, "local_rope_theta", None):
+        return {"full_attention": rope, "sliding_attention": {"rope_theta": local}}
+    return rope
 
 
 def lacks() -> dict[str, str]:
@@ -124,9 +141,22 @@ def step_logits(output: Any) -> Any:
     return output.scores if output.logits[0].ndim == 3 else output.logits
 
 
-def require_visible_chunks() -> None:
-    if RELEASE < (5, 0):
-        raise NotRun("transformers 4 feeds the chunks of a prompt past the hooks that would prove it")
+def visible_chunks(model: Any) -> contextlib.AbstractContextManager[object]:
+    """transformers 4 hands the chunks of a prompt straight to ``forward``, past the hooks that would prove it."""
+    if RELEASE >= (5, 0) or not hasattr(model, "_prefill_chunking"):
+        return contextlib.nullcontext()
+    forward, feed = model.forward, model._prefill_chunking
+
+    @functools.wraps(forward)  # generate reads its signature
+    def through_the_hooks(**inputs: Any) -> Any:
+        with mock.patch.object(model, "forward", forward):
+            return model(**inputs)
+
+    def feed_visibly(*arguments: Any, **keywords: Any) -> Any:
+        with mock.patch.object(model, "forward", through_the_hooks):
+            return feed(*arguments, **keywords)
+
+    return mock.patch.object(model, "_prefill_chunking", feed_visibly)
 
 
 def cache_in(values: Any) -> Any:

@@ -28,3 +28,8 @@ class AutoTokenizerSide:
                 list(texts), add_special_tokens=framed, return_attention_mask=False, verbose=False
             )
         return [np.array(tokens, dtype=np.int32) for tokens in encoded["input_ids"]]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Without the tidying of spaces that a checkpoint may ask for on top of its decoder."""
+        with engine_call("Decoding"):
+            return [str(self._tokenizer.decode(list(each), clean_up_tokenization_spaces=False)) for each in sequences]

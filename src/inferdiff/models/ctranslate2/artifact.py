@@ -21,6 +21,10 @@ from inferdiff.models.text import CheckpointText, Text
 
 class Ct2Model(Ct2Folder, Artifact):
     only_rounds = True
+    end_token_advice = (
+        "A CTranslate2 folder can name only one end token. If the model has several, pass them all as end_token in "
+        "each call, and accept this finding."
+    )
 
     @property
     def size(self) -> int:
@@ -70,6 +74,7 @@ def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
         except (MemoryError, OSError):
             raise
         except Exception as error:
+            weights.load_whole(files.folder)  # names the tensor, if the checkpoint is at fault
             raise NotRun(
                 f"CTranslate2's converter refuses this model: {first_line(error).split(' (supported')[0]}"
             ) from error

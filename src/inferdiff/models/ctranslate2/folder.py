@@ -14,7 +14,8 @@ import numpy as np
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
-from inferdiff.models import facts
+from inferdiff.judge.floor import EPSILON
+from inferdiff.models import facts, rope
 from inferdiff.models.facts import Fact, Facts
 
 DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
@@ -104,6 +105,7 @@ class Ct2Folder:
             facts.KIND: facts.kind(self.encoder_decoder, "model.bin"),
             facts.LAYERS: Fact(count, "model.bin"),
             facts.EOS: Fact(self.token_id("eos"), "config.json: eos_token"),
+            facts.END_TOKENS: Fact(frozenset({self.token_id("eos")} - {None}), "config.json: eos_token"),
         }
         if embeddings := self.variables.get(self._aliases.get(name, name)):
             found[facts.VOCABULARY] = Fact(embeddings.shape[0], name)
@@ -120,11 +122,31 @@ class Ct2Folder:
         if bases := [self._scalar(f"{s}/rotary_base") or 1e4 for s in attention if self._has(f"{s}/rotary_dim")]:
             distinct = sorted(set(bases))
             found[facts.ROPE_BASE] = Fact(distinct[0] if len(distinct) == 1 else str(distinct), "rotary_base")
-            kind, factor = (self._scalar(f"{attention[0]}/rotary_scaling_{part}") for part in ("type", "factor"))
-            named = None if kind is None else _SCALINGS.get(int(kind))
-            found[facts.ROPE_SCALING] = Fact(facts.scaling(named, factor), "rotary_scaling_type")
+            scaled = next((scope for scope in attention if self._has(f"{scope}/rotary_scaling_type")), attention[0])
+            found |= self._scaling_facts(scaled, found)
         if context := self.context():
             found[facts.CONTEXT] = Fact(context, "position_encodings")
+        return found
+
+    def _scaling_facts(self, scope: str, known: Facts) -> Facts:
+        def stated(name: str, default: float) -> float:
+            return default if (value := self._scalar(f"{scope}/{name}")) is None else value
+
+        kind, factor = _SCALINGS.get(int(stated("rotary_scaling_type", -1))), stated("rotary_scaling_factor", 1)
+        found = {facts.ROPE_SCALING: Fact(facts.scaling(kind, factor), "rotary_scaling_type")}
+        trained = stated("original_max_position_embeddings", 0)
+        if kind == "llama3" and {facts.HIDDEN, facts.HEADS} <= known.keys():
+            size = stated("rotary_dim", 0) or stated("head_dim", known[facts.HIDDEN].value // known[facts.HEADS].value)
+            low, high = stated("rotary_low_freq_factor", 1), stated("rotary_high_freq_factor", 4)
+            factors = rope.llama3_factors(stated("rotary_base", 1e4), int(size), factor, low, high, trained)
+            fields = "rotary_scaling_factor, rotary_low_freq_factor, rotary_high_freq_factor, "
+            found[facts.ROPE_FACTORS] = rope.table(factors, fields + "original_max_position_embeddings")
+        elif kind == "longrope":
+            found[facts.ROPE_CONTEXT] = Fact(int(trained), "original_max_position_embeddings")
+            for name, length in ((facts.ROPE_FACTORS, "short"), (facts.ROPE_LONG_FACTORS, "long")):
+                field = f"rotary_scaling_{length}_factor"
+                if (stored := self._aliases.get(f"{scope}/{field}", f"{scope}/{field}")) in self.variables:
+                    found[name] = rope.table(self.values(stored), field, EPSILON[self.variables[stored].dtype])
         return found
 
     def _has(self, name: str) -> bool:
@@ -165,7 +187,7 @@ class Ct2Folder:
 def _json(path: Path, kind: type) -> Any:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path} ({first_line(error)}).") from error
     if not isinstance(value, kind):
         raise UsageError(f"{path} is not a file of a CTranslate2 model.")

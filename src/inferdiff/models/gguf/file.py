@@ -13,11 +13,12 @@ import numpy as np
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats
-from inferdiff.models import facts
+from inferdiff.models import facts, rope
 from inferdiff.models.facts import Fact, Facts
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 STAND_IN = "inferdiff.stand_in_vocabulary"
+_ROPE_TABLES = {facts.ROPE_FACTORS: "rope_factors_short.weight", facts.ROPE_LONG_FACTORS: "rope_factors_long.weight"}
 
 
 class _Reader(gguf.GGUFReader):
@@ -109,12 +110,35 @@ class GgufFile:
         found[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
         base = self.setting("rope.freq_base")
         found[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
-        by_frequency = any(name.startswith(("rope_freqs", "rope_factors")) for name in self.tensors)
-        kind = "by frequency" if by_frequency else self.setting("rope.scaling.type", "linear")
-        factor = self.setting("rope.scaling.factor", self.setting("rope.scale_linear"))
-        found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), f"{self.architecture}.rope.scaling")
+        found |= self._scaling_facts()
         if "token_embd.weight" in self.tensors:
             found[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
+        return found
+
+    def _scaling_facts(self) -> Facts:
+        """llama.cpp divides each frequency by its entry in a table, and then by the scaling factor."""
+        prefix = f"{self.architecture}.rope.scaling"
+
+        def stated(key: str, default: Any) -> Fact:
+            value = self.metadata.get(f"{prefix}.{key}")
+            return Fact(value or default, f"{prefix}.{key}", bool(value))
+
+        kind = self.setting("rope.scaling.type", "linear")
+        factor = (kind != "none" and self.setting("rope.scaling.factor", self.setting("rope.scale_linear"))) or None
+        found = {}
+        for name, own in _ROPE_TABLES.items():
+            if tensor := next((each for each in ("rope_freqs.weight", own) if each in self.tensors), None):
+                found[name] = rope.table(self.values(tensor).ravel() * (factor or 1), tensor)
+        kind = "by frequency" if found else kind
+        found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), prefix)
+        attention = stated("attn_factor", 1.0)
+        if kind in ("yarn", "by frequency"):
+            found[facts.ROPE_CONTEXT] = stated("original_context_length", self.setting("context_length"))
+            found[facts.YARN_ATTENTION if kind == "yarn" else facts.ROPE_ATTENTION] = attention
+        if kind == "yarn":
+            found |= {name: stated(f"yarn_{key}", usual) for name, (key, usual) in rope.YARN_BETAS.items()}
+            if self.setting("rope.scaling.yarn_attn_factor"):  # what llama.cpp does with it depends on the architecture
+                del found[facts.YARN_ATTENTION]
         return found
 
     def _parts(self) -> list[gguf.GGUFReader]:

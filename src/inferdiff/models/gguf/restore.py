@@ -25,6 +25,10 @@ _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORI
 
 class Gguf(GgufFile, Artifact):
     has_tokenizer = True
+    end_token_advice = (
+        "A GGUF file can name two more end tokens, as tokenizer.ggml.eot_token_id and tokenizer.ggml.eom_token_id; "
+        "`llama-quantize --override-kv KEY=int:ID` sets them."
+    )
 
     @property
     def size(self) -> int:

@@ -17,6 +17,7 @@ from inferdiff.models import conversion
 from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.packed.layout import Packed, quantization_of
+from inferdiff.models.stored_tensors import require_used
 
 _FOLDED_NORMS = {
     "q_proj": "input",
@@ -44,6 +45,8 @@ class PackedCheckpoint(ModelFiles):
         model = skeleton(original)
         for name, _ in model.named_parameters(remove_duplicate=False):
             yield name, value_in(model, self.packed, name)
+        stored = {name for name in self.packed.names() if name.endswith(".weight")}  # auto-gptq adds biases of zeros
+        require_used(self.folder, model, stored - model.state_dict().keys())
 
     def dequantized(self) -> Path:
         def write(folder: Path) -> None:

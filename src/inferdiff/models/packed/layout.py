@@ -22,7 +22,7 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
     for name, key in (("config.json", "quantization_config"), ("quantize_config.json", None)):
         try:
             stored = json.loads((folder / name).read_bytes())
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             continue
         if isinstance(stored, dict) and isinstance(found := stored.get(key) if key else stored, dict):
             return found

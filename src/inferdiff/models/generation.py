@@ -1,0 +1,51 @@
+"""A checkpoint's generation settings: its end tokens, and the rest, which the checks set aside."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.json_files import read_config
+
+FILE = "generation_config.json"
+_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_CHANGE_NO_TOKEN = ("_", "output_", "return_", "transformers_version", "use_cache", *_IDS)
+_LONGEST_VALUE = 30
+
+
+def require_readable(name: str, folder: Path) -> None:
+    """transformers takes a file that is no JSON for a missing one, and so loses its end tokens without a word."""
+    stored = read_config(folder / FILE, name)
+    for field in _IDS:
+        if any(type(each) is not int for each in ids_in(stored.get(field))):
+            raise UsageError(f"The {FILE} of {name} is broken: {field} is {_short(stored[field])}, not a token id.")
+    try:
+        GenerationConfig.from_dict(stored)
+    except Exception as error:
+        raise UsageError(f"The {FILE} of {name} is broken: transformers refuses it ({first_line(error)}).") from error
+
+
+def ids_in(value: Any) -> list[Any]:
+    """A field of special tokens holds none, one or a list."""
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def set_aside(folder: Path) -> str | None:
+    """Those that change what ``generate`` gives. Without a file of their own, transformers reads them from the config."""
+    file = FILE if (folder / FILE).is_file() else "config.json"
+    known, usual = vars(GenerationConfig()), GenerationConfig._get_default_generation_params()
+    settings = [
+        f"{name}={_short(value)}"
+        for name, value in read_config(folder / file).items()
+        if name in known and not name.startswith(_CHANGE_NO_TOKEN) and value not in (None, [], usual.get(name))
+    ]
+    return f"{file}: {', '.join(settings)}" if settings else None
+
+
+def _short(value: Any) -> str:
+    return textwrap.shorten(json.dumps(value), _LONGEST_VALUE, placeholder=" ...")
