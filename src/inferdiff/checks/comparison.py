@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from inferdiff.checks import descriptions
+from inferdiff.checks import blame, descriptions
 from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import FATAL, Breach, Finding, NotRun
 from inferdiff.core.interfaces import Reference
@@ -22,7 +22,7 @@ from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure
 from inferdiff.judge.search import Divisor, Found, Step
 from inferdiff.models.text import Text
 
-IN_THE_SCORES = ("scores", "beam-score", "choice")
+IN_THE_SCORES = blame.IN_THE_SCORES
 
 
 class Sides(Protocol):
@@ -42,10 +42,11 @@ class Comparison:
     def __init__(self, sides: Sides, evidence: Evidence) -> None:
         self.sides = sides
         self.evidence = evidence
+        self._latest: list[Trace] = []
 
     def equal_up_to_rounding(self, traces: Iterable[Trace]) -> None:
         """The scores are the reference's for the same tokens, and greedy choices are its best or tied with it."""
-        traces = list(traces)
+        self._latest = traces = list(traces)
         for number, trace in enumerate(traces, start=1):
             self._log(trace)
             self._judge(trace, f"Sequence {number} of {len(traces)}: " if len(traces) > 1 else "")
@@ -133,19 +134,20 @@ class Comparison:
     @contextlib.contextmanager
     def suspecting(self, control: Callable[[], Iterable[Trace]], hint: str) -> Iterator[None]:
         """On a divergence, run the same input without the feature under test. ``hint`` applies if that is right."""
+        self._latest = []
         try:
             yield
         except Finding as finding:
             if finding.kind in IN_THE_SCORES:
+                traces = []
                 try:
                     traces, scene = list(control()), finding.scene
                     if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault
                         traces = [traces[scene.row]]
                     Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
-                    finding.cause, finding.hint = "feature", hint
+                    blame.on_the_feature(finding, hint)
                 except Finding:
-                    finding.cause = "deeper"
-                    finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."
+                    blame.on_the_plain_path(finding, self.sides.reference, self._latest, traces)
                 except NotRun:
                     pass
             raise
@@ -181,6 +183,7 @@ class Comparison:
         """``expected`` is what the other side produced, if it produced other tokens."""
         found = Finding(kind, what, label)
         descriptions.add_output(found, self.sides.text, trace, expected)
+        blame.of_scores(found, self.sides, trace)
         if scene := self.sides.recorder.scene_of(trace):
             found.scene = replace(scene, measure=found.measure, expected=None if expected is None else tuple(expected))
         return found

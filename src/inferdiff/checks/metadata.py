@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from inferdiff.checks import blame
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NotRun
@@ -36,8 +37,8 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
             for row in wrong
         )
         finding = Finding("metadata", f"The converted model's {'. Its '.join(said)}.")
-        finding.hint = "The fault is in the converted files, not in the original. Convert again, or correct the field."
         finding.diagnosis["tensor"] = wrong[0]["field"]
+        blame.of_metadata(finding, subject, {row["name"]: (expected[row["name"]], found[row["name"]]) for row in wrong})
         if any(row["name"] == facts.END_TOKENS for row in wrong):
             _name_the_missed(finding, subject, expected[facts.END_TOKENS], found[facts.END_TOKENS])
         raise finding
@@ -50,7 +51,6 @@ def _name_the_missed(finding: Finding, subject: Subject, original: Fact, convert
     ends = " or ".join(map(str, sorted(original.value)))
     finding.remark("end-token", f"The original ends at {ends}, and {subject.plugin.title} runs past {named}.")
     finding.details["missed_end_tokens"] = missed
-    finding.hint = f"{finding.hint} {subject.candidate.end_token_advice}"
 
 
 def then_same_arithmetic(check: Callable[..., None]) -> Callable[..., None]:

@@ -48,8 +48,8 @@ class Finding(Exception):
         self.rule = what.sign if isinstance(what, Breach) else None
         self.signs = set() if isinstance(what, str) or not what.sign else {what.sign}
         self.reason = f"{label}{what}"
-        self.cause: Literal["feature", "deeper"] | None = None
-        """Whether the same input is right without the feature under test, or the cause lies deeper."""
+        self.cause: Literal["feature", "deeper", "both"] | None = None
+        """Whether the same input is right without the feature under test, is wrong alike, or is wrong otherwise."""
         self.hint: str | None = None
         self.input: dict[str, Any] | None = None
         self.details: dict[str, Any] = {}

@@ -9,12 +9,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from inferdiff.core import signs
 from inferdiff.core.failures import raised
 from inferdiff.core.requests import every_setting
 from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
+_IN_THE_SCORES = ("scores", "beam-score", "choice")
+_OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE}
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,13 @@ class Group:
 
     @cached_property
     def lead(self) -> Result:
-        """The finding that stands for the others: the first of those with the best diagnosis."""
-        return max(self.results, key=lambda each: (bool(each.diagnosis), "module" in each.diagnosis))
+        """The finding that stands for the others: the first of those that say most about the cause."""
+
+        def telling(each: Result) -> tuple[bool, ...]:
+            plain = signs.WITHOUT_FEATURE not in each.signs
+            return each.kind == "metadata", "module" in each.diagnosis, plain, bool(each.diagnosis), bool(each.hint)
+
+        return max(self.results, key=telling)
 
     @property
     def dtypes(self) -> str:
@@ -75,10 +83,11 @@ def by_cause(findings: Iterable[Result]) -> list[Group]:
     triggers = defaultdict(set)
     for finding in findings:
         triggers[_place(finding)].add(_trigger(finding))
+    plain = _on_the_plain_path(findings)
     holders: dict[Hashable, int] = {}
     ties = []
     for index, finding in enumerate(findings):
-        for tie, mark in _marks(finding, triggers[_place(finding)]):
+        for tie, mark in _marks(finding, triggers[_place(finding)], plain.get(index)):
             other = holders.setdefault((finding.accepted, tie, mark), index)
             if leader(other) != leader(index):
                 leaders[leader(index)] = leader(other)
@@ -92,7 +101,7 @@ def by_cause(findings: Iterable[Result]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.first.accepted, bool(group.first.known), group.first.model))
 
 
-def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str, Hashable]]:
+def _marks(finding: Result, triggers: set[frozenset[str]], plain: Hashable) -> Iterator[tuple[str, Hashable]]:
     """Findings that share a mark have one cause. A known issue takes in only the findings that it explains.
 
     ``triggers`` are those of all findings in the same module. One module can have two faults, such as one with beams
@@ -106,8 +115,17 @@ def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str
     if finding.diagnosis.get("module"):
         plainest = min((len(each), sorted(each)) for each in triggers if each <= _trigger(finding))[1]
         yield "the same first wrong module", (_place(finding), *plainest)
-    if tensor := finding.diagnosis.get("tensor"):
+    if (tensor := finding.diagnosis.get("tensor")) and not finding.signs & signs.OF_THE_FEATURE:
         yield "the same tensor or field", (subject, tensor)
+    if plain:
+        yield "wrong scores on the plain path", plain
+    if signs.DRIFTED in finding.signs:
+        yield "the same drifted tokenizer.json", subject
+    elif causes := finding.details.get("tokenization", {}).get("causes"):
+        yield (
+            "the same cause in the tokenizer",
+            (subject, frozenset((each["cause"], each["characters"]) for each in causes)),
+        )
     if finding.verdict == "crashed":
         # A result that was stored without ``raised`` has the error only in its reason.
         error = re.sub(r"\d+", "0", raised(finding.details) or finding.reason.partition(" raised ")[2])
@@ -116,10 +134,34 @@ def _marks(finding: Result, triggers: set[frozenset[str]]) -> Iterator[tuple[str
         if ": " in error:  # with a message, which a bare AssertionError lacks
             yield "the same crash", (subject, error)
     elif tokens := finding.details.get("tokens"):
-        wrong: Hashable = finding.kind, frozenset(finding.signs), *map(finding.request.get, ("error", "allowed"))
+        sizes = map(finding.request.get, ("error", "allowed"))
+        wrong: Hashable = finding.kind, frozenset(finding.signs - _OF_A_CONTROL), *sizes
         if "signs" not in finding.details:  # then only its reason tells, after the label of a row or beam
             wrong = finding.reason.rpartition(": ")[2]
         yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), wrong)
+
+
+def _on_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
+    """A mark for each finding, by its index, whose scores are wrong whatever feature its check is about.
+
+    Its control showed that, or it uses no feature, or only those that another check's control showed not to matter.
+    Where diagnoses name several modules or tensors, there are several faults, and each finding stays with its own.
+    """
+    paths: dict[Hashable, dict[int, Result]] = defaultdict(dict)
+    for index, each in enumerate(findings):
+        if each.kind in _IN_THE_SCORES and each.request and not each.known and not each.signs & signs.OF_THE_FEATURE:
+            paths[each.model, each.reference, each.engine, each.device, each.dtype][index] = each
+    marks: dict[int, Hashable] = {}
+    for path, found in paths.items():
+        idle = [frozenset(), *(_trigger(each) for each in found.values() if signs.WITHOUT_FEATURE in each.signs)]
+        places = {
+            index: each.diagnosis.get("tensor") or each.diagnosis.get("module")
+            for index, each in found.items()
+            if any(_trigger(each) <= features for features in idle)
+        }
+        several = len(set(places.values()) - {None}) > 1
+        marks |= {index: (path, several and place) for index, place in places.items()}
+    return marks
 
 
 def _place(finding: Result) -> Hashable:
@@ -133,7 +175,7 @@ def _trigger(finding: Result) -> frozenset[str]:
     features = {
         "beams": settings.get("width", 1) > 1,
         "batch": len(arguments.get("prompts", ())) > 1,
-        **{method: finding.request.get("method") == method for method in ("converse", "reuse")},
+        **{method: finding.request.get("method") == method for method in ("converse", "reuse", "crowd", "stream")},
         **{name: settings.get(name) for name, setting in every_setting().items() if setting.path},
         **{f"{name} {value}": value for name in ("cache", "attention") if (value := (arguments | settings).get(name))},
     }

@@ -25,6 +25,7 @@ from inferdiff.report.terminal import (
     printable,
     untested_checks,
 )
+from inferdiff.report.verdicts import verdicts
 
 _NOT_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _ROWS, _IN_FULL, _LONGEST, _LONGEST_BLOCK = 30, 8, 300, 8000
@@ -117,6 +118,8 @@ def as_markdown(summary: Summary) -> str:
     headline = fenced(printable(summary.headline)) if summary.unanswered else summary.headline
     blocks = [f"## inferdiff: {summary.answer}", f"{headline}\n\n{summary.tally}."]
     blocks += [fenced(printable(summary.models_line))] if summary.models_line else []
+    if summary.safe_paths:
+        blocks += ["### Safe paths", fenced("\n".join(map(printable, summary.safe_paths[:_ROWS])))]
     if summary.findings:
         rows = [_finding_row(group, summary.status(group)) for group in summary.new_first(summary.findings)]
         blocks += ["### Findings", _table(("Verdict", "Checks", "Models", "What is wrong"), rows)]
@@ -129,11 +132,11 @@ def as_markdown(summary: Summary) -> str:
         blocks += ["### What is new", fenced(news)]
     if models := [model for each in quantized_models(summary.results).values() for model in each]:
         rows = [
-            [_code(model.label), model.runtime, model.weights]
+            [_code(model.label), *verdicts(model.results).values()]
             + [figure(name, model.figures[name]) if name in model.figures else "" for name in LABELS]
             for model in models
         ]
-        blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", *LABELS.values()), rows)]
+        blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", "Metadata", *LABELS.values()), rows)]
     if len(summary.unanswered) > 1:
         blocks += ["### Asked for, and not answered", fenced("\n".join(map(printable, summary.unanswered[:_ROWS])))]
     blocks += ["### Coverage", _table(("Areas", "Which"), [[*map(_code, line)] for line in summary.coverage])]

@@ -15,6 +15,7 @@ from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.coverage import coverage, unanswered
 from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models
+from inferdiff.report.safe_paths import safe_paths
 
 LOST, BLOCKED = "lost", "blocked"
 """Kinds of ``not-run`` in a nightly job: a check that ran before, and a part that did not run."""
@@ -133,6 +134,11 @@ class Summary:
             return f"Passed, but {plural(len(self.unsettled), 'earlier finding')} may remain"
         ready = "Ready to ship, if the loss is acceptable" if self.unjudged_loss else "Ready to ship, as far as tested"
         return ready + (", with accepted findings" if self.accepted else "")
+
+    @cached_property
+    def safe_paths(self) -> list[str]:
+        """Sentences on which paths of a model are right, where others have findings. They change no verdict."""
+        return safe_paths(self.results)
 
     @cached_property
     def unjudged_loss(self) -> bool:

@@ -14,6 +14,7 @@ from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import Quantized, quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
+from inferdiff.report.verdicts import METADATA, verdicts
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
 """How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
@@ -57,6 +58,7 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
     blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
+    blocks.append(_listing("Safe paths:", [f"  {printable(each)}" for each in summary.safe_paths], _REASONS))
     blocks.append(f"{printable(summary.headline)}\n{summary.tally}\nReport: {report}")
     return "\n\n".join(filter(None, blocks))
 
@@ -197,7 +199,8 @@ def _at_most(items: list[str], most: int) -> list[str]:
 
 
 def _quantized(model: Quantized) -> str:
-    lines = [f"{model.label}: runtime {model.runtime}, weights {model.weights}"]
+    said = (f"{part} {word}" for part, word in verdicts(model.results).items() if part != METADATA or word == "bug")
+    lines = [f"{model.label}: {', '.join(said)}"]
     lines += [f"  {LABELS[name]} {figure(name, stored)}" for name, stored in model.figures.items()]
     return "\n".join(f"  {printable(line)}" for line in lines)
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import regex
 
+from inferdiff.checks.tokenization.drift import Drift
 from inferdiff.checks.tokenization.samples import Sample
+from inferdiff.core import signs
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.trace import Ints
@@ -20,6 +23,7 @@ from inferdiff.models.standard import AUTO, FILE, Standard
 
 _EXAMINED = 120
 """Mismatches that are shrunk and given a cause."""
+_NORMALIZED = regex.compile(r"[\p{M}\p{Hangul}\v\f\x85]")
 
 ADDED, CHANGED = "an added or special token is not read as one", "characters are lost or changed"
 SPLIT, MERGED = "the text is split into words differently", "a word is cut into other pieces"
@@ -68,7 +72,7 @@ def find_causes(
         groups.setdefault((mechanism, "" if mechanism == ADDED else character_class(text)), []).append(
             unit._replace(text=text)
         )
-    causes = []
+    causes, drift = [], Drift(standard, side.encode)
     for (mechanism, characters), found in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
         smallest = min(found, key=lambda each: (not each.text.isascii(), len(each.text), each.text))
         causes.append(
@@ -81,7 +85,34 @@ def find_causes(
             }
             | _sides(smallest.text, side, standard, third)
         )
+        texts = {each.text for each in found}
+        with contextlib.suppress(Crash):
+            if side.name != AUTO and mechanism in (SPLIT, MERGED) and all(map(drift.shown_by, texts)):
+                causes[-1] |= {"sign": signs.DRIFTED, "drift": drift.shown_by(smallest.text), "odd": None}
+            elif not budget.ran_out:  # a text that is not shrunk may have any number of causes
+                causes[-1]["sign"] = _shared(_sign(text, mechanism, side, standard) for text in texts)
     return causes
+
+
+def signs_of(details: Mapping[str, Any]) -> set[str]:
+    """Of a result. It has a sign only if every mismatch that was examined has it."""
+    sign = _shared(cause.get("sign") for cause in details.get("tokenization", {}).get("causes", ()))
+    return {sign} if sign else set()
+
+
+def _shared(found: Iterable[str | None]) -> str | None:
+    distinct = set(found)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _sign(text: str, mechanism: str, side: Side, standard: Standard) -> str | None:
+    if mechanism == ADDED:
+        return "added-token"
+    if not standard.keeps_spaces:
+        return "normalized-character" if _NORMALIZED.search(text) else None
+    starts = [token.content for token in standard.added.values()]
+    wider = regex.sub(r"(?<=^|\L<starts>) ", "  ", text, starts=starts) if standard.adds_a_space else text
+    return "extra-space" if np.array_equal(side.encode([text])[0], standard.encode([wider])[0]) else None
 
 
 def _added_token(text: str, side: Side, standard: Standard) -> str | None:
@@ -117,8 +148,20 @@ def _sides(text: str, side: Side, standard: Standard, third: Side | None) -> dic
 def blame(cause: dict[str, Any]) -> str:
     """Which side is the odd one out, as a sentence."""
     names, odd = [side["name"] for side in cause["sides"]], cause["odd"]
+    if evidence := cause.get("drift"):
+        return (
+            f"{names[1]} is not at fault. {FILE} has drifted from the tokenizer that the model was trained with: "
+            f"{evidence}. Saving a fine-tune can do that. Copy the base model's {FILE} over it."
+        )
     if odd is None:
         trained = f"The model's own file is {FILE}, so AutoTokenizer is at fault."
         return "All three tokenizers disagree." if len(names) > 2 else trained if names == [FILE, AUTO] else ""
     said = f"{odd} is the odd one out: {' and '.join(name for name in names if name != odd)} agree."
-    return f"{said} A converter that asks AutoTokenizer copies its faults." if odd == FILE else said
+    if odd == FILE:
+        return f"{said} A converter that asks AutoTokenizer copies its faults."
+    if odd != AUTO and cause["cause"] != ADDED:
+        return (
+            f"{said} If the model is a fine-tune, both may have drifted from its base as it was saved: "
+            "`inferdiff compare BASE FILE --suite tokenization` then passes."
+        )
+    return said

@@ -1,0 +1,135 @@
+"""What is known of a finding's cause as soon as it shows. It is kept as signs, for grouping and for known issues."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from inferdiff.checks.sources import Sources
+from inferdiff.core import signs
+from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.interfaces import Reference
+from inferdiff.core.trace import Beam, Floats, Trace
+from inferdiff.judge import exact
+from inferdiff.judge.floor import log_softmax, measure_floor
+from inferdiff.models import facts, mending
+from inferdiff.models.artifact import Artifact
+from inferdiff.reference.ranges import is_clipped
+
+IN_THE_SCORES = ("scores", "beam-score", "choice")
+_LOST = {facts.ROPE_BASE: "lost-rope-base", facts.WINDOW: "lost-window"}
+_OF_THE_METADATA = {signs.WRONG_METADATA, *_LOST.values()}
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A model that is checked from its files, unlike the callables that ``assert_agree`` takes."""
+
+    sources: Sources
+
+    @property
+    def candidate(self) -> Artifact: ...
+    @property
+    def reference(self) -> Reference: ...
+    @property
+    def differences(self) -> list[str]: ...
+
+
+def of_metadata(finding: Finding, model: Stored, names: Iterable[str]) -> None:
+    """``names`` are the facts that differ. The finding gets the field that wrong scores name too, and advice."""
+    expected, found = model.sources.facts(model.sources.require_original()), model.sources.facts(model.candidate)
+    wrong = {name: (expected.get(name), found.get(name)) for name in names}
+    _name_the_field(finding, model, list(wrong))
+    finding.hint = f"The fault is in the converted files, not in the original. {mending.advice(model.candidate, wrong)}"
+
+
+def of_scores(finding: Finding, sides: object, trace: Trace) -> None:
+    """Add what the model's files and the wrong sequence tell."""
+    if finding.kind not in IN_THE_SCORES or not isinstance(sides, Stored) or not (original := sides.sources.original):
+        return
+    _name_the_field(finding, sides, [name for name in sides.differences if name in facts.IN_THE_LOGITS])
+    config = json.loads((original.folder / "config.json").read_bytes())
+    sizes = {name: value for name, value in config.items() if isinstance(value, int)}
+    fed, window = len(_context(trace)), sizes.get("sliding_window") or math.inf
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    extended = sizes.get("max_position_embeddings", 0) > sizes.get("original_max_position_embeddings", math.inf)
+    seen = {
+        "short-prompt": fed <= 2,
+        "prompt-past-window": fed > window,
+        "past-window": fed + len(trace.tokens) > window,
+        "unscaled-extension": extended and not is_scaled,
+    }
+    finding.signs |= {sign for sign, holds in seen.items() if holds}
+    with contextlib.suppress(NotRun):
+        if is_clipped(sides.reference, trace):
+            finding.remark(
+                signs.CLIPPED, "On this input, the model's activations exceed what the compute type can hold."
+            )
+
+
+def on_the_feature(finding: Finding, hint: str) -> None:
+    """The same input is right without the feature under test."""
+    finding.cause, finding.hint = "feature", hint
+    _apart_from_the_files(finding, signs.NEEDS_FEATURE)
+
+
+def on_the_plain_path(finding: Finding, reference: Reference, traces: Sequence[Trace], plain: Sequence[Trace]) -> None:
+    """The same input is wrong in ``plain`` too. If that is the only fault, the two paths are wrong alike."""
+    pairs = ((one, other) for one in traces for other in plain if _context(one) == _context(other))
+    differ = False
+    with contextlib.suppress(NotRun):  # of the reference, which must not cost the finding
+        differ = any(_differ(one, other, reference) for one, other in pairs)
+    if differ:
+        finding.cause = "both"
+        finding.hint = "The same input is also wrong without this feature, but with other scores, so there are probably two faults."
+        _apart_from_the_files(finding, signs.SECOND_FAULT)
+    else:
+        finding.cause = "deeper"
+        finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."
+        finding.signs.add(signs.WITHOUT_FEATURE)
+
+
+def _name_the_field(finding: Finding, model: Stored, names: Sequence[str]) -> None:
+    found = model.sources.facts(model.candidate) if names else {}
+    if causes := [name for name in model.differences if name in names and name in facts.IN_THE_LOGITS]:
+        fact = found[causes[0]]
+        finding.signs.add(signs.WRONG_METADATA)
+        finding.diagnosis["tensor"] = fact.field
+        # With a second wrong field it gets no such sign, so that accepting the loss of one does not accept both.
+        if len(names) == 1 and names[0] in _LOST and (not fact.stated or fact.value is None):
+            finding.signs.add(_LOST[names[0]])
+
+
+def _apart_from_the_files(finding: Finding, sign: str) -> None:
+    finding.signs = finding.signs - _OF_THE_METADATA | {sign}
+    finding.diagnosis.pop("tensor", None)
+
+
+def _context(trace: Trace) -> tuple[int, ...]:
+    return (*trace.prompt, *trace.settings.prefix)
+
+
+def _differ(one: Trace, other: Trace, reference: Reference) -> bool:
+    """By more than the rounding of both explains, up to where their tokens part. A router's tie could explain more."""
+    ours, theirs = _best(one), _best(other)
+    if ours is None or theirs is None or isinstance(one.settings, Beam) or one.routes:
+        return False
+    parted = exact.first_difference(one.tokens, other.tokens)
+    count = min(len(ours), len(theirs), len(ours) if parted is None else parted + 1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        floor = measure_floor(reference.rescore(one))
+        allowed = 2 * floor.limit("token/worst") * floor.logprob[:count]
+        return bool((np.abs(ours[:count] - theirs[:count]) > allowed).any())
+
+
+def _best(trace: Trace) -> Floats | None:
+    """The log-probability of the likeliest token at each step."""
+    if trace.logits is not None:
+        return np.asarray(log_softmax(trace.logits).max(axis=-1))
+    return None if trace.top is None else np.asarray(trace.top[1].max(axis=-1))

@@ -1,0 +1,16 @@
+"""The signs of a finding that reports go by. docs/results.md lists all signs."""
+
+NEEDS_FEATURE = "needs-feature"
+"""The same input is right without the feature under test."""
+WITHOUT_FEATURE = "without-feature"
+"""It is wrong without the feature too, and nothing shows that the feature adds to that."""
+SECOND_FAULT = "second-fault"
+"""It is wrong without the feature too, but the two paths also disagree with each other."""
+OF_THE_FEATURE = frozenset((NEEDS_FEATURE, SECOND_FAULT))
+
+WRONG_METADATA = "wrong-metadata"
+"""The converted files differ from the original in a setting that changes the logits."""
+CLIPPED = "clipped"
+"""The model's activations exceed the fixed range of the compute type."""
+DRIFTED = "drifted-tokenizer"
+"""The original's tokenizer.json does not split text as its own vocabulary was trained to."""
