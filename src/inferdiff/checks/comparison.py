@@ -186,6 +186,8 @@ class Comparison:
         blame.of_scores(found, self.sides, trace)
         if scene := self.sides.recorder.scene_of(trace):
             found.scene = replace(scene, measure=found.measure, expected=None if expected is None else tuple(expected))
+            if len(prompts := scene.call.arguments.get("prompts", ())) > 1:
+                found.details["batch"] = [self.sides.text.decode_prompt(prompt) for prompt in prompts]
         return found
 
     def _judge(self, trace: Trace, label: str = "") -> tuple[Rescored, Floor]:

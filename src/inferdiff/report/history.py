@@ -79,6 +79,8 @@ class Round:
     """The runs of one age."""
 
     runs: list[Run]
+    carried: list[Result]
+    """Earlier verdicts of the checks that got none in this round. Leaving a check out mends nothing."""
 
     @property
     def started(self) -> str:
@@ -89,8 +91,23 @@ class Round:
         return [result for run in self.runs for result in run.results]
 
     @cached_property
+    def standing(self) -> list[Result]:
+        return self.results + self.carried
+
+    @cached_property
     def counts(self) -> Counter[str]:
-        return Counter("accepted" if each.is_finding and each.accepted else each.verdict for each in self.results)
+        """Of this round's results, and of the findings that it did not recheck."""
+        counted = self.results + [each for each in self.carried if each.is_finding]
+        return Counter("accepted" if each.is_finding and each.accepted else each.verdict for each in counted)
+
+    @property
+    def failed(self) -> int:
+        return self.counts["diverged"] + self.counts["crashed"]
+
+    @property
+    def not_rechecked(self) -> int:
+        """Of those that failed."""
+        return sum(each.is_red for each in self.carried)
 
     @property
     def changes(self) -> list[tuple[str, str, str]]:
@@ -98,7 +115,7 @@ class Round:
 
     @property
     def largest_passing_error(self) -> float | None:
-        multiples = (value for each in self.results if each.verdict == "pass" for value in each.multiples.values())
+        multiples = (value for each in self.standing if each.verdict == "pass" for value in each.multiples.values())
         return max(filter(None, multiples), default=None)
 
 
@@ -113,8 +130,7 @@ class History:
             for result in run.results:
                 self._timelines[result.key].setdefault(run, []).append(result)
         self._relate_runs()
-        ages = sorted({run.age for run in self.runs}, reverse=True)
-        self.rounds = [Round([run for run in self.runs if run.age == age]) for age in ages]
+        self.rounds = list(self._rounds())
         self.changes = {change.finding.key: change for change in self._changes()} if self.compares else {}
 
     @property
@@ -148,6 +164,19 @@ class History:
             run.before = max(neighbours[run], key=order.__getitem__, default=None)
             for earlier in neighbours[run]:
                 earlier.age = max(earlier.age, run.age + 1)
+
+    def _rounds(self) -> Iterator[Round]:
+        decided: dict[Key, list[Result]] = {}
+        inapplicable: set[Key] = set()
+        for age in sorted({run.age for run in self.runs}, reverse=True):
+            runs = [run for run in self.runs if run.age == age]
+            answers = {each.key: self._timelines[each.key][run] for run in runs for each in run.results}
+            fresh = {key: results for key, results in answers.items() if _worst(results).verdict != "not-run"}
+            inapplicable -= answers.keys()
+            inapplicable |= {key for key, results in answers.items() if _worst(results).kind == NOT_APPLICABLE}
+            left = (results for key, results in decided.items() if key not in fresh and key not in inapplicable)
+            yield Round(runs, [each for results in left for each in results])
+            decided |= fresh
 
     def _changes(self) -> Iterator[Change]:
         for timeline in self._timelines.values():
@@ -217,6 +246,14 @@ def earlier_results(folder: Path, current: Sequence[Result]) -> list[Result]:
             if not wanted:
                 break
     return found
+
+
+def run_name(result: Result) -> str:
+    """The shards of a job may start in the same minute, so the time alone does not tell runs apart."""
+    run, shard = result.run, result.run.get("shard")
+    parts = [shard and f"shard {shard['index']}/{shard['count']}", run.get("host"), run.get("id")]
+    known = ", ".join(map(str, filter(None, parts)))
+    return f"{when(result)} ({known})" if known else when(result)
 
 
 def when(result: Result) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import gzip
 import hashlib
 import itertools
 import json
@@ -17,16 +18,26 @@ import jinja2
 from markupsafe import Markup
 
 from inferdiff.core.failures import raised
+from inferdiff.core.options import SUITES
 from inferdiff.core.results import Result
 from inferdiff.core.words import plural, some
-from inferdiff.report import matrix, outputs, plots, tables, terminal
+from inferdiff.report import batch, matrix, outputs, plots, tables, terminal
+from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
-from inferdiff.report.history import Status, when
+from inferdiff.report.history import Status, run_name, when
 from inferdiff.report.loss import quantized_models
 from inferdiff.report.summary import Summary
 
-_MOST = {"plotted": 16, "full": 150, "entries": 1000, "listed": 60, "all members": 2000, "subjects": 8}
+_MOST = {
+    "written out": 8,
+    "plotted": 16,
+    "full": 150,
+    "entries": 1000,
+    "listed": 60,
+    "all members": 2000,
+    "subjects": 8,
+}
 """What keeps a large report small and quick. Beyond these, a result is still a cell of the matrix."""
 
 
@@ -35,12 +46,10 @@ def write_report(summary: Summary, folder: Path) -> Path:
     summary.look_back(folder)
     entries = summary.new_first(summary.findings)
     most = _MOST | {"members": max(1, min(_MOST["listed"], _MOST["all members"] // max(1, len(entries))))}
-    anchors = {
-        id(result): group.anchor
-        for group in entries[: _MOST["entries"]]
-        for part in group.parts[: most["members"]]
-        for result in part.results
-    }
+    others = (result for group in entries for result in group.results if result is not group.lead)
+    files = Attachments([*(group.lead for group in entries), *others], folder)
+    merged = len(summary.runs) > 1 or summary.shows_trends
+    checked = {result.suite for result in summary.results if result.verdict != "not-run"}
     subjects: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     for result in summary.results:
         subjects[result.model, result.engine, result.device].append(result)
@@ -57,7 +66,10 @@ def write_report(summary: Summary, folder: Path) -> Path:
         foremost=_foremost(entries[: len(summary.red) or None], summary),
         subjects=subjects,
         models=list(dict.fromkeys(model for model, _, _ in subjects)),
-        grid=matrix.Matrix(summary, anchors),
+        grid=matrix.Matrix(summary, entries[: _MOST["entries"]], files, merged=merged),
+        files=files,
+        merged=merged,
+        unchecked=[suite for suite in SUITES if suite not in checked],
     )
     page = page.lstrip()
     path, draft = folder / REPORT_NAME, folder / f".{REPORT_NAME}.{os.getpid()}"
@@ -81,10 +93,17 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"visible": outputs.visible, "thousands": "{:,}".format, "some": some, "when": when}
     environment.filters |= {"plural": plural, "json": functools.partial(json.dumps, ensure_ascii=False)}
+    environment.filters |= {"run_name": run_name, "packed": _packed}
+    environment.globals |= {"batch": batch, "raised": raised, "SUITES": SUITES}
     environment.globals |= {"tables": tables, "plots": plots, "outputs": outputs, "terminal": terminal}
-    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status, "raised": raised}
+    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status}
     environment.tests["startswith"] = str.startswith
     return environment.get_template("page.html")
+
+
+def _packed(value: object) -> str:
+    """As JSON, in gzip and base64: it is a tenth of the size, and no text can end its tag."""
+    return base64.b64encode(gzip.compress(json.dumps(value, separators=(",", ":")).encode(), 4, mtime=0)).decode()
 
 
 def _asset(name: str) -> Markup:

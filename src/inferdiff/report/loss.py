@@ -5,12 +5,46 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferdiff.core.results import Result
 
 _RUNTIME = ("quantization/runtime_", "decoding/", "attention/")
 _WEIGHTS = ("quantization/weights_", "conversion/")
+
+
+class Meaning(NamedTuple):
+    words: str
+    budget: str
+    """An example of a limit, which shows its form."""
+    measured: tuple[str, str, str] | None = None
+    """For each of ``MEASURED``, from the table in docs/quantization.md."""
+
+
+MEASURED = ("8 bits (q8_0)", "4 bits (gptq4, q4_0)", "int8 (CTranslate2)")
+MEANINGS = {
+    "kl": Meaning(
+        "How far the next token's probabilities are from the original's, on average, in nats. 0 is no change.",
+        "0.1",
+        ("0.001", "0.119 to 0.205", "0.246"),
+    ),
+    "kl99": Meaning("The KL that only one token in a hundred exceeds. It shows rare damage that the mean hides.", "1"),
+    "flips": Meaning(
+        "The share of positions where the likeliest token is not the original's, so that greedy output would part.",
+        "10%",
+        ("1.1%", "13.4% to 18.3%", "15.5%"),
+    ),
+    "perplexity": Meaning(
+        "The perplexity on the text, divided by the original's. 1 is no change, and 1.1 is 10% worse.",
+        "1.1",
+        ("1.001", "1.121 to 1.186", "1.273"),
+    ),
+    "exact": Meaning(
+        "How far the share of source lines that greedy decoding completes exactly falls, in percentage points.",
+        "2%",
+        ("0.0%", "1.2% to 3.7%", "2.4%"),
+    ),
+}
 
 
 @dataclass

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import base64
-import gzip
-import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from inferdiff.core.results import NOT_APPLICABLE, Result
-from inferdiff.report import tables
-from inferdiff.report.history import Status
+from inferdiff.core.words import plural
+from inferdiff.report import batch, tables
+from inferdiff.report.attachments import Attachments
+from inferdiff.report.causes import Group
+from inferdiff.report.history import Status, run_name
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import command, known_issue
+from inferdiff.report.terminal import command, known_issue, location
 
 LOOKS = {
     "diverged": ("\u2260", "diverged"),
@@ -43,9 +43,10 @@ class Target(NamedTuple):
 
 
 class Matrix:
-    def __init__(self, summary: Summary, anchors: Mapping[int, str]) -> None:
-        """``anchors`` maps the ``id`` of each finding that has a place in the page to that place."""
-        self._summary, self._anchors = summary, anchors
+    def __init__(self, summary: Summary, entries: Sequence[Group], files: Attachments, *, merged: bool) -> None:
+        """``entries`` are the findings that have a place in the page."""
+        self._summary, self._files, self._merged = summary, files, merged
+        self._entries = {id(result): group for group in entries for result in group.results}
         self._numbers: dict[tuple[Target, str], int] = {}
         self._results: list[Result] = []
         self.promises: dict[str, str] = {}
@@ -97,13 +98,12 @@ class Matrix:
     def row_of_check(self, check: str) -> Markup:
         return Markup("".join(self._cell(target, check) for target in self.targets))
 
-    def packed(self) -> str:
-        """Every cell's facts as JSON, in gzip and base64: it is a tenth of the size, and no text can end its tag."""
+    def stored(self) -> dict[str, Any]:
+        """Every cell's facts, for page.js."""
         each = max(1, min(8, _GENERATIONS // len(self._results)))
         longest = max(48, _TEXT // len(self._results))
         cells = [self._facts(result, each, longest) for result in self._results]
-        text = json.dumps({"promises": self.promises, "cells": cells}, separators=(",", ":"))
-        return base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode()
+        return {"promises": self.promises, "cells": cells}
 
     def _cell(self, target: Target, check: str) -> str:
         """Holds no text of the user's, no apostrophe and in a wide row no entity, so it can stand in an attribute."""
@@ -120,23 +120,19 @@ class Matrix:
             word = f"{result.verdict}, accepted" if style == "accepted" else word
             shown = f"<b>{word}</b>" + ("" if size is None else f" <small>{tables.multiple(size)}&times;</small>")
             shown += " <small>new</small>" * new
-        if anchor := self._anchors.get(id(result)):
-            shown = f'<a href="#{anchor}" tabindex="-1">{shown}</a>'
+        if group := self._entries.get(id(result)):  # an entry shows only its lead in full
+            shown = f'<a href="#{group.anchor}" tabindex="-1"{" data-lead" * (result is group.lead)}>{shown}</a>'
         return f'<td class="{style}{" new" * new}" data-n="{number}">{shown}</td>'
 
     def _facts(self, result: Result, generations: int, longest: int) -> list[Any]:
-        multiples = (f"{kind} {'not finite' if size is None else size}" for kind, size in result.multiples.items())
         facts = {
-            "Likely cause": result.hint,
-            "Explanation": known_issue(result),
+            "Run": self._merged and run_name(result),
+            **(_of_a_finding(result) if result.is_finding else _sizes(result)),
             "Caveat": result.details.get("caveat"),
-            "Reproduce": result.repro and command(result),
             "Compared": result.cases and f"cases: {result.cases:,}; positions: {result.positions:,}",
-            "Multiples of the floor": ", ".join(multiples),
-            "Smallest visible error": result.sensitivity and f"{result.sensitivity:.2g}",
             "What ran": "; ".join(result.paths),
             "Notes": " ".join(result.notes),
-            "Traceback": not result.is_finding and result.details.get("traceback"),
+            "Traceback": result.details.get("traceback"),
         }
         texts = [
             [
@@ -150,7 +146,34 @@ class Matrix:
         ]
         where = " \u00b7 ".join((result.model, result.engine_release, result.device, result.dtype))
         shown = {name: value for name, value in facts.items() if value}
-        return [result.name, where, result.verdict, result.reason, shown, texts]
+        return [result.name, where, result.verdict, result.reason, shown, texts, self._files.of(result)]
+
+
+def _of_a_finding(result: Result) -> dict[str, Any]:
+    """Its size is in its reason. Its ``multiples`` are of all that the check compared before the input was shrunk."""
+    details = result.details
+    inputs = (
+        f"{row.label}{', the wrong one' * row.wrong} ({plural(row.length, 'token')}): {row.text or row.ids}"
+        for row in batch.rows(result)
+    )
+    return {
+        "Likely cause": result.hint,
+        "Explanation": known_issue(result),
+        "When it shows": result.diagnosis.get("needs"),
+        "Where": location(result),
+        "Call": details.get("call"),
+        "Batch": "\n".join(inputs),
+        **{name.capitalize(): details.get(name) for name in ("prompt", "output", "expected")},
+        "Reproduce": result.repro and command(result),
+    }
+
+
+def _sizes(result: Result) -> dict[str, Any]:
+    multiples = (f"{kind} {'not finite' if size is None else size}" for kind, size in result.multiples.items())
+    return {
+        "Multiples of the floor": ", ".join(multiples),
+        "Smallest visible error": result.sensitivity and f"{result.sensitivity:.2g}",
+    }
 
 
 def look(result: Result) -> str:

@@ -22,7 +22,7 @@ from inferdiff.report.terminal import printable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_RED, _GREEN, _BLUE, _GREY = "#e5484d", "#2f9e5b", "#3b82d6", "#8b949e"
+_RED, _AMBER, _GREEN, _BLUE, _GREY = "#e5484d", "#d08a1d", "#2f9e5b", "#3b82d6", "#8b949e"
 _WIDTHS = {0: "greedy", 1: "1 beam", 2: "2 to 4 beams", 5: "5 to 19 beams", 20: "20 or more"}
 _INK = "#010203"
 """Stands for the colour of the text, which the image picks by the page's theme."""
@@ -62,7 +62,7 @@ def _drawing(title: str, width: float = 4.6, right: float = 0.97) -> Iterator[tu
 def by_position(diagnosis: Mapping[str, Any]) -> str | None:
     if not (multiples := diagnosis.get("by_position")):
         return None
-    with _drawing("Error at each token, as a multiple of the noise floor") as (axes, image):
+    with _drawing("Where it starts: each token against its own floor") as (axes, image):
         _against_floor(axes, multiples, diagnosis.get("limit"))
         axes.set_xlabel("Output token")
     return image.address
@@ -71,7 +71,7 @@ def by_position(diagnosis: Mapping[str, Any]) -> str | None:
 def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
     if not (layers := diagnosis.get("by_layer")):
         return None
-    with _drawing("Error after each module, as a multiple of the noise floor") as (axes, image):
+    with _drawing("Where it starts: each module against its own floor") as (axes, image):
         _against_floor(axes, [each["multiple"] for each in layers], diagnosis.get("limit"))
         axes.set_xlabel("Modules, in the order of execution")
         if (first := diagnosis.get("module", "")) in (names := [each["module"] for each in layers]):
@@ -126,7 +126,7 @@ def repetition(results: Sequence[Result]) -> str | None:
     with _drawing("Repetition by beam width", width=6.4) as (axes, image):
         for shift, shares, colour, label in (
             (-0.2, repeated, _BLUE, "repeated trigrams, mean"),
-            (0.2, flagged, "#d08a1d", "degenerate outputs"),
+            (0.2, flagged, _AMBER, "degenerate outputs"),
         ):
             axes.bar([place + shift for place in range(len(shares))], shares, 0.4, color=colour, label=label)
         names = [f"{[*_WIDTHS.values()][width]}\n{len(widths[width]):,} generated" for width in widths_in_order]
@@ -163,20 +163,23 @@ def size_against_loss(models: Sequence[Quantized]) -> str | None:
 
 
 def trends(rounds: Sequence[Round]) -> Iterator[tuple[str, str | None]]:
-    """Each plot's title and image."""
-    failing = {
-        "not accepted": ([each.counts["diverged"] + each.counts["crashed"] for each in rounds], _RED),
-        "accepted": ([each.counts["accepted"] for each in rounds], _BLUE),
-    }
+    """Each plot in words, and its image. A check that a round left out counts with its last verdict."""
+    failing = {"not accepted": ([each.failed for each in rounds], _RED)}
+    if any(stale := [each.not_rechecked for each in rounds]):
+        failing["of these, not rechecked"] = stale, _AMBER
+    if any(accepted := [each.counts["accepted"] for each in rounds]):
+        failing["accepted"] = accepted, _BLUE
     errors = [each.largest_passing_error for each in rounds]
-    losses = [_largest_loss(each.results) for each in rounds]
+    losses = [_largest_loss(each.standing) for each in rounds]
     for title, lines in (
         ("Failed checks", failing),
         ("Largest error that passed, in noise floors", {"": (errors, _GREEN)} if any(errors) else {}),
         ("Largest mean KL of a quantization", {"": (losses, _BLUE)} if any(losses) else {}),
     ):
         if lines:
-            yield title, _over_time(title, rounds, lines)
+            values, _ = next(iter(lines.values()))
+            said = ", ".join("none" if each is None else f"{each:g}" for each in values)
+            yield f"{title}, run by run: {said}", _over_time(title, rounds, lines)
 
 
 def _largest_loss(results: Sequence[Result]) -> float | None:
@@ -194,7 +197,7 @@ def _over_time(
         axes.set_xticks(places, [printable(rounds[place].started.removesuffix(" UTC")[-11:]) for place in places])
         axes.margins(x=0.12)
         axes.set_ylim(0, 1.3 * axes.get_ylim()[1])
-        if len(lines) > 1:
+        if any(lines):  # only counts have labels
             axes.locator_params(axis="y", integer=True)
-            axes.legend(ncols=3, loc="upper left", borderaxespad=0)
+            axes.legend(ncols=3, loc="upper left", borderaxespad=0, handlelength=1, columnspacing=1, fontsize=8)
     return image.address

@@ -9,10 +9,10 @@ from markupsafe import Markup, escape
 
 from inferdiff.core.results import Result
 from inferdiff.core.words import LABELS, figure, plural, some
-from inferdiff.report import outputs
+from inferdiff.report import batch, outputs
 from inferdiff.report.causes import Group
-from inferdiff.report.history import History, Run
-from inferdiff.report.loss import Quantized
+from inferdiff.report.history import History, Run, run_name
+from inferdiff.report.loss import MEANINGS, MEASURED, Quantized
 
 _SHOWN_GENERATIONS = 4
 """For each result. results.jsonl has them all."""
@@ -132,8 +132,34 @@ def losses(models: Iterable[Quantized]) -> Markup:
     return _table(
         {"Model": model.label, "Runtime": badge(model.runtime), "Weights": badge(model.weights)}
         | {"MB": number(size / 1e6 if (size := model.section("loss").get("bytes")) else None, ",.1f")}
-        | {label[0].upper() + label[1:]: _estimate(name, model.figures.get(name)) for name, label in LABELS.items()}
+        | {_heading(name): _estimate(name, model.figures.get(name)) for name in LABELS}
         for model in models
+    )
+
+
+def meanings() -> Markup:
+    """A list, since a phone has no room for a table of sentences."""
+    entry = Markup("<dt>{}</dt><dd>{}<br><small>{} A budget looks like <code>--budget {}={}</code>.</small></dd>")
+    entries = []
+    for name, meaning in MEANINGS.items():
+        typical = "; ".join(f"{value} in {what}" for what, value in zip(MEASURED, meaning.measured or (), strict=False))
+        typical = f"Typical: {typical}." if typical else "No typical range has been measured."
+        entries.append(entry.format(_heading(name), meaning.words, typical, name, meaning.budget))
+    return Markup("<dl>{}</dl>").format(Markup().join(entries))
+
+
+def _heading(name: str) -> str:
+    return LABELS[name][0].upper() + LABELS[name][1:]
+
+
+def inputs(rows: Sequence[batch.Row]) -> Markup:
+    wrong = Markup(' <span class="badge none">the wrong one</span>')
+    with_text = any(row.text is not None for row in rows)
+    return _table(
+        {"Input": escape(row.label) + wrong * row.wrong, "Tokens": f"{row.length:,}"}
+        | ({"Text": "" if row.text is None else _text(row.text)} if with_text else {})
+        | {"Ids": Markup("<code>{}</code>").format(row.ids)}
+        for row in rows
     )
 
 
@@ -180,10 +206,25 @@ def rounds(history: History) -> Markup:
     """The latest first."""
     return _table(
         {"Run": each.started + (f" ({plural(len(each.runs), 'part')})" if len(each.runs) > 1 else "")}
-        | {"Passed": each.counts["pass"], "Failed": each.counts["diverged"] + each.counts["crashed"]}
+        | {"Passed": each.counts["pass"]}
+        | {"Failed": f"{each.failed}" + f" ({each.not_rechecked} not rechecked)" * bool(each.not_rechecked)}
         | {"Accepted": each.counts["accepted"], "Not run": each.counts["not-run"]}
         | {"What changed": Markup("<br>").join(f"{name} {old} \u2192 {new}" for name, old, new in each.changes)}
         for each in reversed(history.rounds)
+    )
+
+
+def parts(runs: Sequence[Run]) -> Markup:
+    """The runs that a merged report is made of."""
+    return _table(
+        {
+            "Run": run_name(run.results[0]),
+            "Models": some([*dict.fromkeys(each.model for each in run.results)]),
+            "Engines": some([*dict.fromkeys(each.engine_release for each in run.results)]),
+            "Checks": f"{len(run.results):,}",
+            "Failed": f"{sum(each.is_red for each in run.results):,}",
+        }
+        for run in runs
     )
 
 
@@ -218,7 +259,11 @@ def _signs(generation: Mapping[str, Any]) -> dict[str, Any]:
 def _estimate(name: str, stored: Mapping[str, Any] | None) -> Markup:
     if stored is None:
         return Markup("&ndash;")
-    return Markup("{}<br><small>{}</small>").format(*figure(name, stored).split(" ", 1))
+    shown = Markup("{}<br><small>{}</small>").format(*figure(name, stored).split(" ", 1))
+    if (budget := stored.get("budget")) is not None:
+        limit = f"{100 * budget:g}%" if MEANINGS[name].budget.endswith("%") else f"{budget:g}"
+        shown += Markup("<br><small>budget {}</small>").format(limit)
+    return shown
 
 
 def number(value: float | None, style: str) -> str:

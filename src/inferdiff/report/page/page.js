@@ -41,7 +41,9 @@ function setUpLinks() {
   };
   addEventListener("hashchange", () => reveal(location.hash));
   // A link to the present address changes no hash, but its finding may have been closed since.
-  addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && reveal(location.hash));
+  addEventListener("click", (event) => {
+    if (!event.defaultPrevented && event.target.closest("a")?.hash === location.hash) reveal(location.hash);
+  });
   reveal(location.hash);
 }
 
@@ -72,25 +74,73 @@ function setUpTokens(comparison) {
   show(first);
 }
 
-let unpacked;
+const unpacked = {};
 
-async function openCell(cell) {
-  unpacked ??= (async () => {
-    const text = atob($("#cells").textContent);
+function unpack(selector) {
+  return (unpacked[selector] ??= (async () => {
+    const text = atob($(selector).textContent);
     const bytes = new Uint8Array(text.length);
     for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
     return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  })();
-  const { promises, cells } = await unpacked;
-  const [check, where, verdict, reason, facts, texts] = cells[cell.dataset.n];
+  })());
+}
+
+async function fill(file) {
+  const { lines, files } = await unpack("#files");
+  const text = files[file.dataset.file].map((line) => lines[line]).join("\n");
+  if ($("pre", file).textContent !== text) $("pre", file).textContent = text;
+  return text;
+}
+
+async function copy(file) {
+  const text = await fill(file);
+  try {
+    await navigator.clipboard.writeText(text);
+    $("output", file).value = "Copied.";
+  } catch {
+    // A page that came over plain HTTP, or stands in another site's frame, may not write to the clipboard.
+    file.open = true;
+    getSelection().selectAllChildren($("pre", file));
+    $("output", file).value = "The browser refused. The text is selected, so copy it from there.";
+  }
+}
+
+async function save(file) {
+  const href = URL.createObjectURL(new Blob([await fill(file)]));
+  Object.assign(make("a"), { href, download: $(".name", file).textContent }).click();
+}
+
+function setUpFiles() {
+  addEventListener("toggle", ({ target }) => target.matches("[data-file][open]") && fill(target), true);
+  addEventListener("click", ({ target }) => {
+    if (target.matches("[data-file] button")) ({ copy, save })[target.name](target.closest("[data-file]"));
+  });
+}
+
+function attachment([label, name, number, note]) {
+  if (number === null) return make("p", make("strong", label), " ", note);
+  const file = $("#file").content.firstElementChild.cloneNode(true);
+  file.dataset.file = number;
+  $("strong", file).append(label);
+  $(".name", file).append(name);
+  $(".note", file).append(note);
+  return file;
+}
+
+async function openCell(cell) {
+  const { promises, cells } = await unpack("#cells");
+  const [check, where, verdict, reason, facts, texts, files] = cells[cell.dataset.n];
   const terms = Object.entries({ "What should hold": promises[check], ...facts }).filter(([, value]) => value);
   const rows = texts.map(([prompt, text, width, ...rest]) => [make("samp", prompt), make("samp", text), width ?? "", ...rest]);
   const title = Object.assign(make("h3", `${check}: ${verdict}`), { id: "cell-title" });
+  const entry = $("a", cell) && Object.assign(make("a", "See the finding that it is part of."), { href: $("a", cell).hash });
   $("#cell > div").replaceChildren(
     title,
     Object.assign(make("p", where), { className: "quiet" }),
     make("p", make("strong", reason)),
+    entry ? make("p", entry) : "",
     make("dl", ...terms.flatMap(([term, value]) => [make("dt", term), make("dd", value)])),
+    ...files.map(attachment),
     rows.length ? table(["Prompt", "Output", "Beams", "Score", "Flags"], rows) : "",
   );
   if (!$("#cell").open) $("#cell").showModal();
@@ -167,9 +217,10 @@ function setUpMatrix() {
   });
   matrix.addEventListener("click", (event) => {
     const cell = event.target.closest("td[data-n]");
-    if (!cell || event.target.closest("a")) return;
+    if (!cell || event.target.closest("a[data-lead]")) return;
+    event.preventDefault();
     (current = rove(current, cell)).focus();
-    if ($("a", cell)) $("a", cell).click();
+    if ($("a[data-lead]", cell)) $("a", cell).click();
     else openCell(cell);
   });
   matrix.addEventListener("keydown", (event) => {
@@ -185,11 +236,12 @@ function setUpMatrix() {
     const cell = event.target.closest(".wide td[data-n]");
     if (cell) cell.title = `${cell.parentElement.cells[0].dataset.name}\n${columns[cell.cellIndex - 1].heading.dataset.name}`;
   });
-  $("#cell").addEventListener("click", (event) => event.target.matches("dialog, button") && $("#cell").close());
+  $("#cell").addEventListener("click", (event) => event.target.matches("dialog, dialog > button, a") && $("#cell").close());
   filter();
 }
 
 setUpTheme();
+setUpFiles();
 for (const finding of document.querySelectorAll(".finding")) {
   const setUp = () => {
     finding.querySelectorAll(".comparison").forEach(setUpTokens);
