@@ -5,28 +5,26 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from inferdiff.checks.sources import Sources
 from inferdiff.core import signs
-from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Beam, Floats, Trace
 from inferdiff.judge import exact
 from inferdiff.judge.floor import log_softmax, measure_floor
-from inferdiff.models import facts, mending
+from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
 from inferdiff.reference.ranges import is_clipped
 
-IN_THE_SCORES = ("scores", "beam-score", "choice")
 _LOST = {facts.ROPE_BASE: "lost-rope-base", facts.WINDOW: "lost-window"}
 _OF_THE_METADATA = {signs.WRONG_METADATA, *_LOST.values()}
 
 
-@runtime_checkable
 class Stored(Protocol):
     """A model that is checked from its files, unlike the callables that ``assert_agree`` takes."""
 
@@ -40,17 +38,19 @@ class Stored(Protocol):
     def differences(self) -> list[str]: ...
 
 
-def of_metadata(finding: Finding, model: Stored, names: Iterable[str]) -> None:
-    """``names`` are the facts that differ. The finding gets the field that wrong scores name too, and advice."""
-    expected, found = model.sources.facts(model.sources.require_original()), model.sources.facts(model.candidate)
-    wrong = {name: (expected.get(name), found.get(name)) for name in names}
+def of_metadata(finding: Finding, model: Stored, wrong: facts.Mismatches) -> None:
+    """The finding gets the field that wrong scores name too, and advice."""
     _name_the_field(finding, model, list(wrong))
-    finding.hint = f"The fault is in the converted files, not in the original. {mending.advice(model.candidate, wrong)}"
+    mended, remedy = model.candidate.remedy(wrong)
+    finding.hint = "The fault is in the converted files, not in the original."
+    if rest := " and ".join(name for name in wrong if name not in mended):
+        finding.hint += f" If the converter got the {rest} wrong, it will do so again: try another release of it."
+    finding.hint += f" {remedy}".rstrip()
 
 
-def of_scores(finding: Finding, sides: object, trace: Trace) -> None:
+def of_scores(finding: Finding, sides: Stored, trace: Trace) -> None:
     """Add what the model's files and the wrong sequence tell."""
-    if finding.kind not in IN_THE_SCORES or not isinstance(sides, Stored) or not (original := sides.sources.original):
+    if finding.kind not in IN_THE_SCORES or not (original := sides.sources.original):
         return
     _name_the_field(finding, sides, [name for name in sides.differences if name in facts.IN_THE_LOGITS])
     config = json.loads((original.folder / "config.json").read_bytes())
@@ -87,7 +87,7 @@ def on_the_plain_path(finding: Finding, reference: Reference, traces: Sequence[T
         differ = any(_differ(one, other, reference) for one, other in pairs)
     if differ:
         finding.cause = "both"
-        finding.hint = "The same input is also wrong without this feature, but with other scores, so there are probably two faults."
+        finding.hint = "The same input is wrong in another way without this feature, so there are probably two faults."
         _apart_from_the_files(finding, signs.SECOND_FAULT)
     else:
         finding.cause = "deeper"

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferdiff.checks import blame, descriptions
 from inferdiff.checks.evidence import Evidence
-from inferdiff.core.errors import FATAL, Breach, Finding, NotRun
+from inferdiff.core.errors import FATAL, IN_THE_SCORES, Breach, Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.measure import Measure
 from inferdiff.core.requests import RecordingEngine
@@ -21,8 +21,6 @@ from inferdiff.judge import calibration, exact, rounding
 from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure_floor, unexplained
 from inferdiff.judge.search import Divisor, Found, Step
 from inferdiff.models.text import Text
-
-IN_THE_SCORES = blame.IN_THE_SCORES
 
 
 class Sides(Protocol):
@@ -183,12 +181,15 @@ class Comparison:
         """``expected`` is what the other side produced, if it produced other tokens."""
         found = Finding(kind, what, label)
         descriptions.add_output(found, self.sides.text, trace, expected)
-        blame.of_scores(found, self.sides, trace)
+        self.explain(found, trace)
         if scene := self.sides.recorder.scene_of(trace):
             found.scene = replace(scene, measure=found.measure, expected=None if expected is None else tuple(expected))
             if len(prompts := scene.call.arguments.get("prompts", ())) > 1:
                 found.details["batch"] = [self.sides.text.decode_prompt(prompt) for prompt in prompts]
         return found
+
+    def explain(self, finding: Finding, trace: Trace) -> None:
+        """Add what the model's files tell of the cause, where there are any."""
 
     def _judge(self, trace: Trace, label: str = "") -> tuple[Rescored, Floor]:
         self.evidence.paths[trace.path] = None

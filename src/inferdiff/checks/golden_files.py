@@ -7,13 +7,15 @@ import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.models.files import ModelFiles
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Pinned:
     top_logprobs: list[list[float]]
     """From the truth, so they hold on any device."""
     floor: list[float]
+    text: dict[str, Any] | None = None
+    """The prompt's ``content`` and ``tools``, and the ``ids`` that the engine's own tokenizer made of them."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Golden:
     weights: str
     environment: dict[str, str]
     cases: list[Pinned]
+    format: int = FORMAT
+    """In format 1 the environment is the run's, also where the engine ran under ``--python``."""
 
 
 def file_name(files: ModelFiles, dtype: str) -> str:
@@ -47,8 +53,8 @@ def file_name(files: ModelFiles, dtype: str) -> str:
 
 def read_golden(path: Path) -> Golden:
     try:
-        stored = json.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := stored.pop("format")) > FORMAT:
+        stored = parse(path.read_text(encoding="utf-8-sig"))
+        if (version := stored["format"]) > FORMAT:
             raise UsageError(f"{path} has format {version}; this inferdiff reads up to {FORMAT}. Upgrade it.")
         golden = Golden(**stored | {"cases": [Pinned(**case) for case in stored["cases"]]})
         if not golden.cases or not all(map(_is_whole, golden.cases)):
@@ -63,6 +69,7 @@ def read_golden(path: Path) -> Golden:
 def _is_whole(case: Pinned) -> bool:
     ids, logprobs, floor = (np.array(rows, dtype=float) for rows in (case.top_tokens, case.top_logprobs, case.floor))
     shaped = ids.ndim == 2 and ids.shape == logprobs.shape and floor.shape == (len(ids),) == (len(case.tokens),)
+    shaped &= case.text is None or case.text.keys() == {"content", "tools", "ids"}
     return bool(case.prompt and shaped and np.isfinite(logprobs).all() and np.isfinite(floor).all() and floor.min() > 0)
 
 

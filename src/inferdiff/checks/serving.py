@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.subject import Judge
-from inferdiff.core.errors import Breach, Finding
+from inferdiff.core.errors import IN_THE_SCORES, Breach, Finding
 from inferdiff.core.words import plural
 from inferdiff.engines.server.engine import Reply
 from inferdiff.judge import exact

@@ -9,17 +9,20 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from inferdiff.checks import blame
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.sources import Sources
-from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.errors import Crash, Finding, NotRun
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import Options
+from inferdiff.core.questions import LEFT_OUT, SET_ASIDE
 from inferdiff.core.requests import RecordingEngine
 from inferdiff.core.target import ANY_DTYPE, Target
-from inferdiff.core.trace import Forced
+from inferdiff.core.trace import Forced, Trace
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, Load, Pairing
+from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.inputs.effort import Effort, effort_for
 from inferdiff.inputs.prompts import Prompt
 from inferdiff.inputs.tokens import Inputs
@@ -114,6 +117,14 @@ class Subject:
     def tokenizer(self) -> Tokenizer:
         """The engine's own, which no model check uses unless the file has no original."""
         return self.plugin.load_tokenizer(self._load)
+
+    @property
+    @_once
+    def auto_tokenizer(self) -> Any:
+        """transformers' reading of the original's tokenizer, in the release under test if that is the engine."""
+        folder = self.sources.require_original().folder.absolute()
+        in_a_worker = self.plugin.is_the_original and self.options.python
+        return self.host.build(self.plugin.tokenizer, folder) if in_a_worker else AutoTokenizerSide(folder)
 
     @property
     @_once
@@ -245,6 +256,10 @@ class Judge(Comparison):
     def __init__(self, subject: Subject, evidence: Evidence) -> None:
         super().__init__(subject, evidence)
         self.subject = subject
-        files = subject.sources.given.as_checkpoint() or subject.sources.original
-        if files and subject.target.dtype != ANY_DTYPE and files.set_aside:
-            evidence.details["set_aside"] = files.set_aside
+        if files := subject.sources.given.as_checkpoint() or subject.sources.original:
+            runs = subject.target.dtype != ANY_DTYPE
+            said = {SET_ASIDE: runs and files.set_aside, LEFT_OUT: files.remote_code(generates=runs)}
+            evidence.details |= {name: text for name, text in said.items() if text}
+
+    def explain(self, finding: Finding, trace: Trace) -> None:
+        blame.of_scores(finding, self.subject, trace)

@@ -72,6 +72,8 @@ class Crash(Finding):
     verdict = "crashed"
 
 
+IN_THE_SCORES = ("scores", "beam-score", "choice")
+"""Kinds of divergence in which the engine's numbers are not the reference's."""
 HANG, KILLED, DIED, POISONED = "crash:timeout", "crash:SIGKILL", "crash:died", "crash:device"
 FATAL = (HANG, KILLED, DIED, POISONED)
 """Kinds of crash that end their check: they are too costly to provoke again, or leave no server or device to ask."""

@@ -10,6 +10,8 @@ from inferdiff.core.target import ANY_DTYPE
 
 REFUSED = "refused"
 """In a result's details: how many of the check's cases reached no verdict, and why the first did not."""
+SET_ASIDE, LEFT_OUT = "set_aside", "left_out"
+"""There too: the checkpoint's settings that no check applies, and why what ran is not the model that the user has."""
 _FIELDS = {"suite", "model", "engine", "dtype"}
 _OF_THE_FILE_ALONE = "weights_lose_only_their_bits"
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.budget import Budget
-from inferdiff.core.errors import Finding
+from inferdiff.core.errors import IN_THE_SCORES, Finding
 from inferdiff.core.requests import Scene
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural

@@ -7,11 +7,10 @@ import functools
 from typing import Any
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace
-from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import SMALL, Budget, OutOfTime
-from inferdiff.core.errors import FATAL, Finding, NotRun, UsageError
+from inferdiff.core.errors import FATAL, IN_THE_SCORES, Finding, NotRun, UsageError
 from inferdiff.core.requests import Request
 from inferdiff.diagnose.needs import as_greedy
 from inferdiff.diagnose.shrinking import SETTINGS, Shrinker, symptom

@@ -62,7 +62,7 @@ def text_of(content: Any, where: str, left_out: list[str]) -> str:
 def _messages(turn: Any, where: str, left_out: list[str]) -> list[Message]:
     """Anthropic puts the results of tools into a user's message. Each becomes a message of its own."""
     fields = _fields(turn, where)
-    content = fields.get("content", "" if fields["role"] == "assistant" else None)
+    content: Any = fields.get("content", "" if fields["role"] == "assistant" else None)
     calls, results, rest = fields.pop("tool_calls", []), [], []
     if not isinstance(calls := unpacked(calls or [], where), list) or not all(isinstance(each, dict) for each in calls):
         raise UsageError(f'{where} has "tool_calls" that are not a list of objects.')

@@ -95,7 +95,7 @@ def _content(entry: Entry, value: Any, name: str) -> str | list[Message]:
 
 def _take_context(entry: Entry, fields: dict[str, Any], *, is_request: bool) -> None:
     """A system prompt, earlier turns and tools make a conversation of a text. Of another shape, they are not used."""
-    where, system, history = entry.where, [], []
+    where, system, history = entry.where, list[Message](), list[Message]()
     for name, value in fields.items():
         plain = "system" if is_request and name == "instructions" else plain_name(name)
         if not _is_set(value):

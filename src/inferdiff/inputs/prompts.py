@@ -48,7 +48,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def read_prompt_file(path: Path) -> PromptFile:
-    suffix, remarks = path.suffix.lower(), []
+    suffix, remarks = path.suffix.lower(), list[str]()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UsageError(f"{path} is a spreadsheet. Save it as CSV in UTF-8.")
     if suffix in (".parquet", ".pq"):

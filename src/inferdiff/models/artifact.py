@@ -12,7 +12,7 @@ import numpy as np
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON
-from inferdiff.models.facts import Fact, Facts
+from inferdiff.models.facts import Fact, Facts, Mismatches
 from inferdiff.models.text import Text
 
 Weights = Iterable[tuple[str, Floats]]
@@ -47,8 +47,6 @@ class Artifact:
     """Whether its quantized weights are always the original's, rounded to the nearest level."""
     lacks_reference: str | None = None
     """What to do, if no reference can be made of it."""
-    end_token_advice = "eos_token_id in generation_config.json lists the end tokens."
-    """How to make it stop at a further token."""
 
     @property
     def size(self) -> int:
@@ -65,6 +63,10 @@ class Artifact:
     def facts_beside(self, text: Text) -> dict[str, tuple[Fact, Fact]]:
         """What the original's tokenizer says and what this says, where only the two together tell."""
         return {}
+
+    def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
+        """Which of these facts can be put right without converting again, and how."""
+        return [], ""
 
     def text(self) -> Text:
         """How to read and write its tokens without an original."""

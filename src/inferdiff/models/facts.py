@@ -28,7 +28,7 @@ IN_THE_LOGITS = (
 @dataclass(frozen=True)
 class Fact:
     value: Any
-    """A tuple is a table with an entry for each RoPE frequency, and a frozenset holds the tokens that end the output."""
+    """A tuple has an entry for each RoPE frequency, and a frozenset holds the tokens that end the output."""
     field: str
     """Where the file says so."""
     stated: bool = True
@@ -57,6 +57,8 @@ class Fact:
 
 Facts = dict[str, Fact]
 """A format leaves out what it cannot say."""
+Mismatches = dict[str, tuple[Fact, Fact]]
+"""The original's fact and the converted one, where they differ."""
 
 
 def differences(original: Facts, converted: Facts) -> list[str]:

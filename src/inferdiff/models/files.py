@@ -19,12 +19,13 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.paths import user_path
 from inferdiff.models import generation, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.checkpoint_facts import checkpoint_facts
 from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import HUB_ID, KINDS
-from inferdiff.models.remote_code import refuse_remote_code
+from inferdiff.models.remote_code import ignored_code
 from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
@@ -79,6 +80,9 @@ class ModelFiles(Artifact):
         """Its generation settings that no check applies."""
         return generation.set_aside(self.folder)
 
+    def remote_code(self, *, generates: bool) -> str | None:
+        return ignored_code(self.name, self.folder, generates=generates)
+
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:
             if self.on_hub:
@@ -107,7 +111,7 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
 
     Unless it ``generates``, any folder with a config or a tokenizer will do, and it may count no parameters.
     """
-    path = Path(name).expanduser()
+    path = user_path(name)
     on_hub = False
     if name.startswith("tiny:"):
         folder = _tiny(name, scratch)
@@ -117,11 +121,13 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
         folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
-    refuse_remote_code(name, folder, generates=generates)
+    remote = ignored_code(name, folder, generates=generates)
     generation.require_readable(name, folder)
     try:
         parameters = _count_parameters(name, folder)
-    except UsageError:
+    except UsageError as error:
+        if generates and remote:
+            raise UsageError(f"{error} {remote}") from error
         if generates or not any(folder.glob("tokenizer*.json")):
             raise
         parameters = 0

@@ -36,7 +36,7 @@ def ids_in(value: Any) -> list[Any]:
 
 
 def set_aside(folder: Path) -> str | None:
-    """Those that change what ``generate`` gives. Without a file of their own, transformers reads them from the config."""
+    """Those that change what ``generate`` gives. Without their own file, transformers reads them from the config."""
     file = FILE if (folder / FILE).is_file() else "config.json"
     known, usual = vars(GenerationConfig()), GenerationConfig._get_default_generation_params()
     settings = [

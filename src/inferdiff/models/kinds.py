@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.paths import user_path
 from inferdiff.models.urls import address_of, is_url
 
 KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, a URL, or tiny:<model_type>"
@@ -24,7 +25,7 @@ class Name:
             address_of(text)  # before any message can repeat a secret in it
         elif _HOST_AND_PORT.fullmatch(text) and not Path(text).exists():
             raise UsageError("A server's URL starts with http:// or https://.")
-        self.path = Path(text).expanduser()
+        self.path = user_path(text)
         try:
             if text and not is_url(text) and self.path.is_dir():
                 self.files = {each.name for each in self.path.iterdir()}

@@ -23,7 +23,7 @@ _OTHER_SENSES = re.compile(r"(^|\.)(embed_)?(vision|visual|audio|multi_modal)")
 
 
 def require_whole(folder: Path, model: Any, report: Mapping[str, Any]) -> None:
-    """``report`` is what ``from_pretrained`` returns beside the model. It leaves out what a class declares ignorable."""
+    """``report`` is what ``from_pretrained`` returns beside the model, less what a class declares ignorable."""
     if mismatched := sorted(report["mismatched_keys"]):
         name, *shapes = [mismatched[0]] if isinstance(mismatched[0], str) else mismatched[0]  # some give only the name
         stored = f"has the shape {tuple(shapes[0])}" if shapes else "has another shape"

@@ -13,11 +13,10 @@ from typing import Any, Protocol
 import pytest
 
 from inferdiff import cache
-from inferdiff.checks.comparison import IN_THE_SCORES
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.errors import POISONED, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.core.target import ANY_DTYPE, Target

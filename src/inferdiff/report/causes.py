@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from inferdiff.core import signs
+from inferdiff.core.errors import IN_THE_SCORES
 from inferdiff.core.failures import raised
 from inferdiff.core.requests import every_setting
 from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
-_IN_THE_SCORES = ("scores", "beam-score", "choice")
 _OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE}
 
 
@@ -149,7 +149,7 @@ def _on_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
     """
     paths: dict[Hashable, dict[int, Result]] = defaultdict(dict)
     for index, each in enumerate(findings):
-        if each.kind in _IN_THE_SCORES and each.request and not each.known and not each.signs & signs.OF_THE_FEATURE:
+        if each.kind in IN_THE_SCORES and each.request and not each.known and not each.signs & signs.OF_THE_FEATURE:
             paths[each.model, each.reference, each.engine, each.device, each.dtype][index] = each
     marks: dict[int, Hashable] = {}
     for path, found in paths.items():

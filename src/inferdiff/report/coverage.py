@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from inferdiff.core.options import SUITES
-from inferdiff.core.questions import REFUSED, Question
+from inferdiff.core.questions import LEFT_OUT, REFUSED, SET_ASIDE, Question
 from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, Result
 from inferdiff.core.words import plural, some
 
@@ -32,7 +32,8 @@ def unanswered(results: Sequence[Result], runs: Iterable[Facts]) -> list[str]:
         concerned = [result for check, result in checks if question.concerns(check)]
         if why := _why_open(question, concerned):
             found.setdefault(tuple(map(id, concerned)) or question.what, f"{question.what} got no verdict: {why}.")
-    return list(found.values())
+    left_out = {each.model: str(each.details[LEFT_OUT]) for each in results if LEFT_OUT in each.details}
+    return [*dict.fromkeys(left_out.values()), *found.values()]
 
 
 def _why_open(question: Question, results: Sequence[Result]) -> str | None:
@@ -68,7 +69,7 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
     ]
     aside = defaultdict(list)
     for result in results:
-        if settings := result.details.get("set_aside"):
+        if settings := result.details.get(SET_ASIDE):
             aside[str(settings)].append(result.model)
     lines += [(f"Set aside for {some([*dict.fromkeys(models)], 2)}", each) for each, models in aside.items()]
     lines += [

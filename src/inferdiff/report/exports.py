@@ -25,7 +25,6 @@ from inferdiff.report.terminal import (
     printable,
     untested_checks,
 )
-from inferdiff.report.verdicts import verdicts
 
 _NOT_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _ROWS, _IN_FULL, _LONGEST, _LONGEST_BLOCK = 30, 8, 300, 8000
@@ -132,7 +131,7 @@ def as_markdown(summary: Summary) -> str:
         blocks += ["### What is new", fenced(news)]
     if models := [model for each in quantized_models(summary.results).values() for model in each]:
         rows = [
-            [_code(model.label), *verdicts(model.results).values()]
+            [_code(model.label), *model.verdicts.values()]
             + [figure(name, model.figures[name]) if name in model.figures else "" for name in LABELS]
             for model in models
         ]

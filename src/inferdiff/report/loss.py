@@ -7,10 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from inferdiff.core import signs
 from inferdiff.core.results import Result
 
-_RUNTIME = ("quantization/runtime_", "decoding/", "attention/")
-_WEIGHTS = ("quantization/weights_", "conversion/")
+RUNTIME, WEIGHTS, METADATA = "runtime", "weights", "metadata"
+_CHECKS = {
+    RUNTIME: ("quantization/runtime_", "decoding/", "attention/"),
+    WEIGHTS: ("quantization/weights_",),
+    METADATA: ("conversion/",),
+}
+"""The first of each must have passed for that part of a model to be right."""
 
 
 class Meaning(NamedTuple):
@@ -59,12 +65,16 @@ class Quantized:
         return f"{first.model.rpartition('::')[2].rstrip('/').rpartition('/')[2]} in {first.engine}"
 
     @property
-    def runtime(self) -> str:
-        return self._verdict(_RUNTIME)
-
-    @property
-    def weights(self) -> str:
-        return self._verdict(_WEIGHTS)
+    def verdicts(self) -> dict[str, str]:
+        """A part whose own check failed by another part's fault is "not judged"."""
+        fields = {each.diagnosis.get("tensor") for each in self.results if each.kind == "metadata"} - {None}
+        blamed = {_blamed(each, fields) for each in self.results if each.is_finding}
+        found = {}
+        for part, (own, *_) in _CHECKS.items():
+            ran = [each for each in self.results if each.name.startswith(own) and each.verdict != "not-run"]
+            unblamed = "not judged" if any(each.is_finding for each in ran) else "right" if ran else "not checked"
+            found[part] = "bug" if part in blamed else unblamed
+        return found
 
     def section(self, name: str) -> dict[str, Any]:
         return next((result.details[name] for result in self.results if name in result.details), {})
@@ -73,13 +83,15 @@ class Quantized:
     def figures(self) -> dict[str, Any]:
         return {**self.section("loss").get("figures", {}), **self.section("completions").get("figures", {})}
 
-    def _verdict(self, starts: tuple[str, ...]) -> str:
-        """``starts[0]`` is the check that must have run."""
-        results = [result for result in self.results if result.name.startswith(starts)]
-        if any(result.is_finding for result in results):
-            return "bug"
-        own = (result for result in results if result.name.startswith(starts[0]))
-        return "right" if any(result.verdict == "pass" for result in own) else "not checked"
+
+def _blamed(finding: Result, wrong_fields: set[str | None]) -> str | None:
+    if not finding.signs & signs.OF_THE_FEATURE:
+        tensor = finding.diagnosis.get("tensor")
+        if finding.kind == "metadata" or signs.WRONG_METADATA in finding.signs or tensor in wrong_fields:
+            return METADATA
+        if tensor:
+            return WEIGHTS
+    return next((part for part, starts in _CHECKS.items() if finding.name.startswith(starts)), None)
 
 
 def quantized_models(results: Iterable[Result]) -> dict[str, list[Quantized]]:

@@ -150,7 +150,7 @@ def size_against_loss(models: Sequence[Quantized]) -> str | None:
                 if kl["low"] is None
                 else [[kl["value"] - max(kl["low"], kl["value"] / 10)], [kl["high"] - kl["value"]]]
             )
-            label = printable(model.label) + (" (has a bug)" if "bug" in (model.runtime, model.weights) else "")
+            label = printable(model.label) + (" (has a bug)" if "bug" in model.verdicts.values() else "")
             size = model.section("loss")["bytes"] / 1e6
             axes.errorbar(size, kl["value"], reach, fmt=marker, markersize=6, capsize=3, label=f" {label}")
         _logarithmic(axes)
@@ -164,7 +164,7 @@ def size_against_loss(models: Sequence[Quantized]) -> str | None:
 
 def trends(rounds: Sequence[Round]) -> Iterator[tuple[str, str | None]]:
     """Each plot in words, and its image. A check that a round left out counts with its last verdict."""
-    failing = {"not accepted": ([each.failed for each in rounds], _RED)}
+    failing: dict[str, tuple[Sequence[float | None], str]] = {"not accepted": ([each.failed for each in rounds], _RED)}
     if any(stale := [each.not_rechecked for each in rounds]):
         failing["of these, not rechecked"] = stale, _AMBER
     if any(accepted := [each.counts["accepted"] for each in rounds]):

@@ -30,7 +30,8 @@ def safe_paths(results: Iterable[Result]) -> list[str]:
 def _sentences(results: Sequence[Result]) -> Iterator[str]:
     findings = [result for result in results if result.is_finding]
     for place in (_variant, _dtype):
-        wrong, passes = defaultdict(list), defaultdict(list)
+        wrong: dict[str, list[Result]] = defaultdict(list)
+        passes: dict[str, list[Result]] = defaultdict(list)
         for result in results:
             if (at := place(result)) and (result.is_finding or (result.verdict == "pass" and result.positions)):
                 (wrong if result.is_finding else passes)[at[0]].append(result)

@@ -130,7 +130,8 @@ def losses(models: Iterable[Quantized]) -> Markup:
         )
 
     return _table(
-        {"Model": model.label, "Runtime": badge(model.runtime), "Weights": badge(model.weights)}
+        {"Model": model.label}
+        | {part.capitalize(): badge(verdict) for part, verdict in model.verdicts.items()}
         | {"MB": number(size / 1e6 if (size := model.section("loss").get("bytes")) else None, ",.1f")}
         | {_heading(name): _estimate(name, model.figures.get(name)) for name in LABELS}
         for model in models

@@ -12,9 +12,8 @@ from inferdiff.core.results import Result
 from inferdiff.core.words import LABELS, figure, plural, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
-from inferdiff.report.loss import Quantized, quantized_models
+from inferdiff.report.loss import METADATA, Quantized, quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
-from inferdiff.report.verdicts import METADATA, verdicts
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
 """How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
@@ -199,7 +198,7 @@ def _at_most(items: list[str], most: int) -> list[str]:
 
 
 def _quantized(model: Quantized) -> str:
-    said = (f"{part} {word}" for part, word in verdicts(model.results).items() if part != METADATA or word == "bug")
+    said = (f"{part} {word}" for part, word in model.verdicts.items() if part != METADATA or word == "bug")
     lines = [f"{model.label}: {', '.join(said)}"]
     lines += [f"  {LABELS[name]} {figure(name, stored)}" for name, stored in model.figures.items()]
     return "\n".join(f"  {printable(line)}" for line in lines)

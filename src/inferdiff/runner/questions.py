@@ -59,7 +59,7 @@ def of_the_run(options: Options, planned: Checks) -> Iterator[Question]:
         if given and any(map(meant.concerns, planned)):
             yield meant
         elif given and flag not in options.from_settings:
-            yield replace(meant, names=names)
+            yield replace(meant, names=names, whole=flag == "prompts")
     if "budget" not in options.from_settings:
         yield from _budgets(options)
 

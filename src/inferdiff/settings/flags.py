@@ -136,7 +136,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
     "prompts": (
         "prompts",
-        {"type": path_name, "metavar": "FILE", "help": "your prompts: text, JSONL, JSON, CSV or TSV"},
+        {"type": path_name, "metavar": "FILE", "help": "prompts: text, JSON(L), CSV, TSV or Parquet"},
     ),
     "texts": (
         "text",

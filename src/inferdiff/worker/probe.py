@@ -17,3 +17,10 @@ class Release:
             raise NotInstalled(first_line(error)) from error
         with contextlib.suppress(metadata.PackageNotFoundError):
             self.info = self.info or metadata.version(module)
+
+
+class Environment:
+    def __init__(self) -> None:
+        from inferdiff.environment import environment  # it needs torch, which other engines' workers lack
+
+        self.info = environment()

@@ -12,8 +12,10 @@ from inferdiff.core.words import LABELS, figure, plural
 from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate
 
 
-def are_within(budget: Mapping[str, float], figures: Mapping[str, Estimate], evidence: Evidence, section: str) -> None:
-    """Adds the figures to that section of the details, which says on how many windows they were measured."""
+def are_within(
+    budget: Mapping[str, float], figures: Mapping[str, Estimate], evidence: Evidence, section: str
+) -> int | None:
+    """Adds the figures to that section of the details. Returns how many windows would decide a budget that is open."""
     details = evidence.details[section]
     windows = details["windows"]
     details["figures"] = stored = {name: asdict(each) | {"budget": budget.get(name)} for name, each in figures.items()}
@@ -34,6 +36,7 @@ def are_within(budget: Mapping[str, float], figures: Mapping[str, Estimate], evi
         size = f"about {needed:,} windows" if needed else "more windows"
         what = f"{LABELS[undecided[0]]} in {plural(windows, 'window')}"
         evidence.incomplete = f"not enough evidence on {what}: it takes {size}"
-        return
+        return max((int(stored[name].get("windows_needed") or 0) for name in limited), default=None)
     judged = "That is within your budget." if limited else "No budget was set."
     evidence.agreed = f"On {windows:,} windows: {'; '.join(said.values())}. {judged}"
+    return None

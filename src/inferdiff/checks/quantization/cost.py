@@ -25,9 +25,12 @@ from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile
 from inferdiff.judge.repetition import measure_repetition
 
 _WORST = 5
+_MORE_ROUNDS, _MOST_GROWTH, _MARGIN = 2, 16, 1.5
+"""To decide a budget: how often more windows are taken, up to which multiple of the profile's, and how many more
+than the estimate of what it takes. Each round is another chance to err, so there are few."""
 
 
-def measured(judge: Judge, measure: Callable[[Cost], None]) -> OneCase:
+def measured(judge: Judge, measure: Callable[[Cost], int | None]) -> OneCase:
     """Its case is what the user asked for: the corpus, how much of it, and the budget."""
     options = judge.subject.options
     asked = {
@@ -36,7 +39,7 @@ def measured(judge: Judge, measure: Callable[[Cost], None]) -> OneCase:
         "windows": options.windows,
         "budget": dict(options.budget),
     }
-    return OneCase(lambda case: measure(Cost(judge, case)), asked)
+    return OneCase(lambda case: Cost(judge, case).decide(measure), asked)
 
 
 class Cost:
@@ -49,8 +52,20 @@ class Cost:
         self._count: int | None = self._asked["windows"] or subject.effort.windows
         self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
         self._completions = Completions(self._cutter)
+        self._first = self._count
 
-    def on_text(self) -> None:
+    def decide(self, measure: Callable[[Cost], int | None]) -> None:
+        """``measure`` returns how many windows would decide a budget that it left open."""
+        needed, first = measure(self), self._first
+        for _ in range(_MORE_ROUNDS if first and not self._asked["windows"] else 0):
+            most, used = _MOST_GROWTH * (first or 0), self._evidence.cases
+            if not needed or not self._count or used < self._count or max(needed, used + 1) > most:
+                return  # it is decided, the corpus is used up, or it would take too long
+            self._count, self._evidence.incomplete = min(most, math.ceil(_MARGIN * needed)), None
+            self._evidence.note(f"{used:,} windows did not decide the budget, so more were taken.")
+            needed = measure(self)
+
+    def on_text(self) -> int | None:
         if texts := self._asked["texts"]:
             windows = itertools.islice(self._cutter.text([Path(text) for text in texts]), self._count)
             found, side = self._pass("text", windows, generates=False)
@@ -72,9 +87,9 @@ class Cost:
             ],
             "worst": self._worst(found, side),
         }
-        budget.are_within(self._asked["budget"], figures, self._evidence, "loss")
+        return budget.are_within(self._asked["budget"], figures, self._evidence, "loss")
 
-    def on_code(self) -> None:
+    def on_code(self) -> int | None:
         found, side = self._pass("code", self._code(), generates=True)
         lines = self._completions.cases(found.windows)
         if not any(lines):
@@ -109,10 +124,14 @@ class Cost:
             "generations": len(side.outputs),
             "degenerate": [sum(bool(sign.flags) for sign in each) for each in signs],
         }
-        budget.are_within(self._asked["budget"], {"exact": drop(original, engine)}, self._evidence, "completions")
+        return budget.are_within(
+            self._asked["budget"], {"exact": drop(original, engine)}, self._evidence, "completions"
+        )
 
     def _pass(self, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
-        found, side = passes.shared_pass(self._subject, corpus, windows, generates=generates)
+        found, side = passes.shared_pass(
+            self._subject, f"{corpus} {self._count}", windows, generates=generates, alone=self._count != self._first
+        )
         if not all(np.isfinite(each.surprise).all() for each in side.scored):
             raise Finding("scores", "The quantized model's logits are not finite. The original's are.")
         if not found.windows:

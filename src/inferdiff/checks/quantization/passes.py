@@ -50,14 +50,17 @@ class _Original(TransformersEngine):
             super().__init__(files.folder, device, dtype)
 
 
-def shared_pass(subject: Subject, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
-    """The pass over the corpus of this name, and the subject's part in it."""
+def shared_pass(
+    subject: Subject, corpus: str, windows: Iterable[Window], *, generates: bool, alone: bool
+) -> tuple[Pass, Side]:
+    """The pass over the corpus of this name, and the subject's part in it. Its peers take part unless ``alone``."""
     done: list[Pass] = subject.shared.setdefault(
         (subject.sources.require_original().name, subject.target.device, corpus), []
     )
     found = next((each for each in done if subject.target in each.candidates), None)
     if found is None:
-        waiting = [peer for peer in subject.peers() if not any(peer.target in each.candidates for each in done)]
+        peers = [] if alone else subject.peers()
+        waiting = [peer for peer in peers if not any(peer.target in each.candidates for each in done)]
         try:
             done.append(found := _run(subject, waiting, windows, generates))
         finally:

@@ -25,7 +25,6 @@ from inferdiff.core.interfaces import Reference
 from inferdiff.core.results import ASKED_OF
 from inferdiff.core.words import plural
 from inferdiff.engines.registry import DEFAULT
-from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide
 from inferdiff.judge.strings import shrink
 from inferdiff.models import memory
 from inferdiff.models.standard import AUTO, FILE, Standard, frame_of
@@ -65,7 +64,7 @@ class TokenJudge:
 
     def auto_tokenizer_decodes(self, texts: Iterable[Sample]) -> Texts:
         self._ask_of_the_original()
-        return self._same_text(self._auto_tokenizer().decode, texts, tidies=False)
+        return self._same_text(self._subject.auto_tokenizer.decode, texts, tidies=False)
 
     def same_text(self, method: str, texts: Iterable[Sample]) -> Texts:
         """The engine's ``decode`` or ``stream`` makes the same text of the same ids."""
@@ -103,7 +102,7 @@ class TokenJudge:
     def same_frame(self) -> None:
         """The engine puts the same tokens around a prompt."""
         tokenizer, standard = self._subject.tokenizer, self._standard
-        ours, theirs, auto = frame_of(tokenizer), frame_of(standard), frame_of(self._auto_tokenizer())
+        ours, theirs, auto = frame_of(tokenizer), frame_of(standard), frame_of(self._subject.auto_tokenizer)
         if ours == auto != theirs and self._config_sets_the_frame():
             self._evidence.note(f"tokenizer_config.json overrides what {FILE} puts around a prompt.")
         elif ours != theirs:
@@ -223,13 +222,7 @@ class TokenJudge:
         return theirs in forms or (whole and any(_TIDIED.sub("", each) == _TIDIED.sub("", theirs) for each in forms))
 
     def _auto(self) -> Side:
-        return Side(AUTO, self._auto_tokenizer().encode)
-
-    def _auto_tokenizer(self) -> Any:
-        subject, folder = self._subject, self._original.folder
-        if subject.plugin.is_the_original and subject.options.python:
-            return subject.part(AUTO, lambda: subject.host.build(subject.plugin.tokenizer, folder.absolute()))
-        return subject.part(AUTO, lambda: AutoTokenizerSide(folder))
+        return Side(AUTO, self._subject.auto_tokenizer.encode)
 
     def _load_reference(self) -> Reference:
         files, device = self._original, self._subject.target.device

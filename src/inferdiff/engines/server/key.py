@@ -21,12 +21,12 @@ class Key:
     """Only letters and digits are compared, so it does not matter what a server puts between them."""
 
     def __init__(self, key: str) -> None:
-        self._forms = (key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key), quote(key, safe="")) if key else ()
+        self._forms = [key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key), quote(key, safe="")] if key else []
         self._letters = _letters_of(key)[0]
 
     def hidden_in(self, text: str) -> str:
         if len(self._letters) >= _TELLING:  # a part of a shorter key is a part of too many words
-            parts, done = [], 0
+            parts, done = list[str](), 0
             for start, end in sorted(self._echoes(text)):
                 if start > done or not parts:
                     parts += [text[done:start], HIDDEN]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import datetime
+import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import transformers
@@ -21,6 +25,23 @@ class AutoTokenizerSide:
         except Exception as error:
             releases.excuse_tokenizer(error)
             raise UsageError(f"Cannot load the tokenizer of {folder} ({first_line(error)}).") from error
+
+    @functools.cached_property
+    def info(self) -> str:
+        """Its class, and a hash of all that it was built from."""
+        own = self._tokenizer
+        built = own.backend_tokenizer.to_str() if hasattr(own, "backend_tokenizer") else sorted(own.get_vocab().items())
+        return f"{type(own).__name__} {hashlib.sha256(ascii((built, own.chat_template)).encode()).hexdigest()[:12]}"
+
+    def prompt(self, content: str | list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> list[int]:
+        """The ids of a text or a conversation. A template that asks for the date always gets the same one."""
+        templated = not isinstance(content, str) and bool(self._tokenizer.chat_template)
+        text = content if isinstance(content, str) else "\n".join(turn["content"] for turn in content)
+        if templated:
+            given = {"strftime_now": datetime.date(2025, 1, 1).strftime} | ({"tools": tools} if tools else {})
+            with engine_call("Applying the chat template"):
+                text = self._tokenizer.apply_chat_template(content, add_generation_prompt=True, tokenize=False, **given)
+        return list(self.encode([text], framed=not templated)[0].tolist())
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
         with engine_call("Tokenizing"):

@@ -14,17 +14,19 @@ from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.models import conversion, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
-from inferdiff.models.facts import Fact
+from inferdiff.models.facts import END_TOKENS, Fact, Mismatches
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text
 
 
 class Ct2Model(Ct2Folder, Artifact):
     only_rounds = True
-    end_token_advice = (
-        "A CTranslate2 folder can name only one end token. If the model has several, pass them all as end_token in "
-        "each call, and accept this finding."
-    )
+
+    def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
+        if END_TOKENS not in wrong or len(wrong[END_TOKENS][0].value) < 2:
+            return [], ""
+        said = "A CTranslate2 folder can name only one end token. Pass them all as end_token in each call."
+        return [END_TOKENS], said
 
     @property
     def size(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import struct
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge.floor import EPSILON
@@ -186,8 +186,8 @@ class Ct2Folder:
 
 def _json(path: Path, kind: type) -> Any:
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        value = parse(path.read_bytes())
+    except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path} ({first_line(error)}).") from error
     if not isinstance(value, kind):
         raise UsageError(f"{path} is not a file of a CTranslate2 model.")

@@ -16,6 +16,8 @@ from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.trace import Floats
 from inferdiff.models import conversion
 from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, same_values
+from inferdiff.models.facts import Mismatches
+from inferdiff.models.gguf import mending
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, settings_of
 from inferdiff.models.weights import parameters_of, rounded
@@ -25,10 +27,6 @@ _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORI
 
 class Gguf(GgufFile, Artifact):
     has_tokenizer = True
-    end_token_advice = (
-        "A GGUF file can name two more end tokens, as tokenizer.ggml.eot_token_id and tokenizer.ggml.eom_token_id; "
-        "`llama-quantize --override-kv KEY=int:ID` sets them."
-    )
 
     @property
     def size(self) -> int:
@@ -37,6 +35,9 @@ class Gguf(GgufFile, Artifact):
     @property
     def _types(self) -> dict[str, str]:
         return {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
+
+    def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
+        return mending.remedy(self, wrong)
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         """A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats, Ints
 
@@ -21,8 +21,8 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
     """Early auto-gptq checkpoints have only a file of their own for it."""
     for name, key in (("config.json", "quantization_config"), ("quantize_config.json", None)):
         try:
-            stored = json.loads((folder / name).read_bytes())
-        except (OSError, ValueError, RecursionError):
+            stored = parse((folder / name).read_bytes())
+        except (OSError, ValueError):
             continue
         if isinstance(stored, dict) and isinstance(found := stored.get(key) if key else stored, dict):
             return found
