@@ -50,6 +50,7 @@ def of_metadata(finding: Finding, model: Stored, wrong: facts.Mismatches) -> Non
 
 def of_scores(finding: Finding, sides: Stored, trace: Trace) -> None:
     """Add what the model's files and the wrong sequence tell."""
+    finding.signs |= {"several-end-tokens"} if len(trace.settings.end_tokens) > 1 else set()
     if finding.kind not in IN_THE_SCORES or not (original := sides.sources.original):
         return
     _name_the_field(finding, sides, [name for name in sides.differences if name in facts.IN_THE_LOGITS])

@@ -17,7 +17,7 @@ from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
-_OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE}
+_OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE, "several-end-tokens"}
 
 
 @dataclass(frozen=True)
