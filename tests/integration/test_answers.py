@@ -77,3 +77,12 @@ def test_coverage_tells_what_was_not_selected_from_what_has_no_check():
     assert coverage["Checked"] == "decoding (1 of 1)"
     assert coverage["Not selected"] == "attention, state, constrained, golden"
     assert "serving (needs a server)" in coverage["No check for this model and engine"]
+
+
+@pytest.mark.parametrize("template", ["{{ tools }}{{ messages }}", "{{ messages[-1].content }}"])
+def test_what_a_chat_template_leaves_out_of_the_users_prompts_is_said(template, tiny_folder, tmp_path):
+    ((folder := tiny_folder("bpe")) / "chat_template.jinja").write_text(template)
+    (file := tmp_path / "p.jsonl").write_text('{"system": "Be terse", "prompt": "Hi", "tools": [{"name": "add"}]}')
+    session = session_of(folder, PROMPTS, prompts=file)
+    assert "Read 1 prompt of p.jsonl" in session.text
+    assert ("leaves out the tools and the messages of the role 'system'" in session.text) == ("tools" not in template)

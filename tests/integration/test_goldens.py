@@ -1,6 +1,7 @@
 """Goldens catch what a differential check cannot, and change only on request."""
 
 import json
+import sys
 
 import pytest
 
@@ -8,6 +9,7 @@ import faults
 from helpers import result_of, results_of, session_of
 from inferdiff.core.options import DEFAULT_MODELS, DTYPES
 from records import ROOT
+from releases import transformers_at
 
 GOLDEN = "output_matches_golden"
 UNQUANTIZED = [model for model in DEFAULT_MODELS if "::" not in model]
@@ -95,7 +97,7 @@ def test_an_update_keeps_the_prompts_of_the_golden(recorded, tmp_path):
     [
         (lambda text: text[: len(text) // 2], "Cannot read the golden"),
         (lambda text: json.dumps(json.loads(text) | {"cases": []}), "incomplete"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade"),
     ],
 )
 @pytest.mark.parametrize("update", [False, True])
@@ -109,3 +111,35 @@ def test_an_unreadable_golden_is_refused_and_kept(recorded, damage, message, upd
 def test_a_golden_of_format_1_still_verifies():
     result = result_of("tiny:llama", GOLDEN, goldens=ROOT / "tests/stored/format-1")
     assert result.verdict == "pass"
+
+
+def test_a_changed_tokenizer_is_a_finding(tiny_folder, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text('"Hello"\n[{"role": "user", "content": "Hi"}]\n')
+    ((model := tiny_folder("bpe")) / "chat_template.jinja").write_text(
+        "{{ strftime_now('%f') }}{{ messages[0].content }}"
+    )
+    options = {"goldens": tmp_path / "goldens", "diagnose": 0}
+    recording = result_of(model, GOLDEN, prompts=prompts, update_goldens=True, **options)
+    assert recording.verdict == "pass", recording.reason
+    cases = json.loads((tmp_path / "goldens/model.float32.json").read_text())["cases"]
+    assert [case["text"]["content"] for case in cases] == ["Hello", [{"role": "user", "content": "Hi"}]]
+    assert result_of(model, GOLDEN, **options).verdict == "pass"
+    (model / "chat_template.jinja").write_text("user: {{ messages[0].content }}")
+    changed = result_of(model, GOLDEN, **options)
+    assert (changed.kind, "Since it was recorded: tokenizer" in changed.hint) == ("ids", True)
+
+
+def test_a_golden_is_no_verdict_on_other_prompts(recorded, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("abc\n")
+    summary = session_of(recorded[0], GOLDEN, goldens=recorded[1], prompts=prompts).summary
+    assert (summary.exit_code, "recorded with other prompts" in summary.headline) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_golden_names_the_releases_of_its_worker(tiny_folder, tmp_path):
+    model = tiny_folder(rope_parameters={"rope_type": "default", "rope_theta": 5e5})  # which 4.57 does not read
+    for file in model.glob("tokenizer*"):
+        file.unlink()
+    result_of(model, GOLDEN, goldens=tmp_path, update_goldens=True, python=transformers_at("4.57.6"))
+    upgraded = result_of(model, GOLDEN, goldens=tmp_path, python=sys.executable, diagnose=0)
+    assert (upgraded.kind, "transformers 4.57.6 is now 5." in upgraded.hint) == ("drift", True)

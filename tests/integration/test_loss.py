@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import converted
-from helpers import result_of, results_of, verdicts
+from helpers import result_of, results_of, session_of, verdicts
 from inferdiff import replay
 from inferdiff.checks.quantization import passes
 from inferdiff.cli import main
@@ -106,7 +106,13 @@ def test_a_budget_is_kept_exceeded_or_undecided():
     kl = over.details["loss"]["figures"]["kl"]
     assert q4_0(ON_TEXT, budget=[("kl", 2 * kl["high"])]).verdict == "pass"
     # The estimate is 12 / 0.45**2, rounded up. At half the interval it would be 48 or 49, by the CPU's last bit.
-    close = q4_0(ON_TEXT, budget=[("kl", kl["value"] + 0.45 * (kl["high"] - kl["value"]))])
+    budget = [("kl", kl["value"] + 0.45 * (kl["high"] - kl["value"]))]
+    more = q4_0(ON_TEXT, budget=budget)
+    assert more.cases > 12
+    assert "12 windows did not decide the budget, so more were taken." in more.notes
+    summary = session_of("tiny:bpe::q4_0", ON_TEXT, dtype=None, budget=budget, windows=12).summary
+    [close] = summary.results
+    assert summary.exit_code == 2
     assert (close.verdict, close.reason) == (
         "not-run",
         "not enough evidence on mean KL in 12 windows: it takes about 60 windows",

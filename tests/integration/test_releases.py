@@ -1,22 +1,10 @@
 """Real published releases: the pairs of a bug and its fix, and the oldest transformers that a worker can hold."""
 
-import os
-
 import pytest
 
 from helpers import results_of
-from inferdiff.cli.releases import installing
-from inferdiff.core.errors import UsageError
 from release_pairs import read_pairs
-
-
-def transformers_at(release):
-    try:
-        return str(installing.install("transformers", installing.version(release), ["transformers", "torch"]))
-    except UsageError as error:
-        if os.environ.get("INFERDIFF_REQUIRE_ENGINES"):
-            raise
-        pytest.skip(str(error))
+from releases import transformers_at
 
 
 @pytest.mark.slow
@@ -38,6 +26,10 @@ def test_what_the_oldest_release_lacks_is_not_run_and_never_its_crash():
     real = {"beams_equal_slow_search", "beams_equal_exhaustive_search"}
     real |= {f"speculative_equals_greedy[{draft}]" for draft in ("assistant", "lookup")}
     assert {check for check, result in results.items() if result.is_finding} <= real
+    assert {result.known.get("id") for result in results.values() if result.is_finding} == {
+        "first-end-token",
+        "draft-positions",
+    }
     assert not [check for check, result in results.items() if result.verdict == "crashed"]
     ran = ("cache_equals_no_cache[dynamic]", "continued_conversation_equals_fresh", "decoding_equals_eager[flash]")
     assert [results[check].verdict for check in ran] == ["pass"] * 3

@@ -1,6 +1,8 @@
 """The report in real Chromium, offline. Any request, console error or dialog fails a test."""
 
 import os
+import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -217,3 +219,79 @@ def test_without_scripts_the_findings_and_the_matrix_remain(show):
     page = show(sweep(), java_script_enabled=False)
     expect(page.locator(".finding").first).to_contain_text("Fault 1.")
     expect(page.locator(CELLS)).to_have_count(48)
+
+
+def with_files(folder, result, script):
+    (folder / "repro").mkdir(exist_ok=True)
+    result.repro, result.bug_report = f"repro/{result.check}.py", f"repro/{result.check}.md"
+    (folder / result.repro).write_text(script)
+    (folder / result.bug_report).write_text(f"# Bug\n{script}")
+    return result
+
+
+def test_the_page_holds_its_scripts_and_copies_them(show, tmp_path):
+    script = f"print({HOSTILE!r})\n# </script> \u00e9\n"
+    page = show([with_files(tmp_path, finding(), script)], permissions=["clipboard-read", "clipboard-write"])
+    shutil.rmtree(tmp_path / "repro")
+    for label, text in (("Script", script), ("Bug report", f"# Bug\n{script}")):
+        file = page.locator(".finding .file", has=page.get_by_text(label, exact=True))
+        file.get_by_role("button", name="Copy").click()
+        expect(file.locator("output")).to_have_text("Copied.")
+        assert page.evaluate("navigator.clipboard.readText()") == text
+
+
+def test_a_result_cannot_put_just_any_file_into_the_page(show, tmp_path):
+    (tmp_path / "secret.py").write_text("my password")
+    page = show([finding(repro="secret.py")])
+    expect(page.locator(".finding .file")).to_contain_text("It needs inferdiff")
+    assert "my password" not in page.content()
+
+
+def test_a_cell_opens_its_own_check(show, tmp_path):
+    both = [finding(check=name, known=KNOWN, reason=f"The {name} is off.") for name in ("first", "second")]
+    page = show([with_files(tmp_path, each, f"print('{each.check}')") for each in both])
+    page.locator(CELLS).nth(1).click()
+    expect(page.locator("#cell")).to_contain_text("The second is off.")
+    page.locator("#cell .file summary strong").first.click()
+    expect(page.locator("#cell .file pre").first).to_have_text("print('second')")
+
+
+def test_a_merged_report_names_each_findings_run(show):
+    page = show(on(1, finding(model="a"), host="first") + on(2, finding(model="b", reason="Other."), host="second"))
+    expect(page.locator(".finding .run")).to_have_text([re.compile("first, run-1"), re.compile("second, run-2")])
+
+
+def test_a_check_that_was_not_rerun_has_not_recovered(show):
+    page = show(on(1, finding(check="beams"), a_result()) + on(2, a_result()))
+    expect(page.get_by_alt_text("Failed checks")).to_have_attribute("alt", "Failed checks, run by run: 1, 1")
+    expect(page.get_by_text("1 (1 not rechecked)")).to_have_count(1)
+
+
+def test_a_finding_shows_its_whole_batch_and_one_size(show):
+    request = {"method": "generate", "arguments": {"prompts": [[5, 6, 7], [8]]}, "row": 1}
+    wrong = finding(request=request, details={"batch": ["abc", "d"]}, multiples={"logits/worst": 12345.0})
+    page = show([wrong])
+    expect(page.locator(".batch tbody tr")).to_have_text([re.compile("abc.*5 6 7"), re.compile("the wrong one.*8")])
+    assert not re.search("12,?345|12,?000", page.locator("body").inner_text())
+
+
+def test_a_phone_shows_the_gaps_on_its_first_screen(show):
+    page = show(sweep(), viewport=PHONE)
+    expect(page.locator("#uncovered")).to_contain_text("12 checks that did not run")
+    for selector in ("h1", "#uncovered", "#gaps h2"):
+        expect(page.locator(selector)).to_be_in_viewport(ratio=1)
+
+
+def test_a_pass_states_its_coverage(show):
+    page = show(on(1, a_result(), no_check={"transformers": ["serving"]}))
+    expect(page.locator("#coverage")).to_contain_text(re.compile(r"Checked.*decoding.*Not selected.*attention", re.S))
+    expect(page.locator("#coverage")).to_contain_text("serving (needs a server)")
+
+
+def test_loss_figures_are_explained(show):
+    figures = {"kl": {"value": 0.1, "low": 0.05, "high": 0.2, "documents": 12, "budget": None}}
+    page = show(
+        [a_result(suite="quantization", check="loss_on_text", details={"loss": {"figures": figures, "bytes": 1000}})]
+    )
+    for text in ("0 is no change", "Typical: 0.001 in 8 bits", "--budget kl=0.1"):
+        expect(page.locator("#meanings")).to_contain_text(text)

@@ -2,10 +2,11 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from inferdiff.core.errors import UsageError
-from inferdiff.inputs.prompts import PACKAGED, read_prompts
+from inferdiff.inputs.prompts import PACKAGED, read_prompt_file, read_prompts
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -74,3 +75,85 @@ def test_the_packaged_prompts():
     kinds = {json.loads(line)["kind"] for line in PACKAGED.read_text().splitlines()}
     assert kinds >= {"prose", "chat", "code", "translation", "long"}
     assert read_prompts(PACKAGED)[0].content == "Question: Who is the lead singer of Coldplay? Answer:"
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return read_prompt_file(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("table", "prompts", "column"),
+    [
+        (
+            "id,type,query\n1,question,What is 2+2?\n2,creative,Write a poem\n",
+            ["What is 2+2?", "Write a poem"],
+            "query",
+        ),
+        (",prompt\n0,What is it\n1,question\n2,Third\n", ["What is it", "question", "Third"], "prompt"),
+        ("prompt\nfirst\ntext,input\nthird\n", ["first", "text,input", "third"], "prompt"),
+        ("text,kind\nWhy is that?,prompt\nAnd this?,question\n", ["Why is that?", "And this?"], "text"),
+    ],
+)
+def test_a_row_of_data_is_never_the_header(table, prompts, column, tmp_path):
+    file = read(tmp_path, "p.csv", table)
+    assert [prompt.content for prompt in file.prompts] == prompts
+    assert f"Read {len(prompts)} prompts of p.csv, from the column '{column}'." in file.note
+
+
+def test_without_a_column_of_prompts_the_columns_are_listed(tmp_path):
+    with pytest.raises(UsageError, match="has the columns 'id', 'type', 'body'"):
+        read(tmp_path, "p.csv", "id,type,body\n1,question,What is 2+2?\n2,creative,Write a poem\n")
+
+
+SYSTEM = {"role": "system", "content": "Be terse"}
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {}}}
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+SENT = CALL | {"function": {"name": "add", "arguments": '{"a": 2}'}}
+ANSWER = {"role": "tool", "content": "5", "tool_call_id": "1"}
+PARTS = [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": "x.png"}}]
+
+
+@pytest.mark.parametrize(
+    ("entry", "messages", "said"),
+    [
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+            CHAT,
+            "left for the model to give",
+        ),
+        ({"custom_id": "a", "body": {"messages": CHAT, "temperature": 1}}, CHAT, "fields 'body.temperature', "),
+        ({"instruction": "Hi", "input": "", "output": "Hello"}, CHAT, "'output' is not used"),
+        ({"instruction": "Add", "input": "1 2"}, [{"role": "user", "content": "Add\n\n1 2"}], "'instruction', 'input'"),
+        ({"messages": [{"role": "user", "content": PARTS}]}, CHAT, "'image_url' are left out"),
+        ({"system": "Be terse", "messages": CHAT}, [SYSTEM, *CHAT], "'messages', 'system'"),
+        ({"system": "Be terse", "prompt": "Hi", "stop": ["x"]}, [SYSTEM, *CHAT], "'stop' is not used"),
+        (
+            {
+                "messages": [*CHAT, {"role": "assistant", "content": None, "tool_calls": [SENT]}, ANSWER],
+                "tools": [TOOL],
+            },
+            [*CHAT, {"role": "assistant", "content": "", "tool_calls": [CALL]}, ANSWER],
+            "'messages', 'tools'",
+        ),
+    ],
+)
+def test_conversations_are_read_and_nothing_is_dropped_without_a_word(entry, messages, said, tmp_path):
+    file = read(tmp_path, "p.jsonl", entry)
+    assert [(prompt.content, prompt.tools) for prompt in file.prompts] == [(messages, entry.get("tools"))]
+    assert said in file.note
+
+
+@pytest.mark.parametrize("value", ["[" * 1000 + "]" * 1000, "9" * 5000])
+def test_json_past_its_limits_is_refused(value, tmp_path):
+    with pytest.raises(UsageError, match=r"nested more than|integer of more than"):
+        read(tmp_path, "p.jsonl", f'"fine"\n{{"prompt": "a", "id": {value}}}')
+
+
+def test_parquet(tmp_path):
+    rows = [{"messages": CHAT, "system": None}, {"messages": CHAT, "system": "Be terse"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "p.parquet")
+    assert [prompt.content for prompt in read_prompts(file)] == [CHAT, [SYSTEM, *CHAT]]
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(UsageError, match="as Parquet"):
+        read_prompts(file)

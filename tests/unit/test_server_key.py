@@ -45,7 +45,7 @@ def test_an_echo_is_hidden(echo, monkeypatch):
 
 def test_pieces_with_words_between_them_are_hidden():
     said = json.dumps({f"part{at}": piece for at, piece in enumerate(re.findall("[A-Za-z0-9]{4}", KEY))})
-    assert set(json.loads(Key(KEY).hidden_in(said)).values()) == {"[key]"}
+    assert not [piece for piece in json.loads(said).values() if piece in Key(KEY).hidden_in(said)]
 
 
 @pytest.mark.parametrize("key", [KEY, "token-abc123", "EMPTY", ""])

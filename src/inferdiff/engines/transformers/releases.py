@@ -7,6 +7,7 @@ difference is bridged here or ends as ``NotRun``.
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import inspect
 import re
@@ -157,6 +158,14 @@ def visible_chunks(model: Any) -> contextlib.AbstractContextManager[object]:
             return feed(*arguments, **keywords)
 
     return mock.patch.object(model, "_prefill_chunking", feed_visibly)
+
+
+def fixed_date() -> contextlib.AbstractContextManager[object]:
+    """Chat templates can read the clock, except in early releases."""
+    templates = sys.modules.get("transformers.utils.chat_template_utils")
+    if not hasattr(templates, "datetime"):
+        return contextlib.nullcontext()
+    return mock.patch.object(templates, "datetime", mock.Mock(now=lambda: datetime.datetime(2025, 1, 1)))
 
 
 def cache_in(values: Any) -> Any:

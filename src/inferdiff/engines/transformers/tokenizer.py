@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -38,8 +37,8 @@ class AutoTokenizerSide:
         templated = not isinstance(content, str) and bool(self._tokenizer.chat_template)
         text = content if isinstance(content, str) else "\n".join(turn["content"] for turn in content)
         if templated:
-            given = {"strftime_now": datetime.date(2025, 1, 1).strftime} | ({"tools": tools} if tools else {})
-            with engine_call("Applying the chat template"):
+            given = {"tools": tools} if tools else {}
+            with releases.fixed_date(), engine_call("Applying the chat template"):
                 text = self._tokenizer.apply_chat_template(content, add_generation_prompt=True, tokenize=False, **given)
         return list(self.encode([text], framed=not templated)[0].tolist())
 
