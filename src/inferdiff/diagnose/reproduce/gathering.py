@@ -31,6 +31,7 @@ from inferdiff.resources import FIXTURES
 
 _DEFAULT_ROPE_BASE = 1e4
 _TASKS = {"decoded_text_matches": "decode", "streamed_text_matches": "stream", "bos_and_eos_match": "frame"}
+_TASKS |= {"auto_tokenizer_decodes_as_its_file": "decode"}
 _A_QUESTION = [{"role": "user", "content": "Which ferry leaves first?"}]
 
 
