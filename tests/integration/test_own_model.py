@@ -113,7 +113,8 @@ def test_the_table_of_llamacpps_converter_is_compared_by_its_values(tmp_path):
         folder
     )
     (folder / "config.json").write_text(written)
-    with mock.patch.object(transformers.LlamaConfig, "to_dict", side_effect=partial(json.loads, written)):  # as in transformers 4
+    as_in_transformers_4 = partial(json.loads, written)
+    with mock.patch.object(transformers.LlamaConfig, "to_dict", side_effect=as_in_transformers_4):
         file = converted.by_llama_cpp(folder, tmp_path / "model.gguf")
     assert result_of(file, METADATA, reference=str(folder)).verdict == "pass"
     edit(folder / "config.json", rope_scaling=LLAMA3 | {"factor": 32.0})
