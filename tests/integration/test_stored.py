@@ -65,6 +65,14 @@ def test_a_golden_is_still_matched():
     assert result_of("tiny:gpt2", "output_matches_golden", goldens=FORMAT_1 / "goldens").verdict == "pass"
 
 
+def test_a_golden_of_format_2_is_still_matched():
+    folder = FORMAT_1.with_name("format-2")
+    result = result_of(
+        "tiny:gpt2", "output_matches_golden", goldens=folder / "goldens", prompts=folder / "prompts.jsonl"
+    )
+    assert result.verdict == "pass"
+
+
 def test_the_nightly_job_goes_on_from_its_state(tmp_path):
     out = shutil.copytree(FORMAT_1 / "nightly", tmp_path / "out")
 
