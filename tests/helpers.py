@@ -32,7 +32,7 @@ def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float
 
 def results_of(model, *checks, **options):
     session = session_of(model, *checks, **options)
-    assert session.error is None
+    assert session.error is None, session.error
     return {result.check: result for result in session.summary.results}
 
 

@@ -14,7 +14,6 @@ from inferdiff.cli import doctor, main
 from inferdiff.core.errors import UsageError
 from inferdiff.engines import registry
 from inferdiff.settings.known import read_issues
-from inferdiff.worker import client
 from records import ROOT, python, refusal, stored
 
 EXAMPLE = "from numpy_llama.adapter import *\n\nclass Mine(NumpyLlama):\n"
@@ -208,7 +207,7 @@ def test_broken_and_clashing_adapters_cost_only_themselves(install, capsys, tmp_
 
 
 def test_built_in_engines_start_no_search_for_adapters(monkeypatch):
-    monkeypatch.setattr(client, "Worker", None)
+    monkeypatch.setattr(registry, "Worker", None)
     registry.require(["transformers", "llamacpp"])
     with pytest.raises(TypeError):
         registry.require(["another"])

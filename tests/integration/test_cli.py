@@ -97,7 +97,7 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load the model"),
         (drop_a_tensor, "lacks 1 of the model's tensors"),
-        (lambda folder: (folder / "config.json").write_text("{"), "Cannot read the config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot be read (JSONDecodeError"),
         (lambda folder: (folder / "tokenizer.json").write_text("{"), "Cannot load the tokenizer"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "does not generate text"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "is quantized as hqq"),
@@ -121,7 +121,7 @@ def test_bad_output_folders(tmp_path, capsys):
 
 def test_a_run_in_which_nothing_ran_is_not_green(capsys):
     assert main(["check", "tiny:mamba", "--suite", "attention", "--dtype", "float32"]) == 2
-    assert "No check ran" in capsys.readouterr().out
+    assert "--suite attention got no verdict: the model has no attention layers" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -115,7 +115,7 @@ def test_the_table_of_llamacpps_converter_is_compared_by_its_values(tmp_path):
     (folder / "config.json").write_text(written)
     as_in_transformers_4 = partial(json.loads, written)
     with mock.patch.object(transformers.LlamaConfig, "to_dict", side_effect=as_in_transformers_4):
-        file = converted.by_llama_cpp(folder, tmp_path / "model.gguf")
+        file = converted.by_llama_cpp(folder, tmp_path / "model.gguf", "--outtype", "f32")
     assert result_of(file, METADATA, reference=str(folder)).verdict == "pass"
     edit(folder / "config.json", rope_scaling=LLAMA3 | {"factor": 32.0})
     assert "is 8 at frequency 8 of 8 (rope_freqs.weight)" in result_of(file, METADATA, reference=str(folder)).reason

@@ -78,7 +78,6 @@ def installed() -> dict[str, list[str]]:
 @contextlib.contextmanager
 def _asking(python: str | None, failure: str) -> Iterator[Any]:
     """In a worker, since importing an engine can take a process down, and it may be installed only there."""
-
     worker = Worker(python or sys.executable, Options.timeout)
     try:
         yield worker.build("inferdiff.engines.third_party.discovery:Installed")
