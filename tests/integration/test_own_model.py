@@ -107,7 +107,8 @@ def test_the_table_of_llamacpps_converter_is_compared_by_its_values(tmp_path):
     folder = converted.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model")
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
     edit(folder / "config.json", **small, num_attention_heads=2, num_key_value_heads=2, rope_theta=1e4)
-    edit(folder / "config.json", rope_scaling=LLAMA3 | {"factor": 8.0})
+    scaling = LLAMA3 | {"original_max_position_embeddings": 8192}  # the converter takes no other from here
+    edit(folder / "config.json", rope_scaling=scaling | {"factor": 8.0})
     written = (folder / "config.json").read_text()
     transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
         folder
@@ -116,8 +117,8 @@ def test_the_table_of_llamacpps_converter_is_compared_by_its_values(tmp_path):
     as_in_transformers_4 = partial(json.loads, written)
     with mock.patch.object(transformers.LlamaConfig, "to_dict", side_effect=as_in_transformers_4):
         file = converted.by_llama_cpp(folder, tmp_path / "model.gguf", "--outtype", "f32")
-    assert result_of(file, METADATA, reference=str(folder)).verdict == "pass"
-    edit(folder / "config.json", rope_scaling=LLAMA3 | {"factor": 32.0})
+    assert (result := result_of(file, METADATA, reference=str(folder))).verdict == "pass", result.reason
+    edit(folder / "config.json", rope_scaling=scaling | {"factor": 32.0})
     assert "is 8 at frequency 8 of 8 (rope_freqs.weight)" in result_of(file, METADATA, reference=str(folder)).reason
 
 
