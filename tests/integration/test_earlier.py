@@ -66,11 +66,11 @@ llama_cpp.llama_tokenize = lambda vocabulary, text, *rest: tokenize(vocabulary, 
 @pytest.mark.slow
 @pytest.mark.usefixtures("llama_python")
 def test_a_result_about_the_original_finds_its_earlier_texts(tmp_path):
-    first = result_of("tiny:bpe", "auto_tokenizer", engines=["llamacpp"], out=tmp_path)
+    first = result_of("tiny:bpe", "auto_tokenizer_matches", engines=["llamacpp"], out=tmp_path)
     assert first.engine == "transformers"
     first.verdict, first.input = "diverged", {"texts": ["  12"]}
     remember(tmp_path, first)
-    again = result_of("tiny:bpe", "auto_tokenizer", engines=["llamacpp"], out=tmp_path)
+    again = result_of("tiny:bpe", "auto_tokenizer_matches", engines=["llamacpp"], out=tmp_path)
     assert (again.details["replayed"], again.cases) == ([first.input], first.cases + 1)
 
 

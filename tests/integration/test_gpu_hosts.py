@@ -76,10 +76,10 @@ def test_a_script_for_a_gpu_loads_cublas_too(from_the_wheel, tiny_folder, tmp_pa
     result = result_of(wrong, PROMPTS, reference=str(original), diagnose=0)
     assert "cublas" not in script_of(result, tmp_path).read_text()
     result.device = "cuda"
-    script = script_of(result, tmp_path).read_text()
-    assert all(f"import {module}\n" in script for module in ("contextlib", "ctypes", "os"))
+    code = "import runpy\nwith contextlib.suppress(SystemExit, RuntimeError), contextlib.redirect_stdout(sys.stderr):\n"
+    code += f"    runpy.run_path({str(script_of(result, tmp_path))!r})\n"
     library(tmp_path / "site/nvidia/cublas/lib", 1)
-    assert loaded(script[script.index("try:  #") : script.index("def load")], tmp_path / "site") == from_the_wheel
+    assert loaded(code, tmp_path / "site") == from_the_wheel
 
 
 @pytest.mark.parametrize(("content", "advice"), [(None, "pip install"), (b"cut off", "pip install --force-reinstall")])

@@ -15,6 +15,7 @@ import transformers
 import converted
 from helpers import result_of, session_of
 from releases import transformers_at
+from reproducing import exits, script_of
 
 PROMPTS, METADATA, CONFIG = "prompts_match_the_reference", "metadata_match_the_original", "config_is_loaded_as_written"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -157,4 +158,9 @@ def test_auto_tokenizer_must_decode_as_its_file(tiny_folder, monkeypatch):
     assert result_of(folder, "auto_tokenizer_decodes").verdict == "pass"
     backend = transformers.TokenizersBackend
     monkeypatch.setattr(backend, "_decode", lambda *given, real=backend._decode, **more: real(*given, **more).strip())
-    assert result_of(folder, "auto_tokenizer_decodes", diagnose=0).kind == "text"
+    result = result_of(folder, "auto_tokenizer_decodes", diagnose=0)
+    assert result.kind == "text"
+    stripping = "import transformers\nown = transformers.TokenizersBackend\nreal = own._decode\n"
+    stripping += "own._decode = lambda *given, **more: real(*given, **more).strip()\n"
+    exits(1, script := script_of(result, folder.parent), first=stripping)
+    exits(0, script)

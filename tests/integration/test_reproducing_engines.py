@@ -120,7 +120,7 @@ def test_a_wrongly_converted_gguf_file(tiny_folder, tmp_path, llama_python):
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="a fault of one release")
 def test_auto_tokenizer(tmp_path):
     without_weights = converted.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model")
-    script = script_of(result_of(without_weights, "auto_tokenizer"), tmp_path)
+    script = script_of(result_of(without_weights, "auto_tokenizer_matches"), tmp_path)
     exits(1, script)
     exits(0, script, "openai-community/gpt2")
 

@@ -128,7 +128,7 @@ def test_two_hosts_give_the_same_verdicts_or_say_what_one_lacks(alone, tmp_path)
             (["--tx", both[1].replace("8888", "8889")], "Cannot start a worker on 10.0.0.2: ConnectionRefusedError"),
         ):
             code, printed = run_pytest(out, *arguments, before=hosts.enter)
-            assert (code, printed.count(cause), stored(out)) == (2, 1, [fixed]), printed
+            assert (code, printed.count(cause), stored(max(out.glob("earlier/*")))) == (2, 1, [fixed]), printed
 
         with start_pytest(out := private / "lost", *both, before=hosts.enter) as run:
             wait_until((out / "results.jsonl").exists)
@@ -181,5 +181,6 @@ def test_a_killed_run_yields_a_report_and_leaves_no_worker(how, tmp_path, capsys
 def test_the_command_on_workers_refuses_bad_input_as_in_one_process(alone, tmp_path, capsys):
     out = shutil.copytree(alone, tmp_path / "out")
     arguments = ("check", "tiny:llama", "--prompts", tmp_path / "absent.txt", "--out", out)
-    assert refusal(capsys, *arguments, "--workers", 2) == refusal(capsys, *arguments)
-    assert stored(out) == stored(alone)
+    moved, refused = refusal(capsys, *arguments, "--workers", 2).splitlines(keepends=True)
+    assert ("The run before has moved" in moved, refused) == (True, refusal(capsys, *arguments))
+    assert stored(max(out.glob("earlier/*"))) == stored(alone)

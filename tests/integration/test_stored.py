@@ -43,8 +43,8 @@ def test_an_earlier_input_runs_first_under_another_seed(fault, tmp_path):
     with getattr(planted, fault)():
         again = result_of(old["model"], old["check"], out=tmp_path, seed=5, diagnose=0)
     assert (again.verdict, again.kind, again.details["replayed"]) == (old["verdict"], old["kind"], [old["input"]])
-    if fault != "text":  # a tokenizer's check goes on, to count the texts that differ
-        assert again.cases == 1
+    if fault != "text":  # a tokenizer's check goes on, and sums up all texts that differ
+        assert again.input == old["input"]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def parallel(tmp_path):
 
 
 def test_ctrl_c_while_a_scripts_facts_are_gathered_keeps_the_finding():
-    with mock.patch.object(gathering, "model_facts", side_effect=KeyboardInterrupt):
+    with mock.patch.object(gathering, "_facts", side_effect=KeyboardInterrupt):
         session = session_of("tiny:llama", "[dynamic]", "[static]", plant=faults.wrong_norm_epsilon, diagnose=0)
     assert [result.verdict for result in session.summary.results] == ["diverged", "not-run"]
     assert session.summary.exit_code == 1

@@ -82,6 +82,8 @@ class Script(Part):
     def own_verdict(self) -> Code | None:
         if self.result.suite != "tokenization":
             return None
+        if self.result.kind == "text":
+            return call(standalone.decodes_unlike_its_file, self.path, Named("IDS", self.facts["given"]))
         return call(standalone.differs_from_its_file, self.path, Named("TEXTS", self.facts["given"]))
 
 

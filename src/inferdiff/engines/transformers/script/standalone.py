@@ -135,3 +135,14 @@ def differs_from_its_file(checkpoint: str, texts: Sequence[str]) -> bool:
         print(f"AutoTokenizer makes {ids} of {text!a}, and tokenizer.json {expected}.")
         wrong |= ids != expected
     return wrong
+
+
+def decodes_unlike_its_file(checkpoint: str, sequences: Sequence[list[int]]) -> bool:
+    auto = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    own = tokenizers.Tokenizer.from_file(transformers.utils.cached_file(checkpoint, "tokenizer.json"))
+    wrong = False
+    for ids in sequences:
+        text, expected = auto.decode(ids, clean_up_tokenization_spaces=False), own.decode(ids, False)
+        print(f"AutoTokenizer makes {text!a} of {ids}, and tokenizer.json {expected!a}.")
+        wrong |= text != expected
+    return wrong
