@@ -29,7 +29,7 @@ def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path,
 
     script = printed.partition("Reproduce: ")[2].splitlines()[0].split()[-1]
     without_inferdiff = python_with("import sys\nsys.modules['inferdiff'] = None")
-    assert "Rounding explains" in exits(1, script, python=without_inferdiff)
+    assert "rounding explains" in exits(1, script, python=without_inferdiff)
     exits(0, script, "tiny:llama")
     assert (tmp_path / results[wrong]["repro"]).read_text() in (tmp_path / results[wrong]["bug_report"]).read_text()
     assert [replay(results[wrong]), replay(results[wrong] | {"model": "tiny:llama"})] == [1, 0]

@@ -1,5 +1,7 @@
 """A check leaves nothing behind for the next one or for a host project, and loses no finding on its way out."""
 
+import signal
+import time
 from unittest import mock
 
 import pytest
@@ -89,3 +91,20 @@ def test_the_words_of_an_old_releases_refusal_are_a_crash_in_a_current_one():
 def test_a_model_that_takes_no_cache_is_not_handed_one():
     result = result_of("tiny:openai-gpt", "continued_conversation")
     assert (result.verdict, result.reason) == ("not-run", "the model takes no cache to continue from")
+
+
+def test_ctrl_c_within_a_finalizer_still_stops_the_run():
+    class Finalized:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def plant(engine):
+        Finalized()
+        time.sleep(0.5)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        session = session_of("tiny:llama", "[dynamic]", "[static]", plant=plant)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert session.summary is None or "pass" not in [result.verdict for result in session.summary.results]

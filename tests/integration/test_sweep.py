@@ -27,14 +27,14 @@ def with_faults(loader, module):
 
         module.GenerationMixin._beam_search = faulty
     if module.__name__ == "inferdiff.checks.comparison":
-        rescore = module.Judge.rescore
+        rescore = module.Comparison.rescore
 
         def our_own_fault(judge, *arguments, **keywords):
             if judge.subject.target.model == "tiny:phi":
                 os._exit(3)
             return rescore(judge, *arguments, **keywords)
 
-        module.Judge.rescore = our_own_fault
+        module.Comparison.rescore = our_own_fault
 
 importlib.machinery.SourceFileLoader.exec_module = with_faults
 """

@@ -1,5 +1,8 @@
 """The signs of a finding that reports go by. docs/results.md lists all signs."""
 
+from collections.abc import Mapping
+from typing import Any
+
 NEEDS_FEATURE = "needs-feature"
 """The same input is right without the feature under test."""
 WITHOUT_FEATURE = "without-feature"
@@ -14,3 +17,9 @@ CLIPPED = "clipped"
 """The model's activations exceed the fixed range of the compute type."""
 DRIFTED = "drifted-tokenizer"
 """The original's tokenizer.json does not split text as its own vocabulary was trained to."""
+
+
+def of_the_causes(details: Mapping[str, Any]) -> set[str]:
+    """A tokenizer's finding has a sign only if every mismatch that was examined has it."""
+    found = {cause.get("sign") for cause in details.get("tokenization", {}).get("causes", ())}
+    return found - {None} if len(found) == 1 else set()

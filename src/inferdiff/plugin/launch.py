@@ -14,6 +14,7 @@ import pytest
 from rich import progress
 from rich.console import Console
 
+from inferdiff.core.interrupts import interrupts_kept
 from inferdiff.core.options import Options
 from inferdiff.plugin.arguments import isolated
 from inferdiff.plugin.run import PLUGIN_NAME, Progress, Run
@@ -46,6 +47,7 @@ def run_on_workers(options: Options, workers: int, on_progress: Progress | None 
 def launch(run: Run, *more: str) -> Run:
     with (
         mock.patch.dict(os.environ, {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}),
+        interrupts_kept(),
         tempfile.TemporaryDirectory(prefix="inferdiff-") as scratch,
     ):
         hypothesis.configuration.set_hypothesis_home_dir(scratch)  # or it leaves .hypothesis in the user's folder

@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.tokenization.causes import signs_of
+from inferdiff.core import signs
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, first_line
 from inferdiff.core.results import INTERNAL_ERROR, NOT_APPLICABLE, Result
 from inferdiff.core.words import plural
@@ -27,7 +27,9 @@ def result_of(
             kind=error.kind,
             hint=error.hint,
             input=error.input,
-            details=evidence.details | error.details | {"signs": sorted(error.signs | signs_of(evidence.details))},
+            details=evidence.details
+            | error.details
+            | {"signs": sorted(error.signs | signs.of_the_causes(evidence.details))},
             request=error.scene.to_json() if error.scene else {},
             diagnosis=error.diagnosis,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,12 +92,6 @@ def find_causes(
             elif not budget.ran_out:  # a text that is not shrunk may have any number of causes
                 causes[-1]["sign"] = _shared(_sign(text, mechanism, side, standard) for text in texts)
     return causes
-
-
-def signs_of(details: Mapping[str, Any]) -> set[str]:
-    """Of a result. It has a sign only if every mismatch that was examined has it."""
-    sign = _shared(cause.get("sign") for cause in details.get("tokenization", {}).get("causes", ()))
-    return {sign} if sign else set()
 
 
 def _shared(found: Iterable[str | None]) -> str | None:

@@ -1,0 +1,25 @@
+"""Python drops a Ctrl-C that arrives while a finalizer runs, and the run would go on."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+
+@contextlib.contextmanager
+def interrupts_kept() -> Iterator[None]:
+    report = sys.unraisablehook
+
+    def dropped(unraisable: Any) -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, _thread.interrupt_main).start()  # raised in here, it would be dropped again
+        else:
+            report(unraisable)
+
+    with mock.patch.object(sys, "unraisablehook", dropped):
+        yield
