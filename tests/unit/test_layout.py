@@ -1,6 +1,7 @@
 """The rules of ownership in docs/development.md, each also tried on code that breaks it."""
 
 import ast
+import functools
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,7 @@ def engine_names(tree, *, compared_only=False):
     return sorted({node.lineno for node in nodes if isinstance(node, ast.Constant) and node.value in BUILT_IN})
 
 
+@functools.cache
 def format_classes():
     """The subclasses of Artifact, and the readers that they are made of."""
     classes = {
