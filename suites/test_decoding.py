@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from inferdiff.checks import config
+from inferdiff.checks.pooled import recorded
+from inferdiff.checks.pooled.gathering import pool_of
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine
 from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
+from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
@@ -37,10 +40,26 @@ def test_config_is_loaded_as_written(judge: Judge) -> None:
     config.loaded_as_written(judge.subject, judge.evidence)
 
 
+@needs("requests")
 @cases(prompt=draws.natural_prompts())
 def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: greedy decoding of whole prompts scores as the reference does, and loops only where it does."""
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(inputs.new_tokens, engine.info.end_tokens)))
+
+
+@needs("requests")
+@cases()
+def test_pooled_scores_have_no_bias(judge: Judge, inputs: Inputs) -> None:
+    """Up to rounding: over many positions the error is no larger than the floor, and follows no wrong setting."""
+    inputs.postpone("pooled", "on a CPU, float32 shows more in less time", "--check or this --dtype alone runs it")
+    pool_of(judge).conclude(names=judge.subject.options.diagnose != 0)
+
+
+@needs("recorded")
+@cases()
+def test_recorded_scores_match_the_reference(engine: RecordedEngine, judge: Judge) -> None:
+    """Up to rounding: recorded log-probabilities are the model's own, at each position and over all of them."""
+    recorded.as_the_reference(judge, engine.records(), names=judge.subject.options.diagnose != 0)
 
 
 @needs("one_beam")

@@ -16,7 +16,9 @@ from inferdiff.api.sides import Sides
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.subject import require_attention_to_input
+from inferdiff.core import signs
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.requests import RecordingEngine
@@ -93,6 +95,7 @@ class _Sequences(CaseSpace):
         self._evidence = Evidence(notes=dict.fromkeys(both.notes))
         inputs = Inputs(both.info, Text() if asked else text, Effort(new_tokens=new_tokens), 0, None)
         self._judge = Comparison(_Compared(_NoCalls(), both.reference, text, inputs), self._evidence)
+        self._pool = Pool(self._judge, "The candidate", runs_passes=False)
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
         require_attention_to_input(both.reference, inputs)
@@ -110,6 +113,11 @@ class _Sequences(CaseSpace):
         except NotApplicable as reason:  # another way to run it may still show a difference
             raise NotRun(str(reason)) from reason
         self._judge_trace(self._trace)
+        with untouched.own_work(), contextlib.suppress(NotRun):
+            self._pool.add(self._judge.comparable(self._trace))
+
+    def conclude(self) -> None:
+        self._pool.require_no_bias()
 
     def agreement(self) -> Agreement:
         evidence, loop = self._evidence, CaseLoop(self._evidence, self)
@@ -150,6 +158,8 @@ class _Sequences(CaseSpace):
         prompt = "one of inferdiff's own prompts" if self._own else f"prompts[{self._prompts[self._at]}]"
         generated = trace is not None and "output" in finding.details
         agreed = self._evidence.cases - 1
+        if signs.POOLED in finding.signs:
+            return _paragraph(where, finding.reason, finding.hint, *both.notes)
         return _paragraph(
             where,
             finding.reason,

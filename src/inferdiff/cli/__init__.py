@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferdiff import __version__
-from inferdiff.cli import report
+from inferdiff.cli import record, report
 from inferdiff.cli.nightly import command as nightly
 from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
@@ -23,7 +23,7 @@ from inferdiff.importing import uncollected
 from inferdiff.report.terminal import format_finding
 from inferdiff.settings.flags import add_flags, count
 
-_COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly}
+_COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly, "record": record}
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
 
 
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(check.add_argument)
     compare = command("compare", _check, "check that a converted model is still its original, and write a report")
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
-    compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted or quantized file or folder")
+    compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted model, a URL, or recorded scores")
     add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
     for sub in (check, compare):
         sub.add_argument(

@@ -137,3 +137,12 @@ class Reference(Protocol):
         The closest call is the gap between the last expert chosen and the first one left out, as a share of the
         best score. It is infinite for a model without routers.
         """
+
+    def settings(self) -> dict[str, float]:
+        """Those that ``altered`` can change in this model, with their values."""
+
+    def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
+        """The true log-probabilities of some ids at some of a trace's positions, with one suspect changed."""
+
+    def freely_routed(self, trace: Trace) -> Floats:
+        """The logits in the trace's own precision, where each router makes its own choices."""

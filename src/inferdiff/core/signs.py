@@ -10,6 +10,8 @@ WITHOUT_FEATURE = "without-feature"
 SECOND_FAULT = "second-fault"
 """It is wrong without the feature too, but the two paths also disagree with each other."""
 OF_THE_FEATURE = frozenset((NEEDS_FEATURE, SECOND_FAULT))
+POOLED = "pooled"
+"""It is of many sequences together, on the plain path."""
 
 WRONG_METADATA = "wrong-metadata"
 """The converted files differ from the original in a setting that changes the logits."""

@@ -146,7 +146,7 @@ class EnginePlugin:
         if options.parallel or options.replay is not None:
             offers |= {"parallel_text"}
         chosen = tuple(dtype for dtype in dtypes if not options.dtypes or dtype in options.dtypes)
-        return Pairing(model, self, chosen, offers | {"quantized"}, quantized)
+        return Pairing(model, self, chosen, offers | {"quantized", "requests"}, quantized)
 
     # From a pairing to an artifact
 

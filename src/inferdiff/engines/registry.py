@@ -27,6 +27,7 @@ packed.plugin:AutoGptq
 exllama.plugin:Exllama
 ctransformers.plugin:CTransformers
 server.plugin:Server
+recorded.plugin:Recorded
 """
 """One line for each engine. The first runs every name that no other owns."""
 

@@ -80,6 +80,20 @@ class Cutter:
             yield Window(str(file), tuple(tokens))
 
 
+def sequences_for(text: Text, vocabulary: int, length: int, seed: int) -> Iterator[list[int]]:
+    """Independent sequences without end: each from another file of Python's library, or noise for a tiny vocabulary."""
+    draw = random.Random(seed)
+    files = _library(lambda _: True) if text.reads_prose and vocabulary > 1000 else []
+    for file in draw.sample(files, len(files)):
+        source, size = file.read_text(encoding="utf-8", errors="replace"), 8 * length
+        if len(source) > 2 * size:
+            start = source.rfind("\n", 0, draw.randrange(size, len(source) - size)) + 1
+            yield [token for token in text.encode_text(source[start : start + size]) if token < vocabulary][:length]
+    ordinary = [token for token in range(min(vocabulary, 1000)) if token > 2 and token not in text.control_ids]
+    while True:
+        yield draw.choices(ordinary, k=length)
+
+
 def _library(keeps: Callable[[int], bool]) -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}

@@ -41,6 +41,11 @@ class Effort:
     """Of text, for the loss of a quantization."""
     texts: int = 200
     """Texts that Hypothesis draws for a tokenizer."""
+    pooled: tuple[int, int] = (16, 64)
+    """The fewest and the most sequences whose positions are judged together."""
+    pooled_in_float32: int = 2
+    """Against so low a floor, a few show as much."""
+    pooled_length: int = 128
     postponed: tuple[str, ...] = ()
     """Slow paths that are left to the nightly profile."""
 
@@ -75,6 +80,8 @@ _NIGHTLY_SMALL = Effort(
     texts=5000,
     calls=20,
     windows=None,
+    pooled=(64, 64),
+    pooled_in_float32=8,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, rescored_beams=4, search_length=8, ladders=2)
 _SWEEP = Effort(
@@ -85,6 +92,8 @@ _SWEEP = Effort(
     search_length=4,
     block_sizes=(32,),
     packaged_prompts=2,
+    pooled=(16, 16),
+    pooled_length=32,
     postponed=("flex", "compiled"),
 )
 
@@ -102,7 +111,7 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
-    unnamed = ("ladder",) if options.names("constrained") else ("ladder", "grammars")
+    unnamed = ("ladder", "pooled", *["grammars"] * (not options.names("constrained")))
     effort = replace(effort, draws=0, rows=3, searches=1, postponed=postponed + (() if options.checks else unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)

@@ -11,6 +11,8 @@ LIMITS = {
     "top-k/worst": (40.0, 10.0),
     "token/median": (20.0, 4.0),
     "token/worst": (50.0, 12.0),
+    # The median over hundreds of positions or more.
+    "pooled/size": (16.0, 2.5),
     # A beam's summed log-probability.
     "beam-score": (30.0, 10.0),
     # How far below the best a chosen token, or a chosen expert, may score and still be tied with it.
@@ -48,3 +50,22 @@ FLOOR_ULPS = 2000.0
 
 FLOOR_SHARE = 0.5
 """Nor is a floor above this share of the logits' size, whatever the dtype."""
+
+WORST_GROWTH = 0.35
+"""The limit on the worst position grows by this share with each tenfold of positions beyond a hundred."""
+
+BIAS_Z = 4.6
+"""A bias is a finding if its interval at this many standard deviations lies beyond what is harmless. One test then
+errs at most once in 200,000 times."""
+
+HARMLESS_CHANGE = 2.0**-8
+"""How far rounding a setting to bfloat16 can move it, as a share of its value."""
+
+HARMLESS_CHANGE_OF_FEW = 0.03
+"""The same, where there are too few sequences and each position has to count as independent."""
+
+HARMLESS_OFFSET = 0.25
+"""The same for a constant offset of the log-probabilities, as a multiple of the floor."""
+
+FLOOR_BIAS = 3.0
+"""Noise is itself a small bias, which grows with its square. An engine may have this many times the floor's own."""

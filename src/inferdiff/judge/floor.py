@@ -29,7 +29,12 @@ class Floor:
     def limit(self, kind: str) -> float:
         """The largest multiple of the floor that rounding explains."""
         fine, coarse = calibration.LIMITS[kind]
-        return fine if _coarsest(self.precision) == EPSILON["float32"] else coarse
+        return fine if self.is_fine else coarse
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether the whole path is in float32."""
+        return _coarsest(self.precision) == EPSILON["float32"]
 
     @property
     def logprob(self) -> Floats:

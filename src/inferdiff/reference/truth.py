@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from inferdiff.core import suspects
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.failures import out_of_memory
 from inferdiff.core.trace import Decoding, Floats, Ints, Rescored, Router, Tokens, Trace
@@ -22,6 +23,7 @@ from inferdiff.engines.transformers.loading import decoder_start, describe, eage
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.reference.emulation import emulating
 from inferdiff.reference.precise import precise_twin, promoted, without_optional_kernels
+from inferdiff.reference.settings import changed, settings_of
 
 _BATCH_LOGITS = 4_000_000
 _FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 150_000_000
@@ -93,6 +95,34 @@ class TransformersReference:
                 gaps = (ranked[:, count - 1] - ranked[:, count]) / ranked[:, 0].abs()
                 closest = min(closest, float(gaps.min()))
         return _array(logits[:, 0]), closest
+
+    def settings(self) -> dict[str, float]:
+        return settings_of(self.truth)
+
+    def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
+        prompt, routes = trace.prompt, [torch.as_tensor(route) for route in trace.routes or ()]
+        if name == suspects.BOS:
+            bos = getattr(releases.decoder_config(self.model.config), "bos_token_id", None)
+            if type(bos) is not int or (value < 0 and (prompt[0] != bos or len(prompt) == 1)):
+                raise NotRun("the prompt has no BOS token to lose or to repeat")
+            prompt, routes = prompt[1:] if value < 0 else (bos, *prompt), []
+        is_a_setting = name not in (suspects.BOS, suspects.SHIFT)
+        with (
+            changed(self.truth, name, value) if is_a_setting else contextlib.nullcontext(),
+            self._pass(self.truth, Routers(routes or None)),
+            promoted(self._wide),
+        ):
+            [logits] = self._forward(
+                self.truth, prompt, [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
+            )
+        logits = (logits.roll(int(value), 0) if name == suspects.SHIFT else logits)[torch.as_tensor(rows)]
+        listed = logits.gather(-1, torch.as_tensor(ids, device=logits.device))
+        return _array(listed - logits.logsumexp(-1, keepdim=True))
+
+    def freely_routed(self, trace: Trace) -> Floats:
+        given, fed = len(trace.prompt) + len(trace.settings.prefix), (*trace.settings.prefix, *trace.tokens[:-1])
+        with self._pass(self.model, Routers()), emulating(self.model, trace.precision, given) as more:
+            return _array(self._forward(self.model, trace.prompt, [fed], len(trace.tokens), **more)[0])
 
     def _rescore(self, trace: Trace) -> Rescored:
         outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)

@@ -38,7 +38,8 @@ class Group:
 
         def telling(each: Result) -> tuple[bool, ...]:
             plain = signs.WITHOUT_FEATURE not in each.signs
-            return each.kind == "metadata", "module" in each.diagnosis, plain, bool(each.diagnosis), bool(each.hint)
+            named = each.kind == "metadata", "suspect" in each.diagnosis, "module" in each.diagnosis
+            return *named, plain and bool(each.request), bool(each.diagnosis), bool(each.hint)
 
         return max(self.results, key=telling)
 
@@ -149,7 +150,8 @@ def _on_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
     """
     paths: dict[Hashable, dict[int, Result]] = defaultdict(dict)
     for index, each in enumerate(findings):
-        if each.kind in IN_THE_SCORES and each.request and not each.known and not each.signs & signs.OF_THE_FEATURE:
+        has_a_path = each.request or signs.POOLED in each.signs
+        if each.kind in IN_THE_SCORES and has_a_path and not each.known and not each.signs & signs.OF_THE_FEATURE:
             paths[each.model, each.reference, each.engine, each.device, each.dtype][index] = each
     marks: dict[int, Hashable] = {}
     for path, found in paths.items():

@@ -82,6 +82,19 @@ def by_layer(diagnosis: Mapping[str, Any]) -> str | None:
     return image.address
 
 
+def by_suspect(diagnosis: Mapping[str, Any]) -> str | None:
+    suspect = diagnosis.get("suspect") or {}
+    if not (points := [each for each in suspect.get("points", ()) if None not in each]):
+        return None
+    expected, seen = zip(*points, strict=True)
+    with _drawing(f"The error follows the {printable(str(suspect['name']))}") as (axes, image):
+        axes.plot(expected, expected, color=_GREY, linewidth=1, label="if this is the whole cause")
+        axes.plot(expected, seen, "o", color=_RED, label="the engine's error")
+        axes.set_xlabel("How far the estimated setting moves a log-probability")
+        axes.legend(loc="upper left")
+    return image.address
+
+
 def _against_floor(axes: Axes, multiples: Sequence[float | None], limit: float | None) -> None:
     """An error that is not finite is a cross at the top."""
     finite = [min(max(each, 0.1), 1e30) if each is not None and math.isfinite(each) else math.nan for each in multiples]

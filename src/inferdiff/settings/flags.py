@@ -47,14 +47,14 @@ def _python(text: str) -> str:
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link out of it
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time: use a number of seconds above 0")
     return min(float(_short(text)), _LONGEST)
 
 
 def _seconds_or_zero(text: str) -> float:
-    return 0.0 if re.fullmatch(r"0*\.?0+", text) else _seconds(text)
+    return 0.0 if re.fullmatch(r"0*\.?0+", text) else seconds(text)
 
 
 def count(text: str) -> int:
@@ -130,7 +130,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "python": ("python", {"type": _python, "metavar": "EXE", "help": "run the engine under this interpreter"}),
     "timeout": (
         "timeout",
-        {"type": _seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
+        {"type": seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
     "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),

@@ -35,7 +35,7 @@ class CTranslate2(EnginePlugin):
     aliases = ("ct2",)
     formats = ("ctranslate2", CHECKPOINT)
     offers = capabilities(
-        "weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state"
+        "weights attention beam_search one_beam batches chunked_prefill prefix_reuse rope_switch state one_pass"
     )
     adapter = "inferdiff.engines.ctranslate2.engine:CTranslate2Engine"
     script = "inferdiff.engines.ctranslate2.script"

@@ -54,6 +54,15 @@ class PlainestPath:
             rows = [last_rows(self._truth, prompt, (*settings.prefix, *output), 1, likeliest) for output in outputs]
         return np.concatenate(rows), math.inf
 
+    def settings(self) -> dict[str, float]:
+        return {}
+
+    def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
+        raise NotRun("only a reference in transformers can change a setting")
+
+    def freely_routed(self, trace: Trace) -> Floats:
+        return self.rescore(trace).plain
+
 
 def _nudged(folder: Ct2Folder) -> dict[str, bytes]:
     random = np.random.RandomState(0)

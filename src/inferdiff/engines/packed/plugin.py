@@ -49,7 +49,7 @@ class GptqModel(PackedPlugin):
     name = module = "gptqmodel"
     title, install = "GPTQModel", "run `inferdiff worker gptqmodel`"
     offers = capabilities(
-        "weights beam_search one_beam allowed_tokens batches chunked_prefill conversation state constraints"
+        "weights beam_search one_beam allowed_tokens batches chunked_prefill conversation state constraints one_pass"
     )
     adapter = "inferdiff.engines.packed.gptqmodel:GptqModelEngine"
     script = "inferdiff.engines.packed.script"

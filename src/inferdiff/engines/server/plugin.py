@@ -42,7 +42,7 @@ class Server(EnginePlugin):
     name, title, module = "server", "The server", "urllib3"
     install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
     formats = ("url",)
-    offers = capabilities("weights serving conversation prefix_reuse")
+    offers = capabilities("weights requests serving conversation prefix_reuse")
     script = "inferdiff.engines.server.script"
     is_local = False
     served: Served

@@ -24,7 +24,7 @@ class Transformers(EnginePlugin):
     formats = (CHECKPOINT,)
     offers = capabilities(
         "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
-        "state constraints compiled auto_tokenizer"
+        "one_pass state constraints compiled auto_tokenizer"
     )
     adapter = "inferdiff.engines.transformers.engine:TransformersEngine"
     tokenizer = "inferdiff.engines.transformers.tokenizer:AutoTokenizerSide"

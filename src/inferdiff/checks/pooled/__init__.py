@@ -1,0 +1,1 @@
+"""Judge many positions together, which shows a bias below the noise floor, and name the setting behind it."""

@@ -1,0 +1,145 @@
+"""The pooled evidence of one check, and its verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from inferdiff.checks.comparison import Comparison
+from inferdiff.checks.pooled import bias, naming, wording
+from inferdiff.checks.pooled.bias import Bias
+from inferdiff.checks.pooled.samples import ENGINE, Sample, Table, sample_of
+from inferdiff.core import signs, suspects
+from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.measure import Measure
+from inferdiff.core.requests import short
+from inferdiff.core.trace import Ints, Trace
+from inferdiff.core.words import plural
+from inferdiff.judge import calibration, rounding
+from inferdiff.judge.regression import sizes
+
+PROBED = 8192
+"""Positions. Those beyond count for the size, the worst position and the offset, but cost no further passes."""
+_ALWAYS = (suspects.TEMPERATURE, suspects.ROPE_BASE, suspects.ATTENTION_SCALE)
+"""Are tested in every run. The others are tried only on a finding."""
+_MANY = 200
+_SUGGESTIVE = 1.0
+
+
+class Pool:
+    def __init__(self, judge: Comparison, who: str = "The engine", *, runs_passes: bool = True) -> None:
+        """Unless it ``runs_passes`` of its own, only the sampler's settings are tried."""
+        self._judge, self._who, self._runs_passes = judge, who, runs_passes
+        self.samples: list[Sample] = []
+        self.positions = 0
+
+    def add(self, trace: Trace, kept: Ints | None = None) -> None:
+        """``kept`` are the positions to judge, if not all."""
+        self.samples.append(sample := sample_of(self._judge, trace, kept, ranks=self.positions < PROBED))
+        self.positions += len(sample.kept)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether more positions would hardly change the verdict."""
+        if any(each.exceeded for each in self._measures()):
+            return True
+        biases = self._biases()
+        return self._leans(biases) or all(each.excess <= _SUGGESTIVE * each.engine.error for each in biases.values())
+
+    def conclude(self, *, names: bool = True) -> None:
+        """Raises a finding, with its cause if it ``names`` one. Otherwise the evidence says what would have shown."""
+        evidence, measures = self._judge.evidence, list(self._measures())
+        evidence.positions, evidence.cases = self.positions, len(self.samples)
+        evidence.paths |= dict.fromkeys(each.trace.path for each in self.samples)
+        for measure in measures:
+            evidence.saw(measure)
+        evidence.visible_errors.append(measures[0].limit * measures[0].floor)
+        wrong = next((each for each in measures if each.exceeded), None)
+        biases = {} if wrong else self._biases()
+        evidence.details["pooled"] = {"visible": {name: short(each.visible) for name, each in biases.items() if name}}
+        if wrong:
+            raise self._finding(wrong, names)
+        if self._leans(biases):
+            raise self._finding(None, names)
+        visible = {name: math.expm1(each.visible) for name, each in biases.items() if name and each.visible < 1}
+        changes = " or ".join(f"{share:.1%} in the {name}" for name, share in visible.items())
+        evidence.agreed = (
+            f"Over {plural(self.positions, 'position')}, the error is that of rounding. A typical error of "
+            f"{evidence.visible_errors[-1]:.2g} would have shown{', and a change of ' * bool(changes)}{changes}."
+        )
+
+    def require_no_bias(self) -> None:
+        """For sequences that have each been judged on their own."""
+        if self.samples and self._leans(self._biases()):
+            raise self._finding(None, True)
+
+    @staticmethod
+    def _leans(biases: dict[str, Bias]) -> bool:
+        return any(each.is_beyond(calibration.BIAS_Z) for each in biases.values())
+
+    def _table(self, *, probed: bool = False) -> Table:
+        return Table((each for each in self.samples if each.ranked or not probed), self._judge.sides.reference)
+
+    @cached_property
+    def _settings(self) -> dict[str, float]:
+        with contextlib.suppress(NotRun):
+            return self._judge.sides.reference.settings() if self._runs_passes else {}
+        return {}
+
+    def _biases(self) -> dict[str, Bias]:
+        """The offset has no name. In float32 the size alone shows far smaller faults than are harmless here."""
+        if self.samples[0].floor.is_fine:
+            return {}
+        found, probed = {"": bias.offset(self._table())}, self._table(probed=True)
+        for name in _ALWAYS:
+            if name == suspects.TEMPERATURE or name in self._settings:
+                with contextlib.suppress(NotRun):
+                    found[name] = bias.of_setting(probed, name)
+        return found
+
+    def _measures(self) -> Iterator[Measure]:
+        """The typical position, and the worst."""
+        table, floor = self._table(), self.samples[0].floor
+        multiples, noise = sizes(table.left({})[ENGINE]), table.noise[:, 0]
+        evidence = "top-k" if self.samples[0].ids.shape[-1] > 1 else "token"
+        typical, usual = float(np.median(multiples)), float(np.median(noise))
+        size, kind = typical * usual, "pooled/size" if len(multiples) >= _MANY else f"{evidence}/median"
+        what = f"Over {len(multiples):,} positions, the log-probabilities are off by a median of {size:.2g}."
+        yield rounding.measure(kind, size, usual, floor, what)
+        at = int(multiples.argmax())
+        number = int(np.searchsorted(np.cumsum([len(each.kept) for each in self.samples]), at, side="right"))
+        sample = self.samples[number]
+        is_finite = bool(np.isfinite(sample.scores[ENGINE]).all())
+        if sample.routes and is_finite:  # at one position, another choice among tied experts can explain any error
+            return
+        error = float(multiples[at] * noise[at]) if is_finite else math.inf
+        token = sample.kept[at - sum(len(each.kept) for each in self.samples[:number])] + 1
+        what = f"The log-probabilities are off by {error:.2g} at token {token} of sequence {number + 1:,}."
+        worst = rounding.measure(f"{evidence}/worst", error, noise[at], floor, what)
+        growth = 1 + calibration.WORST_GROWTH * math.log10(max(1, len(multiples) / 100))
+        yield replace(worst, kind="pooled/worst", limit=round(worst.limit * growth, 1))
+
+    def _finding(self, what: Measure | None, names: bool) -> Finding:
+        """Without a measure, it is of a bias."""
+        table, over = self._table(probed=True), f"Over {plural(self.positions, 'position')}"
+        finding = Finding("scores", what or f"{over}, the log-probabilities have a bias that rounding does not give.")
+        finding.signs.add(signs.POOLED)
+        self._judge.explain(finding, self.samples[0].trace)
+        if not names or "not-finite" in finding.signs:
+            return finding
+        try:
+            found = naming.explain(table, self._settings, runs_passes=self._runs_passes)
+        except NotRun as reason:
+            finding.hint = f"The usual causes could not be tried: {reason}."
+            return finding
+        if found:
+            finding.hint = wording.sentence(self._who, found, self._settings)
+            finding.diagnosis["suspect"] = wording.stored(table, found, self._settings)
+        else:
+            finding.hint = "None of the settings that were tried explains the error on its own."
+        return finding

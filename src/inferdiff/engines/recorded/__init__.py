@@ -1,0 +1,1 @@
+"""Scores in a file, which an engine gave somewhere else."""
