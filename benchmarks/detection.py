@@ -13,6 +13,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import itertools
 import json
 import sys
 from collections import defaultdict
@@ -24,7 +25,7 @@ from unittest import mock
 import usual_answers
 import usual_rules
 from detection_tables import OURS, summarise
-from inferdiff.core.options import PROFILES
+from inferdiff.core.options import DTYPES, PROFILES
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.runner import recorder
@@ -44,6 +45,7 @@ _RULED = ("decoding/", "attention/", "golden/", "runtime_equals_dequantized")
 """The checks that end in a comparison of two outputs, for which one rule can take the place of another."""
 _UNRULED = ("state", "ids", "frame", "packing")
 """The kinds of finding of the other checks."""
+_SHARPEST = ("pooled_scores", "long_context", "long_output", "cache_equals_no_cache[dynamic]")
 
 Row = dict[str, Any]
 _answers: defaultdict[object, usual_answers.Answers] = defaultdict(dict)
@@ -84,7 +86,7 @@ def our_finding(fault: Any, **options: Any) -> Result | None:
 
     No check depends on another, so the likely ones go first.
     """
-    for checks, engines in ((fault.checks, fault.engines[-1:]), ((), fault.engines)):
+    for checks, engines in ((fault.checks, fault.engines[-1:]), (_SHARPEST, fault.engines), ((), fault.engines)):
         for result in _judged(fault, *checks, engines=engines, **options):
             if result.verdict == fault.verdict:
                 # Under the nightly profile a healthy check takes minutes, so it gets the finding's input alone.
@@ -98,6 +100,7 @@ def our_finding(fault: Any, **options: Any) -> Result | None:
 def measure_fault(fault: Any, profile: str, dtype: str) -> Row:
     found = our_finding(fault, profile=profile, dtype=dtype)
     facts = {"fault": fault.name, "profile": profile, "dtype": dtype, "by": found and _where(found)}
+    facts["held_out"] = fault.name in faults.HELD_OUT
     if found and (found.verdict == "crashed" or not any(text in found.name for text in _RULED)):
         return facts | {"caught": [OURS, *usual_rules.RULES]}  # no rule decides this, so each gets the credit
     return facts | {"caught": [OURS] if found else []}
@@ -117,10 +120,10 @@ def measure_rules(fault: Any, dtype: str) -> Row:
     return {"fault": fault.name, "profile": "quick", "dtype": dtype, "caught": sorted(caught)}
 
 
-def measure_healthy(architecture: str, seed: int, profile: str, *, ruled: bool) -> Row:
+def measure_healthy(architecture: str, seed: int, profile: str, *checks: str, ruled: bool) -> Row:
     with usual_answers.applied({}, judged=True) if ruled else contextlib.nullcontext():
         options = {"suites": ("decoding", "attention", "state"), "seed": seed, "diagnose": 0, "dtype": None}
-        session = helpers.session_of(f"tiny:{architecture}@{seed}", profile=profile, **options)
+        session = helpers.session_of(f"tiny:{architecture}@{seed}", *checks, profile=profile, **options)
     results = [
         {
             "check": result.name,
@@ -146,6 +149,8 @@ def measurements(seeds: Sequence[int], effort: str) -> Iterator[tuple[str, Calla
     for profile, dtype in (("quick", "float32"), ("nightly", "float32"), ("quick", "bfloat16"), ("quick", "float16")):
         for fault in planted(dtype):
             yield f"fault {profile} {dtype} {fault.name}", functools.partial(measure_fault, fault, profile, dtype)
+    for dtype, fault in itertools.product(DTYPES, faults.HELD_OUT.values()):
+        yield f"held out {dtype} {fault.name}", functools.partial(measure_fault, fault, "quick", dtype)
     for dtype in ("float32", "bfloat16", "float16"):
         for fault in planted(dtype):
             yield f"rules {dtype} {fault.name}", functools.partial(measure_rules, fault, dtype)
@@ -153,6 +158,9 @@ def measurements(seeds: Sequence[int], effort: str) -> Iterator[tuple[str, Calla
         for architecture in HELD_OUT:
             measure = functools.partial(measure_healthy, architecture, seed, effort, ruled=seed == seeds[0])
             yield f"healthy {effort} {architecture}@{seed}", measure
+    for architecture in HELD_OUT:
+        measure = functools.partial(measure_healthy, architecture, seeds[0], "quick", "pooled", ruled=False)
+        yield f"healthy pooled {architecture}@{seeds[0]}", measure
 
 
 def main() -> int:

@@ -27,7 +27,9 @@ def summarise(rows: Sequence[Row]) -> tuple[str, bool]:
     ]
     ran = [each for each in results if each["verdict"] in ("pass", "diverged", "crashed")]
     healthy = [each for each in ran if not each["known"]]
+    apart, faults = ([row for row in faults if row.get("held_out", False) == held] for held in (True, False))
     lines, met = _rates([row for row in faults if "by" in row])
+    lines += ["", "Held out:", *_rates(apart)[0]] if apart else []
     lines += _findings(models, results, healthy) if models else []
     lines += ["", *_comparison([row for row in faults if row["profile"] == "quick"], healthy)]
     return "\n".join(lines), met and all(each["verdict"] == "pass" for each in healthy)
@@ -64,7 +66,7 @@ def _findings(models: Sequence[Row], results: Sequence[Row], healthy: Sequence[R
             lines.append(f"  UNEXPLAINED {each['model']} {each['dtype']} {each['check']}: {each['reason']}")
     shares = [
         (
-            multiple / LIMITS[kind][each["dtype"] != "float32"],
+            multiple / LIMITS[kind.replace("pooled/worst", "top-k/worst")][each["dtype"] != "float32"],
             f"{kind}, {each['model']} {each['dtype']} {each['check']}",
         )
         for each in healthy

@@ -22,12 +22,14 @@ TARGET = 0.9
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--diagnose", type=float, metavar="S", help="seconds for each fault (default: its profile's)")
+    parser.add_argument(
+        "--diagnose", type=float, metavar="S", help="seconds for each fault (default: the quick profile's)"
+    )
     seconds = parser.parse_args().diagnose
     chosen = [fault for fault in faults.CATALOGUE.values() if fault.module and not fault.shared]
     exact = near = 0
     for fault in chosen:
-        *_, result = faults.run(fault, fault.checks[0], profile=fault.profile, diagnose=seconds)
+        *_, result = faults.run(fault, fault.checks[0], diagnose=seconds)
         named = result.diagnosis.get("module", "")
         exact += named == fault.module
         near += (layer_of(named) or named) == (layer_of(fault.module) or fault.module)

@@ -23,6 +23,7 @@ from inferdiff.runner.cases import cases
 Prompt = list[int]
 EarlyStopping = bool | Literal["never"]
 
+SLOW_ON_A_CPU = ("this profile has no time for long sequences", "--check or --profile nightly runs them")
 searches_tie = float32_only("in 16 bits nearly every step of a search is a tie")
 
 
@@ -55,7 +56,26 @@ def test_pooled_scores_have_no_bias(judge: Judge, inputs: Inputs) -> None:
     pool_of(judge).conclude(names=judge.subject.options.diagnose != 0)
 
 
-@needs("recorded")
+@needs("requests")
+@cases(prompt=draws.copying_prompts())
+def test_long_context_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: decoding after thousands of tokens, which end by repeating their start, scores as it should."""
+    inputs.postpone("long", *SLOW_ON_A_CPU)
+    if keys := engine.info.most_keys:
+        judge.evidence.note(f"Past {keys:,} tokens this model picks among its keys, which is not checked.")
+    judge.equal_up_to_rounding(engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
+
+
+@needs("requests")
+@cases(prompt=draws.typical_prompts())
+def test_long_output_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+    """Up to rounding: the scores are still right after hundreds of steps, as the cache fills page after page."""
+    inputs.postpone("long", *SLOW_ON_A_CPU)
+    steps = min(inputs.effort.long_output, inputs.longest - len(prompt))
+    judge.equal_up_to_rounding(engine.generate([prompt], Greedy(steps)))
+
+
+@needs("records")
 @cases()
 def test_recorded_scores_match_the_reference(engine: RecordedEngine, judge: Judge) -> None:
     """Up to rounding: recorded log-probabilities are the model's own, at each position and over all of them."""
@@ -117,7 +137,6 @@ def test_beams_equal_slow_search(
 
 
 @needs("allowed_tokens")
-@searches_tie
 @cases(
     prompt=draws.prompts(),
     ends=draws.integers(0, 2, fixed=[2]),

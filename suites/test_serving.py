@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inferdiff.checks import serving
+from inferdiff.checks import baseline, serving
 from inferdiff.checks.subject import Judge
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.server.engine import ServerEngine
@@ -13,15 +13,15 @@ from inferdiff.runner.cases import cases
 
 Prompt = list[int]
 
-pytestmark = needs("serving")
 
-
+@needs("serving")
 @cases(prompt=draws.long_prompts())
 def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
     serving.as_the_reference(judge, engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
 
 
+@needs("serving")
 @cases(prompts=draws.crowds())
 def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: a request scores as it does alone while the server works on others."""
@@ -34,6 +34,7 @@ def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, p
     )
 
 
+@needs("serving")
 @cases(prompt=draws.streamed_prompts())
 def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a streamed reply has the scores of a whole one, and for the same tokens exactly its text."""
@@ -43,6 +44,7 @@ def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Input
     serving.same_text(judge, *streamed, *whole)
 
 
+@needs("serving")
 @cases(shared=draws.long_prompts(), ending=draws.integers(1, 12, fixed=[7]))
 def test_cached_prefix_equals_cold(
     engine: ServerEngine, judge: Judge, inputs: Inputs, shared: Prompt, ending: int
@@ -57,3 +59,17 @@ def test_cached_prefix_equals_cold(
         lambda: engine.generate([reply.prompt for reply in cached], settings),
         "Each prompt agrees from an empty cache, so the cached prefix is probably stale or misplaced.",
     )
+
+
+@needs("own_scores")
+@cases()
+def test_decoding_equals_prefill(engine: ServerEngine, judge: Judge) -> None:
+    """Up to the server's own variation: decoded tokens score as they do when they are sent as a prompt."""
+    baseline.decoding_as_prefill(judge, engine)
+
+
+@needs("baseline")
+@cases()
+def test_scores_match_the_baseline(engine: ServerEngine, judge: Judge) -> None:
+    """Up to the baseline's own variation: the same tokens get the scores that another server gives, or once gave."""
+    baseline.as_the_baseline(judge, engine, str(judge.subject.options.reference))

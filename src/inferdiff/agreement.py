@@ -14,7 +14,7 @@ class Agreement:
     multiple: float
     """The largest error, as a multiple of the noise floor."""
     sensitivity: float
-    """The smallest error in the logits that would have failed the comparison."""
+    """The smallest error in the logits that would have failed the comparison, had most positions had it."""
     notes: tuple[str, ...] = ()
     """Sentences on what was left out, and why."""
 

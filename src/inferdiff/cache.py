@@ -22,6 +22,14 @@ def root() -> Path:
     return user_path(os.environ.get("INFERDIFF_CACHE") or default).absolute()
 
 
+def passes() -> tuple[Path, int] | None:
+    """Where the reference's passes are kept, and how many bytes of them."""
+    megabytes = os.environ.get("INFERDIFF_PASSES_MB", "").strip() or "2000"
+    if not (megabytes.isdecimal() and len(megabytes) < 12):
+        raise UsageError("INFERDIFF_PASSES_MB must be a whole number of megabytes, or 0 to keep no pass on disk.")
+    return (root() / "passes", int(megabytes) * 10**6) if int(megabytes) else None
+
+
 def place(name: str) -> Path:
     """Where an entry really is. What is made there may record the path, and outlive a link that led to it."""
     path = root() / name

@@ -29,8 +29,6 @@ class Fault:
     """Whether the reference has the fault too."""
     options: dict = field(default_factory=dict)
     """Options of a run that it needs, such as a second engine."""
-    profile: str = "quick"
-    """The least profile under which those checks reach it."""
     obstacle: str | None = None
     """Why it cannot be planted in the installed release, if it cannot."""
 

@@ -42,13 +42,13 @@ def positions_count_the_padding(call):
     call["position_ids"] = None
 
 
-@fault("llama", PROMPTS, profile="nightly")
+@fault("llama", "long_context_matches_the_reference")
 @before(ROTARY)
 def rope_table_ends_at_1024(module, arguments, call):
     return change_positions(arguments, call, lambda positions: positions.clamp(max=1023))
 
 
-@fault("llama", PROMPTS, profile="nightly")
+@fault("llama", "long_context_matches_the_reference")
 @before(ROTARY)
 def positions_are_held_in_float16(module, arguments, call):
     """Exact up to 2,048."""

@@ -16,15 +16,13 @@ _KERNELS = ("flash", "efficient", "cudnn")
 """A fault in fused attention is in all of torch's kernels. One that does not take the dtype or device is not run."""
 
 HIDDEN_IN_BFLOAT16 = {
-    # Searches are compared in float32 only.
+    # The slow search is compared in float32 only.
     "best_continuation_is_dropped",
     "search_always_stops_early",
-    "only_the_first_end_token_counts",
     # These round to 16 bits, as the path does anyway.
     "cache_is_held_in_float16",
     "one_product_runs_in_tf32",
     "one_recurrent_state_is_held_in_bfloat16",
-    "beam_scores_add_up_in_float16",
     "last_norm_rounds_to_float16",
     # The error is within the limit.
     "wrong_norm_epsilon",
@@ -61,9 +59,9 @@ def trial(fault, device, dtype):
         return Trial(fault.name, dtype, NO_PLACE, f"This release of transformers cannot have it: {fault.obstacle}.")
     checks = dict.fromkeys(check.replace("[flash]", f"[{kernel}]") for check in fault.checks for kernel in _KERNELS)
     seen, endings = {}, []
-    for result in run(fault, *checks, device=device, dtype=dtype, profile=fault.profile, diagnose=0):
+    for result in run(fault, *checks, device=device, dtype=dtype, diagnose=0):
         seen[result.check] = {"verdict": result.verdict, "reason": result.reason, "multiples": result.multiples}
-        control = _control(fault, result) if result.is_finding else None
+        control = _healthy(fault.model, result.name, device, dtype) if result.is_finding else None
         if control:
             seen[result.check]["healthy"] = {"verdict": control.verdict, "reason": control.reason}
         outcome, reason = _ending(fault, result, control)
@@ -85,15 +83,6 @@ def _ending(fault, result, control):
     if result.verdict != fault.verdict:
         return NOT_RUN, f"it {result.verdict}, which this fault does not explain: {result.reason}"
     return CAUGHT, result.reason
-
-
-def _control(fault, result):
-    """The same check on the healthy model. Under the nightly profile that takes minutes, so it gets one input."""
-    if fault.profile == "quick":
-        return _healthy(fault.model, result.name, result.device, result.dtype)
-    where = {"device": result.device, "dtype": result.dtype}
-    [control] = run(fault, result.check, healthy=True, profile=fault.profile, replay=result.input, diagnose=0, **where)
-    return control
 
 
 @functools.cache

@@ -62,6 +62,8 @@ def test_the_example_passes_every_check_that_it_has(install, tmp_path):
         GREEDY,
         "padded_batch_equals_alone",
         "chunked_prefill_equals_whole",
+        "pooled_scores_have_no_bias",
+        *(f"long_{each}_matches_the_reference" for each in ("context", "output")),
         *(f"{each}_equals_eager[default]" for each in ("prefill", "decoding", "padding")),
     }
     assert [result["check"] for result in results if result["verdict"] != "pass"] == ["rope_switch"]
@@ -108,6 +110,8 @@ def test_the_manuals_adapter_passes_no_check_of_a_path_that_it_lacks(install):
     results = results_of("tiny:llama", engines=[name], profile="sweep")
     assert verdicts(results) == {
         GREEDY: "pass",
+        "pooled_scores_have_no_bias": "pass",
+        **{f"long_{each}_matches_the_reference": "not-run" for each in ("context", "output")},
         "decoding_equals_eager[default]": "pass",
         "prefill_equals_eager[default]": "not-run",
     }

@@ -64,14 +64,14 @@ def test_the_safe_compute_types_are_named(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "engine", "issue"),
     [
-        ("tiny:mistral", "ctranslate2", "ctranslate2-prompt-past-window"),
+        ("tiny:mistral", "ctranslate2", "ctranslate2-prompt-past-window ctranslate2-pass-past-window"),
         ("tiny:phi3", "ctranslate2", "ctranslate2-phi3-unscaled-rope"),
         pytest.param("tiny:mistral", "llamacpp", "llamacpp-mistral-window", marks=pytest.mark.slow),
     ],
 )
 def test_a_packaged_issue_explains_every_finding_of_its_fault(model, engine, issue):
     summary = session_of(model, engines=[engine], profile="sweep", diagnose=0).summary
-    assert [finding.first.known.get("id") for finding in summary.findings] == [issue]
+    assert [finding.first.known.get("id") for finding in summary.findings] == issue.split()
 
 
 @pytest.mark.slow

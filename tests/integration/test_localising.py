@@ -15,9 +15,9 @@ from helpers import result_of, results_of
 
 PROMPTS = "prompts_match_the_reference"
 AMPLE = 120
-# benchmarks/localisation.py also takes those that need the nightly profile's long prompt.
+# benchmarks/localisation.py also takes those that need a long context.
 IN_ONE_MODULE = [
-    fault for fault in faults.CATALOGUE.values() if fault.module and not fault.shared and fault.profile == "quick"
+    fault for fault in faults.CATALOGUE.values() if fault.module and not fault.shared and "long_" not in fault.checks[0]
 ]
 
 

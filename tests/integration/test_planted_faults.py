@@ -18,13 +18,13 @@ IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
     "fault",
     [
         pytest.param(fault, id=name, marks=[pytest.mark.slow] * bool(IN_A_PINNED_ENGINE & set(fault.engines)))
-        for name, fault in faults.CATALOGUE.items()
+        for name, fault in (faults.CATALOGUE | faults.HELD_OUT).items()
     ],
 )
 def test_fault_is_caught(fault):
     if fault.obstacle:
         pytest.skip(f"this transformers cannot have the fault: {fault.obstacle}")
-    results = faults.run(fault, *fault.checks, profile=fault.profile, diagnose=0)
+    results = faults.run(fault, *fault.checks, diagnose=0)
     *plain, last = fault.engines
     found = [(result.verdict, result.kind) for result in results if result.engine == last]
     assert found == [(fault.verdict, fault.finding)] * len(fault.checks), [result.reason for result in results]

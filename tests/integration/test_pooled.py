@@ -1,16 +1,22 @@
 """Faults below the noise floor of 16 bits are caught and named, from an engine and from recorded scores."""
 
+import functools
 import json
+import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
+import faults
 import inferdiff
 import slight
-from helpers import result_of, session_of
+from helpers import result_of, results_of, session_of
 from inferdiff.cli import main
 from records import stored
+from reproducing import exits, planting, script_of
 from serving import llama_server, tiny_file
 
 POOLED, RECORDED = "pooled_scores_have_no_bias", "recorded_scores_match_the_reference"
@@ -88,7 +94,8 @@ def rollouts(folder, file, count=8, length=40, change=lambda entry: entry, befor
 def test_healthy_rollouts_pass_with_their_ratios(model_type, tiny_folder, tmp_path):
     result = rollouts(tiny_folder(model_type), tmp_path / "scores.jsonl")
     assert (result.verdict, result.dtype, result.positions) == ("pass", "bfloat16", 320)
-    assert 1 < result.details["ratios"]["recorded"]["token"] < 3
+    recorded, floor = (result.details["ratios"][side]["token"] for side in ("file", "floor"))
+    assert 1 < recorded < 5 * floor
     assert "bfloat16 (see --dtype)" in result.details["caveat"]
 
 
@@ -131,9 +138,10 @@ def test_assert_agree_sees_a_bias_that_each_sequence_hides(tiny_folder):
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         for folder in [tiny_folder()] * 2
     )
-    candidate.lm_head.register_forward_hook(lambda _, x, logits: logits / 1.05)
-    with pytest.raises(AssertionError, match=r"after a temperature of 1\.0[45]"):
-        inferdiff.assert_agree(reference, lambda ids: candidate(torch.tensor([ids])).logits[0])
+    candidate.lm_head.register_forward_hook(lambda _, x, logits: logits / 1.02)
+    prompts = np.random.RandomState(0).randint(5, 100, (16, 32))
+    with pytest.raises(AssertionError, match=r"after a temperature of 1\.0[12]"):
+        inferdiff.assert_agree(reference, lambda ids: candidate(torch.tensor([ids])).logits[0], prompts=prompts)
 
 
 @pytest.mark.slow
@@ -150,3 +158,56 @@ def test_a_server_is_recorded_and_judged_later(tmp_path, quantize):
     [result] = stored(tmp_path / "out")
     assert result["diagnosis"]["suspect"]["estimate"] == pytest.approx(5000, rel=0.05)
     assert "what the estimated RoPE base would cause" in (tmp_path / "out/index.html").read_text()
+
+
+def hiding_its_routing(*plants):
+    def plant(engine):
+        for each in plants:
+            each(engine)
+        for name in ("generate", "prefill"):
+            setattr(engine, name, functools.partial(_without_routes, getattr(engine, name)))
+
+    return plant
+
+
+def _without_routes(call, *arguments):
+    found = call(*arguments)
+    return [replace(each, routes=None) for each in found] if isinstance(found, list) else replace(found, routes=None)
+
+
+def test_a_tie_between_hidden_experts_excuses_only_what_a_flip_can_do():
+    checks, options = (POOLED, "prompts_match", "long_output"), {"dtype": "bfloat16", "diagnose": 0}
+    healthy = results_of("tiny:mixtral", *checks, plant=hiding_its_routing(), **options)
+    assert (healthy[POOLED].verdict, any(each.is_finding for each in healthy.values())) == ("pass", False)
+    wrong = results_of("tiny:mixtral", *checks, plant=hiding_its_routing(faults.stuck_on_one_token), **options)
+    assert {each.verdict for each in wrong.values()} == {"diverged"}
+
+
+def test_a_wrong_setting_is_named_behind_hidden_experts():
+    result = result_of("tiny:mixtral", POOLED, plant=hiding_its_routing(slight.rope_base(0.5)), dtype="bfloat16")
+    assert named(result) == ("RoPE base", pytest.approx(0.5, abs=0.1))
+
+
+@pytest.mark.parametrize("where", ["at most positions", "at a single position"])
+def test_an_error_that_would_have_shown_does_show(where):
+    said = result_of("tiny:llama", "[dynamic]", dtype="bfloat16").reason
+    size = 1.05 * float(re.search(rf"of ([\d.]+) {where}", said)[1])
+
+    def plant(engine):
+        def faulty(prompts, settings, generate=engine.generate):
+            traces = generate(prompts, settings)
+            for logits in (each.logits for each in traces):
+                logits[slice(None) if "most" in where else -1] += size * (-1) ** np.arange(logits.shape[-1])
+            return traces
+
+        engine.generate = faulty
+
+    assert result_of("tiny:llama", "[dynamic]", plant=plant, dtype="bfloat16", diagnose=0).verdict == "diverged"
+
+
+def test_a_beam_score_that_is_not_the_sum_of_its_own_terms_shows_in_16_bits(tmp_path):
+    fault = faults.beam_scores_add_up_in_float16
+    result = result_of("tiny:llama", "beam_scores_survive", plant=fault, dtype="bfloat16", diagnose=0)
+    assert "its own for the tokens add up to" in result.reason
+    exits(1, script := script_of(result, tmp_path), first=planting(fault))
+    exits(0, script)

@@ -240,7 +240,7 @@ def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):
         session = run_suites(Options([server.url], "tiny:llama", device="cpu", out=tmp_path), kill_before)
     assert f"Cannot reach {server.url}" in session.error
     assert started[-1].endswith(LOAD)
-    assert [each["verdict"] for each in stored(tmp_path)] == ["pass"] * 4 + ["not-run"] * 3
+    assert [each["verdict"] for each in stored(tmp_path)] == ["pass"] * 7 + ["not-run"] * 3
     assert (session.summary.exit_code, (tmp_path / "index.html").is_file()) == (2, True)
 
 

@@ -87,3 +87,9 @@ def test_the_nightly_job_goes_on_from_its_state(tmp_path):
     assert "Fixed: decoding/cache_equals_no_cache[dynamic]  tiny:llama  (its input was replayed" in run.stdout
     assert [(each["check"], each["kind"]) for each in stored(out)][1:] == [("prompts_match_the_reference", "lost")]
     assert all(kept.items() >= old.items() for kept, old in zip(history()[:4], before, strict=True))
+
+
+def test_scores_that_were_recorded_from_vllm_are_still_judged():
+    file = FORMAT_1.with_name("scores-1") / "vllm.jsonl"
+    right, wrong = (result_of(file, "recorded", reference=f"tiny:heads64@{n}", dtype=None, diagnose=0) for n in (0, 1))
+    assert (right.verdict, right.positions, wrong.verdict) == ("pass", 128, "diverged")

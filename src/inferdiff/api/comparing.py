@@ -93,9 +93,11 @@ class _Sequences(CaseSpace):
         self._sides = both
         self._text = text
         self._evidence = Evidence(notes=dict.fromkeys(both.notes))
-        inputs = Inputs(both.info, Text() if asked else text, Effort(new_tokens=new_tokens), 0, None)
+        inputs = Inputs(
+            both.info, Text() if asked else text, Effort(new_tokens=new_tokens, probes_layers=False), 0, None
+        )
         self._judge = Comparison(_Compared(_NoCalls(), both.reference, text, inputs), self._evidence)
-        self._pool = Pool(self._judge, "The candidate", runs_passes=False)
+        self._pool = Pool(self._judge, "The candidate")
         self._own = asked is None
         self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
         require_attention_to_input(both.reference, inputs)

@@ -17,10 +17,12 @@ from inferdiff.core.measure import Measure
 from inferdiff.core.requests import RecordingEngine
 from inferdiff.core.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
 from inferdiff.inputs.tokens import Inputs
-from inferdiff.judge import calibration, exact, rounding
+from inferdiff.judge import calibration, exact, rounding, routing
 from inferdiff.judge.floor import EPSILON, Floor, distance, log_softmax, measure_floor, unexplained
 from inferdiff.judge.search import Divisor, Found, Step
 from inferdiff.models.text import Text
+
+_TIED_EXPERTS = "the engine does not show its routing, and a tie between experts may explain a difference"
 
 
 class Sides(Protocol):
@@ -170,6 +172,13 @@ class Comparison:
             raise self.finding("floor", reason, of or trace)
         return rescored, floor
 
+    def floor_with_flips(self, trace: Trace) -> Floor:
+        """For an engine that hides its routing: the floor, with what other choices among tied experts can add."""
+        rescored, floor = self.rescore(trace)
+        self.evidence.note("The engine does not show its routing, so the floor allows for flips of tied experts.")
+        other = self.sides.reference.rescore(replace(trace, routes=routing.flipped(rescored, floor)))
+        return routing.with_flips(floor, rescored, other)
+
     def finding(
         self,
         kind: str,
@@ -201,7 +210,9 @@ class Comparison:
         self.evidence.compared(len(comparable.tokens), measures)
         if wrong := [measure for measure in measures if measure.exceeded]:
             if trace.routes is None and rounding.routed_by_a_tie(rescored, floor):
-                raise NotRun("the engine does not show its routing, and a tie between experts may explain a difference")
+                beyond = rounding.measures(comparable, rescored, self.floor_with_flips(comparable))
+                if not (wrong := [measure for measure in beyond if measure.exceeded]):
+                    raise NotRun(_TIED_EXPERTS)
             # The reference takes the trace's side at every tie, so it shares any loop that follows from one.
             left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
             expected = None if left_at is None else self.continued(trace, left_at)

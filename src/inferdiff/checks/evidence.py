@@ -19,6 +19,9 @@ class Evidence:
     positions: int = 0
     multiples: dict[str, float] = field(default_factory=dict)
     visible_errors: list[float] = field(default_factory=list)
+    """For each comparison, the error that would have shown if most of its positions had it."""
+    unseen: float = 0.0
+    """The error that would have shown at any single position."""
     paths: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     generations: list[dict[str, Any]] = field(default_factory=list)
@@ -45,6 +48,13 @@ class Evidence:
     def saw(self, measure: Measure) -> None:
         multiple = math.inf if math.isnan(measure.multiple) else measure.multiple
         self.multiples[measure.kind] = max(self.multiples.get(measure.kind, 0.0), multiple)
+        self.unseen = max(self.unseen, measure.unseen or 0.0)
+
+    @property
+    def what_would_show(self) -> str:
+        most = statistics.median(self.visible_errors)
+        single = f", and one of {self.unseen:.2g} at a single position" * (self.unseen > most)
+        return f"An error of {most:.2g} at most positions would have shown{single}."
 
     def compared(self, positions: int, measures: Sequence[Measure]) -> None:
         self.positions += positions

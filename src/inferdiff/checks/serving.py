@@ -29,7 +29,7 @@ def as_the_reference(judge: Judge, replies: Sequence[Reply]) -> None:
 
 def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequence[Reply]], hint: str) -> None:
     """``alone`` asks for the same prompts one by one, whole and cold. ``hint`` applies if those are right."""
-    if judge.subject.options.reference is not None:
+    if not judge.subject.candidate.lacks_reference:
         with judge.suspecting(alone, hint):
             judge.equal_up_to_rounding(replies)
         return

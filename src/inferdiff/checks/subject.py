@@ -9,10 +9,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from inferdiff import cache
 from inferdiff.checks import blame
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.sources import Sources
+from inferdiff.core.budget import SMALL
 from inferdiff.core.errors import Crash, Finding, NotRun
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import Options
@@ -203,7 +205,9 @@ class Subject:
         placement = memory.reference_placement(self.sources.parameters, load.device, dtype)
         folder = load.original.folder.absolute() if load.original else load.artifact.dequantized()
         if not (plugin.is_the_original and self.options.python):
-            return TransformersReference(folder, load.device, dtype, **placement, weights=plugin.held_weights(load))
+            store = None if self.sources.parameters < SMALL else cache.passes()
+            weights = plugin.held_weights(load)
+            return TransformersReference(folder, load.device, dtype, **placement, weights=weights, store=store)
         # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
         factory, held = "inferdiff.reference.truth:TransformersReference", list(plugin.held_weights(load))
         return self.host.build_reference(factory, folder, load.device, dtype, **placement, weights=held)
@@ -221,9 +225,15 @@ def too_large(sources: Sources, pairing: Pairing, device: str, dtype: str) -> st
 
 
 def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:
-    """A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow."""
+    """A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow.
+
+    But only pooling sees below that floor, so it is left out only where float32 really runs.
+    """
     planned = replace(options, dtypes=(*pairing.dtypes, *["float32"] * bool(pairing.quantized)))
-    return effort_for(planned, parameters, device, dtype)
+    effort = effort_for(planned, parameters, device, dtype)
+    if "float32" in pairing.dtypes:
+        return effort
+    return replace(effort, postponed=tuple(path for path in effort.postponed if path != "pooled"))
 
 
 def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
@@ -234,6 +244,7 @@ def _informed(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
         info,
         end_tokens=original.end_tokens,
         rope_switch=original.rope_switch,
+        most_keys=original.most_keys,
         attention_features=original.attention_features,
         vocabulary=min(info.vocabulary, original.vocabulary),
         context=min(filter(None, (info.context, original.context)), default=None),

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.core.trace import Greedy, Precision
 from inferdiff.core.words import plural
 from inferdiff.settings.flags import count, path_name, seconds
 
-if TYPE_CHECKING:
-    from inferdiff.engines.server.describing import Served
-
 HELP = "write a server's scores to a file, for `inferdiff compare MODEL FILE`"
-_LENGTH = 64
-"""Tokens of a packaged prompt, and of each output."""
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
+    from inferdiff.engines.recorded.recording import entries_of
     from inferdiff.engines.server.describing import describe
     from inferdiff.models.urls import is_url
 
@@ -40,7 +33,7 @@ def run(parsed: argparse.Namespace) -> int:
     served = describe(f"{parsed.url}#{parsed.served_model}" if parsed.served_model else parsed.url, parsed.timeout)
     lines: list[str] = []
     try:
-        lines.extend(json.dumps(each) + "\n" for each in _entries(served, parsed.sequences, parsed.timeout))
+        lines.extend(json.dumps(each) + "\n" for each in entries_of(served, parsed.sequences, parsed.timeout))
         with parsed.to.open("x", encoding="utf-8") as file:
             file.writelines(lines)
     except (Crash, NotRun) as error:
@@ -49,27 +42,3 @@ def run(parsed: argparse.Namespace) -> int:
         raise UsageError(f"Cannot write {parsed.to}: {error.strerror}.") from error
     print(f"Recorded {plural(len(lines), 'sequence')}. To judge them: inferdiff compare MODEL {parsed.to}")
     return 0
-
-
-def _entries(served: Served, sequences: int, timeout: float) -> Iterator[dict[str, Any]]:
-    from inferdiff.engines.recorded.plugin import DESCRIBED
-    from inferdiff.engines.recorded.reading import FORMAT
-    from inferdiff.engines.server.engine import ServerEngine
-    from inferdiff.engines.server.text import text_of_server
-    from inferdiff.inputs.corpus import sequences_for
-
-    engine = ServerEngine(served, timeout, Precision.plain("float32"), None, None)  # no floor is measured here
-    length, text = min(_LENGTH, (served.context or 1 << 20) // 2), text_of_server(served, timeout)
-    prompts = sequences_for(text, served.vocabulary or (1 << 31 if text.reads_prose else 100), length, 0)
-    for _, prompt in zip(range(sequences), prompts, strict=False):
-        [reply] = engine.generate([prompt], Greedy(length))
-        assert reply.logprobs is not None
-        rows = () if reply.top is None else zip(*(each.tolist() for each in reply.top), strict=True)
-        yield {
-            "format": FORMAT,
-            "server": {name: getattr(served, name) for name in DESCRIBED},
-            "prompt_token_ids": prompt,
-            "token_ids": reply.tokens,
-            "logprobs": reply.logprobs.tolist(),
-            "top_logprobs": [dict(zip(*row, strict=True)) for row in rows],
-        }

@@ -45,6 +45,10 @@ class EngineInfo:
     """What a session can do."""
     caveat: str | None = None
     """A sentence that every result of this engine must carry."""
+    most_keys: int | None = None
+    """Past this length, attention picks the best keys. Their scores tie, and no engine shows which it took."""
+    truncates: bool = False
+    """Whether its kernels may round towards zero, which shrinks whatever they store."""
 
 
 def forced_pass(

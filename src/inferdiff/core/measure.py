@@ -17,6 +17,8 @@ class Measure:
     what: str
     """A sentence on the two sides, to which the multiple can be added."""
     position: int | None = None
+    unseen: float | None = None
+    """The largest error that a single position could have had within the limit, if this measure bounds that."""
 
     @property
     def exceeded(self) -> bool:

@@ -8,7 +8,7 @@ TEMPERATURE, TOP_K, TOP_P = "temperature", "top_k", "top_p"
 
 DECOYS = {
     f"{kind} of the {which} layers": (kind, half)
-    for kind in ("attention", "MLP")
+    for kind in ("attention", "MLP", "biases")
     for half, which in enumerate(("earlier", "later"))
 }
 """Changes that are never named. An error that follows one of them better than a suspect is not that suspect's."""

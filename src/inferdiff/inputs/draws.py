@@ -78,6 +78,10 @@ def prompts(shortest: int = 1) -> Draw:
     return Draw(lambda inputs: [_typical(inputs)], lambda inputs: _prompts(inputs, shortest))
 
 
+def typical_prompts() -> Draw:
+    return Draw(lambda inputs: [inputs.prompt(len(_typical(inputs)), 50 * at) for at in range(inputs.effort.searches)])
+
+
 def _rows(inputs: Inputs, count: int) -> list[list[int]]:
     """Prompts of different lengths, the longest not first. The fourth has end and pad tokens within it."""
     rows = [inputs.prompt(2, 100), _typical(inputs), inputs.prompt(min(6, inputs.prompt_length), 200)]
@@ -175,6 +179,19 @@ def long_prompts() -> Draw:
         lambda inputs: [inputs.prompt(_long(inputs))],
         lambda inputs: _stretches(inputs, st.integers(min(33, _long(inputs)), _long(inputs))),
     )
+
+
+def copying_prompts() -> Draw:
+    """A passage, much other text, and the passage's start again. To go on, a model must look all the way back."""
+
+    def fixed(inputs: Inputs) -> list[list[int]]:
+        longest = min(inputs.longest, max(inputs.info.most_keys or inputs.longest, 8 * inputs.new_tokens))
+        length = min(inputs.effort.long_context, longest - 2 * inputs.new_tokens)
+        passage = inputs.prompt(max(2, min(64, length // 4)), 1500)
+        again = passage[1 : 1 + len(passage) // 2]
+        return [[*passage, *inputs.tokens(length - len(passage) - len(again), 1600), *again]]
+
+    return Draw(fixed)
 
 
 def crowds() -> Draw:

@@ -21,7 +21,7 @@ class Effort:
     rows: int = 9
     """Of the fixed batch. Kernels work on 4, 8 or 16 rows at a time."""
     searches: int = 2
-    """Prompts in the fixed batch of beam searches."""
+    """Prompts in the fixed batch of beam searches, and for long outputs."""
     width: int = 6
     rescored_beams: int = 2
     search_length: int = 5
@@ -46,10 +46,16 @@ class Effort:
     pooled_in_float32: int = 2
     """Against so low a floor, a few show as much."""
     pooled_length: int = 128
+    probes_layers: bool = True
+    """Whether a bias is also sought in each half of the layers. Each sequence then takes seven more passes."""
+    long_context: int = 2200
+    """Past 2,048, where float16 no longer holds each position."""
+    long_output: int = 400
     postponed: tuple[str, ...] = ()
     """Slow paths that are left to the nightly profile."""
 
 
+_LONGEST_ON_A_CPU = 16_400
 _QUICK_SMALL = Effort()
 _QUICK_LARGE = Effort(
     draws=2,
@@ -61,6 +67,8 @@ _QUICK_LARGE = Effort(
     ladder_length=12,
     block_sizes=(32, 128),
     sentences=16,
+    long_context=4200,
+    long_output=140,
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -82,6 +90,8 @@ _NIGHTLY_SMALL = Effort(
     windows=None,
     pooled=(64, 64),
     pooled_in_float32=8,
+    long_context=1 << 17,
+    long_output=1100,
 )
 _NIGHTLY_LARGE = replace(_NIGHTLY_SMALL, draws=10, rescored_beams=4, search_length=8, ladders=2)
 _SWEEP = Effort(
@@ -94,6 +104,7 @@ _SWEEP = Effort(
     packaged_prompts=2,
     pooled=(16, 16),
     pooled_length=32,
+    probes_layers=False,
     postponed=("flex", "compiled"),
 )
 
@@ -101,17 +112,19 @@ _SWEEP = Effort(
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
     small = parameters < SMALL
     if options.profile == "sweep":
-        return _SWEEP
+        return _SWEEP if options.checks else replace(_SWEEP, postponed=(*_SWEEP.postponed, "long"))
     if options.profile == "nightly":
-        return _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
+        effort = _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
+        return replace(effort, long_context=_LONGEST_ON_A_CPU) if device == "cpu" else effort
     effort = _QUICK_SMALL if small else _QUICK_LARGE
     if device != "cpu":
         return effort
-    postponed = ("flex",) if options.checks else ("flex", "compiled")
+    postponed = ("flex",) if options.checks else ("flex", "compiled", *["long"] * (not small))
+    effort = replace(effort, probes_layers=small, long_context=Effort.long_context)
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
-    unnamed = ("ladder", "pooled", *["grammars"] * (not options.names("constrained")))
+    unnamed = ("ladder", "pooled", "long", *["grammars"] * (not options.names("constrained")))
     effort = replace(effort, draws=0, rows=3, searches=1, postponed=postponed + (() if options.checks else unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)

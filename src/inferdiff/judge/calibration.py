@@ -13,6 +13,8 @@ LIMITS = {
     "token/worst": (50.0, 12.0),
     # The median over hundreds of positions or more.
     "pooled/size": (16.0, 2.5),
+    # The same between two readings of servers, against the variation of one.
+    "variation/median": (4.0, 4.0),
     # A beam's summed log-probability.
     "beam-score": (30.0, 10.0),
     # How far below the best a chosen token, or a chosen expert, may score and still be tied with it.
@@ -61,11 +63,26 @@ errs at most once in 200,000 times."""
 HARMLESS_CHANGE = 2.0**-8
 """How far rounding a setting to bfloat16 can move it, as a share of its value."""
 
+HARMLESS_TRUNCATION = 2.0**-6
+"""The same for an engine that rounds towards zero. Queries and keys each pass through that up to twice."""
+
 HARMLESS_CHANGE_OF_FEW = 0.03
 """The same, where there are too few sequences and each position has to count as independent."""
+
+HARMLESS_MULTIPLES = {"biases": 0.25, "norm epsilon": 64.0}
+"""Of that. The roundings of many biases cancel, and noise before a norm acts as a larger epsilon does."""
 
 HARMLESS_OFFSET = 0.25
 """The same for a constant offset of the log-probabilities, as a multiple of the floor."""
 
 FLOOR_BIAS = 3.0
 """Noise is itself a small bias, which grows with its square. An engine may have this many times the floor's own."""
+
+FLIPPED_SHARE = 0.5
+"""Where routing is hidden, the floor grows by this share of the most that flipping tied experts moves a position."""
+
+ASSUMED_LOGIT = 16.0
+"""Without a reference, rounding is taken to be at least one unit in the last place of a logit of this size."""
+
+VARIATIONS = (2.0, 8.0)
+"""A difference passes without a reference if its mean and its largest are within these multiples of a server's own."""

@@ -27,6 +27,8 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
         yield from _by_position(*errors, floor)
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
+    if trace.score is not None and trace.logprobs is not None:
+        yield _own_sum(trace.score * trace.divisor, trace.logprobs, floor)
     if trace.routes is not None and rescored.routers:
         yield _routing(rescored, floor)
 
@@ -54,15 +56,21 @@ def _top_errors(ids: Ints, logprobs: Floats, truth: Floats) -> Floats:
 def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor) -> Iterator[Measure]:
     noun = "logits" if evidence == "logits" else "log-probabilities"
     multiples = np.nan_to_num(errors / noise, nan=np.inf, posinf=np.inf)
-    worst = int(multiples.argmax())
-    first = _first_beyond(multiples, floor.limit(f"{evidence}/worst"))
+    worst, limit = int(multiples.argmax()), limit_of_the_worst(floor.limit(f"{evidence}/worst"), len(errors))
+    first = _first_beyond(multiples, limit)
     since = f"go wrong at token {first + 1} and " if first != worst else ""
     what = f"The {noun} {since}are off by {errors[worst]:.2g} at token {worst + 1} of {len(errors)}."
-    yield measure(f"{evidence}/worst", errors[worst], noise[worst], floor, what, first)
+    unseen = float((limit * noise + errors).max())
+    yield Measure(f"{evidence}/worst", float(multiples[worst]), limit, float(noise[worst]), what, first, unseen)
     if len(errors) >= calibration.MIN_POSITIONS:
         what = f"Over {len(errors)} tokens, the {noun} are off by a median of {np.median(errors):.2g}."
         typical = float(np.median(noise))
         yield measure(f"{evidence}/median", float(np.median(multiples)) * typical, typical, floor, what)
+
+
+def limit_of_the_worst(limit: float, positions: int) -> float:
+    """The more positions there are, the further out the worst one lies."""
+    return round(limit * (1 + calibration.WORST_GROWTH * float(np.log10(max(1, positions / 100)))), 1)
 
 
 def _first_beyond(multiples: Floats, limit: float) -> int:
@@ -78,6 +86,14 @@ def _beam_score(reported: float, total: float, floor: Floor) -> Measure:
     return measure("beam-score", error, floor.of_sum(total), floor, what)
 
 
+def _own_sum(reported: float, logprobs: Floats, floor: Floor) -> Measure:
+    """A beam's score is a sum in float32 whatever the dtype, so the engine's own terms must give it that closely."""
+    total = float(logprobs.sum(dtype=np.float64))
+    noise = len(logprobs) * EPSILON["float32"] * max(abs(total), calibration.ASSUMED_LOGIT) + float(floor.softmax.sum())
+    what = f"The engine reports a log-probability of {reported:.5f}; its own for the tokens add up to {total:.5f}."
+    return measure("beam-score", abs(reported - total), noise, floor, what)
+
+
 def _choice(trace: Trace, truth: Floats, chosen: Floats, floor: Floor) -> Measure:
     gaps = truth.max(axis=-1) - chosen
     at = _first_beyond(gaps / floor.token, floor.limit("choice"))
@@ -85,7 +101,8 @@ def _choice(trace: Trace, truth: Floats, chosen: Floats, floor: Floor) -> Measur
         f"At token {at + 1}, greedy decoding chose id {trace.tokens[at]}; the reference prefers "
         f"id {int(truth[at].argmax())} by {gaps[at]:.2g} in log-probability."
     )
-    return measure("choice", gaps[at], floor.token[at], floor, what, at)
+    limit, noise = floor.limit("choice"), float(floor.token[at])
+    return Measure("choice", float(gaps[at] / noise), limit, noise, what, at, limit * float(floor.token.max()))
 
 
 def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
@@ -94,12 +111,12 @@ def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
         ranked, count = np.sort(router.truth, axis=-1), router.chosen.shape[-1]
         if count < ranked.shape[-1]:
             closest = np.nanmin(ranked[:, -count] - ranked[:, -count - 1])
-            if closest <= floor.limit("routing") * _router_noise(router, rescored):
+            if closest <= floor.limit("routing") * router_noise(router, rescored):
                 return True
     return False
 
 
-def _router_noise(router: Router, rescored: Rescored) -> float:
+def router_noise(router: Router, rescored: Rescored) -> float:
     finite = np.isfinite(router.truth) & np.isfinite(router.plain)
     truth, plain = np.where(finite, router.truth, 0), np.where(finite, router.plain, 0)
     return float(max(np.abs(plain - truth).max(), EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2))
@@ -108,7 +125,7 @@ def _router_noise(router: Router, rescored: Rescored) -> float:
 def _routing(rescored: Rescored, floor: Floor) -> Measure:
     found = []
     for index, router in enumerate(rescored.routers):
-        noise = _router_noise(router, rescored)
+        noise = router_noise(router, rescored)
         last_best = np.sort(router.truth, axis=-1)[:, -router.chosen.shape[-1]]
         shortfall = np.nan_to_num(last_best - np.take_along_axis(router.truth, router.chosen, -1).min(axis=-1))
         at = int(shortfall.argmax())

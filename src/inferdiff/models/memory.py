@@ -56,6 +56,7 @@ def reference_placement(parameters: int, device: str, dtype: str) -> dict[str, A
     return {
         "resident_truth": _fit_beside_engine(3, parameters, device, dtype),
         "offload": offload_folder(parameters, device, dtype),
+        "room": free_bytes(device),
     }
 
 

@@ -63,6 +63,8 @@ def _changes(model: Any, name: str, factor: float) -> Iterator[_Change]:
         yield from (scaled(each, "attn_logit_softcapping") for each in _attentions(model))
     elif name == suspects.ATTENTION_SCALE or suspects.DECOYS[name][0] == "attention":
         yield from (scaled(each, "scaling") for each in _part(model, name) or _attentions(model))
+    elif suspects.DECOYS[name][0] == "biases":
+        yield from (mock.patch.dict(each._parameters, bias=each.bias * factor) for each in _part(model, name))
     else:
         for module in _part(model, name):
             yield module.register_forward_hook(lambda _, x, y: y * factor if torch.is_tensor(y) else None)
@@ -109,5 +111,7 @@ def _part(model: Any, name: str) -> list[Any]:
         return []
     kind, half = suspects.DECOYS[name]
     feeding = [each for each in model.modules() if re.search("(MLP|MoeBlock|DenseActDense)$", type(each).__name__)]
-    modules = _attentions(model) if kind == "attention" else feeding
+    projections = (each for attention in _attentions(model) for each in attention.children())
+    biased = [each for each in projections if (bias := each._parameters.get("bias")) is not None and not bias.is_meta]
+    modules = {"attention": _attentions(model), "MLP": feeding, "biases": biased}[kind]
     return modules[len(modules) // 2 :] if half else modules[: len(modules) // 2]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,21 @@ import torch
 from inferdiff.core import suspects
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.failures import out_of_memory
-from inferdiff.core.trace import Decoding, Floats, Ints, Rescored, Router, Tokens, Trace
+from inferdiff.core.trace import Decoding, Floats, Forced, Ints, Precision, Rescored, Router, Tokens, Trace
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.failures import own_errors
 from inferdiff.engines.transformers.loading import decoder_start, describe, eager_twin, isolated, load, replace_weight
 from inferdiff.engines.transformers.routing import Routers
+from inferdiff.reference.blocks import in_blocks
 from inferdiff.reference.emulation import emulating
 from inferdiff.reference.precise import precise_twin, promoted, without_optional_kernels
 from inferdiff.reference.settings import changed, settings_of
+from inferdiff.reference.stored_passes import Arrays, StoredPasses, identity_of
 
 _BATCH_LOGITS = 4_000_000
+_WHOLE = 1100
+"""Up to this many tokens, attention runs in one piece."""
 _FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 150_000_000
 """Rescorings that are remembered. Different checks often produce the same tokens."""
 
@@ -40,11 +45,14 @@ class TransformersReference:
         resident_truth: bool = True,
         offload: Path | None = None,
         weights: Iterable[tuple[str, Floats]] = (),
+        store: tuple[Path, int] | None = None,
+        room: float = math.inf,
     ) -> None:
         """``source`` is a checkpoint, or a loaded model, which is left as it is.
 
         ``weights`` replace its own, where the candidate holds them rounded or quantized. With a folder to ``offload``
-        to, a checkpoint's layers stay on disk.
+        to, a checkpoint's layers stay on disk. ``store`` is a folder for slow passes, and the bytes that it may hold.
+        ``room`` is the free memory, in bytes.
         """
         self.model = _model(source, device, dtype, offload, weights)
         self.info = describe(self.model)
@@ -52,10 +60,10 @@ class TransformersReference:
         self.truth = precise_twin(self.model, self._wide, resident=resident_truth and offload is None)
         self._skipped = _skipped_token(self.model)
         self._recent: dict[object, Rescored] = {}
+        self._store, self._room = None if offload else store, room
 
     def rescore(self, trace: Trace) -> Rescored:
-        routes = tuple(route.tobytes() for route in trace.routes or ())
-        key = (trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes)
+        key = _key(trace)
         rescored = self._recent.pop(key, None) or self._rescore(trace)
         self._recent[key] = rescored
         while _too_many(self._recent.values()):
@@ -70,7 +78,7 @@ class TransformersReference:
         for length, alike in itertools.groupby(endings, key=lambda fed: len(fed) + 1):
             rows = max(1, _BATCH_LOGITS // (length * releases.decoder_config(self.model.config).vocab_size))
             while batch := list(itertools.islice(alike, rows)):
-                with self._pass(self.truth, Routers()), promoted(self._wide):
+                with self._pass(self.truth, Routers(), len(prompt)), promoted(self._wide):
                     logits = self._forward(self.truth, prompt, [(*settings.prefix, *fed) for fed in batch], length)
                 for fed, row in zip(batch, logits, strict=True):
                     whole = [(*fed, last) for last in endings[fed]]
@@ -81,12 +89,13 @@ class TransformersReference:
     def best_tokens(self, tokens: Tokens, count: int) -> Ints:
         # On a CPU the float32 truth of a 16-bit model is the faster of the two.
         model = self.truth if self._wide == torch.float32 and self.model.device.type == "cpu" else self.model
-        with self._pass(model, Routers()), promoted(self._wide) if model is self.truth else contextlib.nullcontext():
+        wide = promoted(self._wide) if model is self.truth else contextlib.nullcontext()
+        with self._pass(model, Routers(), len(tokens)), wide:
             return self._forward(model, tokens[:-1], [()], count)[0].argmax(-1).cpu().numpy()
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         routers = Routers()
-        with self._pass(self.truth, routers), promoted(self._wide):
+        with self._pass(self.truth, routers, len(prompt)), promoted(self._wide):
             logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)
         closest = math.inf
         for scores, chosen in zip(routers.scores, routers.chosen, strict=True):
@@ -100,6 +109,11 @@ class TransformersReference:
         return settings_of(self.truth)
 
     def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
+        key = (_key(trace), name, value, rows.tobytes(), ids.tobytes())
+        found: Floats = self._kept(key, lambda: [self._altered(trace, name, value, rows, ids)])[0]
+        return found
+
+    def _altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
         prompt, routes = trace.prompt, [torch.as_tensor(route) for route in trace.routes or ()]
         if name == suspects.BOS:
             bos = getattr(releases.decoder_config(self.model.config), "bos_token_id", None)
@@ -109,7 +123,7 @@ class TransformersReference:
         is_a_setting = name not in (suspects.BOS, suspects.SHIFT)
         with (
             changed(self.truth, name, value) if is_a_setting else contextlib.nullcontext(),
-            self._pass(self.truth, Routers(routes or None)),
+            self._pass(self.truth, Routers(routes or None), len(prompt) + len(trace.tokens)),
             promoted(self._wide),
         ):
             [logits] = self._forward(
@@ -121,32 +135,67 @@ class TransformersReference:
 
     def freely_routed(self, trace: Trace) -> Floats:
         given, fed = len(trace.prompt) + len(trace.settings.prefix), (*trace.settings.prefix, *trace.tokens[:-1])
-        with self._pass(self.model, Routers()), emulating(self.model, trace.precision, given) as more:
+        with (
+            self._pass(self.model, Routers(), given + len(trace.tokens)),
+            emulating(self.model, trace.precision, given) as more,
+        ):
             return _array(self._forward(self.model, trace.prompt, [fed], len(trace.tokens), **more)[0])
 
     def _rescore(self, trace: Trace) -> Rescored:
+        truth, plain, softmax_error, *routed = self._kept(_key(trace), lambda: self._both_passes(trace))
+        routers = tuple(Router(*routed[at : at + 3]) for at in range(0, len(routed), 3))
+        length = len(trace.prompt) + len(trace.settings.prefix) + len(trace.tokens)
+        return Rescored(truth, plain, trace.precision, length, softmax_error, routers)
+
+    def _both_passes(self, trace: Trace) -> Arrays:
         outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
         if self._skipped in (*trace.prompt, *outputs[0]):
             raise NotRun("the tokens hold the padding id, which this model's plain pass takes for padding")
         given = len(trace.prompt) + len(trace.settings.prefix)
         true = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
-        with self._pass(self.truth, true), promoted(self._wide):
+        with self._pass(self.truth, true, given + count), promoted(self._wide):
             truth = self._forward(self.truth, trace.prompt, outputs, count)
         rounded = Routers(true.chosen)
-        with self._pass(self.model, rounded), emulating(self.model, trace.precision, given) as more:
+        with self._pass(self.model, rounded, given + count), emulating(self.model, trace.precision, given) as more:
             plain = self._forward(self.model, trace.prompt, outputs, count, **more)
-        routers = tuple(
-            Router(_array(exact), _array(noisy), chosen.cpu().numpy())
-            for exact, noisy, chosen in zip(true.scores, rounded.scores, true.chosen, strict=True)
-        )
+        routers = zip(true.scores, rounded.scores, true.chosen, strict=True)
+        routed = ((_array(exact), _array(noisy), chosen.cpu().numpy()) for exact, noisy, chosen in routers)
         narrow, wide = (plain[0].to(dtype).log_softmax(-1).amax(-1) for dtype in (torch.float32, torch.float64))
-        softmax_error = _array((narrow - wide).abs())
-        return Rescored(_array(truth[0]), _array(plain[0]), trace.precision, given + count, softmax_error, routers)
+        return [_array(truth[0]), _array(plain[0]), _array((narrow - wide).abs()), *itertools.chain(*routed)]
+
+    def _kept(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        return self._stored.kept(key, compute) if self._stored else compute()
+
+    @functools.cached_property
+    def _stored(self) -> StoredPasses | None:
+        if self._store is None:
+            return None
+        precision = Precision.plain(str(self.model.dtype).removeprefix("torch."))
+        probe = self._both_passes(Trace(self._probe(4), (0,), Forced(1), precision))
+        return StoredPasses(*self._store, identity_of(self.model, probe))
+
+    @functools.cached_property
+    def _runs_in_blocks(self) -> bool:
+        """Whether attention in blocks gives what the model gives without them."""
+
+        def logits(blocks: contextlib.AbstractContextManager[None]) -> torch.Tensor:
+            with self._pass(self.truth, Routers()), promoted(self._wide), blocks:
+                return self._forward(self.truth, self._probe(24), [()], 24)
+
+        with contextlib.suppress(NotRun):
+            parts, whole = logits(in_blocks(self.truth, 7)), logits(contextlib.nullcontext())
+            return bool((whole - parts).abs().max() <= 1000 * torch.finfo(self._wide).eps * whole.abs().max())
+        return False
+
+    def _probe(self, length: int) -> Tokens:
+        return tuple(token for token in range(10, 11 + length) if token != self._skipped)[:length]
 
     @contextlib.contextmanager
-    def _pass(self, model: Any, routers: Routers) -> Iterator[None]:
+    def _pass(self, model: Any, routers: Routers, length: int = 0) -> Iterator[None]:
+        """``length`` is that of the sequence, where it may be long."""
+        within_memory = self._within_memory(model, length)
         try:
-            with own_errors(), isolated(model), without_optional_kernels(model), routers.watching(model):
+            with own_errors(), isolated(model), without_optional_kernels(model), routers.watching(model), within_memory:
                 yield
         except NotRun:
             raise
@@ -164,6 +213,23 @@ class TransformersReference:
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
         logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
         return logits[:, -count:]
+
+    def _within_memory(self, model: Any, length: int) -> contextlib.AbstractContextManager[None]:
+        if length <= _WHOLE:
+            return contextlib.nullcontext()
+        if self._runs_in_blocks:
+            return in_blocks(model)
+        heads = getattr(releases.decoder_config(model.config), "num_attention_heads", 1)
+        squares = 4 * heads * length**2 * self._wide.itemsize
+        # A GPU refuses what does not fit, where the system would kill the process.
+        if self.info.attention_features and squares > self._room:
+            raise NotRun(f"the reference's attention over {length:,} tokens does not fit into memory")
+        return contextlib.nullcontext()
+
+
+def _key(trace: Trace) -> object:
+    routes = tuple(route.tobytes() for route in trace.routes or ())
+    return trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes
 
 
 def _model(

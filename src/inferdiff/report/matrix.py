@@ -172,7 +172,7 @@ def _sizes(result: Result) -> dict[str, Any]:
     multiples = (f"{kind} {'not finite' if size is None else size}" for kind, size in result.multiples.items())
     return {
         "Multiples of the floor": ", ".join(multiples),
-        "Smallest visible error": result.sensitivity and f"{result.sensitivity:.2g}",
+        "Visible at most positions": result.sensitivity and f"{result.sensitivity:.2g}",
     }
 
 

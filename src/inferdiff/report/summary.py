@@ -166,6 +166,8 @@ class Summary:
             return "No finding: what differs beyond rounding is the measured loss of quantization."
         if all(is_url(result.model) and result.reference is None for result in self.results):
             return "No finding: the server agrees with itself where that can be told without a reference."
+        if all(result.check == "scores_match_the_baseline" for result in self.results):
+            return "No finding: the server differs from the baseline no more than the baseline does from itself."
         return "No finding: every check that ran agrees with the reference up to rounding."
 
     @property

@@ -71,7 +71,7 @@ def evidence(results: Iterable[Result]) -> Markup:
             "Dtype": result.dtype,
             "Cases": result.cases,
             "Positions": result.positions,
-            "Smallest visible error": number(result.sensitivity, ".2g"),
+            "Visible at most positions": number(result.sensitivity, ".2g"),
             "What ran": "; ".join(result.paths),
             "Notes": " ".join(result.notes),
         }

@@ -52,8 +52,6 @@ def result_of(
     if evidence.positions < (1 if replayed else MIN_POSITIONS):  # a replay asks only about its one input
         reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
         return Result(**seen, verdict="not-run", reason=reason)
-    reason = (
-        f"{plural(evidence.positions, 'position')} in {plural(seen['cases'], 'case')} agree. "
-        f"An error of {seen['sensitivity']:.2g} in the logits would have shown."
-    )
+    reason = f"{plural(evidence.positions, 'position')} in {plural(seen['cases'], 'case')} agree. "
+    reason += evidence.what_would_show
     return Result(**seen, verdict="pass", reason=reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,9 +57,23 @@ def along(table: Table, moves: Floats, harmless: float, left: Floats | None = No
     return Bias(engine, slope(errors[FLOOR], moves[FLOOR], table.groups), harmless)
 
 
-def of_setting(table: Table, name: str) -> Bias:
-    harmless = calibration.HARMLESS_CHANGE_OF_FEW if table.is_of_few else calibration.HARMLESS_CHANGE
-    return along(table, direction(table, name), harmless)
+def of_setting(table: Table, name: str, rounded: Sequence[str], *, truncates: bool) -> Bias:
+    """Directions overlap, so only that part of this one counts which the ``rounded`` settings do not share."""
+    harmless = calibration.HARMLESS_TRUNCATION if truncates else calibration.HARMLESS_CHANGE
+    harmless = calibration.HARMLESS_CHANGE_OF_FEW if table.is_of_few else harmless
+    others = [direction(table, each) for each in rounded]
+    moves = apart(direction(table, name), others)
+    shares = [abs(slope(each[ENGINE], moves[ENGINE], table.groups).value) for each in others]
+    own = calibration.HARMLESS_MULTIPLES.get(suspects.DECOYS.get(name, (name,))[0], 1.0)
+    return along(table, moves, harmless * max([own, *shares]))
+
+
+def apart(moves: Floats, others: Sequence[Floats]) -> Floats:
+    if not others:
+        return moves
+    basis = np.stack(others, axis=-1)
+    shares = np.linalg.lstsq(basis[ENGINE].reshape(-1, len(others)), moves[ENGINE].ravel(), rcond=None)[0]
+    return np.asarray(moves - basis @ shares)
 
 
 def offset(table: Table) -> Bias:

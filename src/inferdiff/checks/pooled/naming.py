@@ -15,6 +15,7 @@ from inferdiff.checks.pooled.samples import ENGINE, FLOOR, Changes, Table
 from inferdiff.core import suspects
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats
+from inferdiff.judge import calibration
 from inferdiff.judge.regression import misfit, sizes, slope
 
 _CONTINUOUS = {
@@ -32,6 +33,8 @@ _LARGE, _AT_THE_FLOOR, _NEARLY_ALL = 2.0, 2.0, 0.03
 """In multiples of the floor's own error: an error that need not be linear, and one that is explained. Far above the
 floor, a fit may instead leave this share of the error."""
 _LEANS = 3.3
+_ROUGH, _LINEAR = 0.005, 0.08
+"""For an estimate that is no better than the first, the scores follow a change of the second in a straight line."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,16 @@ class Explanation:
     changes: Changes
     misfit: float
     interval: tuple[float, float] | None = None
-    """Of the factor, at 95%. A setting that takes only some values has none."""
+    """Of the factor, at 95% and widened by its rounding. A setting that takes only some values has none."""
+    left: Floats | None = None
+    """The error that a fit leaves."""
 
     @property
     def factor(self) -> float:
         return self.changes[self.name]
 
 
-def explain(table: Table, settings: Mapping[str, float], *, runs_passes: bool) -> Explanation | None:
+def explain(table: Table, settings: Mapping[str, float]) -> Explanation | None:
     """``settings`` are the model's own."""
     errors = table.left({})
     size, usual = (float(np.median(sizes(errors[side]))) for side in (ENGINE, FLOOR))
@@ -55,15 +60,16 @@ def explain(table: Table, settings: Mapping[str, float], *, runs_passes: bool) -
     is_large = size > _LARGE * usual
     few = table.first(_SCREENED) if is_large else table
     fitted = [_fit(few, _start(few, name, is_large), rounds=int(is_large)) for name in names]
-    tried = list(_fixed(few, settings, runs_passes=runs_passes, is_large=is_large))
+    tried = list(_fixed(few, settings, is_large=is_large))
     tried += [_fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0} | each)) for each in _FILTERS]
     for at, each in enumerate(tried):
-        if each.interval:  # compare it with the others on the same sequences
+        if each.interval and is_large:  # compare it with the others on the same sequences
             tried[at] = replace(each, misfit=misfit(few.left(each.changes)[ENGINE]))
     # A filter always fits a little of the noise, so it must do clearly better than the temperature alone.
     finalists = sorted([*fitted, *(each for each in tried if each.misfit < 0.9 * fitted[0].misfit)], key=_misfit)
-    best = min((_refit(table, each) for each in finalists[:_FINALISTS]), key=_misfit)
-    left = table.left(best.changes)[ENGINE]
+    best = min((_refit(few, each, not is_large) for each in finalists[:_FINALISTS]), key=_misfit)
+    best = _refit(table, best, False) if is_large else best
+    left = table.left(best.changes)[ENGINE] if best.left is None else best.left
     rest = float(np.median(sizes(left)))
     if rest <= _NEARLY_ALL * size:
         return best
@@ -90,7 +96,7 @@ def _start(table: Table, name: str, is_large: bool) -> Explanation:
     return min((_tried(table, name, {name: factor}) for factor in factors), key=_misfit)
 
 
-def _fixed(table: Table, settings: Mapping[str, float], *, runs_passes: bool, is_large: bool) -> Iterator[Explanation]:
+def _fixed(table: Table, settings: Mapping[str, float], *, is_large: bool) -> Iterator[Explanation]:
     """The settings that are either right or grossly wrong."""
     window = settings.get(suspects.WINDOW, 1)
     values = {
@@ -99,15 +105,16 @@ def _fixed(table: Table, settings: Mapping[str, float], *, runs_passes: bool, is
         suspects.WINDOW: [0.0, 0.5, 2.0, 1 - 1 / window, 1 + 1 / window],
     }
     values = {name: each for name, each in values.items() if name in settings}
-    values |= {name: [-1.0, 1.0] for name in (suspects.SHIFT, suspects.BOS) if runs_passes and is_large}
+    values |= {name: [-1.0, 1.0] for name in (suspects.SHIFT, suspects.BOS) if is_large}
     for name, value in itertools.chain(*(itertools.product([name], each) for name, each in values.items())):
         with contextlib.suppress(NotRun):
             yield _tried(table, name, {name: value})
 
 
-def _refit(table: Table, start: Explanation) -> Explanation:
-    again = _tried(table, start.name, start.changes)
-    return _fit(table, again) if start.interval else again
+def _refit(table: Table, start: Explanation, is_of_all: bool) -> Explanation:
+    if start.interval and is_of_all and abs(math.log(start.factor)) < _LINEAR:
+        return start
+    return _fit(table, start) if start.interval else _tried(table, start.name, start.changes)
 
 
 def _fit(table: Table, start: Explanation, rounds: int = _FITS) -> Explanation:
@@ -120,23 +127,21 @@ def _fit(table: Table, start: Explanation, rounds: int = _FITS) -> Explanation:
         step = slope(left, moves[ENGINE], table.groups)
         change = float(np.clip(step.value, -1, 1))
         at, left = at * math.exp(change), left - change * moves[ENGINE]
-        if number >= rounds or abs(change) < max(step.error, 1e-4):
+        if number >= rounds or abs(change) < max(step.error, 1e-4, _LINEAR * (step.error > _ROUGH)):
             break
     # Noise has a bias of its own. The floor shows it, and the engine has it in proportion to its noise.
     floor = table.left({})[FLOOR]
     own = slope(floor, moves[FLOOR], table.groups)
     share = min(1.0, (float(np.median(sizes(left))) / max(float(np.median(sizes(floor))), 1e-9)) ** 2)
     noise = float(np.clip(share * own.value, -0.1, 0.1))
-    reach = min(step.reach(1.96) + abs(noise), 10.0)
-    return Explanation(name, {name: at} | beside, misfit(left), (at * math.exp(-reach), at * math.exp(reach)))
+    reach = min(step.reach(1.96) + abs(noise) + calibration.HARMLESS_CHANGE, 10.0)
+    return Explanation(name, {name: at} | beside, misfit(left), (at * math.exp(-reach), at * math.exp(reach)), left)
 
 
 def _still_leans(table: Table, best: Explanation, left: Floats, others: list[str]) -> bool:
     """Directions overlap, so another fault can pass for a suspect. What the suspect leaves then points elsewhere."""
     own = bias.direction(table, best.name)
     for name in others:
-        moves = bias.direction(table, name)
-        apart = moves - own * (moves * own).sum() / np.square(own).sum()
-        if bias.along(table, apart, 0.0, left).is_beyond(_LEANS):
+        if bias.along(table, bias.apart(bias.direction(table, name), [own]), 0.0, left).is_beyond(_LEANS):
             return True
     return False

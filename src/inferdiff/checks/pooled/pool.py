@@ -26,15 +26,15 @@ from inferdiff.judge.regression import sizes
 PROBED = 8192
 """Positions. Those beyond count for the size, the worst position and the offset, but cost no further passes."""
 _ALWAYS = (suspects.TEMPERATURE, suspects.ROPE_BASE, suspects.ATTENTION_SCALE)
-"""Are tested in every run. The others are tried only on a finding."""
+"""Are tested in every run. The others are tried only on a finding, unless passes are cheap."""
+_THOROUGH = (suspects.EPSILON, *suspects.DECOYS)
 _MANY = 200
 _SUGGESTIVE = 1.0
 
 
 class Pool:
-    def __init__(self, judge: Comparison, who: str = "The engine", *, runs_passes: bool = True) -> None:
-        """Unless it ``runs_passes`` of its own, only the sampler's settings are tried."""
-        self._judge, self._who, self._runs_passes = judge, who, runs_passes
+    def __init__(self, judge: Comparison, who: str = "The engine") -> None:
+        self._judge, self._who = judge, who
         self.samples: list[Sample] = []
         self.positions = 0
 
@@ -67,11 +67,9 @@ class Pool:
         if self._leans(biases):
             raise self._finding(None, names)
         visible = {name: math.expm1(each.visible) for name, each in biases.items() if name and each.visible < 1}
-        changes = " or ".join(f"{share:.1%} in the {name}" for name, share in visible.items())
-        evidence.agreed = (
-            f"Over {plural(self.positions, 'position')}, the error is that of rounding. A typical error of "
-            f"{evidence.visible_errors[-1]:.2g} would have shown{', and a change of ' * bool(changes)}{changes}."
-        )
+        changes = ", ".join(f"{share:.1%} in the {name}" for name, share in visible.items() if name in _ALWAYS)
+        evidence.agreed = f"Over {plural(self.positions, 'position')}, the error is that of rounding. "
+        evidence.agreed += evidence.what_would_show + f" So would a change of {changes}." * bool(changes)
 
     def require_no_bias(self) -> None:
         """For sequences that have each been judged on their own."""
@@ -88,7 +86,7 @@ class Pool:
     @cached_property
     def _settings(self) -> dict[str, float]:
         with contextlib.suppress(NotRun):
-            return self._judge.sides.reference.settings() if self._runs_passes else {}
+            return self._judge.sides.reference.settings()
         return {}
 
     def _biases(self) -> dict[str, Bias]:
@@ -96,10 +94,12 @@ class Pool:
         if self.samples[0].floor.is_fine:
             return {}
         found, probed = {"": bias.offset(self._table())}, self._table(probed=True)
-        for name in _ALWAYS:
+        inputs = self._judge.sides.inputs
+        for name in (*_ALWAYS, *_THOROUGH * inputs.effort.probes_layers):
             if name == suspects.TEMPERATURE or name in self._settings:
+                rounded = [each for each in _ALWAYS if each in found and name in _THOROUGH]
                 with contextlib.suppress(NotRun):
-                    found[name] = bias.of_setting(probed, name)
+                    found[name] = bias.of_setting(probed, name, rounded, truncates=inputs.info.truncates)
         return found
 
     def _measures(self) -> Iterator[Measure]:
@@ -111,18 +111,23 @@ class Pool:
         size, kind = typical * usual, "pooled/size" if len(multiples) >= _MANY else f"{evidence}/median"
         what = f"Over {len(multiples):,} positions, the log-probabilities are off by a median of {size:.2g}."
         yield rounding.measure(kind, size, usual, floor, what)
-        at = int(multiples.argmax())
-        number = int(np.searchsorted(np.cumsum([len(each.kept) for each in self.samples]), at, side="right"))
+        limit = rounding.limit_of_the_worst(floor.limit(f"{evidence}/worst"), len(multiples))
+        worst = [self._worst(number, limit) for number in range(len(self.samples))]
+        unseen = max(each.unseen or 0.0 for each in worst)
+        yield replace(max(worst, key=lambda each: each.multiple), unseen=unseen)
+
+    def _worst(self, number: int, limit: float) -> Measure:
         sample = self.samples[number]
-        is_finite = bool(np.isfinite(sample.scores[ENGINE]).all())
-        if sample.routes and is_finite:  # at one position, another choice among tied experts can explain any error
-            return
-        error = float(multiples[at] * noise[at]) if is_finite else math.inf
-        token = sample.kept[at - sum(len(each.kept) for each in self.samples[:number])] + 1
-        what = f"The log-probabilities are off by {error:.2g} at token {token} of sequence {number + 1:,}."
-        worst = rounding.measure(f"{evidence}/worst", error, noise[at], floor, what)
-        growth = 1 + calibration.WORST_GROWTH * math.log10(max(1, len(multiples) / 100))
-        yield replace(worst, kind="pooled/worst", limit=round(worst.limit * growth, 1))
+        errors = np.nan_to_num(sizes((sample.scores - sample.truth)[ENGINE]), nan=np.inf, posinf=np.inf)
+        noise = sample.noise[:, 0]
+        if sample.routes and np.isfinite(errors).all() and (errors > limit * noise).any():
+            sample.flips = sample.flips or self._judge.floor_with_flips(sample.trace)
+            noise = sample.flips.logprob[sample.kept]
+        at = int((errors / noise).argmax())
+        where = f"token {sample.kept[at] + 1} of sequence {number + 1:,}"
+        what = f"The log-probabilities are off by {errors[at]:.2g} at {where}."
+        unseen = None if sample.routes else float((limit * noise + errors).max())
+        return Measure("pooled/worst", float(errors[at] / noise[at]), limit, float(noise[at]), what, None, unseen)
 
     def _finding(self, what: Measure | None, names: bool) -> Finding:
         """Without a measure, it is of a bias."""
@@ -133,7 +138,7 @@ class Pool:
         if not names or "not-finite" in finding.signs:
             return finding
         try:
-            found = naming.explain(table, self._settings, runs_passes=self._runs_passes)
+            found = naming.explain(table, self._settings)
         except NotRun as reason:
             finding.hint = f"The usual causes could not be tried: {reason}."
             return finding

@@ -26,7 +26,7 @@ def as_the_reference(judge: Judge, records: Iterable[Record], *, names: bool) ->
     if pool.positions < MIN_POSITIONS:
         raise NotRun(f"the file has {pool.positions} scores, and {MIN_POSITIONS} are needed")
     ratios = {
-        "recorded": _ratios([each[0] for each in differences]),
+        "file": _ratios([each[0] for each in differences]),
         "floor": _ratios([each[1] for each in differences]),
     }
     judge.evidence.details["ratios"] = ratios

@@ -43,6 +43,8 @@ class Sample:
     ranked: Ranked | None
     routes: tuple[Ints, ...] | None
     """The truth's, where the engine hides its own."""
+    flips: Floor | None = None
+    """The floor that allows for tied experts, once a position has needed it."""
     _predicted: dict[object, Floats] = field(default_factory=dict)
 
     @property

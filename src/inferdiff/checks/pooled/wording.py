@@ -45,7 +45,9 @@ def sentence(who: str, found: Explanation, settings: Mapping[str, float]) -> str
 def stored(table: Table, found: Explanation, settings: Mapping[str, float]) -> dict[str, Any]:
     """``points`` has, for groups of scores, how far the explanation would move them and how far they are off."""
     own = settings.get(found.name, 1.0)
-    expected, seen = ((each[ENGINE] * table.noise).ravel() for each in (table.moved({}, found.changes), table.left({})))
+    errors = table.left({})[ENGINE]
+    left = table.left(found.changes)[ENGINE] if found.left is None else found.left
+    expected, seen = ((each * table.noise).ravel() for each in (errors - left, errors))
     bins = np.array_split(np.argsort(expected), min(_BINS, len(expected)))
     return {
         "name": found.name,

@@ -25,6 +25,8 @@ def traces_of(outputs: Iterable[Any], prompt: Sequence[int], settings: Decoding,
         )
         if reported:
             evidence |= {"score": reported[0], "divisor": max(len(tokens), 1) ** vars(settings)["length_penalty"]}
+            if "logits" in evidence:  # those of a beam are log-probabilities
+                evidence["logprobs"] = evidence["logits"][range(len(tokens)), tokens]
         traces.append(Trace(tuple(prompt), tuple(tokens), settings, Precision.plain(dtype), **evidence))
     return traces
 

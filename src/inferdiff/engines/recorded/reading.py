@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,23 @@ import numpy as np
 
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
+from inferdiff.core.options import DTYPES
+from inferdiff.core.paths import user_path
 from inferdiff.core.trace import Forced, Ints, Precision, Trace
+from inferdiff.engines.server.describing import OTHER, Served
 from inferdiff.text_files import read_text
 
 FORMAT = 1
+AGAIN = "prefilled_top_logprobs"
 _MOST_BYTES = 200_000_000
 _PROMPT = ("prompt_token_ids", "prompt_ids", "prompts", "input_ids")
 _TOKENS = ("token_ids", "output_ids", "completion_ids", "response_ids", "responses")
 _SCORES = ("logprobs", "output_token_logprobs", "sampling_per_token_logps", "response_logprobs", "rollout_log_probs")
 _TOP = ("top_logprobs", "output_top_logprobs")
 _MASKS = ("completion_mask", "response_mask", "tool_mask", "loss_mask")
+DESCRIBED: dict[str, Any] = {"kind": str, "release": str, "vocabulary": int, "hidden": int, "bits": int | float}
+DESCRIBED |= {"dtype": str, "float8_cache": bool}
+"""What a file keeps of its server, as far as the noise floor depends on it."""
 
 Fields = Mapping[str, Any]
 
@@ -50,6 +57,24 @@ def entries(path: Path) -> Iterator[tuple[str, Fields]]:
             raise UsageError(f"{where} has format {version}; this inferdiff reads up to {FORMAT}. Upgrade it.")
         for own in _objects(entry.get("outputs") or entry.get("choices")) or [{}]:
             yield where, {**next(iter(_objects([entry.get("meta_info")])), {}), **entry, **own}
+
+
+def server_of(file: str) -> Served:
+    where, first = next(entries(user_path(file)), (file, {}))
+    said = next(iter(_objects([first.get("server")])), {})
+    known = {name: said[name] for name in DESCRIBED if said.get(name) is not None}
+    wrong = [name for name, value in known.items() if not isinstance(value, DESCRIBED[name])]
+    if wrong or known.get("dtype", DTYPES[0]) not in DTYPES:
+        raise UsageError(f"{where} has a damaged field: server.{[*wrong, 'dtype'][0]}.")
+    return replace(Served(file, "", "", OTHER), **known)
+
+
+def listed_again(where: str, fields: Fields) -> dict[int, dict[int, float]]:
+    """The scores of some positions, as the server gave them when it read all earlier tokens as a prompt."""
+    try:
+        return {int(at): _listed(row) for at, row in fields.get(AGAIN, {}).items()}
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{where} has a damaged field: {AGAIN}.") from error
 
 
 def record_of(where: str, fields: Fields, precision: Precision) -> Record | None:

@@ -42,6 +42,10 @@ class Served:
     first_failure: Crash | None = None
     """Of the request that comes before any check. The first check to get a reply has it as its finding."""
 
+    def truncates(self, dtype: str) -> bool:
+        """vLLM's kernels for a CPU without AVX-512 BF16 cut off the low bits, and it does not say where it runs."""
+        return self.kind == VLLM and dtype == "bfloat16"
+
     def request(self, prompt: list[int], new_tokens: int) -> dict[str, Any]:
         """Plain greedy decoding, whatever the defaults of the server and its checkpoint, with raw scores and ids."""
         body = {"model": self.model, "prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP, "temperature": 0}

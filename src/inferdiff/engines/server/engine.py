@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from inferdiff.core.errors import NotRun, UsageError
-from inferdiff.core.interfaces import EngineInfo
+from inferdiff.core.interfaces import EngineInfo, forced_pass
 from inferdiff.core.trace import Greedy, Precision, Tokens, Trace
 from inferdiff.engines.server import failures, gaps
 from inferdiff.engines.server.client import Answer, Client, in_background
@@ -45,7 +45,7 @@ class ServerEngine:
     def __init__(
         self, served: Served, timeout: float, precision: Precision, vocabulary: int | None, caveat: str | None
     ) -> None:
-        self._served, self._precision = served, precision
+        self.served, self.precision = served, precision
         self._client = Client(served.root, timeout)
         self._unreported = served.first_failure
         in_blocks = f"{served.kind} caches blocks that are longer than these prompts: the serving suite has longer ones"
@@ -57,7 +57,9 @@ class ServerEngine:
             end_tokens=(),
             lacks=dict.fromkeys(("prefix_reuse", "conversation"), in_blocks) if served.kind == VLLM else {},
             caveat=caveat,
+            truncates=served.truncates(precision.weights),
         )
+        self.scores_prompts = served.kind == VLLM
 
     def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
         return [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]
@@ -66,14 +68,28 @@ class ServerEngine:
         """One request after the other."""
         return [self._alone(prompt, settings, {}, "alone") for prompt in prompts]
 
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
+        """From vLLM's ``prompt_logprobs``. The last position is that of one generated token."""
+        prompt, following, settings = forced_pass(tokens, scored, attention, False)
+        body = self._body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
+        found = complete(self._client, body)
+        last = self._reply(tokens, Greedy(1), body, found, "prompt log-probabilities")
+        rows = [each[:TOP] for each in (*found.of_the_prompt, found.steps[0].top)]
+        if len(rows) != len(tokens) or min(map(len, rows)) < TOP:
+            raise NotRun("the server does not list the likeliest tokens at each position of a prompt")
+        self._known([Step(0, 0.0, row) for row in rows])
+        top = np.array(rows[-len(following) :])
+        evidence: dict[str, Any] = {"top": (top[..., 0].astype(np.int64), top[..., 1]), "logprobs": None, "text": ""}
+        return replace(last, prompt=prompt, tokens=following, settings=settings, **evidence)
+
     def stream(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         return [self._alone(prompt, settings, _STREAMED, "streamed") for prompt in prompts]
 
     def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         """All requests at once. They are streamed, where only the order of their tokens can show an overlap."""
-        if self._served.slots == 1:
+        if self.served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
-        streamed = self._served.kind != LLAMACPP
+        streamed = self.served.kind != LLAMACPP
         least, room = settings.new_tokens, (self.info.context or 1 << 20) - max(map(len, prompts))
         for multiple in _BURSTS if len(prompts) > 1 else ():
             settings = replace(settings, new_tokens=max(least, min(multiple * least, room)))
@@ -111,21 +127,21 @@ class ServerEngine:
         return self._reply(prompt, settings, body, complete(self._client, body), path)
 
     def _body(self, prompt: Sequence[int], settings: Greedy) -> dict[str, Any]:
-        body = self._served.request([*prompt, *settings.prefix], settings.new_tokens)
-        if self._served.kind == LLAMACPP:
+        body = self.served.request([*prompt, *settings.prefix], settings.new_tokens)
+        if self.served.kind == LLAMACPP:
             return body
         return body | {"cache_salt": secrets.token_hex(16), "ignore_eos": not settings.end_tokens}
 
     def _in_a_row(self, prompt: Sequence[int], settings: Greedy, salt: str, *, first: bool) -> dict[str, Any]:
         """Requests of one row share a cache, which is empty before the first."""
-        if self._served.kind == LLAMACPP:  # left to itself, it takes another slot for a short prefix
+        if self.served.kind == LLAMACPP:  # left to itself, it takes another slot for a short prefix
             return self._body(prompt, settings) | {"id_slot": 0, "cache_prompt": not first}
         return self._body(prompt, settings) | {"cache_salt": salt}
 
     def _cached(self, found: Completion) -> str:
         if found.cached:
             return "prefix from the cache"
-        flag = _CACHE_REPORTS.get(self._served.kind) if found.cached is None else None
+        flag = _CACHE_REPORTS.get(self.served.kind) if found.cached is None else None
         raise NotRun("the server did not report a use of its cache" + (f": it does so with {flag}" if flag else ""))
 
     def _at_once(self, bodies: Sequence[dict[str, Any]]) -> list[Answer]:
@@ -149,7 +165,7 @@ class ServerEngine:
         if found.prompt_tokens not in (None, given := len(body["prompt"])):
             raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
         steps, whole = found.steps, True
-        if self._served.kind == LLAMACPP:
+        if self.served.kind == LLAMACPP:
             found = replace(found, new_tokens=min(found.new_tokens or 0, settings.new_tokens + 1))
             steps, whole = gaps.filled(found, lambda output: self._next_step([*body["prompt"], *output]))
         if not steps:  # its first reply had some
@@ -165,7 +181,7 @@ class ServerEngine:
             tuple(prompt),
             tokens,
             settings,
-            self._precision,
+            self.precision,
             top=None if top is None else (top[..., 0].astype(np.int64), top[..., 1]),
             logprobs=np.array([step.logprob for step in steps]),
             path=path + ", some steps asked apart" * bool(apart),
@@ -176,7 +192,7 @@ class ServerEngine:
 
     def _next_step(self, given: list[int]) -> Step:
         """The scores are those before sampling, so forcing a token that will be listed changes none."""
-        body = self._served.request(given, 1) | {"logprobs": 20} | LISTED
+        body = self.served.request(given, 1) | {"logprobs": 20} | LISTED
         steps = complete(self._client, body).steps
         if not steps:
             raise failures.empty("log-probabilities")
@@ -188,7 +204,7 @@ class ServerEngine:
         named = (token for step in steps for token in (step.token, *dict(step.top)))
         if (unknown := next((token for token in named if not 0 <= token < self.info.vocabulary), None)) is not None:
             raise UsageError(
-                f"{self._served.name} serves another model: it gives token id {unknown:,}, and the reference has "
+                f"{self.served.name} serves another model: it gives token id {unknown:,}, and the reference has "
                 f"{self.info.vocabulary:,} tokens."
             )
         return tuple(step.token for step in steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from inferdiff.core.errors import UsageError
@@ -11,7 +12,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Pairing, capabilities
 from inferdiff.engines.server import assumptions
-from inferdiff.engines.server.describing import Served, describe
+from inferdiff.engines.server.describing import VLLM, Served, describe
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.text import text_of_server
 from inferdiff.models.artifact import Artifact, Weights
@@ -38,6 +39,14 @@ class ServedModel(Artifact):
         return text_of_server(self._served, self._timeout)
 
 
+def is_a_baseline(reference: str) -> bool:
+    return is_url(reference) or is_a_record(Name(reference))
+
+
+def is_a_record(name: Name) -> bool:
+    return name.start is not None and name.path.suffix.lower() in (".jsonl", ".ndjson")
+
+
 class Server(EnginePlugin):
     name, title, module = "server", "The server", "urllib3"
     install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
@@ -47,23 +56,24 @@ class Server(EnginePlugin):
     is_local = False
     served: Served
     """What the server says of itself. Only the plug-in of a pairing has asked."""
+    baseline: str | None = None
+    """Another server or a file of scores that stands in for a reference."""
     _options: Options
 
     def owns(self, name: Name) -> bool:
         return is_url(name.text)
 
     def check_options(self, options: Options) -> None:
-        if options.reference is not None and is_url(options.reference):
-            raise UsageError("A server cannot be the reference. Name its model first: inferdiff compare MODEL URL")
         named = options.served_model and "served-model" not in options.from_settings
         if (named or self.name in options.engines) and not any(map(is_url, options.models)):
             flag = "--engine server" if self.name in options.engines else "--served-model"
             raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
 
     def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
-        if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed"):
+        if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed", "url", "scores"):
             raise UsageError(
-                "A server's reference is a transformers model, or the GGUF, GPTQ or AWQ files that it serves."
+                "A server's reference is a transformers model, the GGUF, GPTQ or AWQ files that it serves, "
+                "another server, or recorded scores."
             )
 
     def pair(self, model: str, options: Options) -> Pairing:
@@ -72,27 +82,33 @@ class Server(EnginePlugin):
             raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
         if options.served_model and address_of(model).model is None:
             model = f"{model.removesuffix('#')}#{options.served_model}"
-        server = Server()
+        server, offers = Server(), self.offers
+        if options.reference is None:
+            offers |= {"own_scores"}
+        elif is_a_baseline(options.reference):
+            server.baseline, offers = options.reference, capabilities("weights baseline")
+            options = replace(options, reference=None)
         server.served, server._options = describe(model, options.timeout), options
         computed = assumptions.computed_in(server.served, options)
+        offers |= capabilities("one_pass" * (server.served.kind == VLLM))
         # int8 among the dtypes stands for a cache of 8 bits.
-        return Pairing(model, server, tuple(options.dtypes) or (computed,), self.offers, ())
+        return Pairing(model, server, tuple(options.dtypes) or (computed,), offers, ())
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
         return ServedModel(self.served, self._options.timeout)
 
     def sources(self, model: str, reference: str | None) -> tuple[str, str | None]:
-        return reference or model, None
+        return model if self.baseline else reference or model, None
 
     def check_model(self, artifact: Artifact, reference: str | None) -> None:
-        if reference is not None:
+        if reference is not None and not self.baseline:
             assumptions.require_same_model(self.served, reference, artifact.facts(), artifact)
 
     def release(self, host: Host, options: Options) -> str | None:
         return f"{self.served.kind} {self.served.release}" if self.served.release else None
 
     def load_engine(self, load: Load) -> Engine:
-        about, size = (self.served, load.artifact, load.options), load.artifact.facts().get(VOCABULARY)
+        about, size = (self.served, load.artifact, self._options), load.artifact.facts().get(VOCABULARY)
         precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
         return cast(
             Engine, ServerEngine(self.served, load.options.timeout, precision, size.value if size else None, caveat)

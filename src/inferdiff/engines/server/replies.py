@@ -36,6 +36,8 @@ class Completion:
     sent: float
     received: float
     steps: list[Step] = field(default_factory=list)
+    of_the_prompt: list[list[tuple[int, float]]] = field(default_factory=list)
+    """The likeliest tokens at each position of the prompt but the first, if they were asked for."""
     text: str = ""
     owes_text: bool = False
     """Whether the reply itself shows that its text cannot be empty."""
@@ -112,6 +114,7 @@ def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> bool:
         found.text += choice.get("text") or ""
         found.finish = choice.get("finish_reason") or found.finish
         found.steps += map(_llamacpp_step, scores["content"]) if scores.get("content") else _listed_steps(choice)
+        found.of_the_prompt += map(_ranked, (choice.get("prompt_logprobs") or ())[1:])
         found.of_llamacpp |= bool(scores.get("content"))
         found.owes_text |= whole and choice.get("text", "") is None
         found.owes_text |= any(re.search(b"[!-~]", _bytes(each)) for each in scores.get("content") or ())
@@ -124,6 +127,10 @@ def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> bool:
             found.cached = found.prompt_tokens - int(timings["prompt_n"])
             found.busy = (float(timings["prompt_ms"]) + float(timings["predicted_ms"])) / 1000
     return bool(choice)
+
+
+def _ranked(listed: dict[str, Any]) -> list[tuple[int, float]]:
+    return sorted(((int(token), _score(each["logprob"])) for token, each in listed.items()), key=lambda pair: -pair[1])
 
 
 def _llamacpp_step(entry: dict[str, Any]) -> Step:

@@ -19,6 +19,8 @@ from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
+_KEYS_PICKED = ("index_topk", "keep_window_size")
+
 
 def load(
     folder: Path, device: str, dtype: str, placing: dict[str, Any] | None = None, /, **implementations: str
@@ -100,7 +102,8 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
     Some models keep recurrent state or grown RoPE tables on their modules. If that leaked into the next call, a finding
     would depend on the cases before it, and could be neither shrunk nor reproduced.
     """
-    before = [(vars(module), dict(vars(module)), dict(module._buffers)) for module in model.modules() if forget]
+    modules = model.modules() if forget else ()
+    before = [(vars(each), dict(vars(each)), dict(each._buffers), dict(each._modules)) for each in modules]
     # The older flags: once the newer `fp32_precision` is set, torch raises wherever it reads these.
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     allowed = [backend.allow_tf32 for backend in backends]
@@ -112,10 +115,11 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
     finally:
         for backend, was in zip(backends, allowed, strict=True):
             backend.allow_tf32 = was
-        for live, attributes, buffers in before:
+        for live, attributes, buffers, children in before:
             live.clear()
             live.update(attributes)
             live["_buffers"].update(buffers)
+            live["_modules"].update(children)  # BigBird replaces its attention after a short input
 
 
 @contextlib.contextmanager
@@ -156,6 +160,7 @@ def describe(model: Any) -> EngineInfo:
         encoder_decoder=config.is_encoder_decoder,
         end_tokens=() if ends is None else (ends,) if isinstance(ends, int) else tuple(ends),
         rope_switch=switch,
+        most_keys=next(filter(None, (getattr(config, name, None) for name in _KEYS_PICKED)), None),
         attention_features=features,
         lacks=lacks,
     )

@@ -48,8 +48,9 @@ def layouts(reference: Any) -> Layouts:
 def of_reference(reference: Any, trace: Trace, known: Layouts) -> tuple[Sketches, Sketches]:
     """In higher precision, and in the trace's own."""
     keep = functools.partial(_sketch, known, len(trace.prompt))
+    reference._within_memory(reference.model, len(trace.prompt) + len(trace.tokens))  # its trial must not be watched
     with Watcher(reference.truth, keep).watching() as truth, Watcher(reference.model, keep).watching() as plain:
-        reference._rescore(trace)
+        reference._both_passes(trace)
     length = len(_fed(reference.model, trace))
     wide, narrow = (
         _joined([(seen, 0, 0, length) for seen in side.passes], known, length, len(trace.prompt))
