@@ -19,7 +19,7 @@ from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
-_KEYS_PICKED = ("index_topk", "keep_window_size")
+_KEYS_PICKED = ("index_topk", "indexer_budget", "keep_window_size")
 
 
 def load(
