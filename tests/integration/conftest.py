@@ -2,6 +2,7 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 
 import converted
 from inferdiff import cache
+from inferdiff.checks import subject
 from inferdiff.models.tiny import write_tiny
 
 
@@ -83,3 +85,11 @@ def quantize(llama_python, tmp_path):
         return small
 
     return run
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Shorter inputs for the long and the pooled checks, in tests that run whole suites and are about other things."""
+    brief = {"long_context": 300, "long_output": 40, "pooled": (16, 16), "pooled_length": 32, "probes_layers": False}
+    whole = subject.effort_for
+    monkeypatch.setattr(subject, "effort_for", lambda *given: replace(whole(*given), **brief))

@@ -11,6 +11,8 @@ from helpers import result_of, session_of
 from inferdiff.report.loss import quantized_models
 from serving import llama_server, tiny_file
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("diagnose", [0, 3])

@@ -17,6 +17,8 @@ from inferdiff.engines.ctranslate2.engine import CTranslate2Engine
 from inferdiff.judge.exact import broken_rule
 from records import stored
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 PROMPTS = "prompts_match_the_reference"
 AFTER_END = "went on after the end token"
 OVERFLOW = "sums of int8 products overflow 16 bits"

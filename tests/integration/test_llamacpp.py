@@ -10,7 +10,7 @@ import converted
 from helpers import result_of, results_of, verdicts
 from inferdiff.models.gguf.file import GgufFile
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("llama_python")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("llama_python"), pytest.mark.usefixtures("briefly")]
 PROMPTS = "prompts_match_the_reference"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -19,6 +19,8 @@ from inferdiff.engines.transformers import passes
 from inferdiff.judge.floor import log_softmax
 from inferdiff.reference import precise, truth
 
+pytestmark = pytest.mark.usefixtures("briefly")
+
 GREEDY = "cache_equals_no_cache[dynamic]"
 
 

@@ -15,7 +15,7 @@ from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
 from records import refusal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 RUNTIME, WEIGHTS, STATE = "runtime_equals_dequantized", "weights_lose_only_their_bits", "call_order_changes_nothing"
 ACT_ORDER = "gptq4-g32-act-asym"
 needs_exllama = pytest.mark.skipif(

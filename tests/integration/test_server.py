@@ -19,7 +19,7 @@ from inferdiff.plugin.launch import run_suites
 from records import python, stored
 from serving import llama_server, proxy, tiny_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 PROMPTS, LONG, LOAD = "prompts_match_the_reference", "long_prompt_matches_the_reference", "load_equals_alone"
 STREAMED, CACHED = "streamed_equals_whole", "cached_prefix_equals_cold"
 COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}

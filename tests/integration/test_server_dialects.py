@@ -7,7 +7,7 @@ import pytest
 from helpers import results_of, session_of, verdicts
 from serving import llama_server, proxy, tiny_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}
 CHECKS = ("streamed_equals_whole", "cached_prefix_equals_cold")
 
@@ -72,4 +72,4 @@ def test_right_scores_pass_and_a_wrong_rope_base_diverges(owner, dtype, evidence
         with proxy(server.url, speaking_as(owner, shift=9.0)) as url:
             assert "gives logits" in session_of(url, **COMPARED).error
     with llama_server(served_file, "--rope-freq-base", 5000) as wrong, proxy(wrong.url, speaking_as(owner)) as url:
-        assert verdicts(results_of(url, "long", **COMPARED)) == {"long_prompt_matches_the_reference": "diverged"}
+        assert verdicts(results_of(url, "long_prompt", **COMPARED)) == {"long_prompt_matches_the_reference": "diverged"}

@@ -256,7 +256,7 @@ def test_what_cannot_be_checked_is_named(tamper, said, url, capsys):
         ("check ftp://127.0.0.1:PORT", "no URL of a server"),
         ("compare tiny:bpe URL", "tiny:bpe is not the model that"),
         ("compare tiny:t5 URL", "encoder-decoder"),
-        ("compare URL tiny:llama", "cannot be the reference"),
+        ("compare URL tiny:llama", "Name the original first"),
         ("check tiny:llama --engine server", "--engine server needs the URL"),
         ("check tiny:llama --served-model first", "--served-model needs the URL"),
         ("check URL --engine llamacpp", "is a model for --engine server"),

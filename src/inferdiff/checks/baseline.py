@@ -31,7 +31,7 @@ def as_the_baseline(judge: Judge, engine: ServerEngine, baseline: str) -> None:
     if served.vocabulary not in (None, size := engine.served.vocabulary) and size:
         raise UsageError(f"The two serve different models: {served.vocabulary:,} tokens against {size:,}.")
     for where, fields in _entries(judge, served):
-        if "server" not in fields:  # sampled tokens would part from the server's at once
+        if reading.AGAIN not in fields:  # sampled tokens would part from the server's at once
             raise UsageError(f"{where} is not from `inferdiff record`. Other scores are compared with their model.")
         if record := reading.record_of(where, fields, Precision.plain("float32")):
             theirs = dict(enumerate(scores_of(record)))

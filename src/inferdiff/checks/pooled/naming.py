@@ -32,6 +32,8 @@ _SCREENED, _FITS, _FINALISTS = 4, 6, 2
 _LARGE, _AT_THE_FLOOR, _NEARLY_ALL = 2.0, 2.0, 0.03
 """In multiples of the floor's own error: an error that need not be linear, and one that is explained. Far above the
 floor, a fit may instead leave this share of the error."""
+_FAINT = 1.15
+"""In the same unit: an error whose curvature the noise hides."""
 _LEANS = 3.3
 _ROUGH, _LINEAR = 0.005, 0.08
 """For an estimate that is no better than the first, the scores follow a change of the second in a straight line."""
@@ -67,7 +69,7 @@ def explain(table: Table, settings: Mapping[str, float]) -> Explanation | None:
             tried[at] = replace(each, misfit=misfit(few.left(each.changes)[ENGINE]))
     # A filter always fits a little of the noise, so it must do clearly better than the temperature alone.
     finalists = sorted([*fitted, *(each for each in tried if each.misfit < 0.9 * fitted[0].misfit)], key=_misfit)
-    best = min((_refit(few, each, not is_large) for each in finalists[:_FINALISTS]), key=_misfit)
+    best = min((_refit(few, each, size < _FAINT * usual) for each in finalists[:_FINALISTS]), key=_misfit)
     best = _refit(table, best, False) if is_large else best
     left = table.left(best.changes)[ENGINE] if best.left is None else best.left
     rest = float(np.median(sizes(left)))
@@ -111,8 +113,8 @@ def _fixed(table: Table, settings: Mapping[str, float], *, is_large: bool) -> It
             yield _tried(table, name, {name: value})
 
 
-def _refit(table: Table, start: Explanation, is_of_all: bool) -> Explanation:
-    if start.interval and is_of_all and abs(math.log(start.factor)) < _LINEAR:
+def _refit(table: Table, start: Explanation, is_faint: bool) -> Explanation:
+    if start.interval and is_faint and abs(math.log(start.factor)) < _LINEAR:
         return start
     return _fit(table, start) if start.interval else _tried(table, start.name, start.changes)
 
