@@ -13,6 +13,7 @@ import converted
 from inferdiff import cache
 from inferdiff.checks import subject
 from inferdiff.models.tiny import write_tiny
+from serving import llama_server, tiny_file
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -93,3 +94,15 @@ def briefly(monkeypatch):
     brief = {"long_context": 300, "long_output": 40, "pooled": (16, 16), "pooled_length": 32, "probes_layers": False}
     whole = subject.effort_for
     monkeypatch.setattr(subject, "effort_for", lambda *given: replace(whole(*given), **brief))
+
+
+@pytest.fixture(scope="module")
+def bpe_file(tmp_path_factory):
+    """Slower, but it has a real tokenizer and can be quantized."""
+    return tiny_file("bpe", tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def bpe_server(bpe_file):
+    with llama_server(bpe_file) as running:
+        yield running

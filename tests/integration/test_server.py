@@ -33,18 +33,6 @@ def served_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def bpe_file(tmp_path_factory):
-    """Slower, but it has a real tokenizer and can be quantized."""
-    return tiny_file("bpe", tmp_path_factory.mktemp("served"))
-
-
-@pytest.fixture(scope="module")
-def bpe_server(bpe_file):
-    with llama_server(bpe_file) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
 def server(served_file):
     with llama_server(served_file) as running:
         yield running

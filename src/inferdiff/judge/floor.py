@@ -34,7 +34,7 @@ class Floor:
     @property
     def is_fine(self) -> bool:
         """Whether the whole path is in float32."""
-        return _coarsest(self.precision) == EPSILON["float32"]
+        return coarsest(self.precision) == EPSILON["float32"]
 
     @property
     def logprob(self) -> Floats:
@@ -98,7 +98,7 @@ def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:
         said = f"The model's logits are not finite in {dtype}, even on the plainest path. In higher precision they are."
         return Breach("not-finite", said)
     share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
-    explained = _coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
+    explained = coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
     if share > min(explained, calibration.FLOOR_SHARE):
         return (
             f"On the plainest path, {dtype} moves the logits by {share:.2g} of their size, "
@@ -128,5 +128,6 @@ def _pooled(errors: Floats, least: Floats) -> Floats:
     return pooled
 
 
-def _coarsest(precision: Precision) -> float:
+def coarsest(precision: Precision) -> float:
+    """The epsilon of the coarsest format on a path."""
     return max(EPSILON[name] for name in astuple(precision))

@@ -9,6 +9,7 @@ import numpy as np
 from inferdiff.core.trace import Ints, Rescored
 from inferdiff.judge import calibration
 from inferdiff.judge.floor import Floor, distance, log_softmax
+from inferdiff.judge.regression import sizes
 from inferdiff.judge.rounding import router_noise
 
 
@@ -34,7 +35,7 @@ def with_flips(floor: Floor, rescored: Rescored, other: Rescored) -> Floor:
     """``other`` followed the flipped routing. Any position may be the one that a flip moves most."""
     truth, moved = log_softmax(rescored.truth), log_softmax(other.truth)
     likely = np.argsort(truth, axis=-1)[:, -calibration.LIKELY_TOKENS :]
-    of_tokens = np.sqrt(np.square(np.take_along_axis(moved - truth, likely, -1)).mean(axis=-1))
+    of_tokens = sizes(np.take_along_axis(moved - truth, likely, -1))
     whole = float(distance(other.truth, rescored.truth).max())
     share = calibration.FLIPPED_SHARE
     return replace(floor, logits=floor.logits + share * whole, token=floor.token + share * max(whole, of_tokens.max()))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple
 
 import numpy as np
 
 from inferdiff.core.measure import Measure
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge import calibration
-from inferdiff.judge.floor import EPSILON
+from inferdiff.judge.floor import coarsest
 
 Scores = Mapping[int, float]
 
@@ -35,7 +34,7 @@ def measure(errors: Floats, variation: Floats, precision: Precision, what: str) 
 
     A server may repeat its own rounding exactly, so the floor is at least what its formats give most models.
     """
-    assumed = calibration.ASSUMED_LOGIT * max(EPSILON[name] for name in astuple(precision))
+    assumed = calibration.ASSUMED_LOGIT * coarsest(precision)
     floor = max(assumed, float(np.median(variation)) if len(variation) else 0.0)
     median = float(np.median(errors)) if np.isfinite(errors).all() else math.inf
     said = f"Over {len(errors):,} positions, {what} by a median of {median:.2g}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import cast
 
 from inferdiff.core.errors import UsageError
@@ -46,7 +45,7 @@ class Recorded(Server):
     def load_engine(self, load: Load) -> Engine:
         about, known = (self.served, load.artifact, load.options), load.artifact.facts()
         size, context = (known[name].value if name in known else None for name in (facts.VOCABULARY, facts.CONTEXT))
-        info = EngineInfo("", size or ANY_VOCABULARY, context, False, (), caveat=assumptions.assumptions(*about))
-        precision = assumptions.precision_of(*about)
-        info = replace(info, truncates=self.served.truncates(precision.weights))
+        precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
+        truncates = self.served.truncates(precision.weights)
+        info = EngineInfo("", size or ANY_VOCABULARY, context, False, (), caveat=caveat, truncates=truncates)
         return cast(Engine, RecordedEngine(user_path(self.served.name), precision, info))

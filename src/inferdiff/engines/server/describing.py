@@ -42,6 +42,11 @@ class Served:
     first_failure: Crash | None = None
     """Of the request that comes before any check. The first check to get a reply has it as its finding."""
 
+    @property
+    def scores_prompts(self) -> bool:
+        """Whether one request gives the log-probabilities at each position of a prompt."""
+        return self.kind == VLLM
+
     def truncates(self, dtype: str) -> bool:
         """vLLM's kernels for a CPU without AVX-512 BF16 cut off the low bits, and it does not say where it runs."""
         return self.kind == VLLM and dtype == "bfloat16"

@@ -59,7 +59,6 @@ class ServerEngine:
             caveat=caveat,
             truncates=served.truncates(precision.weights),
         )
-        self.scores_prompts = served.kind == VLLM
 
     def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
         return [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]

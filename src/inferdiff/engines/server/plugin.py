@@ -12,7 +12,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Pairing, capabilities
 from inferdiff.engines.server import assumptions
-from inferdiff.engines.server.describing import VLLM, Served, describe
+from inferdiff.engines.server.describing import Served, describe
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.text import text_of_server
 from inferdiff.models.artifact import Artifact, Weights
@@ -90,7 +90,7 @@ class Server(EnginePlugin):
             options = replace(options, reference=None)
         server.served, server._options = describe(model, options.timeout), options
         computed = assumptions.computed_in(server.served, options)
-        offers |= capabilities("one_pass" * (server.served.kind == VLLM))
+        offers |= capabilities("one_pass" * server.served.scores_prompts)
         # int8 among the dtypes stands for a cache of 8 bits.
         return Pairing(model, server, tuple(options.dtypes) or (computed,), offers, ())
 
