@@ -11,19 +11,20 @@ from inferdiff.checks.pooled import recorded
 from inferdiff.checks.pooled.gathering import pool_of
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import NotRun
-from inferdiff.core.interfaces import Engine, ReusingEngine
+from inferdiff.core.interfaces import Engine, ReusingEngine, TakesForms
 from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
 from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
-from inferdiff.plugin.collection import compiles, float32_only, needs, variants, weightless
+from inferdiff.plugin.collection import compiles, float32_only, needs, one_dtype, variants, weightless
 from inferdiff.runner.cases import cases
 
 Prompt = list[int]
 EarlyStopping = bool | Literal["never"]
 
 SLOW_ON_A_CPU = ("this profile has no time for long sequences", "--check or --profile nightly runs them")
+NOT_IN_A_SWEEP = ("a sweep leaves out other forms of input", "--check runs them")
 searches_tie = float32_only("in 16 bits nearly every step of a search is a tie")
 
 
@@ -217,6 +218,35 @@ def test_padded_batch_equals_alone(
         "Each prompt agrees alone, so padding or another row probably leaks in.",
     ):
         judge.equal_up_to_rounding(traces)
+
+
+@needs("embeddings")
+@one_dtype()
+@cases(prompts=draws.batches(1))
+def test_embeddings_equal_ids(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
+    """Up to rounding: prompts that are given as their embeddings score as their ids do."""
+    inputs.postpone("forms", *NOT_IN_A_SWEEP)
+    judge.builds_on(lambda: engine.generate(prompts, Greedy(inputs.new_tokens)), "the same batch of ids")
+    judge.equal_up_to_rounding(engine.in_form("embeddings", prompts, Greedy(inputs.new_tokens)))
+
+
+@needs("packing")
+@one_dtype()
+@cases(prompts=draws.batches(2))
+def test_packed_rows_equal_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
+    """Up to rounding: sequences that are packed into one row, with positions that restart, do not see each other."""
+    inputs.postpone("forms", *NOT_IN_A_SWEEP)
+    judge.equal_up_to_rounding(engine.in_form("packed", prompts, Greedy(1)))
+
+
+@needs("continuous")
+@one_dtype()
+@cases(prompts=draws.paged_batches())
+def test_continuous_batch_equals_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
+    """Up to rounding: under continuous batching with paged attention, each request scores as it does alone."""
+    inputs.postpone("forms", *NOT_IN_A_SWEEP)
+    judge.builds_on(lambda: engine.generate(prompts[:1], Greedy(inputs.new_tokens)), "plain decoding")
+    judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.new_tokens)))
 
 
 @needs("chunked_prefill")

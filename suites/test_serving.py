@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from inferdiff.checks import baseline, serving
+from inferdiff.checks.schedules import Schedules
 from inferdiff.checks.subject import Judge
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.plugin.collection import needs
-from inferdiff.runner.cases import cases
+from inferdiff.runner.cases import cases, run_cases
 
 Prompt = list[int]
 
@@ -59,6 +60,19 @@ def test_cached_prefix_equals_cold(
         lambda: engine.generate([reply.prompt for reply in cached], settings),
         "Each prompt agrees from an empty cache, so the cached prefix is probably stale or misplaced.",
     )
+
+
+@needs("serving")
+def test_drawn_load_equals_alone(judge: Judge) -> None:
+    """Up to rounding: a request scores as it does alone among others that share its prefix, come late or hang up."""
+    run_cases(judge, Schedules(judge))
+
+
+@needs("prompt_ranks")
+@cases(prompt=draws.prompts(shortest=9))
+def test_prompt_logprobs_are_right(engine: ServerEngine, judge: Judge, prompt: Prompt) -> None:
+    """Up to rounding: each token of a prompt is reported with its own log-probability and rank."""
+    serving.prompt_scores_as_the_reference(judge, prompt, engine.prompt_scores(prompt))
 
 
 @needs("own_scores")

@@ -13,8 +13,9 @@ from inferdiff.core.paths import user_path
 from inferdiff.core.trace import Floats, Greedy, Precision, Trace
 from inferdiff.engines.recorded import reading
 from inferdiff.engines.recorded.recording import Scores, entries_of, prefilled, scores_of
-from inferdiff.engines.server.describing import Served, describe
+from inferdiff.engines.server.describing import with_ids
 from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.served import Served
 from inferdiff.inputs.corpus import sequences_for
 from inferdiff.judge import calibration, exact, variation
 from inferdiff.models.urls import is_url
@@ -27,7 +28,7 @@ _RESTARTS = 3
 def as_the_baseline(judge: Judge, engine: ServerEngine, baseline: str) -> None:
     pairs: list[tuple[Scores, Scores]] = []
     own: list[tuple[Scores, Scores]] = []
-    served = describe(baseline, judge.subject.options.timeout) if is_url(baseline) else reading.server_of(baseline)
+    served = with_ids(baseline, judge.subject.options.timeout) if is_url(baseline) else reading.server_of(baseline)
     if served.vocabulary not in (None, size := engine.served.vocabulary) and size:
         raise UsageError(f"The two serve different models: {served.vocabulary:,} tokens against {size:,}.")
     for where, fields in _entries(judge, served):

@@ -8,6 +8,7 @@ import numpy as np
 
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import IN_THE_SCORES, Breach, Finding
+from inferdiff.core.trace import Forced, Trace
 from inferdiff.core.words import plural
 from inferdiff.engines.server.engine import Reply
 from inferdiff.judge import exact
@@ -61,6 +62,30 @@ def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
     finding.details |= {"output": streamed.text, "expected": whole.text}
     finding.scene = None  # it takes two calls
     raise finding
+
+
+def prompt_scores_as_the_reference(
+    judge: Judge, prompt: Sequence[int], rows: Sequence[Sequence[tuple[int, float, int]]]
+) -> None:
+    """``rows`` has ids with their scores and ranks, for each token but the first."""
+    tokens = tuple(prompt[1:])
+    own = [next((each for each in row if each[0] == token), None) for token, row in zip(tokens, rows, strict=False)]
+    if not (found := [each for each in own if each]) or len(found) != len(tokens) or len(rows) != len(tokens):
+        raise Finding(
+            "logprobs", f"Of the {len(tokens)} tokens after a prompt's first, {len(found)} are listed in place."
+        )
+    scores, precision = np.array([score for _, score, _ in found]), judge.subject.engine.precision  # type: ignore[attr-defined]
+    trace = Trace(tuple(prompt[:1]), tokens, Forced(len(tokens)), precision, logprobs=scores, path="prompt scores")
+    judge.equal_up_to_rounding([trace])
+    rescored, floor = judge.rescore(judge.comparable(trace))
+    for at, (truth, slack) in enumerate(zip(rescored.truth, floor.limit("choice") * floor.token, strict=True)):
+        for token, _, rank in rows[at]:
+            least, most = 1 + int((truth > truth[token] + slack).sum()), int((truth >= truth[token] - slack).sum())
+            if not least <= rank <= most:
+                right = f"{least:,}" + f" to {most:,}" * (most > least)
+                raise Finding(
+                    "logprobs", f"At token {at + 2} of a prompt, id {token} has the rank {rank:,}, not {right}."
+                )
 
 
 def _contradiction(reply: Reply) -> Breach | None:

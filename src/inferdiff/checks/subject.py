@@ -29,8 +29,9 @@ from inferdiff.inputs.effort import Effort, effort_for
 from inferdiff.inputs.prompts import Prompt
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
-from inferdiff.models import facts, memory
+from inferdiff.models import conversion, facts, memory
 from inferdiff.models.artifact import Artifact
+from inferdiff.models.lora import Lora, write_random
 from inferdiff.models.text import Text
 from inferdiff.reference.truth import TransformersReference
 
@@ -101,7 +102,7 @@ class Subject:
     def close(self) -> None:
         self._parts.clear()
         for host in self._hosts:
-            host.worker.close()
+            host.close()
 
     @property
     @_once
@@ -194,22 +195,40 @@ class Subject:
 
     @property
     def _load(self) -> Load:
-        return Load(self.candidate, self.sources.original, self.target.device, self.dtype, self.options, self.host)
+        where = self.target.device, self.dtype, self.options, self.host
+        return Load(self.candidate, self.sources.original, *where, lambda: self.lora)
 
-    def _load_reference(self) -> Reference:
-        """The original's model, with its weights as the candidate should hold them."""
+    @property
+    @_once
+    def lora(self) -> Lora | None:
+        """The user's adapter or a random one, if the run checks any."""
+        if "lora" not in self.pairing.offers:
+            return None
+        if self.options.lora:
+            return Lora(self.options.lora)
+        original = self.sources.require_original()
+        return Lora(conversion.derived(original, "lora", functools.partial(write_random, original.folder)))
+
+    @property
+    @_once
+    def merged_reference(self) -> Reference:
+        return self._load_reference(self.lora)
+
+    def _load_reference(self, lora: Lora | None = None) -> Reference:
+        """The original's model, with its weights as the candidate should hold them, and any adapter merged in."""
         load, plugin = self._load, self.plugin
         if (own := plugin.own_reference(load, lambda: self.new_host(None))) is not None:
             return own
         dtype = plugin.reference_dtype(load.dtype, load.artifact)
         placement = memory.reference_placement(self.sources.parameters, load.device, dtype)
         folder = load.original.folder.absolute() if load.original else load.artifact.dequantized()
+        weights = plugin.held_weights(load)
+        weights = lora.merged(folder, dict(weights)) if lora else weights
         if not (plugin.is_the_original and self.options.python):
             store = None if self.sources.parameters < SMALL else cache.passes()
-            weights = plugin.held_weights(load)
             return TransformersReference(folder, load.device, dtype, **placement, weights=weights, store=store)
         # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
-        factory, held = "inferdiff.reference.truth:TransformersReference", list(plugin.held_weights(load))
+        factory, held = "inferdiff.reference.truth:TransformersReference", list(weights)
         return self.host.build_reference(factory, folder, load.device, dtype, **placement, weights=held)
 
 

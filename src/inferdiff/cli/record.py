@@ -23,14 +23,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     from inferdiff.engines.recorded.recording import entries_of
-    from inferdiff.engines.server.describing import describe
+    from inferdiff.engines.server.describing import with_ids
     from inferdiff.models.urls import is_url
 
     if not is_url(parsed.url):
         raise UsageError("A server's URL starts with http:// or https://.")
     if parsed.to.suffix.lower() != ".jsonl" or parsed.to.exists():
         raise UsageError(f"{parsed.to} {'exists' if parsed.to.exists() else 'does not end in .jsonl'}. Name another.")
-    served = describe(f"{parsed.url}#{parsed.served_model}" if parsed.served_model else parsed.url, parsed.timeout)
+    served = with_ids(f"{parsed.url}#{parsed.served_model}" if parsed.served_model else parsed.url, parsed.timeout)
     lines: list[str] = []
     try:
         lines.extend(json.dumps(each) + "\n" for each in entries_of(served, parsed.sequences, parsed.timeout))

@@ -20,6 +20,14 @@ class NotApplicable(NotRun):
     """The model has no such path, so leaving it out is no gap in coverage."""
 
 
+class NoOutput(NotRun):
+    """This one prompt gave nothing to compare. Another may."""
+
+
+class Refused(NotRun):
+    """A server says that it does not take this request."""
+
+
 class NotInstalled(NotRun):
     """The engine's package cannot be imported."""
 

@@ -94,6 +94,11 @@ class ReusingEngine(Engine, Protocol):
         """Answer prompts that start alike, one after the other, keeping the cache of what they share."""
 
 
+class TakesForms(Engine, Protocol):
+    def in_form(self, form: str, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        """Take the prompts as ``embeddings``, ``packed`` into one row for one pass, or in a ``continuous`` batch."""
+
+
 @dataclass(frozen=True)
 class TokenizerInfo:
     vocabulary: int

@@ -14,6 +14,9 @@ SUITES = (
     "attention",
     "quantization",
     "serving",
+    "chat",
+    "sampling",
+    "lora",
     "state",
     "constrained",
     "translation",
@@ -66,6 +69,9 @@ class Options:
     """Ids of known issues whose findings are not red."""
     served_model: str | None = None
     """Which of a server's models to ask for."""
+    server_args: str | None = None
+    """For a server that inferdiff starts, as one line of a shell."""
+    lora: Path | None = None
     shard: tuple[int, int] | None = None
     """Which part of the checks to run, from 1, and of how many."""
     out: Path = Path("reports/latest")

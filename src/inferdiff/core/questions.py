@@ -14,10 +14,13 @@ SET_ASIDE, LEFT_OUT = "set_aside", "left_out"
 """There too: the checkpoint's settings that no check applies, and why what ran is not the model that the user has."""
 _FIELDS = {"suite", "model", "engine", "dtype"}
 _OF_THE_FILE_ALONE = "weights_lose_only_their_bits"
+_OF_THE_REQUEST, _OF_EACH_STAGE = ("chat", "sampling"), "reply_is_right_at_each_stage"
+"""The other checks of these suites hold whatever the model computes."""
 
 
 def compares_output(check: Mapping[str, Any]) -> bool:
-    return bool(check["dtype"] != ANY_DTYPE and check["check"] != _OF_THE_FILE_ALONE)
+    beside = check["suite"] in _OF_THE_REQUEST and check["check"] != _OF_EACH_STAGE
+    return bool(check["dtype"] != ANY_DTYPE and check["check"] != _OF_THE_FILE_ALONE and not beside)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ NOT_APPLICABLE, INTERRUPTED, INTERNAL_ERROR = "not-applicable", "interrupted", "
 ASKED_OF = "asked_of"
 """In a result's details: the model and engine of its check, where the result speaks of the original instead."""
 
+SERVED_BY, SENT = "served_by", "sent"
+"""There too: the engine that a server is, where the run has only its URL, and what the check has sent it."""
+
 _GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
 
 Key = tuple[str, str, str, str | None, str, str, str]

@@ -14,7 +14,7 @@ from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.errors import Finding, NotRun, first_line
 from inferdiff.core.requests import Request
-from inferdiff.diagnose import localising
+from inferdiff.diagnose import localising, switches
 from inferdiff.diagnose.needs import Needs
 from inferdiff.diagnose.shrinking import same_fault
 from inferdiff.diagnose.trials import Experiments, other_tokens
@@ -37,7 +37,7 @@ class Diagnosis:
         self._shrink, self._budget, self._seconds_to_find = shrink, budget, seconds_to_find
         self._modules: dict[Finding, dict[str, Any]] = {}
 
-    def run(self) -> None:
+    def run(self, again: switches.Again) -> None:
         subject, budget = self._judge.subject, self._budget
         with subject.host.worker.limited(budget.seconds + _HUNG), np.errstate(all="ignore"):
             with self._step("Shrinking"):
@@ -56,6 +56,8 @@ class Diagnosis:
                     needs = Needs(finding.scene, self._first.scene.call, shows, others)
                     if sentence := needs.sentence(subject.dtype):
                         finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
+            with self._step("Starting the server again"):
+                finding.diagnosis |= switches.needed(subject, finding, again, budget)
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:

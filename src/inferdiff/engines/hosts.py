@@ -18,8 +18,14 @@ class Host:
     def __init__(self, worker: Worker, title: str, install: str, *, chosen: bool) -> None:
         """``chosen`` says whether the user named the worker's interpreter."""
         self.worker = worker
+        self.exits = contextlib.ExitStack()
+        """What else ends with it, such as a server."""
         self._title, self._install = title, install
         self._where = f" for {worker.python}" if chosen else ""
+
+    def close(self) -> None:
+        self.worker.close()
+        self.exits.close()
 
     def version(self, module: str) -> str:
         return str(self.build("inferdiff.worker.probe:Release", module).info)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.traffic import Traffic
 from inferdiff.engines.hosts import Host
 from inferdiff.models.artifact import Artifact, Weights
 from inferdiff.models.kinds import Name
@@ -25,11 +26,13 @@ from inferdiff.worker.client import Worker
 
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
+    from inferdiff.models.lora import Lora
 
 CHECKPOINT = "checkpoint"
 """The format of an unquantized model of transformers, from which all others are made."""
 Variety = tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]
 """The dtypes of one model, those of them in which it is quantized, and its capabilities."""
+Switch = Callable[[], object]
 A_DAY = 86_400.0
 """Seconds that quantizing may take."""
 
@@ -60,6 +63,8 @@ class Load:
     dtype: str
     options: Options
     host: Host
+    lora: Callable[[], Lora | None] = lambda: None
+    """The adapter that the run checks, if it does."""
 
 
 def capabilities(names: str) -> frozenset[str]:
@@ -92,7 +97,8 @@ class EnginePlugin:
     is_the_original = False
     """Whether it is the library that originals are written for, and that the reference runs on."""
     is_local = True
-    """Whether it loads the model on this machine."""
+    """Whether it loads the model in a worker or in the run's own process. A server does not."""
+    is_a_server = takes_server_args = False
     has_modules = False
     """Whether it runs a torch model with the modules that the reference has."""
     tries_other_dtypes = False
@@ -139,7 +145,7 @@ class EnginePlugin:
 
     def pair(self, model: str, options: Options) -> Pairing:
         dtypes, quantized, offers = self.variety(model, options)
-        if re.match(r"tiny:(?!bpe\b)", options.reference or model):  # their tokenizer is only a stand-in
+        if re.match(r"tiny:(?!(bpe|chat)\b)", options.reference or model):  # their tokenizer is only a stand-in
             offers -= {"tokenizer", "auto_tokenizer"}
         if options.prompts or options.texts or options.replay is not None:
             offers |= {"own_texts"}
@@ -147,6 +153,10 @@ class EnginePlugin:
             offers |= {"parallel_text"}
         chosen = tuple(dtype for dtype in dtypes if not options.dtypes or dtype in options.dtypes)
         return Pairing(model, self, chosen, offers | {"quantized", "requests"}, quantized)
+
+    def lora_offer(self, options: Options) -> frozenset[str]:
+        """For an engine that can load an adapter. Without one of the user's, only the suite's name asks for it."""
+        return capabilities("lora" * bool(options.lora or options.names("lora")))
 
     # From a pairing to an artifact
 
@@ -215,6 +225,21 @@ class EnginePlugin:
     def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
         """A sign and its sentence, where a finding's input is of a kind that this engine is known to fail on."""
         return None
+
+    def served_by(self) -> tuple[str, str] | None:
+        """The engine behind a URL and its release, so that its known issues apply."""
+        return None
+
+    def server_context(self) -> int | None:
+        return None
+
+    def take_sent(self) -> Traffic | None:
+        """What its server was sent since the last call."""
+        return None
+
+    def take_switches(self) -> Mapping[str, Switch]:
+        """Each starts the engine anew without one feature, and the last with all. That is slow, so they come once."""
+        return {}
 
     # The nightly job
 

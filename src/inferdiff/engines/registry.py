@@ -28,6 +28,8 @@ exllama.plugin:Exllama
 ctransformers.plugin:CTransformers
 server.plugin:Server
 recorded.plugin:Recorded
+vllm.plugin:Vllm
+ollama.plugin:Ollama
 """
 """One line for each engine. The first runs every name that no other owns."""
 

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from inferdiff.inputs.tokens import CORPUS_LENGTH, Inputs
 
 T = TypeVar("T")
+LONG = 275
+"""Past the blocks in which servers cache a prefix, and no multiple of one."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,16 @@ def tall_batches() -> Draw:
     return Draw(lambda inputs: [_rows(inputs, inputs.effort.rows)], _lists(2))
 
 
+def paged_batches() -> Draw:
+    """More rows than run at once. Two are longer than a page of the cache, and start alike."""
+
+    def fixed(inputs: Inputs) -> list[list[list[int]]]:
+        long = inputs.prompt(min(45, inputs.longest // 2), 800)
+        return [[*_rows(inputs, 3), long, [*long[:-5], *inputs.tokens(3, 300)]]]
+
+    return Draw(fixed)
+
+
 def searched_batches() -> Draw:
     """With two prompts, a beam can be taken for one of the other prompt."""
     return Draw(lambda inputs: [_rows(inputs, 3)[1 : 1 + inputs.effort.searches]], _lists(1, 2))
@@ -170,8 +182,8 @@ def passages() -> Draw:
 
 
 def _long(inputs: Inputs) -> int:
-    """Past the blocks in which servers cache a prefix, and no multiple of one. It leaves room for an output."""
-    return max(1, min(275, inputs.longest - 2 * inputs.new_tokens - inputs.prompt_length))
+    """It leaves room for an output."""
+    return max(1, min(LONG, inputs.longest - 2 * inputs.new_tokens - inputs.prompt_length))
 
 
 def long_prompts() -> Draw:

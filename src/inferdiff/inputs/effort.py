@@ -51,6 +51,8 @@ class Effort:
     long_context: int = 2200
     """Past 2,048, where float16 no longer holds each position."""
     long_output: int = 400
+    sampled_rows: int = 16
+    """Of a batch that is sampled from."""
     postponed: tuple[str, ...] = ()
     """Slow paths that are left to the nightly profile."""
 
@@ -69,6 +71,7 @@ _QUICK_LARGE = Effort(
     sentences=16,
     long_context=4200,
     long_output=140,
+    sampled_rows=8,
 )
 _NIGHTLY_SMALL = Effort(
     draws=40,
@@ -112,7 +115,7 @@ _SWEEP = Effort(
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
     small = parameters < SMALL
     if options.profile == "sweep":
-        return _SWEEP if options.checks else replace(_SWEEP, postponed=(*_SWEEP.postponed, "long"))
+        return _SWEEP if options.checks else replace(_SWEEP, postponed=(*_SWEEP.postponed, "long", "forms"))
     if options.profile == "nightly":
         effort = _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
         return replace(effort, long_context=_LONGEST_ON_A_CPU) if device == "cpu" else effort

@@ -86,3 +86,10 @@ ASSUMED_LOGIT = 16.0
 
 VARIATIONS = (2.0, 8.0)
 """A difference passes without a reference if its mean and its largest are within these multiples of a server's own."""
+
+DOUBT = 13.82
+"""Sampled tokens are a finding if a wrong sampler makes them more likely by this logarithm of a million. A right
+sampler gets there at most once in a million tests."""
+
+OWN_SCORES = 1e-3
+"""How far the scores that an engine reports may be from those that its sampler got."""

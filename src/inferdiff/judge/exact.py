@@ -10,7 +10,7 @@ from inferdiff.core.errors import Breach
 from inferdiff.core.trace import Beam, Greedy, Trace
 
 
-def first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
+def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int | None:
     for position, (one, other) in enumerate(zip(ours, theirs, strict=False)):
         if one != other:
             return position

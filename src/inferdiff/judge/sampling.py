@@ -25,7 +25,7 @@ class Ranked:
         starts = np.unique(np.r_[:_EXACT, (_EXACT * _GROWTH ** np.arange(200)).astype(np.int64)])
         starts = starts[starts < size]
         counts = np.diff(starts, append=size)
-        ordered = np.sort(np.maximum(logprobs, -1e4).astype(np.float32), axis=-1)[:, ::-1]
+        ordered = np.sort(np.maximum(logprobs, -1e4).astype(np.float32), axis=-1)[..., ::-1]
         return cls((np.add.reduceat(ordered, starts, axis=-1) / counts).astype(np.float32), counts)
 
     def processed(self, logprobs: Floats, temperature: float = 1.0, top_k: float = 0, top_p: float = 1.0) -> Floats:

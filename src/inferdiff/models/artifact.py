@@ -12,6 +12,7 @@ import numpy as np
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON
+from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.facts import Fact, Facts, Mismatches
 from inferdiff.models.text import Text
 
@@ -71,6 +72,10 @@ class Artifact:
     def text(self) -> Text:
         """How to read and write its tokens without an original."""
         return Text()
+
+    def chat_spec(self) -> ChatSpec | None:
+        """``None`` if it has no tokenizer that inferdiff can read."""
+        return None
 
     def fetch_weights(self) -> None:
         """Download them. This is a step of its own, so that a model too large is refused before it."""

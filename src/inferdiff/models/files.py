@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
@@ -20,8 +21,9 @@ from transformers.models.auto import modeling_auto
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.paths import user_path
-from inferdiff.models import generation, weights
+from inferdiff.models import generation, tiny_chat, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
+from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.checkpoint_facts import checkpoint_facts
 from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import HUB_ID, KINDS
@@ -61,6 +63,20 @@ class ModelFiles(Artifact):
     def text(self) -> Text:
         has_one = any(any(self.folder.glob(name)) for name in _TOKENIZER_FILES)
         return CheckpointText(self.name, self.folder) if has_one else Text()
+
+    def chat_spec(self) -> ChatSpec | None:
+        if not isinstance(text := self.text(), CheckpointText):
+            return None
+        if not (file := self.folder / "tokenizer.json").is_file():
+            return ChatSpec(text.tokenizer, self.generation)
+        own = tokenizers.Tokenizer.from_file(str(file))
+        own.no_truncation()
+        own.no_padding()
+        return ChatSpec(text.tokenizer, self.generation, lambda each: own.encode(each, add_special_tokens=False).ids)
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        return generation.settings_in(self.folder)
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         return () if original == self.folder else weights.held_weights(original, weights.stored_dtype(self.folder))
@@ -135,6 +151,9 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
 
 
 def _tiny(name: str, scratch: Path) -> Path:
+    if name == f"tiny:{tiny_chat.NAME}":
+        tiny_chat.write_tiny_chat(scratch / tiny_chat.NAME)
+        return scratch / tiny_chat.NAME
     match = re.fullmatch(r"tiny:([\w-]+)(?:@(\d+))?", name)
     if not match or match[1] not in (*MODEL_TYPES, *LLAMAS):
         close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), (*MODEL_TYPES, *LLAMAS), n=1)

@@ -35,13 +35,18 @@ def ids_in(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
+def settings_in(folder: Path) -> dict[str, Any]:
+    """Without their own file, transformers reads them from the config."""
+    return dict(read_config(folder / (FILE if (folder / FILE).is_file() else "config.json")))
+
+
 def set_aside(folder: Path) -> str | None:
-    """Those that change what ``generate`` gives. Without their own file, transformers reads them from the config."""
+    """Those that change what ``generate`` gives."""
     file = FILE if (folder / FILE).is_file() else "config.json"
     known, usual = vars(GenerationConfig()), GenerationConfig._get_default_generation_params()
     settings = [
         f"{name}={_short(value)}"
-        for name, value in read_config(folder / file).items()
+        for name, value in settings_in(folder).items()
         if name in known and not name.startswith(_CHANGE_NO_TOKEN) and value not in (None, [], usual.get(name))
     ]
     return f"{file}: {', '.join(settings)}" if settings else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import pytest
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERRUPTED, Result
+from inferdiff.core.traffic import Traffic, announcement
 from inferdiff.core.words import plural
 from inferdiff.report.summary import Summary
 from inferdiff.runner.recorder import Recorder
@@ -91,6 +93,8 @@ class Run:
         if plan.checks or plan.empty_shard:
             self._recorder  # noqa: B018 (takes the folder)
         self.plan = plan
+        if most := plan.run.get("traffic"):
+            print(announcement(Traffic(**most)), file=sys.stderr, flush=True)
 
     def _record(self, nodeid: str, result: Result) -> None:
         with _uninterrupted():

@@ -23,7 +23,10 @@ from inferdiff.runner import groups, preflight, turns
 from inferdiff.runner.plan import plan
 from inferdiff.runner.questions import questions
 
-_SAME_IN_EACH_SHARD = ("reference", "profile", "seed", "windows", "budget", "source_template", "served_model")
+_SAME_IN_EACH_SHARD = (
+    *("reference", "profile", "seed", "windows", "budget", "source_template"),
+    *("served_model", "server_args"),
+)
 
 
 class Selection:

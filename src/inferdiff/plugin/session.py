@@ -7,6 +7,7 @@ import platform
 import traceback
 import warnings
 from collections.abc import Generator
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -18,8 +19,9 @@ from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.core.results import INTERNAL_ERROR, Result
+from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, Result
 from inferdiff.core.target import ANY_DTYPE, Target
+from inferdiff.core.traffic import Traffic
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.failures import poison
@@ -118,6 +120,8 @@ class Session(Run):
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
         if subject.sources.model_type:
             evidence.details["model_type"] = subject.sources.model_type
+        if behind := subject.plugin.served_by():
+            evidence.details[SERVED_BY], self._releases[behind[0]] = behind
         if subject.caveat:
             evidence.note(subject.caveat)
             evidence.details["caveat"] = subject.caveat
@@ -190,6 +194,8 @@ class Session(Run):
         result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
+        if self._subject and (sent := self._subject.plugin.take_sent()):
+            result.details[SENT] = asdict(sent)
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
@@ -234,12 +240,22 @@ class Session(Run):
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
             "python": self.options.python,
             "timeout": self.options.timeout,
+            **({"server_args": self.options.server_args} if self.options.server_args else {}),
+            **({"lora": str(self.options.lora.resolve())} if self.options.lora else {}),
+            **({"traffic": asdict(most)} if (most := self._most_traffic()).requests else {}),
             "planned": len(self._selection.checks),
             **self._selection.stored_scope(),
             **({"shard": self._selection.stored_shard()} if self.options.shard else {}),
             "host": platform.node(),
             "environment": environment(),
         }
+
+    def _most_traffic(self) -> Traffic:
+        checks, pairing_of = self._selection.checks, self._selection.pairing_of
+        served = (target for target in set(checks.values()) if pairing_of(target).plugin.is_a_server)
+        limits = {target: self._loader.traffic(target, pairing_of(target)) for target in served}
+        names = ((target, collection.identity(item)["check"].partition("[")[0]) for item, target in checks.items())
+        return sum((limits[target].get(name, Traffic()) for target, name in names if target in limits), Traffic())
 
     def _identity(self, item: pytest.Item) -> dict[str, Any]:
         return collection.identity(item) | {"reference": self.options.reference}

@@ -17,6 +17,7 @@ from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
+_ONE_CAUSE = ("template", "prompt-ids", "prompt", "sampler", "truncation")
 _OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE, "several-end-tokens"}
 
 
@@ -118,6 +119,11 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain: Hashable) -> I
         yield "the same first wrong module", (_place(finding), *plainest)
     if (tensor := finding.diagnosis.get("tensor")) and not finding.signs & signs.OF_THE_FEATURE:
         yield "the same tensor or field", (subject, tensor)
+    if stage := finding.diagnosis.get("stage"):  # many things can go wrong in stopping or parsing
+        yield (
+            "the same stage of a request",
+            (subject, stage, *sorted(finding.signs), stage in _ONE_CAUSE or finding.name),
+        )
     if plain:
         yield "wrong scores on the plain path", plain
     if signs.DRIFTED in finding.signs:

@@ -8,7 +8,8 @@ from typing import Any
 
 from inferdiff.core.options import SUITES
 from inferdiff.core.questions import LEFT_OUT, REFUSED, SET_ASIDE, Question
-from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, Result
+from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, SENT, Result
+from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
 
 Facts = Mapping[str, Any]
@@ -18,9 +19,11 @@ _NEEDS = {
     "conversion": "a converted model",
     "quantization": "a quantized model",
     "serving": "a server",
+    "chat": "a server",
+    "lora": "--lora, or --suite lora",
     "translation": "--parallel",
 }
-_NEVER = "sampling, stop strings, tool calls and a server's chat endpoint"
+_NEVER = "images, sound, and the quality of the answers"
 
 
 def unanswered(results: Sequence[Result], runs: Iterable[Facts]) -> list[str]:
@@ -71,10 +74,16 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
     for result in results:
         if settings := result.details.get(SET_ASIDE):
             aside[str(settings)].append(result.model)
-    lines += [(f"Set aside for {some([*dict.fromkeys(models)], 2)}", each) for each, models in aside.items()]
+    lines += [
+        (f"Set aside outside the sampling suite, for {some([*dict.fromkeys(models)], 2)}", each)
+        for each, models in aside.items()
+    ]
     lines += [
         ("Your prompts", note) for note in dict.fromkeys(str(run.get("prompts_note") or "") for run in runs) if note
     ]
+    sent = [each for result in results if isinstance(each := result.details.get(SENT), dict)]
+    counts = (sum(each[name] for each in sent if type(each.get(name)) is int) for name in ("requests", "tokens"))
+    lines += [("Sent to servers", str(Traffic(*counts)))] * bool(sent)
     return [*lines, ("Beyond any check of inferdiff", _NEVER)]
 
 

@@ -22,7 +22,7 @@ from inferdiff.runner.loop import CaseLoop
 
 def run_cases(judge: Judge, space: CaseSpace) -> None:
     loop, subject = CaseLoop(judge.evidence, space, Calls(judge)), judge.subject
-    loop.run(subject.options, subject.sources.parameters, lambda *means: Diagnosis(judge, *means).run())
+    loop.run(subject.options, subject.sources.parameters, lambda *means: Diagnosis(judge, *means).run(loop.aside))
 
 
 def cases(**draws: Draw) -> Callable[[Callable[..., Iterable[Finding] | None]], Callable[..., None]]:

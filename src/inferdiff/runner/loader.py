@@ -16,11 +16,14 @@ from inferdiff.checks.subject import Subject, effort_of, too_large
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.target import Target
+from inferdiff.core.traffic import Traffic
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
 from inferdiff.inputs import chat_templates, encoding
 from inferdiff.inputs.prompts import read_prompt_file
+from inferdiff.models import facts
 from inferdiff.models.files import resolve
+from inferdiff.runner import traffic
 
 _NO_TOOLS = "The check chat_template_matches compares the conversations without their tools."
 
@@ -82,6 +85,14 @@ class Loader:
             room = context - max((effort.new_tokens for effort in efforts), default=0)
             for prompt in self._prompts:
                 encoding.encode(sources.text, prompt, context, room)
+
+    def traffic(self, target: Target, pairing: Pairing) -> dict[str, Traffic]:
+        """The most that each check sends to the server of a model that has been prepared."""
+        sources = self._sources[pairing.model]
+        effort = effort_of(pairing, self._options, sources.parameters, target.device, target.dtype)
+        own = sources.facts(sources.original or sources.given).get(facts.CONTEXT)
+        context = pairing.plugin.server_context() or (own.value if own else None)
+        return traffic.limits(self._options, effort, sources.text, self._prompts, context)
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
         """``peers`` are the quantized models whose loss the run measures."""

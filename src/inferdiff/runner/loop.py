@@ -67,7 +67,7 @@ class CaseLoop:
         for case in self._evidence.earlier:
             if not self._fatal and (space := self._space_of(case)) and space.fits(case):
                 start = time.monotonic()
-                if (found := self._aside(case)) is not None:
+                if (found := self.aside(case)) is not None:
                     self._evidence.details.setdefault("replayed", []).append(case)
                     for finding in found:
                         self._keep(finding, start)
@@ -117,7 +117,7 @@ class CaseLoop:
         except Finding as finding:
             yield stored(finding)
 
-    def _aside(self, case: Case) -> list[Finding] | None:
+    def aside(self, case: Case) -> list[Finding] | None:
         """The findings of a case that leaves no mark on the evidence, or ``None`` if it reaches no verdict."""
         found: list[Finding] = []
         with self._evidence.aside():
@@ -130,7 +130,7 @@ class CaseLoop:
     def _shrunk(self, finding: Finding, same: Callable[[Finding], bool], budget: Budget) -> Finding:
         def attempt(case: Case) -> Finding | None:
             budget.check(keeping=_FOR_LATER if finding.scene else 0.0)
-            found = self._aside(case) or ()
+            found = self.aside(case) or ()
             if any(each.kind in FATAL for each in found):
                 budget.end()
             # An accepted finding in place of this one would turn the run green.

@@ -27,6 +27,12 @@ def plan(options: Options) -> list[Pairing]:
         pairings += [plugin.pair(model, options) for plugin in fitting or [owner]]
     if idle := set(options.engines) - {pairing.engine for pairing in pairings}:
         raise UsageError(f"{options.models[0]} is a model for --engine {pairings[0].engine}, not for {min(idle)}.")
+    if options.server_args:
+        started = [plugin.name for plugin in registry.BUILT_IN.values() if plugin.takes_server_args]
+        if not set(started) & set(options.engines):
+            raise UsageError(
+                f"--server-args is for a server that inferdiff starts: add --engine {' or '.join(started)}."
+            )
     for dtype in options.dtypes:
         if not any(dtype in pairing.dtypes for pairing in pairings):
             raise UsageError(f"{' or '.join(options.models)} does not run as {dtype}{_why(pairings[0])}.")

@@ -16,11 +16,12 @@ Checks = Sequence[Mapping[str, Any]]
 _PROMPTS = "/prompts_match_the_reference"
 _ON_TEXT, _ON_CODE = "/loss_on_text", "/loss_on_code_completions"
 _READ_BY = {
-    "prompts": (_PROMPTS, "/ids_match_on_your_text", "/auto_tokenizer_matches", "golden/"),
+    "prompts": (_PROMPTS, "/ids_match_on_your_text", "/auto_tokenizer_matches", "golden/", "chat/reply_is"),
     "text": (_ON_TEXT, "/ids_match_on_your_text", "/auto_tokenizer_matches"),
     "code": (_ON_CODE, _ON_TEXT),
     "parallel": ("translation/",),
     "goldens": ("golden/",),
+    "lora": ("lora/",),
 }
 """The checks that read each of the user's files, the one that the file is meant for first."""
 
@@ -54,7 +55,7 @@ def of_the_run(options: Options, planned: Checks) -> Iterator[Question]:
     for engine in options.engines if options.models is DEFAULT_MODELS else ():
         yield Question(f"--engine {engine}", {"engine": engine}, output=runs_weights)
     files = (options.prompts, options.texts, options.code, options.parallel, options.goldens or options.update_goldens)
-    for (flag, names), given in zip(_READ_BY.items(), files, strict=True):
+    for (flag, names), given in zip(_READ_BY.items(), (*files, options.lora), strict=True):
         meant = Question(f"--{flag}", names=names[:1])
         if given and any(map(meant.concerns, planned)):
             yield meant

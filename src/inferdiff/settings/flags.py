@@ -168,6 +168,11 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=path_name, metavar="FILE")),
     "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
     "served_model": ("served-model", {"metavar": "NAME", "help": "which of a server's models to ask for"}),
+    "server_args": ("server-args", {"metavar": "TEXT", "help": "further arguments of a server that inferdiff starts"}),
+    "lora": (
+        "lora",
+        {"type": path_name, "metavar": "DIR", "help": "a LoRA adapter to check against its merged weights"},
+    ),
     "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
     "out": ("out", {"type": path_name, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from inferdiff.core.errors import Finding, UsageError
 from inferdiff.core.failures import raised
-from inferdiff.core.results import Result
+from inferdiff.core.results import SERVED_BY, Result
 from inferdiff.core.words import quoted
 from inferdiff.engines.registry import BUILT_IN
 from inferdiff.resources import FIXTURES
@@ -57,7 +57,9 @@ class Issue:
             (self.dtypes, result["dtype"]),
             (self.devices, result["device"].partition(":")[0]),
         )
-        return result["engine"] == self.engine and all(_fits(patterns, value) for patterns, value in pairs)
+        return self.engine in (result["engine"], result.get(SERVED_BY)) and all(
+            _fits(patterns, value) for patterns, value in pairs
+        )
 
     def explains(self, found: Finding | Result, environment: Mapping[str, str]) -> bool:
         if self.versions != "*":

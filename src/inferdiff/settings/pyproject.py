@@ -19,6 +19,7 @@ Flags = Mapping[str, tuple[str, Mapping[str, Any]]]
 
 _FLAGS_ONLY = {
     "python": "a folder that you only work in must not choose a program to run",
+    "server-args": "a folder that you only work in must not choose what a program is told",
     "update-goldens": "goldens that every run replaces could never fail",
     "shard": "every run would leave out the other shards",
 }

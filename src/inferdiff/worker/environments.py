@@ -38,12 +38,17 @@ class Recipe:
     last_python: tuple[int, int] | None = None
     """The newest Python for which its first package has a wheel."""
     needs_gpu: bool = False
+    build: Path | None = None
+    """A script that the new interpreter runs last."""
+    program: str = "python"
+    on_a_gpu: Recipe | None = None
+    """What takes its place on a machine that has an NVIDIA GPU."""
 
 
 def existing(name: str, recipe: Recipe) -> Path | None:
     """The interpreter of an environment that has been set up."""
     entry = _entry(name, _for_this_machine(recipe))
-    return cache.place(entry) / "env/bin/python" if cache.is_ready(entry) else None
+    return cache.place(entry) / "env/bin" / recipe.program if cache.is_ready(entry) else None
 
 
 def obstacle(chosen: Recipe) -> str | None:
@@ -94,18 +99,20 @@ def set_up(name: str, recipe: Recipe) -> Path:
             _link(borrowed.values(), folder / "borrowed", prefix)
         for arguments in chosen.pip:
             _run(name, python, *_PIP_INSTALL, *arguments)
+        if chosen.build:
+            _run(name, python, "-I", chosen.build)
         if chosen.inherits and any(prefix.glob("lib/*/site-packages/torch-*.dist-info")):
             raise UsageError(f"Cannot set up {name}: its packages bring a torch that would hide yours.")
         if chosen.check:
             _run(name, python, "-c", f"import {chosen.check}")
 
-    return cache.entry(_entry(name, chosen), make) / "env/bin/python"
+    return cache.entry(_entry(name, chosen), make) / "env/bin" / chosen.program
 
 
 def _for_this_machine(recipe: Recipe) -> Recipe:
-    if not recipe.with_gpu or not _has_gpu():
+    if not (recipe.with_gpu or recipe.on_a_gpu) or not _has_gpu():
         return recipe
-    return replace(recipe, pip=(*recipe.pip, recipe.with_gpu), with_gpu=())
+    return recipe.on_a_gpu or replace(recipe, pip=(*recipe.pip, recipe.with_gpu), with_gpu=())
 
 
 def _has_gpu() -> bool:
@@ -119,7 +126,8 @@ def _entry(name: str, recipe: Recipe) -> str:
     place = str(cache.place(f"workers/{name}"))
     decisive = place, recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
     borrowed = [(name, each.version, each.locate_file("")) for name, each in _with_requirements(recipe.borrows).items()]
-    return f"workers/{name}-{cache.fingerprint(repr((*decisive, *sorted(borrowed))), [])[:8]}"
+    digest = cache.fingerprint(repr((*decisive, *sorted(borrowed))), filter(None, [recipe.build]))
+    return f"workers/{name}-{digest[:8]}"
 
 
 def _with_requirements(packages: Iterable[str]) -> dict[str, metadata.Distribution]:

@@ -19,6 +19,16 @@ class Release:
             self.info = self.info or metadata.version(module)
 
 
+class Installed:
+    """The same for a package that is slow to import."""
+
+    def __init__(self, package: str) -> None:
+        try:
+            self.info = metadata.version(package)
+        except metadata.PackageNotFoundError as error:
+            raise NotInstalled(f"no package {package}") from error
+
+
 class Environment:
     def __init__(self) -> None:
         from inferdiff.environment import environment  # it needs torch, which other engines' workers lack

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
 from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.errors import NotRun
+from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.trace import Greedy, Trace
 from inferdiff.inputs.corpus import sequences_for
 
@@ -42,4 +43,5 @@ def _traces(subject: Subject, length: int) -> Iterator[Trace]:
             yield subject.engine.prefill(tokens, max(1, len(tokens) - _CONTEXT), None)
         else:
             given = len(tokens) // 2
-            yield from (each for each in subject.engine.generate([tokens[:given]], Greedy(given)) if each.tokens)
+            with contextlib.suppress(NoOutput):
+                yield from (each for each in subject.engine.generate([tokens[:given]], Greedy(given)) if each.tokens)

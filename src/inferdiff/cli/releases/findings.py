@@ -61,6 +61,8 @@ def options_of(finding: Mapping[str, Any]) -> Options:
         profile=run.get("profile", "quick"),
         seed=run.get("seed", 0),
         goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
+        server_args=run.get("server_args"),
+        lora=Path(run["lora"]) if run.get("lora") else None,
         replay=finding.get("input") or {},
     )
 

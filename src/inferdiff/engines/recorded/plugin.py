@@ -12,6 +12,7 @@ from inferdiff.engines.plugin import Load, Pairing, capabilities
 from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.engines.recorded.reading import server_of
 from inferdiff.engines.server import assumptions
+from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.engine import ANY_VOCABULARY
 from inferdiff.engines.server.plugin import Server, is_a_baseline, is_a_record
 from inferdiff.models import facts
@@ -23,7 +24,7 @@ class Recorded(Server):
     install = "checked from a file: inferdiff compare MODEL SCORES.jsonl"
     formats = ("scores",)
     offers = capabilities("weights records")
-    script = ""
+    script, is_a_server = "", False
 
     def owns(self, name: Name) -> bool:
         return is_a_record(name)
@@ -46,6 +47,6 @@ class Recorded(Server):
         about, known = (self.served, load.artifact, load.options), load.artifact.facts()
         size, context = (known[name].value if name in known else None for name in (facts.VOCABULARY, facts.CONTEXT))
         precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
-        truncates = self.served.truncates(precision.weights)
+        truncates = dialect_of(self.served).truncates(precision.weights)
         info = EngineInfo("", size or ANY_VOCABULARY, context, False, (), caveat=caveat, truncates=truncates)
         return cast(Engine, RecordedEngine(user_path(self.served.name), precision, info))

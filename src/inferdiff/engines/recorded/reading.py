@@ -15,7 +15,8 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.options import DTYPES
 from inferdiff.core.paths import user_path
 from inferdiff.core.trace import Forced, Ints, Precision, Trace
-from inferdiff.engines.server.describing import OTHER, Served
+from inferdiff.engines.server.dialects.openai import Dialect
+from inferdiff.engines.server.served import Served
 from inferdiff.text_files import read_text
 
 FORMAT = 1
@@ -66,7 +67,7 @@ def server_of(file: str) -> Served:
     wrong = [name for name, value in known.items() if not isinstance(value, DESCRIBED[name])]
     if wrong or known.get("dtype", DTYPES[0]) not in DTYPES:
         raise UsageError(f"{where} has a damaged field: server.{[*wrong, 'dtype'][0]}.")
-    return replace(Served(file, "", "", OTHER), **known)
+    return replace(Served(file, "", "", Dialect.kind), **known)
 
 
 def listed_again(where: str, fields: Fields) -> dict[int, dict[int, float]]:

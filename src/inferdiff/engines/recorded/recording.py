@@ -8,8 +8,8 @@ from typing import Any
 
 from inferdiff.core.trace import Greedy, Precision, Trace
 from inferdiff.engines.recorded.reading import AGAIN, DESCRIBED, FORMAT
-from inferdiff.engines.server.describing import Served
 from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.text import text_of_server
 from inferdiff.inputs.corpus import sequences_for
 
@@ -49,7 +49,7 @@ def scores_of(trace: Trace) -> list[Scores]:
 
 def prefilled(engine: ServerEngine, prompt: Sequence[int], tokens: Sequence[int]) -> dict[int, Scores]:
     """The scores at positions of an output, with all earlier tokens sent as a prompt."""
-    if engine.served.scores_prompts and len(tokens) > 1:
+    if engine.dialect.scores_prompts and len(tokens) > 1:
         return dict(enumerate(scores_of(engine.prefill([*prompt, *tokens[:-1]], len(tokens) - 1, None)), start=1))
     positions = range(len(tokens) - 1, 0, -max(1, len(tokens) // _READ_AGAIN))
     return {at: scores_of(engine.generate([[*prompt, *tokens[:at]]], Greedy(1))[0])[0] for at in positions}

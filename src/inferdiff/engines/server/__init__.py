@@ -1,1 +1,1 @@
-"""Servers with the completions API of OpenAI: llama-server, vLLM and SGLang."""
+"""Servers with the API of OpenAI: those that are named by a URL, and what those that inferdiff starts share."""

@@ -9,7 +9,8 @@ from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.trace import Precision
 from inferdiff.engines.llamacpp.plugin import LlamaCpp
 from inferdiff.engines.packed.plugin import GptqModel
-from inferdiff.engines.server.describing import LLAMACPP, Served
+from inferdiff.engines.server.dialects import dialect_of
+from inferdiff.engines.server.served import Served
 from inferdiff.models import facts
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.gguf.file import GgufFile
@@ -46,7 +47,7 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
         if not file.tensors:
             raise UsageError(f"{reference} holds a vocabulary and no weights.")
         return file.dtype
-    if served.kind == LLAMACPP and ((name and GptqModel().owns(name)) or (served.bits or 16) < 15.5):
+    if dialect_of(served).runs_ggml and ((name and GptqModel().owns(name)) or (served.bits or 16) < 15.5):
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
@@ -78,7 +79,7 @@ def require_same_model(served: Served, reference: str, known: Facts, file: objec
 
 
 def runs_ggml(served: Served, file: object) -> bool:
-    return served.kind == LLAMACPP or isinstance(file, GgufFile)
+    return dialect_of(served).runs_ggml or isinstance(file, GgufFile)
 
 
 def precision_of(served: Served, file: object, options: Options) -> Precision:
@@ -108,5 +109,5 @@ def assumptions(served: Served, file: object, options: Options) -> str | None:
 
 
 def needs_reference(served: Served) -> str:
-    reference = "FILE.gguf" if served.kind == LLAMACPP else "MODEL"
+    reference = "FILE.gguf" if dialect_of(served).runs_ggml else "MODEL"
     return f"run `inferdiff compare {reference} {served.name}`"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
 import re
 import threading
 import time
@@ -11,7 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import urllib3
@@ -19,10 +20,12 @@ from urllib3 import exceptions
 
 from inferdiff.core.documents import parse
 from inferdiff.core.errors import DIED, Crash, UsageError
+from inferdiff.core.traffic import Traffic
 from inferdiff.engines.server import failures
 from inferdiff.engines.server.key import Key
 from inferdiff.models.urls import KEY_VARIABLE, api_key
 
+T = TypeVar("T")
 MODELS = "/v1/models"
 _ATTEMPTS_WHILE_BUSY, _ATTEMPTS = 9, 3
 _FIRST_PAUSE = 0.25
@@ -77,12 +80,14 @@ class Client:
         self._silent: set[str] = set()
         self._failing: set[int] = set()
         """Statuses that waiting did not end, while the server was up."""
+        self.sent: list[Traffic] = []
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Answer:
+    def ask(self, path: str, body: dict[str, Any] | None = None, tokens: int = 0) -> Answer:
         """Any answer but those that say to come back later, or that the key or the address is wrong."""
         if self._gone:
             raise UsageError(self._gone)
         try:
+            self.sent.extend([Traffic(1, tokens)] * bool(body))
             answer = self._persist(path, body)
         except UsageError as error:
             self._gone = str(error)
@@ -97,15 +102,24 @@ class Client:
 
     def optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """What an endpoint says that a server may lack or a gateway may hide."""
+        return found if isinstance(found := self.optional_value(path, body), dict) else {}
+
+    def optional_value(self, path: str, body: dict[str, Any] | None = None) -> Any:
         if path in self._silent:
-            return {}
+            return None
         try:
             answer = self._once(path, body, min(self._timeout, _PROMPTLY))
         except (exceptions.HTTPError, OSError) as error:
             if isinstance(_first_cause(error), TimeoutError):
                 self._silent.add(path)
-            return {}
-        return found if answer.status == 200 and isinstance(found := answer.json(), dict) else {}
+            return None
+        return answer.json() if answer.status == 200 else None
+
+    def abandon(self, path: str, body: dict[str, Any], tokens: int, pieces: int) -> None:
+        """Hang up after so many pieces of a streamed reply. What this does to the server shows in other requests."""
+        self.sent.append(Traffic(1, tokens))
+        with contextlib.suppress(exceptions.HTTPError, OSError):
+            self._once(path, body, self._timeout, pieces)
 
     def failure(self, status: int, words: str) -> Exception:
         return failures.of_status(status, words, self.shown(words))
@@ -164,17 +178,17 @@ class Client:
             waited += pause
         raise failures.cut("it closes the connection")
 
-    def _once(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
+    def _once(self, path: str, body: dict[str, Any] | None, seconds: float, most: float = math.inf) -> Answer:
         """A socket's timeout starts anew with each byte, so only another thread can hold headers to a deadline."""
-        answer = in_background(lambda: self._exchange(path, body, seconds))
+        answer = in_background(lambda: self._exchange(path, body, seconds, most))
         if not futures.wait([answer], seconds).done:
             raise TimeoutError
         return answer.result()
 
-    def _exchange(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
+    def _exchange(self, path: str, body: dict[str, Any] | None, seconds: float, most: float) -> Answer:
         # A connection of its own, so that a broken one says something about this request.
         headers = {"Connection": "close"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        sent, pieces, size = time.monotonic(), [], 0
+        sent, pieces, size = time.monotonic(), list[tuple[float, bytes]](), 0
         response = self._pool.request(
             "POST" if body else "GET",
             self.root + path,
@@ -186,7 +200,7 @@ class Client:
             preload_content=False,
         )
         with contextlib.closing(response):
-            while piece := _next_piece(response):
+            while len(pieces) < most and (piece := _next_piece(response)):
                 pieces.append((time.monotonic(), piece))
                 if pieces[-1][0] > sent + seconds:
                     raise TimeoutError
@@ -201,8 +215,8 @@ def words_of(error: Any) -> str:
     return str(error)[:_READ] if error else "it gives no reason"
 
 
-def in_background(ask: Callable[[], Answer]) -> futures.Future[Answer]:
-    answer: futures.Future[Answer] = futures.Future()
+def in_background(ask: Callable[[], T]) -> futures.Future[T]:
+    answer: futures.Future[T] = futures.Future()
 
     def run() -> None:
         try:

@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
 import secrets
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
-from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.errors import Crash, NoOutput, NotRun, UsageError
 from inferdiff.core.interfaces import EngineInfo, forced_pass
 from inferdiff.core.trace import Greedy, Precision, Tokens, Trace
 from inferdiff.engines.server import failures, gaps
 from inferdiff.engines.server.client import Answer, Client, in_background
-from inferdiff.engines.server.describing import LISTED, LLAMACPP, SGLANG, TOP, VLLM, Served
+from inferdiff.engines.server.dialects import dialect_of
+from inferdiff.engines.server.dialects.llamacpp import LISTED
+from inferdiff.engines.server.dialects.openai import TOP
 from inferdiff.engines.server.replies import PATH, Completion, Step, complete, read
+from inferdiff.engines.server.served import Served
+from inferdiff.models.chat_spec import ChatSpec
 
+T = TypeVar("T")
 ANY_VOCABULARY = 1 << 19
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _BURSTS = (1, 2, 4, 8)
 """Multiples of the length of the output: a fast server needs a longer one before an overlap shows."""
 _UNDERFLOW = -80.0
 """Below this a float32 probability loses its digits, and llama-server takes the logarithm of one."""
-_CACHE_REPORTS = {VLLM: "--enable-prompt-tokens-details", SGLANG: "--enable-cache-report"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +46,30 @@ class Reply(Trace):
     """The request."""
 
 
+@dataclass(frozen=True)
+class Planned:
+    """One of several requests that are under way together."""
+
+    prompt: Sequence[int]
+    new_tokens: int
+    delay: float = 0.0
+    hang_up: int | None = None
+    """After how many pieces of its stream."""
+    lora: str | None = None
+
+
 class ServerEngine:
     """Each request starts cold, unless the call is about the cache."""
+
+    _path = PATH
 
     def __init__(
         self, served: Served, timeout: float, precision: Precision, vocabulary: int | None, caveat: str | None
     ) -> None:
-        self.served, self.precision = served, precision
-        self._client = Client(served.root, timeout)
+        self.served, self.precision, self.dialect = served, precision, dialect_of(served)
+        self.client = Client(served.root, timeout)
+        self.read_spec: Callable[[], ChatSpec | None] = lambda: None
+        """What the model's own files say of its text."""
         self._unreported = served.first_failure
         in_blocks = f"{served.kind} caches blocks that are longer than these prompts: the serving suite has longer ones"
         self.info = EngineInfo(
@@ -55,23 +78,23 @@ class ServerEngine:
             context=served.context,
             encoder_decoder=False,
             end_tokens=(),
-            lacks=dict.fromkeys(("prefix_reuse", "conversation"), in_blocks) if served.kind == VLLM else {},
+            lacks={} if self.dialect.small_prefixes else dict.fromkeys(("prefix_reuse", "conversation"), in_blocks),
             caveat=caveat,
-            truncates=served.truncates(precision.weights),
+            truncates=self.dialect.truncates(precision.weights),
         )
 
     def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
-        return [self._body(prompt, settings) | (_STREAMED if streamed else {}) for prompt in prompts]
+        return [self._body(prompt, settings, streamed=streamed) for prompt in prompts]
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         """One request after the other."""
-        return [self._alone(prompt, settings, {}, "alone") for prompt in prompts]
+        return [self._alone(prompt, settings, "alone") for prompt in prompts]
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
         """From vLLM's ``prompt_logprobs``. The last position is that of one generated token."""
         prompt, following, settings = forced_pass(tokens, scored, attention, False)
         body = self._body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
-        found = complete(self._client, body)
+        found = complete(self.client, body)
         last = self._reply(tokens, Greedy(1), body, found, "prompt log-probabilities")
         rows = [each[:TOP] for each in (*found.of_the_prompt, found.steps[0].top)]
         if len(rows) != len(tokens) or min(map(len, rows)) < TOP:
@@ -81,19 +104,23 @@ class ServerEngine:
         evidence: dict[str, Any] = {"top": (top[..., 0].astype(np.int64), top[..., 1]), "logprobs": None, "text": ""}
         return replace(last, prompt=prompt, tokens=following, settings=settings, **evidence)
 
+    def prompt_scores(self, tokens: Sequence[int]) -> list[list[tuple[int, float, int]]]:
+        """At each position but the first: the likeliest tokens and the prompt's own, with their scores and ranks."""
+        return complete(self.client, self._body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}).prompt_ranks
+
     def stream(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
-        return [self._alone(prompt, settings, _STREAMED, "streamed") for prompt in prompts]
+        return [self._alone(prompt, settings, "streamed", streamed=True) for prompt in prompts]
 
     def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         """All requests at once. They are streamed, where only the order of their tokens can show an overlap."""
         if self.served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
-        streamed = self.served.kind != LLAMACPP
+        streamed = not self.dialect.says_when_busy
         least, room = settings.new_tokens, (self.info.context or 1 << 20) - max(map(len, prompts))
         for multiple in _BURSTS if len(prompts) > 1 else ():
             settings = replace(settings, new_tokens=max(least, min(multiple * least, room)))
             bodies = self.bodies(prompts, settings, streamed=streamed)
-            found = [read(self._client, answer, streamed=streamed) for answer in self._at_once(bodies)]
+            found = _at_once([functools.partial(self._complete, body, settings) for body in bodies])
             if overlapped(found):
                 rows = zip(prompts, bodies, found, strict=True)
                 return [
@@ -101,11 +128,51 @@ class ServerEngine:
                 ]
         raise NotRun("the requests were not seen to overlap")
 
+    def schedule(self, planned: Sequence[Planned]) -> tuple[list[Reply | None], bool]:
+        """The requests share a cache. Also returns whether any overlapped; one that hangs up has no reply."""
+        salt, streamed = secrets.token_hex(16), not self.dialect.says_when_busy
+
+        def send(each: Planned) -> tuple[dict[str, Any], Completion] | None:
+            settings = Greedy(each.new_tokens)
+            body = self._body(each.prompt, settings, streamed=streamed or each.hang_up is not None)
+            body |= {} if self.served.without_ids else self.dialect.sharing(salt)
+            body |= self.dialect.with_lora(self.served, each.lora) if each.lora else {}
+            time.sleep(each.delay)
+            if each.hang_up is None:
+                return body, self._complete(body, settings)
+            self.client.abandon(self._path, body, self._size(body, settings), each.hang_up)
+            return None
+
+        found, replies = _at_once([functools.partial(send, each) for each in planned]), list[Reply | None]()
+        together = overlapped([each[1] for each in found if each])
+        for asked, each in zip(planned, found, strict=True):
+            path = ("overlapping requests" if together else "alone") + ", with a LoRA adapter" * bool(asked.lora)
+            replies.append(None)
+            with contextlib.suppress(NoOutput):
+                replies[-1] = each and self._reply(asked.prompt, Greedy(asked.new_tokens), *each, path)
+        return replies, together
+
+    def with_lora(
+        self, folder: Path, prompts: Sequence[Sequence[int]], adapted: Sequence[bool], settings: Greedy
+    ) -> list[Reply]:
+        """All at once, and only the ``adapted`` ones with the server's copy of the adapter."""
+        names = self.served.loras
+        if (name := names[0] if len(names) == 1 else folder.resolve().name) not in names:
+            loaded = f"{', '.join(map(self.client.shown, names))}, and none has the folder's name" if names else "none"
+            raise NotRun(f"of LoRA adapters, the server has loaded {loaded}")
+        for multiple in _BURSTS:
+            length = min(multiple * settings.new_tokens, (self.info.context or 1 << 20) - max(map(len, prompts)))
+            rows = zip(prompts, adapted, strict=True)
+            replies, together = self.schedule([Planned(each, length, lora=name if has else None) for each, has in rows])
+            if together or all(adapted):
+                return [reply for reply in replies if reply]
+        raise NotRun("the requests were not seen to overlap")
+
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         salt = secrets.token_hex(16)
         prompts = [(*shared, *ending) for ending in endings]
         bodies = [self._in_a_row(prompt, settings, salt, first=not at) for at, prompt in enumerate(prompts)]
-        found = [complete(self._client, body) for body in bodies]
+        found = [complete(self.client, body) for body in bodies]
         paths = ["alone", *map(self._cached, found[1:])]
         rows = zip(prompts, bodies, found, paths, strict=True)
         return [self._reply(prompt, settings, body, each, path) for prompt, body, each, path in rows]
@@ -117,43 +184,36 @@ class ServerEngine:
             if replies:
                 settings = replace(settings, prefix=(*settings.prefix, *replies[-1].tokens, *turn))
             body = self._in_a_row(turns[0], settings, salt, first=not replies)
-            found = complete(self._client, body)
+            found = complete(self.client, body)
             replies.append(self._reply(turns[0], settings, body, found, self._cached(found) if replies else "alone"))
         return replies
 
-    def _alone(self, prompt: Sequence[int], settings: Greedy, more: dict[str, Any], path: str) -> Reply:
-        body = self._body(prompt, settings) | more
-        return self._reply(prompt, settings, body, complete(self._client, body), path)
+    def _alone(self, prompt: Sequence[int], settings: Greedy, path: str, *, streamed: bool = False) -> Reply:
+        body = self._body(prompt, settings, streamed=streamed)
+        return self._reply(prompt, settings, body, self._complete(body, settings), path)
 
-    def _body(self, prompt: Sequence[int], settings: Greedy) -> dict[str, Any]:
-        body = self.served.request([*prompt, *settings.prefix], settings.new_tokens)
-        if self.served.kind == LLAMACPP:
-            return body
-        return body | {"cache_salt": secrets.token_hex(16), "ignore_eos": not settings.end_tokens}
+    def _body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> dict[str, Any]:
+        body = self.dialect.plain(self.served, [*prompt, *settings.prefix], settings.new_tokens)
+        return body | self.dialect.cold(ends=bool(settings.end_tokens)) | (_STREAMED if streamed else {})
+
+    def _size(self, body: dict[str, Any], settings: Greedy) -> int:
+        return len(body["prompt"]) + settings.new_tokens
+
+    def _complete(self, body: dict[str, Any], settings: Greedy) -> Completion:
+        answer = self.client.ask(self._path, body, self._size(body, settings))
+        return self._read(answer, streamed=bool(body.get("stream")))
+
+    def _read(self, answer: Answer, *, streamed: bool) -> Completion:
+        return read(self.client, answer, streamed=streamed)
 
     def _in_a_row(self, prompt: Sequence[int], settings: Greedy, salt: str, *, first: bool) -> dict[str, Any]:
-        """Requests of one row share a cache, which is empty before the first."""
-        if self.served.kind == LLAMACPP:  # left to itself, it takes another slot for a short prefix
-            return self._body(prompt, settings) | {"id_slot": 0, "cache_prompt": not first}
-        return self._body(prompt, settings) | {"cache_salt": salt}
+        return self._body(prompt, settings) | self.dialect.in_a_row(salt, first=first)
 
     def _cached(self, found: Completion) -> str:
         if found.cached:
             return "prefix from the cache"
-        flag = _CACHE_REPORTS.get(self.served.kind) if found.cached is None else None
+        flag = self.dialect.cache_flag if found.cached is None else None
         raise NotRun("the server did not report a use of its cache" + (f": it does so with {flag}" if flag else ""))
-
-    def _at_once(self, bodies: Sequence[dict[str, Any]]) -> list[Answer]:
-        start = threading.Barrier(len(bodies))
-
-        def ask(body: dict[str, Any]) -> Answer:
-            start.wait()
-            return self._client.ask(PATH, body)
-
-        answers = [in_background(functools.partial(ask, body)) for body in bodies]
-        if errors := [error for answer in answers if (error := answer.exception())]:
-            raise min(errors, key=lambda error: isinstance(error, UsageError))  # a crash says more
-        return [answer.result() for answer in answers]
 
     def _reply(
         self, prompt: Sequence[int], settings: Greedy, body: dict[str, Any], found: Completion, path: str
@@ -164,9 +224,9 @@ class ServerEngine:
         if found.prompt_tokens not in (None, given := len(body["prompt"])):
             raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
         steps, whole = found.steps, True
-        if self.served.kind == LLAMACPP:
+        if self.dialect.skips_fragments:
             found = replace(found, new_tokens=min(found.new_tokens or 0, settings.new_tokens + 1))
-            steps, whole = gaps.filled(found, lambda output: self._next_step([*body["prompt"], *output]))
+            steps, whole = gaps.filled(found, lambda output: self._next_step(body, output))
         if not steps:  # its first reply had some
             raise failures.empty("log-probabilities" if found.text else "text")
         steps = steps[: next((at + 1 for at, step in enumerate(steps) if step.token in settings.end_tokens), None)]
@@ -189,10 +249,11 @@ class ServerEngine:
             body=body,
         )
 
-    def _next_step(self, given: list[int]) -> Step:
+    def _next_step(self, sent: dict[str, Any], output: list[int]) -> Step:
         """The scores are those before sampling, so forcing a token that will be listed changes none."""
-        body = self.served.request(given, 1) | {"logprobs": 20} | LISTED
-        steps = complete(self._client, body).steps
+        body = self.dialect.plain(self.served, [*sent["prompt"], *output], 1) | {"logprobs": 20} | LISTED
+        body |= {name: sent[name] for name in self.dialect.with_lora(self.served, "")}
+        steps = complete(self.client, body).steps
         if not steps:
             raise failures.empty("log-probabilities")
         if not steps[0].top:
@@ -200,18 +261,33 @@ class ServerEngine:
         return steps[0]
 
     def _known(self, steps: Sequence[Step]) -> Tokens:
-        named = (token for step in steps for token in (step.token, *dict(step.top)))
-        if (unknown := next((token for token in named if not 0 <= token < self.info.vocabulary), None)) is not None:
+        self.require_known(token for step in steps for token in (step.token, *dict(step.top)))
+        return tuple(step.token for step in steps)
+
+    def require_known(self, tokens: Iterable[int]) -> None:
+        if (unknown := next((token for token in tokens if not 0 <= token < self.info.vocabulary), None)) is not None:
             raise UsageError(
                 f"{self.served.name} serves another model: it gives token id {unknown:,}, and the reference has "
                 f"{self.info.vocabulary:,} tokens."
             )
-        return tuple(step.token for step in steps)
+
+
+def _at_once(requests: Sequence[Callable[[], T]]) -> list[T]:
+    start = threading.Barrier(len(requests))
+
+    def ask(request: Callable[[], T]) -> T:
+        start.wait()
+        return request()
+
+    answers = [in_background(functools.partial(ask, each)) for each in requests]
+    if errors := [error for answer in answers if (error := answer.exception())]:
+        raise min(errors, key=lambda error: not isinstance(error, Crash))  # a crash says more
+    return [answer.result() for answer in answers]
 
 
 def overlapped(replies: Sequence[Completion]) -> bool:
     """Whether the server worked on two requests at once. That both were waiting does not show it."""
-    if all(reply.busy is not None for reply in replies):
+    if replies and all(reply.busy is not None for reply in replies):
         elapsed = max(reply.received for reply in replies) - min(reply.sent for reply in replies)
         return sum(reply.busy or 0.0 for reply in replies) > elapsed
     # One after the other, the first tokens of a reply may still come before the last of the reply before it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.errors import Crash, NotRun, Refused
 
 CUT, EMPTY, UNREADABLE = "crash:cut", "crash:empty", "crash:unreadable"
 """Kinds of crash that have no status of their own."""
@@ -23,7 +23,7 @@ def of_status(status: int, words: str, shown: str) -> Crash | NotRun:
     """What an error means that came in place of a completion. ``shown`` is what a result may hold of its ``words``."""
     if not device_failed(words):
         if status < 500 or status == 501 or _REFUSAL.search(words):
-            return NotRun(f"the server refuses ({status}): {shown}")
+            return Refused(f"the server refuses ({status}): {shown}")
         if status in LATER and is_busy(words):
             return NotRun(f"the server gave the request up ({status}): {shown}")
     crash = Crash(f"crash:HTTP{status}", f"The server fails on a valid request with status {status}: {shown}")

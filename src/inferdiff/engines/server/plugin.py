@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -9,12 +10,17 @@ from typing import TYPE_CHECKING, cast
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.options import Options
+from inferdiff.core.traffic import Traffic
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Pairing, capabilities
 from inferdiff.engines.server import assumptions
-from inferdiff.engines.server.describing import Served, describe
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.describing import describe, with_ids
+from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.text import text_of_server
+from inferdiff.engines.server.text_engine import TextEngine
 from inferdiff.models.artifact import Artifact, Weights
 from inferdiff.models.facts import VOCABULARY, Facts
 from inferdiff.models.kinds import Name
@@ -50,15 +56,16 @@ def is_a_record(name: Name) -> bool:
 class Server(EnginePlugin):
     name, title, module = "server", "The server", "urllib3"
     install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
-    formats = ("url",)
-    offers = capabilities("weights requests serving conversation prefix_reuse")
+    formats: tuple[str, ...] = ("url",)
+    offers = capabilities("weights requests serving conversation prefix_reuse chat sampling")
     script = "inferdiff.engines.server.script"
-    is_local = False
+    is_local, is_a_server = False, True
     served: Served
     """What the server says of itself. Only the plug-in of a pairing has asked."""
     baseline: str | None = None
     """Another server or a file of scores that stands in for a reference."""
     _options: Options
+    _client: Client | None = None
 
     def owns(self, name: Name) -> bool:
         return is_url(name.text)
@@ -88,9 +95,13 @@ class Server(EnginePlugin):
         elif is_a_baseline(options.reference):
             server.baseline, offers = options.reference, capabilities("weights baseline")
             options = replace(options, reference=None)
-        server.served, server._options = describe(model, options.timeout), options
+        server.served, server._options = (with_ids if server.baseline else describe)(model, options.timeout), options
         computed = assumptions.computed_in(server.served, options)
-        offers |= capabilities("one_pass" * server.served.scores_prompts)
+        if server.served.without_ids:
+            offers &= capabilities("weights chat sampling" + " requests serving" * server.served.scores_text)
+        elif dialect_of(server.served).scores_prompts:
+            offers |= capabilities("one_pass" + " prompt_ranks" * (not server.baseline))
+        offers |= capabilities("lora" * bool(options.lora and options.reference and not server.served.without_ids))
         # int8 among the dtypes stands for a cache of 8 bits.
         return Pairing(model, server, tuple(options.dtypes) or (computed,), offers, ())
 
@@ -108,11 +119,28 @@ class Server(EnginePlugin):
         return f"{self.served.kind} {self.served.release}" if self.served.release else None
 
     def load_engine(self, load: Load) -> Engine:
-        about, size = (self.served, load.artifact, self._options), load.artifact.facts().get(VOCABULARY)
-        precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
-        return cast(
-            Engine, ServerEngine(self.served, load.options.timeout, precision, size.value if size else None, caveat)
-        )
+        return self._engine(load, assumptions.assumptions(self.served, load.artifact, self._options))
+
+    def _engine(self, load: Load, caveat: str | None) -> Engine:
+        size, kind = load.artifact.facts().get(VOCABULARY), TextEngine if self.served.without_ids else ServerEngine
+        precision = assumptions.precision_of(self.served, load.artifact, self._options)
+        engine = kind(self.served, load.options.timeout, precision, size.value if size else None, caveat)
+        engine.read_spec = functools.cache((load.original or load.artifact).chat_spec)
+        self._client = engine.client
+        return cast(Engine, engine)
+
+    def served_by(self) -> tuple[str, str] | None:
+        known = dialect_of(self.served).engine if self.name == Server.name else None
+        return (known, self.served.release) if known else None
+
+    def server_context(self) -> int | None:
+        return self.served.context if "served" in vars(self) else None
+
+    def take_sent(self) -> Traffic | None:
+        if not self._client:
+            return None
+        sent, self._client.sent = self._client.sent, []
+        return sum(sent, Traffic())
 
     def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
         return assumptions.precision_of(self.served, artifact, self._options).weights

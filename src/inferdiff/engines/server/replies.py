@@ -38,6 +38,8 @@ class Completion:
     steps: list[Step] = field(default_factory=list)
     of_the_prompt: list[list[tuple[int, float]]] = field(default_factory=list)
     """The likeliest tokens at each position of the prompt but the first, if they were asked for."""
+    prompt_ranks: list[list[tuple[int, float, int]]] = field(default_factory=list)
+    """The same with the prompt's own tokens, each with the rank that the server gives it."""
     text: str = ""
     owes_text: bool = False
     """Whether the reply itself shows that its text cannot be empty."""
@@ -55,7 +57,9 @@ class Completion:
 
 
 def complete(client: Client, body: dict[str, Any]) -> Completion:
-    return read(client, client.ask(PATH, body), streamed=bool(body.get("stream")))
+    return read(
+        client, client.ask(PATH, body, len(body["prompt"]) + body["max_tokens"]), streamed=bool(body.get("stream"))
+    )
 
 
 def read(client: Client, answer: Answer, *, streamed: bool) -> Completion:
@@ -115,6 +119,7 @@ def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> bool:
         found.finish = choice.get("finish_reason") or found.finish
         found.steps += map(_llamacpp_step, scores["content"]) if scores.get("content") else _listed_steps(choice)
         found.of_the_prompt += map(_ranked, (choice.get("prompt_logprobs") or ())[1:])
+        found.prompt_ranks += map(_with_ranks, (choice.get("prompt_logprobs") or ())[1:])
         found.of_llamacpp |= bool(scores.get("content"))
         found.owes_text |= whole and choice.get("text", "") is None
         found.owes_text |= any(re.search(b"[!-~]", _bytes(each)) for each in scores.get("content") or ())
@@ -131,6 +136,10 @@ def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> bool:
 
 def _ranked(listed: dict[str, Any]) -> list[tuple[int, float]]:
     return sorted(((int(token), _score(each["logprob"])) for token, each in listed.items()), key=lambda pair: -pair[1])
+
+
+def _with_ranks(listed: dict[str, Any]) -> list[tuple[int, float, int]]:
+    return [(token, score, int(listed[str(token)].get("rank") or 0)) for token, score in _ranked(listed)]
 
 
 def _llamacpp_step(entry: dict[str, Any]) -> Step:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from inferdiff.core.errors import NotRun
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.describing import LLAMACPP, Served
+from inferdiff.engines.server.dialects import dialect_of
+from inferdiff.engines.server.served import Served
 from inferdiff.models.text import Text
 
 
@@ -20,7 +21,7 @@ class ServerText(Text):
         self._decoded = functools.lru_cache(maxsize=4096)(self._decode)
 
     def encode_text(self, text: str) -> list[int]:
-        given = {"content": text, "add_special": True} if self._served.kind == LLAMACPP else {"prompt": text}
+        given = dialect_of(self._served).to_tokenize(text)
         tokens = self._client.optional("/tokenize", {"model": self._served.model, **given}).get("tokens")
         if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < 1 << 31 for token in tokens):
             raise NotRun("the server does not tokenize")

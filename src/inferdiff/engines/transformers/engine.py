@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +16,10 @@ from transformers import GenerationConfig, GenerationMixin
 
 from inferdiff.core.errors import NotApplicable, NotRun
 from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.sampler import Drawn, Sampler
 from inferdiff.core.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
 from inferdiff.engines.sessions import HasSessions, Session
-from inferdiff.engines.transformers import calls, compiling, kernels, releases
+from inferdiff.engines.transformers import calls, compiling, forms, kernels, lora, releases, sampling
 from inferdiff.engines.transformers.constraining import Constrainer
 from inferdiff.engines.transformers.failures import engine_call, require_device
 from inferdiff.engines.transformers.loading import decoder_start, describe, isolated, load
@@ -43,6 +46,8 @@ class TransformersEngine(HasSessions):
         self.precision = Precision.plain(dtype)
         pad = self.model.generation_config.pad_token_id
         self._pad: int = pad if isinstance(pad, int) and 0 <= pad < self.info.vocabulary else 0
+        self._own_settings = model.generation_config
+        self._tokenizer = functools.cache(sampling.tokenizer_in)
         # Forget the checkpoint's own settings: penalties, forced tokens, minimum lengths, sampling.
         self.model.generation_config = GenerationConfig(
             pad_token_id=self._pad, decoder_start_token_id=decoder_start(model), **releases.required_settings(model)
@@ -64,6 +69,39 @@ class TransformersEngine(HasSessions):
         with self._call(passes, settings) as path:
             traces, _ = self._greedy(prompts, settings, passes, **more)
         return [self._proven(trace, path) for trace in traces]
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        settings: Decoding,
+        sampler: Sampler | None,
+        seed: int = 0,
+        choices: int = 1,
+        stops: tuple[Sequence[str], Path] | None = None,
+    ) -> list[Drawn]:
+        """Without a sampler, the checkpoint's own settings apply. ``stops`` has strings and a tokenizer's folder."""
+        own = None if sampler else copy.deepcopy(self._own_settings)
+        more: dict[str, Any] = {"output_logits": True, "output_scores": True, "pad_token_id": self._pad}
+        if own and not isinstance(settings, Beam):
+            more |= {"do_sample": bool(own.do_sample), "num_beams": 1}
+        more |= {} if isinstance(settings, Beam) else {"num_return_sequences": choices}
+        more |= sampling.arguments(sampler) if sampler else {}
+        more |= sampling.stopping_at(stops[0], self._tokenizer(stops[1])) if stops else {}
+        passes = Passes(self.model, rewinds=getattr(settings, "draft", None) is not None)
+        with self._call(passes, settings), sampling.seeded(self.model, seed, own):
+            output, start, _ = self._generate(prompts, settings, **more)
+        proof = calls.prove(settings, output, passes.seen, start)
+        return sampling.drawn_in(self.model, output, start, prompts, settings, proof)
+
+    def in_form(self, form: str, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
+        require_device()
+        with isolated(self.model):
+            return forms.FORMS[form](self.model, prompts, settings, self.precision)
+
+    def with_lora(
+        self, folder: Path, prompts: Sequence[Sequence[int]], adapted: Sequence[bool], settings: Greedy
+    ) -> list[Trace]:
+        return lora.generate(self.model, folder, prompts, adapted, settings, self.precision.weights)
 
     def converse(self, turns: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         passes = Passes(self.model)
@@ -169,7 +207,7 @@ class TransformersEngine(HasSessions):
             releases.visible_chunks(self.model) if getattr(settings, "chunk", None) else contextlib.nullcontext(),
             engine_call(f"{settings} on a batch with prompt lengths {[len(prompt) for prompt in prompts]}"),
         ):
-            output = self.model.generate(**inputs, **arguments, **more)
+            output = self.model.generate(**inputs, **arguments | more)
         return output, start, paddings
 
     def _greedy(

@@ -24,7 +24,7 @@ class Transformers(EnginePlugin):
     formats = (CHECKPOINT,)
     offers = capabilities(
         "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
-        "one_pass state constraints compiled auto_tokenizer"
+        "one_pass state constraints compiled auto_tokenizer sampling processors embeddings packing continuous"
     )
     adapter = "inferdiff.engines.transformers.engine:TransformersEngine"
     tokenizer = "inferdiff.engines.transformers.tokenizer:AutoTokenizerSide"
@@ -39,7 +39,7 @@ class Transformers(EnginePlugin):
         return find(name.text)
 
     def variety(self, model: str, options: Options) -> Variety:
-        offers = self.offers | {"golden" if options.reference is None else "converted"}
+        offers = self.offers | {"golden" if options.reference is None else "converted"} | self.lora_offer(options)
         return self.dtypes, (), offers if model.startswith("tiny:") else offers | {"own_config"}
 
     def release(self, host: Host, options: Options) -> str | None:

@@ -16,6 +16,7 @@ from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.trace import Floats
 from inferdiff.models import conversion
 from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, same_values
+from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.facts import Mismatches
 from inferdiff.models.gguf import mending
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
@@ -38,6 +39,17 @@ class Gguf(GgufFile, Artifact):
 
     def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
         return mending.remedy(self, wrong)
+
+    def chat_spec(self) -> ChatSpec | None:
+        """As transformers reads its tokenizer, which may split text otherwise than llama.cpp does."""
+        if self.stand_in:
+            return None
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.path.parent, gguf_file=self.path.name)
+        except Exception:
+            return None
+        ends = [self.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        return ChatSpec(tokenizer, {"eos_token_id": ends})
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         """A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file."""

@@ -12,8 +12,10 @@ from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
 from inferdiff.engines.scripts import Facts, Loaded, Part
+from inferdiff.engines.server.asking import PROBE
 from inferdiff.engines.server.engine import Reply
 from inferdiff.engines.server.script import standalone
+from inferdiff.engines.server.started import MODEL
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models.urls import KEY_VARIABLE
 
@@ -25,10 +27,15 @@ class Script(Part):
 
     @classmethod
     def gather(cls, result: Result, loaded: Loaded) -> Facts:
+        found = {"url": loaded.plugin.served.root, "ours": loaded.plugin.takes_server_args}
+        if PROBE in result.details:
+            return found
+        if loaded.plugin.served.without_ids:
+            raise NeedsInferdiff("its server names tokens by their text")
         if not result.request or not (result.kind in ("scores", "choice") or result.verdict == "crashed"):
             raise NeedsInferdiff("it is not about the scores of one reply")
         request, row = Request.from_json(result.request), result.request.get("row") or 0
-        found = {"url": loaded.plugin.served.root, "at_once": request.method == "crowd"}
+        found["at_once"] = request.method == "crowd"
         if result.verdict == "crashed":
             if "prompts" not in request.arguments:
                 raise NeedsInferdiff("its requests build on each other")
@@ -45,6 +52,8 @@ class Script(Part):
 
     @property
     def usage(self) -> str:
+        if self.facts.get("ours"):
+            return f"URL, of a server that runs the same model under the name {MODEL!r}"
         return f"[URL], with the API key, if any, in {KEY_VARIABLE}"
 
     @property
@@ -55,6 +64,9 @@ class Script(Part):
         return call(standalone.answers_in, self._replies)
 
     def own_verdict(self) -> Code | None:
+        if probe := self.result.details.get(PROBE):
+            judged = standalone.fails if self.result.verdict == "crashed" else standalone.shows
+            return call(judged, self.path, Named("PROBE", probe, "The request, and what to look for in its reply."))
         return call(standalone.has_failed, self._replies) if self.result.verdict == "crashed" else None
 
     @property

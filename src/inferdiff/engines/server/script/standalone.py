@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inferdiff.engines.scripts import Answer
+from inferdiff.engines.server.chat_replies import answered_in
 from inferdiff.engines.server.replies import PATH, _listed_steps, _llamacpp_step
 from inferdiff.models.urls import KEY_VARIABLE
 
@@ -33,8 +34,8 @@ def send(url: str, bodies: list[dict[str, Any]], *, at_once: bool) -> list[Reply
     return replies
 
 
-def _ask(url: str, body: dict[str, Any]) -> Reply:
-    url = url.rstrip("/").removesuffix("/v1") + PATH
+def _ask(url: str, body: dict[str, Any], path: str = PATH) -> Reply:
+    url = url.rstrip("/").removesuffix("/v1") + path
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     if key := os.environ.get(KEY_VARIABLE, "").strip():
         assert re.fullmatch("[ -~]+", key), "a header cannot hold this key"
@@ -72,3 +73,33 @@ def has_failed(replies: Sequence[Reply]) -> bool:
     failed = 500 in statuses or None in statuses
     assert failed or set(statuses) == {200}, "the server refuses a request"
     return failed
+
+
+def fails(url: str, probe: dict[str, Any]) -> bool:
+    return has_failed([_ask(url, probe["body"], probe["path"])])
+
+
+def shows(url: str, probe: dict[str, Any]) -> bool:
+    """Whether a part of the reply is none of the ``right`` values, is the ``wrong`` one, or is below the ``least``."""
+    status, text = _ask(url, probe["body"], probe["path"])
+    if "least" in probe and status in (400, 413, 422):
+        print("The server refuses the prompt.")
+        return False
+    assert status == 200, f"the server answers with status {status}"
+    if "keys" in probe:
+        seen = json.loads(text)
+        for key in probe["keys"]:
+            seen = seen[key]
+    else:
+        reply = answered_in(text)
+        given = probe.get("given", {})
+        assert all(reply.observed(name) == given[name] for name in given), "the model has generated other tokens"
+        seen = reply.observed(probe["field"])
+    if "starts" in probe:
+        seen = seen[: len(probe["starts"])]
+        assert seen[: len(probe["starts"]) - 1] == probe["starts"][:-1], "the model has generated other tokens"
+    print(f"The server gives {seen!a}.")
+    if "right" in probe:
+        print(f"It should give {probe['right'][-1]!a}.")
+        return seen not in probe["right"]
+    return bool(seen < probe["least"] if "least" in probe else seen == probe.get("wrong", probe.get("starts")))

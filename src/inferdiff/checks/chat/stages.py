@@ -1,0 +1,162 @@
+"""The stages of a greedy request, in order. Each takes what the server made of the stage before as given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from inferdiff.checks.chat import greedy, parsing, unlisted
+from inferdiff.checks.chat.turn import Turn
+from inferdiff.core.errors import Finding, NotRun
+from inferdiff.judge.exact import first_difference
+
+_PLAUSIBLE = 5
+"""A server that hides its end token is believed if the reference has one among this many."""
+
+
+def findings(turn: Turn) -> Iterator[Finding]:
+    """Notes each stage that could be checked as a path of the evidence."""
+    stages: dict[str, Callable[[Turn], bool]] = {
+        "template": template,
+        "token ids": token_ids,
+        "scores": scores,
+        "sampler": greedy.is_greedy,
+        "stop": stop,
+        "usage": usage,
+        "text": parsing.text,
+    }
+    for name, stage in stages.items():
+        try:
+            if stage(turn):
+                turn.judge.evidence.paths[name] = None
+        except NotRun as reason:
+            turn.judge.evidence.note(f"The stage '{name}' was not always checked: {str(reason).rstrip('.')}.")
+        except Finding as finding:
+            yield finding
+
+
+def template(turn: Turn) -> bool:
+    if not turn.spec or turn.expected is None:
+        return False
+    shown = turn.shown_text or (turn.shown_ids and turn.spec.decode(turn.shown_ids))
+    if not shown:
+        return False
+    # A server may leave the BOS token to its tokenizer. Decoding ids can add a space after a control token.
+    theirs, ours = (text.removeprefix(turn.spec.bos) for text in (shown, turn.expected))
+    if theirs == ours or (not turn.shown_text and "".join(theirs.split()) == "".join(ours.split())):
+        return True
+    at = first_difference(theirs, ours) or 0
+    reason = f"From character {at + 1} on, the server's prompt reads {_excerpt(theirs, at)}. "
+    reason += f"The model's own template gives {_excerpt(ours, at)}."
+    hint = "Give the server the model's own chat template. The model was trained on that, and on no other."
+    where = {"field": "prompt_text"} if turn.answered.prompt_text else {"shown": turn.rendering}
+    probe = {**where, "right": [ours, turn.spec.bos + ours]} if turn.shown_text else {}
+    finding = turn.finding("template", reason, hint, **probe)
+    finding.details |= {"output": shown, "expected": turn.expected}
+    raise finding
+
+
+def token_ids(turn: Turn) -> bool:
+    spec, counted = turn.spec, turn.answered.prompt_tokens
+    if not spec or not spec.is_exact or turn.expected is None:
+        return False
+    text = turn.shown_text or turn.expected
+    text = spec.bos + text.removeprefix(spec.bos) if spec.bos and turn.expected.startswith(spec.bos) else text
+    ours = spec.encode(text)
+    if (theirs := turn.shown_ids) is None:
+        if counted in (None, len(ours)):
+            return counted is not None
+        reason = f"The server counts {counted:,} tokens in this prompt, and the model's own files give {len(ours):,}."
+        stage = "prompt-ids" if turn.shown_text else "prompt"
+        raise turn.finding(stage, reason, field="prompt_tokens", right=[len(ours)])
+    if (at := first_difference(theirs, ours)) is None:
+        return True
+    pieces = ([spec.decode([token]) for token in ids[at : at + 4]] for ids in (theirs, ours))
+    reason = "From token {} on, the server has {}. The model's tokenizer.json gives {}.".format(at + 1, *pieces)
+    hint = "The server adds a token that the template does not have." if theirs[1:] == ours else None
+    where = {"field": "prompt_ids"} if turn.answered.prompt_ids else {"shown": turn.tokenizing}
+    raise turn.finding("prompt-ids", reason, hint, **where, right=[ours])
+
+
+def scores(turn: Turn) -> bool:
+    if turn.judge.subject.candidate.lacks_reference:
+        return False
+    if not turn.choice.listed and not turn.tokens:
+        return unlisted.text_is_the_references(turn)
+    if (trace := turn.trace()).top is None:
+        return False
+    turn.judge.equal_up_to_rounding([trace])
+    return True
+
+
+def stop(turn: Turn) -> bool:
+    finish, counted, most = turn.choice.finish, turn.answered.new_tokens, turn.ask.new_tokens
+    ends = turn.spec.end_tokens if turn.spec else ()
+    if (at := next((at for at, token in enumerate(turn.tokens) if token in ends), None)) is not None:
+        if at + 1 < max(len(turn.choice.listed), len(turn.tokens)):
+            raise went_on(turn, turn.tokens[at])
+        if finish == "length" and at + 1 < most:
+            raise turn.finding(
+                "stop", "The reply ends with an end token, but its finish reason is 'length'.", **_stops(turn)
+            )
+        return True
+    length = len(turn.tokens) if turn.is_whole else counted
+    if length is None:
+        return False
+    if length > most:
+        reason = f"The reply has {length:,} tokens, though max_tokens is {most}."
+        raise turn.finding("stop", reason, field="new_tokens", right=list(range(most + 1)))
+    room = (turn.server.info.context or 1 << 30) - (turn.answered.prompt_tokens or 0)
+    if finish == "length" and max(length, counted or 0) < min(most, room):
+        reason = f"The finish reason is 'length' after {length} tokens, though max_tokens is {most}."
+        raise turn.finding("stop", reason, **_stops(turn))
+    if finish == "length" or not turn.is_whole or not turn.spec or turn.tokens[-1] in turn.spec.control:
+        return True
+    if length == most:
+        reason = f"The reply is cut off at max_tokens, which is {most}, but its finish reason is {finish!r}."
+        raise turn.finding("stop", reason, field="finish", right=["length"], **turn.same_tokens)
+    if not turn.choice.calls and not turn.judge.subject.candidate.lacks_reference:
+        following = turn.judge.rescore(turn.trace((*turn.tokens, 0)))[0].truth[-1]
+        if not {*ends, *turn.spec.control} & set(np.argsort(-following)[:_PLAUSIBLE].tolist()):
+            reason = f"The reply stops after {length} tokens. The model goes on with "
+            hint = "The server may have a stop string or an end token that the model does not."
+            wrong = {"field": "names", "wrong": turn.answered.observed("names")}
+            raise turn.finding("stop", f"{reason}{turn.token_text(int(following.argmax()))}.", hint, **wrong)
+    return True
+
+
+def went_on(turn: Turn, token: int) -> Finding:
+    reason = f"The reply goes on after {turn.token_text(token)}, which is one of the model's end tokens."
+    hint = "The server, or the file that it loaded, has lost this end token: see the model's generation_config.json."
+    at = turn.tokens.index(token) + 1 if token in turn.tokens else 1
+    finding = turn.finding("stop", reason, hint, field="new_tokens", right=list(range(at + 1)))
+    finding.signs.add("after-end-token")
+    return finding
+
+
+def usage(turn: Turn) -> bool:
+    said, ids = turn.answered, turn.shown_ids
+    if said.prompt_tokens is None or said.new_tokens is None:
+        return False
+    right = {"prompt_tokens": [len(ids)]} if ids else {}
+    if turn.choice.tokens:
+        right["new_tokens"] = [len(turn.tokens)]
+    elif turn.choice.listed and len(turn.tokens) == len(turn.choice.listed):
+        # It may leave out an end token, or the start of a character that the last token does not finish.
+        right["new_tokens"] = [len(turn.tokens) + more for more in range(4 if turn.choice.finish == "length" else 2)]
+    if said.total_tokens is not None:
+        right["total_tokens"] = [said.prompt_tokens + said.new_tokens]
+    for name, counts in right.items():
+        if (counted := getattr(said, name)) not in counts:
+            reason = f"Its usage has {counted:,} as {name.replace('new', 'completion')}, and there are {counts[0]:,}."
+            raise turn.finding("usage", reason, field=name, right=counts, **turn.same_tokens)
+    return True
+
+
+def _stops(turn: Turn) -> dict[str, object]:
+    return {"field": "finish", "right": ["stop", "tool_calls"], **turn.same_tokens}
+
+
+def _excerpt(text: str, at: int) -> str:
+    return repr(text[at : at + 60]) if at < len(text) else "nothing more"

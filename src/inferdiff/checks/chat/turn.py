@@ -1,0 +1,215 @@
+"""One request to a server, with all that can be known of the prompt that it became and the tokens that answered it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from inferdiff.checks.subject import Judge
+from inferdiff.core.chat import Ask, Choice
+from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.sampler import Drawn
+from inferdiff.core.trace import Forced, Tokens, Trace
+from inferdiff.engines.server import asking
+from inferdiff.engines.server.dialects.openai import TOP, Shown
+from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.models.chat_spec import BROKEN, ChatSpec
+
+_UNDERFLOW = -80.0
+_STAGES = {
+    "template": "the chat template",
+    "prompt-ids": "tokenizing the prompt",
+    "prompt": "the chat template or the tokenizer",
+    "sampler": "the sampler",
+    "stop": "stopping",
+    "usage": "counting tokens",
+    "reply-text": "turning tokens into text",
+    "parsed-reply": "parsing the reply",
+    "truncation": "fitting the prompt into the context",
+}
+"""Each is the kind of a finding."""
+
+
+def server_of(judge: Judge) -> ServerEngine:
+    return cast(ServerEngine, judge.subject.bare_engine)
+
+
+def require_template(judge: Judge) -> None:
+    if (spec := server_of(judge).read_spec()) and not spec.has_template:
+        raise NotApplicable("the model has no chat template")
+
+
+class Turn:
+    """``expected`` is the prompt as the model's own template renders it."""
+
+    def __init__(self, judge: Judge, ask: Ask) -> None:
+        self.judge, self.ask, self.server = judge, ask, server_of(judge)
+        self.spec: ChatSpec | None = self.server.read_spec()
+        self.expected = ask.prompt if isinstance(ask.prompt, str) else None
+        if self.spec and ask.is_chat:
+            self.expected = self.spec.render(ask.prompt, ask.more.get("tools"))
+        self.exchange = asking.exchange(self.server.client, self.server.served, ask, self._size())
+        self.answered = self.exchange.answered
+        self.choice: Choice = self.answered.choices[0]
+
+    def _size(self) -> int:
+        if self.spec and self.expected is not None:
+            return len(self.spec.encode(self.expected))
+        return len(str(self.ask.prompt)) // 3 if self.ask.is_chat else len(self.ask.prompt)
+
+    def of_choice(self, index: int) -> Turn:
+        other = copy.copy(self)
+        other.choice = self.answered.choices[index]
+        return other
+
+    # The prompt
+
+    @cached_property
+    def rendering(self) -> Shown | None:
+        return self.server.dialect.rendering(self.server.served, self.exchange.body) if self.ask.is_chat else None
+
+    @cached_property
+    def shown_text(self) -> str | None:
+        return self.answered.prompt_text or asking.text_shown(self.server.client, self.rendering)
+
+    @cached_property
+    def tokenizing(self) -> Shown | None:
+        return self.server.dialect.tokenizing(self.server.served, self.shown_text) if self.shown_text else None
+
+    @cached_property
+    def shown_ids(self) -> list[int] | None:
+        return self.answered.prompt_ids or asking.ids_shown(self.server.client, self.tokenizing)
+
+    @cached_property
+    def prompt(self) -> Tokens | None:
+        """The ids that the server computed on, as far as it shows them or their count bears them out."""
+        if not self.ask.is_chat and not isinstance(self.ask.prompt, str):
+            return cast(Tokens, tuple(self.ask.prompt))
+        text, counted = self.shown_text or self.expected, self.answered.prompt_tokens
+        ways = [self.shown_ids] if self.shown_ids else []
+        if self.spec and text and not ways:
+            ways = [self.spec.encode(text), [*self.spec.opening, *self.spec.encode(text)]]
+        return next((tuple(ids) for ids in ways if counted in (None, len(ids))), None)
+
+    # The output
+
+    def id_of(self, name: int | str) -> int | None:
+        return name if isinstance(name, int) else self.spec.by_text.get(name) if self.spec else None
+
+    @property
+    def tokens(self) -> Tokens:
+        """Up to the first that the reply leaves out, or names by a text that is no single token's."""
+        if self.choice.tokens:
+            return tuple(self.choice.tokens)
+        found = []
+        for each in self.choice.listed:
+            if (token := self.id_of(each.name)) is None or self._follows_a_gap(token, each.data):
+                break
+            found.append(token)
+        return tuple(found)
+
+    def _follows_a_gap(self, token: int, data: bytes) -> bool:
+        if not self.server.dialect.skips_fragments or data.isascii():
+            return False
+        return not self.spec or data.decode(errors="replace") != self.spec.decode([token])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether ``tokens`` are all that were generated, but perhaps for an end token."""
+        counted, listed = self.answered.new_tokens or 0, len(self.choice.listed)
+        return bool(self.choice.tokens) or 0 < len(self.tokens) == listed >= counted - (self.choice.finish != "length")
+
+    @property
+    def raw(self) -> str | None:
+        """The text of all tokens before any parser, without control tokens."""
+        if self.spec and self.is_whole:
+            return self.spec.decode(self.tokens, control=False)
+        if self.server.dialect.skips_fragments and self.choice.listed:
+            return b"".join(each.data for each in self.choice.listed).decode(errors="replace")
+        return None
+
+    def listed_at(self, at: int) -> dict[int, float]:
+        """The scores at a position whose ids are known, the best first."""
+        if at >= len(self.choice.listed):
+            return {}
+        step = self.choice.listed[at]
+        named = ((self.id_of(name), score) for name, score in (*step.top, (step.name, step.logprob)))
+        return {token: score for token, score in named if token is not None and not score < _UNDERFLOW}
+
+    def trace(self, tokens: Tokens | None = None) -> Trace:
+        """For the reference to rescore. With other ``tokens`` it has no scores."""
+        if self.prompt is None:
+            raise NotRun("the server does not show its prompt, and counts other tokens than the model's template gives")
+        given = self.tokens if tokens is None else tokens
+        if not given:
+            raise NotRun("the reply names no token")
+        self.server.require_known([*self.prompt, *given])
+        trace = Trace(self.prompt, given, Forced(len(given)), self.server.precision, path=self.exchange.path)
+        rows = [[*self.listed_at(at).items()][:TOP] for at in range(len(given))]
+        if tokens is not None or not (count := min(map(len, rows))):
+            return trace
+        top = np.array([row[:count] for row in rows])
+        self.server.require_known(ids := top[..., 0].astype(np.int64).ravel().tolist())
+        return replace(trace, top=(np.reshape(ids, (len(rows), count)), top[..., 1]))
+
+    def drawn(self) -> Drawn:
+        """The server's own scores where it lists them, and the reference's elsewhere."""
+        trace, is_raw = self.trace(), self.server.dialect.has_raw_scores
+        rescored, floor = self.judge.rescore(self.judge.comparable(trace))
+        logits = rescored.truth.astype(np.float64)
+        peaks = logits.max(axis=-1, keepdims=True)
+        totals = peaks + np.log(np.exp(logits - peaks).sum(axis=-1, keepdims=True))
+        limit, usual = floor.limit("token/worst") * floor.logprob, float(np.median(floor.logprob))
+        slack, share = np.repeat(limit[:, None], logits.shape[-1], axis=1), np.ones(len(logits))
+        for at in range(len(logits)) if is_raw else ():
+            if listed := self.listed_at(at):
+                ids, scores = [*listed], np.array([*listed.values()]) + totals[at]
+                self.server.require_known(ids)
+                if not np.abs(scores - logits[at, ids]).max() <= 2 * limit[at]:
+                    raise NotRun("the server's scores differ from the reference's before its sampler gets them")
+                logits[at, ids], slack[at, ids] = scores, 0.0
+                share[at] = max(0.0, 1 - float(np.exp(scores - totals[at]).sum()))
+        hidden = () if self.choice.tokens or not self.spec else (*self.spec.unnamed, *self.spec.end_tokens)
+        hidden = tuple(token for token in hidden if token < logits.shape[-1])
+        noise = 2 * usual * float(share.mean())
+        tokens = trace.tokens[: len(logits)]
+        return Drawn(trace.prompt, tokens, logits, slack, float(limit.max()), noise, hidden, path=trace.path)
+
+    # Findings
+
+    def finding(self, stage: str, reason: str, hint: str | None = None, /, **probe: Any) -> Finding:
+        """A script sends the request again. ``probe`` says what it then looks at: see ``script.standalone.shows``."""
+        finding = Finding(stage, f"The request goes wrong in {_STAGES[stage]}. {reason}")
+        finding.hint, finding.diagnosis["stage"] = hint, stage
+        finding.details |= {"prompt": _clipped(self.shown_text or self.expected or ""), "output": self.said}
+        sent: dict[str, Any] = {"path": self.exchange.path, "body": self.exchange.body}
+        if shown := probe.pop("shown", None):
+            sent = asdict(shown)
+        if probe and sent["path"].startswith(("/v1/", "/apply-template", "/tokenize")):
+            finding.details[asking.PROBE] = sent | probe
+        return finding
+
+    @property
+    def said(self) -> str:
+        calls = "".join(f"{name}({arguments})" for name, arguments in self.choice.calls)
+        return self.choice.reasoning + self.choice.content + calls
+
+    @property
+    def same_tokens(self) -> dict[str, Any]:
+        """For a probe that holds only while the model generates the same."""
+        return {"given": {"names": self.answered.observed("names")}} if self.choice.listed else {}
+
+    def token_text(self, token: int) -> str:
+        with contextlib.suppress(LookupError):
+            if self.spec and BROKEN not in (text := self.spec.decode([token])):
+                return f"{text!r} (id {token})"
+        return f"id {token}"
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 2000 else f"{text[:1000]}\u2026{text[-1000:]}"

@@ -1,0 +1,1 @@
+"""The sampling suite: how tokens are picked, and where generation stops."""

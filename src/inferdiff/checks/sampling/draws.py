@@ -1,0 +1,101 @@
+"""Sampled sequences from any engine, with the scores that they were picked from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from inferdiff.checks.chat import greedy
+from inferdiff.checks.chat.turn import Turn, server_of
+from inferdiff.checks.subject import Judge
+from inferdiff.core.chat import Ask
+from inferdiff.core.errors import NoOutput, NotRun
+from inferdiff.core.sampler import Drawn, Rules, Sampler
+from inferdiff.core.trace import Greedy, Tokens
+from inferdiff.inputs import chats
+
+LENGTH, ROUNDS = 48, 6
+"""Of a server's reply, and how many replies one test may ask for."""
+_LISTED = 20
+
+
+class Source:
+    """An engine in the run's own process or in a worker."""
+
+    rules: Sequence[Rules] = (Rules(),)
+    settings: Sequence[str] = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logit_bias")
+    """Those that a request can name."""
+
+    def __init__(self, judge: Judge, *, drafts: bool = False) -> None:
+        self.judge, self._drafts = judge, drafts
+        self.rounds = ROUNDS if drafts else 3
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The settings of the model's files that the engine applies unless a request names others."""
+        return {}
+
+    def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
+        """What is not ``named`` is off. With ``None``, the engine's defaults apply."""
+        inputs, engine = self.judge.subject.inputs, self.judge.subject.bare_engine
+        steps = min(LENGTH if self._drafts else 16, inputs.longest // 2)
+        rows = 1 if self._drafts or choices > 1 else inputs.effort.sampled_rows
+        prompts = [inputs.prompt(min(8, inputs.prompt_length), 37 * (round_ * rows + row)) for row in range(rows)]
+        settings = Greedy(steps, draft="assistant", draft_tokens=3) if self._drafts else Greedy(steps)
+        sampler = None if named is None else Sampler(**named)
+        found: list[Drawn] = engine.sample(prompts, settings, sampler, seed, choices)  # type: ignore[attr-defined]
+        return [replace(each, processed=None) for each in found]
+
+    def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:
+        return [each.tokens for each in self.draw(named, 0, seed, choices)][:choices]
+
+    def text_of(self, token: int) -> str:
+        return f"{self.judge.subject.text.decode([token])!r} (id {token})"
+
+
+class Served(Source):
+    def __init__(self, judge: Judge) -> None:
+        self.judge, self._server, self.rounds = judge, server_of(judge), ROUNDS
+        self.rules, self.settings = self._server.dialect.rules, [*self._server.dialect.settings]
+        self._spec = self._server.read_spec()
+        self.told: dict[str, Any] = {name: max(0, value) for name, value in self._server.served.defaults}
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        return greedy.of_a_server(self._spec.generation) if self._spec else {}
+
+    def ask(self, named: Mapping[str, Any] | None, round_: int, length: int = LENGTH, **more: Any) -> Ask:
+        """Through the chat endpoint, unless the model has no template."""
+        prompt: Any = [chats.OPEN_QUESTIONS[round_ % len(chats.OPEN_QUESTIONS)]]
+        if not self._spec or not self._spec.has_template:
+            prompt = self.judge.subject.inputs.prompt(8, 37 * round_)
+            prompt = self.judge.subject.text.decode(prompt) if self._server.served.without_ids else prompt
+        off = {name: getattr(Sampler, name) for name in self.settings}
+        length = min(length, (self._server.info.context or 1 << 20) // 4)
+        return Ask(prompt, length, {} if named is None else off | {**named}, more, _LISTED)
+
+    def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
+        _ = self.judge.subject.reference  # before anything is paid for
+        turn = Turn(self.judge, self.ask(named, round_, **self._more(seed, choices)))
+        if not turn.choice.listed and not turn.tokens and turn.said.strip():
+            raise NotRun("the server does not list the tokens of its reply")
+        if not (turns := [each for each in map(turn.of_choice, range(len(turn.answered.choices))) if each.tokens]):
+            raise NoOutput("the replies end at once, or start with a part of a character")
+        return [each.drawn() for each in turns]
+
+    def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:
+        answered = Turn(self.judge, self.ask(named, 0, 16, **self._more(seed, choices))).answered
+        return [each.reasoning + each.content for each in answered.choices]
+
+    def _more(self, seed: int, choices: int) -> dict[str, int]:
+        if choices > 1 and not self._server.dialect.several_choices:
+            raise NotRun(f"{self._server.served.kind} has no n")
+        return {"seed": seed} | ({"n": choices} if choices > 1 else {})
+
+    def text_of(self, token: int) -> str:
+        return f"{self._spec.decode([token])!r} (id {token})" if self._spec else f"id {token}"
+
+
+def source_of(judge: Judge) -> Source:
+    return Source(judge) if "processors" in judge.subject.pairing.offers else Served(judge)

@@ -1,0 +1,131 @@
+"""Logits processors, lengths and stop strings of an engine that shows its scores, in each way of decoding."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inferdiff.checks.subject import Judge
+from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.sampler import CUTS, Drawn, Rules, Sampler
+from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens
+from inferdiff.core.words import plural
+from inferdiff.judge import calibration
+from inferdiff.judge.processors import processed
+from inferdiff.models.chat_spec import stated_settings
+
+MODES = ("alone", "padded", "beams", "speculative")
+OPTIONS = (
+    *("repetition_penalty", "no_repeat_ngram_size", "logit_bias", "bad_words_ids", "suppress_tokens"),
+    *("min_new_tokens", "forced_eos_token_id"),
+)
+_BANNED = -1e4
+
+
+class Mode:
+    """``free`` is what it generates without any option. The options are made of those tokens, so that they act."""
+
+    def __init__(self, judge: Judge, name: str, prompts: Sequence[Sequence[int]]) -> None:
+        self._judge, self._name, inputs = judge, name, judge.subject.inputs
+        self._prompts = prompts if name == "padded" else prompts[-1:]
+        ways: dict[str, Decoding] = {"beams": Beam(inputs.new_tokens, width=3)}
+        ways["speculative"] = Greedy(inputs.new_tokens, draft="assistant", draft_tokens=3)
+        self.settings = ways.get(name, Greedy(inputs.new_tokens))
+
+    def run(self, settings: Decoding, sampler: Sampler | None, **more: Any) -> list[Drawn]:
+        engine: Any = self._judge.subject.bare_engine
+        found: list[Drawn] = engine.sample(self._prompts, settings, sampler, self._judge.subject.options.seed, **more)
+        self._judge.evidence.paths |= dict.fromkeys(filter(None, (each.path for each in found)))
+        return found
+
+    @property
+    def free(self) -> Tokens:
+        key = f"free {self._name} {self._prompts}"
+        return self._judge.subject.part(key, lambda: self.run(self.settings, Sampler(temperature=0))[0].tokens)
+
+    def option_is_applied(self, option: str) -> None:
+        free = self.free
+        common = Counter(free).most_common(1)[0][0]
+        values: dict[str, Any] = {
+            "repetition_penalty": 1.4,
+            "no_repeat_ngram_size": 1 if len(set(itertools.pairwise(free))) == len(free) - 1 else 2,
+            "logit_bias": ((common, -4.0),),
+            "bad_words_ids": (free[-2:],),
+            "suppress_tokens": (common,),
+            "min_new_tokens": len(free) // 2,
+            "forced_eos_token_id": (free[0],),
+        }
+        settings = replace(self.settings, end_tokens=free[1:2]) if option == "min_new_tokens" else self.settings
+        sampler = Sampler(temperature=0, **{option: values[option]})
+        self._as_processed(self.run(settings, sampler), sampler)
+
+    def own_settings_are_applied(self) -> None:
+        files, info = self._judge.subject.sources.checkpoint, self._judge.subject.inputs.info
+        generation = files.generation if files else {}
+        stated = {name: value for name, value in stated_settings(generation).items() if name not in CUTS}
+        if not Sampler(**stated).chosen() and not generation.get("min_length"):
+            raise NotApplicable("the checkpoint's own settings have no penalty, ban or minimum length")
+        shortest, sampler = generation.get("min_length") or 0, replace(Sampler(**stated), temperature=0)
+        if shortest and self._name == "padded" and not info.encoder_decoder:
+            raise NotRun("the checkpoint has a min_length, which counts the padding")
+        for each in self.run(replace(self.settings, end_tokens=info.end_tokens), None):
+            least = stated.get("min_new_tokens", max(0, shortest - len(each.prompt)))
+            self._as_processed([each], replace(sampler, min_new_tokens=least))
+
+    def _as_processed(self, sequences: Sequence[Drawn], sampler: Sampler) -> None:
+        evidence, under = self._judge.evidence, f"Under {replace(sampler, temperature=1.0)}"
+        for whole in sequences:
+            assert whole.processed is not None
+            end = next((at + 1 for at, token in enumerate(whole.tokens) if token in whole.end_tokens), None)
+            drawn = replace(whole, tokens=whole.tokens[:end], logits=whole.logits[:end])
+            both = processed(drawn.logits, drawn, sampler, Rules()), whole.processed[:end]
+            ours, theirs = (np.maximum(each, _BANNED) for each in both)
+            for at, token in np.argwhere(~(np.abs(ours - theirs) <= calibration.OWN_SCORES))[:1].tolist():
+                reason = f"{under}, id {token} scores {both[1][at, token]:.4g} at token {at + 1}. "
+                reason += f"Its logit is {drawn.logits[at, token]:.4g}, so it should score {both[0][at, token]:.4g}."
+                raise self._finding("processor", reason, drawn)
+            least = theirs.max(axis=-1) if self._name != "beams" else _BANNED + 1
+            for at in np.flatnonzero(theirs[range(len(theirs)), drawn.tokens] < least)[:1].tolist():
+                raise self._finding("processor", f"{under}, token {at + 1} is not the best that is allowed.", drawn)
+            if (length := len(drawn.tokens)) > drawn.longest or (end is None and length < drawn.longest):
+                raise self._finding("length", f"{under}, there are {length} tokens, not {drawn.longest}.", drawn)
+            evidence.positions += length
+        evidence.agreed = f"At {plural(evidence.positions, 'position')}, the scores are as the options define them."
+
+    def stops_at_a_string(self) -> None:
+        subject, free = self._judge.subject, self.free
+        text, files = subject.text, subject.sources.checkpoint
+        if not files or not text.reads_prose:
+            raise NotApplicable("the model has no tokenizer")
+        before, through = (text.decode(free[:count]) for count in (len(free) // 3, len(free) // 3 + 2))
+        stop = through[max(0, len(before) - 1) :]
+        if not stop.isascii() or len(stop.strip()) < 2 or set(free) & text.control_ids:
+            raise NotRun("the model's output has no plain text to stop at")
+        # Without an end token, transformers pads no row that has stopped.
+        unused = next(token for token in reversed(range(subject.inputs.vocabulary)) if token not in free)
+        stops = [stop], files.folder.absolute()
+        found = self.run(replace(self.settings, end_tokens=(unused,)), Sampler(temperature=0), stops=stops)
+        for drawn in found:
+            tail, tokens = drawn.prompt[-len(stop) :], drawn.tokens
+            texts = [text.decode((*tail, *tokens[:at])) for at in range(len(tokens) + 1)]
+            end = next((at for at, each in enumerate(texts) if each.rfind(stop) > texts[0].rfind(stop)), None)
+            if end is not None and len(set(tokens[end:])) > (self._name == "padded"):  # the padding is one token
+                reason = f"Token {end} completes the stop string {stop!r}, and generation goes on to {len(tokens)}."
+                raise self._finding("stop", reason, drawn)
+            if end is None and len(tokens) < drawn.longest and unused not in tokens:
+                raise self._finding("stop", f"Generation ends at token {len(tokens)}, before {stop!r}.", drawn)
+            if end is not None:
+                self._judge.evidence.agreed = "Generation ends with the token that completes a stop string."
+        if not self._judge.evidence.agreed:
+            raise NotRun("no output reached its stop string")
+
+    def _finding(self, kind: str, reason: str, drawn: Drawn) -> Finding:
+        finding, text = Finding(kind, reason), self._judge.subject.text
+        finding.details["call"] = f"{self.settings} on prompts of {[*map(len, self._prompts)]} tokens"
+        finding.details |= {"prompt": text.decode(drawn.prompt), "output": text.decode(drawn.tokens)}
+        return finding

@@ -1,0 +1,26 @@
+"""What a run sends to servers, which people may pay for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traffic:
+    requests: int = 0
+    """That run the model."""
+    tokens: int = 0
+    """Of their prompts, and as many as they allow for the replies."""
+
+    def __add__(self, other: Traffic) -> Traffic:
+        return Traffic(self.requests + other.requests, self.tokens + other.tokens)
+
+    def __str__(self) -> str:
+        return f"{self.requests:,} requests with {self.tokens:,} tokens"
+
+
+def announcement(most: Traffic) -> str:
+    return (
+        f"The checks send servers at most {most}. Beyond that come a finding's diagnosis (see --diagnose), and for "
+        "llama-server a request for each token that ends within a character."
+    )

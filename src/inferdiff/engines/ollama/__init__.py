@@ -1,0 +1,1 @@
+"""Ollama as a server that inferdiff starts."""

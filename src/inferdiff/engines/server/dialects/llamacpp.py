@@ -1,0 +1,83 @@
+"""llama.cpp's llama-server."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import quote
+
+from inferdiff.core.chat import Ask
+from inferdiff.core.sampler import CUTS
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.dialects.openai import TEMPERATURE_LAST, Body, Dialect, Shown
+from inferdiff.engines.server.served import Served, count, within
+
+LISTED = {"logit_bias": {"40": 1000}}
+"""Forces a token that is no part of a character in the usual vocabularies, so that its step is listed."""
+
+
+class LlamaServer(Dialect):
+    kind, owner = "llama-server", "llamacpp"
+    runs_ggml = skips_fragments = says_when_busy = True
+    first_request = LISTED
+    settings = {**Dialect.settings, "top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
+    rules = (TEMPERATURE_LAST,)
+
+    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
+        said = client.optional(f"/props?model={quote(served.model, safe='')}")
+        size, weights, vocabulary, hidden, trained = (
+            count(within(card, "meta", name)) for name in ("size", "n_params", "n_vocab", "n_embd", "n_ctx_train")
+        )
+        slot = count(within(said, "default_generation_settings", "n_ctx"))
+        bits = 8 * size / weights if size and weights else None
+        own = ((name, within(said, "default_generation_settings", "params", name)) for name in CUTS)
+        return replace(
+            served,
+            defaults=tuple((name, round(value, 4)) for name, value in own if type(value) in (int, float)),
+            release=served.release or client.shown(said.get("build_info") or ""),
+            context=slot - 2 if slot else trained,  # it stops before the slot is full
+            vocabulary=vocabulary,
+            hidden=hidden,
+            bits=bits,
+            slots=count(said.get("total_slots")),
+            dtype="float32" if bits and round(bits) == 32 else None,
+        )
+
+    def _plainly(self, served: Served) -> Body:
+        """Its ignore_eos forbids the end tokens, which is no longer greedy."""
+        plain = {"samplers": ["temperature"], "mirostat": 0, "dynatemp_range": 0, "ignore_eos": False}
+        return plain | {"cache_prompt": False} | self.with_lora(served, "")
+
+    def cold(self, *, ends: bool) -> Body:
+        return {}
+
+    def sharing(self, salt: str) -> Body:
+        return {"cache_prompt": True}
+
+    def in_a_row(self, salt: str, *, first: bool) -> Body:
+        return {"id_slot": 0, "cache_prompt": not first}  # left to itself, it takes another slot for a short prefix
+
+    def with_lora(self, served: Served, name: str) -> Body:
+        """Unless told otherwise, it applies all that it has loaded."""
+        scales = [{"id": at, "scale": float(each == name)} for at, each in enumerate(served.loras)]
+        return {"lora": scales} if scales else {}
+
+    def lora_names(self, client: Client, cards: Mapping[str, Any], model: str) -> tuple[str, ...]:
+        listed = client.optional_value("/lora-adapters")
+        paths = (within(each, "path") for each in listed) if isinstance(listed, list) else ()
+        return tuple(client.shown(PurePath(str(path)).stem) for path in paths)
+
+    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
+        path, body = super().request(served, ask)
+        return path, body | self.with_lora(served, "")
+
+    def rendering(self, served: Served, body: Body) -> Shown:
+        return Shown("/apply-template", body, ("prompt",))
+
+    def tokenizing(self, served: Served, text: str) -> Shown:
+        return Shown("/tokenize", {"model": served.model, **self.to_tokenize(text)}, ("tokens",))
+
+    def to_tokenize(self, text: str) -> Body:
+        return {"content": text, "add_special": True}

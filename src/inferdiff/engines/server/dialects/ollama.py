@@ -1,0 +1,91 @@
+"""Ollama. It takes only text, and only its own API takes a raw prompt or settings beyond OpenAI's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from inferdiff.core.chat import Ask
+from inferdiff.core.sampler import Rules
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.dialects.openai import TEMPERATURE_LAST, Body, Dialect, Shown
+from inferdiff.engines.server.served import Served, count, within
+
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+"""The coarsest first."""
+
+
+class Ollama(Dialect):
+    kind, engine = "Ollama", "ollama"
+    takes_ids = several_choices = False
+    runs_ggml = True
+    settings = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+    settings |= {name: name for name in ("presence_penalty", "frequency_penalty")}
+    settings |= {"repetition_penalty": "repeat_penalty"}
+    rules = (TEMPERATURE_LAST, replace(TEMPERATURE_LAST, order=Rules().order))
+    """It runs some architectures in llama.cpp, and the others in an engine of its own."""
+
+    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+        return ":" in card["id"] and "version" in client.optional("/api/version")
+
+    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
+        shown = client.optional("/api/show", {"model": served.model})
+        facts = {str(name).partition(".")[2]: value for name, value in dict(shown.get("model_info") or {}).items()}
+        loaded = (each for each in client.optional("/api/ps").get("models") or () if isinstance(each, dict))
+        context = next((count(each.get("context_length")) for each in loaded if each.get("name") == served.model), None)
+        bits, stored = _bits(shown.get("tensors") or ()), str(within(shown, "details", "quantization_level"))
+        types = {str(within(each, "type")) for each in shown.get("tensors") or ()} or {stored}
+        floats = next((dtype for name, dtype in _FLOATS.items() if name in types), None)
+        return replace(
+            served,
+            release=client.shown(client.optional("/api/version").get("version", "")),
+            context=context and context - 1,
+            vocabulary=count(facts.get("vocab_size")),
+            hidden=count(facts.get("embedding_length")),
+            bits=bits,
+            dtype=floats if types <= _FLOATS.keys() else None,
+        )
+
+    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
+        if ask.is_chat and ask.sampling.keys() <= Dialect.settings.keys():
+            return super().request(served, ask)
+        options = self._named(ask) | {name: ask.more[name] for name in ("seed", "stop") if name in ask.more}
+        body = {"model": served.model, "stream": bool(ask.more.get("stream")), "truncate": False}
+        body |= {"logprobs": True, "top_logprobs": ask.top, "options": options | {"num_predict": ask.new_tokens}}
+        if ask.is_chat:
+            return "/api/chat", body | {"messages": ask.prompt}
+        return "/api/generate", body | {"prompt": ask.prompt, "raw": True}
+
+    def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "done" not in part:
+            return part
+        content = within(part, "message", "content") or part.get("response")
+        said = {"content": content, "reasoning": within(part, "message", "thinking") or part.get("thinking")}
+        choice = {
+            "delta": said,
+            "finish_reason": part.get("done_reason"),
+            "logprobs": {"content": part.get("logprobs")},
+        }
+        usage = {"prompt_tokens": part.get("prompt_eval_count"), "completion_tokens": part.get("eval_count")}
+        return {"choices": [choice], "usage": usage if part["done"] else None}
+
+    def rendering(self, served: Served, body: Body) -> Shown:
+        """A release without this field would answer the request, so it is asked for one token."""
+        asked: Body = {name: body[name] for name in ("model", "messages", "tools") if name in body}
+        asked |= {"_debug_render_only": True, "max_tokens": 1}
+        return Shown("/v1/chat/completions", asked, ("_debug_info", "rendered_template"))
+
+
+def _bits(tensors: Any) -> float | None:
+    import gguf
+
+    with contextlib.suppress(LookupError, TypeError, ZeroDivisionError, OverflowError):
+        blocks = [gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[each["type"]]] for each in tensors]
+        sizes = [math.prod(map(float, each["shape"])) for each in tensors]
+        return float(
+            sum(8 * size * block[1] / block[0] for size, block in zip(sizes, blocks, strict=True)) / sum(sizes)
+        )
+    return None

@@ -1,0 +1,131 @@
+"""A server of which nothing is known but that it has OpenAI's API."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from inferdiff.core.chat import Ask
+from inferdiff.core.errors import NotRun
+from inferdiff.core.sampler import Rules
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.served import Served, count
+
+Body = dict[str, Any]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+TOP = 5
+"""As many as OpenAI's API allows for a completion, and as the judge is calibrated for."""
+MIN_P_FIRST = Rules(("temperature", "min_p", "top_k", "top_p"))
+TEMPERATURE_LAST = Rules(("top_k", "top_p", "min_p", "temperature"), window=64, counts_prompt=True)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What a server tells of a prompt in a request of its own, and the keys under which it does."""
+
+    path: str
+    body: Body
+    keys: tuple[str, ...]
+
+
+class Dialect:
+    kind = "the server"
+    owner = ""
+    """What it puts into ``owned_by``."""
+    engine = ""
+    """The engine that starts such a server. Its known issues also hold for one that is named by its URL."""
+    takes_ids = True
+    scores_prompts = False
+    """Whether one request gives the log-probabilities at each position of a prompt."""
+    has_raw_scores = True
+    """Whether its log-probabilities are those before the sampler, at any temperature."""
+    runs_ggml = False
+    skips_fragments = False
+    """Whether it lists no token that ends within a character."""
+    says_when_busy = False
+    """Whether a whole reply tells for how long the server worked on it."""
+    cache_flag = ""
+    """With which it reports cached tokens."""
+    small_prefixes = True
+    """Whether it caches a prefix of a few tokens."""
+    first_request: Mapping[str, Any] = {}
+    evidence: Mapping[str, Any] = {}
+    """Fields that have a reply show ids and the prompt."""
+    settings: Mapping[str, str] = {
+        name: name for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
+    }
+    """The settings of a ``Sampler`` that it takes, each with its own name for it."""
+    rules: tuple[Rules, ...] = (Rules(), MIN_P_FIRST, TEMPERATURE_LAST)
+    """Its sampler follows one of these."""
+    several_choices = True
+
+    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+        return not self.owner or card.get("owned_by") == self.owner
+
+    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
+        return replace(served, context=count(card.get("max_model_len")))
+
+    def truncates(self, dtype: str) -> bool:
+        """Whether its kernels may round towards zero."""
+        return False
+
+    def plain(self, served: Served, prompt: list[int], new_tokens: int) -> Body:
+        """Plain greedy decoding, whatever the defaults of the server and its checkpoint, with raw scores and ids."""
+        body = {"model": served.model, "prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP, "temperature": 0}
+        return body | {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0} | self._plainly(served)
+
+    def _plainly(self, served: Served) -> Body:
+        return {"repetition_penalty": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+
+    def cold(self, *, ends: bool) -> Body:
+        """Nothing comes from the cache. Unless it ``ends``, the output goes on past an end token."""
+        return {"cache_salt": secrets.token_hex(16), "ignore_eos": not ends}
+
+    def sharing(self, salt: str) -> Body:
+        """Requests with one salt may share a cache."""
+        return {"cache_salt": salt}
+
+    def in_a_row(self, salt: str, *, first: bool) -> Body:
+        """Each request finds the cache of the one before, which is empty for the first."""
+        return self.sharing(salt)
+
+    def with_lora(self, served: Served, name: str) -> Body:
+        return {"model": name}
+
+    def lora_names(self, client: Client, cards: Mapping[str, Any], model: str) -> tuple[str, ...]:
+        return tuple(name for name, card in cards.items() if card.get("parent") == model)
+
+    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
+        """The path and the body of a request that names only what the user's would."""
+        body: Body = {"model": served.model, "max_tokens": ask.new_tokens}
+        if ask.is_chat:
+            body |= {"messages": ask.prompt} | ({"logprobs": True, "top_logprobs": ask.top} if ask.top else {})
+        else:
+            body |= {"prompt": ask.prompt} | ({"logprobs": ask.top} if ask.top else {})
+        body |= {"stream_options": {"include_usage": True}} if ask.more.get("stream") else {}
+        return CHAT if ask.is_chat else COMPLETIONS, body | self._named(ask) | {**self.evidence, **ask.more}
+
+    def _named(self, ask: Ask) -> Body:
+        if unknown := sorted(ask.sampling.keys() - self.settings.keys()):
+            raise NotRun(f"{self.kind} is not known to take {unknown[0]}")
+        named = {self.settings[name]: value for name, value in ask.sampling.items() if value != ()}
+        if "logit_bias" in named:
+            named["logit_bias"] = {str(token): bias for token, bias in named["logit_bias"]}
+        return named
+
+    def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+        return part
+
+    def rendering(self, served: Served, body: Body) -> Shown | None:
+        """How to see the text that a chat request becomes, unless its reply shows that."""
+        return None
+
+    def tokenizing(self, served: Served, text: str) -> Shown | None:
+        """How to see the ids of that text, likewise."""
+        return None
+
+    def to_tokenize(self, text: str) -> Body:
+        """The fields of ``/tokenize`` for a plain prompt."""
+        return {"prompt": text}

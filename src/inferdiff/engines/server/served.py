@@ -1,0 +1,48 @@
+"""What is known of a running server and its model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from inferdiff.core.errors import Crash
+
+
+@dataclass(frozen=True)
+class Served:
+    """A number is ``None`` where the server does not say."""
+
+    name: str
+    root: str
+    model: str
+    kind: str
+    """The name of its dialect."""
+    release: str = ""
+    context: int | None = None
+    vocabulary: int | None = None
+    hidden: int | None = None
+    bits: float | None = None
+    """For each weight, on average."""
+    slots: int | None = None
+    dtype: str | None = None
+    float8_cache: bool = False
+    first_failure: Crash | None = None
+    """Of the request that comes before any check. The first check to get a reply has it as its finding."""
+    without_ids: str | None = None
+    """Why it cannot be checked on token ids, if it cannot."""
+    scores_text: bool = False
+    """Whether it then still gives log-probabilities for a prompt of text."""
+    defaults: tuple[tuple[str, float], ...] = ()
+    """The sampling settings that it says a request gets which names none."""
+    loras: tuple[str, ...] = ()
+    """The names of the LoRA adapters that it has loaded."""
+
+
+def within(value: Any, *names: str) -> Any:
+    for name in names:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def count(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < 1 << 63 else None

@@ -1,0 +1,90 @@
+"""Other ways than a padded batch of ids in which transformers takes its input."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from inferdiff.core.errors import Crash, NotApplicable, NotRun
+from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.trace import Greedy, Precision, Trace
+from inferdiff.engines.transformers import calls, releases
+from inferdiff.engines.transformers.failures import engine_call
+from inferdiff.engines.transformers.loading import twin
+
+Prompts = Sequence[Sequence[int]]
+_PAGE = 16
+
+
+def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
+    takers = (model.forward, model.prepare_inputs_for_generation)
+    if not all("inputs_embeds" in inspect.signature(each).parameters for each in takers):
+        raise NotApplicable("the model takes no embeddings")
+    inputs, _ = calls.inputs(model, prompts, (), model.generation_config.pad_token_id)
+    given = {
+        "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"]),
+        "attention_mask": inputs["attention_mask"],
+    }
+    with engine_call(f"Generation from the embeddings of prompts of {[len(prompt) for prompt in prompts]} tokens"):
+        output = model.generate(**given, **calls.arguments(model, settings))
+    logits = torch.stack(releases.step_logits(output), dim=1).float().cpu().numpy()
+    rows = zip(prompts, output.sequences[:, -logits.shape[1] :].tolist(), logits, strict=True)
+    return [Trace(tuple(own), tuple(new), settings, precision, scores, path="embeddings") for own, new, scores in rows]
+
+
+def packed(model: Any, rows: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
+    """In one row without a mask, as trainers send them: only the positions tell where a sequence starts."""
+    _require_plain_attention(model, "packed rows")
+    if releases.RELEASE < (4, 54):
+        raise NotRun(f"transformers {transformers.__version__} keeps packed rows apart only in flash attention")
+    ids = torch.tensor([[token for row in rows for token in row]], device=model.device)
+    positions = torch.tensor([[at for row in rows for at in range(len(row))]], device=model.device)
+    with engine_call(f"One pass over packed rows of {[len(row) for row in rows]} tokens"):
+        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0].float().cpu()
+    passes = (forced_pass(row, len(row), None, False) for row in rows)
+    return [
+        Trace(*each, precision, scores.numpy(), path="packed rows")
+        for each, scores in zip(passes, logits.split([*map(len, rows)]), strict=True)
+    ]
+
+
+def continuously(model: Any, prompts: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
+    """Small pages and batches, so that prompts cross pages, are read in parts, and wait for each other."""
+    _require_plain_attention(model, "continuous batching")
+    if "page_size" not in getattr(getattr(transformers, "ContinuousBatchingConfig", None), "__annotations__", ()):
+        raise NotRun(f"inferdiff does not drive the continuous batching of transformers {transformers.__version__}")
+    pages = sum(2 + (len(prompt) + settings.new_tokens) // _PAGE for prompt in prompts)
+    sizes = {"page_size": _PAGE, "num_blocks": 4 * pages, "max_batch_tokens": 2 * _PAGE, "max_requests_per_batch": 4}
+    config = transformers.ContinuousBatchingConfig(**sizes, return_logprobs=True, auto_switch_to_flash=False)
+    asked = transformers.GenerationConfig(max_new_tokens=settings.new_tokens, do_sample=False, eos_token_id=-1)
+    with engine_call(f"Continuous batching of prompts of {[len(prompt) for prompt in prompts]} tokens"):
+        outputs = [*twin(model).generate_batch([*map(list, prompts)], asked, config, warmup=False).values()]
+    if failed := [each.error for each in outputs if each.error] + ["no output"] * (len(prompts) - len(outputs)):
+        raise Crash("crash:request", f"Continuous batching fails on a valid request: {failed[0]}")
+    return [
+        Trace(
+            tuple(prompt),
+            tuple(each.generated_tokens),
+            settings,
+            precision,
+            logprobs=np.array(each.logprobs),
+            path="paged attention",
+        )
+        for prompt, each in zip(prompts, outputs, strict=True)
+    ]
+
+
+def _require_plain_attention(model: Any, what: str) -> None:
+    config = releases.decoder_config(model.config)
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    declared = getattr(model, "_supports_attention_backend", False) and not getattr(model, "_is_stateful", False)
+    if kinds or not declared or config.is_encoder_decoder:
+        raise NotApplicable(f"transformers does not declare that this model takes {what}")
+
+
+FORMS = {"embeddings": from_embeddings, "packed": packed, "continuous": continuously}

@@ -1,0 +1,92 @@
+"""vLLM as an engine: its own server, started for each model and dtype."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from inferdiff.core.errors import UsageError
+from inferdiff.core.options import DTYPES, Options
+from inferdiff.engines.hosts import Host
+from inferdiff.engines.plugin import CHECKPOINT, Load, Variety, capabilities
+from inferdiff.engines.server.process import LOOPBACK
+from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.started import MODEL, Command, Started
+from inferdiff.engines.vllm import build_for_cpu
+from inferdiff.models import facts
+from inferdiff.worker.environments import Recipe
+
+_OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--dtype", "--config")
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_LOCAL = {"VLLM_HOST_IP": LOOPBACK, "VLLM_LOOPBACK_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": ""}
+_ON_A_CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+_ON_A_CPU |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_LONGEST = 8192
+_SPECULATION = ("--speculative-config", "--spec-")
+
+
+class Vllm(Started):
+    name, title, module = "vllm", "vLLM", "vllm"
+    install = "started for --engine vllm: pip install vllm, or run `inferdiff worker vllm`"
+    formats = (CHECKPOINT, "packed")
+    offers = capabilities("weights requests serving conversation prefix_reuse one_pass prompt_ranks chat sampling")
+    recipes = {
+        "vllm": Recipe(
+            "vllm",
+            pip=(("setuptools>=78,<81", "setuptools-scm", "setuptools-rust", "wheel"),),
+            borrows=("torch",),
+            build=Path(build_for_cpu.__file__),
+            on_a_gpu=Recipe("vllm", pip=((f"vllm=={build_for_cpu.RELEASE}",),)),
+        )
+    }
+    packages = ("vllm",)
+
+    def variety(self, model: str, options: Options) -> Variety:
+        """A start takes minutes, so only the dtype that it is used in runs by default. A CPU emulates 16 bits."""
+        named = tuple(dtype for dtype in DTYPES if dtype in options.dtypes)
+        return named or ("float32" if options.device == "cpu" else "bfloat16",), (), self.offers
+
+    def release(self, host: Host, options: Options) -> str | None:
+        return str(host.build("inferdiff.worker.probe:Installed", self.module).info)
+
+    def check_arguments(self, arguments: Sequence[str]) -> None:
+        for flag in (word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("--")):
+            if ours := next((each for each in _OURS if each.startswith(flag)), None):  # it takes abbreviations
+                raise UsageError(f"--server-args cannot have {ours}: inferdiff sets how the server is reached and run.")
+
+    def command(self, load: Load, arguments: Sequence[str], port: int, scratch: Path) -> Command:
+        context = load.artifact.facts().get(facts.CONTEXT)
+        words = [str(load.host.worker.python), "-m", "vllm.entrypoints.cli.main", "serve"]
+        words += [str(load.artifact.path.absolute()), "--served-model-name", MODEL, "--dtype", load.dtype]
+        words += ["--host", LOOPBACK, "--port", str(port), "--enable-prompt-tokens-details"]
+        if load.options.profile != "nightly" and context and context.value > _LONGEST:
+            words += ["--max-model-len", str(_LONGEST)]
+        if lora := load.lora():
+            rank = max(8, 1 << (lora.rank - 1).bit_length())
+            words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"lora={lora.folder.absolute()}"]
+        variables = _QUIET | _LOCAL | {"PYTHONDONTWRITEBYTECODE": ""}  # or each start compiles all its modules
+        if load.device == "cpu":
+            words += ["--enforce-eager", "--kv-cache-memory-bytes", str(10**9)]
+            return Command([*words, *arguments], variables | _ON_A_CPU)
+        words += ["--gpu-memory-utilization", "0.4"]  # the reference needs room too
+        return Command([*words, *arguments], variables | _visible(load.device))
+
+    def without(self, load: Load, arguments: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        flags = {"the prefix cache": "--no-enable-prefix-caching", "chunked prefill": "--no-enable-chunked-prefill"}
+        flags |= {} if load.device == "cpu" else {"CUDA graphs and compilation": "--enforce-eager"}
+        found = {name: [*arguments, flag] for name, flag in flags.items() if flag not in arguments}
+        speculates = [word.replace("_", "-").startswith(_SPECULATION) for word in arguments]
+        values = {at + 1 for at, word in enumerate(arguments) if speculates[at] and "=" not in word}
+        rest = [word for at, word in enumerate(arguments) if not speculates[at] and at not in values]
+        return found | ({"speculation": rest} if any(speculates) else {})
+
+    def known(self, served: Served, load: Load, arguments: Sequence[str]) -> Served:
+        said = " ".join(arguments).replace("_", "-").replace("=", " ")
+        return replace(served, dtype=load.dtype, float8_cache="--kv-cache-dtype fp8" in said)
+
+
+def _visible(device: str) -> dict[str, str]:
+    index, listed = int(device.partition(":")[2] or 0), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": listed.split(",")[index] if listed else str(index)} if ":" in device else {}

@@ -1,0 +1,90 @@
+"""A request to a server's chat endpoint is right from its template to its parsed reply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from inferdiff.checks.chat import conversations, parsing, requests
+from inferdiff.checks.chat.conversations import FOR_A_CALL, NEW_TOKENS
+from inferdiff.checks.chat.turn import Turn, require_template
+from inferdiff.checks.subject import Judge
+from inferdiff.core.chat import Ask
+from inferdiff.core.errors import Finding
+from inferdiff.inputs import chats
+from inferdiff.plugin.collection import needs
+from inferdiff.runner.cases import cases, run_cases
+
+pytestmark = needs("chat")
+
+
+def test_reply_is_right_at_each_stage(judge: Judge) -> None:
+    """Exact, but for the scores: a conversation's template, token ids, scores, greedy choices, stop, usage and text."""
+    run_cases(judge, conversations.plain_and_own(judge))
+
+
+def test_tools_and_results_reach_the_model(judge: Judge) -> None:
+    """Exact, but for the scores: the same stages for a conversation with a tool, its call and its result."""
+    run_cases(judge, conversations.with_tools(judge))
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@cases()
+def test_tool_call_is_parsed(judge: Judge, choice: str) -> None:
+    """Exact: a call that the model wrote comes back with the name and the arguments that it wrote."""
+    conversations.require_tools(judge)
+    parsing.tool_call(
+        Turn(judge, Ask([chats.FOR_A_TOOL], FOR_A_CALL, more={"tools": chats.TOOLS, "tool_choice": choice}))
+    )
+    requests.agreed(judge, "the parsed call is the one that the model wrote")
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+@cases()
+def test_json_mode_gives_json(judge: Judge, kind: str) -> None:
+    """Exact: under a response format, the content is JSON of that format, whatever the model would rather say."""
+    require_template(judge)
+    schema = {"json_schema": {"name": "port", "schema": chats.SCHEMA}} if kind == "json_schema" else {}
+    questions = [chats.FOR_JSON, chats.FOR_A_SHORT_REPLY]
+    asks = (Ask([each], 40, more={"response_format": {"type": kind, **schema}}, top=0) for each in questions)
+    parsing.json_replies([Turn(judge, ask) for ask in asks], by_the_schema=bool(schema))
+    requests.agreed(judge, "the content is JSON as it was asked for")
+
+
+@pytest.mark.parametrize("reply", ["whole", "streamed"])
+@cases()
+def test_stop_strings_end_the_reply(judge: Judge, reply: str) -> Iterator[Finding]:
+    """Exact: a reply ends before its first stop string, also within a token, and loses nothing to one that fails."""
+    return requests.stops_at_strings(judge, streamed=reply == "streamed")
+
+
+@cases()
+def test_end_tokens_end_the_reply(judge: Judge) -> Iterator[Finding]:
+    """Exact: a reply ends at each of the end tokens that the model's files name."""
+    return requests.stops_at_each_end_token(judge)
+
+
+@pytest.mark.parametrize("about", ["text", "reasoning", "tools"])
+@cases()
+def test_streamed_reply_equals_whole(judge: Judge, about: str) -> None:
+    """Exact: a streamed reply has the content, reasoning, calls, finish reason and usage of a whole one."""
+    if about == "tools":
+        conversations.require_tools(judge)
+    question = {"text": chats.FOR_JSON, "reasoning": chats.FOR_REASONING, "tools": chats.FOR_A_TOOL}[about]
+    more = {"tools": chats.TOOLS} if about == "tools" else {}
+    requests.streams_as_whole(judge, Ask([question], FOR_A_CALL if more else NEW_TOKENS, more=more, top=0))
+
+
+@pytest.mark.parametrize("shape", ["message", "conversation"])
+@cases()
+def test_long_prompt_is_whole_or_refused(judge: Judge, shape: str) -> None:
+    """Exact: a prompt past the context gets an error, and never an answer to a part of it."""
+    requests.is_whole_or_refused(judge, turns=1 if shape == "message" else 5)
+
+
+@needs("requests")
+@cases()
+def test_logprobs_equal_the_completions(judge: Judge) -> None:
+    """Up to rounding: the chat endpoint reports the log-probabilities that its prompt gets as a completion."""
+    requests.scores_as_a_completion(judge)

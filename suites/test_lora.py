@@ -1,0 +1,23 @@
+"""A LoRA adapter gives what its merged weights give, and only to the requests that ask for it."""
+
+from __future__ import annotations
+
+from inferdiff.checks import lora
+from inferdiff.checks.subject import Judge
+from inferdiff.inputs import draws
+from inferdiff.plugin.collection import needs
+from inferdiff.runner.cases import cases
+
+pytestmark = needs("lora")
+
+
+@cases(prompt=draws.prompts())
+def test_adapter_equals_merged_weights(judge: Judge, prompt: list[int]) -> None:
+    """Up to rounding: the model with the adapter scores as one whose weights have the adapter added to them."""
+    lora.as_merged(judge, [prompt], [True])
+
+
+@cases(prompts=draws.batches(2))
+def test_adapter_stays_in_its_rows(judge: Judge, prompts: list[list[int]]) -> None:
+    """Up to rounding: in one batch, the requests for the adapter get it, and those for the base do not."""
+    lora.as_merged(judge, prompts, [row % 2 == 1 for row in range(len(prompts))])

@@ -1,0 +1,80 @@
+"""Tokens are picked as the request says and, where it says nothing, as the model's files say."""
+
+from __future__ import annotations
+
+import pytest
+
+from inferdiff.checks.sampling import settings, unnamed
+from inferdiff.checks.sampling.draws import Served, Source, source_of
+from inferdiff.checks.sampling.options import MODES, OPTIONS, Mode
+from inferdiff.checks.subject import Judge
+from inferdiff.inputs import draws
+from inferdiff.inputs.tokens import Inputs
+from inferdiff.plugin.collection import needs, one_dtype
+from inferdiff.runner.cases import cases, run_cases
+
+pytestmark = [needs("sampling"), one_dtype()]
+Prompts = list[list[int]]
+
+
+@pytest.mark.parametrize("setting", settings.CASES)
+def test_tokens_follow_the_setting(judge: Judge, setting: str) -> None:
+    """Equal in distribution: no sampled token is outside the allowed set, and all come as often as they should."""
+    run_cases(judge, settings.Settings(source_of(judge), setting))
+
+
+@needs("processors")
+def test_drafts_keep_the_distribution(judge: Judge, inputs: Inputs) -> None:
+    """Equal in distribution: speculative sampling gives the tokens of the model, not those of its assistant."""
+    inputs.postpone("long", "this profile has no time for long sequences", "--check or --profile nightly runs them")
+    run_cases(judge, settings.Settings(Source(judge, drafts=True), "top_p"))
+
+
+@cases()
+def test_seed_decides_the_reply(judge: Judge) -> None:
+    """Exact: one seed gives one reply, and other seeds give others."""
+    settings.seeds_decide(source_of(judge))
+
+
+@cases()
+def test_choices_are_independent(judge: Judge) -> None:
+    """Exact: a request for several choices gets as many, and not copies of one."""
+    settings.choices_are_independent(source_of(judge))
+
+
+@needs("chat")
+@cases()
+def test_temperature_zero_is_greedy(judge: Judge) -> None:
+    """Exact: at temperature 0 a server picks its best token, under no penalty but those of the model's files."""
+    unnamed.greedy_by_default(Served(judge))
+
+
+@needs("chat")
+@cases()
+def test_defaults_are_the_models(judge: Judge) -> None:
+    """Equal in distribution: a request without settings gets those of the model's files. Any others are named."""
+    unnamed.sampled_by_default(Served(judge))
+
+
+@needs("processors")
+@pytest.mark.parametrize("mode", MODES)
+@cases(prompts=draws.batches(2), option=draws.choices(*OPTIONS, fixed=OPTIONS))
+def test_options_are_applied(judge: Judge, mode: str, prompts: Prompts, option: str) -> None:
+    """Exact: penalties, bans, a bias and minimum and maximum lengths change the scores as they are defined to."""
+    Mode(judge, mode, prompts).option_is_applied(option)
+
+
+@needs("processors")
+@pytest.mark.parametrize("mode", MODES)
+@cases(prompts=draws.batches(2))
+def test_own_settings_are_applied(judge: Judge, mode: str, prompts: Prompts) -> None:
+    """Exact: so do those of the checkpoint's generation_config.json, in a call that names none."""
+    Mode(judge, mode, prompts).own_settings_are_applied()
+
+
+@needs("processors")
+@pytest.mark.parametrize("mode", MODES)
+@cases(prompts=draws.batches(2))
+def test_stop_strings_end_the_output(judge: Judge, mode: str, prompts: Prompts) -> None:
+    """Exact: generation ends with the token that completes a stop string."""
+    Mode(judge, mode, prompts).stops_at_a_string()
