@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferdiff.checks.chat.turn import Turn
-from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.errors import NotRun
 from inferdiff.core.sampler import CUTS, Drawn, Rules, Sampler
 from inferdiff.judge import calibration
 from inferdiff.judge.picks import Picks
@@ -48,20 +48,22 @@ def is_greedy(turn: Turn) -> bool:
     else:
         reason += f"The server's own scores prefer {best} by {step.top[0][1] - step.logprob:.2g}."
     finding = turn.finding("sampler", reason, field="names", starts=names[: at + 1])
-    with contextlib.suppress(NotRun):
-        _name_the_penalty(finding, turn.drawn(), sampler, rules)
+    if turn.id_of(step.top[0][0]) in (*(turn.prompt or ()), *map(turn.id_of, names[:at])):
+        finding.signs.add("default-penalty")
+        finding.hint = "That token has come before, so the server probably has a penalty that the model's files do not."
+        with contextlib.suppress(NotRun):
+            finding.hint = _the_penalty(turn.drawn(), sampler, rules) or finding.hint
+        finding.hint += " Set the model's own in the server, or in each request."
     raise finding
 
 
-def _name_the_penalty(finding: Finding, drawn: Drawn, stated: Sampler, rules: Sequence[Rules]) -> None:
-    for name, values in _PENALTIES.items():
-        tried = (replace(stated, **{name: value}) for value in values)  # type: ignore[arg-type]
-        fits = [each for each in tried if any(Picks.of([drawn], each, own).follow(each) for own in rules)]
-        if fits:
-            low, high = (f"{getattr(fits[at], name):g}" for at in (0, -1))
-            finding.signs.add("default-penalty")
-            finding.hint = (
-                f"The server behaves as if its default {name} were {low if low == high else f'{low} to {high}'}. The "
-                f"model's is {getattr(stated, name):g}. Set that in the server, or in each request."
-            )
-            return
+def _the_penalty(drawn: Drawn, stated: Sampler, rules: Sequence[Rules]) -> str | None:
+    def fits(**changes: Any) -> bool:
+        sampler = replace(stated, **changes)
+        return any(Picks.of([drawn], sampler, each).follow(sampler) for each in rules)
+
+    for name, values in () if fits() else _PENALTIES.items():
+        if fitting := [value for value in values if fits(**{name: value})]:
+            size = " to ".join(dict.fromkeys(f"{fitting[at]:g}" for at in (0, -1)))
+            return f"It behaves as if its default {name} were {size}; the model's is {getattr(stated, name):g}."
+    return None

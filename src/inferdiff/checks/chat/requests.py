@@ -40,34 +40,37 @@ def agreed(judge: Judge, what: str) -> None:
 def stops_at_strings(judge: Judge, *, streamed: bool) -> Iterator[Finding]:
     """The strings come from the server's own reply without any."""
     require_template(judge)
-    ask = Ask([chats.OPEN_QUESTIONS[0]], 24, top=0)
-    free = [Turn(judge, ask) for _ in range(2)][-1]  # the second finds the cache as the later ones do
-    field = "reasoning" if free.choice.reasoning else "content"
-    text = getattr(free.choice, field).rstrip(BROKEN)
-    for stops in _stops_in(text):
-        turn = Turn(judge, replace(ask, more={"stop": stops} | ({"stream": True} if streamed else {})))
-        cut = min((text.index(each) for each in stops if each in text), default=None)
-        said, right = getattr(turn.choice, field).rstrip(BROKEN).strip(), text[:cut].strip()
-        finish = free.choice.finish if cut is None else "stop"
-        if said != right and (said.startswith(right) or right.startswith(said)):
-            reason = f"Under the stop strings {stops}, the {field} is {said!r}. It should be {right!r}."
-            yield turn.finding("stop", reason, field=field, wrong=getattr(turn.choice, field))
-        elif said == right and turn.choice.finish != finish:
-            reason = f"Under the stop strings {stops}, the finish reason is {turn.choice.finish!r}, not {finish!r}."
-            yield turn.finding("stop", reason, field="finish", right=[finish])
-        elif said == right:
-            agreed(judge, "the reply ends where its stop strings say")
+    for question in (chats.OPEN_QUESTIONS[0], chats.FOR_A_SHORT_REPLY):
+        ask = Ask([question], 24, top=0)
+        free = [Turn(judge, ask) for _ in range(2)][-1]  # the second finds the cache as the later ones do
+        field = "reasoning" if free.choice.reasoning else "content"
+        text, has_ended = getattr(free.choice, field).rstrip(BROKEN), free.choice.finish == "stop"
+        # A reply that max_tokens cuts off may lose what was held back, as it may lose half a character.
+        for stops in _stops_in(text) if question is not chats.FOR_A_SHORT_REPLY else [[text[-1:] + _NEVER]] * has_ended:
+            turn = Turn(judge, replace(ask, more={"stop": stops} | ({"stream": True} if streamed else {})))
+            cut = min((text.index(each) for each in stops if each in text), default=None)
+            said, right = getattr(turn.choice, field).rstrip(BROKEN).strip(), text[:cut].strip()
+            finish, under = free.choice.finish if cut is None else "stop", f"Under the stop strings {stops}"
+            if said != right and (said.startswith(right) or right.startswith(said)):
+                reason = f"{under}, the {field} is {said!r}. It should be {right!r}."
+                finding = turn.finding("stop", reason, field=field, wrong=getattr(turn.choice, field))
+                finding.signs.add("stop-string-shown" if len(said) > len(right) else "text-lost")
+                yield finding
+            elif said == right and turn.choice.finish != finish:
+                reason = f"{under}, the finish reason is {turn.choice.finish!r}, not {finish!r}."
+                yield turn.finding("stop", reason, field="finish", right=[finish])
+            elif said == right:
+                agreed(judge, "the reply ends where its stop strings say")
     if not judge.evidence.agreed:
         raise NotRun("the server's greedy reply is too short, or is not the same twice")
 
 
 def _stops_in(text: str) -> Iterator[list[str]]:
-    """Across two words, from within one; two in the other order; one that only begins; a character of several bytes."""
+    """Across two words from within one; a character of several bytes; one that only begins, and two out of order."""
     if len(across := re.findall(r"\S\S \S\S?", text[4:-4])) >= 2:
         yield [across[len(across) // 2]]
-        yield [across[-1], across[0]]
-        yield [text[-3:] + _NEVER, across[0] + _NEVER]
         yield from ([char] for char in re.findall(r"[^\x00-\x7f]", text[1:])[:1])
+        yield [across[0] + _NEVER, across[-1], across[-2]]
 
 
 def stops_at_each_end_token(judge: Judge) -> Iterator[Finding]:
@@ -130,7 +133,7 @@ def is_whole_or_refused(judge: Judge, *, turns: int) -> None:
     def count(text: str) -> int:
         return len(spec.encode(text)) if spec else len(text.split())
 
-    text = _FILLER * (1 + (context + 64) * 100 // count(_FILLER * 100) // turns)
+    text = _FILLER * (1 + (context + 64) * 110 // count(_FILLER * 100) // turns)
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at in range(turns)]
     with contextlib.suppress(Refused):
         turn = Turn(judge, Ask(messages, 1, top=0))

@@ -57,6 +57,8 @@ def sampled_by_default(source: Served) -> None:
         finding.kind = "defaults"
         raise finding
     evidence.positions, own = count, ", ".join(f"{name}={value}" for name, value in stated.items()) or "none"
-    evidence.agreed = f"Without settings, {plural(count, 'token')} are best explained by {like}. The model's files name {own}."
+    evidence.agreed = (
+        f"Without settings, {plural(count, 'token')} are best explained by {like}. The model's files name {own}."
+    )
     if others := [name for name in like.chosen() if name not in stated]:
         evidence.note(f"The server has its own default {' and '.join(others)}, which the model's files leave open.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -96,7 +97,10 @@ class Ollama(Started):
                 shutil.copyfile(file, source / file.name)
         else:
             source.symlink_to(given.resolve())
-        (scratch / "Modelfile").write_text("FROM ./source\n")
+        threads = os.environ.get("OMP_NUM_THREADS", "")  # it would take every core, whatever else runs
+        (scratch / "Modelfile").write_text(
+            "FROM ./source\n" + f"PARAMETER num_thread {threads}\n" * threads.isdecimal()
+        )
         run = subprocess.run(
             [self._program(), "create", MODEL],
             cwd=scratch.resolve(),

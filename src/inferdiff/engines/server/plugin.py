@@ -123,6 +123,8 @@ class Server(EnginePlugin):
 
     def _engine(self, load: Load, caveat: str | None) -> Engine:
         size, kind = load.artifact.facts().get(VOCABULARY), TextEngine if self.served.without_ids else ServerEngine
+        if self.served.without_ids:
+            caveat = f"{caveat or ''} The server takes only text, so a difference may come from its tokenizer.".lstrip()
         precision = assumptions.precision_of(self.served, load.artifact, self._options)
         engine = kind(self.served, load.options.timeout, precision, size.value if size else None, caveat)
         engine.read_spec = functools.cache((load.original or load.artifact).chat_spec)

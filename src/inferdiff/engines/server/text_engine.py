@@ -43,6 +43,9 @@ class TextEngine(ServerEngine):
         self._path, body = self.dialect.request(self.served, ask)
         return body
 
+    def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        raise NotRun("the server does not report a use of its cache")
+
     def _size(self, body: dict[str, Any], settings: Greedy) -> int:
         return len(self._spec.opening) + len(self._spec.encode(body["prompt"])) + settings.new_tokens
 
@@ -67,6 +70,8 @@ class TextEngine(ServerEngine):
         if not found.steps:
             raise NoOutput("the reply ends at once, or starts with a part of a character, which its text cannot name")
         sent = self._as_sent([*prompt, *settings.prefix])
+        if found.prompt_tokens not in (None, len(sent)):
+            raise NoOutput("the server's tokenizer splits the prompt otherwise than the model's")
         # What it lists ends at a token without a name, or at one of the server's own stops.
         settings = replace(settings, prefix=(), new_tokens=min(settings.new_tokens, len(found.steps)))
         return replace(super()._reply(sent, settings, body | {"prompt": sent}, found, f"{path}, as text"), body=body)

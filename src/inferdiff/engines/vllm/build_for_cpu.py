@@ -23,6 +23,7 @@ HEAD_SIZES = [64, 128]
 _KERNELS = ("utils", "activation", "layernorm", "pos_encoding", "sampling_kernels", "spec_decode_utils", "cpu_isa")
 _WANT_CUDA = ("xgrammar", "compressed-tensors")
 """Their requirements would bring Triton, or another torch."""
+_ALSO = ("numba", "loguru", "apache-tvm-ffi==0.1.11")
 
 
 def pip(*arguments: str | Path) -> None:
@@ -67,7 +68,7 @@ def main(scratch: Path) -> None:
             line.partition("#")[0].strip() for line in (source / "requirements/common.txt").read_text().splitlines()
         )
         needed = list(filter(None, lines))
-        pip("install", "--no-compile", "numba", "loguru", *(each for each in needed if not each.startswith(_WANT_CUDA)))
+        pip("install", "--no-compile", *_ALSO, *(each for each in needed if not each.startswith(_WANT_CUDA)))
         alone = (each for each in needed if each.startswith(_WANT_CUDA))
         pip("install", "--no-compile", "--no-deps", "--no-build-isolation", *alone, source)
     if compiler.returncode:
