@@ -4,15 +4,33 @@ import contextlib
 import http.server
 import json
 import os
-import socket
 import subprocess
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import urllib3
 
 import converted
+from inferdiff.engines.server.process import Process, free_port
 from inferdiff.models.tiny import write_tiny
+from inferdiff.models.tiny_chat import write_tiny_chat
+
+AS_THE_MODEL = ("--jinja", "--no-context-shift")
+"""Without these, the pinned llama-server has a template of its own, and cuts long prompts."""
+GO_TEMPLATE = """<|im_start|>system
+{{ if .System }}{{ .System }}{{ else }}You run a harbour.{{ end }}{{ if .Tools }}
+<tools>{{ range .Tools }}
+{{ . }}{{ end }}
+</tools>{{ end }}<|im_end|>
+{{ range .Messages }}{{ if ne .Role "system" }}<|im_start|>{{ .Role }}
+{{ .Content }}{{ if .ToolCalls }}<tool_call>
+{{ range .ToolCalls }}{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}
+</tool_call>{{ end }}<|im_end|>
+{{ end }}{{ end }}<|im_start|>assistant
+"""
+AS_THE_MODEL_IN_OLLAMA = f'TEMPLATE """{GO_TEMPLATE}"""\nPARAMETER repeat_penalty 1\n'
 
 
 def tiny_file(model_type, folder):
@@ -20,16 +38,15 @@ def tiny_file(model_type, folder):
     return converted.gguf_of(folder / "original", folder / "model.gguf")
 
 
-def free_port():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        return unused.getsockname()[1]
+def chat_file(folder):
+    write_tiny_chat(folder / "chat")
+    return converted.gguf_of(folder / "chat", folder / "chat.gguf")
 
 
 @contextlib.contextmanager
-def llama_server(file, *flags, port=None):
+def llama_server(file, *flags, port=None, program=None):
     """Yields the process, which has its address as ``url``."""
-    port, program = port or free_port(), converted.worker("llamacpp").with_name("llama-server")
+    port, program = port or free_port(), program or converted.worker("llamacpp").with_name("llama-server")
     command = [program, "-m", file, "--host", "127.0.0.1", "--port", port, "-t", 1, "-c", 4096, "-np", 4, *flags]
     quiet, one_thread = subprocess.DEVNULL, os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=one_thread)
@@ -42,6 +59,21 @@ def llama_server(file, *flags, port=None):
     finally:
         process.kill()
         process.wait()
+
+
+@contextlib.contextmanager
+def ollama_server(file, modelfile="", program=None):
+    """Yields its URL. Its home is beside the file."""
+    program, port, home = program or converted.worker("ollama"), free_port(), Path(tempfile.mkdtemp(dir=file.parent))
+    variables = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    (home / "Modelfile").write_text(f"FROM {file}\nPARAMETER num_thread 1\n{modelfile}")
+    process = Process("Ollama", port, home / "log", 60)
+    try:
+        process.start([program, "serve"], variables)
+        subprocess.run([program, "create", "tiny"], cwd=home, env=variables, check=True, capture_output=True)
+        yield process.url
+    finally:
+        process.stop()
 
 
 def _is_ready(url):

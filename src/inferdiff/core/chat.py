@@ -55,6 +55,11 @@ class Answered:
     prompt_ids: list[int] | None = None
     prompt_text: str | None = None
 
+    @property
+    def lists_too_few(self) -> bool:
+        """Ollama drops a token that starts no character, and only its count shows that. An end token is not listed."""
+        return len(self.choices[0].listed) < (self.new_tokens or 0) - (self.choices[0].finish != "length")
+
     def observed(self, name: str) -> Any:
         """A field of the reply or of its first choice. ``names`` are those of the listed tokens."""
         if name == "names":

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from inferdiff.core.errors import Breach
-from inferdiff.core.trace import INTEGERS, Floats, Precision, Rescored
+from inferdiff.core.trace import INTEGERS, Floats, Ints, Precision, Rescored
 from inferdiff.judge import calibration
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float8": 2.0**-3}
@@ -70,23 +70,34 @@ def distance(logits: Floats, truth: Floats) -> Floats:
 
 
 def measure_floor(rescored: Rescored) -> Floor:
-    truth, plain = rescored.truth, rescored.plain
-    count = min(calibration.LIKELY_TOKENS, truth.shape[-1])
-    likely = np.argpartition(truth, -count, axis=-1)[:, -count:]
-    likely_truth, likely_plain = (np.take_along_axis(rows, likely, axis=-1) for rows in (truth, plain))
-    whole = distance(plain, truth)
+    truth = rescored.truth
+    parts = (_row_errors(truth[rows], rescored.plain[rows]) for rows in blocks(np.arange(len(truth)), truth.shape[-1]))
+    whole, likely, size = map(np.concatenate, zip(*parts, strict=True))
     dtype = rescored.precision.weights
     # Engines often report log-probabilities, in float32. Those can be larger than the logits that they come from.
     reported = _ulp(truth.max(axis=-1) + np.log(truth.shape[-1]), "float32")
     return Floor(
-        logits=_pooled(whole, np.maximum(_ulp(_size(truth), dtype), reported / 2)),
+        logits=_pooled(whole, np.maximum(_ulp(size, dtype), reported / 2)),
         token=_pooled(
-            np.maximum(distance(likely_plain, likely_truth), whole),
+            np.maximum(likely, whole),
             np.maximum(_ulp(truth.max(axis=-1), dtype), reported),
         ),
         softmax=_pooled(rescored.softmax_error, np.zeros(1)),
         precision=rescored.precision,
     )
+
+
+def blocks(rows: Ints, width: int) -> list[Ints]:
+    """Rows of a large vocabulary are worked on a few at a time, which then stay in the processor's cache."""
+    return np.array_split(rows, max(1, min(len(rows), len(rows) * width // 200_000)))
+
+
+def _row_errors(truth: Floats, plain: Floats) -> tuple[Floats, Floats, Floats]:
+    """Over each whole row and over its likely tokens, and the row's size."""
+    count = min(calibration.LIKELY_TOKENS, truth.shape[-1])
+    likely = np.argpartition(truth, -count, axis=-1)[:, -count:]
+    likely_truth, likely_plain = (np.take_along_axis(rows, likely, axis=-1) for rows in (truth, plain))
+    return distance(plain, truth), distance(likely_plain, likely_truth), _size(truth)
 
 
 def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:

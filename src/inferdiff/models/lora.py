@@ -62,10 +62,10 @@ class Lora:
 
 
 def write_random(original: Path, folder: Path) -> None:
-    """For each linear layer of the model's blocks."""
+    """For each linear layer of the model's blocks, but for one of Mamba's that its kernel reads directly."""
     model, chance, tensors = load_whole(original), torch.Generator().manual_seed(0), dict[str, torch.Tensor]()
     linear = {name: each for name, each in model.named_modules() if type(each) is torch.nn.Linear}
-    linear = {name: each for name, each in linear.items() if re.search(r"\.\d+\.", name)}
+    linear = {name: each for name, each in linear.items() if re.search(r"\.\d+\.(?!mixer\.out_proj)", name)}
     if not linear:
         raise NotRun("the model has no linear layers for a random LoRA adapter: name one with --lora")
     for name, layer in linear.items():

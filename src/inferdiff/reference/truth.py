@@ -160,7 +160,10 @@ class TransformersReference:
             plain = self._forward(self.model, trace.prompt, outputs, count, **more)
         routers = zip(true.scores, rounded.scores, true.chosen, strict=True)
         routed = ((_array(exact), _array(noisy), chosen.cpu().numpy()) for exact, noisy, chosen in routers)
-        narrow, wide = (plain[0].to(dtype).log_softmax(-1).amax(-1) for dtype in (torch.float32, torch.float64))
+        narrow, wide = (
+            torch.cat([rows.to(dtype).log_softmax(-1).amax(-1) for rows in plain[0].split(16)])
+            for dtype in (torch.float32, torch.float64)
+        )
         return [_array(truth[0]), _array(plain[0]), _array((narrow - wide).abs()), *itertools.chain(*routed)]
 
     def _kept(self, key: object, compute: Callable[[], Arrays]) -> Arrays:

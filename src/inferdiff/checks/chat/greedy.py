@@ -28,7 +28,7 @@ def of_a_server(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_greedy(turn: Turn) -> bool:
     """At temperature 0, each token is the best by the server's own scores, under no penalty but the model's."""
-    if not turn.spec or not turn.tokens or not turn.choice.listed or not turn.choice.listed[0].top:
+    if not turn.spec or not turn.choice.listed or not turn.choice.listed[0].top:
         return False
     stated = {name: value for name, value in of_a_server(turn.spec.generation).items() if name not in CUTS}
     sampler, rules = replace(Sampler(**stated), temperature=0), turn.server.dialect.rules

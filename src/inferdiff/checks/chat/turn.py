@@ -107,11 +107,15 @@ class Turn:
         if self.choice.tokens:
             return tuple(self.choice.tokens)
         found = []
-        for each in self.choice.listed:
+        for each in () if self._has_unmarked_gaps else self.choice.listed:
             if (token := self.id_of(each.name)) is None or self._follows_a_gap(token, each.data):
                 break
             found.append(token)
         return tuple(found)
+
+    @property
+    def _has_unmarked_gaps(self) -> bool:
+        return len(self.answered.choices) == 1 and self.answered.lists_too_few and not self.server.dialect.takes_ids
 
     def _follows_a_gap(self, token: int, data: bytes) -> bool:
         if not self.server.dialect.skips_fragments or data.isascii():
@@ -121,8 +125,8 @@ class Turn:
     @property
     def is_whole(self) -> bool:
         """Whether ``tokens`` are all that were generated, but perhaps for an end token."""
-        counted, listed = self.answered.new_tokens or 0, len(self.choice.listed)
-        return bool(self.choice.tokens) or 0 < len(self.tokens) == listed >= counted - (self.choice.finish != "length")
+        all_listed = 0 < len(self.tokens) == len(self.choice.listed) and not self.answered.lists_too_few
+        return bool(self.choice.tokens) or all_listed
 
     @property
     def raw(self) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +13,7 @@ from inferdiff.core import suspects
 from inferdiff.core.errors import NotApplicable
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Floats, Greedy, Ints, Trace
-from inferdiff.judge.floor import Floor, log_softmax, measure_floor
+from inferdiff.judge.floor import Floor, blocks, log_softmax, measure_floor
 from inferdiff.judge.sampling import Ranked
 
 ENGINE, FLOOR = 0, 1
@@ -26,7 +25,6 @@ TOP = 5
 FEW_SEQUENCES = 8
 _SAMPLER = (suspects.TEMPERATURE, suspects.TOP_K, suspects.TOP_P)
 _SMALL_CHANGE = 0.03
-_ROWS = 256
 _FAR = 1e9
 
 
@@ -84,7 +82,7 @@ def sample_of(judge: Comparison, trace: Trace, kept: Ints | None, *, ranks: bool
         floor = measure_floor(rescored)
     kept = np.arange(len(trace.tokens)) if kept is None else kept
     random, parts, levels = np.random.RandomState(len(trace.prompt)), [], []
-    for rows in np.array_split(kept, math.ceil(len(kept) / _ROWS)):
+    for rows in blocks(kept, rescored.truth.shape[-1]):
         truth, plain = log_softmax(rescored.truth[rows]), log_softmax(rescored.plain[rows])
         ids, scores = _evidence(trace, rows)
         if ids.shape[-1] > 1 or isinstance(trace.settings, Greedy):

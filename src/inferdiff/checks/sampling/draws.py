@@ -81,7 +81,7 @@ class Served(Source):
         if not turn.choice.listed and not turn.tokens and turn.said.strip():
             raise NotRun("the server does not list the tokens of its reply")
         if not (turns := [each for each in map(turn.of_choice, range(len(turn.answered.choices))) if each.tokens]):
-            raise NoOutput("the replies end at once, or start with a part of a character")
+            raise NoOutput("the replies end at once, or have bytes that are no character")
         return [each.drawn() for each in turns]
 
     def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,7 +52,7 @@ class Mode:
         common = Counter(free).most_common(1)[0][0]
         values: dict[str, Any] = {
             "repetition_penalty": 1.4,
-            "no_repeat_ngram_size": 1 if len(set(itertools.pairwise(free))) == len(free) - 1 else 2,
+            "no_repeat_ngram_size": 2,
             "logit_bias": ((common, -4.0),),
             "bad_words_ids": (free[-2:],),
             "suppress_tokens": (common,),
@@ -81,7 +80,9 @@ class Mode:
         evidence, under = self._judge.evidence, f"Under {replace(sampler, temperature=1.0)}"
         for whole in sequences:
             assert whole.processed is not None
-            end = next((at + 1 for at, token in enumerate(whole.tokens) if token in whole.end_tokens), None)
+            # A real output ends before it holds a pad token, which transformers would take for the batch's padding.
+            ends = {*whole.end_tokens, *self._judge.subject.text.control_ids}
+            end = next((at + 1 for at, token in enumerate(whole.tokens) if token in ends), None)
             drawn = replace(whole, tokens=whole.tokens[:end], logits=whole.logits[:end])
             both = processed(drawn.logits, drawn, sampler, Rules()), whole.processed[:end]
             ours, theirs = (np.maximum(each, _BANNED) for each in both)
@@ -102,9 +103,12 @@ class Mode:
         text, files = subject.text, subject.sources.checkpoint
         if not files or not text.reads_prose:
             raise NotApplicable("the model has no tokenizer")
-        before, through = (text.decode(free[:count]) for count in (len(free) // 3, len(free) // 3 + 2))
-        stop = through[max(0, len(before) - 1) :]
-        if not stop.isascii() or len(stop.strip()) < 2 or set(free) & text.control_ids:
+        options = subject.options
+        if self._name == "speculative" and not (options.names("sampling") or options.checks):
+            raise NotRun("it tests transformers alone, not this model: use --suite sampling")
+        spans = (text.decode(free[: at + 2])[max(0, len(text.decode(free[:at])) - 1) :] for at in range(1, len(free) - 3))
+        plain = (each for each in spans if each.isascii() and len(each.strip()) > 1)
+        if not (stop := next((each for each in plain if not any(map(each.count, text.control_tokens))), None)):
             raise NotRun("the model's output has no plain text to stop at")
         # Without an end token, transformers pads no row that has stopped.
         unused = next(token for token in reversed(range(subject.inputs.vocabulary)) if token not in free)

@@ -52,7 +52,7 @@ class TextEngine(ServerEngine):
     def _read(self, answer: Answer, *, streamed: bool) -> Completion:
         found = asking.answered_in(self.client, self.served, answer, streamed=streamed)
         [choice, *_], ids = found.choices, self._spec.by_text
-        named = itertools.takewhile(lambda each: each.name in ids, choice.listed)
+        named = itertools.takewhile(lambda each: each.name in ids, () if found.lists_too_few else choice.listed)
         steps = [
             Step(
                 ids[str(each.name)], each.logprob, [(ids[str(name)], score) for name, score in each.top if name in ids]
@@ -60,15 +60,14 @@ class TextEngine(ServerEngine):
             for each in named
         ]
         times = [time for time, _ in answer.pieces]
-        whole = len(steps) == len(choice.listed) >= (found.new_tokens or 0) - 1
-        said = Completion(answer.sent, times[-1], steps, text=choice.content, finish=choice.finish if whole else "stop")
+        said = Completion(answer.sent, times[-1], steps, text=choice.content, finish=choice.finish)
         return replace(said, prompt_tokens=found.prompt_tokens, arrivals=times * streamed)
 
     def _reply(
         self, prompt: Sequence[int], settings: Greedy, body: dict[str, Any], found: Completion, path: str
     ) -> Reply:
         if not found.steps:
-            raise NoOutput("the reply ends at once, or starts with a part of a character, which its text cannot name")
+            raise NoOutput("the reply ends at once, or has bytes that are no character, whose tokens it does not name")
         sent = self._as_sent([*prompt, *settings.prefix])
         if found.prompt_tokens not in (None, len(sent)):
             raise NoOutput("the server's tokenizer splits the prompt otherwise than the model's")

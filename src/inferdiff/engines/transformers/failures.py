@@ -25,6 +25,7 @@ _REFUSALS = (
     r"`QuantizedCache` is only supported for",
     r"`sdpa` attention does not support",
     r"Attention sinks cannot be run on CPU",
+    r"is incompatible with Mamba-based models",
     r"No available kernel|No viable backend",
     r"FlashAttention only supports?",
     r"No working C\+\+ compiler|Cannot find a working triton|Failed to find C compiler",
