@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -37,6 +40,8 @@ class Pair:
     def run(self, release: str) -> Trial:
         """The whole check under the quick profile, as a user would run it. No stored input leads it to the bug."""
         suite, _, check = self.check.partition("/")
+        if self.engine == "server":
+            return self._served(release)
         options = Options([self.model], None, [suite], [self.check], [self.engine], device="cpu", dtypes=[self.dtype])
         return under_release(
             installing.package_name(self.package),
@@ -45,6 +50,15 @@ class Pair:
             (),
             lambda python: trial(replace(options, python=python), check, self.kind),
         )
+
+    def _served(self, release: str) -> Trial:
+        """A build of llama-server from conda-forge, under the model's own template."""
+        sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+        serving, (suite, _, check) = importlib.import_module("serving"), self.check.partition("/")
+        with tempfile.TemporaryDirectory() as folder:
+            file, program = serving.chat_file(Path(folder)), serving.program_of(self.package, release)
+            with serving.llama_server(file, "--jinja", program=program) as server:
+                return trial(Options([server.url], self.model, [suite], [self.check], device="cpu"), check, self.kind)
 
 
 def read_pairs(names: Sequence[str] = (), path: Path = PACKAGED) -> list[Pair]:

@@ -16,13 +16,16 @@ import converted
 from inferdiff.engines.server.process import Process, free_port
 from inferdiff.models.tiny import write_tiny
 from inferdiff.models.tiny_chat import write_tiny_chat
+from inferdiff.worker.environments import Recipe
 
-AS_THE_MODEL = ("--jinja", "--no-context-shift")
-"""Without these, the pinned llama-server has a template of its own, and cuts long prompts."""
+HEALTHY_BUILD = "7700"
+"""Of llama-server. Every other that conda-forge has, the worker's too, has a fault that the chat suite finds."""
 GO_TEMPLATE = """<|im_start|>system
 {{ if .System }}{{ .System }}{{ else }}You run a harbour.{{ end }}{{ if .Tools }}
 <tools>{{ range .Tools }}
-{{ . }}{{ end }}
+{"type": "function", "function": {"name": "{{ .Function.Name }}", "description": "{{ .Function.Description }}", \
+"parameters": {"type": "object", "properties": {"port": {"type": "string", "enum": ["Tromsø 港 🚢"]}}, \
+"required": ["port"]}}}{{ end }}
 </tools>{{ end }}<|im_end|>
 {{ range .Messages }}{{ if ne .Role "system" }}<|im_start|>{{ .Role }}
 {{ .Content }}{{ if .ToolCalls }}<tool_call>
@@ -36,6 +39,16 @@ AS_THE_MODEL_IN_OLLAMA = f'TEMPLATE """{GO_TEMPLATE}"""\nPARAMETER repeat_penalt
 def tiny_file(model_type, folder):
     write_tiny(model_type, 0, folder / "original")
     return converted.gguf_of(folder / "original", folder / "model.gguf")
+
+
+def program_of(package, release):
+    """A published build of llama.cpp or Ollama, from conda-forge."""
+    program = {"llama.cpp": "llama-server", "ollama": "ollama"}[package]
+    return converted.worker(f"{package}-{release}", Recipe(None, conda=(f"{package}={release}=cpu*",), program=program))
+
+
+def chat_server(file, *flags, **more):
+    return llama_server(file, *flags, program=program_of("llama.cpp", HEALTHY_BUILD), **more)
 
 
 def chat_file(folder):
@@ -83,12 +96,12 @@ def _is_ready(url):
 
 
 class Exchange:
-    """One request at the proxy. ``body`` is empty unless it asks for a completion."""
+    """One request at the proxy. ``body`` is empty unless it asks for a completion or a template."""
 
     def __init__(self, handler, upstream):
         self.path, self.headers, self._upstream = handler.path, handler.headers, upstream
         self._data = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
-        self.body = json.loads(self._data) if self.path.endswith("/completions") else {}
+        self.body = json.loads(self._data) if self.path.endswith(("/completions", "/apply-template")) else {}
 
     def forward(self, edit=lambda text: text, **changes):
         """The real server's status, text and headers."""

@@ -13,13 +13,14 @@ import transformers
 
 import converted
 import faults
+import request_faults
 from helpers import session_of
 from inferdiff.core.budget import Budget
 from inferdiff.core.options import SUITES
 from inferdiff.diagnose.needs import Needs
 from inferdiff.models.tiny import write_tiny
 from records import issue_for
-from serving import free_port, llama_server, tiny_file
+from serving import chat_file, chat_server, free_port, llama_server, tiny_file
 
 AMPLE = 600
 TEMPLATE = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}\n{% endfor %}"
@@ -124,6 +125,18 @@ def wrong_rope_base_in_a_server(folder, faulty):
         yield {"model": server.url, "reference": "tiny:llama", "dtype": None}
 
 
+@functools.cache
+def chat_in(folder):
+    return chat_file(folder), free_port()
+
+
+def wrong_template_in_a_server(folder, faulty):
+    file, port = chat_in(folder)
+    (template := folder / "wrong.jinja").write_text(TEMPLATE)
+    with chat_server(file, *["--chat-template-file", template] * faulty, port=port) as server:
+        yield {"model": server.url, "reference": "tiny:chat", "dtype": None}
+
+
 ENTRIES = [
     Entry(
         "conversion",
@@ -152,6 +165,9 @@ ENTRIES = [
         slow=True,
     ),
     Entry("serving", "long_prompt_matches_the_reference", wrong_rope_base_in_a_server, slow=True),
+    Entry("chat", "reply_is_right_at_each_stage", wrong_template_in_a_server, slow=True),
+    Entry("sampling", "options_are_applied[alone]", in_transformers(request_faults.processors_run_twice)),
+    Entry("lora", "adapter_equals_merged_weights", in_transformers(request_faults.adapter_scale_is_not_applied)),
     Entry("state", "call_order_changes_nothing", in_transformers(faults.first_calls_prompt_length_is_kept)),
     Entry("constrained", "output_satisfies_constraint[choice]", in_transformers(mask_adds_the_size_of_its_batch)),
     Entry("translation", "translations_match_the_reference", wrong_translations),

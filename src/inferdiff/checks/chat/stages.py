@@ -111,12 +111,14 @@ def stop(turn: Turn) -> bool:
     if finish == "length" and max(length, counted or 0) < min(most, room):
         reason = f"The finish reason is 'length' after {length} tokens, though max_tokens is {most}."
         raise turn.finding("stop", reason, **_stops(turn))
-    if finish == "length" or not turn.is_whole or not turn.spec or turn.tokens[-1] in turn.spec.control:
+    lists_its_end = turn.server.dialect.skips_fragments and turn.choice.listed
+    last = turn.tokens[-1] if turn.is_whole else turn.choice.listed[-1].name if lists_its_end else None
+    if finish == "length" or last is None or not turn.spec or last in turn.spec.control:
         return True
     if length == most:
         reason = f"The reply is cut off at max_tokens, which is {most}, but its finish reason is {finish!r}."
         raise turn.finding("stop", reason, field="finish", right=["length"], **turn.same_tokens)
-    if not turn.choice.calls and not turn.judge.subject.candidate.lacks_reference:
+    if turn.is_whole and not turn.choice.calls and not turn.judge.subject.candidate.lacks_reference:
         following = turn.judge.rescore(turn.trace((*turn.tokens, 0)))[0].truth[-1]
         if not {*ends, *turn.spec.control} & set(np.argsort(-following)[:_PLAUSIBLE].tolist()):
             reason = f"The reply stops after {length} tokens. The model goes on with "

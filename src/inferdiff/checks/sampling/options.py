@@ -89,7 +89,10 @@ class Mode:
             for at, token in np.argwhere(~(np.abs(ours - theirs) <= calibration.OWN_SCORES))[:1].tolist():
                 reason = f"{under}, id {token} scores {both[1][at, token]:.4g} at token {at + 1}. "
                 reason += f"Its logit is {drawn.logits[at, token]:.4g}, so it should score {both[0][at, token]:.4g}."
-                raise self._finding("processor", reason, drawn)
+                finding = self._finding("processor", reason, drawn)
+                finding.signs |= sampler.chosen().keys() - {"temperature"}
+                finding.signs |= {"unseen-token"} if token not in (*drawn.prompt, *drawn.tokens[:at]) else set()
+                raise finding
             least = theirs.max(axis=-1) if self._name != "beams" else _BANNED + 1
             for at in np.flatnonzero(theirs[range(len(theirs)), drawn.tokens] < least)[:1].tolist():
                 raise self._finding("processor", f"{under}, token {at + 1} is not the best that is allowed.", drawn)
@@ -106,7 +109,9 @@ class Mode:
         options = subject.options
         if self._name == "speculative" and not (options.names("sampling") or options.checks):
             raise NotRun("it tests transformers alone, not this model: use --suite sampling")
-        spans = (text.decode(free[: at + 2])[max(0, len(text.decode(free[:at])) - 1) :] for at in range(1, len(free) - 3))
+        spans = (
+            text.decode(free[: at + 2])[max(0, len(text.decode(free[:at])) - 1) :] for at in range(1, len(free) - 3)
+        )
         plain = (each for each in spans if each.isascii() and len(each.strip()) > 1)
         if not (stop := next((each for each in plain if not any(map(each.count, text.control_tokens))), None)):
             raise NotRun("the model's output has no plain text to stop at")

@@ -126,14 +126,14 @@ def refuted(source: Source, sequences: Sequence[Drawn], sampler: Sampler, picks:
 
 
 def _likeness(sequences: Sequence[Drawn], sampler: Sampler, picks: Picks) -> str | None:
-    for name in sampler.chosen():
-        without = replace(sampler, **{name: getattr(Sampler, name)})
-        if (picks if name in CUTS else Picks.of(sequences, without, picks.rules)).follow(without):
-            return f"The tokens are as they would be without {name}."
     first, *rest = picks.rules.order
     order = (*rest, first) if first == "temperature" else CUTS
     if replace(picks, rules=replace(picks.rules, order=order)).follow(sampler):
         return f"The tokens are as they would be with the temperature applied {'first' if order == CUTS else 'last'}."
+    for name in sampler.chosen():
+        without = replace(sampler, **{name: getattr(Sampler, name)})
+        if (picks if name in CUTS else Picks.of(sequences, without, picks.rules)).follow(without):
+            return f"The tokens are as they would be without {name}."
     like = picks.likeliest(sampler, CUTS)
     return f"The tokens are as they would be under {like}." if like else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 from inferdiff.checks.chat import greedy
@@ -37,17 +38,17 @@ def sampled_by_default(source: Served) -> None:
     if not sequences:
         raise NotRun("the replies end at once, or start with a part of a character")
     sampler, free = Sampler(**stated), [name for name in CUTS if name not in stated]
-    tried = [Picks.of(sequences, sampler, rules) for rules in source.rules]
-    told = replace(sampler, **source.told)
-    if source.told and any(picks.follow(told) for picks in tried):
-        like: Sampler | None = told
+    tried = [Picks.of(sequences, sampler, rules, Sampler()) for rules in source.rules]
+    told, like = replace(sampler, **source.told), None
+    unpenalised = (Picks.of(sequences, Sampler(), rules) for rules in source.rules)
+    if source.told and any(picks.follow(told) for picks in itertools.chain(tried, unpenalised)):
+        like = told
         if other := [name for name in stated if getattr(told, name) != stated[name]]:
-            reason = f"A request without settings gets {told}. The model's generation_config.json has "
+            reason = f"A request without settings gets {Sampler(**source.told)}. The model's generation_config.json has "
             finding = Finding("defaults", reason + ", ".join(f"{name}={stated[name]}" for name in other) + ".")
             finding.hint = "Start the server with the model's settings, or name them in each request."
             raise finding
-    else:
-        like = next(filter(None, (picks.likeliest(sampler, free) for picks in tried)), None)
+    like = like or next(filter(None, (picks.likeliest(sampler, free) for picks in tried)), None)
     evidence, count = source.judge.evidence, sum(len(each.tokens) for each in sequences)
     if like is None and not stated.keys() & set(CUTS):
         raise NotRun("the model's files name no sampling settings, and no usual ones explain the server's tokens")
@@ -56,6 +57,8 @@ def sampled_by_default(source: Served) -> None:
         finding.reason = f"A request without settings should get those of generation_config.json. {finding.reason}"
         finding.kind = "defaults"
         raise finding
+    if like is not told and sampler.chosen().keys() & set(CUTS) and not tried[0].would_show(sampler):
+        raise NotRun(f"{count} tokens would look the same without the model's {sampler}")
     evidence.positions, own = count, ", ".join(f"{name}={value}" for name, value in stated.items()) or "none"
     evidence.agreed = (
         f"Without settings, {plural(count, 'token')} are best explained by {like}. The model's files name {own}."

@@ -1,0 +1,82 @@
+"""The sampling and LoRA suites, and other forms of input, in transformers itself."""
+
+import json
+
+import pytest
+
+from helpers import result_of, results_of, session_of, verdicts
+from inferdiff.core.options import SUITES
+from inferdiff.models import lora
+from releases import transformers_at
+from request_faults import IN_PROCESS
+
+WITH_LORA = {"suites": ("decoding", "sampling", "lora"), "diagnose": 0}
+
+
+@pytest.mark.parametrize("name", IN_PROCESS)
+def test_a_planted_fault_is_found(name):
+    plant, check, kind, says = IN_PROCESS[name]
+    result = result_of("tiny:llama", check, plant=plant, **WITH_LORA)
+    assert (result.verdict, result.kind) == ("diverged", kind), result.reason
+    assert says in f"{result.reason} {result.hint}"
+
+
+def test_the_same_checks_pass_without_a_fault():
+    results = results_of("tiny:llama", *(check for _, check, *_ in IN_PROCESS.values()), **WITH_LORA)
+    assert set(verdicts(results).values()) == {"pass"}
+
+
+def with_settings(folder, **settings):
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder
+
+
+@pytest.mark.slow
+def test_a_penalty_that_counts_the_padding_is_red_until_its_fix(tiny_folder):
+    folder, check = with_settings(tiny_folder(), repetition_penalty=1.3), "own_settings_are_applied[padded]"
+    old = result_of(folder, check, python=transformers_at("4.57.6"), diagnose=0)
+    assert (old.verdict, old.known.get("id")) == ("diverged", "penalty-counts-padding")
+    assert result_of(folder, check).verdict == "pass"
+
+
+def test_the_settings_of_a_summariser_are_applied_in_each_mode(tiny_folder):
+    own = {
+        "no_repeat_ngram_size": 2,
+        "min_length": 6,
+        "forced_bos_token_id": 5,
+        "forced_eos_token_id": 2,
+        "num_beams": 4,
+    }
+    folder = with_settings(tiny_folder("bart"), suppress_tokens=[9], **own)
+    results = results_of(folder, "own_settings", diagnose=0)
+    assert set(verdicts(results).values()) == {"pass"}, [each.reason for each in results.values()]
+
+
+def test_a_setting_that_is_not_modelled_is_no_pass(tiny_folder):
+    result = result_of(with_settings(tiny_folder(), do_sample=True, typical_p=0.5), "own_settings_are_applied[alone]")
+    assert (result.verdict, "typical_p" in result.reason) == ("not-run", True)
+
+
+@pytest.fixture
+def adapter(tiny_folder, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    lora.write_random(tiny_folder(), folder)
+    return folder
+
+
+def test_an_adapter_of_the_user_runs_without_naming_the_suite(adapter):
+    config = json.loads((adapter / lora.CONFIG).read_text()) | {"use_rslora": True, "alpha_pattern": {"v_proj": 3}}
+    (adapter / lora.CONFIG).write_text(json.dumps(config))
+    assert set(verdicts(results_of("tiny:llama", "adapter_", lora=adapter, suites=SUITES)).values()) == {"pass"}
+
+
+def test_an_adapter_that_changes_nothing_is_no_pass(adapter):
+    config = json.loads((adapter / lora.CONFIG).read_text()) | {"lora_alpha": 0}
+    (adapter / lora.CONFIG).write_text(json.dumps(config))
+    assert session_of("tiny:llama", "adapter_", lora=adapter).summary.exit_code == 2
+
+
+def test_a_wrong_adapter_is_refused_with_its_cause(adapter, tmp_path):
+    assert "does not fit" in session_of("tiny:bpe", "adapter_", lora=adapter).error
+    assert "it has no adapter_config.json" in session_of("tiny:llama", "adapter_", lora=tmp_path).error
