@@ -75,6 +75,9 @@ class Schedules(CaseSpace):
 
     def _planned(self, request: dict[str, int]) -> Planned:
         inputs, room = self._inputs, self._inputs.longest // 4
+        if (hang_up := request["hang_up"]) and not self._server.dialect.survives_hanging_up:
+            self._judge.evidence.note(f"No request hangs up, since that can block {self._server.served.kind}.")
+            hang_up = 0
         shared = inputs.prompt(min(request["shared"], 2 * room), 900 * request["prefix"])
         prompt = [*shared, *inputs.tokens(min(request["own"], room), 2000 + 97 * request["own"])]
-        return Planned(prompt, min(request["new"], room), request["delay_ms"] / 1000, request["hang_up"] or None)
+        return Planned(prompt, min(request["new"], room), request["delay_ms"] / 1000, hang_up or None)

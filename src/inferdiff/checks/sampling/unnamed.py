@@ -44,7 +44,9 @@ def sampled_by_default(source: Served) -> None:
     if source.told and any(picks.follow(told) for picks in itertools.chain(tried, unpenalised)):
         like = told
         if other := [name for name in stated if getattr(told, name) != stated[name]]:
-            reason = f"A request without settings gets {Sampler(**source.told)}. The model's generation_config.json has "
+            reason = (
+                f"A request without settings gets {Sampler(**source.told)}. The model's generation_config.json has "
+            )
             finding = Finding("defaults", reason + ", ".join(f"{name}={stated[name]}" for name in other) + ".")
             finding.hint = "Start the server with the model's settings, or name them in each request."
             raise finding

@@ -9,7 +9,7 @@ from typing import Any
 
 from inferdiff.core.chat import Answered, Ask
 from inferdiff.core.documents import parse
-from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.errors import Crash, NoOutput, NotRun
 from inferdiff.engines.server import chat_replies, failures
 from inferdiff.engines.server.client import Answer, Client, words_of
 from inferdiff.engines.server.dialects import dialect_of
@@ -55,6 +55,10 @@ def answered_in(client: Client, served: Served, answer: Answer, *, streamed: boo
     if not found.choices:
         raise failures.empty("completion")
     for choice in found.choices:
+        if choice.finish is None and (most := dialect_of(served).longest_loop):
+            tail = [str(each.name).strip() for each in choice.listed[-most:]]
+            if (len(tail), len(set(tail))) == (most, 1):
+                raise NoOutput(f"{served.kind} gives a reply up once it repeats one token {most} times")
         if choice.finish in (None, "abort", "error"):
             raise failures.cut(choice.finish or "it names no reason")
         if choice.finish not in _FINISHED:

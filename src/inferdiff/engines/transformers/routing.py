@@ -27,6 +27,7 @@ class Routers(TorchFunctionMode):
         self._follow = follow
         self._nesting = [False]
         self._by_max = False
+        self._ratio: tuple[Any, ...] = ()
         self.scores: list[torch.Tensor] = []
         self.chosen: list[torch.Tensor] = []
 
@@ -41,9 +42,13 @@ class Routers(TorchFunctionMode):
             self._by_max = func is torch.Tensor.max
             chosen = self._choice(scores, result.indices)
             return result if self._follow is None else type(result)((scores.gather(-1, chosen), chosen))
+        if self._by_max and func in (torch.Tensor.div, torch.Tensor.__truediv__) and torch.is_tensor(args[1]):
+            self._ratio = args
         if self._by_max and func in (torch.Tensor.gt, torch.Tensor.__gt__) and isinstance(args[1], float):
             # PhiMoE then leaves out the experts beyond a threshold, and rounding flips that as it flips a tie.
-            sides = torch.stack([torch.full_like(args[0], args[1]), args[0]], dim=-1)
+            # It compares a ratio, which is undone here: a divisor near zero would make any rounding look large.
+            above, below = self._ratio or (args[0], torch.ones_like(args[0]))
+            sides = torch.stack([args[1] * below, above], dim=-1)
             return self._choice(sides, result.long()[..., None])[..., 0].bool()
         return result
 

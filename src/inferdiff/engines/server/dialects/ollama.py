@@ -21,7 +21,9 @@ _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 class Ollama(Dialect):
     kind, engine = "Ollama", "ollama"
     takes_ids = several_choices = False
-    runs_ggml = True
+    runs_ggml, longest_loop = True, 30
+    survives_hanging_up = False
+    """A stream that its client closes can block its slot for good, and with it a server that others use."""
     settings = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
     settings |= {name: name for name in ("presence_penalty", "frequency_penalty")}
     settings |= {"repetition_penalty": "repeat_penalty"}

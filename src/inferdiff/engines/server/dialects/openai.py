@@ -60,6 +60,9 @@ class Dialect:
     rules: tuple[Rules, ...] = (Rules(), MIN_P_FIRST, TEMPERATURE_LAST)
     """Its sampler follows one of these."""
     several_choices = True
+    survives_hanging_up = True
+    longest_loop: int | None = None
+    """After so many tokens of one text, it gives a reply up without a finish reason."""
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return not self.owner or card.get("owned_by") == self.owner

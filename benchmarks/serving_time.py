@@ -1,0 +1,74 @@
+"""Whose the time is in a default run against a server, and whether the run sends no more than it says.
+
+    python benchmarks/serving_time.py compare MODEL URL [FLAG]...
+    python benchmarks/serving_time.py check MODEL --engine vllm [FLAG]...
+
+The exit code is 1 if less than 80% of the checks' time goes to the server and the reference, or if more was sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from inferdiff import cli
+from inferdiff.core.results import SENT, read_results
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.process import Process
+from inferdiff.reference.truth import TransformersReference
+
+LEAST = 0.8
+_THEIRS = {
+    Client: ("_once",),
+    Process: ("start",),
+    TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed"),
+}
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """Requests overlap, and each second counts once."""
+    total = reached = 0.0
+    for start, end in sorted(spans):
+        total, reached = total + max(0.0, end - max(start, reached)), max(reached, end)
+    return total
+
+
+def main() -> int:
+    spans: list[tuple[float, float]] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            start = time.monotonic()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                spans.append((start, time.monotonic()))
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        for owner, names in _THEIRS.items():
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        out = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict("os.environ", INFERDIFF_PASSES_MB="0"))
+        cli.main([*sys.argv[1:], "--diagnose", "0", "--out", out])
+        results, _ = read_results(Path(out))
+    whole = sum(result.seconds for result in results)
+    print(f"\nThe server and the reference take {covered(spans) / whole:.0%} of {whole:.0f} s; at least {LEAST:.0%}.")
+    stated = results[0].run["traffic"]
+    sent = {name: sum(result.details.get(SENT, {}).get(name, 0) for result in results) for name in stated}
+    print(*(f"Sent {sent[name]:,} {name}, and stated at most {stated[name]:,}." for name in stated), sep="\n")
+    return int(covered(spans) < LEAST * whole or any(sent[name] > stated[name] for name in stated))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
