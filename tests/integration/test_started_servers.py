@@ -65,14 +65,7 @@ def test_ollamas_own_faults_are_found_and_known():
 
 def test_an_ollama_that_is_set_up_as_the_model_passes_by_its_url(tmp_path):
     with ollama_server(chat_file(tmp_path), AS_THE_MODEL_IN_OLLAMA) as url:
-        checks = (
-            "decoding/",
-            "chat/",
-            "sampling/",
-            "long_prompt",
-            "streamed",
-        )  # under load, 0.24.0 has been seen to hang
-        results = results_of(url, *checks, reference="tiny:chat", accept=["ollama-truncates-silently"], **RUN)
+        results = results_of(url, reference="tiny:chat", accept=["ollama-truncates-silently"], **RUN)
         as_its_file = result_of(url, "reply_is_right", reference=str(tmp_path / "chat.gguf"), **RUN)
     assert [name for name, each in results.items() if each.is_red] == ["tools_and_results_reach_the_model"]
     passed = {name for name, verdict in verdicts(results).items() if verdict == "pass"}
