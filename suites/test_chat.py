@@ -78,7 +78,7 @@ def test_streamed_reply_equals_whole(judge: Judge, about: str) -> None:
 
 @pytest.mark.parametrize("shape", ["message", "conversation"])
 @cases()
-def test_long_prompt_is_whole_or_refused(judge: Judge, shape: str) -> None:
+def test_prompt_is_never_truncated(judge: Judge, shape: str) -> None:
     """Exact: a prompt past the context gets an error, and never an answer to a part of it."""
     requests.is_whole_or_refused(judge, turns=1 if shape == "message" else 5)
 

@@ -63,7 +63,7 @@ def test_cached_prefix_equals_cold(
 
 
 @needs("serving")
-def test_drawn_load_equals_alone(judge: Judge) -> None:
+def test_drawn_schedule_equals_alone(judge: Judge) -> None:
     """Up to rounding: a request scores as it does alone among others that share its prefix, come late or hang up."""
     run_cases(judge, Schedules(judge))
 

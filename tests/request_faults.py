@@ -170,7 +170,7 @@ add("seed_is_always_one", changing("seed", lambda _: 1), "seed_decides", "seed",
 add("n_is_ignored", changing("n", lambda _: 1), "choices_are", "choices")
 add("only_the_first_stop_counts", changing("stop", lambda stops: stops[:1]), "strings_end_the_reply[whole]", "stop")
 add("format_is_ignored", changing("response_format", lambda _: {"type": "text"}), "[json_schema]", "sampler")
-add("long_prompts_are_cut", changing("messages", lambda each: each[-1:]), "refused[conversation]", "truncation")
+add("long_prompts_are_cut", changing("messages", lambda each: each[-1:]), "truncated[conversation]", "truncation")
 add(
     "system_messages_are_dropped",
     changing("messages", lambda messages: [each for each in messages if each["role"] != "system"]),

@@ -97,7 +97,7 @@ def test_the_models_own_settings_are_demanded_and_are_no_fault(file, server, tmp
 
 def test_the_workers_own_build_has_its_real_faults_found(file):
     with llama_server(file, "--jinja") as old:
-        results = results_of(old.url, "refused[message]", "the_reply[streamed]", "the_reply[whole]", **COMPARED)
+        results = results_of(old.url, "truncated[message]", "the_reply[streamed]", "the_reply[whole]", **COMPARED)
     assert sorted(each.kind or "" for each in results.values()) == ["", "stop", "truncation"]
 
 
@@ -156,7 +156,7 @@ def test_a_drawn_schedule_is_shrunk_to_the_requests_that_matter(server):
         return None
 
     with proxy(server.url, tamper) as url:
-        result = result_of(url, "drawn_load", **COMPARED | {"diagnose": 600})
+        result = result_of(url, "drawn_schedule", **COMPARED | {"diagnose": 600})
     assert (result.verdict, "Each request agrees alone" in result.hint) == ("diverged", True)
     assert len(result.input["requests"]) <= 3
 

@@ -48,7 +48,7 @@ def test_vllm_passes_on_loopback_and_is_stopped():
     assert (ranks.kind, ranks.cases) == ("logprobs", 2)
     left = {name: each.reason for name, each in results.items() if each.verdict != "pass" and not each.kind}
     assert (left, [name for name, each in results.items() if each.is_finding]) == ({}, [])
-    assert results.keys() > {"adapter_stays_in_its_rows", "drawn_load_equals_alone", "tool_call_is_parsed[auto]"}
+    assert results.keys() > {"adapter_stays_in_its_rows", "drawn_schedule_equals_alone", "tool_call_is_parsed[auto]"}
     for name, most in ranks.run["traffic"].items():
         assert sum(each.details["sent"][name] for each in results.values()) <= most
     assert ({address for address, _ in addresses}, listening() & addresses) == ({"127.0.0.1"}, set())
@@ -56,7 +56,7 @@ def test_vllm_passes_on_loopback_and_is_stopped():
 
 def test_ollamas_own_faults_are_found_and_known():
     converted.worker("ollama")
-    checks = "reply_is_right", "temperature_zero", "refused[message]"
+    checks = "reply_is_right", "temperature_zero", "truncated[message]"
     results = results_of("tiny:chat", *checks, engines=["ollama"], **RUN)
     known = ["ollama-replaces-template", "ollama-truncates-silently", "ollama-default-penalty"]
     assert [each.known.get("id") for each in results.values()] == known
@@ -70,7 +70,7 @@ def test_an_ollama_that_is_set_up_as_the_model_passes_by_its_url(tmp_path):
     assert [name for name, each in results.items() if each.is_red] == ["tools_and_results_reach_the_model"]
     passed = {name for name, verdict in verdicts(results).items() if verdict == "pass"}
     assert passed > {"pooled_scores_have_no_bias", "tool_call_is_parsed[auto]", "tokens_follow_the_setting[top_p]"}
-    assert results["long_prompt_is_whole_or_refused[message]"].accepted
+    assert results["prompt_is_never_truncated[message]"].accepted
     assert as_its_file.verdict == "pass"
 
 

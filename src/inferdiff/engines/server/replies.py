@@ -58,7 +58,9 @@ class Completion:
 
 def complete(client: Client, body: dict[str, Any]) -> Completion:
     return read(
-        client, client.ask(PATH, body, len(body["prompt"]) + body["max_tokens"]), streamed=bool(body.get("stream"))
+        client,
+        client.ask(PATH, body, len(body["prompt"]) + body.get("max_tokens", 0)),
+        streamed=bool(body.get("stream")),
     )
 
 

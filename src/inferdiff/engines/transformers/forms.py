@@ -65,7 +65,9 @@ def continuously(model: Any, prompts: Prompts, settings: Greedy, precision: Prec
     with engine_call(f"Continuous batching of prompts of {[len(prompt) for prompt in prompts]} tokens"):
         outputs = [*twin(model).generate_batch([*map(list, prompts)], asked, config, warmup=False).values()]
     if failed := [each.error for each in outputs if each.error] + ["no output"] * (len(prompts) - len(outputs)):
-        raise Crash("crash:request", f"Continuous batching fails on a valid request: {failed[0]}")
+        crash = Crash("crash:request", f"Continuous batching fails on a valid request: {failed[0]}")
+        crash.details["raised"] = {"type": "", "message": failed[0]}  # its thread has caught the error
+        raise crash
     return [
         Trace(
             tuple(prompt),
