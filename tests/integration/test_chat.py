@@ -101,6 +101,12 @@ def test_the_workers_own_build_has_its_real_faults_found(file):
     assert sorted(each.kind or "" for each in results.values()) == ["", "stop", "truncation"]
 
 
+def test_a_random_model_and_a_server_without_tools_raise_no_alarm(bpe_server):
+    """Its output has bytes that are no character, and this build refuses tools without --jinja."""
+    checks = STAGES, "tool", "the_reply[whole]", "streamed_reply", "json_mode"
+    assert not any(each.is_finding for each in results_of(bpe_server.url, *checks, dtype=None, diagnose=0).values())
+
+
 def test_the_users_own_conversation_is_sent_and_shrunk(server, tmp_path):
     turns = [{"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes?"), ("user", "§ 7"))]
     (prompts := tmp_path / "own.jsonl").write_text(json.dumps({"messages": turns}))

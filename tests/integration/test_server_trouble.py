@@ -75,7 +75,7 @@ def test_the_key_reaches_no_file_and_no_terminal(url, tmp_path, capsys, monkeypa
         return exchange.forward(lambda text: text.replace('"system_fingerprint":"', f'"system_fingerprint":"{said} '))
 
     with proxy(url, completions(echoes)) as echoing:
-        checks = [f"--check={each}" for each in (LONG, "streamed", "reused")]
+        checks = [f"--check={each}" for each in (LONG, "streamed_equals", "reused")]
         assert (
             main(["compare", "tiny:llama", echoing, *checks, "--device=cpu", "--diagnose=0", f"--out={tmp_path}"]) == 1
         )

@@ -26,12 +26,12 @@ _SURE = 2.0
 def text(turn: Turn) -> bool:
     """The content and the reasoning are the generated text, less the markers between them."""
     choice, raw = turn.choice, turn.raw
-    if raw is None or "tools" in turn.ask.more:
+    # Servers differ in what they make of bytes that are no character.
+    if raw is None or "tools" in turn.ask.more or BROKEN in raw.rstrip(BROKEN):
         return False
-    has_broken = BROKEN in raw  # servers differ in what they put for bytes that are no character
 
     def plain(said: str) -> str:
-        return (said.replace(BROKEN, "") if has_broken else said.rstrip(BROKEN)).strip()
+        return said.rstrip(BROKEN).strip()
 
     kept = [token for token in turn.tokens if turn.spec and token not in turn.spec.end_tokens]
     ways = [raw, *([turn.spec.decode(kept)] if turn.spec and turn.is_whole else [])]

@@ -46,7 +46,11 @@ def stops_at_strings(judge: Judge, *, streamed: bool) -> Iterator[Finding]:
         field = "reasoning" if free.choice.reasoning else "content"
         text, has_ended = getattr(free.choice, field).rstrip(BROKEN), free.choice.finish == "stop"
         # A reply that max_tokens cuts off may lose what was held back, as it may lose half a character.
-        for stops in _stops_in(text) if question is not chats.FOR_A_SHORT_REPLY else [[text[-1:] + _NEVER]] * has_ended:
+        for stops in (
+            _stops_in(text.partition(BROKEN)[0])
+            if question is not chats.FOR_A_SHORT_REPLY
+            else [[text[-1:] + _NEVER]] * has_ended
+        ):
             turn = Turn(judge, replace(ask, more={"stop": stops} | ({"stream": True} if streamed else {})))
             cut = min((text.index(each) for each in stops if each in text), default=None)
             said, right = getattr(turn.choice, field).rstrip(BROKEN).strip(), text[:cut].strip()
@@ -91,6 +95,8 @@ def streams_as_whole(judge: Judge, ask: Ask) -> None:
     """Under load a tie may fall otherwise in each request, so a difference counts only if each side repeats itself."""
     require_template(judge)
     stream, whole = replace(ask, more={**ask.more, "stream": True}), [Turn(judge, ask)]
+    if BROKEN in whole[0].said.rstrip(BROKEN):
+        raise NotRun("the model generates bytes that are no character")
     streamed = [Turn(judge, stream)]
     if _parts(streamed[0]) != _parts(whole[0]):
         for _ in range(2):

@@ -188,7 +188,9 @@ class Turn:
 
     def finding(self, stage: str, reason: str, hint: str | None = None, /, **probe: Any) -> Finding:
         """A script sends the request again. ``probe`` says what it then looks at: see ``script.standalone.shows``."""
-        finding = Finding(stage, f"The request goes wrong in {_STAGES[stage]}. {reason}")
+        finding = Finding(
+            stage, f"The request goes wrong in {_STAGES[stage]}. {self.server.client.key.hidden_in(reason)}"
+        )
         finding.hint, finding.diagnosis["stage"] = hint, stage
         finding.details |= {"prompt": _clipped(self.shown_text or self.expected or ""), "output": self.said}
         sent: dict[str, Any] = {"path": self.exchange.path, "body": self.exchange.body}

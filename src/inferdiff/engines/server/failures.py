@@ -14,7 +14,7 @@ DEVICE_FAILED = "device-failed"
 LATER = (408, 429, 502, 503, 504)
 """The statuses after which a request is sent again."""
 _DEVICE = re.compile(r"(?i)out ?of ?memory|\bOOM\b|failed to allocate|\b(CUDA|HIP|NCCL) error")
-_REFUSAL = re.compile(r"(?i)context (size|length)|unsupported param|\bonly .* is (supported|allowed)")
+_REFUSAL = re.compile(r"(?i)context (size|length)|unsupported param|requires --|\bonly .* is (supported|allowed)")
 """llama-server gives these the status 500."""
 _BUSY = re.compile(r"(?i)busy|overload|rate.?limit|too many|queue|capacity|no slot|loading")
 
