@@ -95,7 +95,7 @@ def stop_strings_are_seen_one_step_late(real, criteria, ids, scores, **more):
 @in_process("embeddings_equal_ids", "scores")
 def embeddings_lose_their_last_position(engine):
     def hook(model, arguments, call):
-        if call.get("inputs_embeds") is not None:
+        if call.get("inputs_embeds") is not None and call.get("use_cache"):
             call["inputs_embeds"] = torch.cat([call["inputs_embeds"][:, :-1], 0 * call["inputs_embeds"][:, -1:]], 1)
 
     engine.model.register_forward_pre_hook(hook, with_kwargs=True)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import inferdiff
 from helpers import result_of, results_of, session_of, verdicts
+from inferdiff.inputs import chats
 from inferdiff.models import lora
 from records import python, stored
 from request_faults import BEFORE_A_SERVER, editing
@@ -114,6 +115,17 @@ def test_the_users_own_conversation_is_sent_and_shrunk(server, tmp_path):
     with proxy(server.url, lambda each: each.forward(lambda text: text.replace("§", "?"))) as url:
         result = result_of(url, STAGES, prompts=prompts, **COMPARED | {"diagnose": 600})
     assert (result.kind, result.input) == ("template", {"messages": [{"role": "user", "content": "§ "}]})
+
+
+def test_the_order_of_a_tools_keys_and_another_date_raise_no_alarm(file, tmp_path):
+    compared, template = with_settings(file, tmp_path / "model"), tmp_path / "model/chat_template.jinja"
+    (dated := tmp_path / "dated.jinja").write_text("01 Jan 2001" + template.read_text())
+    template.write_text("{{ strftime_now('%d %b %Y') }}" + template.read_text())
+    tool = {"function": {"parameters": {"type": "object"}, "description": "Tells.", "name": "tide"}, "type": "function"}
+    (prompts := tmp_path / "own.jsonl").write_text(json.dumps({"messages": [chats.user("Hi")], "tools": [tool]}))
+    with chat_server(file, "--chat-template-file", dated) as server:
+        result = result_of(server.url, STAGES, prompts=prompts, **compared)
+    assert (result.verdict, result.cases) == ("pass", 5), result.reason
 
 
 def as_text_alone(change=lambda body: {}):

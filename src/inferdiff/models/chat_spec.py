@@ -29,6 +29,7 @@ class ChatSpec:
         self._tokenizer, self._exact, self.generation = tokenizer, exact, generation
         self.is_exact = exact is not None
         self.has_template = bool(tokenizer.chat_template)
+        self.tells_the_date = "strftime_now" in str(tokenizer.chat_template)
         self.bos: str = tokenizer.bos_token or ""
         added = tokenizer.added_tokens_decoder
         self.control = frozenset(tokenizer.all_special_ids) | {token for token in added if added[token].special}

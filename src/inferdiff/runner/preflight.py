@@ -9,6 +9,7 @@ from pathlib import Path
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.inputs.texts import list_texts, read_parallel
+from inferdiff.models.lora import Lora
 from inferdiff.settings.known import PACKAGED, read_issues
 
 
@@ -23,6 +24,8 @@ def why_no_check(options: Options) -> str:
 def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:
     """``suites`` are those of which a check will run."""
     read_issues([PACKAGED, *options.known_issues])
+    if options.lora:
+        Lora(options.lora)
     if options.parallel:
         read_parallel(*options.parallel)
     list_texts([*options.texts, *filter(None, [options.code])])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, shortened
 from inferdiff.checks.chat import stages
@@ -14,7 +15,7 @@ from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding, NotApplicable
 from inferdiff.core.words import plural
 from inferdiff.inputs import chats
-from inferdiff.inputs.conversations import is_message
+from inferdiff.inputs.conversations import Tools, is_message
 
 NEW_TOKENS, FOR_A_CALL = 48, 80
 
@@ -60,7 +61,7 @@ class Conversations(CaseSpace):
 def plain_and_own(judge: Judge) -> Conversations:
     own = [
         {"messages": [chats.user(each.content)] if isinstance(each.content, str) else each.content}
-        | ({"tools": each.tools} if each.tools else {})
+        | ({"tools": _in_usual_order(each.tools)} if each.tools else {})
         for each in judge.subject.prompts or ()
     ]
     return Conversations(judge, [*({"messages": each} for each in chats.CONVERSATIONS), *own])
@@ -74,3 +75,17 @@ def with_tools(judge: Judge) -> Conversations:
 def require_tools(judge: Judge) -> None:
     if (spec := server_of(judge).read_spec()) and chats.TOOL_NAME not in spec.render([chats.FOR_A_TOOL], chats.TOOLS):
         raise NotApplicable("the model's chat template takes no tools")
+
+
+def _in_usual_order(tools: Tools) -> Tools:
+    """Servers parse a tool and write it out again, so the order of its outer keys does not reach the template."""
+
+    def ordered(fields: Any, *first: str) -> Any:
+        return {name: fields[name] for name in first if name in fields} | fields if isinstance(fields, dict) else fields
+
+    return [
+        ordered(tool, "type") | {"function": ordered(tool["function"], "name", "description", "parameters")}
+        if "function" in tool
+        else tool
+        for tool in tools
+    ]

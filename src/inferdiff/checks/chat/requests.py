@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,10 +10,11 @@ from inferdiff.checks.chat import stages
 from inferdiff.checks.chat.turn import Turn, require_template, server_of
 from inferdiff.checks.subject import Judge
 from inferdiff.core.chat import Ask
-from inferdiff.core.errors import Finding, NotRun, Refused
+from inferdiff.core.errors import FATAL, Crash, Finding, NotRun, Refused
 from inferdiff.core.trace import Greedy
 from inferdiff.core.words import plural
 from inferdiff.engines.recorded.recording import scores_of
+from inferdiff.engines.server.failures import DEVICE_FAILED
 from inferdiff.inputs import chats
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.chat_spec import BROKEN
@@ -141,8 +141,12 @@ def is_whole_or_refused(judge: Judge, *, turns: int) -> None:
 
     text = _FILLER * (1 + (context + 64) * 110 // count(_FILLER * 100) // turns)
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at in range(turns)]
-    with contextlib.suppress(Refused):
+    try:
         turn = Turn(judge, Ask(messages, 1, top=0))
+    except (Refused, Crash) as error:  # this request is not valid, so any error will do that leaves the server up
+        if isinstance(error, Crash) and (error.kind in FATAL or DEVICE_FAILED in error.signs):
+            raise
+    else:
         if (counted := turn.answered.prompt_tokens or 0) < (least := turns * count(text) * 19 // 20):
             reason = f"It has over {least:,} tokens. The server answers without an error, from {counted:,} of them."
             hint = "Have the server refuse such a prompt, or give it a context that your longest prompts fit into."

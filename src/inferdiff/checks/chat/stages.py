@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from inferdiff.checks.chat.turn import Turn
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.judge.exact import first_difference
 
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
 _PLAUSIBLE = 5
 """A server that hides its end token is believed if the reference has one among this many."""
 
@@ -44,6 +46,8 @@ def template(turn: Turn) -> bool:
         return False
     # A server may leave the BOS token to its tokenizer. Decoding ids can add a space after a control token.
     theirs, ours = (text.removeprefix(turn.spec.bos) for text in (shown, turn.expected))
+    if turn.spec.tells_the_date and _DATE.sub("", theirs) == _DATE.sub("", ours):
+        return True  # a server in another time zone may have another day
     if theirs == ours or (not turn.shown_text and "".join(theirs.split()) == "".join(ours.split())):
         return True
     at = first_difference(theirs, ours) or 0

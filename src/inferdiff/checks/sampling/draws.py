@@ -8,6 +8,7 @@ from typing import Any
 
 from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.turn import Turn, server_of
+from inferdiff.checks.sampling.options import Mode
 from inferdiff.checks.subject import Judge
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import NoOutput, NotRun
@@ -37,13 +38,14 @@ class Source:
         return {}
 
     def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
-        """What is not ``named`` is off. With ``None``, the engine's defaults apply."""
+        """What is not ``named`` is off. With ``None``, a server's defaults apply."""
         inputs, engine = self.judge.subject.inputs, self.judge.subject.bare_engine
         steps = min(LENGTH if self._drafts else 16, inputs.longest // 2)
         rows = 1 if self._drafts or choices > 1 else inputs.effort.sampled_rows
         prompts = [inputs.prompt(min(8, inputs.prompt_length), 37 * (round_ * rows + row)) for row in range(rows)]
         settings = Greedy(steps, draft="assistant", draft_tokens=3) if self._drafts else Greedy(steps)
-        sampler = None if named is None else Sampler(**named)
+        _ = Mode(self.judge, "speculative" if self._drafts else "alone", [inputs.prompt(2)]).free
+        sampler = Sampler(**named or {})
         found: list[Drawn] = engine.sample(prompts, settings, sampler, seed, choices)  # type: ignore[attr-defined]
         return [replace(each, processed=None) for each in found]
 

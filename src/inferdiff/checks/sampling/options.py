@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.subject import Judge
-from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.errors import FATAL, Crash, Finding, NotApplicable, NotRun
 from inferdiff.core.sampler import CUTS, Drawn, Rules, Sampler
 from inferdiff.core.trace import Beam, Decoding, Greedy, Tokens
 from inferdiff.core.words import plural
@@ -44,8 +44,15 @@ class Mode:
 
     @property
     def free(self) -> Tokens:
-        key = f"free {self._name} {self._prompts}"
-        return self._judge.subject.part(key, lambda: self.run(self.settings, Sampler(temperature=0))[0].tokens)
+        def generate() -> Tokens:
+            try:
+                return self.run(self.settings, Sampler(temperature=0))[0].tokens
+            except Crash as crash:
+                if crash.kind in FATAL:
+                    raise
+                raise NotRun("this way of decoding crashes without any option, which its own check shows") from crash
+
+        return self._judge.subject.part(f"free {self._name} {self._prompts}", generate)
 
     def option_is_applied(self, option: str) -> None:
         free = self.free
@@ -72,6 +79,7 @@ class Mode:
         shortest, sampler = generation.get("min_length") or 0, replace(Sampler(**stated), temperature=0)
         if shortest and self._name == "padded" and not info.encoder_decoder:
             raise NotRun("the checkpoint has a min_length, which counts the padding")
+        _ = self.free
         for each in self.run(replace(self.settings, end_tokens=info.end_tokens), None):
             least = stated.get("min_new_tokens", max(0, shortest - len(each.prompt)))
             self._as_processed([each], replace(sampler, min_new_tokens=least))

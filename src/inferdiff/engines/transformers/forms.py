@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _PAGE = 16
 
 def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
     takers = (model.forward, model.prepare_inputs_for_generation)
+    if model.config.is_encoder_decoder:
+        raise NotApplicable("the prompt goes to an encoder, which reads it once")
     if not all("inputs_embeds" in inspect.signature(each).parameters for each in takers):
         raise NotApplicable("the model takes no embeddings")
     inputs, _ = calls.inputs(model, prompts, (), model.generation_config.pad_token_id)
@@ -30,6 +32,10 @@ def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: P
         "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"]),
         "attention_mask": inputs["attention_mask"],
     }
+    with engine_call("One pass over ids"):
+        plain = model(**inputs, use_cache=False).logits
+    if not _same(plain, lambda: model(**given, use_cache=False).logits):
+        raise NotRun("the model does more to its ids than its embedding layer does, so that layer's output will not do")
     with engine_call(f"Generation from the embeddings of prompts of {[len(prompt) for prompt in prompts]} tokens"):
         output = model.generate(**given, **calls.arguments(model, settings))
     logits = torch.stack(releases.step_logits(output), dim=1).float().cpu().numpy()
@@ -44,6 +50,11 @@ def packed(model: Any, rows: Prompts, settings: Greedy, precision: Precision) ->
         raise NotRun(f"transformers {transformers.__version__} keeps packed rows apart only in flash attention")
     ids = torch.tensor([[token for row in rows for token in row]], device=model.device)
     positions = torch.tensor([[at for row in rows for at in range(len(row))]], device=model.device)
+    first = {"input_ids": ids[:, : len(rows[0])], "use_cache": False}
+    with engine_call("One pass over ids"):
+        plain = model(**first).logits
+    if not _same(plain, lambda: model(**first, position_ids=positions[:, : len(rows[0])]).logits):
+        raise NotApplicable("the model does not number its positions from 0")
     with engine_call(f"One pass over packed rows of {[len(row) for row in rows]} tokens"):
         logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0].float().cpu()
     passes = (forced_pass(row, len(row), None, False) for row in rows)
@@ -79,6 +90,13 @@ def continuously(model: Any, prompts: Prompts, settings: Greedy, precision: Prec
         )
         for prompt, each in zip(prompts, outputs, strict=True)
     ]
+
+
+def _same(logits: torch.Tensor, other: Callable[[], torch.Tensor]) -> bool:
+    try:
+        return bool(torch.allclose(logits, other(), rtol=1e-2, atol=1e-2, equal_nan=True))
+    except (TypeError, ValueError, AttributeError):
+        return False
 
 
 def _require_plain_attention(model: Any, what: str) -> None:
