@@ -82,7 +82,7 @@ def stops_at_each_end_token(judge: Judge) -> Iterator[Finding]:
     if not (spec := server_of(judge).read_spec()) or not spec.end_tokens:
         raise NotRun("only the model's own files tell its end tokens")
     for token in spec.end_tokens[:8]:
-        turn = Turn(judge, Ask([chats.OPEN_QUESTIONS[0]], 3, {"temperature": 0, "logit_bias": ((token, 100),)}))
+        turn = Turn(judge, Ask([chats.OPEN_QUESTIONS[0]], 3, {"temperature": 0, "logit_bias": ((token, 100.0),)}))
         said = turn.said.replace(spec.decode([token]), "").strip()
         if turn.tokens[:1] != (token,) if turn.tokens else said:
             raise NotRun("the server ignores logit_bias, by which this check has it generate an end token")

@@ -193,6 +193,7 @@ class Turn:
         )
         finding.hint, finding.diagnosis["stage"] = hint, stage
         finding.details |= {"prompt": _clipped(self.shown_text or self.expected or ""), "output": self.said}
+        finding.details["caveat"] = ""  # no floor decides a stage
         sent: dict[str, Any] = {"path": self.exchange.path, "body": self.exchange.body}
         if shown := probe.pop("shown", None):
             sent = asdict(shown)
