@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
@@ -23,6 +24,8 @@ __tracebackhide__ = True
 
 SCORED = 256
 """One pass is compared at its last positions, up to this many: the judge holds each row several times in float64."""
+_QUANTIZERS = re.compile(r"torchao\.|torch\.ao\.nn\.quantized|bitsandbytes\.|optimum\.quanto\.|hqq\.")
+"""Where the classes of quantized layers and weights come from."""
 Run = Callable[[Tokens], Trace]
 
 
@@ -174,7 +177,8 @@ def core_of(model: torch.nn.Module) -> Any:
 
 
 def require_unquantized(core: Any, role: str) -> None:
-    if getattr(core, "hf_quantizer", None) is not None:
+    kinds = (type(each) for part in (core.modules(), core.parameters()) for each in part)
+    if getattr(core, "hf_quantizer", None) is not None or any(_QUANTIZERS.match(each.__module__) for each in kinds):
         raise NotRun(f"the {role} is a quantized model in memory, whose loss cannot be told from a fault")
     if role == "candidate" and core.generation_config.cache_implementation == "quantized":
         raise NotRun("the candidate has a quantized cache, whose loss cannot be told from a fault")

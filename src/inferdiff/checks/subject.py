@@ -290,6 +290,8 @@ class Judge(Comparison):
             runs = subject.target.dtype != ANY_DTYPE
             said = {SET_ASIDE: runs and files.set_aside, LEFT_OUT: files.remote_code(generates=runs)}
             evidence.details |= {name: text for name, text in said.items() if text}
+            if runs and files.reads_images:
+                evidence.note("The model also reads images. Only its path for text is checked.")
 
     def explain(self, finding: Finding, trace: Trace) -> None:
         blame.of_scores(finding, self.subject, trace)

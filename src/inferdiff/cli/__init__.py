@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parsed: argparse.Namespace) -> int:
-    from inferdiff.runner.start import options_at_start
+    from inferdiff.runner.start import options_at_start, with_the_base
 
     options = options_at_start(parsed)
     with uncollected():
@@ -117,6 +117,7 @@ def _check(parsed: argparse.Namespace) -> int:
         from inferdiff.plugin.launch import progress_bar, run_on_workers, run_suites
 
     options = replace(options, models=[*dict.fromkeys(parsed.models)], device=options.device or default_device())
+    options = with_the_base(options)
     with progress_bar() as show:
         run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)
     if run.text:

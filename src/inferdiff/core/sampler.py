@@ -69,6 +69,7 @@ class Drawn:
     processed: Floats | None = None
     """After all settings, if the engine shows that."""
     end_tokens: Tokens = ()
+    padding: int | None = None
     longest: int = 0
     """How many new tokens were asked for."""
     path: str = ""

@@ -11,22 +11,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import tokenizers
 import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.paths import user_path
-from inferdiff.models import generation, tiny_chat, weights
+from inferdiff.models import generation, hub, tiny_chat, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.checkpoint_facts import checkpoint_facts
+from inferdiff.models.classes import auto_class, reads_images
 from inferdiff.models.facts import Facts
-from inferdiff.models.kinds import HUB_ID, KINDS
+from inferdiff.models.kinds import KINDS
 from inferdiff.models.remote_code import ignored_code
 from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
@@ -92,6 +91,10 @@ class ModelFiles(Artifact):
         return bool(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).is_encoder_decoder)
 
     @cached_property
+    def reads_images(self) -> bool:
+        return reads_images(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
+
+    @cached_property
     def set_aside(self) -> str | None:
         """Its generation settings that no check applies."""
         return generation.set_aside(self.folder)
@@ -102,7 +105,7 @@ class ModelFiles(Artifact):
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:
             if self.on_hub:
-                self.path = self.folder = _download(self.name, [pattern])
+                self.path = self.folder = hub.download(self.name, [pattern])
             if any(self.folder.glob(pattern)):
                 return
         raise UsageError(f"{self.name} has no weights: found no {' and no '.join(patterns)}.")
@@ -133,10 +136,13 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         folder = _tiny(name, scratch)
     elif name and path.is_dir():
         folder = path
-    elif not HUB_ID.fullmatch(name):
+    elif not hub.CHECKPOINT.fullmatch(name):
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
-        folder, on_hub = _download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]), True
+        folder, on_hub = (
+            hub.download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"], advice=f"{KINDS}."),
+            True,
+        )
     remote = ignored_code(name, folder, generates=generates)
     generation.require_readable(name, folder)
     try:
@@ -171,19 +177,9 @@ def _tiny(name: str, scratch: Path) -> Path:
     return folder
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except hub_errors.GatedRepoError as error:
-        raise UsageError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`.") from error
-    except Exception as error:
-        raise UsageError(
-            f"{name} is not a folder here, and the hub did not provide it ({first_line(error)}). "
-            f"Check the name and the connection; a private model needs `hf auth login`. {KINDS}."
-        ) from error
-
-
 def _count_parameters(name: str, folder: Path) -> int:
+    if not (folder / "config.json").is_file() and (folder / "adapter_config.json").is_file():
+        raise UsageError(f"{name} is a LoRA adapter. Name its base model, and add --lora with the adapter's folder.")
     if not (folder / "config.json").is_file():
         raise UsageError(f"{name} has no config.json. {KINDS}.")
     try:
@@ -191,7 +187,7 @@ def _count_parameters(name: str, folder: Path) -> int:
     except Exception as error:
         raise UsageError(f"Cannot read the config.json of {name} ({first_line(error)}).") from error
     vars(config).pop("quantization_config", None)
-    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto = auto_class(config)
     if type(config) not in auto._model_mapping or _is_encoder_only(config):
         raise UsageError(
             f"{name} is a {config.model_type} model that does not generate text from text. "

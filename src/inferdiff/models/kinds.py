@@ -7,10 +7,10 @@ from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.paths import user_path
+from inferdiff.models import hub
 from inferdiff.models.urls import address_of, is_url
 
 KINDS = "A model is a hub id, a transformers or CTranslate2 folder, a GGUF or GGML file, a URL, or tiny:<model_type>"
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)(?<!\.bin)")
 _HOST_AND_PORT = re.compile(r"(?!tiny:)([^/]*@)?([\w.-]+|\[[0-9a-f:]+\]):\d+([/?].*)?")
 
 
@@ -25,7 +25,7 @@ class Name:
             address_of(text)  # before any message can repeat a secret in it
         elif _HOST_AND_PORT.fullmatch(text) and not Path(text).exists():
             raise UsageError("A server's URL starts with http:// or https://.")
-        self.path = user_path(text)
+        self.path = hub.gguf_file(text) or user_path(text)
         try:
             if text and not is_url(text) and self.path.is_dir():
                 self.files = {each.name for each in self.path.iterdir()}

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats
+from inferdiff.models.classes import auto_class
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 
@@ -81,7 +82,7 @@ def _largest_of_fused(model: Any, owner: str) -> torch.Tensor:
 def load_whole(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        auto = auto_class(config)
         model, loaded = auto.from_pretrained(folder, dtype=stored_dtype(folder), **REPORTING)
     except Exception as error:
         raise UsageError(f"Cannot load the model: {folder} ({first_line(error)}).") from error

@@ -89,8 +89,10 @@ class Mode:
         for whole in sequences:
             assert whole.processed is not None
             # A real output ends before it holds a pad token, which transformers would take for the batch's padding.
-            ends = {*whole.end_tokens, *self._judge.subject.text.control_ids}
+            ends = {*whole.end_tokens, whole.padding}
             end = next((at + 1 for at, token in enumerate(whole.tokens) if token in ends), None)
+            if whole.prompt[-1] == whole.padding and len(whole.prompt) > 1:
+                continue
             drawn = replace(whole, tokens=whole.tokens[:end], logits=whole.logits[:end])
             both = processed(drawn.logits, drawn, sampler, Rules()), whole.processed[:end]
             ours, theirs = (np.maximum(each, _BANNED) for each in both)
@@ -107,7 +109,8 @@ class Mode:
             if (length := len(drawn.tokens)) > drawn.longest or (end is None and length < drawn.longest):
                 raise self._finding("length", f"{under}, there are {length} tokens, not {drawn.longest}.", drawn)
             evidence.positions += length
-        evidence.agreed = f"At {plural(evidence.positions, 'position')}, the scores are as the options define them."
+        if evidence.positions:
+            evidence.agreed = f"At {plural(evidence.positions, 'position')}, the scores are as the options define them."
 
     def stops_at_a_string(self) -> None:
         subject, free = self._judge.subject, self.free

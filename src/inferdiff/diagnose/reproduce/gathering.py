@@ -87,7 +87,9 @@ def _loaded(subject: Subject) -> Loaded:
 
 
 def _name(files: Artifact | None) -> str | None:
-    if (checkpoint := files and files.as_checkpoint()) and (checkpoint.on_hub or checkpoint.name.startswith("tiny:")):
+    """The folder stands for a revision of the hub, which a script could not pass on with the name."""
+    checkpoint = files and files.as_checkpoint()
+    if checkpoint and ((checkpoint.on_hub and "@" not in checkpoint.name) or checkpoint.name.startswith("tiny:")):
         return str(checkpoint.name)
     return str(path.absolute()) if (path := getattr(files, "path", None)) else None
 

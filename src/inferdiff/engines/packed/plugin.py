@@ -10,14 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import huggingface_hub
-
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
 from inferdiff.engines.plugin import A_DAY, EnginePlugin, Variety, capabilities
+from inferdiff.models import hub
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.kinds import HUB_ID, Name
+from inferdiff.models.kinds import Name
 from inferdiff.models.packed.layout import Packed, quantization_of
 from inferdiff.models.schemes import Scheme
 from inferdiff.worker.environments import Recipe
@@ -72,7 +71,7 @@ class GptqModel(PackedPlugin):
     def owns(self, name: Name) -> bool:
         if name.files:
             return quantization_of(name.path) is not None
-        return not name.path.exists() and bool(HUB_ID.fullmatch(name.text)) and _is_packed_on_hub(name.text)
+        return not name.path.exists() and bool(hub.CHECKPOINT.fullmatch(name.text)) and _is_packed_on_hub(name.text)
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
         from inferdiff.models.packed.artifact import PackedCheckpoint
@@ -125,8 +124,7 @@ class AutoGptq(PackedPlugin):
 @functools.cache
 def _is_packed_on_hub(name: str) -> bool:
     with contextlib.suppress(Exception):  # fetching the model itself will say what is wrong
-        configs = huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "quantize_config.json"])
-        return quantization_of(Path(configs)) is not None
+        return quantization_of(hub.download(name, ["config.json", "quantize_config.json"])) is not None
     return False
 
 

@@ -46,6 +46,8 @@ def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: P
 def packed(model: Any, rows: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
     """In one row without a mask, as trainers send them: only the positions tell where a sequence starts."""
     _require_plain_attention(model, "packed rows")
+    if "mrope_section" in releases.rope_parameters(releases.decoder_config(model.config)):
+        raise NotApplicable("the model's positions have several axes")
     if releases.RELEASE < (4, 54):
         raise NotRun(f"transformers {transformers.__version__} keeps packed rows apart only in flash attention")
     ids = torch.tensor([[token for row in rows for token in row]], device=model.device)

@@ -17,6 +17,7 @@ from inferdiff.core.failures import out_of_memory
 from inferdiff.core.interfaces import EngineInfo, RopeSwitch
 from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
+from inferdiff.models.classes import auto_class
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 _KEYS_PICKED = ("index_topk", "indexer_budget", "keep_window_size")
@@ -51,8 +52,7 @@ def skeleton(folder: Path) -> Any:
 
 def _auto_class(folder: Path) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    return auto, config
+    return auto_class(config), config
 
 
 def eager_twin(model: Any, device: str, dtype: str) -> Any:

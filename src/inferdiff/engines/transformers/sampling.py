@@ -77,6 +77,7 @@ def drawn_in(
         before = (decoder_start(model),) if model.config.is_encoder_decoder else ()
         prompt: Tokens = (*(before or prompts[index * len(prompts) // len(output.sequences)]), *settings.prefix)
         ending: dict[str, Any] = {"end_tokens": settings.end_tokens, "longest": settings.new_tokens}
+        ending["padding"] = model.generation_config.pad_token_id
         found.append(Drawn(prompt, tuple(sequence[: len(logits)]), logits, processed=after, path=path, **ending))
     return found
 

@@ -25,7 +25,7 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
         except (OSError, ValueError):
             continue
         if isinstance(stored, dict) and isinstance(found := stored.get(key) if key else stored, dict):
-            return found
+            return {"quant_method": "MLX"} | found if key and "quantization" in stored else found  # MLX names none
     return None
 
 
