@@ -38,7 +38,7 @@ EXPERTS = "qwen2_moe olmoe granitemoe phimoe deepseek_v3 gpt_oss glm4_moe"
 ENCODER_DECODER = "mt5 mbart marian pegasus"
 HELD_OUT = f"{DENSE} {EXPERTS} {ENCODER_DECODER}".split()
 """None of these, and none of the seeds, is one that scripts/calibrate.py uses."""
-SEEDS = (32, 33, 34)
+SEEDS = tuple(range(33, 41))
 """The usual rules run on the first alone: generating with the reference is a third of the time."""
 
 _RULED = ("decoding/", "attention/", "golden/", "runtime_equals_dequantized")
