@@ -21,7 +21,7 @@ RANGES = {"prefix": (0, 1), "shared": (0, 200), "own": (1, 40), "new": (1, 32), 
 """A request takes ``shared`` tokens of one of two prefixes. It hangs up after so many pieces, unless that is 0."""
 LARGEST = sum(RANGES[name][1] for name in ("shared", "own", "new"))
 _FIXED = [(0, 150, 3, 32, 0, 0), (0, 150, 9, 32, 0, 2), (0, 137, 20, 24, 5, 0), (1, 40, 1, 32, 0, 0)]
-_FIXED += [(0, 200, 5, 8, 30, 0), (1, 40, 17, 1, 10, 0), (1, 0, 30, 32, 0, 1), (0, 150, 3, 16, 60, 0)]
+_FIXED += [(0, 200, 5, 8, 30, 0), (1, 140, 17, 1, 40, 0), (1, 0, 30, 32, 0, 1), (0, 150, 3, 16, 60, 0)]
 
 
 class Schedules(CaseSpace):
