@@ -75,7 +75,7 @@ def test_prompts_that_did_not_run_are_counted(prompts):
 def test_coverage_tells_what_was_not_selected_from_what_has_no_check():
     coverage = dict(session_of("tiny:llama", PROMPTS).summary.coverage)
     assert coverage["Checked"] == "decoding (1 of 1)"
-    assert coverage["Not selected"] == "attention, state, constrained, golden"
+    assert coverage["Not selected"] == "attention, sampling, state, constrained, golden"
     assert "serving (needs a server)" in coverage["No check for this model and engine"]
 
 

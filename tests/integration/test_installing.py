@@ -118,7 +118,8 @@ def test_beside_the_oldest_transformers_it_replaces_nothing_and_its_main_job_is_
     assert seen[0] == seen[1]
     assert seen[0][0].startswith(oldest("transformers"))
     # The sweep gives a window, experts and an encoder each check once.
-    for command in (("check", "tiny:llama"), ("sweep", "mistral", "mixtral", "t5", "--accept=packaged")):
+    main_job = "check", "tiny:llama", "--accept=penalty-counts-padding"  # a real fault of that release
+    for command in (main_job, ("sweep", "mistral", "mixtral", "t5", "--accept=packaged")):
         checked = run(folder / "bin/inferdiff", *command, "--device=cpu", cwd=tmp_path)
         assert checked.returncode == 0, checked.stdout + checked.stderr
         results = stored(tmp_path / "reports/latest")

@@ -177,7 +177,7 @@ def test_a_rope_that_never_switches_is_caught(switching_model):
 
 def test_ties_between_experts():
     run = {"dtype": "bfloat16", "seed": 1}
-    checks = ("prompts_match", "prefill_equals_eager[flash]", "beam_scores", "padded_batch", "speculative")
+    checks = ("prompts_match", "prefill_equals_eager[flash]", "beam_scores", "padded_batch", "speculative_equals")
     results = results_of("tiny:mixtral", *checks, **run).values()
     assert {result.verdict for result in results} == {"pass"}
     assert max(result.multiples["routing"] for result in results) > 0  # some router did flip

@@ -26,6 +26,12 @@ def test_the_same_checks_pass_without_a_fault():
     assert set(verdicts(results).values()) == {"pass"}
 
 
+def test_a_crash_that_every_model_has_needs_to_be_asked_for():
+    name = "stop_strings_end_the_output[speculative]"
+    assert result_of("tiny:llama", "output[speculative]").verdict == "not-run"
+    assert result_of("tiny:llama", name, diagnose=0).known["id"] == "assistant-stop-strings"
+
+
 def with_settings(folder, **settings):
     file = folder / "generation_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | settings))

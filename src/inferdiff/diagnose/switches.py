@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inferdiff.checks.case_space import Case
-from inferdiff.checks.subject import Subject
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
+
+if TYPE_CHECKING:
+    from inferdiff.checks.subject import Subject
 
 Again = Callable[[Case], list[Finding] | None]
 """Gives the findings of a case, or ``None`` if it reaches no verdict."""

@@ -156,7 +156,7 @@ def _on_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
     """
     paths: dict[Hashable, dict[int, Result]] = defaultdict(dict)
     for index, each in enumerate(findings):
-        has_a_path = each.request or signs.POOLED in each.signs
+        has_a_path = each.request or each.signs & {signs.POOLED, signs.WITHOUT_FEATURE} or each.suite == "chat"
         if each.kind in IN_THE_SCORES and has_a_path and not each.known and not each.signs & signs.OF_THE_FEATURE:
             paths[each.model, each.reference, each.engine, each.device, each.dtype][index] = each
     marks: dict[int, Hashable] = {}

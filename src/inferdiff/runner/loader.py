@@ -23,7 +23,6 @@ from inferdiff.inputs import chat_templates, encoding
 from inferdiff.inputs.prompts import read_prompt_file
 from inferdiff.models import facts
 from inferdiff.models.files import resolve
-from inferdiff.runner import traffic
 
 _NO_TOOLS = "The check chat_template_matches compares the conversations without their tools."
 
@@ -88,6 +87,8 @@ class Loader:
 
     def traffic(self, target: Target, pairing: Pairing) -> dict[str, Traffic]:
         """The most that each check sends to the server of a model that has been prepared."""
+        from inferdiff.runner import traffic  # late: it needs Hypothesis, which assert_agree does not
+
         sources = self._sources[pairing.model]
         effort = effort_of(pairing, self._options, sources.parameters, target.device, target.dtype)
         own = sources.facts(sources.original or sources.given).get(facts.CONTEXT)

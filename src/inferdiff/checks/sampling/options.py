@@ -118,7 +118,9 @@ class Mode:
         if not files or not text.reads_prose:
             raise NotApplicable("the model has no tokenizer")
         options = subject.options
-        if self._name == "speculative" and not (options.names("sampling") or options.checks):
+        if self._name == "speculative" and not (
+            options.names("sampling") or any("stop" in each for each in options.checks)
+        ):
             raise NotRun("it tests transformers alone, not this model: use --suite sampling")
         spans = (
             text.decode(free[: at + 2])[max(0, len(text.decode(free[:at])) - 1) :] for at in range(1, len(free) - 3)
