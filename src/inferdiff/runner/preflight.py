@@ -9,7 +9,6 @@ from pathlib import Path
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.inputs.texts import list_texts, read_parallel
-from inferdiff.models.lora import Lora
 from inferdiff.settings.known import PACKAGED, read_issues
 
 
@@ -25,6 +24,8 @@ def check_options(options: Options, suites: Collection[str], *, measures_loss: b
     """``suites`` are those of which a check will run."""
     read_issues([PACKAGED, *options.known_issues])
     if options.lora:
+        from inferdiff.models.lora import Lora  # late: it imports torch
+
         Lora(options.lora)
     if options.parallel:
         read_parallel(*options.parallel)
