@@ -214,7 +214,8 @@ def test_too_little_is_never_a_pass(model, load):
         ({"reference": len}, TypeError, "comes first"),
     ],
 )
-def test_bad_arguments_are_named(model, given, error, message):
+def test_bad_arguments_are_named(model, given, error, message, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(error, match=message):
         assert_agree(**{"reference": model, "candidate": model} | given)
 

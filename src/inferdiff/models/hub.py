@@ -41,7 +41,12 @@ def download(name: str, patterns: Sequence[str], ignored: Sequence[str] = ("*/*"
 def gguf_file(name: str) -> Path | None:
     """For ``owner/repo/file.gguf`` or ``owner/repo:Q4_K_M``, unless a folder here has the owner's name."""
     found = _GGUF.fullmatch(name)
-    return _downloaded(*found.groups()) if found and not Path(name.partition("/")[0]).exists() else None
+    if not found or Path(name.partition("/")[0]).exists():
+        return None
+    try:
+        return _downloaded(*found.groups())
+    except UsageError as error:  # a mistyped path looks like a name on the hub
+        raise UsageError(f"There is no folder or file {name!r}. {error}") from error
 
 
 @functools.cache
