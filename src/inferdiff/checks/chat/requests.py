@@ -104,8 +104,9 @@ def streams_as_whole(judge: Judge, ask: Ask) -> None:
             streamed.append(Turn(judge, stream))
         if any(_parts(each[1]) != _parts(each[2]) for each in (whole, streamed)):
             raise NotRun("the server's greedy reply is not the same twice")
+    in_the_stream = _parts(streamed[-1])
     for field, ours in _parts(whole[-1]).items():
-        if (theirs := _parts(streamed[-1])[field]) != ours and None not in (ours, theirs):
+        if (theirs := in_the_stream[field]) != ours and None not in (ours, theirs):
             stage, name = _PARTS[field]
             reason = f"Streamed, the {name} is {theirs!r}. In a whole reply it is {ours!r}."
             wrong = streamed[-1].answered.observed(field)
@@ -165,8 +166,9 @@ def scores_as_a_completion(judge: Judge) -> None:
         raise NotRun("the other endpoint does not take the same prompt")
     at, floor = first_difference(trace.tokens, plain.tokens), judge.rescore(trace)[1]
     steps = min(len(trace.tokens), len(plain.tokens), len(trace.tokens) if at is None else at + 1)
+    completed = scores_of(plain)
     for step in range(steps):
-        listed, theirs = turn.listed_at(step), scores_of(plain)[step]
+        listed, theirs = turn.listed_at(step), completed[step]
         for token in listed.keys() & theirs.keys():
             if not abs(listed[token] - theirs[token]) <= 2 * floor.limit("token/worst") * floor.logprob[step]:
                 reason = f"At token {step + 1}, {turn.token_text(token)} has the log-probability {listed[token]:.4g} "

@@ -23,7 +23,6 @@ _FINISHED = ("stop", "length", "tool_calls")
 
 @dataclass(frozen=True)
 class Exchange:
-    ask: Ask
     path: str
     body: Body
     answered: Answered
@@ -34,7 +33,7 @@ def exchange(client: Client, served: Served, ask: Ask, prompt_tokens: int = 0) -
     path, body = dialect_of(served).request(served, _on_the_wire(ask))
     try:
         answer = client.ask(path, body, prompt_tokens + ask.new_tokens * ask.more.get("n", 1))
-        return Exchange(ask, path, body, answered_in(client, served, answer, streamed=bool(ask.more.get("stream"))))
+        return Exchange(path, body, answered_in(client, served, answer, streamed=bool(ask.more.get("stream"))))
     except Crash as crash:
         crash.details[PROBE] = {"path": path, "body": body}
         raise
