@@ -17,12 +17,13 @@ from pathlib import Path
 
 import psutil
 
+from inferdiff.engines.llamacpp.plugin import LlamaCpp
 from inferdiff.engines.registry import RECIPES, maker_of
 from inferdiff.inputs.corpus import WINDOW
 from inferdiff.models.files import resolve
 from inferdiff.models.gguf.export import to_gguf
 from inferdiff.models.gguf.file import GgufFile
-from inferdiff.models.schemes import GGUF_TYPES, parse_scheme
+from inferdiff.models.schemes import parse_scheme
 from inferdiff.worker import environments
 from measuring import measure, write_corpus
 
@@ -68,7 +69,7 @@ def ours(original: Path, small: Path, text: Path, windows: int, their_seconds: f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--scheme", choices=GGUF_TYPES, default="q4_0")
+    parser.add_argument("--scheme", choices=LlamaCpp.quantizes, default="q4_0")
     parser.add_argument("--windows", type=int, nargs="+", default=[8, 80])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

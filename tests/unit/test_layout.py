@@ -95,7 +95,7 @@ def test_only_models_and_engines_ask_for_a_formats_class():
     [
         "isinstance(file, GgufFile)",
         "isinstance(file, str | files.ModelFiles)",
-        "type(file) is PackedCheckpoint",
+        "type(file) is QuantizedCheckpoint",
         "match file:\n case Ct2Folder(): pass",
     ],
 )

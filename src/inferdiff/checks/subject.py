@@ -145,6 +145,13 @@ class Subject:
         return facts.differences(self.sources.facts(original), self.sources.facts(self.candidate))
 
     @property
+    def trimmed_vocabulary(self) -> int | None:
+        """The candidate's size, if it is below the original's."""
+        sides = filter(None, (self.candidate, self.sources.original))
+        sizes = [fact.value for side in sides if (fact := self.sources.facts(side).get(facts.VOCABULARY))]
+        return sizes[0] if len(sizes) == 2 and sizes[0] < sizes[1] else None
+
+    @property
     def context(self) -> int | None:
         sides = filter(None, (self.sources.original, self.candidate))
         return next((fact.value for side in sides if (fact := self.sources.facts(side).get(facts.CONTEXT))), None)
@@ -221,11 +228,12 @@ class Subject:
             return own
         dtype = plugin.reference_dtype(load.dtype, load.artifact)
         placement = memory.reference_placement(self.sources.parameters, load.device, dtype)
-        folder = load.original.folder.absolute() if load.original else load.artifact.dequantized()
+        folder = load.original.folder.absolute() if load.original else load.artifact.dequantized(dtype)
         weights = plugin.held_weights(load)
         weights = lora.merged(folder, dict(weights)) if lora else weights
         if not (plugin.is_the_original and self.options.python):
             store = None if self.sources.parameters < SMALL else cache.passes()
+            placement |= {"input_limits": load.artifact.input_limits(folder), "vocabulary": self.trimmed_vocabulary}
             return TransformersReference(folder, load.device, dtype, **placement, weights=weights, store=store)
         # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
         factory, held = "inferdiff.reference.truth:TransformersReference", list(weights)

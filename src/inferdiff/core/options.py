@@ -25,6 +25,8 @@ SUITES = (
 DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
+FLOAT8 = "float8"
+"""Says of a server that it has quantized the model itself."""
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
 PROFILES = ("quick", "nightly", "sweep")
 DEFAULT_MODELS = (
@@ -72,6 +74,7 @@ class Options:
     server_args: str | None = None
     """For a server that inferdiff starts, as one line of a shell."""
     lora: Path | None = None
+    trust_remote_code: bool = False
     shard: tuple[int, int] | None = None
     """Which part of the checks to run, from 1, and of how many."""
     out: Path = Path("reports/latest")

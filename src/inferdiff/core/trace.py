@@ -13,10 +13,12 @@ Tokens = tuple[int, ...]
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
 Ints: TypeAlias = "NDArray[np.integer[Any]]"
 
-INTEGERS: dict[str, tuple[int, int | Literal["row", "fixed"]]] = {
+INTEGERS: dict[str, tuple[int, int | Literal["row", "tensor", "fixed"]]] = {
     "int8": (127, 32),
     "int8/256": (127, 256),
     "int8/row": (127, "row"),
+    "int8/tensor": (127, "tensor"),
+    "int4/row": (7, "row"),
     "int16/fixed": (1000, "fixed"),
     "int4": (7, 32),
 }
@@ -24,6 +26,15 @@ INTEGERS: dict[str, tuple[int, int | Literal["row", "fixed"]]] = {
 
 A ``fixed`` format counts in steps of one over that integer. Clipping at the end of its range is no rounding.
 """
+
+SCALED_FLOATS: dict[str, tuple[int, int | Literal["row"]]] = {
+    "float8/row": (3, "row"),
+    "float4/16": (1, 16),
+    "float4/32": (1, 32),
+}
+"""Small floating-point formats: the bits of the mantissa, and how many values share a scale."""
+FLOAT_RANGES = {3: (2.0**-6, 448.0), 1: (1.0, 6.0)}
+"""By the bits of the mantissa, the smallest normal number and the largest: of e4m3 and of e2m1."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ class Precision:
     weights: str
     """The dtype that the model runs in. Weights that are stored in less are rounded in the reference too."""
     activations: str
-    """What the inputs of matrix products are rounded to: a dtype, or one of ``INTEGERS``."""
+    """What the inputs of matrix products are rounded to: a dtype, or one of ``INTEGERS`` or ``SCALED_FLOATS``."""
     cache: str
     """What keys and values are stored in. ``float8`` is e4m3, with one scale for each tensor, set by the prompt."""
     accumulation: str = "float32"
@@ -45,6 +56,8 @@ class Precision:
     """What holds the running sum of the weighted values."""
     gelu: str = "float32"
     """What the input and output of GELU are rounded to, as when it is a lookup table."""
+    matrices: str = "float32"
+    """What an engine rounds the weights of its layers to, with scales that it does not show."""
 
     @classmethod
     def plain(cls, dtype: str) -> Precision:

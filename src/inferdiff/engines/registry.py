@@ -15,6 +15,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.engines.third_party.plugin import ThirdParty
 from inferdiff.models.kinds import Name
+from inferdiff.models.quantized.methods import PACKED
 from inferdiff.models.schemes import Scheme, split_name
 from inferdiff.worker.client import Worker
 
@@ -25,6 +26,7 @@ llamacpp.plugin:LlamaCpp
 packed.plugin:GptqModel
 packed.plugin:AutoGptq
 exllama.plugin:Exllama
+quantized.plugin:Quantized
 ctransformers.plugin:CTransformers
 server.plugin:Server
 recorded.plugin:Recorded
@@ -60,7 +62,11 @@ def owner_of(model: str) -> EnginePlugin:
 
 
 def maker_of(scheme: Scheme) -> EnginePlugin:
-    return next(plugin for plugin in BUILT_IN.values() if scheme.method in plugin.quantizes)
+    makers = {method: plugin for plugin in BUILT_IN.values() for method in plugin.quantizes}
+    if scheme.method not in makers:
+        known = ", ".join(f"{each}4" if each in PACKED else each for each in makers)
+        raise UsageError(f"{scheme.name!r} is no quantization that inferdiff makes. Use one of {known}.")
+    return makers[scheme.method]
 
 
 def require(engines: Iterable[str], python: str | None = None) -> None:

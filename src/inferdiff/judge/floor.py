@@ -7,11 +7,12 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from inferdiff.core.errors import Breach
-from inferdiff.core.trace import INTEGERS, Floats, Ints, Precision, Rescored
+from inferdiff.core.trace import INTEGERS, SCALED_FLOATS, Floats, Ints, Precision, Rescored
 from inferdiff.judge import calibration
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float8": 2.0**-3}
 EPSILON |= {name: 1 / largest for name, (largest, _) in INTEGERS.items()}
+EPSILON |= {name: 2.0**-mantissa for name, (mantissa, _) in SCALED_FLOATS.items()}
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferdiff.core.errors import NotRun
-from inferdiff.core.trace import Floats
+from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge.floor import EPSILON
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.facts import Fact, Facts, Mismatches
@@ -25,7 +25,12 @@ class Grid(NamedTuple):
 
     bits: int
     group: int
+    """How many weights of a row share a scale. -1 stands for the whole row, and 0 for the whole matrix."""
     symmetric: bool
+    mantissa: int = 0
+    """Its bits, where the levels are floating-point numbers."""
+    scales_by_twos: bool = False
+    """Whether each scale is a power of two."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class StoredWeights:
     values: Callable[[str], Any]
     grid: Callable[[str], Grid | None]
     label: Callable[[str], str] = str
+    may_move_scales: bool = False
+    """Whether a layer may be right as a whole, though its tensors are not the original's one by one."""
+    left_out: Collection[str] = ()
+    """Parameters that are not quantized, and whose stored form is not known."""
 
 
 class Artifact:
@@ -84,7 +93,15 @@ class Artifact:
         """What an engine should compute with in ``dtype``, where storing has changed the original's weights."""
         return ()
 
-    def dequantized(self) -> Path:
+    def precision(self, dtype: str) -> Precision:
+        """How it is meant to be run in ``dtype``. Some formats ask for rounded activations, or a rounded KV cache."""
+        return Precision.plain(dtype)
+
+    def input_limits(self, original: Path) -> dict[str, float]:
+        """For the original's modules, where the rounding of their inputs clips. At zero, they are not rounded."""
+        return {}
+
+    def dequantized(self, dtype: str) -> Path:
         """A checkpoint of all that its own files say, as the reference where there is no original."""
         raise NotRun("there is no reference: run `inferdiff compare ORIGINAL FILE`")
 

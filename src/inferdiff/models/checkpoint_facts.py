@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from inferdiff.models import facts, generation, rope
+from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
 
@@ -20,20 +21,25 @@ FIELDS = {
     facts.CONTEXT: "max_position_embeddings",
     facts.EPSILON: "rms_norm_eps layer_norm_epsilon layer_norm_eps norm_epsilon",
 }
+_PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
-def checkpoint_facts(folder: Path, special_ids: dict[str, int | None]) -> Facts:
-    """``special_ids`` has the tokenizer's own ``bos`` and ``eos``. Converters take them from there or from a config."""
+def checkpoint_facts(folder: Path, tokenizer: Any = None) -> Facts:
+    """Converters take the special tokens from the ``tokenizer`` or from a config, and may drop ids that it lacks."""
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config_in(folder)
     except (OSError, ValueError):  # a tokenizer alone
         return {}
+    placeholders = {value for name, value in vars(config).items() if _PLACEHOLDER.fullmatch(name)}
     if not config.is_encoder_decoder:
         config = config.get_text_config(decoder=True)
     found = {facts.KIND: facts.kind(config.is_encoder_decoder, "is_encoder_decoder")}
     for name, fields in FIELDS.items():
         if field := next((each for each in fields.split() if getattr(config, each, None)), None):
             found[name] = Fact(getattr(config, field), field)
+    if tokenizer is not None and (size := found.get(facts.VOCABULARY)):
+        used = max(tokenizer.vocab_size - 1, *tokenizer.added_tokens_decoder.keys() - placeholders, 0) + 1
+        found[facts.VOCABULARY] = replace(size, also=range(used, size.value))
     found |= _rope_facts(config)
     if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
         window, context = getattr(config, "sliding_window", None), getattr(config, "max_position_embeddings", 0)
@@ -42,7 +48,7 @@ def checkpoint_facts(folder: Path, special_ids: dict[str, int | None]) -> Facts:
     settings = read_config(folder / generation.FILE)
     for name, role in ((facts.BOS, "bos"), (facts.EOS, "eos")):
         field = f"{role}_token_id"
-        named = (getattr(config, field, None), settings.get(field), special_ids.get(role))
+        named = (getattr(config, field, None), settings.get(field), getattr(tokenizer, field, None))
         if ids := [one for each in named for one in generation.ids_in(each)]:
             found[name] = Fact(ids[0], field, also=tuple(ids[1:]))
     return found | {facts.END_TOKENS: _end_tokens(config, settings)}

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import transformers
+
+from inferdiff.models.remote_code import is_trusted
+
+
+def config_in(folder: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted())
+
+
+def has_own_class(config: Any) -> bool:
+    """Whether the checkpoint's own code, which the user trusts, generates its text."""
+    return is_trusted() and auto_class(config).__name__ in (getattr(config, "auto_map", None) or ())
 
 
 def auto_class(config: Any) -> Any:

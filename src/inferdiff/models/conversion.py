@@ -17,7 +17,7 @@ def derived(files: ModelFiles, kind: str, make: Callable[[Path], None], package:
 
 
 def _contents(files: ModelFiles) -> Iterable[Path]:
-    endings = (".json", ".safetensors", ".bin", ".txt", ".model", ".spm", ".jinja")
+    endings = (".json", ".safetensors", ".bin", ".txt", ".model", ".spm", ".jinja", ".py")
     return (path for path in files.folder.iterdir() if path.is_file() and path.suffix in endings)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,7 @@ class Fact:
     """Where the file says so."""
     stated: bool = True
     """If not, the value is the engine's default."""
-    also: tuple[Any, ...] = ()
+    also: Collection[Any] = ()
     """Other values that the same model's files name, as for end tokens."""
     tolerance: float = 2.0**-22
     """Relative. Files hold their numbers in float32."""
@@ -52,7 +53,7 @@ class Fact:
             return len(self.value) == len(other.value) and all(map(close, self.value, other.value))
         if isinstance(self.value, frozenset):
             return bool(self.value <= other.value)
-        return other.value in (self.value, *self.also)
+        return bool(other.value == self.value or other.value in self.also)
 
 
 Facts = dict[str, Fact]

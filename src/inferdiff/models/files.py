@@ -13,7 +13,6 @@ from typing import Any
 
 import tokenizers
 import torch
-import transformers
 from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
@@ -23,10 +22,10 @@ from inferdiff.models import generation, hub, tiny_chat, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.checkpoint_facts import checkpoint_facts
-from inferdiff.models.classes import auto_class, reads_images
+from inferdiff.models.classes import auto_class, config_in, has_own_class, reads_images
 from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import KINDS
-from inferdiff.models.remote_code import ignored_code
+from inferdiff.models.remote_code import ignored_code, is_trusted
 from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
@@ -56,8 +55,7 @@ class ModelFiles(Artifact):
 
     def facts(self, text: Text | None = None) -> Facts:
         """Converters also take the special tokens from its ``text``."""
-        own = getattr(text, "tokenizer", None)
-        return checkpoint_facts(self.folder, {role: getattr(own, f"{role}_token_id", None) for role in ("bos", "eos")})
+        return checkpoint_facts(self.folder, getattr(text, "tokenizer", None))
 
     def text(self) -> Text:
         has_one = any(any(self.folder.glob(name)) for name in _TOKENIZER_FILES)
@@ -88,11 +86,11 @@ class ModelFiles(Artifact):
 
     @cached_property
     def encoder_decoder(self) -> bool:
-        return bool(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).is_encoder_decoder)
+        return bool(config_in(self.folder).is_encoder_decoder)
 
     @cached_property
     def reads_images(self) -> bool:
-        return reads_images(transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
+        return reads_images(config_in(self.folder))
 
     @cached_property
     def set_aside(self) -> str | None:
@@ -140,7 +138,9 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
         folder, on_hub = (
-            hub.download(name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"], advice=f"{KINDS}."),
+            hub.download(
+                name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", *["*.py"] * is_trusted()], advice=f"{KINDS}."
+            ),
             True,
         )
     remote = ignored_code(name, folder, generates=generates)
@@ -183,19 +183,19 @@ def _count_parameters(name: str, folder: Path) -> int:
     if not (folder / "config.json").is_file():
         raise UsageError(f"{name} has no config.json. {KINDS}.")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config_in(folder)
     except Exception as error:
         raise UsageError(f"Cannot read the config.json of {name} ({first_line(error)}).") from error
     vars(config).pop("quantization_config", None)
     auto = auto_class(config)
-    if type(config) not in auto._model_mapping or _is_encoder_only(config):
+    if not has_own_class(config) and (type(config) not in auto._model_mapping or _is_encoder_only(config)):
         raise UsageError(
             f"{name} is a {config.model_type} model that does not generate text from text. "
             "--suite tokenization checks its tokenizer alone."
         )
     try:
         with torch.device("meta"):
-            return int(auto.from_config(config).num_parameters())
+            return int(auto.from_config(config, trust_remote_code=is_trusted()).num_parameters())
     except Exception as error:
         raise UsageError(f"The config.json of {name} describes no valid model ({first_line(error)}).") from error
 

@@ -10,8 +10,7 @@ from inferdiff.models.urls import is_url
 
 SEPARATOR = "::"
 DEFAULT_SCHEMES = ("gptq4", "q8_0", "q4_0", "int8")
-GGUF_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k")
-_FORMS = f"gptq4, gptq8 or gptq3 with any of -g32, -act, -asym and -v2; awq4; int8; or {', '.join(GGUF_TYPES)}"
+_FORMS = "gptq4, gptq8 or gptq3 with any of -g32, -act, -asym and -v2, or awq4"
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ class Scheme:
 
 def parse_scheme(text: str) -> Scheme:
     name = text.lower()
-    if name in (*GGUF_TYPES, "int8"):
-        return Scheme(name, "int8" if name == "int8" else "gguf")
+    if not name.startswith(("gptq", "awq")):  # the registry knows which engine makes it, if any does
+        return Scheme(name, name)
     match = re.fullmatch(r"gptq([2348])((?:-(?:g(?:16|32|64|128|256|0)|act|asym|v2))*)|awq(4)(-g(?:32|64|128))?", name)
     if not match:
         raise UsageError(f"{text!r} is no quantization that inferdiff makes. Use {_FORMS}.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.remote_code import is_trusted
 
 Messages = list[dict[str, str]]
 
@@ -48,7 +49,7 @@ class CheckpointText(Text):
 
         loader = PreTrainedTokenizerFast if name.startswith("tiny:") else AutoTokenizer
         try:
-            self.tokenizer: Any = loader.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer: Any = loader.from_pretrained(folder, trust_remote_code=is_trusted())
         except Exception as error:
             raise UsageError(f"Cannot load the tokenizer of {name} ({first_line(error)}).") from error
         self.folder = folder

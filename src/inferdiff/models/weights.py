@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError, safe_open
 
-from inferdiff.core.errors import UsageError, first_line
+from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats
-from inferdiff.models.classes import auto_class
+from inferdiff.models.artifact import Weights
+from inferdiff.models.classes import auto_class, config_in
+from inferdiff.models.remote_code import is_trusted
+from inferdiff.models.safetensor_files import write_shards
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 
@@ -79,11 +83,45 @@ def _largest_of_fused(model: Any, owner: str) -> torch.Tensor:
     return torch.stack([siblings[each].weight.data.abs().amax().float() for each in fused if each in siblings]).amax()
 
 
+def skeleton(folder: Path) -> Any:
+    """The model of a folder's config, unquantized and without weights."""
+    config = config_in(folder)
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=is_trusted())
+
+
+def write_checkpoint(folder: Path, model: Any, held: Weights, dtype: str, beside: Path | None = None) -> None:
+    """``model`` needs no weights. ``beside`` is a checkpoint whose generation settings and code it gets."""
+    kind = getattr(torch, dtype)
+    needed = sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False)) * kind.itemsize
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise NotRun(
+            f"the dequantized weights need {needed / 1e9:,.1f} GB in {folder.parent}, which has {free / 1e9:,.1f} GB "
+            "free. Set INFERDIFF_CACHE to a folder on a larger disk"
+        )
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    model.config.save_pretrained(folder)
+    for file in (*beside.glob("generation_config.json"), *beside.glob("*.py")) if beside else ():
+        shutil.copyfile(file, folder / file.name)
+
+    def stored(name: str, values: Floats) -> tuple[str, torch.Tensor]:
+        """Vectors stay as they are, since transformers keeps some of them in float32."""
+        return name, torch.from_numpy(values).to(
+            kind
+        ) if values.ndim > 1 and values.dtype.kind == "f" else torch.from_numpy(values)
+
+    write_shards(folder, itertools.starmap(stored, held))
+
+
 def load_whole(folder: Path) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config_in(folder)
         auto = auto_class(config)
-        model, loaded = auto.from_pretrained(folder, dtype=stored_dtype(folder), **REPORTING)
+        model, loaded = auto.from_pretrained(
+            folder, dtype=stored_dtype(folder), trust_remote_code=is_trusted(), **REPORTING
+        )
     except Exception as error:
         raise UsageError(f"Cannot load the model: {folder} ({first_line(error)}).") from error
     require_whole(folder, model, loaded)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from inferdiff.core.trace import INTEGERS, Precision
+from inferdiff.core.trace import FLOAT_RANGES, INTEGERS, SCALED_FLOATS, Precision
 from inferdiff.engines.transformers import releases
 from inferdiff.reference.half_products import fast_half_products
 
@@ -19,16 +21,25 @@ _BLOCK = 32
 _SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
 
 
-def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    if dtype not in INTEGERS:
+def _rounded(values: torch.Tensor, dtype: str, limit: float = math.inf) -> torch.Tensor:
+    """``limit`` is where a stored scale clips. Such a scale also sets the step, where the format has no blocks."""
+    if dtype not in INTEGERS and dtype not in SCALED_FLOATS:
         return values.to(getattr(torch, dtype)).to(values.dtype)
-    largest, span = INTEGERS[dtype]
+    if dtype in INTEGERS:
+        mantissa, (largest, span) = 0, INTEGERS[dtype]
+    else:
+        mantissa, span = SCALED_FLOATS[dtype]
     if span == "fixed":
         return (values * largest).round() / largest
-    rows = values.float().reshape(-1, values.shape[-1])
+    least, most = FLOAT_RANGES[mantissa] if mantissa else (1.0, largest)
+    rows = values.float().reshape(-1, values.numel() if span == "tensor" else values.shape[-1]).clamp(-limit, limit)
     size = span if isinstance(span, int) else rows.shape[-1]
     blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
-    step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * largest) / largest
+    step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * most) / most
+    if limit < math.inf and not isinstance(span, int):
+        step = torch.full_like(step, limit / most)
+    if mantissa:
+        step = step * ((blocks / step).abs().clamp(min=least).log2().floor() - mantissa).exp2()
     rounded: torch.Tensor = ((blocks / step).round() * step).flatten(1)
     return rounded[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
 
@@ -40,6 +51,8 @@ class _Products(TorchFunctionMode):
         super().__init__()
         self._precision = precision
         self._after_softmax = False
+        self.limit = math.inf
+        """For the inputs of the next product with a weight matrix. At zero, they are not rounded."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -72,7 +85,10 @@ class _Products(TorchFunctionMode):
         return total * largest
 
     def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        values = _rounded(input, self._precision.activations)
+        limit, self.limit = self.limit, math.inf
+        values = _rounded(input, self._precision.activations, limit) if limit else input
+        if self._precision.matrices != "float32":
+            weight = _rounded(weight, self._precision.matrices)
         if self._precision.accumulation == "float32":
             return torch.nn.functional.linear(values, weight, bias)
         total = values.new_zeros(()) if bias is None else bias
@@ -102,8 +118,10 @@ class _RoundingCache(transformers.DynamicCache):
 
 
 @contextlib.contextmanager
-def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[dict[str, Any]]:
-    """Yields the extra arguments that the forward pass needs."""
+def emulating(
+    model: Any, precision: Precision, prompt_length: int, limits: Mapping[str, float] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields the extra arguments that the forward pass needs. ``limits`` are an artifact's ``input_limits``."""
     arguments: dict[str, Any] = {}
     if precision.cache != precision.weights:
         caches = [_RoundingCache(precision.cache, prompt_length) for _ in range(2)]
@@ -112,7 +130,11 @@ def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[
     with contextlib.ExitStack() as stack:
         stack.enter_context(fast_half_products(model))
         if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
-            stack.enter_context(_Products(precision))
+            products = stack.enter_context(_Products(precision))
+            for name, module in model.named_modules() if limits else ():
+                if limits and name in limits and type(module).__name__ in ("Linear", "Conv1D"):
+                    hook = functools.partial(lambda limit, *_: setattr(products, "limit", limit), limits[name])
+                    stack.enter_context(module.register_forward_pre_hook(hook))
         for module in model.modules() if precision.gelu != "float32" else ():
             if "GELU" in type(module).__name__:
                 stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,18 @@ class TransformersReference:
         weights: Iterable[tuple[str, Floats]] = (),
         store: tuple[Path, int] | None = None,
         room: float = math.inf,
+        input_limits: Mapping[str, float] | None = None,
+        vocabulary: int | None = None,
     ) -> None:
         """``source`` is a checkpoint, or a loaded model, which is left as it is.
 
         ``weights`` replace its own, where the candidate holds them rounded or quantized. With a folder to ``offload``
         to, a checkpoint's layers stay on disk. ``store`` is a folder for slow passes, and the bytes that it may hold.
-        ``room`` is the free memory, in bytes.
+        ``room`` is the free memory, in bytes. ``vocabulary`` is the candidate's size, where it has dropped the padding.
         """
         self.model = _model(source, device, dtype, offload, weights)
         self.info = describe(self.model)
+        self._limits, self._vocabulary = input_limits, vocabulary
         self._wide = torch.float64 if dtype == "float32" else torch.float32
         self.truth = precise_twin(self.model, self._wide, resident=resident_truth and offload is None)
         self._skipped = _skipped_token(self.model)
@@ -137,7 +140,7 @@ class TransformersReference:
         given, fed = len(trace.prompt) + len(trace.settings.prefix), (*trace.settings.prefix, *trace.tokens[:-1])
         with (
             self._pass(self.model, Routers(), given + len(trace.tokens)),
-            emulating(self.model, trace.precision, given) as more,
+            emulating(self.model, trace.precision, given, self._limits) as more,
         ):
             return _array(self._forward(self.model, trace.prompt, [fed], len(trace.tokens), **more)[0])
 
@@ -156,7 +159,10 @@ class TransformersReference:
         with self._pass(self.truth, true, given + count), promoted(self._wide):
             truth = self._forward(self.truth, trace.prompt, outputs, count)
         rounded = Routers(true.chosen)
-        with self._pass(self.model, rounded, given + count), emulating(self.model, trace.precision, given) as more:
+        with (
+            self._pass(self.model, rounded, given + count),
+            emulating(self.model, trace.precision, given, self._limits) as more,
+        ):
             plain = self._forward(self.model, trace.prompt, outputs, count, **more)
         routers = zip(true.scores, rounded.scores, true.chosen, strict=True)
         routed = ((_array(exact), _array(noisy), chosen.cpu().numpy()) for exact, noisy, chosen in routers)
@@ -167,7 +173,7 @@ class TransformersReference:
         return [_array(truth[0]), _array(plain[0]), _array((narrow - wide).abs()), *itertools.chain(*routed)]
 
     def _kept(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
-        return self._stored.kept(key, compute) if self._stored else compute()
+        return self._stored.kept((key, self._limits, self._vocabulary), compute) if self._stored else compute()
 
     @functools.cached_property
     def _stored(self) -> StoredPasses | None:
@@ -215,7 +221,7 @@ class TransformersReference:
             rows = {"input_ids": [(*prompt, *each) for each in outputs]}
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
         logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
-        return logits[:, -count:]
+        return logits[:, -count:, : self._vocabulary]
 
     def _within_memory(self, model: Any, length: int) -> contextlib.AbstractContextManager[None]:
         if length <= _WHOLE:

@@ -21,7 +21,7 @@ from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
 from inferdiff.inputs import chat_templates, encoding
 from inferdiff.inputs.prompts import read_prompt_file
-from inferdiff.models import facts
+from inferdiff.models import facts, remote_code
 from inferdiff.models.files import resolve
 
 _NO_TOOLS = "The check chat_template_matches compares the conversations without their tools."
@@ -32,6 +32,7 @@ class Loader:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        remote_code.trust(options.trust_remote_code)
         self._scratch = tempfile.TemporaryDirectory(prefix="inferdiff-")
         file = read_prompt_file(options.prompts) if options.prompts else None
         self._prompts = file.prompts if file else None
@@ -118,6 +119,7 @@ class Loader:
             self._subject.close()
         self._subject = None
         self._scratch.cleanup()
+        remote_code.trust(False)
 
     def _release(self) -> None:
         if self._subject:

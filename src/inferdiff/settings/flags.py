@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.documents import MOST_DIGITS
-from inferdiff.core.options import BUDGETS, DTYPES, INTEGER_DTYPES, PROFILES, SUITES, Options
+from inferdiff.core.options import BUDGETS, DTYPES, FLOAT8, INTEGER_DTYPES, PROFILES, SUITES, Options
 from inferdiff.core.paths import user_path
 from inferdiff.core.words import quoted
 from inferdiff.settings.pyproject import read_settings, settings_file
@@ -30,7 +30,7 @@ def _device(text: str) -> str:
 
 
 def _dtype(text: str) -> str:
-    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8_float32": "int8"}
+    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8_float32": "int8", "fp8": FLOAT8}
     return names.get(text.lower(), text.lower())
 
 
@@ -133,7 +133,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
-    "dtypes": ("dtype", _repeatable("dtype to check (default: all)", type=_dtype, choices=DTYPES + INTEGER_DTYPES)),
+    "dtypes": (
+        "dtype",
+        _repeatable("dtype to check (default: all)", type=_dtype, choices=(*DTYPES, *INTEGER_DTYPES, FLOAT8)),
+    ),
     "prompts": (
         "prompts",
         {"type": path_name, "metavar": "FILE", "help": "prompts: text, JSON(L), CSV, TSV or Parquet"},
@@ -173,12 +176,18 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "lora",
         {"type": path_name, "metavar": "DIR", "help": "a LoRA adapter to check against its merged weights"},
     ),
+    "trust_remote_code": (
+        "trust-remote-code",
+        {"action": "store_true", "help": "run the Python code that comes with a model, with your rights"},
+    ),
     "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
     "out": ("out", {"type": path_name, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
 
 
 FLAG_NAMES = tuple(_FLAGS)
+_ONLY_FLAGS = ("trust_remote_code",)
+"""A file must not choose this for the user: it may have come with the model."""
 _SETTINGS = _FLAGS | {
     "models": ("model", {"action": "append", "metavar": "MODEL"}),
     "reference": ("reference", {"metavar": "MODEL"}),
@@ -201,7 +210,9 @@ def from_flags(parsed: argparse.Namespace) -> Options:
         if value is not None
     }
     file = settings_file()
-    settings = read_settings(file, _SETTINGS) if file else {}
+    settings = (
+        read_settings(file, {name: each for name, each in _SETTINGS.items() if name not in _ONLY_FLAGS}) if file else {}
+    )
     if "models" in chosen:
         settings.pop("reference", None)  # it is the original of the settings' models
     settings = {name: value for name, value in settings.items() if hasattr(parsed, f"inferdiff_{name}")}

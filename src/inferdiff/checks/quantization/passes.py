@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -91,6 +92,9 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
     for each in (subject, *peers):
         if each is not subject and memory.too_large(files.parameters, device, dtype, copies=2):
             break  # the rest get a pass of their own
+        with contextlib.suppress(NotRun, UsageError):  # loading it says what is wrong
+            if each.trimmed_vocabulary != subject.trimmed_vocabulary:
+                continue
         result.candidates[each.target] = side = Side()
         try:
             live.append((each, side, _recorded(each)))
@@ -106,7 +110,7 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
         except Finding as crash:
             raise NotRun(f"the original failed: {crash.reason}") from crash
         assert logits is not None
-        baseline = Baseline(logits, window.targets)
+        baseline = Baseline(logits[:, : subject.trimmed_vocabulary], window.targets)
         if not np.isfinite(baseline.scored.surprise).all():
             raise NotRun(f"the original's logits are not finite in {dtype}")
         result.windows.append(window)

@@ -7,19 +7,15 @@ round-to-nearest would be expected to cause at the same bits and group size.
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from inferdiff.checks.evidence import finite
+from inferdiff.checks.quantization import rounding
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import Finding
-from inferdiff.core.words import plural
-from inferdiff.engines.transformers.loading import isolated, load
-from inferdiff.judge.calibration import FLOAT_TENSOR_ERROR, LAYER_LOSS
-from inferdiff.models.artifact import Grid, StoredWeights
+from inferdiff.core.words import plural, some
+from inferdiff.engines.transformers.loading import load
+from inferdiff.judge.calibration import LAYER_LOSS
 
 _TOKENS, _SCORED = 256, 32
 
@@ -30,25 +26,33 @@ def are_honest(judge: Judge) -> None:
     if candidate.only_rounds:
         _are_rounded_to_nearest(judge)
         return
-    model = load(original.folder, subject.target.device, "float32")
+    model = load(original.folder, subject.target.device, "float32", experts_implementation="eager")
     stored = candidate.stored_weights(model)
-    multiples = _multiples(model, stored, subject.inputs.prompt(min(_TOKENS, subject.inputs.longest)))
+    multiples, layers = rounding.multiples(model, stored, subject.inputs.prompt(min(_TOKENS, subject.inputs.longest)))
+    if layers:
+        judge.evidence.note(f"Scales were moved within {plural(len(layers), 'layer')}, so each is judged as a whole.")
+    if stored.left_out:
+        judge.evidence.note(
+            f"The stored form of {plural(len(stored.left_out), 'unquantized tensor')} is not known, so only the "
+            f"check of the runtime covers them: {some(sorted(stored.left_out), 2)}."
+        )
+    label = {name: name if name in layers else stored.label(name) for name in multiples}
     ranked = sorted(multiples, key=lambda name: -multiples[name])
     worst, wrong = ranked[0], [name for name in ranked if not multiples[name] <= LAYER_LOSS]
     judge.evidence.cases = len(multiples)
     judge.evidence.multiples["layer"] = round(multiples[worst], 3)
     judge.evidence.details["layers"] = [
-        {"name": stored.label(name), "multiple": finite(round(multiples[name], 2))} for name in ranked[:8]
+        {"name": label[name], "multiple": finite(round(multiples[name], 2))} for name in ranked[:8]
     ]
     if wrong:
-        what = "round-to-nearest at its bit width" if stored.grid(worst) else "storing it in 16 bits"
+        what = "round-to-nearest at its bit width" if worst in layers or stored.grid(worst) else "storing it in 16 bits"
         finding = Finding(
             "packing",
-            f"{stored.label(worst)} is off by {multiples[worst]:.3g} times what {what} costs; honest quantization "
+            f"{label[worst]} is off by {multiples[worst]:.3g} times what {what} costs; honest quantization "
             f"reaches up to {LAYER_LOSS:g}. {len(wrong)} of {plural(len(multiples), 'tensor')} are beyond that.",
         )
         finding.hint = "The fault is in the file, not in the runtime: in its packing, zero points, scales or order."
-        finding.diagnosis["tensor"] = stored.label(worst)
+        finding.diagnosis["tensor"] = label[worst]
         raise finding
     judge.evidence.agreed = (
         f"{plural(len(multiples), 'tensor')} lose at most {multiples[worst]:.2f} times what round-to-nearest does."
@@ -68,40 +72,3 @@ def _are_rounded_to_nearest(judge: Judge) -> None:
         raise
     finally:
         wide.close()
-
-
-def _multiples(model: Any, stored: StoredWeights, tokens: list[int]) -> dict[str, float]:
-    found: dict[str, float] = {}
-
-    def measure(name: str, inputs: torch.Tensor | None) -> None:
-        original = model.get_parameter(name).data
-        error, grid = stored.values(name).to(original) - original, stored.grid(name)
-        if grid is None:
-            multiple = error.norm() / (FLOAT_TENSOR_ERROR * original.norm() + 1e-6)
-        else:
-            if type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D":
-                original, error = original.T, error.T
-            power = torch.ones_like(original[0]) if inputs is None else inputs.square().sum(0)
-            expected = (_steps(original, grid).square().sum(0) / 12 * power).sum().sqrt()
-            multiple = (error if inputs is None else inputs @ error.T).norm() / (expected + 1e-12)
-        found[name] = float(multiple.nan_to_num(torch.inf))
-
-    with contextlib.ExitStack() as hooks, isolated(model):
-        for owner, module in model.named_modules():
-            if type(module).__name__ in ("Linear", "Conv1D"):
-                hook = module.register_forward_pre_hook(
-                    lambda _, x, name=f"{owner}.weight": measure(name, x[0].flatten(0, -2))
-                )
-                hooks.enter_context(hook)
-        model(torch.tensor([tokens], device=model.device), use_cache=False)
-    for name in {name for name, _ in model.named_parameters()} - found.keys():
-        measure(name, None)
-    return found
-
-
-def _steps(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
-    """The distance between two levels, for each weight."""
-    groups = torch.nn.functional.pad(weight, (0, -weight.shape[1] % grid.group)).unflatten(1, (-1, grid.group))
-    span = 2 * groups.abs().amax(-1) if grid.symmetric else groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
-    steps: torch.Tensor = span / (2**grid.bits - 1)
-    return steps.repeat_interleave(grid.group, dim=1)[:, : weight.shape[1]]

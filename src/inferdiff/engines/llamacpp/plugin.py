@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from inferdiff import cache
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.options import DTYPES, Options
@@ -18,6 +21,7 @@ from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import Scheme
 from inferdiff.models.text import Text
+from inferdiff.worker import environments
 from inferdiff.worker.environments import Recipe
 
 if TYPE_CHECKING:
@@ -44,7 +48,20 @@ class LlamaCpp(EnginePlugin):
     kernels = ("flash",)
     caches = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
     drafts = ("lookup",)
-    quantizes = ("gguf",)
+    quantizes = (
+        "q8_0",
+        "q5_1",
+        "q5_0",
+        "q4_1",
+        "q4_0",
+        "q6_k",
+        "q5_k_m",
+        "q5_k_s",
+        "q4_k_m",
+        "q4_k_s",
+        "q3_k_m",
+        "q2_k",
+    )
     converts_each_dtype = True
     recipes = {
         "llamacpp": Recipe("llama_cpp", conda=(*_CONDA, "llama.cpp=*=cpu*")),
@@ -70,27 +87,46 @@ class LlamaCpp(EnginePlugin):
         )
 
     def convert(self, files: ModelFiles, dtype: str) -> Artifact:
-        from inferdiff.models.gguf.export import to_gguf
+        return _opened(self._converted(files, dtype))
 
-        return _opened(to_gguf(files, dtype))
+    def _converted(self, files: ModelFiles, dtype: str) -> Path:
+        """inferdiff writes the commonest architectures itself, and leaves the others to llama.cpp's converter."""
+        from inferdiff.engines.llamacpp import converter
+        from inferdiff.models import conversion
+        from inferdiff.models.classes import config_in
+        from inferdiff.models.gguf import export, places
+
+        if places.is_known(config_in(files.folder)):
+            return export.to_gguf(files, dtype)
+        pinned = (environments.existing(name, recipe) for name, recipe in self.recipes.items())
+        beside = (Path(python).with_name(converter.SCRIPT) for python in (sys.executable, *pinned) if python)
+        script = next(filter(Path.is_file, beside), None) or shutil.which(converter.SCRIPT)
+        if script is None:
+            raise NotRun(f"this architecture needs {converter.SCRIPT} on the PATH: run `inferdiff worker llamacpp`")
+
+        def make(folder: Path) -> None:
+            with contextlib.closing((host := self.host(sys.executable, A_DAY)).worker):
+                running = host.build(f"{converter.__name__}:Converter", Path(script))
+                running.convert(files.folder.absolute(), folder / "model.gguf", dtype)
+
+        kind = f"gguf-{dtype}-{cache.fingerprint('', [Path(script)])[:8]}"
+        return conversion.derived(files, kind, make, "gguf") / "model.gguf"
 
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
-        from inferdiff.models.gguf.export import to_gguf
 
         def make(folder: Path) -> None:
             with contextlib.closing((host := self.host(python, A_DAY)).worker):
                 quantizer = host.build("inferdiff.engines.llamacpp.quantizer:Quantizer")
-                quantizer.quantize(to_gguf(files, "float32"), folder / "model.gguf", scheme.name)
+                quantizer.quantize(self._converted(files, "float32"), folder / "model.gguf", scheme.name)
 
         return _opened(conversion.derived(files, scheme.name, make) / "model.gguf")
 
     def load_engine(self, load: Load) -> Engine:
-        import transformers
+        from inferdiff.models.classes import config_in
 
         file = cast("Gguf", load.artifact)
-        folder = load.original.folder if load.original else file.dequantized()
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config(decoder=True)
+        config = (config_in(load.original.folder) if load.original else file.config()).get_text_config(decoder=True)
         fields = ("hidden_act", "hidden_activation", "activation_function")
         looks_up = any("gelu" in str(getattr(config, field, "")) for field in fields)  # ggml has a table for GELU
         gelu = "float16" if looks_up else "float32"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +13,10 @@ from inferdiff.core.errors import NotRun
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
 from inferdiff.engines.plugin import A_DAY, EnginePlugin, Variety, capabilities
-from inferdiff.models import hub
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.packed.layout import Packed, quantization_of
+from inferdiff.models.quantized.methods import PACKED, method_of
 from inferdiff.models.schemes import Scheme
 from inferdiff.worker.environments import Recipe
 
@@ -69,20 +68,18 @@ class GptqModel(PackedPlugin):
     }
 
     def owns(self, name: Name) -> bool:
-        if name.files:
-            return quantization_of(name.path) is not None
-        return not name.path.exists() and bool(hub.CHECKPOINT.fullmatch(name.text)) and _is_packed_on_hub(name.text)
+        return method_of(name) in PACKED
 
     def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
-        from inferdiff.models.packed.artifact import PackedCheckpoint
+        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 
-        return PackedCheckpoint(find(name.text))
+        return QuantizedCheckpoint(find(name.text))
 
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.inputs.corpus import Cutter
         from inferdiff.models import conversion
         from inferdiff.models.files import resolve
-        from inferdiff.models.packed.artifact import PackedCheckpoint
+        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 
         def make(folder: Path) -> None:
             windows = Cutter(files, files.text(), _CALIBRATION_LENGTH).code(None, 0, calibration=True)
@@ -93,7 +90,7 @@ class GptqModel(PackedPlugin):
                 quantizer.quantize(files.folder.absolute(), folder, fitted, calibration, device)
 
         folder = conversion.derived(files, scheme.name, make)
-        return PackedCheckpoint(resolve(str(folder / "model"), folder))
+        return QuantizedCheckpoint(resolve(str(folder / "model"), folder))
 
 
 class AutoGptq(PackedPlugin):
@@ -121,15 +118,8 @@ class AutoGptq(PackedPlugin):
         return False
 
 
-@functools.cache
-def _is_packed_on_hub(name: str) -> bool:
-    with contextlib.suppress(Exception):  # fetching the model itself will say what is wrong
-        return quantization_of(hub.download(name, ["config.json", "quantize_config.json"])) is not None
-    return False
-
-
 def _largest_group(files: ModelFiles) -> int:
-    from inferdiff.models.packed.artifact import skeleton
+    from inferdiff.models.weights import skeleton
 
     if files.encoder_decoder:
         raise NotRun("GPTQModel quantizes only decoder-only models")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import DTYPES, Options
+from inferdiff.core.options import DTYPES, FLOAT8, Options
 from inferdiff.core.trace import Precision
 from inferdiff.engines.llamacpp.plugin import LlamaCpp
-from inferdiff.engines.packed.plugin import GptqModel
 from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.served import Served
 from inferdiff.models import facts
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.kinds import Name
+from inferdiff.models.quantized.methods import method_of
 
 _ASSUMED = "bfloat16"
 """The coarsest that a server computes in by default, so its floor also covers float16."""
@@ -24,7 +26,8 @@ _QUANTIZED = "quantized"
 def computed_in(served: Served, options: Options) -> str:
     if len(options.dtypes) > 1 or "int16" in options.dtypes:
         raise UsageError(
-            f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, or int8 for an 8-bit cache."
+            f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, int8 for an 8-bit cache, "
+            f"or {FLOAT8} if it quantizes the model itself."
         )
     stated, told = _stated_dtype(served, options.reference), _told_dtype(options)
     if told and (told != stated if stated else served.bits and told == "float32"):
@@ -33,11 +36,15 @@ def computed_in(served: Served, options: Options) -> str:
 
 
 def _told_dtype(options: Options) -> str:
-    return "".join(options.dtypes).removeprefix("int8").removeprefix("_")
+    return "".join(options.dtypes).removeprefix("int8").removeprefix(FLOAT8).removeprefix("_")
 
 
 def _has_8_bit_cache(served: Served, options: Options) -> bool:
-    return served.float8_cache or "".join(options.dtypes).startswith("int8")
+    return served.float8_cache or "".join(options.dtypes).startswith(("int8", FLOAT8))
+
+
+def _quantizes_itself(served: Served, options: Options) -> bool:
+    return served.float8_weights or FLOAT8 in options.dtypes
 
 
 def _stated_dtype(served: Served, reference: str | None) -> str | None:
@@ -47,7 +54,7 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
         if not file.tensors:
             raise UsageError(f"{reference} holds a vocabulary and no weights.")
         return file.dtype
-    if dialect_of(served).runs_ggml and ((name and GptqModel().owns(name)) or (served.bits or 16) < 15.5):
+    if dialect_of(served).runs_ggml and ((name and method_of(name)) or (served.bits or 16) < 15.5):
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
@@ -82,11 +89,14 @@ def runs_ggml(served: Served, file: object) -> bool:
     return dialect_of(served).runs_ggml or isinstance(file, GgufFile)
 
 
-def precision_of(served: Served, file: object, options: Options) -> Precision:
+def precision_of(served: Served, file: Artifact, options: Options) -> Precision:
     """No server says which kernels it runs, so this is the coarsest that its defaults give on any device."""
     dtype, small_cache = computed_in(served, options), _has_8_bit_cache(served, options)
     if not runs_ggml(served, file):
-        return Precision(dtype, dtype, "float8" if small_cache else dtype)
+        stored = replace(file.precision(dtype), **{"cache": "float8"} if small_cache else {})
+        if _quantizes_itself(served, options):
+            return replace(stored, activations="float8/row", matrices="float8/row")
+        return stored
     inputs = file.activations if isinstance(file, GgufFile) else "int8" if dtype == _QUANTIZED else dtype
     formats = dict.fromkeys(("accumulation", "attention_weights", "attention_sum", "gelu"), "float16")
     formats |= dict.fromkeys(("cache", "queries"), "int8" if small_cache else "float16")
@@ -97,8 +107,8 @@ def assumptions(served: Served, file: object, options: Options) -> str | None:
     assumed = []
     if not (_stated_dtype(served, options.reference) or _told_dtype(options)):
         assumed.append(f"{_ASSUMED} (see --dtype)")
-    if served.bits is None:
-        assumed.append("the reference's weights, not quantized further")
+    if served.bits is None and not _quantizes_itself(served, options):
+        assumed.append(f"the reference's weights, not quantized further (--dtype {FLOAT8} if they are)")
     if not _has_8_bit_cache(served, options):
         assumed.append("a cache that is not quantized (--dtype int8 for one of 8 bits)")
     if runs_ggml(served, file):

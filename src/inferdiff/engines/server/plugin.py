@@ -77,9 +77,9 @@ class Server(EnginePlugin):
             raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
 
     def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
-        if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed", "url", "scores"):
+        if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed", "quantized", "url", "scores"):
             raise UsageError(
-                "A server's reference is a transformers model, the GGUF, GPTQ or AWQ files that it serves, "
+                "A server's reference is a transformers model, the GGUF file or quantized checkpoint that it serves, "
                 "another server, or recorded scores."
             )
 

@@ -26,6 +26,8 @@ class Served:
     slots: int | None = None
     dtype: str | None = None
     float8_cache: bool = False
+    float8_weights: bool = False
+    """Whether it has quantized the weights as it loaded them."""
     first_failure: Crash | None = None
     """Of the request that comes before any check. The first check to get a reply has it as its finding."""
     without_ids: str | None = None

@@ -9,6 +9,7 @@ import transformers
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.engines.transformers import releases
+from inferdiff.models.classes import config_in
 
 
 class LoadedConfig:
@@ -16,7 +17,7 @@ class LoadedConfig:
         """``info`` has the text model's numbers, and its ``rope_parameters`` as transformers 5 lays them out."""
         releases.require_supported()
         try:
-            config = releases.decoder_config(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+            config = releases.decoder_config(config_in(folder))
         except Exception as error:
             raise UsageError(f"Cannot load the model: {folder} ({first_line(error)}).") from error
         self.info: dict[str, Any] = {

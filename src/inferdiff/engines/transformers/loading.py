@@ -17,7 +17,8 @@ from inferdiff.core.failures import out_of_memory
 from inferdiff.core.interfaces import EngineInfo, RopeSwitch
 from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers import releases
-from inferdiff.models.classes import auto_class
+from inferdiff.models.classes import auto_class, config_in
+from inferdiff.models.remote_code import is_trusted
 from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 _KEYS_PICKED = ("index_topk", "indexer_budget", "keep_window_size")
@@ -31,7 +32,7 @@ def load(
     arguments = releases.loading_arguments(getattr(torch, dtype), implementations) | (placing or {})
     try:
         auto, _ = _auto_class(folder)
-        model, loaded = auto.from_pretrained(folder, trust_remote_code=False, **REPORTING, **arguments)
+        model, loaded = auto.from_pretrained(folder, trust_remote_code=is_trusted(), **REPORTING, **arguments)
         model = (model if placing else model.to(device)).eval().requires_grad_(False)
     except Exception as error:
         cause = "The model is too large for the device" if out_of_memory(error) else "Cannot load the model"
@@ -47,11 +48,11 @@ def skeleton(folder: Path) -> Any:
     """The model's modules without their weights."""
     auto, config = _auto_class(folder)
     with torch.device("meta"):
-        return auto.from_config(config, trust_remote_code=False)
+        return auto.from_config(config, trust_remote_code=is_trusted())
 
 
 def _auto_class(folder: Path) -> tuple[Any, Any]:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = config_in(folder)
     return auto_class(config), config
 
 
@@ -79,7 +80,9 @@ def replace_weight(model: Any, name: str, values: Floats) -> torch.Tensor:
     """Returns the new parameter, which is tied to no other."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
-    replaced = torch.nn.Parameter(torch.from_numpy(values).to(getattr(module, attribute)), requires_grad=False)
+    replaced = torch.from_numpy(values).to(getattr(module, attribute))
+    if attribute not in module._buffers:
+        replaced = torch.nn.Parameter(replaced, requires_grad=False)
     setattr(module, attribute, replaced)
     return replaced
 

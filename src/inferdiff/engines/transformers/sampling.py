@@ -17,6 +17,7 @@ from inferdiff.core.sampler import Drawn, Sampler
 from inferdiff.core.trace import Beam, Decoding, Tokens
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.loading import decoder_start
+from inferdiff.models.remote_code import is_trusted
 
 _UNUSED_BEAM = -1e6
 
@@ -41,7 +42,7 @@ def stopping_at(strings: Sequence[str], tokenizer: Any) -> dict[str, Any]:
 
 def tokenizer_in(folder: Path) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted())
     except Exception as error:
         raise NotRun("transformers cannot load the model's tokenizer, which stop strings need") from error
 

@@ -15,12 +15,13 @@ from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.failures import engine_call
 from inferdiff.core.trace import Ints
 from inferdiff.engines.transformers import releases
+from inferdiff.models.remote_code import is_trusted
 
 
 class AutoTokenizerSide:
     def __init__(self, folder: Path) -> None:
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted())
         except Exception as error:
             releases.excuse_tokenizer(error)
             raise UsageError(f"Cannot load the tokenizer of {folder} ({first_line(error)}).") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,7 @@ _SPECULATION = ("--speculative-config", "--spec-")
 class Vllm(Started):
     name, title, module = "vllm", "vLLM", "vllm"
     install = "started for --engine vllm: pip install vllm, or run `inferdiff worker vllm`"
-    formats = (CHECKPOINT, "packed")
+    formats = (CHECKPOINT, "packed", "quantized")
     offers = capabilities("weights requests serving conversation prefix_reuse one_pass prompt_ranks chat sampling")
     recipes = {
         "vllm": Recipe(
@@ -63,6 +64,7 @@ class Vllm(Started):
         words += ["--host", LOOPBACK, "--port", str(port), "--enable-prompt-tokens-details"]
         if load.options.profile != "nightly" and context and context.value > _LONGEST:
             words += ["--max-model-len", str(_LONGEST)]
+        words += ["--trust-remote-code"] * load.options.trust_remote_code
         if lora := load.lora():
             rank = max(8, 1 << (lora.rank - 1).bit_length())
             words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"lora={lora.folder.absolute()}"]
@@ -84,7 +86,8 @@ class Vllm(Started):
 
     def known(self, served: Served, load: Load, arguments: Sequence[str]) -> Served:
         said = " ".join(arguments).replace("_", "-").replace("=", " ")
-        return replace(served, dtype=load.dtype, float8_cache="--kv-cache-dtype fp8" in said)
+        itself = load.artifact is load.original and bool(re.search(r"(--quantization|-q) fp8", said))
+        return replace(served, dtype=load.dtype, float8_cache="--kv-cache-dtype fp8" in said, float8_weights=itself)
 
 
 def _visible(device: str) -> dict[str, str]:

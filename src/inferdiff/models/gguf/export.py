@@ -1,7 +1,7 @@
 """Write a checkpoint as a GGUF file.
 
-llama.cpp's own converter is a script that no package provides, and under transformers 5 some of its releases lose the
-RoPE base without a word. So inferdiff writes the few layouts that it knows, and refuses what it cannot express.
+llama.cpp's own converter is a script that comes with no Python package. So inferdiff writes the commonest layouts
+itself, and refuses what it cannot express.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from typing import Any
 
 import gguf
 import numpy as np
-import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from inferdiff.core.errors import NotRun
 from inferdiff.models import conversion
+from inferdiff.models.classes import config_in
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.gguf.file import FLOAT_TYPES
 from inferdiff.models.gguf.layout import Layout, settings_of
@@ -40,8 +40,8 @@ def to_gguf(files: ModelFiles, dtype: str) -> Path:
 
 
 def write_gguf(folder: Path, path: Path, dtype: str) -> None:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    layout = Layout(config, _ADVICE)
+    config = config_in(folder)
+    layout = Layout(config)
     for field, known in _ASSUMED.items():
         if (value := getattr(config, field, known[0])) not in known:
             raise NotRun(f"a GGUF file cannot say {field}={value}")

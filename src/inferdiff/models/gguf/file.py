@@ -17,6 +17,9 @@ from inferdiff.models import facts, rope
 from inferdiff.models.facts import Fact, Facts
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FILE_TYPES: dict[Any, str] = {each.value: each.name.partition("_")[2] for each in gguf.LlamaFileType}
+_AT_ONCE = 4_000_000
+"""Weights that are dequantized in one piece. The library holds each piece several times."""
 STAND_IN = "inferdiff.stand_in_vocabulary"
 _ROPE_TABLES = {facts.ROPE_FACTORS: "rope_factors_short.weight", facts.ROPE_LONG_FACTORS: "rope_factors_long.weight"}
 
@@ -64,12 +67,19 @@ class GgufFile:
 
     @property
     def dtype(self) -> str:
-        """The type of most weights in the layers."""
+        """As its maker named it, or else the type of most weights in the layers."""
         inner: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
             inner[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
         commonest = max(inner, key=inner.__getitem__, default="F32")
-        return FLOAT_TYPES.get(commonest, commonest.lower())
+        stated = _FILE_TYPES.get(self.metadata.get("general.file_type"), "")
+        is_quantized = not inner.keys() <= FLOAT_TYPES.keys() and stated not in ("", *FLOAT_TYPES)
+        return stated.lower() if is_quantized else FLOAT_TYPES.get(commonest, commonest.lower())
+
+    @property
+    def layers(self) -> int:
+        """Without those that only predict further tokens, which the converter counts in."""
+        return int(self.setting("block_count", 0) - self.setting("nextn_predict_layers", 0))
 
     @property
     def stand_in(self) -> str | None:
@@ -81,8 +91,13 @@ class GgufFile:
 
     def values(self, name: str) -> Floats:
         tensor = self.tensors[name]
+        values = np.empty(tuple(map(int, tensor.shape[::-1])), np.float32)
+        rows, stored = values.reshape(-1, values.shape[-1]), tensor.data.reshape(-1, tensor.data.shape[-1])
+        step = max(1, _AT_ONCE // max(1, rows.shape[1]))
         try:
-            return np.array(gguf.dequantize(tensor.data, tensor.tensor_type), dtype=np.float32)
+            for start in range(0, len(rows), step):
+                rows[start : start + step] = gguf.dequantize(stored[start : start + step], tensor.tensor_type)
+            return values
         except NotImplementedError as error:
             raise NotRun(f"the gguf package cannot read tensors of type {tensor.tensor_type.name}") from error
 
@@ -105,6 +120,12 @@ class GgufFile:
         }
         found = {name: Fact(self.setting(key), f"{self.architecture}.{key}") for name, key in keys.items()}
         found = {name: fact for name, fact in found.items() if fact.value}
+        if self.setting("nextn_predict_layers"):
+            found[facts.LAYERS] = Fact(self.layers, f"{self.architecture}.block_count less nextn_predict_layers")
+        if self.setting(
+            "attention.key_length_mla"
+        ):  # latent attention is stored as one head, whatever the original has
+            found.pop(facts.KV_HEADS, None)
         if self.architecture == "llama":  # some other architectures have their window built into llama.cpp
             found[facts.WINDOW] = Fact(None, "llama.cpp runs the llama architecture without one")
         found[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
@@ -167,5 +188,10 @@ def _read(path: Path) -> gguf.GGUFReader:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
+        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
+            raise UsageError(
+                f"{path} has tensors of type {unknown[1]}, which this release of the gguf package does not know. "
+                "Try `pip install -U gguf`. A fork of llama.cpp may have types of its own."
+            ) from error
         raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
     return reader

@@ -1,7 +1,11 @@
-"""How the config and tensors of a checkpoint stand in a GGUF file, for the architectures that inferdiff knows."""
+"""How the config and tensors of a checkpoint stand in a GGUF file, for the commonest architectures.
+
+These need neither a converter to be written nor an original to be read, and a wrong arrangement is laid to the file.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +49,10 @@ class Placement:
     def to_file(self, values: Floats) -> Floats:
         return self._moved(values, (2, -1))
 
-    def from_file(self, values: Floats) -> Floats:
+    def read(self, read: Callable[[str], Floats], original: Any) -> Floats:
+        values, shape = read(self.name), tuple(original.shape)
+        if values.shape != (shape[::-1] if self.transposed else shape):
+            raise NotRun(f"{self.name} has the shape {values.shape}, where the model needs {shape}")
         return self._moved(values, (-1, 2))
 
     def _moved(self, values: Floats, split: tuple[int, int]) -> Floats:
@@ -55,9 +62,7 @@ class Placement:
 
 
 class Layout:
-    def __init__(self, config: Any, purpose: str) -> None:
-        if config.model_type not in ARCHITECTURES:
-            raise NotRun(f"inferdiff knows the GGUF layout of {', '.join(ARCHITECTURES)} only, so {purpose}")
+    def __init__(self, config: Any) -> None:
         self.architecture = ARCHITECTURES[config.model_type]
         self._config = config
         known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)

@@ -13,15 +13,14 @@ import torch
 import transformers
 
 from inferdiff.core.errors import NotRun, first_line
-from inferdiff.core.trace import Floats
-from inferdiff.models import conversion
+from inferdiff.models import conversion, weights
 from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, same_values
 from inferdiff.models.chat_spec import ChatSpec
+from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Mismatches
-from inferdiff.models.gguf import mending
+from inferdiff.models.gguf import mending, places
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
-from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, settings_of
-from inferdiff.models.weights import parameters_of, rounded
+from inferdiff.models.gguf.layout import ARCHITECTURES, settings_of
 
 _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"
 
@@ -53,45 +52,55 @@ class Gguf(GgufFile, Artifact):
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         """A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file."""
-        config, types = transformers.AutoConfig.from_pretrained(original, trust_remote_code=False), self._types
+        types = self._types
         if set(types.values()) <= FLOAT_TYPES.keys():
-            for name, tensor in parameters_of(original) if self.dtype != "float32" else ():
-                if tensor.ndim > 1:
-                    yield name, rounded(tensor, self.dtype)
+            if self.dtype != "float32":
+                names = places.names_in(self, model := weights.load_whole(original))
+                for name, tensor in model.named_parameters():
+                    if tensor.ndim > 1 and types.get(names.get(name, "")) != "F32":
+                        yield name, weights.rounded(tensor.data, self.dtype)
             return
-        for name, place, shape in placed(config, self, "it cannot read the quantized weights of this file"):
+        model = (weights.skeleton if places.is_known(config_in(original)) else weights.load_whole)(original)
+        for name, place in places.places_in(self, model).items():
             if types[place.name] != "F32":
-                yield name, values_of(self, place, shape)
+                yield name, place.read(self.values, model.get_parameter(name).data)
 
-    def dequantized(self) -> Path:
+    def dequantized(self, dtype: str) -> Path:
         write = functools.partial(write_checkpoint, self)
         return conversion.cached(self.path.name, "dequantized", "gguf", [self.path], write)
 
+    def config(self) -> Any:
+        """That of transformers, from the file's metadata alone."""
+        return _config(self)
+
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
-        config, types = transformers.AutoConfig.from_pretrained(original.path, trust_remote_code=False), self._types
-        parameters = dict(parameters_of(original.path))
+        model, types = weights.load_whole(original.path), self._types
+        parameters = dict(model.named_parameters())
         compared = FLOAT_TYPES.keys() if set(types.values()) <= FLOAT_TYPES.keys() else {"F32"}
-        for name, place, shape in placed(config, self, "it cannot compare the tensors"):
+        for name, place in places.places_in(self, model).items():
             if name in parameters and types[place.name] in compared:
-                stored, dtype = values_of(self, place, shape), FLOAT_TYPES[types[place.name]]
-                yield place.name, same_values(stored, parameters[name].float().numpy(), dtype)
+                true, dtype = parameters[name].data, FLOAT_TYPES[types[place.name]]
+                step = 0 if places.is_known(model.config) else 1e-6  # adding one to a norm rounds it
+                yield place.name, same_values(place.read(self.values, true), true.float().numpy(), dtype, step)
 
     def stored_weights(self, model: Any) -> StoredWeights:
-        found = placed(model.config, self, "it cannot read this file's weights")
-        places = {name: (place, shape) for name, place, shape in found}
+        found = places.places_in(self, model)
 
-        def label(name: str) -> str:
-            return places[name][0].name
+        def values(name: str) -> torch.Tensor:
+            return torch.from_numpy(found[name].read(self.values, model.get_parameter(name).data.cpu()))
 
         def grid(name: str) -> Grid | None:
-            kind = self.tensors[label(name)].tensor_type
+            kind = self.tensors[found[name].name].tensor_type
             if gguf.GGML_QUANT_SIZES[kind][0] == 1:
                 return None
+            if kind.name.endswith("FP4"):
+                return Grid(4, 32, symmetric=True, mantissa=1, scales_by_twos=True)
             if not (bits := re.match(r"I?Q(\d)", kind.name)):
                 raise NotRun(f"inferdiff does not know what {kind.name} should cost")
             return Grid(int(bits[1]), 32, symmetric=True)
 
-        return StoredWeights(lambda name: torch.from_numpy(values_of(self, *places[name])), grid, label)
+        left_out = [name for name, _ in model.named_parameters() if name not in found]
+        return StoredWeights(values, grid, lambda name: found[name].name, left_out=left_out)
 
 
 def open_gguf(path: Path) -> Gguf:
@@ -106,36 +115,13 @@ def _opened(path: Path, state: object) -> Gguf:
 
 
 def write_checkpoint(file: GgufFile, folder: Path) -> None:
-    config = _config(file)
-    places = list(placed(config, file, _NEEDS_ORIGINAL))
-    if unread := sorted(file.tensors.keys() - {place.name for _, place, _ in places} - {"rope_freqs.weight"}):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(_config(file), dtype=torch.float32)
+    found = places.known_places(file, model)
+    if unread := sorted(file.tensors.keys() - {place.name for place in found.values()} - {"rope_freqs.weight"}):
         raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    tensors = {name: torch.from_numpy(values_of(file, place, shape)) for name, place, shape in places}
-    model.load_state_dict(tensors, assign=True)
-    model.save_pretrained(folder)
-
-
-def placed(config: Any, file: GgufFile, otherwise: str) -> Iterator[tuple[str, Placement, tuple[int, ...]]]:
-    """Each parameter's name, place and shape. An output layer that the file lacks is its embedding."""
-    layout = Layout(config, otherwise)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        place = layout.place(name)
-        if place.name == "output.weight" and place.name not in file.tensors:
-            place = Placement("token_embd.weight")
-        if place.name not in file.tensors:
-            raise NotRun(f"{file.path.name} has no tensor {place.name}")
-        yield name, place, tuple(parameter.shape)
-
-
-def values_of(file: GgufFile, place: Placement, shape: tuple[int, ...]) -> Floats:
-    values = file.values(place.name)
-    if values.shape != (shape[::-1] if place.transposed else shape):
-        raise NotRun(f"{place.name} has the shape {values.shape}, where the model needs {shape}")
-    return place.from_file(values)
+    held = ((name, place.read(file.values, model.get_parameter(name))) for name, place in found.items())
+    weights.write_checkpoint(folder, model, held, "float32")
 
 
 def _config(file: GgufFile) -> Any:

@@ -1,1 +1,1 @@
-"""GPTQ and AWQ checkpoints: the reader, which an adapter may import, and the artifact."""
+"""The layout of GPTQ and AWQ checkpoints, which an adapter may import."""

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats, Ints
+from inferdiff.models.safetensor_files import TensorFiles
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of eight neighbouring columns stands in its word."""
-_PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
+PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 
 
 def quantization_of(folder: Path) -> dict[str, Any] | None:
@@ -47,9 +47,9 @@ def gptq_weight(
     return weight
 
 
-class Packed:
+class Packed(TensorFiles):
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
-        self.folder = folder
+        super().__init__(folder)
         self.method = str(settings.get("quant_method", "gptq")).lower()
         self.bits = settings.get("bits", settings.get("w_bit", 0))
         layout = str(settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or "")
@@ -61,22 +61,10 @@ class Packed:
             raise UsageError(f"{name} is quantized as {what}. inferdiff reads GPTQ, and 4-bit AWQ in the GEMM layout.")
         self.true_zeros = layout == "gptq_v2"
         self.symmetric = self.method == "gptq" and bool(settings.get("sym", True))
-        self._files: dict[str, Path] = {}
-
-    @property
-    def files(self) -> dict[str, Path]:
-        """Where each stored tensor is."""
-        for path in () if self._files else sorted(self.folder.glob("*.safetensors")):
-            try:
-                with safe_open(path, framework="pt") as tensors:
-                    self._files |= dict.fromkeys(tensors.keys(), path)
-            except SafetensorError as error:
-                raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
-        return self._files
 
     def names(self) -> list[str]:
         """The parameters that it holds, packed or not."""
-        named = (key.replace(".qweight", ".weight") for key in self.files if not key.endswith(_PARTS[1:]))
+        named = (key.replace(".qweight", ".weight") for key in self.files if not key.endswith(PARTS[1:]))
         return sorted(set(named))
 
     def group(self, name: str) -> int | None:
@@ -94,7 +82,7 @@ class Packed:
             values: Floats = self._tensor(name)
             return values
         try:
-            qweight, qzeros, scales = (self._tensor(owner + part) for part in _PARTS[:3])
+            qweight, qzeros, scales = (self._tensor(owner + part) for part in PARTS[:3])
             if self.method == "gptq":
                 groups = self._tensor(f"{owner}.g_idx") if f"{owner}.g_idx" in self.files else None
                 return gptq_weight(qweight, qzeros, scales, groups, self.bits, self.true_zeros)
@@ -108,6 +96,5 @@ class Packed:
         return weight
 
     def _tensor(self, key: str) -> Any:
-        with safe_open(self.files[key], framework="pt") as tensors:
-            tensor = tensors.get_tensor(key)
+        tensor = self.tensor(key)
         return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

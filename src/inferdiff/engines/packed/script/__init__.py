@@ -15,7 +15,7 @@ from inferdiff.models.packed.layout import quantization_of
 class Script(script.Script):
     @classmethod
     def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        packed, stored = loaded.file.packed, quantization_of(loaded.file.folder) or {}
+        packed, stored = loaded.file.reader.packed, quantization_of(loaded.file.folder) or {}
         return {
             "method": packed.method,
             "settings": {name: stored[name] for name in ("bits", "group_size", "desc_act", "sym") if name in stored},

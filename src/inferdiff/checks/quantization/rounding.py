@@ -1,0 +1,145 @@
+"""How far each stored tensor is from the original's, as a multiple of what rounding to nearest would cost."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from inferdiff.core.trace import FLOAT_RANGES
+from inferdiff.engines.transformers.loading import isolated
+from inferdiff.judge.calibration import FLOAT_TENSOR_ERROR, LAYER_LOSS
+from inferdiff.models.artifact import Grid, StoredWeights
+
+_MEAN_STEP = 0.74
+"""Between two powers of two, a float's step is this share of its value over two to the bits of its mantissa."""
+_BY_TWOS = 1.5
+"""How much coarser the levels are, on average, under a scale that must be a power of two."""
+
+
+class _Products(TorchFunctionMode):
+    """Shows each product with a matrix. Experts are no modules, so a hook would not see theirs."""
+
+    def __init__(self, see: Callable[[torch.Tensor, torch.Tensor, bool], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.nn.functional.linear and len(args) > 1:
+            self._see(args[0], args[1], False)
+        elif func is torch.addmm:  # GPT-2's layers
+            self._see(args[1], args[2], True)
+        return func(*args, **(kwargs or {}))
+
+
+def multiples(model: Any, stored: StoredWeights, tokens: list[int]) -> tuple[dict[str, float], list[str]]:
+    """For each parameter, or else for its whole layer. Those layers are also listed."""
+    parameters = {name: each.data for name, each in model.named_parameters() if name not in stored.left_out}
+    values, found = functools.lru_cache(maxsize=2)(stored.values), dict[tuple[str, int], float]()
+    matrices = {
+        matrix.data_ptr(): (name, index)
+        for name, each in parameters.items()
+        for index, matrix in enumerate(each if each.ndim == 3 and stored.grid(name) else [each])
+    }
+
+    def measure(name: str, index: int, inputs: torch.Tensor | None, transposed: bool = False) -> None:
+        original, grid = parameters[name], stored.grid(name)
+        held = values(name).to(original)
+        if grid and original.ndim == 3:
+            original, held = original[index], held[index]
+        error = held - original
+        if grid is None:
+            multiple = error.norm() / (FLOAT_TENSOR_ERROR * original.norm() + 1e-6)
+        else:
+            original, error = (original.T, error.T) if transposed else (original, error)
+            power = torch.ones_like(original[0]) if inputs is None else inputs.square().sum(0)
+            expected = (_steps(original, grid).square().sum(0) / 12 * power).sum().sqrt()
+            multiple = (error if inputs is None else inputs @ error.T).norm() / (expected + 1e-12)
+        found[name, index] = float(multiple.nan_to_num(torch.inf))
+
+    def see(inputs: torch.Tensor, matrix: torch.Tensor, transposed: bool) -> None:
+        if (place := matrices.get(matrix.data_ptr())) and matrix.shape == parameters[place[0]].shape[-2:]:
+            measure(*place, inputs.reshape(-1, inputs.shape[-1]), transposed)
+
+    with _Products(see):
+        _run(model, tokens)
+    for place in (each for each in matrices.values() if each not in found):
+        measure(*place, None)
+    worst: dict[str, float] = {}
+    for (name, _), multiple in found.items():
+        worst[name] = max(multiple, worst.get(name, 0.0))
+    changed = [name for name in worst if worst[name] > LAYER_LOSS and parameters[name].ndim == 1]
+    moved = [each for each in _layers(model) if any(name.startswith(f"{each}.") for name in changed)]
+    if not stored.may_move_scales or not moved:
+        return worst, []
+    whole = _of_layers(model, stored, tokens, moved)
+    return {name: each for name, each in worst.items() if not name.startswith(tuple(f"{n}." for n in whole))} | whole, [
+        *whole
+    ]
+
+
+def _run(model: Any, tokens: list[int]) -> None:
+    ids = torch.tensor([tokens], device=model.device)
+    with isolated(model):
+        model(ids, use_cache=False, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+
+
+def _layers(model: Any) -> Iterator[str]:
+    lists = [name for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    outermost = (name for name in lists if not any(name.startswith(f"{other}.") for other in lists))
+    return (f"{name}.{index}" for name in outermost for index in range(len(model.get_submodule(name))))
+
+
+def _of_layers(model: Any, stored: StoredWeights, tokens: list[int], layers: list[str]) -> dict[str, float]:
+    """Each layer runs on its own input twice more: with the stored weights, and with noise of the size of rounding.
+
+    The median token decides, since either may tip a router for a few.
+    """
+    found, chance = dict[str, float](), torch.Generator().manual_seed(0)
+
+    def noisy(name: str, original: torch.Tensor) -> torch.Tensor:
+        grid = stored.grid(name)
+        steps = _steps(original.flatten(0, -2), grid).view_as(original) if grid else 4 * FLOAT_TENSOR_ERROR * original
+        return original + steps * (torch.rand(original.shape, generator=chance).to(original) - 0.5)
+
+    def measure(owner: str, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if owner in found:  # its own further runs come here too
+            return
+        found[owner], errors = 0.0, []
+        for change in (lambda name, original: stored.values(name).to(original), noisy):
+            weights = {name: change(f"{owner}.{name}", each.data) for name, each in layer.named_parameters()}
+            other = torch.func.functional_call(layer, weights, args, kwargs)
+            errors.append((_hidden(other) - _hidden(output)).norm(dim=-1).median())
+        found[owner] = float((errors[0] / (errors[1] + 1e-12)).nan_to_num(torch.inf))
+
+    with contextlib.ExitStack() as hooks:
+        for owner in layers:
+            hook = functools.partial(measure, owner)
+            hooks.enter_context(model.get_submodule(owner).register_forward_hook(hook, with_kwargs=True))
+        _run(model, tokens)
+    return found
+
+
+def _hidden(output: Any) -> torch.Tensor:
+    hidden: torch.Tensor = output[0] if isinstance(output, tuple) else output
+    return hidden
+
+
+def _steps(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """The distance between two levels, for each weight."""
+    rows = weight.reshape(1, -1) if grid.group == 0 else weight
+    size = grid.group if grid.group > 0 else rows.shape[1]
+    groups = torch.nn.functional.pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
+    span = 2 * groups.abs().amax(-1) if grid.symmetric else groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
+    spans: torch.Tensor = span.repeat_interleave(size, dim=1)[:, : rows.shape[1]].reshape(weight.shape)
+    if not grid.mantissa:
+        return spans / ((1 << grid.bits) - 1)
+    least, most = FLOAT_RANGES[grid.mantissa]
+    smallest = spans / 2 / most * least * (_BY_TWOS if grid.scales_by_twos else 1)
+    return torch.maximum(_MEAN_STEP * weight.abs(), smallest) / (1 << grid.mantissa)

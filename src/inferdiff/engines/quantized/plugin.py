@@ -1,0 +1,76 @@
+"""transformers with the library of a checkpoint's quantization. It runs in the run's own process."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.interfaces import Engine
+from inferdiff.core.options import Options
+from inferdiff.engines.hosts import Host
+from inferdiff.engines.plugin import EnginePlugin, Load, Variety, capabilities
+from inferdiff.models.artifact import Artifact
+from inferdiff.models.kinds import Name
+from inferdiff.models.quantized.methods import PACKED, method_of
+from inferdiff.models.schemes import Scheme
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
+
+_WRITERS = {
+    **dict.fromkeys(("fp8", "fp8-block", "w8a8", "w4a16", "nvfp4", "mxfp4"), "compressed:write"),
+    **dict.fromkeys(("nf4", "bnb-int8", "torchao-int8"), "on_loading:write"),
+}
+
+
+class Quantized(EnginePlugin):
+    name, title, module = "transformers-quantized", "transformers with a quantizer", "transformers"
+    install = "pip install compressed-tensors bitsandbytes torchao"
+    formats = ("quantized",)
+    offers = capabilities("weights beam_search one_beam allowed_tokens batches chunked_prefill conversation one_pass")
+    adapter = "inferdiff.engines.quantized.engine:QuantizedEngine"
+    dtypes = ("bfloat16", "float16", "float32")
+    caches = ("dynamic",)
+    quantizes = tuple(_WRITERS)
+    has_modules = True
+    packages = ("transformers", "torch", "compressed-tensors", "bitsandbytes", "torchao")
+    sample = "tiny:bpe::fp8"
+
+    def owns(self, name: Name) -> bool:
+        return method_of(name) not in (None, *PACKED)
+
+    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+
+        return QuantizedCheckpoint(find(name.text))
+
+    def runs_as_stored(self, model: str) -> bool:
+        return False
+
+    def variety(self, model: str, options: Options) -> Variety:
+        """Only the dtype that such models are used in runs by default."""
+        dtypes = tuple(each for each in self.dtypes if each in options.dtypes) or self.dtypes[:1]
+        return dtypes, dtypes, self.offers | {"converted"}
+
+    def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
+        from inferdiff.models import conversion
+        from inferdiff.models.files import resolve
+        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+
+        try:
+            write = pkgutil.resolve_name(f"{__package__}.{_WRITERS[scheme.name]}")
+            folder = conversion.derived(files, scheme.name, functools.partial(write, files, scheme.name))
+        except ImportError as error:
+            raise NotRun(f"a library is missing ({first_line(error)}): {self.install}") from error
+        return QuantizedCheckpoint(resolve(str(folder), folder))
+
+    def release(self, host: Host, options: Options) -> str | None:
+        return super().release(host, options) if options.python else None
+
+    def load_engine(self, load: Load) -> Engine:
+        arguments = load.artifact.path.absolute(), load.device, load.artifact.precision(load.dtype)
+        build = functools.partial(load.host.build, self.adapter) if load.options.python else None
+        return cast(Engine, (build or pkgutil.resolve_name(self.adapter))(*arguments))

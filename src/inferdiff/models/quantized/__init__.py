@@ -1,0 +1,1 @@
+"""Quantized checkpoints of transformers: a reader for each method, and the artifact that they share."""

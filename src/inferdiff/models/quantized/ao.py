@@ -1,0 +1,60 @@
+"""``quant_method: torchao``, in safetensors. That library rebuilds and dequantizes each tensor."""
+
+from __future__ import annotations
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from inferdiff.models.artifact import Grid
+from inferdiff.models.quantized.reader import Reader
+
+_PART = re.compile(r"(.*)\._(\w+?)_(qdata|scale|scale_and_zero|per_tensor_scale|zero_point|act_\w+)")
+
+
+class TorchAo(Reader):
+    library = "torchao"
+
+    def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
+        super().__init__(name, folder, settings)
+        said = json.dumps(settings)
+        if rounded := re.search(r"(Int8|Float8)(Dynamic|Static)Activation", said):
+            self.activations = (
+                "float8/row" if rounded[1] == "Float8" else "int8/tensor" if "PerTensor" in said else "int8/row"
+            )
+
+    @cached_property
+    def _metadata(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for path in set(self.files.values()):
+            with safe_open(path, framework="pt") as tensors:
+                found |= tensors.metadata() or {}
+        return found
+
+    def name_of(self, key: str) -> str | None:
+        return f"{part[1]}.{part[2]}" if (part := _PART.fullmatch(key)) else key
+
+    def grid(self, name: str) -> Grid | None:
+        if name in self.files:
+            return None
+        about = json.loads(self._metadata[name])
+        kind, block = about["_type"], about["_data"].get("block_size") or [1, 16]
+        narrow = re.search(r"int(\d)", json.dumps(about["_data"].get("target_dtype")))
+        bits = int(narrow[1]) if narrow else 4 if "4" in kind else 8
+        mantissa = 0 if kind.startswith("Int") else 3 if bits == 8 else 1
+        return Grid(bits, block[-1] if block[-2] == 1 else 0, True, mantissa)
+
+    def dequantize(self, name: str) -> torch.Tensor:
+        from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
+
+        parts = {key: self.tensor(key) for key in self.files if self.name_of(key) == name}
+        about = {name: self._metadata[name], "tensor_names": json.dumps([name])}
+        stored = unflatten_tensor_state_dict(parts, about)[0][name]
+        weight: torch.Tensor = stored.dequantize(torch.float32)
+        before = getattr(stored, "act_pre_scale", None)  # AWQ and SmoothQuant multiply the inputs by it
+        return weight if before is None else weight * before

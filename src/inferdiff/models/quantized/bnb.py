@@ -1,0 +1,48 @@
+"""``quant_method: bitsandbytes``: NF4, FP4 and LLM.int8(). That library unpacks each tensor."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.models.artifact import Grid
+from inferdiff.models.quantized.reader import Reader
+
+_PARTS = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+|SCB|weight_format)$")
+
+
+class BitsAndBytes(Reader):
+    library = "bitsandbytes"
+
+    def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
+        super().__init__(name, folder, settings)
+        computed = str(settings.get("bnb_4bit_compute_dtype"))
+        self.activations = "int8/row" if settings.get("load_in_8bit") else computed if "16" in computed else None
+
+    def name_of(self, key: str) -> str | None:
+        return None if _PARTS.search(key) else key
+
+    def grid(self, name: str) -> Grid | None:
+        if f"{name}.absmax" in self.files:
+            return Grid(4, 64, True, mantissa=int(f"{name}.quant_state.bitsandbytes__fp4" in self.files))
+        return Grid(8, -1, True) if name.endswith(".weight") and _row_scales(name) in self.files else None
+
+    def dequantize(self, name: str) -> torch.Tensor:
+        from bitsandbytes import functional
+
+        weight: torch.Tensor
+        if f"{name}.absmax" not in self.files:
+            weight = functional.int8_vectorwise_dequant(self.tensor(name), self.tensor(_row_scales(name)))
+            return weight
+        parts = {key: self.tensor(key) for key in self.files if key.startswith(f"{name}.")}
+        state = functional.QuantState.from_dict(parts, torch.device("cpu"))
+        state.dtype = torch.float32
+        weight = functional.dequantize_4bit(self.tensor(name).view(torch.uint8), state)
+        return weight
+
+
+def _row_scales(name: str) -> str:
+    return f"{name.removesuffix('weight')}SCB"

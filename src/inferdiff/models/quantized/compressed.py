@@ -1,0 +1,93 @@
+"""``quant_method: compressed-tensors``, as llm-compressor writes it. That library unpacks each tensor."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.core.errors import UsageError, first_line
+from inferdiff.models.artifact import Grid
+from inferdiff.models.quantized.reader import Reader
+
+_PARTS = re.compile(r"\.((weight|input|output|[qkv])_(scale|global_scale|zero_point)|weight_(shape|g_idx))$")
+_MANTISSAS = {8: 3, 4: 1}
+_LARGEST_FLOAT8, _LARGEST_FLOAT4 = 448.0, 6.0
+
+
+class Compressed(Reader):
+    library = "compressed_tensors"
+    may_move_scales = True
+
+    def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
+        super().__init__(name, folder, settings)
+        from compressed_tensors.quantization import QuantizationConfig
+
+        if (
+            settings.get("transform_config")
+            or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        ):
+            raise UsageError(f"{name} has rotated or sparse weights, which inferdiff cannot read.")
+        try:
+            config = QuantizationConfig.model_validate(settings)
+        except ValueError as error:
+            raise UsageError(f"Cannot read the quantization_config of {name} ({first_line(error)}).") from error
+        self._format = config.format
+        self._schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
+        inputs = [scheme.input_activations for scheme in self._schemes if scheme.input_activations]
+        for each in (*inputs, *(scheme.weights for scheme in self._schemes)):
+            if each.type != "int" and (each.type != "float" or each.num_bits not in _MANTISSAS):
+                raise UsageError(f"{name} has {each.num_bits}-bit {each.type} values, which inferdiff cannot judge.")
+        self.activations = _format_of(min(inputs, key=lambda each: (each.num_bits, each.type))) if inputs else None
+        self.cache = config.kv_cache_scheme and _format_of(config.kv_cache_scheme)
+
+    def name_of(self, key: str) -> str | None:
+        return None if _PARTS.search(key) else key.removesuffix("_packed")
+
+    def grid(self, name: str) -> Grid | None:
+        if f"{name}_scale" not in self.files:
+            return None
+        weights = self._scheme(name).weights
+        group = weights.group_size or (-1 if weights.strategy == "channel" else 0)
+        mantissa = _MANTISSAS[weights.num_bits] if weights.type == "float" else 0
+        return Grid(weights.num_bits, group, weights.symmetric, mantissa, weights.scale_dtype == torch.uint8)
+
+    def dequantize(self, name: str) -> torch.Tensor:
+        from compressed_tensors.compressors import BaseCompressor
+
+        scheme, owner = self._scheme(name), name.removesuffix("weight")
+        parts = {key.removeprefix(owner): self.tensor(key) for key in self.files if key.startswith(name)}
+        if parts["weight_scale"].itemsize > 1:  # the library computes in the dtype of the scales
+            parts["weight_scale"] = parts["weight_scale"].float()
+        compressor = BaseCompressor.get_value_from_registry(scheme.format or self._format)
+        weight: torch.Tensor = compressor.decompress(parts, scheme)["weight"]
+        return weight
+
+    def input_limit(self, name: str) -> float:
+        inputs, owner = self._scheme(name).input_activations, name.removesuffix("weight")
+        if inputs is None:
+            return 0.0
+        if (key := f"{owner}input_global_scale") in self.files:
+            return _LARGEST_FLOAT8 * _LARGEST_FLOAT4 / float(self.tensor(key).min())
+        if inputs.dynamic or (key := f"{owner}input_scale") not in self.files:
+            return torch.inf
+        steps = _LARGEST_FLOAT8 if inputs.type == "float" else 2 ** (inputs.num_bits - inputs.symmetric) - 1
+        return float(self.tensor(key).max() * steps)
+
+    def _scheme(self, name: str) -> Any:
+        """A target that names the module comes before one that names its class."""
+        from compressed_tensors.utils.match import match_name
+
+        owner, kind = name.removesuffix(".weight"), "Embedding" if "embed" in name else "Linear"
+        named = (each for each in self._schemes if any(match_name(owner, target) for target in each.targets))
+        return next(named, None) or next((each for each in self._schemes if kind in each.targets), self._schemes[0])
+
+
+def _format_of(values: Any) -> str:
+    if values.type == "float":
+        return "float8/row" if values.num_bits == 8 else f"float4/{16 if values.group_size == 16 else 32}"
+    if values.num_bits < 8:
+        return "int4/row"
+    return "int8/tensor" if values.strategy == "tensor" else "int8/row"

@@ -1,0 +1,79 @@
+"""``quant_method: gptq`` and ``awq``, and where AWQ moves its scales."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inferdiff.models.artifact import Grid, StoredWeights
+from inferdiff.models.packed.layout import PARTS, Packed
+from inferdiff.models.quantized.reader import Reader
+
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
+_FOLDED_NORMS = {
+    "q_proj": "input",
+    "k_proj": "input",
+    "v_proj": "input",
+    "gate_proj": "post_attention",
+    "up_proj": "post_attention",
+}
+
+
+_FOLDED_INTO = {"o_proj": "v_proj", "down_proj": "up_proj"}
+
+
+class PackedReader(Reader):
+    def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
+        super().__init__(name, folder, settings)
+        self.packed = Packed(name, folder, settings)
+        self.may_move_scales = self.packed.method == "awq"
+
+    def name_of(self, key: str) -> str | None:
+        return None if key.endswith(PARTS[1:]) else key.replace(".qweight", ".weight")
+
+    def grid(self, name: str) -> Grid | None:
+        return Grid(self.packed.bits, group, self.packed.symmetric) if (group := self.packed.group(name)) else None
+
+    def dequantize(self, name: str) -> torch.Tensor:
+        return torch.from_numpy(self.packed.values(name))
+
+    def as_compared(self, model: Any, stored: StoredWeights) -> StoredWeights:
+        if self.may_move_scales and model.config.model_type in _LIKE_LLAMA:
+            return replace(stored, values=_without_folded_scales(model, stored.values))
+        return super().as_compared(model, stored)
+
+
+def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
+    """AWQ multiplies a matrix's columns by scales, and divides the norm or the rows that feed them by the same."""
+
+    def original(name: str) -> torch.Tensor:
+        weight: torch.Tensor = model.get_parameter(name).data.cpu()
+        return weight
+
+    def fitted(owner: str) -> torch.Tensor:
+        true = original(f"{owner}.weight")
+        return (values(f"{owner}.weight") * true).sum(0) / true.square().sum(0).clamp(min=1e-30)
+
+    def undone(name: str) -> torch.Tensor:
+        owner, _, part = name.rpartition(".")
+        block, _, kind = owner.rpartition(".")
+        if kind.endswith("_layernorm"):  # it is checked through the matrices that it feeds
+            return original(name)
+        result = values(name)
+        if part == "weight" and kind in _FOLDED_NORMS:
+            norm = f"{block.rpartition('.')[0]}.{_FOLDED_NORMS[kind]}_layernorm.weight"
+            result = result * (values(norm) / original(norm)).nan_to_num(1, 1, 1)
+        if part == "weight" and kind in _FOLDED_INTO:
+            result = result / fitted(owner).clamp(min=1e-6)
+        if fed := next((later for later, feeder in _FOLDED_INTO.items() if feeder == kind), None):
+            scales = fitted(f"{block}.{fed}")
+            if len(scales) != len(result):  # several heads read one head of values
+                scales = scales.view(model.config.num_key_value_heads, len(scales) // len(result), -1).mean(1).flatten()
+            result = (result.T * scales).T if part == "weight" else result * scales
+        return result
+
+    return undone

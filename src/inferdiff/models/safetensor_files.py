@@ -1,0 +1,59 @@
+"""The tensors in a folder's safetensors files, read and written one at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from inferdiff.core.errors import UsageError, first_line
+
+_SHARD_BYTES = 200_000_000
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """Where each stored tensor is."""
+        found: dict[str, Path] = {}
+        for path in sorted(self.folder.glob("*.safetensors")):
+            try:
+                with safe_open(path, framework="pt") as tensors:
+                    found |= dict.fromkeys(tensors.keys(), path)
+            except SafetensorError as error:
+                raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
+        return found
+
+    def tensor(self, key: str) -> Any:
+        with safe_open(self.files[key], framework="pt") as tensors:
+            return tensors.get_tensor(key)
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Any]]) -> None:
+    """As a checkpoint of transformers. No more than one shard is in memory."""
+    from safetensors.torch import save_file
+
+    places: dict[str, str] = {}
+    waiting: dict[str, Any] = {}
+
+    def flush() -> None:
+        file = f"model-{len(set(places.values())) + 1:05}.safetensors"
+        save_file(waiting, folder / file, {"format": "pt"})
+        places.update(dict.fromkeys(waiting, file))
+        waiting.clear()
+
+    for name, tensor in tensors:
+        waiting[name] = tensor.contiguous()
+        del tensor
+        if sum(each.nbytes for each in waiting.values()) > _SHARD_BYTES:
+            flush()
+    if waiting:
+        flush()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
