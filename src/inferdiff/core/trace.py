@@ -12,6 +12,8 @@ if TYPE_CHECKING:  # `--help` imports this module, and must not wait for numpy
 Tokens = tuple[int, ...]
 Floats: TypeAlias = "NDArray[np.floating[Any]]"
 Ints: TypeAlias = "NDArray[np.integer[Any]]"
+UNSEEN = -1
+"""In a route, where the engine made no choice that matters. The reference makes its own there."""
 
 INTEGERS: dict[str, tuple[int, int | Literal["row", "tensor", "fixed"]]] = {
     "int8": (127, 32),

@@ -27,6 +27,7 @@ packed.plugin:GptqModel
 packed.plugin:AutoGptq
 exllama.plugin:Exllama
 quantized.plugin:Quantized
+onnx.plugin:Onnx
 ctransformers.plugin:CTransformers
 server.plugin:Server
 recorded.plugin:Recorded

@@ -7,22 +7,46 @@ for every expert. An arrangement that the engine does not expect still shows, in
 
 from __future__ import annotations
 
+import functools
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats, Ints
+from inferdiff.core.words import some
+from inferdiff.models.artifact import same_values
 
+Shapes = Mapping[str, tuple[int, ...]]
 Read = Callable[[str], Floats]
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LAYERS, _COLUMNS = 4, 512
 """How many of them the matching looks at."""
 _ALIKE = 0.6
 """The least cosine between a row and its quantized self. One bit a weight keeps about 0.8."""
+_FORMS: tuple[Callable[[Floats], Floats], ...] = (lambda x: x, lambda x: x - 1, lambda x: np.log(-x))
+"""They undo what converters do to unquantized tensors: they add one to some norms, and store -exp(A_log)."""
+
+
+class Place(Protocol):
+    @property
+    def name(self) -> str: ...
+    def read(self, read: Read, original: Any) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class _Unquantized:
+    name: str
+    form: Callable[[Floats], Floats]
+
+    def read(self, read: Read, original: Any) -> Floats:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self.form(read(self.name)).reshape(original.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,21 +82,61 @@ def layer_of(name: str) -> str | None:
     return found[0] if (found := _LAYER.search(name)) else None
 
 
-def role_of(name: str) -> str:
+def _role_of(name: str) -> str:
     return _in_layer(name, "N")
 
 
-def match(
-    parameters: Mapping[str, Any], named: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], read: Read
-) -> dict[str, Arrangement]:
-    """The arrangement of those of the original's ``parameters`` that have one.
+def places(
+    model: Any, named: Mapping[str, str], shapes: Shapes, arranged: Set[str], read: Read, file: str
+) -> dict[str, Place]:
+    """Where each of the original ``model``'s parameters is. One that is not quantized may have no known place.
 
-    ``shapes`` are those of the file's matrices. ``named`` has the one that should hold a parameter, if that is known.
+    ``shapes`` are those of the file's tensors, of which each in ``arranged`` must be matched. ``named`` has the tensor
+    that should hold a parameter, where its name tells.
     """
+    parameters = {name: each.data for name, each in model.named_parameters(remove_duplicate=False)}
+    whole = {name: stored for name, stored in named.items() if stored not in arranged}
+    found = _match(
+        {name: each for name, each in parameters.items() if name not in whole},
+        {name: stored for name, stored in named.items() if name not in whole},
+        {name: shapes[name] for name in arranged},
+        functools.lru_cache(maxsize=2)(read),
+    )
+    used = {name for arrangement in found.values() for name, _ in arrangement.pieces}
+    if unmatched := {named[name] for name in named.keys() - whole.keys() - found.keys()} | (arranged - used):
+        raise NotRun(
+            f"no arrangement of the original's weights gives {some(sorted(unmatched), 2)} in {file}. The file is "
+            "damaged or made from other weights, or its converter changes these in a way that inferdiff does not know"
+        )
+    return {**found, **_unquantized(parameters, whole, shapes, read)}
+
+
+def _unquantized(
+    parameters: Mapping[str, Any], named: Mapping[str, str], shapes: Shapes, read: Read
+) -> dict[str, Place]:
+    """A form that is right in one layer must be right in all."""
+    alike, found = defaultdict(list), dict[str, Place]()
+    for name, stored in named.items():
+        if math.prod(shapes[stored]) == parameters[name].numel():
+            alike[_role_of(name)].append(name)
+
+    def is_right(name: str, form: Callable[[Floats], Floats]) -> bool:
+        values = _Unquantized(named[name], form).read(read, parameters[name])
+        return same_values(values, parameters[name].float().cpu().numpy(), "bfloat16", 1e-6)
+
+    for names in alike.values():
+        if form := next((form for form in _FORMS if any(is_right(name, form) for name in names)), None):
+            found |= {name: _Unquantized(named[name], form) for name in names}
+    return found
+
+
+def _match(
+    parameters: Mapping[str, Any], named: Mapping[str, str], shapes: Shapes, read: Read
+) -> dict[str, Arrangement]:
     alike = defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.ndim in (2, 3):
-            alike[role_of(name), parameter.shape, role_of(named.get(name, ""))].append(name)
+            alike[_role_of(name), parameter.shape, _role_of(named.get(name, ""))].append(name)
     found: dict[str, Arrangement] = {}
     for names in alike.values():
         own = [named[names[0]]] if names[0] in named else []
@@ -86,7 +150,7 @@ def match(
     return found
 
 
-def _is_in_all(name: str, layers: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+def _is_in_all(name: str, layers: Any, shapes: Shapes) -> bool:
     return all(shapes.get(_in_layer(name, layer)) == shapes[name] for layer in layers)
 
 
@@ -101,7 +165,7 @@ def _stacked(pieces: Sequence[tuple[Floats, bool]], dimensions: int) -> Floats:
 
 
 def _arrangement(
-    samples: Mapping[str | None, Any], pool: Collection[str], shapes: Mapping[str, tuple[int, ...]], read: Read
+    samples: Mapping[str | None, Any], pool: Collection[str], shapes: Shapes, read: Read
 ) -> Arrangement | None:
     """``samples`` has the original's matrix in a few layers. Of experts, the first one is looked at."""
     shape = tuple(next(iter(samples.values())).shape)

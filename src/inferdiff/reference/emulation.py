@@ -136,7 +136,7 @@ def emulating(
                     hook = functools.partial(lambda limit, *_: setattr(products, "limit", limit), limits[name])
                     stack.enter_context(module.register_forward_pre_hook(hook))
         for module in model.modules() if precision.gelu != "float32" else ():
-            if "GELU" in type(module).__name__:
+            if "gelu" in type(module).__name__.lower():
                 stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))
                 stack.enter_context(module.register_forward_hook(lambda _, x, y: _rounded(y, precision.gelu)))
         yield arguments

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import DTYPES, INTEGER_DTYPES, Options
+from inferdiff.core.options import DTYPES, FLOAT8, INTEGER_DTYPES, Options
 from inferdiff.core.results import INTERRUPTED, Result, read_results
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import printable
@@ -57,7 +57,7 @@ def options_of(finding: Mapping[str, Any]) -> Options:
         reference=finding.get("reference"),
         python=run.get("python"),
         timeout=run.get("timeout", Options.timeout),
-        dtypes=[finding["dtype"]] if finding["dtype"] in DTYPES + INTEGER_DTYPES else (),
+        dtypes=[finding["dtype"]] if finding["dtype"] in (*DTYPES, *INTEGER_DTYPES, FLOAT8) else (),
         profile=run.get("profile", "quick"),
         seed=run.get("seed", 0),
         goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from transformers import CONFIG_MAPPING
 
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.models.gguf.vocabulary import write_vocabulary
@@ -34,17 +37,19 @@ class Converter:
 
             def set_vocab() -> None:
                 kept = dict(before[0])
-                try:
+                with contextlib.suppress(Exception):  # it knows tokenizers by a hash, and refuses any other
                     own()
-                except Exception:  # it knows tokenizers by a hash, and refuses any other
-                    before[0] = kept
-                    write_vocabulary(model.gguf_writer, folder, model.hparams["vocab_size"])
+                    if before[0]["tokenizer.ggml.model"].value != "gpt2" or "tokenizer.ggml.merges" in before[0]:
+                        return
+                before[0] = kept
+                write_vocabulary(model.gguf_writer, folder, model.hparams["vocab_size"])
 
             model.set_vocab = set_vocab
             write(model)
 
+        arguments = [str(folder), "--outfile", str(target), "--outtype", _TYPES[dtype], "--model-name", "model"]
         with (
-            mock.patch.object(sys, "argv", [SCRIPT, str(folder), "--outfile", str(target), "--outtype", _TYPES[dtype]]),
+            mock.patch.object(sys, "argv", [SCRIPT, *arguments]),
             mock.patch.object(base, "load_hparams", staticmethod(lambda *given: _as_of_release_4(read(*given)))),
             mock.patch.object(base, "write", write_with_any_tokenizer),
             mock.patch.object(logging, "basicConfig"),
@@ -66,4 +71,6 @@ def _as_of_release_4(config: dict[str, Any]) -> dict[str, Any]:
     older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     older |= {"rotary_pct": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
     older |= {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
-    return config | older
+    kind = config.get("model_type")
+    renamed = CONFIG_MAPPING[kind].attribute_map if kind in CONFIG_MAPPING else {}
+    return {old: config[new] for old, new in renamed.items() if new in config and "expert" in old} | config | older

@@ -19,8 +19,9 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.failures import engine_call
 from inferdiff.core.interfaces import EngineInfo, forced_pass
-from inferdiff.core.trace import Decoding, Floats, Greedy, Precision, Trace
+from inferdiff.core.trace import Decoding, Floats, Greedy, Ints, Precision, Trace
 from inferdiff.engines.llamacpp import log, session
+from inferdiff.engines.llamacpp.routing import Routing
 from inferdiff.engines.sessions import HasSessions, Session
 
 _CACHES = {
@@ -53,8 +54,9 @@ class _Setup:
 
 
 class LlamaCppEngine(HasSessions):
-    def __init__(self, path: Path, device: str, precision: Precision) -> None:
+    def __init__(self, path: Path, device: str, precision: Precision, shows_routing: bool = False) -> None:
         """``precision`` is that of the file's matrix products, with a float32 cache."""
+        self._shows_routing = shows_routing
         if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
             raise NotRun(_NO_GPU)
         self._path, self._device, self._precision = path, device, precision
@@ -137,7 +139,7 @@ class LlamaCppEngine(HasSessions):
         if self._multiplies_in_blas and len(fed) == 1 and len(targets) >= _BLAS_ROWS:
             unrounded = replace(blank.precision, activations="float32")
             blank = replace(blank, precision=unrounded, path=f"{blank.path}, BLAS")
-        return replace(blank, prompt=prompt, tokens=targets, logits=np.stack(rows))
+        return replace(blank, prompt=prompt, tokens=targets, logits=np.stack(rows), routes=_routes(llama, len(tokens)))
 
     def new_session(self) -> Session:
         setup = _Setup(context=session.CONTEXT, batch=session.BATCH, micro_batch=session.BATCH)
@@ -159,6 +161,7 @@ class LlamaCppEngine(HasSessions):
                 tokens.append(int(token))
                 if len(tokens) == settings.new_tokens or token in settings.end_tokens:
                     break
+        blank = replace(blank, routes=_routes(llama, len(given) + len(tokens) - 1))
         return replace(blank, prompt=tuple(prompt), tokens=tuple(tokens), settings=settings, logits=np.stack(rows))
 
     @contextlib.contextmanager
@@ -216,6 +219,15 @@ class LlamaCppEngine(HasSessions):
         return self._loaded[1:]
 
     def _load(self, setup: _Setup) -> tuple[Any, str]:
+        if not self._shows_routing:
+            return self._load_unwatched(setup)
+        with (routing := Routing()).in_new_contexts():
+            llama, proof = self._load_unwatched(setup)
+        routing.follow(llama)
+        llama.routing = routing
+        return llama, proof
+
+    def _load_unwatched(self, setup: _Setup) -> tuple[Any, str]:
         log.start()
         kind, _, index = self._device.partition(":")
         threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or None
@@ -253,3 +265,7 @@ class LlamaCppEngine(HasSessions):
         if self._device != "cpu" and not re.search(r"offloaded (\d+)/\1 layers", said):
             raise NotRun("llama.cpp did not put all layers on the GPU")
         return f"{name} cache" + ", flash attention" * setup.flash
+
+
+def _routes(llama: Any, length: int) -> tuple[Ints, ...] | None:
+    return llama.routing.routes(length) if hasattr(llama, "routing") else None

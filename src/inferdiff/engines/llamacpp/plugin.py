@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from inferdiff.models.gguf.restore import Gguf
 
 _CONDA = ("python=3.11", "llama-cpp-python=0.3.16")
+_ROUTES_IN_STEPS = ("n_group", "input_jitter_noise")
+"""Fields of models whose routers make several choices in a row. llama.cpp shows only the last."""
 
 
 class LlamaCpp(EnginePlugin):
@@ -123,15 +125,16 @@ class LlamaCpp(EnginePlugin):
         return _opened(conversion.derived(files, scheme.name, make) / "model.gguf")
 
     def load_engine(self, load: Load) -> Engine:
-        from inferdiff.models.classes import config_in
+        from inferdiff.models.weights import skeleton
 
         file = cast("Gguf", load.artifact)
-        config = (config_in(load.original.folder) if load.original else file.config()).get_text_config(decoder=True)
-        fields = ("hidden_act", "hidden_activation", "activation_function")
-        looks_up = any("gelu" in str(getattr(config, field, "")) for field in fields)  # ggml has a table for GELU
+        model = skeleton(load.original.folder) if load.original else file.skeleton()
+        config = model.config.get_text_config(decoder=True)
+        looks_up = any("gelu" in type(each).__name__.lower() for each in model.get_decoder().modules())  # in a table
         gelu = "float16" if looks_up else "float32"
         precision = replace(Precision.plain("float32"), activations=file.activations, gelu=gelu)
-        return cast(Engine, load.host.build(self.adapter, file.path.absolute(), load.device, precision))
+        routed = bool(file.setting("expert_count")) and not any(hasattr(config, each) for each in _ROUTES_IN_STEPS)
+        return cast(Engine, load.host.build(self.adapter, file.path.absolute(), load.device, precision, routed))
 
     def load_tokenizer(self, load: Load) -> Tokenizer:
         if reason := cast("Gguf", load.artifact).stand_in:

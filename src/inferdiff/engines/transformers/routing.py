@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from inferdiff.core.errors import NotRun
+from inferdiff.core.trace import UNSEEN
 
 _BEST = {"dim": -1, "keepdim": True}
 """A ``max`` with these arguments is a top-1 selection."""
@@ -57,7 +58,8 @@ class Routers(TorchFunctionMode):
             index = len(self.chosen)
             if index >= len(self._follow) or self._follow[index].numel() != chosen.numel():
                 raise NotRun("the reference cannot follow this model's routing")
-            chosen = self._follow[index].reshape(chosen.shape).to(chosen.device)
+            given = self._follow[index].reshape(chosen.shape).to(chosen.device)
+            chosen = torch.where(given == UNSEEN, chosen, given)
         self.scores.append(scores.reshape(-1, scores.shape[-1]).clone())
         self.chosen.append(chosen.reshape(-1, chosen.shape[-1]).clone())
         return chosen

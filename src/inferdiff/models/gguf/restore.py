@@ -69,9 +69,10 @@ class Gguf(GgufFile, Artifact):
         write = functools.partial(write_checkpoint, self)
         return conversion.cached(self.path.name, "dequantized", "gguf", [self.path], write)
 
-    def config(self) -> Any:
-        """That of transformers, from the file's metadata alone."""
-        return _config(self)
+    def skeleton(self) -> Any:
+        """The model that its metadata describe, without weights."""
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(_config(self), dtype=torch.float32)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         model, types = weights.load_whole(original.path), self._types
@@ -114,10 +115,8 @@ def _opened(path: Path, state: object) -> Gguf:
     return Gguf(path)
 
 
-def write_checkpoint(file: GgufFile, folder: Path) -> None:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(_config(file), dtype=torch.float32)
-    found = places.known_places(file, model)
+def write_checkpoint(file: Gguf, folder: Path) -> None:
+    found = places.known_places(file, model := file.skeleton())
     if unread := sorted(file.tensors.keys() - {place.name for place in found.values()} - {"rope_freqs.weight"}):
         raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
     held = ((name, place.read(file.values, model.get_parameter(name))) for name, place in found.items())

@@ -31,8 +31,12 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
 
 def unpack(words: Ints, bits: int) -> Ints:
     """Each row of 32-bit words as one stream of ``bits``-wide numbers, lowest first."""
-    stream = np.unpackbits(np.ascontiguousarray(words, "<i4").view(np.uint8), axis=-1, bitorder="little")
-    return np.packbits(stream.reshape(len(words), -1, bits), axis=-1, bitorder="little")[..., 0].astype(np.int16)
+    return unpack_bytes(np.ascontiguousarray(words, "<i4").view(np.uint8), bits)
+
+
+def unpack_bytes(rows: Ints, bits: int) -> Ints:
+    stream = np.unpackbits(rows.view(np.uint8), axis=-1, bitorder="little")
+    return np.packbits(stream.reshape(len(rows), -1, bits), axis=-1, bitorder="little")[..., 0].astype(np.int16)
 
 
 def gptq_weight(

@@ -1,0 +1,1 @@
+"""ONNX Runtime GenAI: its folders, its model builder and its generator."""
