@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inferdiff.adapter import Output
-from inferdiff.agreement import Agreement, NotCompared
+from inferdiff.agreement import Agreement, Loss, NotCompared
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,7 +20,17 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 __version__ = "0.1.0"
-__all__ = ["Agreement", "NotCompared", "Output", "__version__", "assert_agree", "load_results", "replay"]
+__all__ = [
+    "Agreement",
+    "Loss",
+    "NotCompared",
+    "Output",
+    "__version__",
+    "assert_agree",
+    "load_results",
+    "measure_loss",
+    "replay",
+]
 
 
 def assert_agree(
@@ -48,6 +58,28 @@ def assert_agree(
     from inferdiff.api.comparing import compare
 
     outcome = compare(reference, candidate, prompts, tokenizer, new_tokens, dtype)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def measure_loss(
+    reference: torch.nn.Module | str | os.PathLike[str],
+    candidate: torch.nn.Module | Callable[[list[int]], object],
+    *,
+    texts: Iterable[str | ArrayLike] | None = None,
+    tokenizer: Any = None,
+    windows: int = 12,
+) -> Loss:
+    """Measure what any loaded model, or a function from token ids to logits, loses against its original.
+
+    Each of ``texts`` is a text or a list of token ids, and the default is Python's standard library. They are cut into
+    at most ``windows`` windows of 512 tokens, and the second half of each is scored. It does not tell loss from a bug.
+    """
+    __tracebackhide__ = True
+    from inferdiff.api.loss import measure
+
+    outcome = measure(reference, candidate, texts, tokenizer, windows)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -1,4 +1,4 @@
-"""What ``assert_agree`` returns, and the error by which it says that it has no verdict."""
+"""What the public functions return, and the error by which they say that they have no verdict."""
 
 from __future__ import annotations
 
@@ -17,6 +17,28 @@ class Agreement:
     """The smallest error in the logits that would have failed the comparison, had most positions had it."""
     notes: tuple[str, ...] = ()
     """Sentences on what was left out, and why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    value: float
+    low: float | None
+    high: float | None
+    """The ends of the 95% interval. Fewer than 8 windows give none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """What a lossy model costs against its original. A later release may add fields."""
+
+    kl: Figure
+    """The mean KL divergence from the original, and ``kl99`` is its 99th percentile."""
+    kl99: Figure
+    flips: Figure
+    """The share of positions whose likeliest token is another one."""
+    perplexity: Figure
+    """As a multiple of the original's."""
+    positions: int
 
 
 class NotCompared(Exception):

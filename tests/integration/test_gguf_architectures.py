@@ -106,10 +106,9 @@ def test_a_wrong_arrangement_in_every_layer_shows_in_the_output(tiny_folder, shi
 
 def test_a_file_of_other_weights_gets_no_verdict(tiny_folder, shipped):
     file = shipped(tiny_folder("olmo2", "other", seed=1))
-    session = session_of(file, RUNTIME, reference=str(tiny_folder("olmo2")), dtype=None)
-    [result] = session.summary.results
-    assert (session.summary.exit_code, result.verdict) == (2, "not-run")
-    assert "made from other weights" in result.reason
+    summary = session_of(file, suites=["quantization"], reference=str(tiny_folder("olmo2")), dtype=None).summary
+    assert (summary.exit_code, summary.counts["pass"]) == (2, 1)  # the loss alone says nothing
+    assert "made from other weights" in summary.results[0].reason
 
 
 def test_layers_that_predict_further_tokens_are_no_difference(tiny_folder, shipped):
@@ -137,7 +136,7 @@ def test_a_vocabulary_without_its_padding_is_no_difference(tiny_folder, shipped,
     (folder / "config.json").write_text(json.dumps(whole))
     assert GgufFile(file).values("token_embd.weight").shape == (800, 64)
     assert_right(judged(folder, file))
-    [loss] = results_of(file, "loss_on_text", reference=str(folder), dtype=None, windows=2).values()
+    [loss] = results_of(file, "loss_on_text", reference=str(folder), dtype=None, windows=8).values()
     assert loss.verdict == "pass", loss.reason
 
 

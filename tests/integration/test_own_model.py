@@ -13,7 +13,10 @@ import torch
 import transformers
 
 import converted
+import inferdiff
 from helpers import result_of, session_of
+from inferdiff.cli import main
+from records import refusal, stored
 from releases import transformers_at
 from reproducing import exits, script_of
 
@@ -55,6 +58,39 @@ def test_a_model_with_remote_code_is_checked_and_gets_no_verdict(tiny_folder):
     assert session_of(folder, suites=["tokenization"]).summary.exit_code == 0
     edit(folder / "config.json", model_type="acme")
     assert "has remote code" in session_of(folder, PROMPTS).error
+
+
+def test_remote_code_runs_only_where_it_is_trusted(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    classes = {"AutoModelForCausalLM": "modeling_acme.Acme", "AutoConfig": "modeling_acme.AcmeConfig"}
+    edit((folder := tiny_folder()) / "config.json", auto_map=classes, model_type="acme")
+    code = "import transformers\nclass AcmeConfig(transformers.LlamaConfig):\n    model_type = 'acme'\n"
+    code += "class Acme(transformers.LlamaForCausalLM):\n    config_class = AcmeConfig\n"
+    (folder / "modeling_acme.py").write_text(code)
+    assert session_of(folder, PROMPTS, trust_remote_code=True).summary.exit_code == 0
+    assert "--trust-remote-code" in session_of(folder, PROMPTS).error
+    code += "    def __init__(self, config):\n        super().__init__(config)\n"
+    code += "        self.lm_head.register_forward_hook(lambda _, x, y: y * float('nan'))\n"
+    (folder / "modeling_acme.py").write_text(code)
+    assert main(["check", str(folder), "--check", PROMPTS, "--trust-remote-code", "--out", str(tmp_path / "out")]) == 1
+    assert inferdiff.replay(stored(tmp_path / "out")[0]) == 1
+    (tmp_path / "pyproject.toml").write_text("[tool.inferdiff]\ntrust-remote-code = true\n")
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    assert "trust-remote-code" in refusal(capsys, "check", str(folder))
+
+
+def test_a_fine_tune_whose_vocabulary_grew_and_was_padded_is_checked(tiny_folder, llama_python):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := tiny_folder("bpe"))
+    tokenizer.add_tokens(["<tool>", "</tool>"], special_tokens=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64)
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    checks = PROMPTS, "metadata_match", "ids_match", "runtime_equals", "weights_lose"
+    for name in (folder, f"{folder}::q8_0"):
+        assert session_of(name, *checks[:: 1 if "::" in str(name) else 9], dtype=None).summary.exit_code == 0
 
 
 @pytest.mark.parametrize(

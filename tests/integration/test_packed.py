@@ -5,6 +5,9 @@ import os
 import shutil
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 import converted
 from faults import packing
@@ -12,7 +15,9 @@ from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.engines.registry import maker_of
 from inferdiff.models.files import resolve
+from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 from inferdiff.models.schemes import parse_scheme
+from inferdiff.models.weights import load_whole
 from records import refusal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
@@ -116,3 +121,30 @@ def test_exllama_without_its_source_is_not_run(checkpoint, monkeypatch):
     monkeypatch.delenv("INFERDIFF_EXLLAMA", raising=False)
     result = result_of(checkpoint, STATE, engines=["exllama"], dtype=None)
     assert (result.verdict, "INFERDIFF_EXLLAMA" in result.reason) == ("not-run", True)
+
+
+@pytest.mark.parametrize(("model_type", "scheme"), [("mixtral", "gptq4"), ("qwen3_moe", "awq4")])
+def test_a_mixture_of_experts_is_unpacked(model_type, scheme, tiny_folder):
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "moe_intermediate_size": 64, "num_local_experts": 4}
+    results = results_of(tiny_folder(model_type, **sizes), RUNTIME, WEIGHTS, quantize=[scheme], dtype=None)
+    assert {check: result.reason for check, result in results.items() if result.verdict != "pass"} == {}
+    assert "routing" in results[RUNTIME].multiples
+
+
+def test_the_text_model_within_a_wrapper_for_images_is_unpacked(checkpoint, tmp_path):
+    """GPTQModel needs torchvision for such a model, so its real tensors get the names that they have in one."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    settings = {"quantization_config": config.pop("quantization_config")}
+    whole = transformers.LlavaConfig(vision_config=transformers.CLIPVisionConfig(**sizes), text_config=config)
+    transformers.LlavaForConditionalGeneration(whole).save_pretrained(folder := tmp_path / "llava")
+    tensors = {f"language_model.{name}": each for name, each in load_file(checkpoint / "model.safetensors").items()}
+    tensors |= {name: each for name, each in load_file(folder / "model.safetensors").items() if "language" not in name}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(whole.to_dict() | settings))
+    ids = torch.tensor([[5, 6, 7]])
+    alone, within = (
+        load_whole(QuantizedCheckpoint(resolve(str(each), tmp_path)).dequantized("float32"))(ids).logits
+        for each in (checkpoint, folder)
+    )
+    assert torch.equal(alone, within)

@@ -178,8 +178,16 @@ def core_of(model: torch.nn.Module) -> Any:
 
 def require_unquantized(core: Any, role: str) -> None:
     kinds = (type(each) for part in (core.modules(), core.parameters()) for each in part)
-    if getattr(core, "hf_quantizer", None) is not None or any(_QUANTIZERS.match(each.__module__) for each in kinds):
-        raise NotRun(f"the {role} is a quantized model in memory, whose loss cannot be told from a fault")
+    simulated = any(hasattr(module, "quantization_scheme") for module in core.modules())
+    if (
+        simulated
+        or getattr(core, "hf_quantizer", None) is not None
+        or any(_QUANTIZERS.match(each.__module__) for each in kinds)
+    ):
+        raise NotRun(
+            f"the {role} is a quantized model in memory, whose loss cannot be told from a fault. "
+            "Save it and pass its folder, or measure the loss with inferdiff.measure_loss"
+        )
     if role == "candidate" and core.generation_config.cache_implementation == "quantized":
         raise NotRun("the candidate has a quantized cache, whose loss cannot be told from a fault")
 

@@ -29,7 +29,7 @@ from inferdiff.reference.truth import TransformersReference
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.plan import plan
 
-_NAMES = (str, os.PathLike)
+NAMES = (str, os.PathLike)
 
 
 @dataclass
@@ -47,15 +47,15 @@ class Sides:
 
 def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack) -> Sides:
     """``stack`` holds the temporary files and the workers."""
-    if not isinstance(candidate, _NAMES) and not callable(candidate):
+    if not isinstance(candidate, NAMES) and not callable(candidate):
         raise TypeError(f"The candidate is a model, a model's name or a function, not {type(candidate).__name__}.")
     other = _core(candidate, "candidate") if isinstance(candidate, torch.nn.Module) else None
-    loaded = None if isinstance(reference, _NAMES) else _core(reference, "reference")
+    loaded = None if isinstance(reference, NAMES) else _core(reference, "reference")
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferdiff-")))
     placed = loaded if loaded is not None else other
     device = "cpu" if placed is None else str(placed.device)
     name = os.fspath(reference) if loaded is None else type(loaded).__name__
-    if isinstance(candidate, _NAMES):
+    if isinstance(candidate, NAMES):
         if loaded is not None:
             _bare(loaded).save_pretrained(scratch / name)
         original = name if loaded is None else str(scratch / name)
@@ -65,7 +65,7 @@ def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, sta
     dtype = _dtype(dtype, other if other is not None else loaded)
     source: Any
     if loaded is None:
-        files = _checkpoint(name, scratch)
+        files = checkpoint(name, scratch)
         source, text, placement = (
             files.folder,
             files.text(),
@@ -141,7 +141,7 @@ def _bare(model: Any) -> Any:
     return copy
 
 
-def _checkpoint(name: str, scratch: Path) -> ModelFiles:
+def checkpoint(name: str, scratch: Path) -> ModelFiles:
     if registry.owner_of(name) is not registry.DEFAULT:
         raise UsageError(f"The reference must be an unquantized transformers model, which {name} is not.")
     files = resolve(name, scratch)

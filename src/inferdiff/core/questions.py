@@ -41,6 +41,8 @@ class Question:
     """Whether it needs no answer if all its checks do not apply to the model."""
     if_started: bool = False
     """Whether it needs none if no case of its checks could run, as for a default model whose engine is missing."""
+    beyond_loss: bool = False
+    """Whether a measured loss will not do. Without a budget, any output passes that."""
 
     def concerns(self, check: Mapping[str, Any]) -> bool:
         """``check`` has the fields of a result."""
@@ -49,6 +51,7 @@ class Question:
             all(check[each] == value for each, value in self.fields.items())
             and (not self.names or any(text in name for text in self.names))
             and (not self.output or compares_output(check))
+            and not (self.beyond_loss and check["check"].startswith("loss_on_"))
         )
 
     def stored(self) -> dict[str, Any]:

@@ -240,6 +240,7 @@ class Session(Run):
             "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
             "python": self.options.python,
             "timeout": self.options.timeout,
+            **({"trust_remote_code": True} if self.options.trust_remote_code else {}),
             **({"server_args": self.options.server_args} if self.options.server_args else {}),
             **({"lora": str(self.options.lora.resolve())} if self.options.lora else {}),
             **({"traffic": asdict(most)} if (most := self._most_traffic()).requests else {}),

@@ -42,7 +42,7 @@ def script(result: Result, why: str = "") -> str:
     for field, name in (("model", result.model), ("reference", result.reference)):
         if name is not None:
             finding[field] = os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (any text)
-    settings = ("profile", "seed", "goldens", "python", "timeout", "server_args", "lora")
+    settings = ("profile", "seed", "goldens", "python", "timeout", "server_args", "lora", "trust_remote_code")
     finding["run"] = {name: result.run[name] for name in settings if name in result.run}
     comment = textwrap.wrap(f"This script needs inferdiff, because {ascii(why)[1:-1]}.", 100) if why else []
     said = "".join(f"# {line}\n" for line in comment) + "\n" * bool(why)

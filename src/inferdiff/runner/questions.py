@@ -36,7 +36,9 @@ def questions(options: Options, pairings: Sequence[Pairing], planned: Checks, *,
         own = [check for check in planned if Question(who, where).concerns(check)]
         if _is_named(pairing, options) and (own or not _only_stands_for_its_quantizations(pairing, options)):
             output = not narrowed or any(map(compares_output, own))
-            found.append(Question(f"The output of {who}" if output else who, where, output=output))
+            asked = Question(f"The output of {who}" if output else who, where, output=output)
+            strictly = replace(asked, beyond_loss=True)
+            found.append(strictly if output and pairing.quantized and any(map(strictly.concerns, own)) else asked)
             found += [
                 replace(each, what=f"{each.what} for {who}", fields=each.fields | where, if_applicable=True)
                 for each in named

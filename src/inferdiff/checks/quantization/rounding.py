@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import operator
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,39 +45,44 @@ class _Products(TorchFunctionMode):
 def multiples(model: Any, stored: StoredWeights, tokens: list[int]) -> tuple[dict[str, float], list[str]]:
     """For each parameter, or else for its whole layer. Those layers are also listed."""
     parameters = {name: each.data for name, each in model.named_parameters() if name not in stored.left_out}
-    values, found = functools.lru_cache(maxsize=2)(stored.values), dict[tuple[str, int], float]()
+    values = functools.lru_cache(maxsize=2)(stored.values)
     matrices = {
         matrix.data_ptr(): (name, index)
         for name, each in parameters.items()
         for index, matrix in enumerate(each if each.ndim == 3 and stored.grid(name) else [each])
     }
+    seen: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
 
-    def measure(name: str, index: int, inputs: torch.Tensor | None, transposed: bool = False) -> None:
+    def errors(
+        name: str, index: int, inputs: torch.Tensor | None = None, transposed: bool = False
+    ) -> tuple[float, float]:
+        """The squared error, and what rounding would make it."""
         original, grid = parameters[name], stored.grid(name)
         held = values(name).to(original)
         if grid and original.ndim == 3:
             original, held = original[index], held[index]
         error = held - original
         if grid is None:
-            multiple = error.norm() / (FLOAT_TENSOR_ERROR * original.norm() + 1e-6)
+            expected = (FLOAT_TENSOR_ERROR * original.norm() + 1e-6).square()
         else:
             original, error = (original.T, error.T) if transposed else (original, error)
             power = torch.ones_like(original[0]) if inputs is None else inputs.square().sum(0)
-            expected = (_steps(original, grid).square().sum(0) / 12 * power).sum().sqrt()
-            multiple = (error if inputs is None else inputs @ error.T).norm() / (expected + 1e-12)
-        found[name, index] = float(multiple.nan_to_num(torch.inf))
+            expected = (_steps(original, grid).square().sum(0) / 12 * power).sum()
+            error = error if inputs is None else inputs @ error.T
+        return float(error.square().sum().nan_to_num(torch.inf)), float(expected) + 1e-24
 
     def see(inputs: torch.Tensor, matrix: torch.Tensor, transposed: bool) -> None:
         if (place := matrices.get(matrix.data_ptr())) and matrix.shape == parameters[place[0]].shape[-2:]:
-            measure(*place, inputs.reshape(-1, inputs.shape[-1]), transposed)
+            seen[place[0]][place[1]] = errors(*place, inputs.reshape(-1, inputs.shape[-1]), transposed)
 
     with _Products(see):
         _run(model, tokens)
-    for place in (each for each in matrices.values() if each not in found):
-        measure(*place, None)
-    worst: dict[str, float] = {}
-    for (name, _), multiple in found.items():
-        worst[name] = max(multiple, worst.get(name, 0.0))
+    worst = {}
+    for name, parameter in parameters.items():
+        if parameter.ndim == 3 and stored.grid(name):
+            worst[name] = _of_experts([errors(name, index) for index in range(len(parameter))], [*seen[name].values()])
+        else:
+            worst[name] = math.sqrt(operator.truediv(*seen[name].get(0) or errors(name, 0)))
     changed = [name for name in worst if worst[name] > LAYER_LOSS and parameters[name].ndim == 1]
     moved = [each for each in _layers(model) if any(name.startswith(f"{each}.") for name in changed)]
     if not stored.may_move_scales or not moved:
@@ -82,6 +91,17 @@ def multiples(model: Any, stored: StoredWeights, tokens: list[int]) -> tuple[dic
     return {name: each for name, each in worst.items() if not name.startswith(tuple(f"{n}." for n in whole))} | whole, [
         *whole
     ]
+
+
+def _of_experts(alone: list[tuple[float, float]], on_inputs: list[tuple[float, float]]) -> float:
+    """An expert gets few tokens or none, and chance on those would make the worst of thousands look wrong.
+
+    So each is counted together with an average honest expert. Its weights alone must also be within twice the limit,
+    which leaves room for GPTQ: that moves weights further than rounding does, to spare their outputs.
+    """
+    usual = statistics.fmean(expected for _, expected in on_inputs) if on_inputs else 0.0
+    squares = [(error + usual) / (expected + usual) for error, expected in on_inputs]
+    return math.sqrt(max([*squares, *(error / expected / 4 for error, expected in alone)]))
 
 
 def _run(model: Any, tokens: list[int]) -> None:

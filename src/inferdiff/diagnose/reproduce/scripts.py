@@ -31,6 +31,8 @@ _NO_ARGUMENT = Code('assert len(sys.argv) == 1, "the expected values are those o
 def standalone(result: Result) -> str:
     if reason := _NEVER.get(result.kind or ""):
         raise NeedsInferdiff(reason)
+    if result.run.get("trust_remote_code"):
+        raise NeedsInferdiff("the run trusted the model's own code")
     facts = _facts_of(result)
     part = part_of(result.engine)(result, facts, _dtype(result, facts))
     steps, ending = _steps(part)

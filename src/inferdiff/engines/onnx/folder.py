@@ -30,7 +30,8 @@ _FACTS = {
     facts.VOCABULARY: "vocab_size",
     facts.CONTEXT: "context_length",
 }
-_UNREAD = ("QMoE", "GatherBlockQuantized", "DequantizeLinear", "MatMulInteger", "DynamicQuantizeMatMul")
+_HEAD = "lm_head.weight"
+_UNREAD = ("QMoE", "DequantizeLinear", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
 class OnnxFolder(Artifact):
@@ -82,9 +83,7 @@ class OnnxFolder(Artifact):
         return found | {facts.KIND: facts.kind("encoder" in self._config, "genai_config.json")}
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
-        if unread := [node.op_type for node in self._graph if node.op_type in _UNREAD]:
-            raise NotRun(f"inferdiff cannot read the quantized weights of a {unread[0]} node")
-        if self._packed:
+        if self._packed or any(node.op_type in _UNREAD for node in self._graph):
             model = weights.load_whole(original)
             for name, place in self._places(model).items():
                 if place.name in self._packed:
@@ -106,6 +105,13 @@ class OnnxFolder(Artifact):
     def _places(self, model: Any) -> dict[str, matching.Place]:
         names = (name for name, _ in model.named_parameters(remove_duplicate=False))
         named = {name: own for name in names if (own := name.replace("language_model.", "")) in self._shapes}
+        for node in self._graph:
+            if node.op_type == "GatherBlockQuantized" and _name(node.inputs[2]) == _HEAD:  # a tied embedding
+                named[
+                    next(name for name, each in model.named_parameters() if each is model.get_input_embeddings().weight)
+                ] = _HEAD
+            elif node.op_type in (*_UNREAD, "GatherBlockQuantized"):
+                raise NotRun(f"inferdiff cannot read the quantized weights of a {node.op_type} node")
         matrices = {name for name, value in self._floats.items() if ".MatMul." in value.name}
         return matching.places(model, named, self._shapes, {*self._packed, *matrices}, self._values, str(self.path))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,10 @@ _UNPACKED = "transformers dequantized the weights as it loaded them, so no quant
 class QuantizedEngine(TransformersEngine):
     def __init__(self, folder: Path, device: str, precision: Precision) -> None:
         """``precision`` is what the checkpoint asks for."""
+        with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors draws four progress bars
+            self._load(folder, device, precision)
+
+    def _load(self, folder: Path, device: str, precision: Precision) -> None:
         options = {"dtype": getattr(torch, precision.weights), "device_map": device, "trust_remote_code": is_trusted()}
         try:
             model = auto_class(config_in(folder)).from_pretrained(folder, **options).eval().requires_grad_(False)

@@ -25,7 +25,8 @@ class Parameters:
         rules, known = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         joins = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        by_pattern = {pattern: rule for rule in joins for pattern in rule.source_patterns}
+        joins += _plain_experts() if any(name.endswith(".experts.gate_up_proj") for name in known) else []
+        by_pattern = {pattern: rule for rule in reversed(joins) for pattern in rule.source_patterns}
         self.sources: dict[str, list[str]] = {}
         """For each parameter, the stored tensors that it is made of."""
         self.unused: list[str] = []
@@ -82,3 +83,14 @@ class Parameters:
             raise NotRun(f"the stored tensors of {name} do not fit together ({first_line(error)})") from error
         joined: torch.Tensor = made[0] if isinstance(made, list) else made
         return joined
+
+
+def _plain_experts() -> list[Any]:
+    """GPTQModel and llm-compressor store every model's experts under the names that Qwen has for them."""
+    merge, stored = loading.MergeModulelist(dim=0), ".experts.*.{}_proj.weight".format
+    return [
+        loading.WeightConverter(
+            [stored("gate"), stored("up")], ".experts.gate_up_proj", [merge, loading.Concatenate(dim=1)]
+        ),
+        loading.WeightConverter(stored("down"), ".experts.down_proj", [merge]),
+    ]
