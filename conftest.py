@@ -1,10 +1,12 @@
 """How pytest runs in this checkout. The checks in suites/ bring their own conftest, which ships with them."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
+from inferdiff.core.errors import UsageError
 from inferdiff.runner import machine
 
 pytest_plugins = ["pytester"]
@@ -23,6 +25,22 @@ def pytest_cmdline_main(config):
         workers = min(MOST_WORKERS, machine.cores())
         option.numprocesses = workers if workers > 1 else 0
     return (yield)
+
+
+def pytest_collection_finish(session):
+    """For scripts/test: the workers of the selected checks. One that cannot be set up leaves its checks not run."""
+    if not os.environ.pop("INFERDIFF_SET_UP_WORKERS", None) or session.config.option.collectonly:
+        return
+    from inferdiff.engines.registry import BUILT_IN
+    from inferdiff.plugin.collection import target_of
+    from inferdiff.worker.environments import set_up
+
+    engines = {target.engine for target in map(target_of, session.items) if target}
+    for name in sorted(engines & {"llamacpp", "gptqmodel"}):
+        try:
+            set_up(name, BUILT_IN[name].recipes[name])
+        except UsageError as error:
+            print(f"inferdiff: {error}", file=sys.stderr)
 
 
 def pytest_ignore_collect(collection_path, config):

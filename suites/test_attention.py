@@ -43,7 +43,7 @@ def test_padding_equals_eager(
     engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompts: list[list[int]]
 ) -> None:
     """Up to rounding: the kernel agrees with eager attention on a padded batch."""
-    decodes_like_eager(engine, judge, kernel, prompts, inputs.new_tokens)
+    decodes_like_eager(engine, judge, kernel, prompts, inputs.steps_in_batches)
 
 
 def decodes_like_eager(engine: Engine, judge: Judge, kernel: str, prompts: list[list[int]], steps: int) -> None:
@@ -53,4 +53,4 @@ def decodes_like_eager(engine: Engine, judge: Judge, kernel: str, prompts: list[
 
 
 def blame(kernel: str) -> str:
-    return f"The same call agrees with eager attention, so the fault is in the {kernel} kernel or in how it is called."
+    return f"The same call is right with eager attention, so the fault is in the {kernel} kernel or its inputs."

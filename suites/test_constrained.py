@@ -26,7 +26,7 @@ CONSTRAINTS = {
     "regex": Constraint("regex", r"[0-9]{1,3}(:[0-5][0-9])?[a-z]{1,4}"),
     "json": Constraint("json", SCHEMA),
 }
-flags = draws.choices(False, True, fixed=[False, True])
+flags = draws.last_if_lean(draws.choices(False, True, fixed=[False, True]))
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ def test_recorded_scores_match_the_reference(engine: RecordedEngine, judge: Judg
 @cases(prompt=draws.prompts(), ends=draws.integers(0, 2, fixed=[0, 1]))
 def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, ends: int) -> None:
     """Exact: the real beam code at width one picks the tokens that greedy decoding picks."""
-    [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens))
+    [greedy] = judge.subject.recorder.shared("generate", [prompt], Greedy(inputs.new_tokens))
     if end_tokens := likely_tokens([greedy], ends):
         [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens, end_tokens))
     # Without early stopping, a beam may rightly go on past an end token in search of a better score.
@@ -102,10 +102,10 @@ def test_beam_scores_survive_rescoring(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], width: int, length_penalty: float
 ) -> None:
     """Up to rounding: a beam's score is the log-probability of its tokens, unless state did not follow the beam."""
-    found = engine.search(prompts, Beam(inputs.new_tokens, width=width, length_penalty=length_penalty))
+    found = engine.search(prompts, Beam(inputs.steps_in_batches, width=width, length_penalty=length_penalty))
     with judge.suspecting(
         lambda: engine.generate(prompts, Greedy(inputs.new_tokens)),
-        "Greedy decoding agrees, so state is probably not reordered between beams.",
+        "Greedy decoding is right, so the KV cache or recurrent state is probably not reordered between beams.",
     ):
         judge.beams_survive_rescoring(found)
 
@@ -131,7 +131,8 @@ def test_beams_equal_slow_search(
 ) -> None:
     """Exact: beam search keeps, ends and ranks the beams that a slow search without a cache does."""
     length = min(inputs.new_tokens, inputs.effort.search_length)
-    end_tokens = likely_tokens(engine.search([prompt], Beam(length, width=width))[0], ends) if ends else ()
+    free = judge.subject.recorder.shared("search", [prompt], Beam(length, width=width))[0] if ends else ()
+    end_tokens = likely_tokens(free, ends)
     settings = Beam(length, end_tokens, width=width, length_penalty=length_penalty, early_stopping=early_stopping)
     [beams] = engine.search([prompt], settings)
     judge.same_beams(beams, slow_search, "a slow search")
@@ -154,6 +155,9 @@ def test_beams_equal_exhaustive_search(
     early_stopping: EarlyStopping,
 ) -> None:
     """Exact: on a vocabulary of a few tokens, a search with room for every sequence returns every sequence."""
+    inputs.postpone(
+        "exhaustive", "on a CPU, only float32 gets an exhaustive search", "--check or this --dtype alone runs it"
+    )
     allowed = tuple(dict.fromkeys(inputs.tokens(64, 0)))[: 2 + ends]
     settings = Beam(
         3,
@@ -184,7 +188,7 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
     traces = engine.generate([prompt], Greedy(inputs.new_tokens, cache=kind))
     with judge.suspecting(
         lambda: [engine.prefill([*prompt, *traces[0].tokens], inputs.new_tokens, None)],
-        "The engine's own pass without a cache agrees, so the fault is probably in the cache.",
+        "The engine's own pass without a KV cache is right, so the fault is probably in the cache.",
     ):
         judge.equal_up_to_rounding(traces)
 
@@ -208,14 +212,14 @@ def test_padded_batch_equals_alone(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], ends: int
 ) -> None:
     """Up to rounding: each row of a padded batch scores as it does alone, also when other rows end early."""
-    traces = engine.generate(prompts, Greedy(inputs.new_tokens))
+    traces = engine.generate(prompts, Greedy(inputs.steps_in_batches))
     if end_tokens := likely_tokens(traces[:1], ends):
-        ended = engine.generate(prompts, Greedy(inputs.new_tokens, end_tokens))
+        ended = engine.generate(prompts, Greedy(inputs.steps_in_batches, end_tokens))
         # A row that does not end repeats its tokens, and the reference still holds its pass over those.
         traces = [trace for pair in zip(traces, ended, strict=True) for trace in pair]
     with judge.suspecting(
         lambda: [engine.generate([prompt], Greedy(inputs.new_tokens))[0] for prompt in prompts],
-        "Each prompt agrees alone, so padding or another row probably leaks in.",
+        "Each prompt is right when it runs alone, so padding or another row probably leaks in.",
     ):
         judge.equal_up_to_rounding(traces)
 
@@ -226,8 +230,9 @@ def test_padded_batch_equals_alone(
 def test_embeddings_equal_ids(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: prompts that are given as their embeddings score as their ids do."""
     inputs.postpone("forms", *NOT_IN_A_SWEEP)
-    judge.builds_on(lambda: engine.generate(prompts, Greedy(inputs.new_tokens)), "the same batch of ids")
-    judge.equal_up_to_rounding(engine.in_form("embeddings", prompts, Greedy(inputs.new_tokens)))
+    settings = Greedy(inputs.steps_in_batches)
+    judge.builds_on(lambda: judge.subject.recorder.shared("generate", prompts, settings), "the same batch of ids")
+    judge.equal_up_to_rounding(engine.in_form("embeddings", prompts, settings))
 
 
 @needs("packing")
@@ -246,7 +251,7 @@ def test_continuous_batch_equals_alone(engine: TakesForms, judge: Judge, inputs:
     """Up to rounding: under continuous batching with paged attention, each request scores as it does alone."""
     inputs.postpone("forms", *NOT_IN_A_SWEEP)
     judge.builds_on(lambda: engine.generate(prompts[:1], Greedy(inputs.new_tokens)), "plain decoding")
-    judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.new_tokens)))
+    judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.steps_in_batches)))
 
 
 @needs("chunked_prefill")
@@ -256,7 +261,7 @@ def test_chunked_prefill_equals_whole(engine: Engine, judge: Judge, inputs: Inpu
     traces = engine.generate([prompt], Greedy(inputs.new_tokens, chunk=min(chunk, len(prompt) - 1)))
     with judge.suspecting(
         lambda: engine.generate([prompt], Greedy(inputs.new_tokens)),
-        "Prefill in one piece agrees, so state is probably lost between chunks.",
+        "Prefill in one piece is right, so state is probably lost between chunks.",
     ):
         judge.equal_up_to_rounding(traces)
 
@@ -275,7 +280,7 @@ def test_micro_batches_equal_whole(
     traces = engine.generate([prompt], Greedy(inputs.new_tokens, chunk=chunk, micro_chunk=micro))
     with judge.suspecting(
         lambda: engine.generate([prompt], Greedy(inputs.new_tokens)),
-        "The default sizes agree, so state is probably lost between batches or micro-batches.",
+        "The default batch sizes are right, so state is probably lost between batches or micro-batches.",
     ):
         judge.equal_up_to_rounding(traces)
 
@@ -290,7 +295,7 @@ def test_reused_prefix_equals_fresh(
     traces = engine.reuse(shared, endings, Greedy(inputs.new_tokens))
     with judge.suspecting(
         lambda: [engine.generate([trace.prompt], Greedy(inputs.new_tokens))[0] for trace in traces],
-        "Each prompt agrees from scratch, so the kept cache is probably stale or misplaced.",
+        "Each prompt is right with an empty KV cache, so the kept cache is probably stale or misplaced.",
     ):
         judge.equal_up_to_rounding(traces)
 
@@ -305,7 +310,7 @@ def test_continued_conversation_equals_fresh(
     _, second = engine.converse(turns, Greedy(inputs.new_tokens))
     with judge.suspecting(
         lambda: engine.generate([prompt], Greedy(inputs.new_tokens, prefix=second.settings.prefix)),
-        "The same conversation agrees from scratch, so state is probably lost between turns.",
+        "The same conversation is right with an empty KV cache, so state is probably lost between turns.",
     ):
         judge.equal_up_to_rounding([second])
 
@@ -326,9 +331,9 @@ def test_speculative_equals_greedy(
     prefix = (*phrase, *phrase[:2]) if draft == "lookup" else ()
     settings = Greedy(inputs.new_tokens, prefix=prefix, draft=draft, draft_tokens=draft_tokens)
     [drafted] = engine.generate([prompt], settings)
-    [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens, prefix=prefix))
+    [greedy] = judge.subject.recorder.shared("generate", [prompt], Greedy(inputs.new_tokens, prefix=prefix))
     with judge.suspecting(
-        lambda: [greedy], "Plain greedy decoding agrees, so state is probably not rolled back after a draft."
+        lambda: [greedy], "Plain greedy decoding is right, so state is probably not rolled back after a draft."
     ):
         judge.same_tokens(drafted, greedy, "greedy decoding")
 

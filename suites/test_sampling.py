@@ -6,7 +6,7 @@ import pytest
 
 from inferdiff.checks.sampling import settings, unnamed
 from inferdiff.checks.sampling.draws import Served, Source, source_of
-from inferdiff.checks.sampling.options import MODES, OPTIONS, Mode
+from inferdiff.checks.sampling.options import ALL_OPTIONS, MODES, OPTIONS, Mode
 from inferdiff.checks.subject import Judge
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
@@ -58,7 +58,7 @@ def test_defaults_are_the_models(judge: Judge) -> None:
 
 @needs("processors")
 @pytest.mark.parametrize("mode", MODES)
-@cases(prompts=draws.batches(2), option=draws.choices(*OPTIONS, fixed=OPTIONS))
+@cases(prompts=draws.batches(2), option=draws.last_if_lean(draws.choices(*OPTIONS, fixed=[*OPTIONS, ALL_OPTIONS])))
 def test_options_are_applied(judge: Judge, mode: str, prompts: Prompts, option: str) -> None:
     """Exact: penalties, bans, a bias and minimum and maximum lengths change the scores as they are defined to."""
     Mode(judge, mode, prompts).option_is_applied(option)

@@ -31,8 +31,9 @@ class Checkout:
         (root / "pyproject.toml").write_text(
             '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
         )
-        needs = "torch>=2.11", "cublas; extra == 'ctranslate2-cuda'"
-        wheel(root, "project", "1", *needs, extras=("dev", "ctranslate2-cuda"))
+        needs = "torch>=2.11", "cublas; extra == 'ctranslate2-cuda'", "linter; extra == 'dev'"
+        wheel(root, "project", "1", *needs, extras=("dev", "outlines", "engines", "ctranslate2-cuda"))
+        wheel(root / "index", "linter", "1")
         wheel(root / "index", "cublas", "12")
         for version in ("2.10.0", "2.11.0+cu130", "2.12.0+cpu", "2.13.0+cpu"):
             wheel(root / "index", "torch", version)
@@ -48,11 +49,11 @@ class Checkout:
     def install(self, requirement):
         assert self.run(".venv/bin/python", "-m", "pip", "install", requirement).returncode == 0
 
-    def set_up(self, torch, *, gpu=False):
+    def set_up(self, torch, *level, gpu=False):
         (self.root / "constraints.txt").write_text(f"torch=={torch}\n")
         (self.root / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not gpu)}\n")
         (self.root / "nvidia-smi").chmod(0o755)
-        return self.run("scripts/setup")
+        return self.run("scripts/setup", *level)
 
     @property
     def packages(self):
@@ -67,14 +68,24 @@ def checkout(tmp_path):
 def test_the_torch_that_it_installed_itself_follows_the_pin(checkout):
     for pin in ("2.12.0", "2.13.0"):
         assert checkout.set_up(pin).returncode == 0
-        assert checkout.packages == {"project": "1", "torch": f"{pin}+cpu"}
+        assert checkout.packages == {"project": "1", "linter": "1", "torch": f"{pin}+cpu"}
 
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_a_users_torch_stays_and_only_a_gpu_gets_cublas(checkout, gpu):
     checkout.install("torch==2.11.0+cu130")
     assert checkout.set_up("2.13.0", gpu=gpu).returncode == 0
-    assert checkout.packages == {"project": "1", "torch": "2.11.0+cu130"} | ({"cublas": "12"} if gpu else {})
+    assert checkout.packages == {"project": "1", "linter": "1", "torch": "2.11.0+cu130"} | (
+        {"cublas": "12"} if gpu else {}
+    )
+
+
+def test_a_check_installs_no_tool_of_the_tests_and_their_set_up_is_enough_for_it(checkout):
+    assert "installing inferdiff[outlines]" in checkout.set_up("2.13.0", "check").stderr
+    assert checkout.packages.keys() == {"project", "torch"}
+    assert checkout.set_up("2.13.0").returncode == 0
+    assert "linter" in checkout.packages
+    assert checkout.set_up("2.13.0", "check").stderr == ""
 
 
 def test_a_users_torch_that_is_too_old_is_named_and_not_replaced(checkout):

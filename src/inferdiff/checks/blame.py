@@ -88,11 +88,13 @@ def on_the_plain_path(finding: Finding, reference: Reference, traces: Sequence[T
         differ = any(_differ(one, other, reference) for one, other in pairs)
     if differ:
         finding.cause = "both"
-        finding.hint = "The same input is wrong in another way without this feature, so there are probably two faults."
+        finding.hint = (
+            "The same input is wrong in another way without the feature under test, so there are probably two faults."
+        )
         _apart_from_the_files(finding, signs.SECOND_FAULT)
     else:
         finding.cause = "deeper"
-        finding.hint = "The same input is also wrong without this feature, so the cause lies deeper."
+        finding.hint = "The same input is also wrong without the feature under test, so that feature is not the cause."
         finding.signs.add(signs.WITHOUT_FEATURE)
 
 

@@ -111,13 +111,14 @@ class Comparison:
         found = search(step, settings, lambda length: self.sides.recorder.beam_divisor(length, settings))
         theirs, ours = {beam.tokens for beam in beams}, dict(found.beams)
         if theirs == ours.keys():
+            self.evidence.positions = max(self.evidence.positions, sum(map(len, theirs)))
             return
         _, floor = self.rescore(best)
         # The best beam's floor, stretched to the longest sequence that the search considered.
         noise = floor.of_sum((best.score or 0.0) * best.divisor) * settings.new_tokens / len(best.tokens)
         routed_by_a_tie = not settings.allowed and min(router_gaps) < calibration.ROUTER_TIE_ULPS * EPSILON["float32"]
         if found.closest <= floor.limit("choice") * noise or routed_by_a_tie:
-            raise NotRun("a tie within the noise floor decided the search")
+            raise NotRun("two beams score so alike that rounding decides which is kept")
         missing = [tokens for tokens in ours if tokens not in theirs]
         extra = [beam for beam in beams if beam.tokens not in ours]
         parts = [f"The engine's {len(theirs)} beams are not the {len(ours)} that {name} finds."]
@@ -159,7 +160,7 @@ class Comparison:
         except Finding as finding:
             if finding.kind in FATAL:
                 raise
-            raise NotRun(f"{name} is wrong already, which its own check shows") from finding
+            raise NotRun(f"{name} fails already, so this check would only repeat that finding") from finding
 
     def rescore(self, trace: Trace, of: Trace | None = None) -> tuple[Rescored, Floor]:
         """``of`` is the whole trace, where only its head is rescored."""
@@ -168,7 +169,9 @@ class Comparison:
             floor = measure_floor(rescored)
         if reason := unexplained(rescored, floor):
             if trace.precision != Precision.plain(trace.precision.weights):
-                raise NotRun("this path loses so much on this model that a fault could not be told from the loss")
+                raise NotRun(
+                    "this precision moves the model's logits so far that a fault could not be told from rounding"
+                )
             raise self.finding("floor", reason, of or trace)
         return rescored, floor
 

@@ -41,6 +41,9 @@ class Evidence:
     """The stored inputs of this check's findings in the run before. They run first."""
     one_case: bool = False
     """Whether only the last fixed case runs, which is the largest. Each further shape would be compiled anew."""
+    time_is_up: Callable[[], bool] = lambda: False
+    time_is_short: Callable[[], bool] = lambda: False
+    """Under ``--minutes``, no further case starts after the first, and no drawn one runs after the second."""
 
     def note(self, text: str) -> None:
         self.notes[text] = None

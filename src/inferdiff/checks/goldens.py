@@ -133,12 +133,12 @@ class Goldens:
         found = list(rounding.of_top_tokens(ids, logprobs, log_softmax(rescored.truth), pinned))
         if golden.device.partition(":")[0] == self._subject.target.device.partition(":")[0]:
             now, then = float(np.median(floor.token)), float(np.median(pinned_floor))
-            what = f"The rounding error of the plainest path has grown from {then:.2g} to {now:.2g}."
+            what = f"The rounding error of an eager pass has grown from {then:.2g} to {now:.2g}."
             found.append(rounding.measure("floor-growth", now, then, floor, what))
         for measure in found:
             judge.evidence.saw(replace(measure, kind=f"golden/{measure.kind}"))
             if measure.exceeded:
-                reason = f"The engine agrees with its reference, but both have left the golden. {measure}"
+                reason = f"The engine agrees with its reference, but both differ from the recorded golden. {measure}"
                 raise self._with_changes(golden, judge.finding("drift", reason, today, expected=case.tokens))
         if (at := exact.first_difference(today.tokens, case.tokens)) is not None:
             judge.evidence.note(f"One text differs from the golden after a tie at token {at + 1}.")
@@ -148,7 +148,7 @@ class Goldens:
         changes = [f"{name} {was} is now {now.get(name)}" for name, was in then.items() if was != now.get(name)]
         since = f"Since it was recorded: {'; '.join(changes)}." if changes else "The environment is unchanged."
         if golden.format == 1:
-            since = since if changes else "The environment is the one that it names."
+            since = since if changes else "No package has changed since it was recorded."
             since += " If it was recorded with --python, then it names the run's releases, and not that interpreter's."
         look = " The weights are the same; the config may not be." * (finding.kind == "drift")
         finding.hint = f"{since}{look} If the change is intended, run with --update-goldens."

@@ -42,7 +42,7 @@ def same_metadata(subject: Subject, evidence: Evidence) -> None:
         if any(row["name"] == facts.END_TOKENS for row in wrong):
             _name_the_missed(finding, subject, expected[facts.END_TOKENS], found[facts.END_TOKENS])
         raise finding
-    evidence.agreed = f"These are the original's: {', '.join(str(row['name']) for row in rows)}."
+    evidence.agreed = f"These settings equal the original's: {', '.join(str(row['name']) for row in rows)}."
 
 
 def _name_the_missed(finding: Finding, subject: Subject, original: Fact, converted: Fact) -> None:

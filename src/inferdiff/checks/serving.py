@@ -43,8 +43,8 @@ def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequenc
         evidence.positions += len(reply.tokens) - len(reply.asked_apart)
         if difference := _difference(reply, plain):
             evidence.incomplete = evidence.incomplete or (
-                f"{difference} from those of the same request alone, whole and cold. Only a reference tells whether "
-                f"that is rounding: {judge.subject.candidate.lacks_reference}"
+                f"{difference} from those of the same request when it is sent alone, without streaming or a cached "
+                f"prefix. Only a reference tells whether that is rounding: {judge.subject.candidate.lacks_reference}"
             )
     evidence.agreed = f"{plural(evidence.positions, 'position')} are bit for bit those of plain requests."
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +15,7 @@ from typing import Any
 
 from inferdiff import __version__
 from inferdiff.cli import record, report
+from inferdiff.cli.examples import EXAMPLES
 from inferdiff.cli.nightly import command as nightly
 from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
@@ -24,7 +27,7 @@ from inferdiff.report.terminal import format_finding
 from inferdiff.settings.flags import add_flags, count
 
 _COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly, "record": record}
-_EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or the run gave no verdict."
+_EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or no verdict."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -78,14 +81,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="inferdiff",
         description="Tells whether two ways of running a language model differ by rounding or by a bug.",
-        epilog=_EXIT_CODES,
+        epilog=_epilog(*(lines[0] for lines in EXAMPLES.values())),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"inferdiff {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, run: Any, what: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=what, description=what, epilog=_EXIT_CODES, allow_abbrev=False)
+        sub = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
+        sub.epilog, sub.formatter_class = _epilog(*EXAMPLES[name]), argparse.RawDescriptionHelpFormatter
         sub.set_defaults(command=run)
         return sub
 
@@ -108,17 +113,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _epilog(*examples: str) -> str:
+    return "\n".join(["examples:", *(f"  inferdiff {each}" for each in examples), "", _EXIT_CODES])
+
+
 def _check(parsed: argparse.Namespace) -> int:
     from inferdiff.runner.start import options_at_start, with_the_base
 
-    options = options_at_start(parsed)
+    options = replace(options_at_start(parsed), started=time.time())
+    os.environ.setdefault(
+        "THP_MEM_ALLOC_ENABLE", "1"
+    )  # torch then holds weights in huge pages: a fifth faster on a CPU
     with uncollected():
         from inferdiff.environment import default_device
-        from inferdiff.plugin.launch import progress_bar, run_on_workers, run_suites
+        from inferdiff.plugin import progress
+        from inferdiff.plugin.launch import run_on_workers, run_suites
 
     options = replace(options, models=[*dict.fromkeys(parsed.models)], device=options.device or default_device())
     options = with_the_base(options)
-    with progress_bar() as show:
+    with progress.shown() as show:
         run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)
     if run.text:
         print(f"\n{run.text}")

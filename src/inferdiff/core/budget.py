@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 from inferdiff.core.options import Options
@@ -11,10 +12,13 @@ SMALL = 10_000_000
 
 _SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)}
 """For a small model, and for a larger one."""
+_SHARE = 0.1
+"""Of ``--minutes``, for each finding."""
 
 
 def budget_for(options: Options, parameters: int) -> Budget:
-    return Budget(_SECONDS[options.profile][parameters >= SMALL] if options.diagnose is None else options.diagnose)
+    usual = min(_SECONDS[options.profile][parameters >= SMALL], 60 * _SHARE * (options.minutes or math.inf))
+    return Budget(usual if options.diagnose is None else options.diagnose)
 
 
 class OutOfTime(Exception):

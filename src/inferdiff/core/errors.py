@@ -16,6 +16,10 @@ class NotRun(Exception):
     """The path under test could not run, or gave no evidence. Never a pass."""
 
 
+class NoTime(NotRun):
+    """``--minutes`` left no time for a check."""
+
+
 class NotApplicable(NotRun):
     """The model has no such path, so leaving it out is no gap in coverage."""
 

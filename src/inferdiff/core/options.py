@@ -61,6 +61,9 @@ class Options:
     windows: int | None = None
     budget: Sequence[tuple[str, float]] = ()
     profile: str = "quick"
+    minutes: float | None = None
+    started: float | None = None
+    """When the command began, by the clock of the day. ``minutes`` count from there, or else from the run's start."""
     seed: int = 0
     diagnose: float | None = None
     """Seconds for shrinking and localising each finding. ``None`` leaves it to the profile."""

@@ -23,6 +23,7 @@ EMPTY_NAME = "empty-shard.txt"
 """What a shard without checks leaves in its folder, in place of results."""
 VERDICTS = ("pass", "diverged", "crashed", "not-run")
 
+NO_TIME = "no-time"
 NOT_APPLICABLE, INTERRUPTED, INTERNAL_ERROR = "not-applicable", "interrupted", "internal-error"
 """Kinds of ``not-run``. The first is no gap in coverage; the other two leave a run incomplete."""
 

@@ -12,7 +12,7 @@ from inferdiff.core.options import DTYPES
 from inferdiff.core.requests import Request, Scene
 from inferdiff.core.trace import Beam, Decoding, Greedy
 
-_OF_A_SERVER = {"stream": ("streaming", "in a whole reply"), "crowd": ("concurrent requests", "alone")}
+_OF_A_SERVER = {"stream": ("streaming", "without streaming"), "crowd": ("concurrent requests", "in a single request")}
 
 
 class Shows(Protocol):
@@ -44,11 +44,15 @@ class Needs:
                 experiments()
             self._other_dtypes(dtype)
         anywhere = set(self.dtypes) >= set(DTYPES)
-        also = self._also + ([] if anywhere else [f"in {each}" for each in self.dtypes[1:]])
-        if not self._needed and not also and not anywhere:
+        others = ["in any dtype"] if anywhere else [f"in {each}" for each in self.dtypes[1:]]
+        if not self._needed and not self._also and not others:
             return None
-        needed = f"Needs {_listed(self._needed) or 'none of the settings that were tried'}"
-        return "; ".join([needed, *[f"also shows {_listed(also)}"] * bool(also), *["any dtype"] * anywhere]) + "."
+        said = (
+            f"The fault needs {_listed(self._needed)}."
+            if self._needed
+            else "No setting that was tried avoids the fault."
+        )
+        return said + f" It also shows {_listed([*self._also, *others])}." * bool(self._also or others)
 
     def _record(self, shown: bool | None, needed: str, also: str | None = None) -> None:
         if shown is False:
@@ -71,8 +75,8 @@ class Needs:
         call, trace = self._call, self._scene.trace
         if call.method in ("converse", "reuse") and trace:
             fresh = Request("generate", {"prompts": [trace.prompt], "settings": trace.settings})
-            kept = "a cache kept from the turn before" if call.method == "converse" else "a reused prefix"
-            self._record(self._shows(fresh), kept, "from scratch")
+            kept = "the KV cache of the turn before" if call.method == "converse" else "a reused prefix"
+            self._record(self._shows(fresh), kept, "with an empty KV cache")
         elif call.method in _OF_A_SERVER:
             self._record(self._shows(Request("generate", call.arguments)), *_OF_A_SERVER[call.method])
         elif len(prompts := call.arguments.get("prompts", ())) > 1:
@@ -96,7 +100,9 @@ class Needs:
     def _cache(self) -> None:
         builds_on_it = "cache" in self.settings or any(self._call.declared[name].path for name in self._settings)
         if self._call.method in ("generate", "search") and not builds_on_it:
-            self._record(self._shows(self._call.changed(cache=None), cache=False), "the cache", "without the cache")
+            self._record(
+                self._shows(self._call.changed(cache=None), cache=False), "the KV cache", "without the KV cache"
+            )
 
     def _kernel(self) -> None:
         kernel, trace = self._settings.get("attention"), self._scene.trace

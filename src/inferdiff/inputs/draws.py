@@ -235,5 +235,10 @@ def choices(*values: Any, fixed: Sequence[Any]) -> Draw:
     return Draw(lambda inputs: fixed, lambda inputs: st.sampled_from(values))
 
 
+def last_if_lean(draw: Draw) -> Draw:
+    """For a draw whose last fixed value takes every path that the others take."""
+    return Draw(lambda inputs: draw.fixed(inputs)[-1 if inputs.effort.lean else 0 :], draw.strategy)
+
+
 def length_penalties(*, fixed: Sequence[float]) -> Draw:
     return choices(1.0, 0.0, 0.6, 2.0, -1.0, fixed=fixed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from inferdiff.core.budget import SMALL
 from inferdiff.core.options import DTYPES, Options
@@ -53,6 +54,11 @@ class Effort:
     long_output: int = 400
     sampled_rows: int = 16
     """Of a batch that is sampled from."""
+    sampled_length: int = 16
+    steps_in_batches: int | None = None
+    """Replaces ``new_tokens`` where several rows or beams run at once."""
+    lean: bool = False
+    """Whether a check leaves out the fixed cases that another of its cases covers."""
     postponed: tuple[str, ...] = ()
     """Slow paths that are left to the nightly profile."""
 
@@ -73,6 +79,9 @@ _QUICK_LARGE = Effort(
     long_output=140,
     sampled_rows=8,
 )
+_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "search_length": 4, "ladder_prompt": 8, "ladder_length": 4}
+_LEAN |= {"sampled_rows": 16, "sampled_length": 8}
+"""For a large model on a CPU. The catalogue of faults shows what these cuts cost: docs/measurements.md."""
 _NIGHTLY_SMALL = Effort(
     draws=40,
     new_tokens=24,
@@ -124,11 +133,13 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
         return effort
     postponed = ("flex",) if options.checks else ("flex", "compiled", *["long"] * (not small))
     effort = replace(effort, probes_layers=small, long_context=Effort.long_context)
+    if not small and not options.checks:
+        effort = replace(effort, **_LEAN, steps_in_batches=4 if dtype == "float32" else None)
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
-    unnamed = ("ladder", "pooled", "long", *["grammars"] * (not options.names("constrained")))
+    unnamed = ("ladder", "exhaustive", "pooled", "long", *["grammars"] * (not options.names("constrained")))
     effort = replace(effort, draws=0, rows=3, searches=1, postponed=postponed + (() if options.checks else unnamed))
     if small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
-    return replace(effort, block_sizes=(32,), packaged_prompts=3)
+    return replace(effort, block_sizes=(32,), packaged_prompts=2)

@@ -25,6 +25,7 @@ class Inputs:
         self.longest = min(self.context, info.rope_switch.length) if info.rope_switch else self.context
         """The longest sequence that drawn cases may reach: RoPE must not change within a comparison."""
         self.new_tokens = min(effort.new_tokens, self.longest // 4)
+        self.steps_in_batches = min(effort.steps_in_batches or self.new_tokens, self.new_tokens)
         self.vocabulary = min(info.vocabulary, info.source_vocabulary or info.vocabulary)
         """Ids below this are valid in a prompt and in an output."""
         ordinary = [token for token in range(self.vocabulary) if token not in text.control_ids] or [0]

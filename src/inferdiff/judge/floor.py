@@ -107,13 +107,13 @@ def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:
     if not np.isfinite(rescored.truth.max(axis=-1)).all():
         return Breach("not-finite", "The model's logits are not finite, even in higher precision.")
     if not np.isfinite(floor.logits).all():
-        said = f"The model's logits are not finite in {dtype}, even on the plainest path. In higher precision they are."
+        said = f"The model's logits are not finite in {dtype}, even in an eager pass. In higher precision they are."
         return Breach("not-finite", said)
     share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
     explained = coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
     if share > min(explained, calibration.FLOOR_SHARE):
         return (
-            f"On the plainest path, {dtype} moves the logits by {share:.2g} of their size, "
+            f"With eager attention and no KV cache, {dtype} moves the logits by {share:.2g} of their size, "
             f"which is more than rounding to {dtype} explains."
         )
     return None

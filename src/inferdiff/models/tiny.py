@@ -66,6 +66,8 @@ def write_tiny(model_type: str, seed: int, folder: Path, **changes: Any) -> None
             parameter.copy_(torch.as_tensor(values))
         model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=1, use_cache=False)  # is the config sound?
     model.save_pretrained(folder)
+    if type(model.config) not in auto._model_mapping:  # it has kept only the part for text, which no class loads
+        config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

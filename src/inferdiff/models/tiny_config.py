@@ -58,7 +58,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "zamba": {"attention_hidden_size": 128, "layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"num_key_value_heads": 4, "attention_hidden_size": 128},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": [0, 1, 2, 3]},
+    # Its indexed layers round keys and values to 4 bits, so no pass in higher precision is their truth.
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": [0, 1, 2, 3], "layer_types": ["sliding_attention"] * 4},
     # These build a mask of their context squared.
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 1088},
     "openai-gpt": {"n_positions": 1088},
@@ -67,6 +68,13 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "xlm": {"causal": True},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "whisper": {"is_encoder_decoder": False, "decoder_start_token_id": BOS, "begin_suppress_tokens": None},
+    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64, "per_layer_config": {}},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    **{f"blt_local_{part}": {"hidden_size_global": 64} for part in ("encoder", "decoder")},
     # Its positions start after the padding id, and converters rely on the published one.
     "m2m_100": {"pad_token_id": BOS, "bos_token_id": PAD, "decoder_start_token_id": EOS},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16},

@@ -12,6 +12,7 @@ import pytest
 from inferdiff.core.options import Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines.plugin import Pairing
+from inferdiff.runner import order
 
 MARKERS = (
     "cpu: an inferdiff check on the CPU",
@@ -116,18 +117,30 @@ def is_selected(item: pytest.Item, options: Options) -> bool:
     return named["suite"] in options.suites and (not options.checks or any(text in name for text in options.checks))
 
 
-def load_order(item: pytest.Item, options: Options, pairings: Sequence[Pairing]) -> tuple[int, ...]:
-    """Checks come first, grouped so that each model loads once in each dtype. Other tests keep their order."""
-    if (target := target_of(item)) is None:
-        return (1,)
-    pairing = pairing_of(target, pairings)
-    return (
-        0,
-        pairings.index(pairing),
-        target.device == "cpu",
-        (ANY_DTYPE, *pairing.dtypes).index(target.dtype),
-        options.suites.index(identity(item)["suite"]),
+def in_order(items: Sequence[pytest.Item], options: Options, pairings: Sequence[Pairing]) -> list[pytest.Item]:
+    """Grouped so that each model loads once in each dtype, and within that the checks that tell most come first.
+
+    Under ``--minutes``, each model first gets one check of each suite, and then the rest of its first dtype.
+    """
+
+    def place(item: pytest.Item) -> tuple[int, ...]:
+        target = cast(Target, target_of(item))
+        dtype = (ANY_DTYPE, *(pairing := pairing_of(target, pairings)).dtypes).index(target.dtype)
+        return pairings.index(pairing), target.device == "cpu", dtype
+
+    ranked, leading = (
+        sorted(items, key=lambda item: (place(item), order.rank(identity(item)))),
+        dict[object, pytest.Item](),
     )
+    for item in ranked:
+        leading.setdefault((place(item), identity(item)["suite"]), item)
+    leaders = set(leading.values())
+
+    def turn(item: pytest.Item) -> int:
+        dtype = place(item)[-1]
+        return 0 if options.minutes is None or not dtype or (dtype == 1 and item in leaders) else dtype
+
+    return sorted(ranked, key=lambda item: (turn(item), place(item), item not in leaders))
 
 
 def pairing_of(target: Target, pairings: Iterable[Pairing]) -> Pairing:

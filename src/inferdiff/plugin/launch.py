@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
 import tempfile
-from collections.abc import Iterator
 from unittest import mock
 
 import hypothesis.configuration
 import pytest
-from rich import progress
-from rich.console import Console
 
 from inferdiff.core.interrupts import interrupts_kept
 from inferdiff.core.options import Options
@@ -56,26 +51,3 @@ def launch(run: Run, *more: str) -> Run:
         finally:
             hypothesis.configuration.set_hypothesis_home_dir(None)
     return run
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """A bar on a terminal. In a log, a line for each tenth of the checks."""
-    console = Console(stderr=True)
-    columns = (
-        progress.BarColumn(bar_width=24),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-    )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("fetching the model", total=None)
-        logged: set[int] = set()
-
-        def show(done: int, total: int, check: str) -> None:
-            bar.update(task, completed=done, total=total, description=check)
-            if not console.is_terminal and (tenth := done // max(1, total // 10)) not in logged:
-                logged.add(tenth)
-                print(f"[{done + 1}/{total}] {check}", file=sys.stderr, flush=True)
-
-        yield show

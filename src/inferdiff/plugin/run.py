@@ -7,11 +7,11 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import pytest
 
@@ -21,13 +21,17 @@ from inferdiff.core.results import INTERRUPTED, Result
 from inferdiff.core.traffic import Traffic, announcement
 from inferdiff.core.words import plural
 from inferdiff.report.summary import Summary
+from inferdiff.runner.pace import Pace
 from inferdiff.runner.recorder import Recorder
 
 PLUGIN_NAME = "inferdiff-session"
 STOPPED = "the run stopped before this check"
 
-Progress = Callable[[int, int, str], None]
-"""Takes how many checks are done, how many there are, and the one that starts."""
+
+class Progress(Protocol):
+    def starts(self, what: str, done: int, total: int, seconds_left: float | None) -> None: ...
+
+    def ends(self, result: Result) -> None: ...
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Run:
         self._on_progress = on_progress
         self._started = datetime.now(UTC)
         self._done: set[str] = set()
+        self._pace = Pace(options)
 
     @cached_property
     def _recorder(self) -> Recorder:
@@ -67,8 +72,13 @@ class Run:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if self._on_progress and (named := self.plan.checks.get(nodeid)):
-            check = f"{named['dtype']} {named['suite']}/{named['check']}"
-            self._on_progress(len(self._done), len(self.plan.checks), check)
+            check = f"{named['suite']}/{named['check']} in {named['dtype']}".removesuffix(" in any")
+            self._on_progress.starts(
+                check, len(self._done), len(self.plan.checks), self._pace.seconds_left(self._waiting())
+            )
+
+    def _waiting(self) -> Iterator[dict[str, Any]]:
+        return (check for nodeid, check in self.plan.checks.items() if nodeid not in self._done)
 
     @pytest.hookimpl(tryfirst=True)  # before xdist ends its workers
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -101,6 +111,9 @@ class Run:
             if nodeid not in self._done:
                 self._recorder.add(result)
                 self._done.add(nodeid)
+                self._pace.saw(result)
+                if self._on_progress:
+                    self._on_progress.ends(result)
 
     def _unfinished(self, nodeid: str, reason: str, run: dict[str, Any]) -> Result:
         return Result(**self.plan.checks[nodeid], verdict="not-run", reason=reason, kind=INTERRUPTED, run=run)

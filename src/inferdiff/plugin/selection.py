@@ -73,7 +73,7 @@ class Selection:
                 self.error = f"{reason}, so no check ran."
             else:
                 chosen = [item for item in chosen if item not in missing]
-        chosen.sort(key=lambda item: collection.load_order(item, options, self.pairings))
+        chosen = collection.in_order(chosen, options, self.pairings)
         self.checks = self.job = {item: targets[item] for item in chosen}
         if options.shard:
             index, count = options.shard

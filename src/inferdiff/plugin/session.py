@@ -17,7 +17,7 @@ from inferdiff import cache
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NotRun, UsageError
+from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, Result
 from inferdiff.core.target import ANY_DTYPE, Target
@@ -99,6 +99,8 @@ class Session(Run):
             raise Answered(self._successor.run(collection.identity(item)))
         if reason := missing_device(target.device):
             raise NotRun(reason)
+        if not self._pace.has_time_for(collection.identity(item)):
+            raise NoTime("--minutes left no time for it")
         pairing = self._selection.pairing_of(target)
         if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
             raise NotRun(only.args[0] + ("" if pairing.quantized else ": add --dtype float32"))
@@ -116,6 +118,7 @@ class Session(Run):
             raise NotRun(NO_TURN)
         evidence = item.stash.setdefault(_EVIDENCE, Evidence())
         evidence.one_case = item in self._selection.turns
+        evidence.time_is_up, evidence.time_is_short = self._pace.is_up, lambda: self._pace.is_short(self._waiting())
         evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
         if subject.sources.model_type:
@@ -286,6 +289,7 @@ class Session(Run):
     def _record(self, nodeid: str, result: Result) -> None:
         if self._relay:
             self._relay.add(result)
+            self._pace.saw(result)
             self._done.add(nodeid)
         else:
             super()._record(nodeid, result)

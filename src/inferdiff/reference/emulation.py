@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import FLOAT_RANGES, INTEGERS, SCALED_FLOATS, Precision
 from inferdiff.engines.transformers import releases
 from inferdiff.reference.half_products import fast_half_products
@@ -100,12 +101,15 @@ class _Products(TorchFunctionMode):
 class _RoundingCache(transformers.DynamicCache):
     """Stores nothing: it hands keys and values straight back, rounded as a cache of that dtype would."""
 
+    is_used = False
+
     def __init__(self, dtype: str, prompt_length: int) -> None:
         super().__init__()
         self._dtype = dtype
         self._prompt_length = prompt_length
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        self.is_used = True
         return self._stored(keys), self._stored(values)
 
     def _stored(self, states: torch.Tensor) -> torch.Tensor:
@@ -123,6 +127,7 @@ def emulating(
 ) -> Iterator[dict[str, Any]]:
     """Yields the extra arguments that the forward pass needs. ``limits`` are an artifact's ``input_limits``."""
     arguments: dict[str, Any] = {}
+    caches: list[_RoundingCache] = []
     if precision.cache != precision.weights:
         caches = [_RoundingCache(precision.cache, prompt_length) for _ in range(2)]
         cache = transformers.EncoderDecoderCache(*caches) if model.config.is_encoder_decoder else caches[0]
@@ -140,3 +145,9 @@ def emulating(
                 stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))
                 stack.enter_context(module.register_forward_hook(lambda _, x, y: _rounded(y, precision.gelu)))
         yield arguments
+    if caches and precision.cache == "float8" and not caches[0].is_used and _has_attention(model):
+        raise NotRun(f"this model's plain pass takes no cache, so the floor cannot round one to {precision.cache}")
+
+
+def _has_attention(model: Any) -> bool:
+    return any("Attention" in type(module).__name__ for module in model.modules())

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 _HALVES = (torch.float16, torch.bfloat16)
 _WEIGHTS_AT_ONCE = 1 << 20
 """A slice that is widened stays in the processor's cache, and adds nothing to the memory that a model needs."""
+_FEW_ROWS, _SMALL = 128, 100_000
 
 
 def fast_half_products(model: Any) -> contextlib.AbstractContextManager[object]:
@@ -45,6 +46,17 @@ def _linear(
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
         part, offset = weight[rows].float(), None if bias is None else bias[rows].float()
-        product = func(wide, part, offset)
+        product = linear(func, wide, part, offset)
         result[..., rows] = product
     return result
+
+
+def linear(
+    func: Callable[..., torch.Tensor], values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """For a few rows of float32 on a CPU, the product is twice as fast with the weights as its left factor."""
+    rows = values.numel() // max(1, values.shape[-1])
+    if not (values.is_cpu and values.dtype == torch.float32 and 1 < rows <= _FEW_ROWS and weight.numel() > _SMALL):
+        return func(values, weight, bias)
+    product = (weight @ values.reshape(rows, -1).T).T.contiguous().view(*values.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)

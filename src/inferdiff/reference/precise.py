@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from inferdiff.core.errors import NotRun
 from inferdiff.engines.transformers.loading import twin
+from inferdiff.reference import half_products
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _LOOKUPS = (torch.Tensor.__getitem__, torch.nn.functional.embedding)
@@ -61,6 +62,8 @@ class _Promotion(TorchFunctionMode):
         wide = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
         if func in _DIVISIONS and len(args) == 2:
             args = args[0], self._divisor(*args, rounds=bool(wide.get("rounding_mode")))
+        if func is torch._C._nn.linear and not wide:
+            return half_products.linear(func, *map(self._widen, args))
         return func(*map(self._widen, args), **wide)
 
     def _divisor(self, dividend: Any, divisor: Any, *, rounds: bool) -> Any:

@@ -19,7 +19,7 @@ import transformers
 
 from inferdiff import cache
 
-_WORTH = 20_000_000
+_WORTH = 80_000_000
 """A pass is kept only if it gave fewer bytes than this in a second. Otherwise the disk would save little."""
 
 Arrays = Sequence[Any]

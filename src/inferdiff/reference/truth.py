@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from inferdiff.core import suspects
@@ -74,6 +75,10 @@ class TransformersReference:
         return rescored
 
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
+        key = "totals", prompt, outputs, settings.prefix
+        return [*map(float, self._kept(key, lambda: [np.array(self._totals(prompt, outputs, settings))])[0])]
+
+    def _totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         found: dict[Tokens, float] = {}
         endings: dict[Tokens, list[int]] = {}  # the last token is never fed, so outputs that differ in it share a row
         for output in sorted(outputs, key=len):
@@ -97,6 +102,11 @@ class TransformersReference:
             return self._forward(model, tokens[:-1], [()], count)[0].argmax(-1).cpu().numpy()
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
+        key = "next", prompt, outputs, settings.prefix
+        logits, closest = self._kept(key, lambda: self._next_logits(prompt, outputs, settings))
+        return logits, float(closest)
+
+    def _next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> Arrays:
         routers = Routers()
         with self._pass(self.truth, routers, len(prompt)), promoted(self._wide):
             logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)
@@ -106,7 +116,7 @@ class TransformersReference:
             if count < ranked.shape[-1]:
                 gaps = (ranked[:, count - 1] - ranked[:, count]) / ranked[:, 0].abs()
                 closest = min(closest, float(gaps.min()))
-        return _array(logits[:, 0]), closest
+        return _array(logits[:, 0]), np.array(closest)
 
     def settings(self) -> dict[str, float]:
         return settings_of(self.truth)

@@ -125,7 +125,7 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain: Hashable) -> I
             (subject, stage, *sorted(finding.signs), stage in _ONE_CAUSE or finding.name),
         )
     if plain:
-        yield "wrong scores on the plain path", plain
+        yield "wrong scores even without the feature under test", plain
     if signs.DRIFTED in finding.signs:
         yield "the same drifted tokenizer.json", subject
     elif causes := finding.details.get("tokenization", {}).get("causes"):

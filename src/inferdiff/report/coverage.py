@@ -8,7 +8,7 @@ from typing import Any
 
 from inferdiff.core.options import SUITES
 from inferdiff.core.questions import LEFT_OUT, REFUSED, SET_ASIDE, Question
-from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, SENT, Result
+from inferdiff.core.results import ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Result
 from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
 
@@ -75,7 +75,7 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
         if settings := result.details.get(SET_ASIDE):
             aside[str(settings)].append(result.model)
     lines += [
-        (f"Set aside outside the sampling suite, for {some([*dict.fromkeys(models)], 2)}", each)
+        (f"Generation settings that only the sampling suite applies, for {some([*dict.fromkeys(models)], 2)}", each)
         for each, models in aside.items()
     ]
     lines += [
@@ -84,7 +84,18 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
     sent = [each for result in results if isinstance(each := result.details.get(SENT), dict)]
     counts = (sum(each[name] for each in sent if type(each.get(name)) is int) for name in ("requests", "tokens"))
     lines += [("Sent to servers", str(Traffic(*counts)))] * bool(sent)
+    lines += [("More time would add", more)] if (more := _without_time(results)) else []
     return [*lines, ("Beyond any check of inferdiff", _NEVER)]
+
+
+def _without_time(results: Sequence[Result]) -> str:
+    """The checks that ``--minutes`` left out in every dtype, and then the dtypes in which it left out others."""
+    ran = {result.check.partition("[")[0] for result in results if result.kind != NO_TIME}
+    left = [(each.check.partition("[")[0], each.dtype) for each in results if each.kind == NO_TIME]
+    never = [*dict.fromkeys(name for name, _ in left if name not in ran)]
+    dtypes = [*dict.fromkeys(dtype for name, dtype in left if name in ran)]
+    parts = [f"{plural(len(never), 'check')} ({some(never)})"] * bool(never)
+    return "; ".join([*parts, *[f"more runs of the other checks in {some(dtypes)}"] * bool(dtypes)])
 
 
 def _areas(results: Sequence[Result], without_check: set[str]) -> Iterator[tuple[str, list[str]]]:

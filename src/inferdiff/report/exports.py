@@ -137,7 +137,10 @@ def as_markdown(summary: Summary) -> str:
         ]
         blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", "Metadata", *LABELS.values()), rows)]
     if len(summary.unanswered) > 1:
-        blocks += ["### Asked for, and not answered", fenced("\n".join(map(printable, summary.unanswered[:_ROWS])))]
+        blocks += [
+            "### You asked for these, and they got no verdict",
+            fenced("\n".join(map(printable, summary.unanswered[:_ROWS]))),
+        ]
     blocks += ["### Coverage", _table(("Areas", "Which"), [[*map(_code, line)] for line in summary.coverage])]
     if untested := beside_gaps(summary):
         rows = [[_code(untested_checks(group)), _code(group.first.reason)] for group in untested]

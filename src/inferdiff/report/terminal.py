@@ -13,6 +13,7 @@ from inferdiff.core.words import LABELS, figure, plural, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import METADATA, Quantized, quantized_models
+from inferdiff.report.next_step import next_step
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 
 _IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
@@ -21,7 +22,12 @@ _WIDTH = 160
 
 
 def format_finding(result: Result, folder: Path | None = None, dtypes: str | None = None) -> str:
-    return _paragraph(_head(result, dtypes), *_explanation(result), *_files(result, folder))
+    return _paragraph(_head(result, dtypes), *_explanation(result), *_files(result, folder), _next(result))
+
+
+def format_glimpse(result: Result) -> str:
+    """A finding while its run goes on. The summary has it in full."""
+    return _paragraph(f"Found: {check_line(result)}", _clipped(result.reason))
 
 
 def format_entry(group: Group, folder: Path | None, status: Status | None = None) -> str:
@@ -31,9 +37,10 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
     if others:
         rest = Group([result for part in others for result in part.results])
         where = "" if group.models == lead.models else f" on {some(rest.models)}"
-        also = f"Also, with {' or '.join(group.ties)}: {some([name.partition('/')[2] for name in rest.checks])}{where}"
+        names = some([name.partition("/")[2] for name in rest.checks])
+        also = f"These checks fail too, with {' or '.join(group.ties)}: {names}{where}"
     head = _head(group.lead, lead.dtypes, status)
-    return _paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder))
+    return _paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder), _next(group.lead))
 
 
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
@@ -52,7 +59,11 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks.append(format_coverage(summary))
     if len(summary.unanswered) > 1:
         blocks.append(
-            _listing("Asked for, and not answered:", [f"  {printable(each)}" for each in summary.unanswered], _REASONS)
+            _listing(
+                "You asked for these, and they got no verdict:",
+                [f"  {printable(each)}" for each in summary.unanswered],
+                _REASONS,
+            )
         )
     blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
@@ -129,7 +140,7 @@ def location(result: Result) -> str | None:
     found = result.diagnosis
     places = [f"at output token {found['position'] + 1}"] if found.get("position") is not None else []
     places += [f"in {found[name]}" for name in ("module", "tensor") if found.get(name)]
-    return f"First wrong {', '.join(places)}." if places else None
+    return f"The error first shows {', '.join(places)}." if places else None
 
 
 def _head(result: Result, dtypes: str | None, status: Status | None = None) -> str:
@@ -142,17 +153,20 @@ def _tags(*tags: object) -> str:
 
 
 def _explanation(result: Result) -> list[str | None]:
-    way_around, call = result.known.get("workaround"), result.details.get("call")
+    call = result.details.get("call")
     return [
         result.reason,
         result.hint,
         result.details.get("caveat"),
         known_issue(result),
-        way_around and f"Way around: {way_around}",
         result.diagnosis.get("needs"),
         location(result),
         call and f"Call: {call}",
     ]
+
+
+def _next(result: Result) -> str | None:
+    return (step := next_step(result)) and f"Next: {step}"
 
 
 def _files(result: Result, folder: Path | None) -> list[str | None]:

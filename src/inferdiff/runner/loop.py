@@ -12,6 +12,7 @@ from inferdiff.core.budget import Budget, budget_for
 from inferdiff.core.errors import FATAL, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.questions import REFUSED
+from inferdiff.judge.calibration import MIN_POSITIONS
 
 __tracebackhide__ = True  # an error of assert_agree's candidate passes through
 
@@ -56,7 +57,7 @@ class CaseLoop:
         ended = self._fatal or any(map(self._ends_the_search, [replay] if replay else space.fixed()))
         # If all fixed cases were refused, the check must not pass on some trivial draw.
         if not replay and not ended and self._verdicts and not self._ends(evidence.finding):
-            any(map(self._ends_the_search, space.drawn()))
+            any(map(self._ends_the_search, () if evidence.time_is_short() else space.drawn()))
         if self._verdicts and not self._fatal and (not evidence.finding or evidence.accepts(evidence.finding)):
             try:
                 space.conclude()
@@ -76,6 +77,10 @@ class CaseLoop:
         """A case counts, with its positions, only if it reaches a verdict. It may count its own parts instead."""
         evidence, start, last = self._evidence, time.monotonic(), None
         cases, positions = evidence.cases, evidence.positions
+        has_enough = evidence.agreed or positions >= MIN_POSITIONS
+        if self._verdicts and has_enough and not self._space.is_survey and evidence.time_is_up():
+            self.refusals.append(NotRun("--minutes left no time"))
+            return False
         try:
             for last in self._findings(case):
                 self._keep(last, start)

@@ -7,8 +7,8 @@ from typing import Any
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.core import signs
-from inferdiff.core.errors import Finding, NotApplicable, NotRun, first_line
-from inferdiff.core.results import INTERNAL_ERROR, NOT_APPLICABLE, Result
+from inferdiff.core.errors import Finding, NotApplicable, NoTime, NotRun, first_line
+from inferdiff.core.results import INTERNAL_ERROR, NO_TIME, NOT_APPLICABLE, Result
 from inferdiff.core.words import plural
 from inferdiff.judge.calibration import MIN_POSITIONS
 
@@ -34,7 +34,7 @@ def result_of(
             diagnosis=error.diagnosis,
         )
     if isinstance(error, NotRun):
-        kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else None
+        kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else NO_TIME if isinstance(error, NoTime) else None
         return Result(**identity, verdict="not-run", reason=str(error), kind=kind)
     if error is not None:
         return Result(

@@ -53,6 +53,12 @@ def seconds(text: str) -> float:
     return min(float(_short(text)), _LONGEST)
 
 
+def _minutes(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time: use a number of minutes above 0, such as 0.5")
+    return min(float(_short(text)), _LONGEST)
+
+
 def _seconds_or_zero(text: str) -> float:
     return 0.0 if re.fullmatch(r"0*\.?0+", text) else seconds(text)
 
@@ -161,6 +167,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         _repeatable("loss to allow, such as kl=0.05 or exact=2%%", type=_budget, metavar="NAME=LIMIT"),
     ),
     "profile": ("profile", {"choices": PROFILES, "help": "how hard to search (default: quick)"}),
+    "minutes": ("minutes", {"type": _minutes, "metavar": "N", "help": "fit the run into N minutes, best checks first"}),
     "seed": ("seed", {"type": _seed, "metavar": "N", "help": "seed of the drawn inputs (default: 0)"}),
     "diagnose": (
         "diagnose",
@@ -186,8 +193,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 FLAG_NAMES = tuple(_FLAGS)
-_ONLY_FLAGS = ("trust_remote_code",)
-"""A file must not choose this for the user: it may have come with the model."""
+_ONLY_FLAGS = ("trust_remote_code", "minutes")
+"""A file may have come with the model, and a limit of time in it would also cut the nightly job short."""
 _SETTINGS = _FLAGS | {
     "models": ("model", {"action": "append", "metavar": "MODEL"}),
     "reference": ("reference", {"metavar": "MODEL"}),

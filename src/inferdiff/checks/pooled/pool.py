@@ -146,5 +146,5 @@ class Pool:
             finding.hint = wording.sentence(self._who, found, self._settings)
             finding.diagnosis["suspect"] = wording.stored(table, found, self._settings)
         else:
-            finding.hint = "None of the settings that were tried explains the error on its own."
+            finding.hint = "No single wrong setting, such as the RoPE base or a temperature, explains the error."
         return finding

@@ -39,9 +39,15 @@ class Source:
 
     def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
         """What is not ``named`` is off. With ``None``, a server's defaults apply."""
+        effort = self.judge.subject.effort
+        rows, steps = (1, LENGTH) if self._drafts else (effort.sampled_rows, effort.sampled_length)
+        return self._sampled(named, round_, seed, choices, 1 if choices > 1 else rows, steps)
+
+    def _sampled(
+        self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int, rows: int, steps: int
+    ) -> list[Drawn]:
         inputs, engine = self.judge.subject.inputs, self.judge.subject.bare_engine
-        steps = min(LENGTH if self._drafts else 16, inputs.longest // 2)
-        rows = 1 if self._drafts or choices > 1 else inputs.effort.sampled_rows
+        steps = min(steps, inputs.longest // 2)
         prompts = [inputs.prompt(min(8, inputs.prompt_length), 37 * (round_ * rows + row)) for row in range(rows)]
         settings = Greedy(steps, draft="assistant", draft_tokens=3) if self._drafts else Greedy(steps)
         _ = Mode(self.judge, "speculative" if self._drafts else "alone", [inputs.prompt(2)]).free
@@ -50,7 +56,9 @@ class Source:
         return [replace(each, processed=None) for each in found]
 
     def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:
-        return [each.tokens for each in self.draw(named, 0, seed, choices)][:choices]
+        return [
+            each.tokens for each in self._sampled(named, 0, seed, choices, 1, self.judge.subject.effort.sampled_length)
+        ]
 
     def text_of(self, token: int) -> str:
         return f"{self.judge.subject.text.decode([token])!r} (id {token})"

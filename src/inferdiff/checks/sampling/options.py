@@ -23,6 +23,7 @@ OPTIONS = (
     *("repetition_penalty", "no_repeat_ngram_size", "logit_bias", "bad_words_ids", "suppress_tokens"),
     *("min_new_tokens", "forced_eos_token_id"),
 )
+ALL_OPTIONS = "all"
 _BANNED = -1e4
 
 
@@ -50,11 +51,16 @@ class Mode:
             except Crash as crash:
                 if crash.kind in FATAL:
                     raise
-                raise NotRun("this way of decoding crashes without any option, which its own check shows") from crash
+                raise NotRun(
+                    "this way of decoding crashes even without any option, as its check in the decoding suite reports"
+                ) from crash
 
         return self._judge.subject.part(f"free {self._name} {self._prompts}", generate)
 
     def option_is_applied(self, option: str) -> None:
+        if option == ALL_OPTIONS:
+            self._all_are_applied()
+            return
         free = self.free
         common = Counter(free).most_common(1)[0][0]
         values: dict[str, Any] = {
@@ -69,6 +75,25 @@ class Mode:
         settings = replace(self.settings, end_tokens=free[1:2]) if option == "min_new_tokens" else self.settings
         sampler = Sampler(temperature=0, **{option: values[option]})
         self._as_processed(self.run(settings, sampler), sampler)
+
+    def _all_are_applied(self) -> None:
+        """In one call. If that fails, each is tried alone, so that the finding names the one at fault."""
+        free, prompt = self.free, self._prompts[0]
+        unused = (token for token in reversed(range(self._judge.subject.inputs.vocabulary)) if token not in free)
+        tokens: dict[str, Any] = {"logit_bias": ((next(unused), -4.0),), "suppress_tokens": (next(unused),)}
+        tokens |= {"bad_words_ids": ((prompt[-1], next(unused)),), "forced_eos_token_id": (next(unused),)}
+        values: dict[str, Any] = {
+            "repetition_penalty": 1.4,
+            "no_repeat_ngram_size": 2,
+            "min_new_tokens": len(free) // 2,
+        }
+        sampler = Sampler(temperature=0, **values | tokens)
+        try:
+            self._as_processed(self.run(replace(self.settings, end_tokens=(next(unused),)), sampler), sampler)
+        except Finding as finding:
+            for option in () if finding.kind in FATAL else OPTIONS:
+                self.option_is_applied(option)
+            raise
 
     def own_settings_are_applied(self) -> None:
         files, info = self._judge.subject.sources.checkpoint, self._judge.subject.inputs.info

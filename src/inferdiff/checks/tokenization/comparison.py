@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff import cache
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.subject import Subject
 from inferdiff.checks.tokenization import causes, cost
 from inferdiff.checks.tokenization.causes import Side
 from inferdiff.checks.tokenization.samples import PACKAGED, Sample, corpus, samples
 from inferdiff.checks.tokenization.spaces import Conversations, Texts
-from inferdiff.core.budget import Budget
+from inferdiff.core.budget import SMALL, Budget
 from inferdiff.core.errors import Crash, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.results import ASKED_OF
@@ -34,7 +35,7 @@ from inferdiff.reference.truth import TransformersReference
 _SHARES = (0.75, 0.9, 0.98)
 """Of the context, for prompts that are cut from the corpus to see whether they still fit."""
 _LONGEST_CONTEXT = 1 << 15
-_PREDICTED = 8
+_PREDICTED = 4
 _TIDIED = re.compile(r" +(?=[?!.,']|n't)|(?<=') +")
 
 
@@ -231,8 +232,9 @@ class TokenJudge:
         if reason := memory.too_large(files.parameters, device, "float32"):
             raise NotRun(reason)
         files.fetch_weights()
+        store = None if files.parameters < SMALL else cache.passes()
         resident = memory.reference_placement(files.parameters, device, "float32")["resident_truth"]
-        return TransformersReference(files.folder, device, "float32", resident_truth=resident)
+        return TransformersReference(files.folder, device, "float32", resident_truth=resident, store=store)
 
     def _config_sets_the_frame(self) -> bool:
         file = self._original.folder / "tokenizer_config.json"

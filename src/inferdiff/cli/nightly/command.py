@@ -14,7 +14,7 @@ from inferdiff.settings.flags import add_flags, count, from_flags
 HELP = "check every engine under a fresh seed, and compare the results with the nights before"
 
 _EXIT_CODES = "Exit code 0: green. 1: a finding that is not accepted. 2: a lost check, no GPU, or another gap."
-_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard")
+_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard", "minutes")
 """These flags would not suit every part."""
 _BY_PART = ("device", "seed", "out", "engines", "dtypes", "checks", "python")
 _HELP = {
@@ -62,7 +62,9 @@ def _passed_on(parsed: argparse.Namespace, options: Options) -> list[str]:
     def add(flag: str, dest: str, **how: Any) -> None:
         if (value := getattr(parsed, dest)) is None:
             return
-        if "nargs" in how:
+        if value is True:
+            arguments.append(flag)
+        elif "nargs" in how:
             arguments.extend([flag, *(str(path.absolute()) for path in value)])
         else:
             values = value if isinstance(value, list) else [value]

@@ -30,8 +30,11 @@ class _Pipe:
     def plan(self, checks: list[dict[str, Any]]) -> None:
         self._connection.send(("plan", checks))
 
-    def starting(self, done: int, total: int, check: str) -> None:
+    def starts(self, what: str, done: int, total: int, seconds_left: float | None) -> None:
         self._connection.send(("start", None))
+
+    def ends(self, result: Result) -> None:
+        """``add`` sends it."""
 
     def add(self, result: Result) -> None:
         self._connection.send(("result", result))
@@ -49,4 +52,4 @@ def check(options: Options, connection: Connection, scratch: str, variables: dic
         os.dup2(nowhere.fileno(), 1)
         os.dup2(nowhere.fileno(), 2)
     pipe = _Pipe(connection)
-    connection.send(("end", run_suites(options, pipe.starting, pipe).error))
+    connection.send(("end", run_suites(options, pipe, pipe).error))

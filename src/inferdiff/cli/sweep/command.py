@@ -28,7 +28,7 @@ def run(parsed: argparse.Namespace) -> int:
     with uncollected():
         from inferdiff.cli.sweep.running import Sweep, model_types
         from inferdiff.environment import default_device
-        from inferdiff.plugin.launch import progress_bar
+        from inferdiff.plugin import progress
 
     options = replace(
         options,
@@ -39,7 +39,7 @@ def run(parsed: argparse.Namespace) -> int:
         timeout=parsed.inferdiff_timeout or _TIMEOUT,
     )
     sweep = Sweep(model_types(parsed.types), options, parsed.workers)
-    with progress_bar() as show:
+    with progress.shown() as show:
         code, text = sweep.run(show)
     print(f"\n{text}")
     return code

@@ -8,7 +8,7 @@ import os
 import platform
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from multiprocessing.connection import wait
@@ -21,7 +21,7 @@ from inferdiff.core.questions import Question
 from inferdiff.core.results import INTERRUPTED, Result
 from inferdiff.environment import environment, missing_device
 from inferdiff.models.tiny_config import CAUSAL, MODEL_TYPES
-from inferdiff.plugin.run import STOPPED
+from inferdiff.plugin.run import STOPPED, Progress
 from inferdiff.report import shards
 from inferdiff.runner import machine
 from inferdiff.runner.questions import of_the_run
@@ -69,9 +69,10 @@ class Sweep:
         self._ran: set[str] = set()
         self._recorded = 0
 
-    def run(self, on_progress: Callable[[int, int, str], None]) -> tuple[int, str]:
+    def run(self, progress: Progress) -> tuple[int, str]:
         """Returns the exit code, and the summary for the terminal."""
         waiting, jobs = deque(self._types), dict[int, Job]()
+        start = time.monotonic()
         with contextlib.closing(self._recorder):
             if not waiting and self._options.shard:
                 why = "Shard {}/{} has no check: there are fewer model types than shards.".format(*self._options.shard)
@@ -80,12 +81,16 @@ class Sweep:
             try:
                 while waiting or jobs:
                     for place in [place for place in range(self._workers) if place not in jobs][: len(waiting)]:
-                        on_progress(len(self._types) - len(waiting), len(self._types), waiting[0])
+                        done, spent = len(self._types) - len(waiting), time.monotonic() - start
+                        left = spent / done * len(waiting) if done > 2 * self._workers else None
+                        progress.starts(waiting[0], done, len(self._types), left)
                         jobs[place] = self._start(waiting.popleft(), place)
                     deadline = min(job.deadline for job in jobs.values())
                     wait([job.connection for job in jobs.values()], max(0, deadline - time.monotonic()))
                     for job in jobs.values():
-                        self._record(job, job.step())
+                        self._record(job, results := job.step())
+                        for result in results:
+                            progress.ends(result)
                     jobs = {place: job for place, job in jobs.items() if not job.finished}
             except KeyboardInterrupt:
                 if not self._recorded:

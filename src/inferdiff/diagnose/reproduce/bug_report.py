@@ -39,7 +39,7 @@ def _blocks(result: Result, script: str, standalone: bool) -> Iterator[str]:
         "Wrong tensor or field": diagnosis.get("tensor") and _code(diagnosis["tensor"]),
         "Hint": _text(result.hint or ""),
         "Known cause": _text(known.get("cause", "")),
-        "Way around": _text(known.get("workaround", "")),
+        "Workaround": _text(known.get("workaround", "")),
         "Caveat": _text(details.get("caveat", "")),
     }
     if listed := _listed(causes):

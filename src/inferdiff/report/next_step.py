@@ -1,0 +1,45 @@
+"""What to do about a finding. It goes by the finding's fields, so stored results get it too."""
+
+from __future__ import annotations
+
+from inferdiff.core import signs
+from inferdiff.core.results import Result
+
+_UPSTREAM = "try another release of the engine, and send its makers the bug report"
+_BY_KIND = {
+    "loss": "Quantize with more bits or smaller groups, or raise --budget if you can accept this loss.",
+    "packing": "Do not ship this file. Quantize again, and if the same tensor is wrong, tell the quantizer's makers.",
+    "metadata": "Correct the fields that are named above in the converted model, and compare again.",
+    "config": "Correct config.json as said above, or use a release of transformers that reads it.",
+    "floor": "Run this model in a wider dtype. If float32 fails too, look at its weights and its code.",
+    **dict.fromkeys(("ids", "frame"), "Until the tokenizer is fixed, make the ids with the model's tokenizer.json."),
+    "template": "Give the engine the model's own chat template, and check again.",
+}
+_BY_SUITE = {
+    "golden": "Find what has changed since the golden was recorded. If that was intended, add --update-goldens.",
+    "tokenization": "Until the tokenizer is fixed, decode with the model's tokenizer.json.",
+    "state": f"Use a fresh engine for each call until it is fixed. Then {_UPSTREAM}.",
+    **dict.fromkeys(
+        ("chat", "sampling"), f"Compare the engine's settings with the model's. If they agree, {_UPSTREAM}."
+    ),
+}
+
+
+def next_step(result: Result) -> str | None:
+    if result.accepted or not result.is_finding:
+        return None
+    if known := result.known:
+        accept = f"To keep the run green until it is fixed, add --accept {known.get('id')}."
+        return f"{known['workaround']} {accept}" if known.get("workaround") else accept
+    seen = result.details.get("signs", ())
+    if result.verdict == "crashed":
+        return f"Run the script to see the error without the other checks. Then {_UPSTREAM}."
+    if result.kind in _BY_KIND:
+        return _BY_KIND[result.kind]
+    if signs.WRONG_METADATA in seen:
+        return _BY_KIND["metadata"]
+    if result.diagnosis.get("suspect"):
+        return "Look for that setting in the engine's options and in the files that it loaded."
+    if signs.NEEDS_FEATURE in seen or result.diagnosis.get("features"):
+        return f"Do without this feature until it is fixed. Then {_UPSTREAM}."
+    return _BY_SUITE.get(result.suite, f"Do not rely on this path yet. Confirm it with the script, {_UPSTREAM}.")
