@@ -37,6 +37,8 @@ class Evidence:
     """It is kept here so that it survives Ctrl-C during its diagnosis."""
     accepts: Callable[[Finding], bool] = lambda finding: False
     """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
+    repeats: Callable[[Finding], bool] = lambda finding: False
+    """Whether a sweep has diagnosed a finding of the same known issue in this model. Another would add nothing."""
     earlier: list[dict[str, Any]] = field(default_factory=list)
     """The stored inputs of this check's findings in the run before. They run first."""
     one_case: bool = False

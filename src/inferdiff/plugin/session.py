@@ -70,6 +70,7 @@ class Session(Run):
         self._subject: Subject | None = None
         self._releases: dict[str, str] = {}
         self._metadata_hints: dict[object, str] = {}
+        self._diagnosed: dict[tuple[str, str], pytest.Item] = {}
         self._successor: Successor | None = None
 
     @cached_property
@@ -121,6 +122,8 @@ class Session(Run):
         evidence.time_is_up, evidence.time_is_short = self._pace.is_up, lambda: self._pace.is_short(self._waiting())
         evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
+        if self.options.profile == "sweep" and self.options.diagnose is None:
+            evidence.repeats = partial(self._repeats, item, subject.sources.model_type)
         if subject.sources.model_type:
             evidence.details["model_type"] = subject.sources.model_type
         if behind := subject.plugin.served_by():
@@ -271,6 +274,11 @@ class Session(Run):
         versions = self._run_so_far()["environment"]
         issue = self._acceptance.issue_of(collection.identity(item), model_type, finding, versions)
         return self._acceptance.accepts(issue)
+
+    def _repeats(self, item: pytest.Item, model_type: str | None, finding: Finding) -> bool:
+        check = collection.identity(item)
+        issue = self._acceptance.issue_of(check, model_type, finding, self._run_so_far()["environment"])
+        return issue is not None and self._diagnosed.setdefault((check["model"], issue.id), item) is not item
 
     def _record_with_facts(self, item: pytest.Item, result: Result) -> None:
         """Gathering what its script needs can run the engine again. Ctrl-C meanwhile must not cost the finding."""

@@ -38,7 +38,7 @@ class CaseLoop:
             evidence.details[REFUSED] = {"count": len(self.refusals), "reason": str(self.refusals[0]).rstrip(".")}
         if finding := evidence.finding:
             budget = budget_for(options, parameters)
-            if budget.seconds and not self._fatal and not evidence.accepts(finding):
+            if budget.seconds and not self._fatal and not (evidence.accepts(finding) or evidence.repeats(finding)):
                 diagnose(lambda same: self._shrunk(finding, same, budget), budget, self._seconds)
             if note := budget.note():
                 evidence.note(note)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import dataclasses
+import functools
 import re
 import sys
 import textwrap
@@ -29,6 +30,9 @@ class _Copy(NamedTuple):
     imports: list[Import]
     bodies: list[range]
     """The lines that run only when a function is called."""
+
+
+_COPIES: dict[object, _Copy] = {}
 
 
 class _Main:
@@ -123,17 +127,27 @@ class Assembler:
 
     def _copies(self, main: _Main) -> dict[Symbol, _Copy]:
         """A method is copied once its name is used as an attribute, and may then use further ones."""
-        attributes = _attributes(main.text)
+        attributes = set(_attributes(main.text))
         while True:
             copies: dict[Symbol, _Copy] = {}
             waiting = list(main.symbols)
             while waiting:
                 if (symbol := waiting.pop()) not in copies:
-                    copies[symbol] = self._copy(symbol, attributes, main.cases[symbol])
+                    copies[symbol] = self._known_copy(symbol, attributes, main.cases[symbol])
                     waiting += [used for used, _ in copies[symbol].uses]
-            if (seen := _attributes("\n".join(copy.text for copy in copies.values()))) <= attributes:
+            if (seen := {name for copy in copies.values() for name in _attributes(copy.text)}) <= attributes:
                 return copies
             attributes |= seen
+
+    def _known_copy(self, symbol: Symbol, attributes: set[str], cases: Sequence[Mapping[str, Any]]) -> _Copy:
+        """Most definitions are the same in every script, and parsing them takes most of the time."""
+        if cases:
+            return self._copy(symbol, attributes, cases)
+        text = read(symbol.module).defined.get(symbol.name, "")
+        methods = frozenset(attributes.intersection(re.findall(r"def (\w+)", text)))
+        if (key := (symbol, text, methods, *sorted(self._packages), *self._stand_ins.items())) not in _COPIES:
+            _COPIES[key] = self._copy(symbol, attributes, cases)
+        return _COPIES[key]
 
     def _copy(self, symbol: Symbol, attributes: set[str], cases: Sequence[Mapping[str, Any]]) -> _Copy:
         module = read(symbol.module)
@@ -175,15 +189,22 @@ class Assembler:
         return None
 
 
-def _attributes(text: str) -> set[str]:
-    return {node.attr for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)}
+@functools.lru_cache(maxsize=1024)
+def _attributes(text: str) -> frozenset[str]:
+    return frozenset(node.attr for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute))
+
+
+@functools.lru_cache(maxsize=1024)
+def _local_names(text: str) -> dict[tuple[int, int], frozenset[str]]:
+    """For each place where a name from outside is used."""
+    return {span(node)[0]: bound for node, bound in free_names(ast.parse(text))}
 
 
 def _names(copies: Mapping[Symbol, _Copy], taken: set[str]) -> dict[Symbol, str]:
     """Each definition keeps its name, unless another has it, or a local variable would hide it where it is used."""
     hidden: dict[Symbol, set[str]] = defaultdict(set)
     for copy in copies.values():
-        local = {span(node)[0]: bound for node, bound in free_names(ast.parse(copy.text))}
+        local = _local_names(copy.text)
         for used, node in copy.uses:
             hidden[used] |= local[span(node)[0]]
     names: dict[Symbol, str] = {}
