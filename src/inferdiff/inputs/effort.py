@@ -79,7 +79,7 @@ _QUICK_LARGE = Effort(
     long_output=140,
     sampled_rows=8,
 )
-_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "search_length": 4, "ladder_prompt": 8, "ladder_length": 4}
+_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "ladder_prompt": 8, "ladder_length": 4}
 _LEAN |= {"sampled_rows": 16, "sampled_length": 8}
 """For a large model on a CPU. The catalogue of faults shows what these cuts cost: docs/measurements.md."""
 _NIGHTLY_SMALL = Effort(
@@ -134,7 +134,7 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     postponed = ("flex",) if options.checks else ("flex", "compiled", *["long"] * (not small))
     effort = replace(effort, probes_layers=small, long_context=Effort.long_context)
     if not small and not options.checks:
-        effort = replace(effort, **_LEAN, steps_in_batches=4 if dtype == "float32" else None)
+        effort = replace(effort, **_LEAN, rows=5, steps_in_batches=4 if dtype == "float32" else None)
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
         return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
