@@ -1,4 +1,4 @@
-"""Measure inferdiff against its speed targets, which docs/speed.md explains.
+"""Measure inferdiff against its speed targets, which docs/reference/measurements.md lists.
 
     python benchmarks/speed.py [inside] [judging] [workers] [prompts] [many] [help]
 

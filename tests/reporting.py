@@ -22,7 +22,7 @@ def tokens(*texts):
 
 
 DIAGNOSIS = {
-    "needs": "Needs 2 or more beams; any dtype.",
+    "needs": "The fault needs 2 or more beams. It also shows in any dtype.",
     "position": 1,
     "module": "layers.1.mlp",
     "limit": 40,

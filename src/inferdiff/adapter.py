@@ -1,4 +1,4 @@
-"""What a package implements to have its engine checked. docs/adapters.md is the guide.
+"""What a package implements to have its engine checked. docs/reference/python.md has the contract.
 
 This module is public, and needs only Python 3.10. A later release may add optional methods and attributes. It calls the
 existing ones of an adapter as that adapter's ``contract`` says.

@@ -1,4 +1,4 @@
-"""A catalogue of faults to plant in the real engines, by kind. docs/detection.md gives the rates at which they show.
+"""A catalogue of faults to plant in the real engines, by kind. docs/reference/measurements.md has the rates.
 
 ``run(fault, *checks, **options)`` runs the suites on one. A fault in transformers can also be called on an engine, as
 ``plant=`` does.

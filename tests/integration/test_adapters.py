@@ -86,7 +86,7 @@ def test_a_fault_in_the_example_diverges_and_replays_until_it_is_fixed(example, 
     assert verdicts(results) == {GREEDY: "pass", "padded_batch_equals_alone": "diverged"}
     finding = results["padded_batch_equals_alone"]
     assert (finding.known["id"], len(finding.input["prompts"])) == ("leak", 2)
-    assert "Needs a batch with padding" in finding.diagnosis["needs"]
+    assert "needs a batch with padding" in finding.diagnosis["needs"]
     script = tmp_path / "out" / finding.repro
     assert "its engine is driven through an adapter" in script.read_text()
     for code in (1, 0):
@@ -103,7 +103,7 @@ def test_compare_holds_an_adapter_against_the_original(install, tiny_folder):
 
 
 def test_the_manuals_adapter_passes_no_check_of_a_path_that_it_lacks(install):
-    manual = (ROOT / "docs/adapters.md").read_text()
+    manual = (ROOT / "docs/how-to/test-your-own-engine.md").read_text()
     code, table = (re.search(rf"(?s)```{language}\n(.*?)```", manual)[1] for language in ("python", "toml"))
     [(name, value)] = tomllib.loads(table)["project"]["entry-points"]["inferdiff.engines"].items()
     install(code, name, *value.split(":"))

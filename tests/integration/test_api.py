@@ -333,7 +333,7 @@ print(inferdiff.assert_agree("tiny:llama", "tiny:llama", prompts=["Eight or more
 
 
 def test_the_manuals_example_runs_in_another_project(pytester, folder_of):
-    [example] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/api.md").read_text())
+    [example] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text())
     faults = """
 
 def test_wrong(model):

@@ -87,7 +87,7 @@ def test_a_fault_of_the_static_cache_is_left_to_its_own_check():
     plant = faults.empty_slots_of_a_static_cache_are_attended
     static, compiled = session_of("tiny:llama", COMPILED, "[static]", plant=plant, diagnose=0).summary.results
     assert (static.verdict, compiled.verdict) == ("diverged", "not-run")
-    assert "uncompiled static cache is wrong already" in compiled.reason
+    assert "uncompiled static cache fails already" in compiled.reason
 
 
 def dealt(models, checks):

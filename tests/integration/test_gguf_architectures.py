@@ -69,7 +69,7 @@ def test_an_honest_file_has_a_right_runtime_and_right_weights(model_type, tiny_f
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "smollm3", "exaone4", "bamba"])
 def test_a_setting_that_llama_cpp_has_built_in_is_a_finding(model_type, tiny_folder, shipped):
-    """docs/faults.md has each cause."""
+    """docs/reference/faults.md has each cause."""
     folder = tiny_folder(model_type)
     found = verdicts(judged(folder, shipped(folder)))
     assert (found[RUNTIME], found[WEIGHTS]) == ("diverged", "pass")

@@ -38,7 +38,7 @@ def test_a_shared_loss_of_precision_is_caught():
 
     results = results_of("tiny:llama", "prompts_match", GOLDEN, plant=sloppy, plant_in_reference=sloppy)
     assert results["prompts_match_the_reference"].verdict == "pass"
-    assert "rounding error of the plainest path has grown" in results[GOLDEN].reason
+    assert "rounding error of an eager pass has grown" in results[GOLDEN].reason
 
 
 @pytest.mark.parametrize("model", [*UNQUANTIZED, "tiny:mamba", "tiny:recurrent_gemma"])

@@ -94,7 +94,7 @@ def test_an_accepted_finding_is_an_expected_failure_under_pytest(pytester):
 
 
 def test_every_packaged_fault_is_in_the_docs():
-    page = (ROOT / "docs/faults.md").read_text()
+    page = (ROOT / "docs/reference/faults.md").read_text()
     issues = read_issues([PACKAGED])
     assert issues
     assert [issue.id for issue in issues if f"`{issue.id}`" not in page] == []

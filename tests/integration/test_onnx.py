@@ -62,6 +62,6 @@ def test_an_honest_folder_is_loss_and_a_scale_applied_twice_is_a_bug(folder):
 
 
 def test_the_builder_takes_a_layer_as_wide_as_the_vocabulary_for_the_output_layer():
-    """docs/faults.md has the cause."""
+    """docs/reference/faults.md has the cause."""
     results = results_of("tiny:llama", "prompts_match", engines=[ENGINE], diagnose=0)
     assert list(verdicts(results).values()) == ["diverged"]

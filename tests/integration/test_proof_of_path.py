@@ -145,7 +145,7 @@ def test_a_lossy_cache_that_ruins_a_model_is_not_a_finding():
         "tiny:llama", "[float8]", "[dynamic]", plant=with_an_outlier, plant_in_reference=with_an_outlier
     )
     assert [result.verdict for result in results.values()] == ["pass", "not-run"]
-    assert "loses so much" in results["cache_equals_no_cache[float8]"].reason
+    assert "moves the model's logits so far" in results["cache_equals_no_cache[float8]"].reason
 
 
 def test_overflow_in_float16_is_a_finding():

@@ -1,10 +1,12 @@
 """The sampling and LoRA suites, and other forms of input, in transformers itself."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from helpers import result_of, results_of, session_of, verdicts
+from inferdiff.checks import subject
 from inferdiff.core.options import SUITES
 from inferdiff.models import lora
 from releases import transformers_at
@@ -19,6 +21,17 @@ def test_a_planted_fault_is_found(name):
     result = result_of("tiny:llama", check, plant=plant, **WITH_LORA)
     assert (result.verdict, result.kind) == ("diverged", kind), result.reason
     assert says in f"{result.reason} {result.hint}"
+
+
+@pytest.mark.parametrize("name", [name for name, (_, check, *_) in IN_PROCESS.items() if "options_are" in check])
+def test_all_options_in_one_call_find_and_name_the_same_faults(name, monkeypatch):
+    """A large model on a CPU gets only that call."""
+    plant, check, kind, says = IN_PROCESS[name]
+    whole = subject.effort_for
+    monkeypatch.setattr(subject, "effort_for", lambda *given: replace(whole(*given), lean=True, draws=0))
+    healthy, result = (result_of("tiny:llama", check, plant=each, diagnose=0) for each in (None, plant))
+    assert (healthy.verdict, healthy.cases, result.verdict, result.kind) == ("pass", 1, "diverged", kind)
+    assert says in result.reason
 
 
 def test_the_same_checks_pass_without_a_fault():

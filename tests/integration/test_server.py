@@ -158,7 +158,7 @@ def test_a_fault_on_one_path(check, tamper, kinds, hint, server):
 def test_the_diagnosis_and_script_of_a_stale_prefix(server, tmp_path):
     with proxy(server.url, keeps_a_stale_prefix) as url:
         result = result_of(url, CACHED, **COMPARED | {"diagnose": 600, "out": tmp_path})
-        assert "Needs a reused prefix" in result.diagnosis["needs"]
+        assert "needs a reused prefix" in result.diagnosis["needs"]
         assert [python("-I", tmp_path / result.repro, each).returncode for each in (url, server.url)] == [1, 0]
 
 

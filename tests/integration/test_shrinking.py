@@ -79,7 +79,7 @@ def test_an_own_prompt_is_shrunk_and_replays(tmp_path, capsys):
     assert result.details["prompt"] == "#~"
     assert result.request["arguments"] == {"prompts": [list(MARKS)], "settings": {"type": "Greedy", "new_tokens": 1}}
     assert result.request["error"] > result.request["allowed"]
-    assert result.diagnosis["needs"].startswith("Needs a prompt with these tokens")
+    assert result.diagnosis["needs"].startswith("The fault needs a prompt with these tokens")
     assert replayed(result, breaks_on_a_tilde_after_a_hash) == 1
     assert result.reason in capsys.readouterr().out
     assert replay(json.loads(result.to_line())) == 0
@@ -101,17 +101,19 @@ def test_a_check_without_cases_stores_its_shrunk_call(capsys):
     [
         (
             faults.last_layers_cache_is_not_reordered,
-            "Needs 2 or more beams, the cache and 3 or more new tokens; also shows with eager attention; any dtype.",
+            "The fault needs 2 or more beams, the KV cache and 3 or more new tokens. "
+            "It also shows with eager attention and in any dtype.",
         ),
-        (faults.kernel_pairs_grouped_heads_wrongly, "Needs the flash kernel; any dtype."),
-        (faults.cache_is_held_in_float16, "Needs the cache; also shows with eager attention."),
+        (faults.kernel_pairs_grouped_heads_wrongly, "The fault needs the flash kernel. It also shows in any dtype."),
+        (faults.cache_is_held_in_float16, "The fault needs the KV cache. It also shows with eager attention."),
         (
             faults.kernel_ignores_the_mask,
-            "Needs a batch with padding and the flash kernel; also shows without the cache; any dtype.",
+            "The fault needs a batch with padding and the flash kernel. "
+            "It also shows without the KV cache and in any dtype.",
         ),
         (
             faults.crashes_on_long_prompts,
-            "Needs a prompt of 6 or more tokens; also shows without the cache; any dtype.",
+            "The fault needs a prompt of 6 or more tokens. It also shows without the KV cache and in any dtype.",
         ),
     ],
     ids=lambda each: getattr(each, "name", ""),

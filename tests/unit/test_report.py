@@ -140,7 +140,7 @@ def test_a_known_issue_explains_a_finding_and_leaves_it_red(tmp_path):
     assert summary.exit_code == 1
     assert all(each in text for each in (KNOWN["cause"], KNOWN["versions"], KNOWN["workaround"], DIAGNOSIS["needs"]))
     assert "Known issues explain it." in text
-    assert "First wrong at output token 2, in layers.1.mlp." in text
+    assert "The error first shows at output token 2, in layers.1.mlp." in text
     assert f"Reproduce: '/old env/python' '{tmp_path}/a b.py'" in text
 
 

@@ -60,7 +60,7 @@ def diagnosed(settings, fails):
 def test_a_new_setting_is_shrunk_away_where_it_is_not_needed(penalised):
     case, call, needs = diagnosed(penalised, lambda settings: settings.chunk is not None)
     assert call.settings == {"new_tokens": 1, "chunk": 2}
-    assert needs == "Needs prefill in chunks."
+    assert needs == "The fault needs prefill in chunks."
     assert case[SETTINGS] == {"new_tokens": 1, "penalty": 1.0, "spared": []}
     assert are_simplifications(json.loads(json.dumps(case[SETTINGS])))
 
@@ -68,7 +68,7 @@ def test_a_new_setting_is_shrunk_away_where_it_is_not_needed(penalised):
 def test_a_new_setting_is_named_where_it_is_needed(penalised):
     _, call, needs = diagnosed(penalised, lambda settings: settings.penalty > 1)
     assert call.settings == {"new_tokens": 1, "penalty": 1.3}
-    assert needs == "Needs a repetition penalty of 1.3; also shows without prefill in chunks."
+    assert needs == "The fault needs a repetition penalty of 1.3. It also shows without prefill in chunks."
 
 
 def test_a_setting_stays_while_a_needed_one_builds_on_it(penalised):
@@ -112,5 +112,5 @@ def test_only_what_shrinking_gives_is_taken_from_a_stored_input(stored, fits):
 def test_the_dtypes_in_which_a_fault_shows_are_data():
     call = Request("search", {"prompts": [[5]], "settings": Beam(1, width=2)})
     needs = Needs(Scene(call), call, lambda _, cache=True, dtype=None: dtype and dtype != "float32", lambda *_: [1])
-    assert needs.sentence("float16") == "Needs less precision than float32; also shows in bfloat16."
+    assert needs.sentence("float16") == "The fault needs less precision than float32. It also shows in bfloat16."
     assert needs.dtypes == ["float16", "bfloat16"]

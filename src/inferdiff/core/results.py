@@ -40,7 +40,7 @@ Key = tuple[str, str, str, str | None, str, str, str]
 
 @dataclass
 class Result:
-    """docs/results.md describes each field. A new field needs a default, so that stored results still open."""
+    """docs/reference/files.md describes each field. A new one needs a default, so that stored results still open."""
 
     suite: str
     check: str

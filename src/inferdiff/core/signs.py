@@ -1,4 +1,4 @@
-"""The signs of a finding that reports go by. docs/results.md lists all signs."""
+"""The signs of a finding that reports go by. docs/reference/files.md lists all signs."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -81,7 +81,7 @@ _QUICK_LARGE = Effort(
 )
 _LEAN: dict[str, Any] = {"lean": True, "draws": 0, "ladder_prompt": 8, "ladder_length": 4}
 _LEAN |= {"sampled_rows": 16, "sampled_length": 8}
-"""For a large model on a CPU. The catalogue of faults shows what these cuts cost: docs/measurements.md."""
+"""For a large model on a CPU. docs/reference/measurements.md says what these cuts cost."""
 _NIGHTLY_SMALL = Effort(
     draws=40,
     new_tokens=24,

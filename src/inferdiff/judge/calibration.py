@@ -1,6 +1,6 @@
 """Every threshold of the judge, as multiples of the measured noise floor.
 
-``scripts/calibrate.py`` measures what healthy runs reach; docs/judging.md has the figures.
+``scripts/calibrate.py`` measures what healthy runs reach; docs/reference/measurements.md has the figures.
 """
 
 LIMITS = {

@@ -24,7 +24,7 @@ class Meaning(NamedTuple):
     budget: str
     """An example of a limit, which shows its form."""
     measured: tuple[str, str, str] | None = None
-    """For each of ``MEASURED``, from the table in docs/quantization.md."""
+    """For each of ``MEASURED``, from the table in docs/reference/measurements.md."""
 
 
 MEASURED = ("8 bits (q8_0)", "4 bits (gptq4, q4_0)", "int8 (CTranslate2)")

@@ -193,8 +193,6 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 FLAG_NAMES = tuple(_FLAGS)
-_ONLY_FLAGS = ("trust_remote_code", "minutes")
-"""A file may have come with the model, and a limit of time in it would also cut the nightly job short."""
 _SETTINGS = _FLAGS | {
     "models": ("model", {"action": "append", "metavar": "MODEL"}),
     "reference": ("reference", {"metavar": "MODEL"}),
@@ -217,9 +215,7 @@ def from_flags(parsed: argparse.Namespace) -> Options:
         if value is not None
     }
     file = settings_file()
-    settings = (
-        read_settings(file, {name: each for name, each in _SETTINGS.items() if name not in _ONLY_FLAGS}) if file else {}
-    )
+    settings = read_settings(file, _SETTINGS) if file else {}
     if "models" in chosen:
         settings.pop("reference", None)  # it is the original of the settings' models
     settings = {name: value for name, value in settings.items() if hasattr(parsed, f"inferdiff_{name}")}

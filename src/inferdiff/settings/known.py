@@ -29,7 +29,7 @@ ALL_PACKAGED = "packaged"
 
 @dataclass(frozen=True)
 class Issue:
-    """docs/known-issues.md describes each field."""
+    """docs/reference/files.md describes each field."""
 
     id: str
     engine: str
