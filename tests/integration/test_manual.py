@@ -14,7 +14,7 @@ import transformers
 import converted
 from inferdiff.cli import main
 from inferdiff.models.tiny import write_tiny
-from records import ROOT
+from records import ROOT, python
 from serving import chat_server
 
 DOCS = ROOT / "docs"
@@ -58,9 +58,9 @@ def project(tmp_path, monkeypatch, quantize):
     quantize(converted.gguf_of(model, tmp_path / "whole.gguf"), "Q4_K_M").rename(folder / "my-model-Q4_K_M.gguf")
     shutil.copytree(DOCS / "reference", folder / "my-texts")
     write_rollouts(model, folder / "rollouts.jsonl")
-    (python := tmp_path / "new-env/bin/python").parent.mkdir(parents=True)
-    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-    python.chmod(0o755)
+    (other := tmp_path / "new-env/bin/python").parent.mkdir(parents=True)
+    other.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    other.chmod(0o755)
 
     own_engine = DOCS / "how-to/test-your-own-engine.md"
     shutil.copytree(ROOT / "examples/numpy-llama/src/numpy_llama", (site := tmp_path / "site") / "numpy_llama")
@@ -83,13 +83,16 @@ def url(project):
 @pytest.mark.usefixtures("project", "briefly")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_commands_of_a_page_end_as_it_says(page, request, capfd):
-    assert (listed := [*commands(page)])
+    listed = [*commands(page)]
+    assert listed
     for arguments, code in listed:
         given = [request.getfixturevalue("url") if each == "http://localhost:8000" else each for each in arguments]
         given += shlex.split(SHORTER.get(given[0], "")) if "--budget" not in given else []
         if TUTORIALS_MODEL in given:  # its stand-in lacks the tokenizer's fault
             given[given.index(TUTORIALS_MODEL)], code = "./my-model", 0
         assert main(given) == code, (arguments, *capfd.readouterr())
+    for script, code in re.findall(r"(?m)^\.venv/bin/python (\S+) +# exits (\d)", page.read_text()):
+        assert python(script).returncode == int(code)
 
 
 def anchors(page):

@@ -69,7 +69,7 @@ def test_a_limit_of_time_is_no_setting(tmp_path, monkeypatch, capsys):
 
 
 def test_a_finding_is_shown_as_it_comes_once_for_its_cause_and_ends_with_what_to_do(tmp_path, capfd):
-    checks = "--check chunked_prefill --check reused_prefix --dtype float32 --device cpu --diagnose 0"
+    checks = "--check chunked_prefill --check continued_conversation --dtype float32 --device cpu --diagnose 0"
     assert main(["check", "tiny:mamba", *shlex.split(checks), f"--out={tmp_path}"]) == 1
     summary, progress = capfd.readouterr()
     assert [each["verdict"] for each in stored(tmp_path)] == ["diverged", "diverged"]

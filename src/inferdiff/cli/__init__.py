@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Mapping, Sequence
@@ -81,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="inferdiff",
         description="Tells whether two ways of running a language model differ by rounding or by a bug.",
-        epilog=_epilog(*(lines[0] for lines in EXAMPLES.values())),
+        epilog=_epilog([lines[0] for lines in EXAMPLES.values()], _EXIT_CODES),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -90,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Any, what: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
-        sub.epilog, sub.formatter_class = _epilog(*EXAMPLES[name]), argparse.RawDescriptionHelpFormatter
+        sub.epilog, sub.formatter_class = _EXIT_CODES, argparse.RawDescriptionHelpFormatter
         sub.set_defaults(command=run)
         return sub
 
@@ -110,11 +111,13 @@ def _parser() -> argparse.ArgumentParser:
     command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
     worker.add_argument("name", metavar="NAME", help="such as llamacpp, llamacpp-cuda or gptqmodel")
+    for name, sub in commands.choices.items():
+        sub.epilog = _epilog(EXAMPLES[name], sub.epilog or "")
     return parser
 
 
-def _epilog(*examples: str) -> str:
-    return "\n".join(["examples:", *(f"  inferdiff {each}" for each in examples), "", _EXIT_CODES])
+def _epilog(examples: Sequence[str], exit_codes: str) -> str:
+    return "\n".join(["examples:", *(f"  inferdiff {each}" for each in examples), "", textwrap.fill(exit_codes, 79)])
 
 
 def _check(parsed: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _COSTS = {
-    # One for each suite.
+    # The first of each suite runs before all others anyway. These lead theirs.
     "metadata_match_the_original": 1,
     "ids_match": 2,
     "auto_tokenizer_matches_its_file": 5,
@@ -16,10 +16,8 @@ _COSTS = {
     "output_matches_golden": 2,
     "reply_is_right_at_each_stage": 5,
     "load_equals_alone": 5,
-    "tokens_follow_the_setting": 2,
     "adapter_equals_merged_weights": 3,
     "call_order_changes_nothing": 6,
-    "output_satisfies_constraint": 2,
     "translations_match_the_reference": 10,
     # By how many planted faults each catches that no earlier one does, for its time.
     "cache_equals_no_cache": 1,
@@ -36,6 +34,8 @@ _COSTS = {
     "beam_ladder": 6,
     "beams_equal_slow_search": 7,
     "pooled_scores_have_no_bias": 5,
+    "tokens_follow_the_setting": 2,
+    "output_satisfies_constraint": 2,
     "options_are_applied": 2,
 }
 """In the order in which they run. A unit is about one short generation and its judging."""

@@ -16,6 +16,8 @@ Check = Mapping[str, Any]
 _FOR_THE_REPORT = 0.03
 _FEWEST = 3
 """Checks with a verdict, before their times say anything."""
+_SLOW_UNIT = 5.0
+"""The seconds that a unit of cost is taken to need until then."""
 _OFTEN_LEFT_OUT = 15
 """The cost from which a profile may leave a check out, so that it does not count towards the time left."""
 
@@ -54,18 +56,17 @@ class Pace:
         """Whether the checks that wait need all the time that there is."""
         if self._deadline is None:
             return False
-        needed = self._needed(waiting)
-        return needed is None or time.time() + needed > self._deadline
+        return time.time() + self._cost_of(waiting) * (self._unit or _SLOW_UNIT) > self._deadline
 
     def seconds_left(self, waiting: Iterable[Check]) -> float | None:
-        limits = [self._needed(waiting), self._deadline and max(0.0, self._deadline - time.time())]
-        return min((each for each in limits if each is not None), default=None)
+        limits = [self._unit and self._unit * self._cost_of(waiting), self._deadline and self._deadline - time.time()]
+        return min((max(0.0, each) for each in limits if each is not None), default=None)
 
     @property
     def _unit(self) -> float | None:
         return statistics.median(self._units[-20:]) if len(self._units) >= _FEWEST else None
 
-    def _needed(self, waiting: Iterable[Check]) -> float | None:
+    def _cost_of(self, waiting: Iterable[Check]) -> float:
         """Most variants of a check need another device, so those of the attention suite count once."""
         likely = {
             (
@@ -76,4 +77,4 @@ class Pace:
             for each in waiting
             if each["check"] not in self._refused and (cost := order.cost(each)) < _OFTEN_LEFT_OUT
         }
-        return self._unit and self._unit * sum(likely.values())
+        return sum(likely.values())
