@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import json
 import linecache
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -63,7 +64,8 @@ def _place(entry: str) -> _Place:
     else:
         is_call = package == "outlines" and name != "<module>"
     line = int(frame.get_attribute_value(ATTRIBUTE_MARKER_LINE_NUMBER) or 0)
-    hands_on = name in _MODES and "func(" in linecache.getline(str(file), line)
+    calls = name in _MODES and re.search(r"\bfunc[(,]", linecache.getline(str(file), line))
+    hands_on = bool(calls) or (name, file.name) == ("linear", "half_products.py")
     return _Place(package == "inferdiff", is_call, frame.class_name == "TransformersReference", hands_on)
 
 

@@ -41,5 +41,10 @@ def result_of(model, check, **options):
     return result
 
 
+def in_the_order_of(checks, results, field):
+    """That field of the results, in the order in which their checks were named rather than run."""
+    return [getattr(result, field) for text in checks for name, result in results.items() if text in name]
+
+
 def verdicts(results):
     return {check: result.verdict for check, result in results.items()}

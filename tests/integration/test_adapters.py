@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from helpers import result_of, results_of, verdicts
+from helpers import in_the_order_of, result_of, results_of, verdicts
 from inferdiff.cli import doctor, main
 from inferdiff.core.errors import UsageError
 from inferdiff.engines import registry
@@ -134,8 +134,8 @@ def test_each_mistake_of_a_method_costs_its_own_checks(install):
 """
     )
     results = results_of("tiny:llama", GREEDY, "padded", "prefill", engines=["mine"], profile="sweep", diagnose=0)
-    assert list(verdicts(results).values()) == ["pass", "crashed", "not-run", "crashed"]
-    _, batch, chunks, logits = (result.reason for result in results.values())
+    assert list(verdicts(results).values()) == ["pass", "crashed", "crashed", "not-run"]
+    batch, chunks, logits = in_the_order_of(("padded", "chunked", "equals_eager"), results, "reason")
     assert batch == "The adapter mine breaks its contract: its generate_batch returned a list of 2 for 3 prompts."
     assert "chunks come later" in chunks
     assert "its logits returned logits of shape (128,) in place of (31, 128)" in logits

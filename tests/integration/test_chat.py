@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import inferdiff
-from helpers import result_of, results_of, session_of, verdicts
+from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
 from inferdiff.inputs import chats
 from inferdiff.models import lora
 from records import python, stored
@@ -145,7 +145,7 @@ def test_a_server_of_text_alone_gets_what_its_replies_allow(server):
     checks = STAGES, "is_parsed[auto]", "the_reply[whole]", "[top_k]", "[top_p]"
     with proxy(server.url, as_text_alone()) as url:
         results = results_of(url, *checks, **COMPARED)
-    assert [each.verdict for each in results.values()] == ["pass", "pass", "pass", "not-run", "not-run"]
+    assert in_the_order_of(checks, results, "verdict") == ["pass", "pass", "pass", "not-run", "not-run"]
     assert "only a fault that changes the text shows" in " ".join(results[STAGES].notes)
     with proxy(server.url, as_text_alone(lambda body: {"frequency_penalty": 2})) as url:
         assert result_of(url, STAGES, **COMPARED).kind == "text"
@@ -154,8 +154,9 @@ def test_a_server_of_text_alone_gets_what_its_replies_allow(server):
 
 
 def test_without_a_model_the_exact_stages_are_checked(server):
-    results = results_of(server.url, STAGES, "the_reply[whole]", "[top_k]", **COMPARED | {"reference": None})
-    assert [each.verdict for each in results.values()] == ["pass", "pass", "not-run"]
+    checks = STAGES, "the_reply[whole]", "[top_k]"
+    results = results_of(server.url, *checks, **COMPARED | {"reference": None})
+    assert in_the_order_of(checks, results, "verdict") == ["pass", "pass", "not-run"]
     assert "scores" not in results[STAGES].reason
 
 

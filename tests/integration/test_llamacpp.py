@@ -46,7 +46,7 @@ def test_quantization_loss_is_no_fault_of_the_runtime(kind, quantize, tiny_folde
     small = quantize(converted.gguf_of(original := tiny_folder(**WIDE), tmp_path / "whole.gguf"), kind)
     for reference in (str(original), None):
         result = result_of(small, PROMPTS, reference=reference, dtype=None)
-        assert (result.verdict, result.dtype) == ("pass", kind[:4].lower()), result.reason
+        assert (result.verdict, result.dtype) == ("pass", kind.lower()), result.reason
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -123,8 +123,10 @@ llama_cpp.Llama.__init__ = lambda self, path, {ignored}, **options: load(self, p
     assert (result.verdict, "ignored" in result.reason) == ("not-run", True)
 
 
-def test_an_architecture_that_inferdiff_cannot_convert():
-    assert "convert_hf_to_gguf.py" in result_of("tiny:mamba", PROMPTS, engines=["llamacpp"]).reason
+def test_any_architecture_that_llama_cpp_has_is_converted():
+    known, unknown = (result_of(f"tiny:{each}", PROMPTS, engines=["llamacpp"]) for each in ("mamba", "opt"))
+    assert (known.verdict, unknown.verdict) == ("pass", "not-run")
+    assert "does not know the architecture" in unknown.reason
 
 
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="a fault beside one release")

@@ -17,6 +17,7 @@ from inferdiff.core.interfaces import RopeSwitch
 from inferdiff.core.options import DTYPES
 from inferdiff.engines.transformers import passes
 from inferdiff.judge.floor import log_softmax
+from inferdiff.models import tiny_config
 from inferdiff.reference import precise, truth
 
 pytestmark = pytest.mark.usefixtures("briefly")
@@ -214,7 +215,8 @@ def test_a_router_that_takes_maxima_is_followed_too():
 @pytest.mark.parametrize(
     ("model", "reason"), [("kolibri1_1", "rounds to 8-bit floats"), ("xlnet", "feeds this model tokens of its own")]
 )
-def test_a_model_without_a_truth_is_not_judged(model, reason):
+def test_a_model_without_a_truth_is_not_judged(model, reason, monkeypatch):
+    monkeypatch.delitem(tiny_config._EXCEPTIONS, "kolibri1_1")  # which leaves out the layers that round
     result = result_of(f"tiny:{model}", "prompts_match", profile="sweep")
     assert result.verdict == "not-run"
     assert reason in result.reason

@@ -61,7 +61,7 @@ def test_lost_beam_state_is_shrunk_and_told_apart_from_greedy_decoding():
 
 def test_a_fault_on_every_path_is_not_blamed_on_the_beams():
     result = result_of("tiny:llama", "beam_scores", plant=faults.one_attention_scale_10_percent_high, diagnose=0)
-    assert "also wrong without this feature" in result.hint
+    assert "also wrong without the feature under test" in result.hint
 
 
 def test_a_kernel_fault_is_blamed_on_the_kernel():

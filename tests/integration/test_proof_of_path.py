@@ -168,7 +168,7 @@ def test_a_failing_reference_is_not_blamed_on_the_engine():
 def test_a_fault_in_inferdiff_is_neither_a_finding_nor_green():
     with mock.patch.object(calls, "prove", side_effect=ZeroDivisionError("ours")):
         session = session_of("tiny:llama", "[dynamic]", "prefill_equals_eager[flash]")
-    ours, other = session.summary.results
+    ours, other = sorted(session.summary.results, key=lambda each: each.check)
     assert (ours.verdict, ours.kind, other.verdict) == ("not-run", "internal-error", "pass")
     assert session.summary.exit_code == 2
 

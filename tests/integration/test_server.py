@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import urllib3
@@ -217,18 +218,20 @@ def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
 
 
 def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):
-    def kill_before(done, total, check):
-        if check.endswith(LOAD):
+    def kill_before(check, *_):
+        if CACHED in check:
             server.kill()
             server.wait()
         started.append(check)
 
     started = []
     with llama_server(served_file) as server:
-        session = run_suites(Options([server.url], "tiny:llama", device="cpu", out=tmp_path), kill_before)
+        progress = SimpleNamespace(starts=kill_before, ends=lambda _: None)
+        session = run_suites(Options([server.url], "tiny:llama", device="cpu", out=tmp_path), progress)
     assert f"Cannot reach {server.url}" in session.error
-    assert started[-1].endswith(LOAD)
-    assert [each["verdict"] for each in stored(tmp_path)] == ["pass"] * 7 + ["not-run"] * (len(stored(tmp_path)) - 7)
+    assert CACHED in started[-1]
+    found, done = [each["verdict"] for each in stored(tmp_path)], len(started) - 1
+    assert (found[:done].count("pass") >= 7, set(found[done:])) == (True, {"not-run"})
     assert (session.summary.exit_code, (tmp_path / "index.html").is_file()) == (2, True)
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import converted
-from helpers import result_of, results_of, session_of, verdicts
+from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import SUITES
 from inferdiff.engines.server.engine import ServerEngine
@@ -58,8 +58,8 @@ def test_ollamas_own_faults_are_found_and_known():
     converted.worker("ollama")
     checks = "reply_is_right", "temperature_zero", "truncated[message]"
     results = results_of("tiny:chat", *checks, engines=["ollama"], **RUN)
-    known = ["ollama-replaces-template", "ollama-truncates-silently", "ollama-default-penalty"]
-    assert [each.known.get("id") for each in results.values()] == known
+    known = ["ollama-replaces-template", "ollama-default-penalty", "ollama-truncates-silently"]
+    assert [each.get("id") for each in in_the_order_of(checks, results, "known")] == known
     assert all(each.is_red for each in results.values())
 
 

@@ -38,7 +38,7 @@ def with_faults(loader, module):
 
 importlib.machinery.SourceFileLoader.exec_module = with_faults
 """
-CHECKS = ("prompts_match_the_reference", "beam_scores_survive_rescoring", "cache_equals_no_cache[dynamic]")
+CHECKS = ("prompts_match_the_reference", "beam_scores_survive_rescoring", "chunked_prefill_equals_whole")
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_a_model_that_hangs_dies_or_does_not_build_costs_only_itself(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     run = python(
-        *("-m", "inferdiff", "sweep", "opt", "gpt2", "phi", "blt", "tiny:llama", "llama", "--workers", 2),
+        *("-m", "inferdiff", "sweep", "opt", "gpt2", "phi", "musicgen", "tiny:llama", "llama", "--workers", 2),
         *(f"--check={check}" for check in CHECKS),
         *("--timeout", 10, "--device", "cpu", "--diagnose", 0, "--out", tmp_path / "out"),
         env=os.environ | {"PYTHONPATH": path},
@@ -62,12 +62,12 @@ def test_a_model_that_hangs_dies_or_does_not_build_costs_only_itself(tmp_path):
         "gpt2": ["pass", "crashed", "pass"],
         "opt": ["pass", "crashed", "not-run"],
         "phi": ["not-run"] * 3,
-        "blt": ["not-run"] * 3,
+        "musicgen": ["not-run"] * 3,
     }
     assert found["gpt2", CHECKS[1]]["kind"] == "crash:SIGSEGV"
     assert found["opt", CHECKS[1]]["kind"] == "crash:timeout"
     assert "exited with code 3" in found["phi", CHECKS[0]]["reason"]
-    assert "says nothing about the engine" in found["blt", CHECKS[0]]["reason"]
+    assert "says nothing about the engine" in found["musicgen", CHECKS[0]]["reason"]
 
 
 def test_the_shards_of_a_sweep_merge(tmp_path, capsys):

@@ -50,10 +50,10 @@ def workers():
 def test_a_death_is_one_result_and_the_run_goes_on(fault, kind, said, python_with, workers):
     faulty = python_with(ON_A_STATIC_PROMPT.format(fault))
     options = {"engines": ["ctranslate2"], "python": faulty, "timeout": 5, "suites": ["decoding", "attention"]}
-    results = results_of("tiny:llama", "[dynamic]", "reused_prefix", "prefill_equals_eager", **options)
+    results = results_of("tiny:llama", "[dynamic]", "reused_prefix", "one_beam", **options)
     crashed = results["reused_prefix_equals_fresh"]
     assert [result.verdict for result in results.values()] == ["pass", "crashed", "not-run"]
-    assert "FlashAttention" in results["prefill_equals_eager[flash]"].reason  # which only a new worker can have said
+    assert "greedy search" in results["one_beam_equals_greedy"].reason  # which only a new worker can have said
     assert (crashed.kind, said in crashed.reason) == (kind, True)
     assert "last words" in crashed.details["stderr"]
     assert crashed.input["shared"]

@@ -19,6 +19,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.report import html
 from inferdiff.report.summary import BLOCKED
+from inferdiff.runner.earlier import key_of
 from inferdiff.runner.preflight import why_no_check
 from records import a_result, stored
 from reporting import HOSTILE, finding
@@ -272,3 +273,9 @@ def test_a_part_that_never_runs_what_it_is_for_is_red():
     assert "Ampere" in nightly_running._idleness(on_gpu, [ran, refused])
     assert nightly_running._idleness(on_cpu, [ran, refused]) is None
     assert "is missing" in nightly_running._idleness(on_cpu, [not_run("it is missing", check=ran.check), other()])
+
+
+def test_a_file_that_was_stored_under_its_commonest_type_is_the_same_check():
+    then, now = (a_result(model="small.gguf", engine="llamacpp", dtype=each) for each in ("q5_0", "q4_k_m"))
+    assert nightly_rules.with_losses([now], nightly_rules.last_verdicts([then])) == [now]
+    assert key_of(vars(then)) == key_of(vars(now)) != key_of(vars(now) | {"dtype": "float16"})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
@@ -36,6 +37,11 @@ SERVED_BY, SENT = "served_by", "sent"
 _GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
 
 Key = tuple[str, str, str, str | None, str, str, str]
+
+
+def in_a_key(dtype: str) -> str:
+    """A file of quantized blocks has one dtype. A stored result may name its commonest tensors: q5_0 for q4_k_m."""
+    return "blocks" if re.fullmatch(r"[it]?q\d\w*|mxfp4\w*", dtype) else dtype
 
 
 @dataclass
@@ -91,7 +97,7 @@ class Result:
     @property
     def key(self) -> Key:
         """Results of different runs with one key answer the same question."""
-        return self.suite, self.check, self.model, self.reference, self.engine, self.device, self.dtype
+        return self.suite, self.check, self.model, self.reference, self.engine, self.device, in_a_key(self.dtype)
 
     @property
     def engine_release(self) -> str:

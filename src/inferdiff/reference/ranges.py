@@ -23,5 +23,5 @@ def is_clipped(reference: Reference, trace: Trace) -> bool:
                 hooks.enter_context(
                     module.register_forward_pre_hook(lambda _, x: sizes.append(float(x[0].abs().max())))
                 )
-        reference.next_logits(trace.prompt, [trace.tokens[:-1]], trace.settings)
+        reference.fresh_next_logits(trace.prompt, [trace.tokens[:-1]], trace.settings)
     return max(sizes, default=0.0) * steps > _LARGEST_INT16

@@ -103,10 +103,11 @@ class TransformersReference:
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         key = "next", prompt, outputs, settings.prefix
-        logits, closest = self._kept(key, lambda: self._next_logits(prompt, outputs, settings))
+        logits, closest = self._kept(key, lambda: self.fresh_next_logits(prompt, outputs, settings))
         return logits, float(closest)
 
-    def _next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> Arrays:
+    def fresh_next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> Arrays:
+        """Never from a stored pass, so hooks on the truth see it."""
         routers = Routers()
         with self._pass(self.truth, routers, len(prompt)), promoted(self._wide):
             logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)

@@ -14,7 +14,7 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 
 from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError
-from inferdiff.core.results import ASKED_OF, EARLIER, FILE_NAME, Result, read_results
+from inferdiff.core.results import ASKED_OF, EARLIER, FILE_NAME, Result, in_a_key, read_results
 
 EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
 
@@ -34,7 +34,7 @@ class _Example(NamedTuple):
 
 def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
     named = {**result, **result.get("details", {}).get(ASKED_OF, {})}
-    return tuple(named[name] for name in ("suite", "check", "model", "engine", "device", "dtype"))
+    return *(named[name] for name in ("suite", "check", "model", "engine", "device")), in_a_key(named["dtype"])
 
 
 def earlier_inputs(folder: Path) -> EarlierInputs:
@@ -47,7 +47,8 @@ def earlier_inputs(folder: Path) -> EarlierInputs:
     database = DirectoryBasedExampleDatabase(folder / DATABASE)
     for key in database.fetch(_INDEX):
         with contextlib.suppress(ValueError, TypeError):
-            known = inputs[tuple(parse(key))]
+            *check, dtype = parse(key)
+            known = inputs[*check, in_a_key(dtype)]
             known += [each.input for each in _examples(database, key) if each.input not in known]
     return dict(inputs)
 

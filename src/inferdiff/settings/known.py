@@ -50,11 +50,12 @@ class Issue:
 
     def concerns(self, result: Mapping[str, Any], model_type: str | None) -> bool:
         """Whether the issue speaks of this check on this model, whatever its release and its outcome."""
+        mixes = [f"{each}_*" for each in self.dtypes if each.endswith("_k")]  # q4_k stands for q4_k_m too
         pairs = (
             (self.checks, result["check"]),
             (self.model_types, model_type or ""),
             (self.models, result["model"]),
-            (self.dtypes, result["dtype"]),
+            ((*self.dtypes, *mixes), result["dtype"]),
             (self.devices, result["device"].partition(":")[0]),
         )
         return self.engine in (result["engine"], result.get(SERVED_BY)) and all(

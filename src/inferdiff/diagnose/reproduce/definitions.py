@@ -45,6 +45,8 @@ class Module:
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
                 for each in node.names:
                     self.imported[each.asname or each.name].append(Import(source, each.name, each.asname))
+            elif together := _assigned_together(node):
+                self.defined.update({name: f"{name} = {value}\n" for name, value in together})
             elif defined := _name_of(node):
                 self.defined[defined] += "\n".join(lines[_first_line(node) - 1 : node.end_lineno]) + "\n"
 
@@ -98,6 +100,14 @@ def _bound_in(node: ast.AST) -> Iterator[str]:
             yield child.name
         elif not isinstance(child, ast.Lambda):
             yield from _bound_in(child)
+
+
+def _assigned_together(node: ast.stmt) -> list[tuple[str, str]]:
+    """The names and values of ``A, B = 1, 2``."""
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)) if len(names) == len(values):
+            return [(ast.unparse(name), ast.unparse(value)) for name, value in zip(names, values, strict=True)]
+    return []
 
 
 def _name_of(node: ast.stmt) -> str | None:
