@@ -250,7 +250,8 @@ def test_packed_rows_equal_alone(engine: TakesForms, judge: Judge, inputs: Input
 def test_continuous_batch_equals_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: under continuous batching with paged attention, each request scores as it does alone."""
     inputs.postpone("forms", *NOT_IN_A_SWEEP)
-    judge.builds_on(lambda: engine.generate(prompts[:1], Greedy(inputs.new_tokens)), "plain decoding")
+    plain = prompts[:2][-1:], Greedy(inputs.new_tokens)
+    judge.builds_on(lambda: judge.subject.recorder.shared("generate", *plain), "plain decoding")
     judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.steps_in_batches)))
 
 

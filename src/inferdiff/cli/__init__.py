@@ -124,9 +124,8 @@ def _check(parsed: argparse.Namespace) -> int:
     from inferdiff.runner.start import options_at_start, with_the_base
 
     options = replace(options_at_start(parsed), started=time.time())
-    os.environ.setdefault(
-        "THP_MEM_ALLOC_ENABLE", "1"
-    )  # torch then holds weights in huge pages: a fifth faster on a CPU
+    # torch then holds weights in huge pages, which is a fifth faster on a CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with uncollected():
         from inferdiff.environment import default_device
         from inferdiff.plugin import progress

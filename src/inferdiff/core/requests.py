@@ -24,8 +24,8 @@ PARAMETERS = {
     "converse": ("turns", "settings"),
     "reuse": ("shared", "endings", "settings"),
 }
-_SHARED, _SHARED_CALLS, _SHARED_TOKENS = ("generate", "search"), 16, 32
-"""Whose results are kept for other checks, how many, and up to which size."""
+_SHARED, _SHARED_TOKENS, _ALL_SHARED_TOKENS = ("generate", "search"), 32, 512
+"""Whose results are kept for other checks, up to which size, and how much of them together."""
 _OF_ONE_PASS = {"scored": Setting(0, least=1), "attention": Setting(None)}
 
 
@@ -117,7 +117,7 @@ class RecordingEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._changes: Mapping[str, Any] = {}
-        self._latest: dict[str, Any] = {}
+        self._latest: dict[str, tuple[Any, int]] = {}
         self._scenes: weakref.WeakKeyDictionary[Trace, Scene] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
@@ -127,7 +127,7 @@ class RecordingEngine:
     def shared(self, method: str, *arguments: Any) -> Any:
         """For a call that is not itself under test: what the same call has lately given, or else its result."""
         key = repr((method, arguments, self._changes))
-        return self._latest[key] if key in self._latest else self._run(method, *arguments)
+        return self._latest[key][0] if key in self._latest else self._run(method, *arguments)
 
     def scene_of(self, trace: Trace) -> Scene | None:
         return replace(scene, trace=trace) if (scene := self._scenes.get(trace)) else None
@@ -151,10 +151,11 @@ class RecordingEngine:
             raise
         for row, traces in enumerate(call.rows(result)):
             self._scenes.update(dict.fromkeys(traces, Scene(call, None if method == "prefill" else row)))
-        traces = [trace for row in call.rows(result) for trace in row]
-        if method in _SHARED and not keywords and sum(len(trace.tokens) for trace in traces) <= _SHARED_TOKENS:
-            self._latest[repr((method, arguments, self._changes))] = result
-            self._latest = dict([*self._latest.items()][-_SHARED_CALLS:])
+        size = sum(max(1, len(trace.tokens)) for row in call.rows(result) for trace in row)
+        if method in _SHARED and not keywords and size <= _SHARED_TOKENS:
+            self._latest[repr((method, arguments, self._changes))] = result, size
+            while sum(each for _, each in self._latest.values()) > _ALL_SHARED_TOKENS:
+                del self._latest[next(iter(self._latest))]
         return result
 
 

@@ -79,7 +79,7 @@ _QUICK_LARGE = Effort(
     long_output=140,
     sampled_rows=8,
 )
-_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "ladder_prompt": 8, "ladder_length": 4}
+_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "ladder_prompt": 4, "ladder_length": 4}
 _LEAN |= {"sampled_rows": 16, "sampled_length": 8}
 """For a large model on a CPU. docs/reference/measurements.md says what these cuts cost."""
 _NIGHTLY_SMALL = Effort(

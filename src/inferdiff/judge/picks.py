@@ -53,11 +53,12 @@ class Picks:
         """With a ``wrong`` sampler, ``imitated`` holds what that one might have picked at the same positions."""
         parts, chance = [], np.random.default_rng(0)
         for drawn in sequences:
-            rows, at = _bounds(drawn, sampler, rules), np.arange(len(drawn.tokens))
+            (rows, margins), at = _bounds(drawn, sampler, rules), np.arange(len(drawn.tokens))
             others = _imitated(drawn, wrong, rules, chance) if wrong else drawn.tokens
-            hidden = np.logaddexp.reduce(rows[1][:, list(drawn.hidden)], axis=-1, initial=-np.inf)
+            hidden = np.logaddexp.reduce(rows[len(rows) // 2][:, list(drawn.hidden)], axis=-1, initial=-np.inf)
             ranked, noise = Ranked.of(rows), np.full(len(at), drawn.noise)
-            parts.append((ranked.levels, rows[:, at, drawn.tokens], rows[:, at, others], hidden, noise))
+            chosen, imitated = (rows[:, at, tokens] + margins for tokens in (drawn.tokens, others))
+            parts.append((ranked.levels + margins[..., None], chosen, imitated, hidden, noise))
         levels, *rest = (np.concatenate(each, axis=int(each[0].ndim > 1)) for each in zip(*parts, strict=True))
         return cls(rules, ranked.counts, levels.astype(np.float64), *rest)
 
@@ -140,14 +141,18 @@ class Picks:
         return np.asarray(weights * (np.arange(len(self.counts)) < kept[:, None]))
 
 
-def _bounds(drawn: Drawn, sampler: Sampler, rules: Rules) -> Floats:
+def _bounds(drawn: Drawn, sampler: Sampler, rules: Rules) -> tuple[Floats, Floats]:
+    """Two terms whose sum is the lowest, the likeliest and the highest scores. Only the first must be sorted."""
+    likeliest, slack = processed(drawn.logits, drawn, sampler, rules), drawn.slack + calibration.OWN_SCORES
+    if not np.any(drawn.slack) and not drawn.shift:
+        stretch = max(sampler.repetition_penalty, 1 / sampler.repetition_penalty)
+        return likeliest[None], calibration.OWN_SCORES * stretch * np.array([[-1.0], [0.0], [1.0]])
     shifts = (-drawn.shift, drawn.shift) if drawn.shift and sampler.repetition_penalty != 1 else (0.0,)
-    slack = drawn.slack + calibration.OWN_SCORES
     low, high = (
         [processed(drawn.logits + sign * slack + shift, drawn, sampler, rules) - shift for shift in shifts]
         for sign in (-1, 1)
     )
-    return np.stack([np.min(low, axis=0), processed(drawn.logits, drawn, sampler, rules), np.max(high, axis=0)])
+    return np.stack([np.min(low, axis=0), likeliest, np.max(high, axis=0)]), np.zeros((3, 1))
 
 
 def _imitated(drawn: Drawn, sampler: Sampler, rules: Rules, chance: np.random.Generator) -> Ints:

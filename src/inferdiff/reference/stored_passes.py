@@ -73,5 +73,6 @@ def identity_of(model: Any, probe: Arrays) -> str:
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A checksum that is made on the tensor's own device, and that swapping two rows changes."""
     rows = torch.atleast_2d(tensor).flatten(0, -2).contiguous()
-    sums = torch.cat([part.view(torch.uint8).sum(dim=-1) for part in rows.split(1024)])
+    words = rows.view(torch.int16 if rows.itemsize > 1 else torch.uint8)
+    sums = torch.cat([part.sum(dim=-1, dtype=torch.int32) for part in words.split(1024)]).long()
     return (sums * torch.arange(1, len(sums) + 1, device=sums.device)).sum()

@@ -50,9 +50,9 @@ class Source:
         steps = min(steps, inputs.longest // 2)
         prompts = [inputs.prompt(min(8, inputs.prompt_length), 37 * (round_ * rows + row)) for row in range(rows)]
         settings = Greedy(steps, draft="assistant", draft_tokens=3) if self._drafts else Greedy(steps)
-        _ = Mode(self.judge, "speculative" if self._drafts else "alone", [inputs.prompt(2)]).free
         sampler = Sampler(**named or {})
-        found: list[Drawn] = engine.sample(prompts, settings, sampler, seed, choices)  # type: ignore[attr-defined]
+        with Mode(self.judge, "speculative" if self._drafts else "alone", [inputs.prompt(2)]).as_the_base():
+            found: list[Drawn] = engine.sample(prompts, settings, sampler, seed, choices)  # type: ignore[attr-defined]
         return [replace(each, processed=None) for each in found]
 
     def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +58,16 @@ class Mode:
 
         return self._judge.subject.part(f"free {self._name} {self._prompts}", generate)
 
+    @contextlib.contextmanager
+    def as_the_base(self) -> Iterator[None]:
+        """A crash in the body is a finding only if this way of decoding runs without any option."""
+        try:
+            yield
+        except Crash as crash:
+            if crash.kind not in FATAL:
+                _ = self.free
+            raise
+
     def option_is_applied(self, option: str) -> None:
         if option == ALL_OPTIONS:
             self._all_are_applied()
@@ -78,14 +89,13 @@ class Mode:
 
     def _all_are_applied(self) -> None:
         """In one call. If that fails, each is tried alone, so that the finding names the one at fault."""
-        free, prompt = self.free, self._prompts[0]
-        unused = (token for token in reversed(range(self._judge.subject.inputs.vocabulary)) if token not in free)
+        prompt, unused = self._prompts[0], reversed(range(self._judge.subject.inputs.vocabulary))
         tokens: dict[str, Any] = {"logit_bias": ((next(unused), -4.0),), "suppress_tokens": (next(unused),)}
         tokens |= {"bad_words_ids": ((prompt[-1], next(unused)),), "forced_eos_token_id": (next(unused),)}
         values: dict[str, Any] = {
             "repetition_penalty": 1.4,
             "no_repeat_ngram_size": 2,
-            "min_new_tokens": len(free) // 2,
+            "min_new_tokens": self.settings.new_tokens // 2,
         }
         sampler = Sampler(temperature=0, **values | tokens)
         try:
@@ -104,8 +114,9 @@ class Mode:
         shortest, sampler = generation.get("min_length") or 0, replace(Sampler(**stated), temperature=0)
         if shortest and self._name == "padded" and not info.encoder_decoder:
             raise NotRun("the checkpoint has a min_length, which counts the padding")
-        _ = self.free
-        for each in self.run(replace(self.settings, end_tokens=info.end_tokens), None):
+        with self.as_the_base():
+            found = self.run(replace(self.settings, end_tokens=info.end_tokens), None)
+        for each in found:
             least = stated.get("min_new_tokens", max(0, shortest - len(each.prompt)))
             self._as_processed([each], replace(sampler, min_new_tokens=least))
 

@@ -147,8 +147,7 @@ def seeds_decide(source: Source) -> None:
         raise Finding(
             "seed", f"Four requests with one seed get four replies, such as {same[0][0]!r} and {same[1][0]!r}."
         )
-    others = [source.said(named, seed_of(source, round_)) for round_ in (1, 2)]
-    if all(each == same[0] for each in others):
+    if all(source.said(named, seed_of(source, round_)) == same[0] for round_ in (1, 2)):
         _require_choice(source, named)
         raise Finding("seed", f"Three seeds all get the reply {same[0][0]!r}, which the model is unlikely to repeat.")
     source.judge.evidence.agreed = "One seed gives one reply, and other seeds give others."
