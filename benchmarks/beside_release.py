@@ -1,16 +1,19 @@
 """Time today's default run, sweep and set-up beside those of an earlier commit, in one run.
 
-    python benchmarks/beside_release.py [check] [sweep] [setup] [--commit 6907884]
+    python benchmarks/beside_release.py [check] [sweep] [setup] [--commit 6907884] [--rounds N]
 
 Both commits run under this interpreter, each with a cache that starts empty. Set-up makes a .venv in a fresh clone.
+A shared machine's speed drifts, so with several rounds each ratio is that of the means.
 """
 
 from __future__ import annotations
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,16 +56,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*parts])
     parser.add_argument("--commit", default="6907884")
-    given, missed = parser.parse_args(), False
-    with tempfile.TemporaryDirectory() as name:
-        then, now = (Path(name, each) for each in ("then", "now"))
-        for clone, commit in ((then, given.commit), (now, "HEAD")):
-            subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
-            subprocess.run(["git", "-C", clone, "checkout", "--quiet", commit], check=True)
-        for part in given.parts:
-            for what, before, after, target in parts[part](then, now, Path(name)):
-                print(f"{what}: {after:.4g} against {before:.4g}, a ratio of {after / before:.2f} (target {target})")
-                missed |= after / before > target
+    parser.add_argument("--rounds", type=int, default=1)
+    given = parser.parse_args()
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for _ in range(given.rounds):
+        with tempfile.TemporaryDirectory() as name:
+            then, now = (Path(name, each) for each in ("then", "now"))
+            for clone, commit in ((then, given.commit), (now, "HEAD")):
+                subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+                subprocess.run(["git", "-C", clone, "checkout", "--quiet", commit], check=True)
+            for row in (row for part in given.parts for row in parts[part](then, now, Path(name))):
+                rows[row[0]].append(row)
+                print(f"{row[0]}: {row[2]:.4g} against {row[1]:.4g}", file=sys.stderr)
+    missed = False
+    for what, measured in rows.items():
+        before, after, target = map(statistics.mean, [*zip(*measured, strict=True)][1:])
+        print(f"{what}: {after:.4g} against {before:.4g}, a ratio of {after / before:.2f} (target {target})")
+        missed |= after / before > target
     return int(missed)
 
 

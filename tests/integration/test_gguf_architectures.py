@@ -146,6 +146,17 @@ def test_a_file_is_named_as_its_maker_named_it(tiny_folder, shipped):
     assert file.dtype == "q4_k_m"
 
 
+@pytest.mark.parametrize(("dtype", "fits"), [("q4_k_m", True), ("q4_k", True), ("q5_0", True), ("q8_0", False)])
+def test_a_known_issue_names_a_file_as_its_maker_did_or_by_its_tensors(dtype, fits, tiny_folder, shipped, tmp_path):
+    file = shipped(folder := tiny_folder("exaone4"), "Q4_K_M")
+    issue = {"id": "ours", "engine": "llamacpp", "versions": "*", "cause": "It is built in.", "checks": RUNTIME}
+    lines = (f'{key} = "{value}"' for key, value in (issue | {"dtypes": dtype}).items())
+    (issues := tmp_path / "known.toml").write_text("\n".join(["format = 1", "[[issue]]", *lines]))
+    options = {"known_issues": [issues], "accept": ["ours"], "dtype": None, "diagnose": 0}
+    result = results_of(file, RUNTIME, reference=str(folder), **options)[RUNTIME]
+    assert (result.verdict, result.accepted) == ("diverged", fits)
+
+
 def test_a_mixture_of_experts_is_quantized_by_name_and_decodes_on_its_own_routes(llama_python):
     results = results_of("tiny:qwen2_moe::q8_0", RUNTIME, "cache_equals_no_cache[float32", "chunked", dtype=None)
     assert set(verdicts(results).values()) == {"pass"}

@@ -34,6 +34,21 @@ def test_all_options_in_one_call_find_and_name_the_same_faults(name, monkeypatch
     assert says in result.reason
 
 
+@pytest.mark.parametrize(("only_sampling", "verdict"), [(True, "crashed"), (False, "not-run")])
+def test_a_crash_is_laid_to_sampling_only_if_greedy_decoding_runs(only_sampling, verdict):
+    def plant(engine):
+        real = engine.model.generate
+
+        def generate(**arguments):
+            if arguments.get("do_sample") or not only_sampling:
+                raise RuntimeError("planted")
+            return real(**arguments)
+
+        engine.model.generate = generate
+
+    assert result_of("tiny:llama", "setting[top_k]", plant=plant, diagnose=0).verdict == verdict
+
+
 def test_the_same_checks_pass_without_a_fault():
     results = results_of("tiny:llama", *(check for _, check, *_ in IN_PROCESS.values()), **WITH_LORA)
     assert set(verdicts(results).values()) == {"pass"}

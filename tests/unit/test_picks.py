@@ -73,3 +73,14 @@ def test_usual_settings_are_named():
 def test_a_setting_that_changes_nothing_here_would_not_show():
     for asked, shows in ((Sampler(top_k=3), True), (Sampler(top_k=390), False)):
         assert Picks.of(sampled(asked, 0), asked, Rules(), replace(asked, top_k=0)).would_show(asked) == shows
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.5, 0.7])
+def test_the_bounds_of_an_engines_own_scores_hold_those_that_are_worked_out_in_full(penalty):
+    sampler = Sampler(repetition_penalty=penalty, suppress_tokens=(5,))
+    [drawn] = sampled(Sampler(), 0)
+    short, full = (Picks.of([replace(drawn, slack=slack)], sampler, Rules()) for slack in (0.0, 1e-12))
+    for ours, theirs in ((short.levels, full.levels), (short.chosen, full.chosen)):
+        assert (ours[0] <= theirs[0] + 1e-5).all()
+        assert (ours[2] >= theirs[2] - 1e-5).all()
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)

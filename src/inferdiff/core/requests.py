@@ -24,7 +24,7 @@ PARAMETERS = {
     "converse": ("turns", "settings"),
     "reuse": ("shared", "endings", "settings"),
 }
-_SHARED, _SHARED_TOKENS, _ALL_SHARED_TOKENS = ("generate", "search"), 32, 512
+_SHARED, _SHARED_TOKENS, _ALL_SHARED_TOKENS = ("generate", "search"), 32, 256
 """Whose results are kept for other checks, up to which size, and how much of them together."""
 _OF_ONE_PASS = {"scored": Setting(0, least=1), "attention": Setting(None)}
 

@@ -34,6 +34,9 @@ ASKED_OF = "asked_of"
 SERVED_BY, SENT = "served_by", "sent"
 """There too: the engine that a server is, where the run has only its URL, and what the check has sent it."""
 
+TENSOR_TYPE = "tensor_type"
+"""There too: the type of most of a file's weights, which may not be the file's dtype."""
+
 _GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
 
 Key = tuple[str, str, str, str | None, str, str, str]

@@ -63,6 +63,11 @@ class Artifact:
         """The bytes of its weights."""
         return self.path.stat().st_size
 
+    @property
+    def commonest_type(self) -> str | None:
+        """Of its weights, in a format that mixes types under one name."""
+        return None
+
     def as_checkpoint(self) -> Any:
         """Itself, if it is a ``ModelFiles``: a folder whose config transformers reads."""
         return None

@@ -19,7 +19,7 @@ from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, Result
+from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.traffic import Traffic
 from inferdiff.diagnose.reproduce import gathering
@@ -126,6 +126,8 @@ class Session(Run):
             evidence.repeats = partial(self._repeats, item, subject.sources.model_type)
         if subject.sources.model_type:
             evidence.details["model_type"] = subject.sources.model_type
+        if target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
+            evidence.details[TENSOR_TYPE] = tensor_type
         if behind := subject.plugin.served_by():
             evidence.details[SERVED_BY], self._releases[behind[0]] = behind
         if subject.caveat:

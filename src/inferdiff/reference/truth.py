@@ -32,7 +32,7 @@ from inferdiff.reference.stored_passes import Arrays, StoredPasses, identity_of
 _BATCH_LOGITS = 4_000_000
 _WHOLE = 1100
 """Up to this many tokens, attention runs in one piece."""
-_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 150_000_000
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 80_000_000
 """Rescorings that are remembered. Different checks often produce the same tokens."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from inferdiff.core.errors import Finding
 from inferdiff.core.options import Options
-from inferdiff.core.results import SERVED_BY, Result
+from inferdiff.core.results import SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.settings.known import ALL_PACKAGED, PACKAGED, Issue, read_issues
 
 
@@ -25,7 +25,7 @@ class Acceptance:
         self, identity: Mapping[str, Any], model_type: str | None, found: Finding | Result, versions: Mapping[str, str]
     ) -> Issue | None:
         """Of several that fit, an accepted one."""
-        identity = {**identity, SERVED_BY: found.details.get(SERVED_BY)}
+        identity = {**identity, **{name: found.details.get(name) for name in (SERVED_BY, TENSOR_TYPE)}}
         concerned = (issue for issue in self._issues if issue.concerns(identity, model_type))
         fitting = (issue for issue in concerned if issue.explains(found, versions))
         return max(fitting, key=self.accepts, default=None)

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from inferdiff.core.errors import Finding, UsageError
 from inferdiff.core.failures import raised
-from inferdiff.core.results import SERVED_BY, Result
+from inferdiff.core.results import SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.core.words import quoted
 from inferdiff.engines.registry import BUILT_IN
 from inferdiff.resources import FIXTURES
@@ -55,11 +55,13 @@ class Issue:
             (self.checks, result["check"]),
             (self.model_types, model_type or ""),
             (self.models, result["model"]),
-            ((*self.dtypes, *mixes), result["dtype"]),
             (self.devices, result["device"].partition(":")[0]),
         )
-        return self.engine in (result["engine"], result.get(SERVED_BY)) and all(
-            _fits(patterns, value) for patterns, value in pairs
+        dtypes = filter(None, (result["dtype"], result.get(TENSOR_TYPE)))
+        return (
+            self.engine in (result["engine"], result.get(SERVED_BY))
+            and any(_fits((*self.dtypes, *mixes), dtype) for dtype in dtypes)
+            and all(_fits(patterns, value) for patterns, value in pairs)
         )
 
     def explains(self, found: Finding | Result, environment: Mapping[str, str]) -> bool:

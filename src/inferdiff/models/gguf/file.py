@@ -68,13 +68,22 @@ class GgufFile:
     @property
     def dtype(self) -> str:
         """As its maker named it, or else the type of most weights in the layers."""
+        stated = _FILE_TYPES.get(self.metadata.get("general.file_type"), "")
+        is_quantized = not self._inner.keys() <= FLOAT_TYPES.keys() and stated not in ("", *FLOAT_TYPES)
+        return stated.lower() if is_quantized else self.commonest_type
+
+    @property
+    def commonest_type(self) -> str:
+        commonest = max(inner := self._inner, key=inner.__getitem__, default="F32")
+        return FLOAT_TYPES.get(commonest, commonest.lower())
+
+    @property
+    def _inner(self) -> Counter[str]:
+        """How many weights of the layers have each of the file's types."""
         inner: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
             inner[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
-        commonest = max(inner, key=inner.__getitem__, default="F32")
-        stated = _FILE_TYPES.get(self.metadata.get("general.file_type"), "")
-        is_quantized = not inner.keys() <= FLOAT_TYPES.keys() and stated not in ("", *FLOAT_TYPES)
-        return stated.lower() if is_quantized else FLOAT_TYPES.get(commonest, commonest.lower())
+        return inner
 
     @property
     def layers(self) -> int:
