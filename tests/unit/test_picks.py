@@ -81,6 +81,7 @@ def test_the_bounds_of_an_engines_own_scores_hold_those_that_are_worked_out_in_f
     [drawn] = sampled(Sampler(), 0)
     short, full = (Picks.of([replace(drawn, slack=slack)], sampler, Rules()) for slack in (0.0, 1e-12))
     for ours, theirs in ((short.levels, full.levels), (short.chosen, full.chosen)):
-        assert (ours[0] <= theirs[0] + 1e-5).all()
-        assert (ours[2] >= theirs[2] - 1e-5).all()
+        rounded = np.isclose(ours, theirs, atol=1e-5, rtol=1e-6)  # A suppressed token's level is a large float32.
+        assert ((ours[0] <= theirs[0]) | rounded[0]).all()
+        assert ((ours[2] >= theirs[2]) | rounded[2]).all()
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
