@@ -73,7 +73,7 @@ def test_rivals_are_ranked(tmp_path):
         (OURS | {"logprobs": [{"3": -1}, {"9": -1}]}, "does not hold a log-probability"),
         (OURS | {"prompt_token_ids": []}, "empty prompt"),
         (OURS | {"format": 2}, "Upgrade"),
-        ("[" * 1000, "nested more than"),
+        ("[" * 1000 + "]" * 1000, "nested more than"),
         ("{", "line 1 is not JSON"),
     ],
 )
