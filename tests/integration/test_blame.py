@@ -48,7 +48,7 @@ def test_a_fine_tunes_drifted_tokenizer_is_not_the_engines_fault(tmp_path):
     tokenizer["pre_tokenizer"] = tokenizer["pre_tokenizer"]["pretokenizers"][-1]  # as saving it with 5.27 does
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     result = result_of(file, "ids_match[code]", reference=str(folder), diagnose=600)
-    assert "drifted-tokenizer" in result.signs
+    assert "drifted-tokenizer" in result.tags
     assert "llama.cpp is not at fault" in result.hint
 
 

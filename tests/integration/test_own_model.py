@@ -128,7 +128,7 @@ def test_the_advice_mends_the_file(lost, tiny_folder, tmp_path, llama_python):
 def test_ctranslate2_is_told_to_be_given_every_end_token(tiny_folder):
     edit((folder := tiny_folder()) / "generation_config.json", eos_token_id=[2, 5])
     result = result_of(folder, METADATA, engines=["ctranslate2"])
-    assert ("end-token" in result.signs, "Pass them all as end_token" in result.hint) == (True, True)
+    assert ("end-token" in result.tags, "Pass them all as end_token" in result.hint) == (True, True)
 
 
 def test_rope_scaling_is_compared_by_its_values(tiny_folder, tmp_path):

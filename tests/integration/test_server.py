@@ -219,7 +219,7 @@ def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
         assert result_of(url, STREAMED, **ALONE).details["signs"] == ["wrong-text"]
     with proxy(server.url, lambda exchange: exchange.forward(temperature=2)) as url:
         sampled = result_of(url, STREAMED, **ALONE)
-    assert ("its scores prefer" in sampled.reason, "not-greedy" in sampled.signs) == (True, True)
+    assert ("its scores prefer" in sampled.reason, "not-greedy" in sampled.tags) == (True, True)
 
 
 def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):

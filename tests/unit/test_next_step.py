@@ -6,7 +6,7 @@ import pytest
 
 from inferdiff.cli import _parser
 from inferdiff.cli.examples import EXAMPLES
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.report.next_step import next_step
 from records import a_result
 
@@ -22,8 +22,8 @@ KNOWN = {"id": "leak", "workaround": "Pad on the right."}
         ({"kind": "packing"}, "Do not ship this file"),
         ({"kind": "loss"}, "raise --budget"),
         ({"suite": "golden", "kind": "drift"}, "--update-goldens"),
-        ({"details": {"signs": [signs.WRONG_METADATA]}}, "Correct the fields"),
-        ({"details": {"signs": [signs.NEEDS_FEATURE]}}, "Do without this feature"),
+        ({"details": {"signs": [tags.WRONG_METADATA]}}, "Correct the fields"),
+        ({"details": {"signs": [tags.NEEDS_FEATURE]}}, "Do without this feature"),
         ({"diagnosis": {"suspect": "RoPE base"}}, "Look for that setting"),
     ],
 )

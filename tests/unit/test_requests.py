@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from inferdiff.core.errors import Crash
-from inferdiff.core.requests import RecordingEngine, Request, Scene
+from inferdiff.core.requests import Origin, RecordingEngine, Request
 from inferdiff.core.trace import KINDS, Beam, Greedy
 from inferdiff.diagnose.needs import Needs
 from inferdiff.diagnose.shrinking import SETTINGS, Shrinker, are_simplifications
@@ -53,8 +53,8 @@ def diagnosed(settings, fails):
     first = attempt(case := {"prompt": [5, 6, 7]})
     shrinker = Shrinker(first, case, {"prompt": [0]}, attempt, lambda count: [1] * count)
     shrinker.run()
-    needs = Needs(shrinker.finding.scene, first.scene.call, shows, lambda count, variant: [1] * count)
-    return shrinker.case, shrinker.finding.scene.call, needs.sentence("float32")
+    needs = Needs(shrinker.finding.origin, first.origin.call, shows, lambda count, variant: [1] * count)
+    return shrinker.case, shrinker.finding.origin.call, needs.sentence("float32")
 
 
 def test_a_new_setting_is_shrunk_away_where_it_is_not_needed(penalised):
@@ -111,6 +111,6 @@ def test_only_what_shrinking_gives_is_taken_from_a_stored_input(stored, fits):
 
 def test_the_dtypes_in_which_a_fault_shows_are_data():
     call = Request("search", {"prompts": [[5]], "settings": Beam(1, width=2)})
-    needs = Needs(Scene(call), call, lambda _, cache=True, dtype=None: dtype and dtype != "float32", lambda *_: [1])
+    needs = Needs(Origin(call), call, lambda _, cache=True, dtype=None: dtype and dtype != "float32", lambda *_: [1])
     assert needs.sentence("float16") == "The fault needs less precision than float32. It also shows in bfloat16."
     assert needs.dtypes == ["float16", "bfloat16"]

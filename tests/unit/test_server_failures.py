@@ -166,7 +166,7 @@ def test_a_first_request_that_fails_is_a_finding_if_it_is_sure_to_be_valid():
     unknown = reply({"data": [{"id": "tiny"}]})
     for answer, models in ((error(500, "no good"), MODELS), (reply("null"), MODELS), (error(500, OOM), unknown)):
         with answering(answer, models=models) as url:
-            assert "first-request" in describe(url, 30).first_failure.signs
+            assert "first-request" in describe(url, 30).first_failure.tags
     with answering(error(500, "a prompt is text"), models=unknown) as url, pytest.raises(UsageError, match="cannot be"):
         describe(url, 30)
 

@@ -18,7 +18,7 @@ from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.subject import require_attention_to_input
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.interfaces import Reference
@@ -75,7 +75,7 @@ class _NoCalls(RecordingEngine):
     def __init__(self) -> None:
         pass
 
-    def scene_of(self, trace: Trace) -> None:
+    def origin_of(self, trace: Trace) -> None:
         return None
 
 
@@ -161,7 +161,7 @@ class _Sequences(CaseSpace):
         prompt = "one of inferdiff's own prompts" if self._own else f"prompts[{self._prompts[self._at]}]"
         generated = trace is not None and "output" in finding.details
         agreed = self._evidence.cases - 1
-        if signs.POOLED in finding.signs:
+        if tags.POOLED in finding.tags:
             return _paragraph(where, finding.reason, finding.hint, *both.notes)
         return _paragraph(
             where,

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from inferdiff.checks.subject import Judge
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS, Against, Aspect
 from inferdiff.core.errors import Finding, NotRun, UsageError
 from inferdiff.core.paths import user_path
@@ -109,7 +109,7 @@ def _conclude(
     evidence.saw(typical := variation.measure(errors, own, engine.precision, what))
     if typical.exceeded:
         finding = Finding("scores", typical)
-        finding.signs.add(signs.POOLED)
+        finding.tags.add(tags.POOLED)
         finding.hint = f"To see which side is right, and why, {judge.subject.candidate.lacks_reference}."
         raise finding
     sizes = f"{what} by {errors.mean():.2g} on average and {errors.max():.2g} at most"

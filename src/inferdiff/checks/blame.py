@@ -1,4 +1,4 @@
-"""What is known of a finding's cause as soon as it shows. It is kept as signs, for grouping and for known issues."""
+"""What is known of a finding's cause as soon as it shows. It is kept as tags, for grouping and for known issues."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from inferdiff.checks.sources import Sources
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Beam, Floats, Trace
@@ -22,7 +22,7 @@ from inferdiff.models.artifact import Artifact
 from inferdiff.reference.ranges import is_clipped
 
 _LOST = {facts.ROPE_BASE: "lost-rope-base", facts.WINDOW: "lost-window"}
-_OF_THE_METADATA = {signs.WRONG_METADATA, *_LOST.values()}
+_OF_THE_METADATA = {tags.WRONG_METADATA, *_LOST.values()}
 
 
 class Stored(Protocol):
@@ -50,7 +50,7 @@ def of_metadata(finding: Finding, model: Stored, wrong: facts.Mismatches) -> Non
 
 def of_scores(finding: Finding, sides: Stored, trace: Trace) -> None:
     """Add what the model's files and the wrong sequence tell."""
-    finding.signs |= {"several-end-tokens"} if len(trace.settings.end_tokens) > 1 else set()
+    finding.tags |= {"several-end-tokens"} if len(trace.settings.end_tokens) > 1 else set()
     if finding.kind not in IN_THE_SCORES or not (original := sides.sources.original):
         return
     _name_the_field(finding, sides, [name for name in sides.differences if name in facts.IN_THE_LOGITS])
@@ -66,18 +66,18 @@ def of_scores(finding: Finding, sides: Stored, trace: Trace) -> None:
         "past-window": fed + len(trace.tokens) > window,
         "unscaled-extension": extended and not is_scaled,
     }
-    finding.signs |= {sign for sign, holds in seen.items() if holds}
+    finding.tags |= {tag for tag, holds in seen.items() if holds}
     with contextlib.suppress(NotRun):
         if is_clipped(sides.reference, trace):
             finding.remark(
-                signs.CLIPPED, "On this input, the model's activations exceed what the compute type can hold."
+                tags.CLIPPED, "On this input, the model's activations exceed what the compute type can hold."
             )
 
 
 def on_the_feature(finding: Finding, hint: str) -> None:
     """The same input is right without the feature under test."""
     finding.cause, finding.hint = "feature", hint
-    _apart_from_the_files(finding, signs.NEEDS_FEATURE)
+    _apart_from_the_files(finding, tags.NEEDS_FEATURE)
 
 
 def on_the_plain_path(finding: Finding, reference: Reference, traces: Sequence[Trace], plain: Sequence[Trace]) -> None:
@@ -91,26 +91,26 @@ def on_the_plain_path(finding: Finding, reference: Reference, traces: Sequence[T
         finding.hint = (
             "The same input is wrong in another way without the feature under test, so there are probably two faults."
         )
-        _apart_from_the_files(finding, signs.SECOND_FAULT)
+        _apart_from_the_files(finding, tags.SECOND_FAULT)
     else:
         finding.cause = "deeper"
         finding.hint = "The same input is also wrong without the feature under test, so that feature is not the cause."
-        finding.signs.add(signs.WITHOUT_FEATURE)
+        finding.tags.add(tags.WITHOUT_FEATURE)
 
 
 def _name_the_field(finding: Finding, model: Stored, names: Sequence[str]) -> None:
     found = model.sources.facts(model.candidate) if names else {}
     if causes := [name for name in model.differences if name in names and name in facts.IN_THE_LOGITS]:
         fact = found[causes[0]]
-        finding.signs.add(signs.WRONG_METADATA)
+        finding.tags.add(tags.WRONG_METADATA)
         finding.diagnosis["tensor"] = fact.field
-        # With a second wrong field it gets no such sign, so that accepting the loss of one does not accept both.
+        # With a second wrong field it gets no such tag, so that accepting the loss of one does not accept both.
         if len(names) == 1 and names[0] in _LOST and (not fact.stated or fact.value is None):
-            finding.signs.add(_LOST[names[0]])
+            finding.tags.add(_LOST[names[0]])
 
 
-def _apart_from_the_files(finding: Finding, sign: str) -> None:
-    finding.signs = finding.signs - _OF_THE_METADATA | {sign}
+def _apart_from_the_files(finding: Finding, tag: str) -> None:
+    finding.tags = finding.tags - _OF_THE_METADATA | {tag}
     finding.diagnosis.pop("tensor", None)
 
 

@@ -147,9 +147,11 @@ class Comparison:
             if finding.kind in IN_THE_SCORES:
                 traces = []
                 try:
-                    traces, scene = list(control()), finding.scene
-                    if scene and scene.call.method == "search":  # another prompt's greedy output may have its own fault
-                        traces = [traces[scene.row]]
+                    traces, origin = list(control()), finding.origin
+                    if (
+                        origin and origin.call.method == "search"
+                    ):  # another prompt's greedy output may have its own fault
+                        traces = [traces[origin.row]]
                     Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
                     blame.on_the_feature(finding, hint)
                 except Finding:
@@ -199,9 +201,11 @@ class Comparison:
         found = Finding(kind, what, label)
         descriptions.add_output(found, self.sides.text, trace, expected)
         self.explain(found, trace)
-        if scene := self.sides.recorder.scene_of(trace):
-            found.scene = replace(scene, measure=found.measure, expected=None if expected is None else tuple(expected))
-            if len(prompts := scene.call.arguments.get("prompts", ())) > 1:
+        if origin := self.sides.recorder.origin_of(trace):
+            found.origin = replace(
+                origin, measure=found.measure, expected=None if expected is None else tuple(expected)
+            )
+            if len(prompts := origin.call.arguments.get("prompts", ())) > 1:
                 found.details["batch"] = [self.sides.text.decode_prompt(prompt) for prompt in prompts]
         return found
 

@@ -30,7 +30,7 @@ def as_merged(judge: Judge, prompts: Sequence[Sequence[int]], adapted: Sequence[
                 f"Row {row + 1} of {len(traces)} asks for the {'adapter' if has else 'base'}. {finding.reason}"
             )
             if finding.kind in IN_THE_SCORES and _agrees(subject, references[not has], trace):
-                finding.signs.add("wrong-adapter")
+                finding.tags.add("wrong-adapter")
                 finding.hint = f"Its scores are those of the model {'without' if has else 'with'} the adapter."
             elif finding.kind in IN_THE_SCORES and has:
                 name_the_strength(judge, finding, trace)

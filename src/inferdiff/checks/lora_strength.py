@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from inferdiff.checks.subject import Subject
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Floats, Trace
@@ -46,7 +46,7 @@ def explain(finding: Finding, subject: Subject, trace: Trace, agrees: Callable[[
         share = _IN_WORDS.get(search.strength, f"{search.strength:.3g} times")
         cause = mistakes.get(search.strength, "Look at the alpha and the scale with which the engine has loaded it.")
         finding.hint = f"The adapter has {share} its strength: at that scale, the reference gives these scores. {cause}"
-        finding.signs.add(signs.ADAPTER_STRENGTH)
+        finding.tags.add(tags.ADAPTER_STRENGTH)
         finding.diagnosis["adapter_strength"] = search.strength
 
 

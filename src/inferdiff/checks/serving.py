@@ -80,7 +80,7 @@ def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
     reason = f"The same tokens are streamed as {streamed.text!r}, and sent whole as {whole.text!r}."
     finding = judge.finding("text", reason, streamed)
     finding.details |= {"output": streamed.text, "expected": whole.text}
-    finding.scene = None  # it takes two calls
+    finding.origin = None  # it takes two calls
     raise finding
 
 

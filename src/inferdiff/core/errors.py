@@ -51,7 +51,7 @@ class NotInstalled(NotRun):
 class Breach:
     """A broken rule: the stable word that code goes by, and the sentence that people read."""
 
-    sign: str
+    tag: str
     sentence: str
 
     def __str__(self) -> str:
@@ -68,21 +68,21 @@ class Finding(Exception):
         super().__init__(kind, what)
         self.kind = kind
         self.measure = what if isinstance(what, Measure) else None
-        self.rule = what.sign if isinstance(what, Breach) else None
-        self.signs = set() if isinstance(what, str) or not what.sign else {what.sign}
+        self.rule = what.tag if isinstance(what, Breach) else None
+        self.tags = set() if isinstance(what, str) or not what.tag else {what.tag}
         self.reason = f"{label}{what}"
         self.cause: Literal["feature", "deeper", "both"] | None = None
         """Whether the same input is right without the feature under test, is wrong alike, or is wrong otherwise."""
         self.hint: str | None = None
         self.input: dict[str, Any] | None = None
         self.details: dict[str, Any] = {}
-        self.scene: Any = None
-        """A ``core.requests.Scene``, if the finding came from a call of the engine."""
+        self.origin: Any = None
+        """A ``core.requests.Origin``, if the finding came from a call of the engine."""
         self.diagnosis: dict[str, Any] = {}
 
-    def remark(self, sign: str, sentence: str) -> None:
-        """Add a sign, and its sentence to the end of the reason."""
-        self.signs.add(sign)
+    def remark(self, tag: str, sentence: str) -> None:
+        """Add a tag, and its sentence to the end of the reason."""
+        self.tags.add(tag)
         self.reason += f" {sentence}"
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ class Measure:
         return self.kind.endswith(("/median", "/worst"))
 
     @property
-    def sign(self) -> str | None:
+    def tag(self) -> str | None:
         return None if math.isfinite(self.multiple) else "not-finite"
 
     def __str__(self) -> str:

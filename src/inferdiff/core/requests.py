@@ -97,7 +97,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Scene:
+class Origin:
     """Where a finding showed. A crash has only its call."""
 
     call: Request
@@ -122,7 +122,7 @@ class RecordingEngine:
         self._cutoff = math.inf
         self._changes: Mapping[str, Any] = {}
         self._latest: dict[str, tuple[Any, int]] = {}
-        self._scenes: weakref.WeakKeyDictionary[Trace, Scene] = weakref.WeakKeyDictionary()
+        self._origins: weakref.WeakKeyDictionary[Trace, Origin] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._engine, name)
@@ -139,8 +139,8 @@ class RecordingEngine:
         key = repr((method, arguments, self._changes))
         return self._latest[key][0] if key in self._latest else self._run(method, *arguments)
 
-    def scene_of(self, trace: Trace) -> Scene | None:
-        return replace(scene, trace=trace) if (scene := self._scenes.get(trace)) else None
+    def origin_of(self, trace: Trace) -> Origin | None:
+        return replace(origin, trace=trace) if (origin := self._origins.get(trace)) else None
 
     @contextlib.contextmanager
     def simplifying(self, changes: Mapping[str, Any]) -> Iterator[None]:
@@ -159,10 +159,10 @@ class RecordingEngine:
         try:
             result = call.run(self._engine)
         except Crash as crash:
-            crash.scene = Scene(call)
+            crash.origin = Origin(call)
             raise
         for row, traces in enumerate(call.rows(result)):
-            self._scenes.update(dict.fromkeys(traces, Scene(call, None if method == "prefill" else row)))
+            self._origins.update(dict.fromkeys(traces, Origin(call, None if method == "prefill" else row)))
         size = sum(max(1, len(trace.tokens)) for row in call.rows(result) for trace in row)
         if method in _SHARED and not keywords and size <= _SHARED_TOKENS:
             self._latest[repr((method, arguments, self._changes))] = result, size

@@ -112,7 +112,7 @@ class Result:
         return self.is_red or self.output_positions >= (1 if self.is_finding else MIN_POSITIONS)
 
     @property
-    def signs(self) -> set[str]:
+    def tags(self) -> set[str]:
         return set(self.details.get("signs", ()))
 
     @property

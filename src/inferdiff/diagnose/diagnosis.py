@@ -49,11 +49,11 @@ class Diagnosis:
                 finding.diagnosis |= self._in_modules(finding)
             with self._step("Comparing tensors"):
                 finding.diagnosis |= localising.in_files(self._judge, finding, budget)
-            if finding.scene and finding.kind != "drift":
+            if finding.origin and finding.kind != "drift":
                 with self._step("Trying other settings"):
                     shows = Experiments(self._judge, finding, budget)
                     others = functools.partial(other_tokens, subject.inputs)
-                    needs = Needs(finding.scene, self._first.scene.call, shows, others)
+                    needs = Needs(finding.origin, self._first.origin.call, shows, others)
                     if sentence := needs.sentence(subject.dtype):
                         finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
             with self._step("Starting the server again"):
@@ -81,9 +81,9 @@ class Diagnosis:
     def _adopt(self, finding: Finding) -> None:
         if finding is not self._first:
             self._evidence.finding = self._finding = finding
-            if self._first.scene:
-                self._evidence.note(f"Shrunk from {_described(self._first.scene.call)}.")
-            if "degenerate" in self._first.signs - finding.signs:
+            if self._first.origin:
+                self._evidence.note(f"Shrunk from {_described(self._first.origin.call)}.")
+            if "degenerate" in self._first.tags - finding.tags:
                 self._evidence.note(f"Before shrinking: {self._first.reason}")
 
     def _module(self, finding: Finding) -> str | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.core.activations import Layouts, Probe, Sketches, Visit
 from inferdiff.core.requests import short
-from inferdiff.core.spots import Layouts, Sketches, Spot, Visit
 from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON, Floor
 
@@ -19,38 +19,40 @@ _CALM = 0.25
 """Below this share of the limit, a module's output shows that nothing went wrong inside it."""
 
 
-def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Spot, Floats]:
-    """For each spot and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
+def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Probe, Floats]:
+    """For each probe and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
     found = {}
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        for spot in engine.keys() & truth.keys() & plain.keys():
-            error, noise = (np.linalg.norm(side[spot] - truth[spot], axis=-1) for side in (engine, plain))
+        for probe in engine.keys() & truth.keys() & plain.keys():
+            error, noise = (np.linalg.norm(side[probe] - truth[probe], axis=-1) for side in (engine, plain))
             noise = np.where(np.isfinite(noise), noise, 0.0)
-            least = EPSILON[dtype] / 2 * np.linalg.norm(truth[spot], axis=-1)
+            least = EPSILON[dtype] / 2 * np.linalg.norm(truth[probe], axis=-1)
             floor = np.maximum(np.maximum(noise, np.median(noise)), least + np.finfo(np.float32).tiny)
-            each = np.where(np.isinf(engine[spot]).any(axis=-1), np.inf, error / floor)
+            each = np.where(np.isinf(engine[probe]).any(axis=-1), np.inf, error / floor)
             if not np.isnan(each).all():
-                found[spot] = each
+                found[probe] = each
     return found
 
 
 class Layers:
-    def __init__(self, layouts: Layouts, measured: dict[Spot, Floats], floor: Floor) -> None:
+    def __init__(self, layouts: Layouts, measured: dict[Probe, Floats], floor: Floor) -> None:
         self._layouts = layouts
         self._measured = measured
-        self._worst = {spot: float(np.nanmax(measured[spot])) for spot in layouts if spot in measured}
+        self._worst = {probe: float(np.nanmax(measured[probe])) for probe in layouts if probe in measured}
         self._limit, self._lower_limit = floor.limit("logits/worst"), floor.limit("logits/median")
         self._outputs: dict[Visit, float] = defaultdict(float)
-        for spot, worst in self._worst.items():
-            if spot.output is not None:
-                self._outputs[spot.visit] = max(self._outputs[spot.visit], worst)
-        self._spots = [spot for spot, worst in self._worst.items() if worst <= self._lower_limit or self._spreads(spot)]
+        for probe, worst in self._worst.items():
+            if probe.output is not None:
+                self._outputs[probe.visit] = max(self._outputs[probe.visit], worst)
+        self._probes = [
+            probe for probe, worst in self._worst.items() if worst <= self._lower_limit or self._spreads(probe)
+        ]
 
     def diagnosis(self) -> dict[str, Any]:
         culprit = self._culprit(self._limit) or self._culprit(self._lower_limit)
         named = culprit.module if culprit else ""
         shown: dict[str, Visit] = {}
-        for visit in dict.fromkeys(spot.visit for spot in self._spots if spot.output is not None):
+        for visit in dict.fromkeys(probe.visit for probe in self._probes if probe.output is not None):
             if visit == culprit or (visit.module != named and self._is_shown(visit.module, named)):
                 shown.setdefault(visit.module, visit)
         by_layer = [
@@ -60,17 +62,17 @@ class Layers:
 
     def _culprit(self, limit: float) -> Visit | None:
         before = 1.0
-        for spot in self._spots:
-            if (worst := self._worst[spot]) > limit:
-                return self._blamed(spot, limit) if worst > _JUMP * before else None
+        for probe in self._probes:
+            if (worst := self._worst[probe]) > limit:
+                return self._blamed(probe, limit) if worst > _JUMP * before else None
             before = max(before, worst)
         return None
 
-    def _blamed(self, spot: Spot, limit: float) -> Visit | None:
+    def _blamed(self, probe: Probe, limit: float) -> Visit | None:
         """The innermost module that was seen to get a right input. A wrong input is the work of the caller."""
-        wrong = self._measured[spot] > limit
-        for visit in reversed([*self._layouts[spot].callers, *[spot.visit] * (spot.output is not None)]):
-            given = Spot(visit, None)
+        wrong = self._measured[probe] > limit
+        for visit in reversed([*self._layouts[probe].callers, *[probe.visit] * (probe.output is not None)]):
+            given = Probe(visit, None)
             if given not in self._layouts:  # token ids
                 return visit
             seen = self._measured.get(given)
@@ -78,11 +80,11 @@ class Layers:
                 return visit
         return None
 
-    def _spreads(self, spot: Spot) -> bool:
+    def _spreads(self, probe: Probe) -> bool:
         """Two paths may rightly differ in what they keep inside a module. A fault shows in what follows too."""
-        after = [visit for visit in self._layouts[spot].callers if visit in self._outputs]
-        if not layer_of(spot.visit.module):
-            later = list(self._worst)[list(self._worst).index(spot) :]
+        after = [visit for visit in self._layouts[probe].callers if visit in self._outputs]
+        if not layer_of(probe.visit.module):
+            later = list(self._worst)[list(self._worst).index(probe) :]
             after += [each.visit for each in later if each.output == 0 and _is_layer(each.visit.module)][:1]
         return all(self._outputs[visit] > _CALM * self._limit for visit in after)
 

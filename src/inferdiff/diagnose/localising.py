@@ -10,7 +10,7 @@ import numpy as np
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import IN_THE_SCORES, Finding
-from inferdiff.core.requests import Scene
+from inferdiff.core.requests import Origin
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
 from inferdiff.diagnose import layers, positions
@@ -25,38 +25,38 @@ _PARAMETERS_A_SECOND = 20_000_000
 
 
 def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
-    scene: Scene | None = finding.scene
-    if scene is None or scene.trace is None or not scene.trace.tokens:
+    origin: Origin | None = finding.origin
+    if origin is None or origin.trace is None or not origin.trace.tokens:
         return {}
-    subject, trace = judge.subject, judge.comparable(scene.trace)
+    subject, trace = judge.subject, judge.comparable(origin.trace)
     rescored, floor = _rescored(subject, trace)
-    found = positions.by_position(scene, trace, rescored, floor)
-    at, expected = found.get("position", 0), scene.expected or trace.tokens
+    found = positions.by_position(origin, trace, rescored, floor)
+    at, expected = found.get("position", 0), origin.expected or trace.tokens
     if expected != trace.tokens:
         rescored = subject.reference.rescore(Trace(trace.prompt, expected, trace.settings, trace.precision))
     return found | {
-        "output": positions.spelled(subject.text, scene.trace.tokens, positions.engine_tops(scene.trace), at),
+        "output": positions.spelled(subject.text, origin.trace.tokens, positions.engine_tops(origin.trace), at),
         "expected": positions.spelled(subject.text, expected, positions.reference_tops(expected, rescored), at),
     }
 
 
 def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
-    subject, scene = judge.subject, finding.scene
+    subject, origin = judge.subject, finding.origin
     if (
-        scene is None or not subject.plugin.has_modules or scene.call.settings.get("compiled")
+        origin is None or not subject.plugin.has_modules or origin.call.settings.get("compiled")
     ):  # hooks would be compiled too
         return {}
-    engine, call = subject.bare_engine, (scene.call.method, scene.call.arguments)
+    engine, call = subject.bare_engine, (origin.call.method, origin.call.arguments)
     if "traceback" in finding.details:
         module = beside(engine, "transformers.experiments:crashing_module", *call, finding.kind)
         return {"module": module} if module else {}
     if finding.kind not in _IN_THE_MODEL:
         return {}
-    trace = judge.comparable(scene.trace)
+    trace = judge.comparable(origin.trace)
     rescored, floor = _rescored(subject, trace)
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
     layouts = subject.part("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
-    row = scene.row if "prompts" in scene.call.arguments else 0
+    row = origin.row if "prompts" in origin.call.arguments else 0
     seen = beside(engine, "transformers.sketches:of_engine", *call, row, trace, layouts)
     if finding.kind == "routing":
         trace = _rerouted(trace, rescored, floor)

@@ -10,7 +10,7 @@ from typing import Protocol
 from inferdiff.core.budget import OutOfTime
 from inferdiff.core.kernels import HUB
 from inferdiff.core.options import DTYPES
-from inferdiff.core.requests import Request, Scene
+from inferdiff.core.requests import Origin, Request
 from inferdiff.core.trace import Beam, Decoding, Greedy
 
 _OF_A_SERVER = {"stream": ("streaming", "without streaming"), "crowd": ("concurrent requests", "in a single request")}
@@ -23,12 +23,12 @@ class Shows(Protocol):
 
 class Needs:
     def __init__(
-        self, scene: Scene, first: Request, shows: Shows, other_tokens: Callable[[int, int], list[int]]
+        self, origin: Origin, first: Request, shows: Shows, other_tokens: Callable[[int, int], list[int]]
     ) -> None:
         """``first`` showed the fault before it was shrunk. ``other_tokens`` takes a length and a variant."""
-        self._scene = scene
-        self._call, self._first = scene.call, first
-        self._settings = scene.call.settings
+        self._origin = origin
+        self._call, self._first = origin.call, first
+        self._settings = origin.call.settings
         self._shows = shows
         self._other_tokens = other_tokens
         self._needed: list[str] = []
@@ -73,7 +73,7 @@ class Needs:
             self._record(self._shows(greedy), "beam search", "without beams")
 
     def _batch(self) -> None:
-        call, trace = self._call, self._scene.trace
+        call, trace = self._call, self._origin.trace
         if call.method in ("converse", "reuse") and trace:
             fresh = Request("generate", {"prompts": [trace.prompt], "settings": trace.settings})
             kept = "the KV cache of the turn before" if call.method == "converse" else "a reused prefix"
@@ -81,7 +81,7 @@ class Needs:
         elif call.method in _OF_A_SERVER:
             self._record(self._shows(Request("generate", call.arguments)), *_OF_A_SERVER[call.method])
         elif len(prompts := call.arguments.get("prompts", ())) > 1:
-            rows = prompts if self._scene.row is None else [prompts[self._scene.row]]
+            rows = prompts if self._origin.row is None else [prompts[self._origin.row]]
             alone = {self._shows(self._given("prompts", [row])) for row in rows}
             if alone == {False}:
                 uneven = len(set(map(len, prompts))) > 1
@@ -106,7 +106,7 @@ class Needs:
             )
 
     def _kernel(self) -> None:
-        kernel, trace = self._settings.get("attention"), self._scene.trace
+        kernel, trace = self._settings.get("attention"), self._origin.trace
         if kernel or (trace and trace.default_attention == "sdpa"):
             shown = self._shows(self._call.changed(attention="eager"))
             if kernel == HUB:
@@ -115,7 +115,7 @@ class Needs:
                 self._record(shown, f"the {kernel} kernel" if kernel else "sdpa attention", "with eager attention")
 
     def _lengths(self) -> None:
-        measure = self._scene.measure
+        measure = self._origin.measure
         if measure and measure.kind.endswith("/median"):  # it is the judge that needs the positions
             return
         tokens, first = _only_sequence(self._call), _only_sequence(self._first)

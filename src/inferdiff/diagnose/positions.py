@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.core.requests import Scene, short
+from inferdiff.core.requests import Origin, short
 from inferdiff.core.trace import Floats, Rescored, Trace
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import Floor, log_softmax
@@ -21,9 +21,9 @@ _SHOWN, _AFTER = 48, 8
 Top = list[tuple[int, float]]
 
 
-def by_position(scene: Scene, trace: Trace, rescored: Rescored, floor: Floor) -> dict[str, Any]:
-    """``trace`` is the part of the scene's that was rescored."""
-    measure = scene.measure
+def by_position(origin: Origin, trace: Trace, rescored: Rescored, floor: Floor) -> dict[str, Any]:
+    """``trace`` is the part of the origin's that was rescored."""
+    measure = origin.measure
     found: dict[str, Any] = {"limit": floor.limit("logits/worst")}
     position = None
     truth = log_softmax(rescored.truth)
@@ -38,8 +38,8 @@ def by_position(scene: Scene, trace: Trace, rescored: Rescored, floor: Floor) ->
         position = next((at for at, each in enumerate(multiples) if not each <= limit), None)
     if position is None and measure:
         position = measure.position
-    if position is None and scene.expected is not None:
-        position = first_difference(trace.tokens, scene.expected)
+    if position is None and origin.expected is not None:
+        position = first_difference(trace.tokens, origin.expected)
     return found if position is None else found | {"position": position}
 
 

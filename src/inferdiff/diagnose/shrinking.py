@@ -34,10 +34,10 @@ def same_fault(one: Finding, other: Finding) -> bool:
 
 
 def _is_padded(finding: Finding) -> bool:
-    scene = finding.scene
-    if scene is None or scene.trace is None:
+    origin = finding.origin
+    if origin is None or origin.trace is None:
         return False
-    return any(len(prompt) > len(scene.trace.prompt) for prompt in scene.call.arguments.get("prompts", ()))
+    return any(len(prompt) > len(origin.trace.prompt) for prompt in origin.call.arguments.get("prompts", ()))
 
 
 def symptom(finding: Finding) -> object:
@@ -88,9 +88,9 @@ class Shrinker:
 
     def _keep_degenerate_output(self) -> None:
         """A loop takes more tokens than the fault does to show, and it may be what the user came with."""
-        if "degenerate" in self._first.signs - self.finding.signs:
+        if "degenerate" in self._first.tags - self.finding.tags:
             longer = {name: value for name, value in self.case.get(SETTINGS, {}).items() if name != "new_tokens"}
-            if (found := self._shows(self.case | {SETTINGS: longer})) and "degenerate" in found.signs:
+            if (found := self._shows(self.case | {SETTINGS: longer})) and "degenerate" in found.tags:
                 self._take(**{SETTINGS: longer})
 
     def _shows(self, case: Case) -> Finding | None:
@@ -110,7 +110,7 @@ class Shrinker:
 
     @property
     def _settings(self) -> dict[str, Any]:
-        call: Request | None = self.finding.scene.call if self.finding.scene else None
+        call: Request | None = self.finding.origin.call if self.finding.origin else None
         # An exhaustive search is only right at the width that its other settings call for.
         return {} if call is None or "allowed" in call.settings else call.settings
 
@@ -124,10 +124,10 @@ class Shrinker:
                 count *= 2
 
     def _lower_count(self, name: str, count: int) -> None:
-        scene = self.finding.scene
-        least = scene.call.declared[name].least
+        origin = self.finding.origin
+        least = origin.call.declared[name].least
         # Once a crash is fixed, its input must still get as far as a draft.
-        if name == "new_tokens" and "draft" in self._settings and scene.row is None:
+        if name == "new_tokens" and "draft" in self._settings and origin.row is None:
             least = self._settings.get("draft_tokens", 0) + 2
         if least and name not in self._least:
             self._lowest(name, least, count, lambda lower: self._set({name: lower}))
@@ -135,13 +135,13 @@ class Shrinker:
     def _drop_settings(self) -> None:
         """From the last, since a setting is declared after the one that it builds on."""
         for name in reversed(self._settings):
-            call = self.finding.scene.call
+            call = self.finding.origin.call
             if name in call.settings and not (call.declared[name].least or call.declared[name].kept):
                 self._set(call.dropping(name))
 
     def _drop_rows(self, name: str) -> None:
         rows = self.case[name]
-        wrong = self.finding.scene.row if self.finding.scene else None
+        wrong = self.finding.origin.row if self.finding.origin else None
         if wrong is not None and wrong < len(rows):
             longest = max(range(len(rows)), key=lambda index: len(rows[index]))
             for kept in ([wrong], sorted({wrong, longest}), range(max(wrong, longest) + 1)):

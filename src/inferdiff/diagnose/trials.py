@@ -43,9 +43,9 @@ class Calls(CaseSpace):
         judge_call(self._judge, Request.from_json(case[REQUEST]))
 
     def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding | None:
-        if finding.scene is None or finding.kind == "drift":  # a golden pins its input
+        if finding.origin is None or finding.kind == "drift":  # a golden pins its input
             return None
-        call: Request = finding.scene.call
+        call: Request = finding.origin.call
         case = {name: value for name, value in call.to_json()["arguments"].items() if isinstance(value, list)}
 
         def as_a_call(smaller: Case) -> Finding | None:
@@ -103,7 +103,7 @@ class Experiments:
             return (
                 True if symptom(finding) == symptom(known) or {finding.kind, known.kind} <= set(IN_THE_SCORES) else None
             )
-        measure = known.scene.measure
+        measure = known.origin.measure
         close = measure and _CLEARLY * max(judge.evidence.multiples.values(), default=0.0) > measure.multiple
         return None if close else False
 

@@ -244,7 +244,7 @@ class EnginePlugin:
         return load.artifact.held_weights(load.original.folder, load.dtype) if load.original else ()
 
     def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
-        """A sign and its sentence, where a finding's input is of a kind that this engine is known to fail on."""
+        """A tag and its sentence, where a finding's input is of a kind that this engine is known to fail on."""
         return None
 
     def served_by(self) -> tuple[str, str] | None:
@@ -258,8 +258,8 @@ class EnginePlugin:
         """What its server was sent since the last call."""
         return None
 
-    def note_reported(self, signs: Iterable[str]) -> None:
-        """A finding with these signs is among the results. Later checks may go on past the same fault."""
+    def note_reported(self, tags: Iterable[str]) -> None:
+        """A finding with these tags is among the results. Later checks may go on past the same fault."""
 
     def take_switches(self) -> Mapping[str, Switch]:
         """Each starts the engine anew without one feature, and the last with all. That is slow, so they come once."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.errors import IN_THE_SCORES
 from inferdiff.core.failures import raised
 from inferdiff.core.requests import every_setting
@@ -18,7 +18,7 @@ from inferdiff.core.results import Result
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
 _ONE_CAUSE = ("template", "prompt-ids", "prompt", "sampler", "truncation")
-_OF_A_CONTROL = {signs.WITHOUT_FEATURE, *signs.OF_THE_FEATURE, "several-end-tokens"}
+_OF_A_CONTROL = {tags.WITHOUT_FEATURE, *tags.OF_THE_FEATURE, "several-end-tokens"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Group:
         """The finding that stands for the others: the first of those that say most about the cause."""
 
         def telling(each: Result) -> tuple[bool, ...]:
-            plain = signs.WITHOUT_FEATURE not in each.signs
+            plain = tags.WITHOUT_FEATURE not in each.tags
             named = each.kind == "metadata", "suspect" in each.diagnosis, "module" in each.diagnosis
             return *named, plain and bool(each.request), bool(each.diagnosis), bool(each.hint)
 
@@ -117,18 +117,18 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain: Hashable) -> I
     if finding.diagnosis.get("module"):
         plainest = min((len(each), sorted(each)) for each in triggers if each <= _trigger(finding))[1]
         yield "the same first wrong module", (_place(finding), *plainest)
-    if (tensor := finding.diagnosis.get("tensor")) and not finding.signs & signs.OF_THE_FEATURE:
+    if (tensor := finding.diagnosis.get("tensor")) and not finding.tags & tags.OF_THE_FEATURE:
         yield "the same tensor or field", (subject, tensor)
     if stage := finding.diagnosis.get("stage"):  # many things can go wrong in stopping or parsing
         yield (
             "the same stage of a request",
-            (subject, stage, *sorted(finding.signs), stage in _ONE_CAUSE or finding.name),
+            (subject, stage, *sorted(finding.tags), stage in _ONE_CAUSE or finding.name),
         )
     if plain:
         yield "wrong scores even without the feature under test", plain
-    if signs.ADAPTER_STRENGTH in finding.signs:
+    if tags.ADAPTER_STRENGTH in finding.tags:
         yield "the same wrong scale of the adapter", subject
-    if signs.DRIFTED in finding.signs:
+    if tags.DRIFTED in finding.tags:
         yield "the same drifted tokenizer.json", subject
     elif causes := finding.details.get("tokenization", {}).get("causes"):
         yield (
@@ -144,7 +144,7 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain: Hashable) -> I
             yield "the same crash", (subject, error)
     elif tokens := finding.details.get("tokens"):
         sizes = map(finding.request.get, ("error", "allowed"))
-        wrong: Hashable = finding.kind, frozenset(finding.signs - _OF_A_CONTROL), *sizes
+        wrong: Hashable = finding.kind, frozenset(finding.tags - _OF_A_CONTROL), *sizes
         if "signs" not in finding.details:  # then only its reason tells, after the label of a row or beam
             wrong = finding.reason.rpartition(": ")[2]
         yield "the same wrong output", (subject, finding.details.get("prompt"), tuple(tokens), wrong)
@@ -158,12 +158,12 @@ def _on_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
     """
     paths: dict[Hashable, dict[int, Result]] = defaultdict(dict)
     for index, each in enumerate(findings):
-        has_a_path = each.request or each.signs & {signs.POOLED, signs.WITHOUT_FEATURE} or each.suite == "chat"
-        if each.kind in IN_THE_SCORES and has_a_path and not each.known and not each.signs & signs.OF_THE_FEATURE:
+        has_a_path = each.request or each.tags & {tags.POOLED, tags.WITHOUT_FEATURE} or each.suite == "chat"
+        if each.kind in IN_THE_SCORES and has_a_path and not each.known and not each.tags & tags.OF_THE_FEATURE:
             paths[each.model, each.reference, each.engine, each.device, each.dtype][index] = each
     marks: dict[int, Hashable] = {}
     for path, found in paths.items():
-        idle = [frozenset(), *(_trigger(each) for each in found.values() if signs.WITHOUT_FEATURE in each.signs)]
+        idle = [frozenset(), *(_trigger(each) for each in found.values() if tags.WITHOUT_FEATURE in each.tags)]
         places = {
             index: each.diagnosis.get("tensor") or each.diagnosis.get("module")
             for index, each in found.items()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, UNDECIDED, Result
 from inferdiff.core.words import some
 
@@ -127,9 +127,9 @@ def which_to_ship(models: Sequence[Quantized]) -> str | None:
 
 
 def _blamed(finding: Result, wrong_fields: set[str | None]) -> str | None:
-    if not finding.signs & signs.OF_THE_FEATURE:
+    if not finding.tags & tags.OF_THE_FEATURE:
         tensor = finding.diagnosis.get("tensor")
-        if finding.kind == "metadata" or signs.WRONG_METADATA in finding.signs or tensor in wrong_fields:
+        if finding.kind == "metadata" or tags.WRONG_METADATA in finding.tags or tensor in wrong_fields:
             return METADATA
         if tensor:
             return WEIGHTS

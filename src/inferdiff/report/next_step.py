@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.results import Result
 
 _UPSTREAM = "try another release of the engine, and send its makers the bug report"
@@ -40,12 +40,12 @@ def next_step(result: Result) -> str | None:
         return f"Run the script to see the error without the other checks. Then {_UPSTREAM}."
     if result.kind in _BY_KIND:
         return _BY_KIND[result.kind]
-    if signs.WRONG_METADATA in seen:
+    if tags.WRONG_METADATA in seen:
         return _BY_KIND["metadata"]
-    if signs.ADAPTER_STRENGTH in seen:
+    if tags.ADAPTER_STRENGTH in seen:
         return "Correct the adapter's scale in the files or the options that the engine loads, and check again."
     if result.diagnosis.get("suspect"):
         return "Look for that setting in the engine's options and in the files that it loaded."
-    if signs.NEEDS_FEATURE in seen or result.diagnosis.get("features"):
+    if tags.NEEDS_FEATURE in seen or result.diagnosis.get("features"):
         return f"Do without this feature until it is fixed. Then {_UPSTREAM}."
     return _BY_SUITE.get(result.suite, f"Do not rely on this path yet. Confirm it with the script, {_UPSTREAM}.")

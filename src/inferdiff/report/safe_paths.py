@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.kernels import kernel_in_words
 from inferdiff.core.results import Result
 from inferdiff.core.target import ANY_DTYPE
@@ -13,7 +13,7 @@ from inferdiff.core.target import ANY_DTYPE
 Place = tuple[str, Hashable] | None
 """The path that a result is of, and what it has in common with the same check on the other paths."""
 
-_EFFECTS = {signs.CLIPPED: "clips", "not-finite": "gives scores that are not finite"}
+_EFFECTS = {tags.CLIPPED: "clips", "not-finite": "gives scores that are not finite"}
 
 
 def safe_paths(results: Iterable[Result]) -> list[str]:
@@ -55,7 +55,7 @@ def _dtype(result: Result) -> Place:
 def _variant(result: Result) -> Place:
     check, _, variant = result.check.removesuffix("]").partition("[")
     noun = "attention" if result.suite == "attention" else "cache" if check == "cache_equals_no_cache" else None
-    if not variant or not noun or (result.verdict == "diverged" and signs.NEEDS_FEATURE not in result.signs):
+    if not variant or not noun or (result.verdict == "diverged" and tags.NEEDS_FEATURE not in result.tags):
         return None
     path = f"the {variant} cache" if noun == "cache" else kernel_in_words(variant)
     return path, (check, result.dtype)
@@ -63,9 +63,9 @@ def _variant(result: Result) -> Place:
 
 def _is_free_of(finding: Result, passed: Sequence[Result], place: Callable[[Result], Place]) -> bool:
     """A path may pass only because it was not given the failing check, or because its noise hides the error."""
-    if signs.WRONG_METADATA in finding.signs or (finding.diagnosis.get("tensor") and place is _dtype):
+    if tags.WRONG_METADATA in finding.tags or (finding.diagnosis.get("tensor") and place is _dtype):
         return False  # every dtype reads the same files
-    if finding.kind == "loss" or signs.CLIPPED in finding.signs:
+    if finding.kind == "loss" or tags.CLIPPED in finding.tags:
         return True  # these belong to their compute type
     if place is _dtype and passed[0].dtype in finding.diagnosis.get("dtypes", ()):
         return False
@@ -77,8 +77,8 @@ def _is_free_of(finding: Result, passed: Sequence[Result], place: Callable[[Resu
 def _effect(findings: Sequence[Result]) -> str:
     if all(finding.verdict == "crashed" for finding in findings):
         return ", which crashes"
-    shared = set.intersection(*(finding.signs for finding in findings))
-    return next((f", which {effect}" for sign, effect in _EFFECTS.items() if sign in shared), "")
+    shared = set.intersection(*(finding.tags for finding in findings))
+    return next((f", which {effect}" for tag, effect in _EFFECTS.items() if tag in shared), "")
 
 
 def _listed(words: Sequence[str]) -> str:

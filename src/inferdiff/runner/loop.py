@@ -135,7 +135,7 @@ class CaseLoop:
 
     def _shrunk(self, finding: Finding, same: Callable[[Finding], bool], budget: Budget) -> Finding:
         def attempt(case: Case) -> Finding | None:
-            budget.check(keeping=_FOR_LATER if finding.scene else 0.0)
+            budget.check(keeping=_FOR_LATER if finding.origin else 0.0)
             found = self.aside(case) or ()
             if any(each.kind in FATAL for each in found):
                 budget.end()

@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from inferdiff.checks.evidence import Evidence
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS, counted
 from inferdiff.core.errors import Finding, NotApplicable, NoTime, NotRun, Undecided, first_line
 from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, NO_TIME, NOT_APPLICABLE, UNDECIDED, Result
@@ -29,8 +29,8 @@ def result_of(
             input=error.input,
             details=evidence.details
             | error.details
-            | {"signs": sorted(error.signs | signs.of_the_causes(evidence.details))},
-            request=error.scene.to_json() if error.scene else {},
+            | {"signs": sorted(error.tags | tags.of_the_causes(evidence.details))},
+            request=error.origin.to_json() if error.origin else {},
             diagnosis=error.diagnosis,
         )
     if isinstance(error, KeyboardInterrupt):

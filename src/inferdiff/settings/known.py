@@ -74,8 +74,8 @@ class Issue:
             if not SpecifierSet(self.versions).contains(release, prereleases=True):
                 return False
         said = self.reason in _one_line(found.reason) and self.error in _one_line(raised(found.details))
-        has_signs = found.signs >= set(self.signs) or not _fits(self.signs_in, check)
-        return _fits(self.kinds, found.kind or "") and has_signs and said
+        has_tags = found.tags >= set(self.signs) or not _fits(self.signs_in, check)
+        return _fits(self.kinds, found.kind or "") and has_tags and said
 
     def stored(self) -> dict[str, str]:
         """What a result keeps of it."""

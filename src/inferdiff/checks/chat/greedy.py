@@ -80,7 +80,7 @@ def _explain(finding: Finding, turn: Turn, own: Sampler, wrong: Sequence[int]) -
             causes = [_as_if(name, values, own) for name, values in fitting.items()]
             if windows := sampler_causes.fitting_windows([drawn], own, turn.rules[0]):
                 causes.append(str(windows))
-    finding.signs.add("default-penalty")
+    finding.tags.add("default-penalty")
     if causes:
         finding.hint = f"It behaves as if {', or as if '.join(causes)}."
     else:

@@ -70,7 +70,7 @@ def stops_at_strings(judge: Judge, *, streamed: bool) -> Iterator[Finding]:
             if said != right:
                 reason = f"{under}, the {field} is {said!r}. It should be {right!r}."
                 finding = turn.finding("stop", reason, field=field, wrong=getattr(turn.choice, field))
-                finding.signs.add("stop-string-shown" if len(said) > len(right) else "text-lost")
+                finding.tags.add("stop-string-shown" if len(said) > len(right) else "text-lost")
                 yield finding
             elif turn.choice.finish != finish:
                 reason = f"{under}, the finish reason is {turn.choice.finish!r}, not {finish!r}."
@@ -124,7 +124,7 @@ def is_whole_or_refused(judge: Judge, *, turns: int) -> None:
     try:
         turn = Turn(judge, Ask(messages, 1, top=0), may_overflow=True)
     except (Refused, Crash) as error:  # this request is not valid, so any error will do that leaves the server up
-        if isinstance(error, Crash) and (error.kind in FATAL or DEVICE_FAILED in error.signs):
+        if isinstance(error, Crash) and (error.kind in FATAL or DEVICE_FAILED in error.tags):
             raise
         _record_reply(judge, promise)
         return

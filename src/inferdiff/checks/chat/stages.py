@@ -172,7 +172,7 @@ def went_on(turn: Turn, token: int) -> Finding:
     hint = "The server, or the file that it loaded, has lost this end token: see the model's generation_config.json."
     at = turn.tokens.index(token) + 1 if token in turn.tokens else 1
     finding = turn.finding("stop", reason, hint, field="new_tokens", right=list(range(at + 1)))
-    finding.signs.add("after-end-token")
+    finding.tags.add("after-end-token")
     return finding
 
 

@@ -15,7 +15,7 @@ from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.pooled import bias, naming, wording
 from inferdiff.checks.pooled.bias import Bias
 from inferdiff.checks.pooled.samples import ENGINE, Sample, Table, sample_of
-from inferdiff.core import signs, suspects
+from inferdiff.core import suspects, tags
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun, Undecided
@@ -178,9 +178,9 @@ class Pool:
         """Without a measure, it is of a bias."""
         over = f"Over {plural(self.positions, 'position')}"
         finding = Finding("scores", what or f"{over}, the log-probabilities have a bias that rounding does not give.")
-        finding.signs.add(signs.POOLED)
+        finding.tags.add(tags.POOLED)
         self._judge.explain(finding, self.samples[0].trace)
-        if not names or "not-finite" in finding.signs:
+        if not names or "not-finite" in finding.tags:
             return finding
         limit = self._judge.evidence.time_limit
         budget = Budget(limit.seconds_for_a_cause)

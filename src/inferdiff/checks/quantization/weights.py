@@ -107,7 +107,7 @@ def _are_rounded_to_nearest(judge: Judge) -> None:
         in_float32.equal_up_to_rounding([wide.engine.prefill(tokens, _SCORED, None)])
     except Finding as finding:
         finding.hint = "This ran in float32, against the original's rounded weights: suspect the converted files."
-        finding.scene = None  # a call in another dtype than the result's
+        finding.origin = None  # a call in another dtype than the result's
         raise
     finally:
         wide.close()

@@ -137,8 +137,8 @@ class Mode:
                 reason = f"{under}, id {token} scores {both[1][at, token]:.4g} at token {at + 1}. "
                 reason += f"Its logit is {drawn.logits[at, token]:.4g}, so it should score {both[0][at, token]:.4g}."
                 finding = self._finding("processor", reason, drawn)
-                finding.signs |= sampler.chosen().keys() - {"temperature"}
-                finding.signs |= {"unseen-token"} if token not in (*drawn.prompt, *drawn.tokens[:at]) else set()
+                finding.tags |= sampler.chosen().keys() - {"temperature"}
+                finding.tags |= {"unseen-token"} if token not in (*drawn.prompt, *drawn.tokens[:at]) else set()
                 raise finding
             least = theirs.max(axis=-1) if self._name != "beams" else _BANNED + 1
             for at in np.flatnonzero(theirs[range(len(theirs)), drawn.tokens] < least)[:1].tolist():

@@ -14,7 +14,7 @@ import regex
 
 from inferdiff.checks.tokenization.drift import Drift
 from inferdiff.checks.tokenization.samples import Sample
-from inferdiff.core import signs
+from inferdiff.core import tags
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.trace import Ints
@@ -88,9 +88,9 @@ def find_causes(
         texts = {each.text for each in found}
         with contextlib.suppress(Crash):
             if side.name != AUTO and mechanism in (SPLIT, MERGED) and all(map(drift.shown_by, texts)):
-                causes[-1] |= {"sign": signs.DRIFTED, "drift": drift.shown_by(smallest.text), "odd": None}
+                causes[-1] |= {"sign": tags.DRIFTED, "drift": drift.shown_by(smallest.text), "odd": None}
             elif not budget.ran_out:  # a text that is not shrunk may have any number of causes
-                causes[-1]["sign"] = _shared(_sign(text, mechanism, side, standard) for text in texts)
+                causes[-1]["sign"] = _shared(_tag(text, mechanism, side, standard) for text in texts)
     return causes
 
 
@@ -99,7 +99,7 @@ def _shared(found: Iterable[str | None]) -> str | None:
     return distinct.pop() if len(distinct) == 1 else None
 
 
-def _sign(text: str, mechanism: str, side: Side, standard: Standard) -> str | None:
+def _tag(text: str, mechanism: str, side: Side, standard: Standard) -> str | None:
     if mechanism == ADDED:
         return "added-token"
     if not standard.keeps_spaces:

@@ -48,7 +48,7 @@ _MARKER = re.compile(
     r"<[|\uff5c].*[|\uff5c]>|<(pad|mask|2mass|unused\d+|(start|end)_of_turn|eos|/s|(fim|repo|file)[-\w]+)>|\[@BOS@]"
 )
 _RARE_CONTROLS, _ONLY_RARE_CONTROLS = re.compile("[\x00\x85]"), "only-nul-or-next-line"
-"""The sign says that all of a finding's texts agree without these two characters."""
+"""The tag says that all of a finding's texts agree without these two characters."""
 _TIDIED = re.compile(r" +(?=[?!.,']|n't)|(?<=') +")
 
 Batched = Callable[[Sequence[Any]], list[Any]]
@@ -129,7 +129,7 @@ class TokenJudge:
             said = f"{len(failing):,} of {count:,} texts decode differently. The ids {ids} give {ours!r}"
             finding = _finding("text", f"{said}, not {theirs!r}.", [text], output=ours, expected=theirs)
             if not any(True for _ in wrong([_RARE_CONTROLS.sub("", each) for each in failing])):
-                finding.signs.add(_ONLY_RARE_CONTROLS)
+                finding.tags.add(_ONLY_RARE_CONTROLS)
             return self._laid_to_the_folder(finding)
 
         return Texts(texts, compare, verdict, self._evidence)
@@ -277,7 +277,7 @@ class TokenJudge:
         plainer = [_RARE_CONTROLS.sub("", sample.text) for sample in tally.mismatches]
         with contextlib.suppress(Crash):
             if len(plainer) == tally.differing and all(map(_equal, side.encode(plainer), standard.encode(plainer))):
-                finding.signs.add(_ONLY_RARE_CONTROLS)
+                finding.tags.add(_ONLY_RARE_CONTROLS)
         return self._laid_to_the_folder(finding)
 
     def _laid_to_the_folder(self, finding: Finding) -> Finding:

@@ -16,7 +16,7 @@ FittingPenalties = Mapping[str, Sequence[float]]
 
 
 class Adviser:
-    """A dialect that can read its server's configuration is also an adviser. Each method edits the hint and signs."""
+    """A dialect that can read its server's configuration is also an adviser. Each method edits the hint and tags."""
 
     def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, ask: Ask) -> None:
         """The server's prompt for this request is not the one that the model's template gives."""

@@ -90,7 +90,7 @@ class Client:
         self.root = root
         self._workarounds = workarounds
         self.reported: set[str] = set()
-        """The signs of the run's findings. A fault that all checks would meet is one finding, and the rest go on."""
+        """The tags of the run's findings. A fault that all checks would meet is one finding, and the rest go on."""
         self._slowest = 0.0
         """Seconds of the slowest reply so far."""
         self._answered: dict[str, _Request] = {}
@@ -171,9 +171,9 @@ class Client:
             return self._outage() or error
         for workaround in self._workarounds:
             if workaround.words.search(words):
-                if workaround.sign in self.reported:
-                    return NoOutput(f"the server fails again as in an earlier finding ({workaround.sign})")
-                error.signs.add(workaround.sign)
+                if workaround.tag in self.reported:
+                    return NoOutput(f"the server fails again as in an earlier finding ({workaround.tag})")
+                error.tags.add(workaround.tag)
                 error.hint = workaround.cause
         return error
 
@@ -189,7 +189,7 @@ class Client:
         """The fields that avoid the faults which were reported."""
         fields: dict[str, Any] = {}
         for workaround in self._workarounds:
-            if workaround.path == path and workaround.sign in self.reported:
+            if workaround.path == path and workaround.tag in self.reported:
                 fields |= workaround.fields
         return fields
 

@@ -48,9 +48,9 @@ def breaches(exchange: Exchange) -> Iterator[Breach]:
         ("wrong-text", _text_as_its_bytes),
         ("wrong-text", _text_as_its_tokens),
     ]
-    for sign, rule in rules:
+    for tag, rule in rules:
         if sentence := next(rule(exchange), None):
-            yield Breach(sign, sentence)
+            yield Breach(tag, sentence)
 
 
 def _choices(exchange: Exchange) -> Iterator[str]:

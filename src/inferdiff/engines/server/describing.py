@@ -123,4 +123,4 @@ def _require_raw(client: Client, scores: list[float]) -> None:
 def _is_a_finding(crash: Crash, served: Served) -> bool:
     """Until one request has been answered, only a server of a known kind is sure to take such requests."""
     is_valid = served.kind != Dialect.kind and crash.kind not in (failures.UNREADABLE, DIED)
-    return is_valid or failures.DEVICE_FAILED in crash.signs
+    return is_valid or failures.DEVICE_FAILED in crash.tags

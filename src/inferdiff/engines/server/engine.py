@@ -317,7 +317,7 @@ class ServerEngine:
             raise failures.empty("log-probabilities" if found.text else "text")
         self._require_known_steps(steps)
         for breach in self._breaches(body, found, steps, is_whole=whole):
-            if breach.sign not in self.client.reported:
+            if breach.tag not in self.client.reported:
                 raise self._finding(breach, path)
         if found.prompt_tokens not in (None, given := len(body["prompt"])):
             raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
@@ -352,7 +352,7 @@ class ServerEngine:
     def _finding(self, breach: Breach, path: str) -> Finding:
         sentence = self.client.key.hidden_in(breach.sentence)
         sentence = "".join(filter(str.isprintable, sentence))[:_LONGEST_REASON]
-        finding = Finding("reply", Breach(breach.sign, sentence), f"A request on token ids ({path}): ")
+        finding = Finding("reply", Breach(breach.tag, sentence), f"A request on token ids ({path}): ")
         finding.hint = "Other replies may have the same fault. Later checks do not repeat it, and judge their scores."
         finding.details["caveat"] = ""  # no floor decides this
         return finding

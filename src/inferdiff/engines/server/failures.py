@@ -12,7 +12,7 @@ from inferdiff.core.errors import Crash, NotRun, Refused
 CUT, EMPTY, UNREADABLE = "crash:cut", "crash:empty", "crash:unreadable"
 """Kinds of crash that have no status of their own."""
 DEVICE_FAILED = "device-failed"
-"""The sign of a failure that no request is to blame for."""
+"""The tag of a failure that no request is to blame for."""
 
 OF_A_GATEWAY = range(520, 531)
 """By these statuses a gateway says that it cannot reach the server, or is overloaded. No request is to blame."""
@@ -39,7 +39,7 @@ _ERROR_IN_A_BODY = re.compile(
 class Workaround:
     """A fault that would end most checks of a server, and the fields with which a request avoids it."""
 
-    sign: str
+    tag: str
     words: re.Pattern[str]
     """Matches the server's error."""
     cause: str
@@ -58,7 +58,7 @@ def of_status(status: int, words: str, shown: str) -> Crash | NotRun:
     crash = Crash(f"crash:HTTP{status}", f"The server fails on a valid request with status {status}: {shown}")
     crash.details["raised"] = {"type": f"Status {status}", "message": shown}
     if device_failed(words):
-        crash.signs.add(DEVICE_FAILED)
+        crash.tags.add(DEVICE_FAILED)
     return crash
 
 

@@ -144,9 +144,9 @@ class Server(EnginePlugin):
         sent, self._client.sent = self._client.sent, []
         return sum(sent, Traffic())
 
-    def note_reported(self, signs: Iterable[str]) -> None:
+    def note_reported(self, tags: Iterable[str]) -> None:
         if self._client:
-            self._client.reported.update(signs)
+            self._client.reported.update(tags)
 
     def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
         return assumptions.precision_of(self.served, artifact, self._options).weights

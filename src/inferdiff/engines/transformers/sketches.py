@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 import torch
 
+from inferdiff.core.activations import Layout, Layouts, Probe, Sketches
 from inferdiff.core.errors import NotRun
-from inferdiff.core.spots import Layout, Layouts, Sketches, Spot
 from inferdiff.core.trace import Floats, Trace
 from inferdiff.engines.transformers.loading import decoder_start
 from inferdiff.engines.transformers.routing import Routers
@@ -37,11 +37,11 @@ def layouts(reference: Any) -> Layouts:
     head = reference.model.get_output_embeddings()
     heads = {"", *(name for name, module in reference.model.named_modules() if module is head)}
     found = {}
-    for spot, (shape, callers, seen) in one.items():
-        pairs = list(itertools.zip_longest(shape, other[spot][0])) if spot in other else []
+    for probe, (shape, callers, seen) in one.items():
+        pairs = list(itertools.zip_longest(shape, other[probe][0])) if probe in other else []
         of_source = any(pair in _SOURCE_AXES for pair in pairs)
-        module = spot.visit.module
-        found[spot] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
+        module = probe.visit.module
+        found[probe] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
     return found
 
 
@@ -89,12 +89,12 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
     raise NotRun("the engine did not feed the same tokens again")
 
 
-def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Spot, Any]:
+def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Probe, Any]:
     model = reference.model
-    found: dict[Spot, Any] = {}
+    found: dict[Probe, Any] = {}
 
-    def keep(spot: Spot, value: torch.Tensor, seen: Seen) -> None:
-        found[spot] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
+    def keep(probe: Probe, value: torch.Tensor, seen: Seen) -> None:
+        found[probe] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
 
     prompt, rest = (source, tokens - 1) if model.config.is_encoder_decoder else (tokens, 0)
     watcher = Watcher(model, keep)
@@ -112,9 +112,9 @@ def _axes(pairs: Sequence[tuple[int, int]]) -> tuple[int | str, ...]:
     return tuple(filter(None, named))
 
 
-def _sketch(known: Layouts, source: int, spot: Spot, value: torch.Tensor, seen: Seen) -> Floats | None:
+def _sketch(known: Layouts, source: int, probe: Probe, value: torch.Tensor, seen: Seen) -> Floats | None:
     """Rows by tokens by projections, if the tensor has the layout that the reference's has."""
-    layout = known.get(spot)
+    layout = known.get(probe)
     if layout is None or not layout.axes or len(layout.axes) != value.ndim:
         return None
     sizes = dict(zip(layout.axes, value.shape, strict=True))
@@ -165,15 +165,15 @@ def _pieces(passes: Sequence[Seen], rows: Sequence[int], starts: Sequence[int], 
 def _joined(pieces: Sequence[Piece], known: Layouts, length: int, source: int) -> Sketches:
     joined: Sketches = {}
     for seen, row, start, count in pieces:
-        for spot, sketch in seen.values.items():
-            layout = known[spot]
-            if seen.visits[spot.visit.module] != layout.visits or 1 < len(sketch) <= row:
+        for probe, sketch in seen.values.items():
+            layout = known[probe]
+            if seen.visits[probe.visit.module] != layout.visits or 1 < len(sketch) <= row:
                 continue
             own = sketch[row if len(sketch) > 1 else 0]
             if layout.of_source or seen.encoder:
-                joined.setdefault(spot, own[:source])
+                joined.setdefault(probe, own[:source])
                 continue
             first = start + len(seen.ids[0]) - len(own)
             at = np.arange(max(first, 0), start + count)
-            joined.setdefault(spot, np.full((length, _WIDTH), np.nan))[at] = own[at - first]
+            joined.setdefault(probe, np.full((length, _WIDTH), np.nan))[at] = own[at - first]
     return joined

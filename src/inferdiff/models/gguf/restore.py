@@ -18,7 +18,7 @@ from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, co
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Mismatches
-from inferdiff.models.gguf import mending, places
+from inferdiff.models.gguf import places, workarounds
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, settings_of
 from inferdiff.models.gguf.text import GgufText
@@ -39,7 +39,7 @@ class Gguf(GgufFile, Artifact):
         return {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
 
     def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
-        return mending.remedy(self, wrong)
+        return workarounds.remedy(self, wrong)
 
     def text(self) -> Text:
         return self._text

@@ -76,7 +76,7 @@ class ModelfileAdviser(Adviser):
         elif modelfile.runs_jinja:
             finding.hint = "Ollama runs the Jinja template of the GGUF file. Compare that with the model's own."
         elif modelfile.has_a_built_in_template:
-            finding.signs.add("built-in-template")
+            finding.tags.add("built-in-template")
             finding.hint = f"The Modelfile has no TEMPLATE for this model. {_right_template(spec, ask)}"
         else:
             finding.hint = f"The TEMPLATE of the Modelfile differs from the model's. {_right_template(spec, ask)}"
@@ -95,7 +95,7 @@ class ModelfileAdviser(Adviser):
             finding.hint = f"{finding.hint} The Modelfile sets {settings}."
         if "repeat_penalty" not in stated and own.repetition_penalty != _BUILT_IN_PENALTY:
             if not wrong and (fitting is None or _BUILT_IN_PENALTY in fitting.get("repetition_penalty", ())):
-                finding.signs.add("built-in-penalty")
+                finding.tags.add("built-in-penalty")
             wrong.append("repeat_penalty")
         if wrong:
             lines = " and ".join(f"`PARAMETER {name} {right[name]:g}`" for name in wrong)

@@ -1,4 +1,7 @@
-"""The signs of a finding that reports go by. docs/reference/files.md lists all signs."""
+"""Tags say what is known of a finding's cause. Reports group by them, and known issues match on them.
+
+Results and files of known issues store the tags under the key ``signs``. docs/reference/files.md lists all of them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +27,6 @@ DRIFTED = "drifted-tokenizer"
 
 
 def of_the_causes(details: Mapping[str, Any]) -> set[str]:
-    """A tokenizer's finding has a sign only if every mismatch that was examined has it."""
+    """A tokenizer's finding has a tag only if every mismatch that was examined has it."""
     found = {cause.get("sign") for cause in details.get("tokenization", {}).get("causes", ())}
     return found - {None} if len(found) == 1 else set()

@@ -16,7 +16,7 @@ class Visit(NamedTuple):
     encoder: bool
 
 
-class Spot(NamedTuple):
+class Probe(NamedTuple):
     visit: Visit
     output: int | None
     """Which of the module's results. ``None`` is its input."""
@@ -24,7 +24,7 @@ class Spot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """How the tensor at a spot holds its tokens."""
+    """How the tensor at a probe holds its tokens."""
 
     axes: tuple[int | str, ...]
     """Each is a fixed size, ``rows``, ``tokens``, or ``flat`` for both in one. Empty if it is none of these."""
@@ -37,7 +37,7 @@ class Layout:
     """Whether it may hold only the last tokens, as logits do."""
 
 
-Layouts = dict[Spot, Layout]
+Layouts = dict[Probe, Layout]
 """In the order of execution."""
-Sketches = dict[Spot, Floats]
+Sketches = dict[Probe, Floats]
 """For each token, a few random projections of its values, which keep distances. NaN where it was not seen."""
