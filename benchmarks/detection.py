@@ -28,7 +28,7 @@ from detection_tables import OURS, summarise
 from inferdiff.core.options import DTYPES, PROFILES
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.diagnose.reproduce import gathering
-from inferdiff.runner import recorder
+from inferdiff.runner import writer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 faults, helpers = map(importlib.import_module, ("faults", "helpers"))
@@ -182,7 +182,7 @@ def main() -> int:
     with (
         given.out.open("a+", encoding="utf-8") as file,
         # Nobody reads the page or the scripts of these runs.
-        mock.patch.object(recorder, "write_report", lambda summary, folder: folder),
+        mock.patch.object(writer, "write_report", lambda summary, folder: folder),
         mock.patch.object(gathering, "add_facts"),
     ):
         file.seek(0)

@@ -22,7 +22,7 @@ from unittest import mock
 from inferdiff.core.budget import SMALL
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.inputs import effort
-from inferdiff.runner import recorder
+from inferdiff.runner import writer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 faults, helpers = map(importlib.import_module, ("faults", "helpers"))
@@ -61,7 +61,7 @@ def main(part: str) -> None:
     planted = [each for each in faults.CATALOGUE.values() if each.engines == ["transformers"]]
     gc.freeze()
     with (
-        mock.patch.object(recorder, "write_report", lambda _, folder: folder),
+        mock.patch.object(writer, "write_report", lambda _, folder: folder),
         mock.patch.object(gathering, "add_facts"),
     ):
         caught = list({"minutes": in_a_fifth, "large": as_large}[part](planted))

@@ -37,7 +37,7 @@ def main() -> int:
     sys.path.insert(0, str(TESTS))
     with uncollected():
         from inferdiff.environment import default_device, missing_device
-        from inferdiff.runner import recorder
+        from inferdiff.runner import writer
 
         catalogue, trials = importlib.import_module("faults").CATALOGUE, importlib.import_module("faults.trial")
     device, (index, count) = given.inferdiff_device or default_device(), given.inferdiff_shard or (1, 1)
@@ -59,7 +59,7 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     outcomes: Counter[str] = Counter()
-    with mock.patch.object(recorder, "write_report", lambda summary, folder: folder):  # nobody would see these pages
+    with mock.patch.object(writer, "write_report", lambda summary, folder: folder):  # nobody would see these pages
         for name in names:
             row = _row(trials, catalogue[name], device, given.dtype)
             if stops:

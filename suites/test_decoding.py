@@ -10,6 +10,7 @@ from inferdiff.checks import config, packing
 from inferdiff.checks.pooled import recorded
 from inferdiff.checks.pooled.closer import judge_the_plain_path
 from inferdiff.checks.subject import Judge
+from inferdiff.core.calls import Generate, Search
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine, TakesForms
 from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
@@ -97,7 +98,7 @@ def test_recorded_scores_match_the_reference(engine: RecordedEngine, judge: Judg
 @cases(prompt=draws.prompts(), ends=draws.integers(0, 2, fixed=[0, 1]))
 def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, ends: int) -> None:
     """Exact: the real beam code at width one picks the tokens that greedy decoding picks."""
-    [greedy] = judge.subject.recorder.shared("generate", [prompt], Greedy(inputs.new_tokens))
+    [greedy] = judge.subject.recorder.recent_or_run(Generate.of([prompt], Greedy(inputs.new_tokens)))
     if end_tokens := likely_tokens([greedy], ends):
         [greedy] = engine.generate([prompt], Greedy(inputs.new_tokens, end_tokens))
     # Without early stopping, a beam may rightly go on past an end token in search of a better score.
@@ -141,7 +142,8 @@ def test_beams_equal_slow_search(
 ) -> None:
     """Exact: beam search keeps, ends and ranks the beams that a slow search without a cache does."""
     length = min(inputs.new_tokens, inputs.effort.search_length)
-    free = judge.subject.recorder.shared("search", [prompt], Beam(length, width=width))[0] if ends else ()
+    unended = Search.of([prompt], Beam(length, width=width))
+    free = judge.subject.recorder.recent_or_run(unended)[0] if ends else ()
     end_tokens = likely_tokens(free, ends)
     settings = Beam(length, end_tokens, width=width, length_penalty=length_penalty, early_stopping=early_stopping)
     [beams] = engine.search([prompt], settings)
@@ -209,9 +211,7 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
 def test_compiled_equals_uncompiled(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: compiled decoding from a static cache changes no score, also in a call that reuses its graphs."""
     inputs.postpone("compiled", "compiling a model takes a minute on a CPU", "--check or --profile nightly runs it")
-    judge.builds_on(
-        lambda: engine.generate([prompt], Greedy(inputs.new_tokens, cache="static")), "the uncompiled static cache"
-    )
+    judge.builds_on(Generate.of([prompt], Greedy(inputs.new_tokens, cache="static")), "the uncompiled static cache")
     for each in (prompt, inputs.prompt(len(prompt), 900)):
         judge.equal_up_to_rounding(engine.generate([each], Greedy(inputs.new_tokens, cache="static", compiled=True)))
 
@@ -241,7 +241,7 @@ def test_embeddings_equal_ids(engine: TakesForms, judge: Judge, inputs: Inputs, 
     """Up to rounding: prompts that are given as their embeddings score as their ids do."""
     inputs.postpone("forms", *NOT_IN_A_SWEEP)
     settings = Greedy(inputs.steps_in_batches)
-    judge.builds_on(lambda: judge.subject.recorder.shared("generate", prompts, settings), "the same batch of ids")
+    judge.builds_on(Generate.of(prompts, settings), "the same batch of ids")
     judge.equal_up_to_rounding(engine.in_form("embeddings", prompts, settings))
 
 
@@ -260,8 +260,7 @@ def test_packed_rows_equal_alone(engine: TakesForms, judge: Judge, inputs: Input
 def test_continuous_batch_equals_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: under continuous batching with paged attention, each request scores as it does alone."""
     inputs.postpone("forms", *NOT_IN_A_SWEEP)
-    plain = prompts[:2][-1:], Greedy(inputs.new_tokens)
-    judge.builds_on(lambda: judge.subject.recorder.shared("generate", *plain), "plain decoding")
+    judge.builds_on(Generate.of(prompts[:2][-1:], Greedy(inputs.new_tokens)), "plain decoding")
     judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.steps_in_batches)))
 
 
@@ -342,7 +341,7 @@ def test_speculative_equals_greedy(
     prefix = (*phrase, *phrase[:2]) if draft == "lookup" else ()
     settings = Greedy(inputs.new_tokens, prefix=prefix, draft=draft, draft_tokens=draft_tokens)
     [drafted] = engine.generate([prompt], settings)
-    [greedy] = judge.subject.recorder.shared("generate", [prompt], Greedy(inputs.new_tokens, prefix=prefix))
+    [greedy] = judge.subject.recorder.recent_or_run(Generate.of([prompt], Greedy(inputs.new_tokens, prefix=prefix)))
     with judge.suspecting(
         lambda: [greedy], "Plain greedy decoding is right, so state is probably not rolled back after a draft."
     ):

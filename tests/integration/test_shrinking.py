@@ -10,8 +10,8 @@ from faults.planting import after
 from helpers import result_of, results_of, session_of
 from inferdiff import replay
 from inferdiff.checks.evidence import Evidence
+from inferdiff.core.calls import Call
 from inferdiff.core.errors import Finding
-from inferdiff.core.requests import Request
 from inferdiff.diagnose import diagnosis, localising
 from inferdiff.diagnose.shrinking import Shrinker
 from inferdiff.engines.transformers.plugin import Transformers
@@ -32,7 +32,10 @@ def shrunk(case, least, fails):
         tries.append(smaller)
         return Finding("kind", "reason") if fails(**smaller) else None
 
-    shrinker = Shrinker(Finding("kind", "reason"), case, least, attempt, lambda count: [-1] * count)
+    prompts = {name: 1 for name, value in least.items() if isinstance(value, list)}
+    values = {name: value for name, value in least.items() if name not in prompts}
+    finding = Finding("kind", "reason")
+    shrinker = Shrinker(finding, case, attempt, lambda count: [-1] * count, prompts=prompts, values=values)
     shrinker.run()
     return shrinker.case, tries
 
@@ -88,8 +91,8 @@ def test_an_own_prompt_is_shrunk_and_replays(tmp_path, capsys):
 @pytest.mark.usefixtures("_no_other_settings")
 def test_a_check_without_cases_stores_its_shrunk_call(capsys):
     result = result_of("tiny:llama", "matches_golden", plant=faults.wrong_norm_epsilon, diagnose=AMPLE)
-    call = Request.from_json(result.input["request"])
-    assert (call, len(call.arguments["prompts"][0])) == (Request.from_json(result.request), 1)
+    call = Call.from_json(result.input["request"])
+    assert (call, len(call.prompts[0])) == (Call.from_json(result.request), 1)
     assert replayed(result, faults.wrong_norm_epsilon) == 1
     assert result.reason in capsys.readouterr().out
     assert replay(json.loads(result.to_line())) == 0

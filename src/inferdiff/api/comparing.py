@@ -22,7 +22,7 @@ from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.interfaces import Reference
-from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.recorder import Recorder
 from inferdiff.core.trace import Tokens, Trace
 from inferdiff.core.words import plural
 from inferdiff.inputs.effort import Effort
@@ -69,19 +69,19 @@ def compare(
         return ValueError(str(error))
 
 
-class _NoCalls(RecordingEngine):
+class _NoCalls(Recorder):
     """A candidate may be any function, so none of its traces has a call that could be changed and made again."""
 
     def __init__(self) -> None:
         pass
 
-    def origin_of(self, trace: Trace) -> None:
+    def origin_of(self, output: object) -> None:
         return None
 
 
 @dataclass(frozen=True)
 class _Compared:
-    recorder: RecordingEngine
+    recorder: Recorder
     reference: Reference
     text: Text
     inputs: Inputs

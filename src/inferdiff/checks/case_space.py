@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferdiff.core import minimise
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.errors import Finding
 
@@ -69,16 +69,18 @@ class OneCase(CaseSpace):
 
 
 def shortened(finding: Finding, attempt: Attempt, key: str, *, of_one: bool = False) -> Finding:
-    """Leave ever shorter runs out of the list under ``key`` in a finding's input, while the rest shows its fault.
+    """The finding of the shortest list under ``key`` in a finding's input that still shows its fault.
 
-    With ``of_one``, the list has one entry, and the runs are left out of that.
+    With ``of_one``, the list has one entry, and that entry is shortened.
     """
-    size = sys.maxsize
-    with contextlib.suppress(OutOfTime):
-        while size and finding.input:
-            whole = finding.input[key][0] if of_one else finding.input[key]
-            if size := min(size, len(whole) // 2):
-                rests = (whole[:start] + whole[start + size :] for start in range(0, len(whole), size))
-                found = next(filter(None, (attempt({key: [rest] if of_one else rest}) for rest in rests)), None)
-                finding, size = (found, size) if found else (finding, size // 2)
+
+    def fails(fewer: Any) -> bool:
+        nonlocal finding
+        smaller = attempt({key: [fewer] if of_one else fewer})
+        finding = smaller or finding
+        return smaller is not None
+
+    if finding.input:
+        with contextlib.suppress(OutOfTime):
+            minimise.thinned(finding.input[key][0] if of_one else finding.input[key], fails)
     return finding

@@ -12,11 +12,12 @@ import numpy as np
 
 from inferdiff.checks import blame, descriptions
 from inferdiff.checks.evidence import Evidence, Unusual
+from inferdiff.core.calls import Generate, Search
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import FATAL, IN_THE_SCORES, Breach, Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.measure import Measure
-from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.recorder import Recorder
 from inferdiff.core.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge import calibration, exact, rounding, routing
@@ -29,7 +30,7 @@ _TIED_EXPERTS = "the engine does not show its routing, and a tie between experts
 
 class Sides(Protocol):
     @property
-    def recorder(self) -> RecordingEngine: ...
+    def recorder(self) -> Recorder: ...
     @property
     def reference(self) -> Reference: ...
     @property
@@ -148,9 +149,8 @@ class Comparison:
                 traces = []
                 try:
                     traces, origin = list(control()), finding.origin
-                    if (
-                        origin and origin.call.method == "search"
-                    ):  # another prompt's greedy output may have its own fault
+                    # Another prompt's greedy output may have its own fault.
+                    if origin and isinstance(origin.call, Search):
                         traces = [traces[origin.row]]
                     Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
                     blame.on_the_feature(finding, hint)
@@ -160,10 +160,10 @@ class Comparison:
                     pass
             raise
 
-    def builds_on(self, control: Callable[[], Iterable[Trace]], name: str) -> None:
+    def builds_on(self, control: Generate, name: str) -> None:
         """Where the path below the one under test is wrong already, its own check has the finding."""
         try:
-            Comparison(self.sides, Evidence()).equal_up_to_rounding(control())
+            Comparison(self.sides, Evidence()).equal_up_to_rounding(self.sides.recorder.recent_or_run(control))
         except Finding as finding:
             if finding.kind in FATAL:
                 raise

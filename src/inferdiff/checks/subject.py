@@ -20,7 +20,7 @@ from inferdiff.core.errors import Crash, Finding, NotApplicable, NotRun
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
 from inferdiff.core.options import Options
 from inferdiff.core.questions import LEFT_OUT, SET_ASIDE, SKIPPED
-from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.recorder import Recorder
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.trace import Forced, Trace
 from inferdiff.engines.hosts import Host
@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Running:
-    recorder: RecordingEngine
+    recorder: Recorder
     reference: Reference | None
     """A server may have none."""
     inputs: Inputs
@@ -188,7 +188,7 @@ class Subject:
         return cast(Engine, self.recorder)
 
     @property
-    def recorder(self) -> RecordingEngine:
+    def recorder(self) -> Recorder:
         return self._running().recorder
 
     @property
@@ -210,7 +210,7 @@ class Subject:
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
         if reference is not None:
             require_attention_to_input(reference, inputs)
-        return _Running(RecordingEngine(engine), reference, inputs)
+        return _Running(Recorder(engine), reference, inputs)
 
     @property
     def _load(self) -> Load:

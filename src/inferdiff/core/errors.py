@@ -77,7 +77,7 @@ class Finding(Exception):
         self.input: dict[str, Any] | None = None
         self.details: dict[str, Any] = {}
         self.origin: Any = None
-        """A ``core.requests.Origin``, if the finding came from a call of the engine."""
+        """A ``core.recorder.Origin``, if the finding came from a call of the engine."""
         self.diagnosis: dict[str, Any] = {}
 
     def remark(self, tag: str, sentence: str) -> None:

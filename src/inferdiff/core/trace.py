@@ -1,9 +1,11 @@
-"""What passes between an engine and the judge: requests, traces and the reference's rescoring."""
+"""What passes between an engine and the judge: settings, traces and the reference's rescoring."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from inferdiff.core.settings import Settings
 
 if TYPE_CHECKING:  # `--help` imports this module, and must not wait for numpy
     import numpy as np
@@ -67,34 +69,8 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What shrinking, messages and scripts know of a field of ``Decoding``: its default, and its metadata."""
-
-    neutral: Any
-    label: str = ""
-    """How a diagnosis names it, with ``{}`` for its value. Without one, no experiment asks whether it is needed."""
-    builds_on: str | None = None
-    """Another setting, without which this one cannot stay."""
-    least: int | None = None
-    """Makes it a count, which shrinking lowers as far as this."""
-    kept: bool = False
-    """Shrinking does not drop it on its own, since a check's promise may rest on it."""
-    path: bool = False
-    """It selects another path through the engine, and one that needs the KV cache."""
-
-    def shrinks_to(self, stored: Any) -> bool:
-        if self.least:
-            return type(stored) is int and stored > 0
-        return (not self.kept or bool(self.builds_on)) and stored == ([] if self.neutral == () else self.neutral)
-
-
-KINDS: dict[str, type[Decoding]] = {}
-"""Every way of decoding, by the name under which it is stored."""
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """Settings that all ways of decoding share. The metadata of each field are those of a ``Setting``."""
+class Decoding(Settings):
+    """The settings that all ways of decoding share."""
 
     new_tokens: int = field(metadata={"least": 1})
     end_tokens: Tokens = field(default=(), metadata={"label": "an end token"})
@@ -103,20 +79,6 @@ class Decoding:
     attention: str | None = None
     """A kernel that must run. ``None`` leaves the choice to the engine."""
     cache: str | None = field(default=None, metadata={"label": "the {} cache"})
-
-    def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__] = cls
-
-    @classmethod
-    def declared(cls) -> dict[str, Setting]:
-        return {each.name: Setting(each.default, **each.metadata) for each in fields(cls)}
-
-    def chosen(self) -> dict[str, Any]:
-        """The settings that are not at their neutral values."""
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
-
-    def __str__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.chosen().items())})"
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.promises import has_a_promise
 from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
+from inferdiff.core.calls import Call, Score
 from inferdiff.core.errors import Finding, NotRun, first_line
-from inferdiff.core.requests import Request
+from inferdiff.core.prompt import TokenPrompt
+from inferdiff.core.words import plural
 from inferdiff.diagnose import localising, switches
+from inferdiff.diagnose.calls import other_tokens
+from inferdiff.diagnose.experiments import Experiments
 from inferdiff.diagnose.needs import Needs
 from inferdiff.diagnose.shrinking import same_fault
-from inferdiff.diagnose.trials import Experiments, other_tokens
 
 Shrink = Callable[[Callable[[Finding], bool]], Finding]
 """Gives the smallest finding among those that a test takes for the same fault."""
@@ -49,9 +53,9 @@ class Diagnosis:
                 finding.diagnosis |= self._in_modules(finding)
             with self._step("Comparing tensors"):
                 finding.diagnosis |= localising.in_files(self._judge, finding, budget)
-            if finding.origin and finding.kind != "drift":
+            if finding.origin and has_a_promise(finding.origin.call) and finding.kind != "drift":
                 with self._step("Trying other settings"):
-                    shows = Experiments(self._judge, finding, budget)
+                    shows = Experiments(subject, finding, budget).shows
                     others = functools.partial(other_tokens, subject.inputs)
                     needs = Needs(finding.origin, self._first.origin.call, shows, others)
                     if sentence := needs.sentence(subject.dtype):
@@ -99,10 +103,9 @@ class Diagnosis:
         return self._modules[finding]
 
 
-def _described(call: Request) -> str:
-    lengths = []
-    for value in call.arguments.values():
-        if isinstance(value, list | tuple):
-            lengths += [len(each) for each in value] if isinstance(value[0], list | tuple) else [len(value)]
-    what = call.arguments.get("settings", "one pass")
-    return f"{what} on {' + '.join(f'{length:,}' for length in lengths)} tokens"
+def _described(call: Call) -> str:
+    """As in "Greedy(new_tokens=10) on 24 + 7 tokens"."""
+    what = "one pass" if isinstance(call, Score) else getattr(call, "settings", type(call).__name__)
+    prompts = call.all_prompts
+    lengths = [f"{len(prompt):,}" for prompt in prompts if isinstance(prompt, TokenPrompt)]
+    return f"{what} on {' + '.join(lengths)} tokens" if lengths else f"{what} on {plural(len(prompts), 'prompt')}"

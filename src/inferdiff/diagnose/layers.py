@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferdiff.core.activations import Layouts, Probe, Sketches, Visit
-from inferdiff.core.requests import short
+from inferdiff.core.recorder import short
 from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON, Floor
 

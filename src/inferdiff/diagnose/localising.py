@@ -9,8 +9,9 @@ import numpy as np
 
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.budget import Budget
+from inferdiff.core.calls import Converse, Generate, Reuse, Score, Search
 from inferdiff.core.errors import IN_THE_SCORES, Finding
-from inferdiff.core.requests import Origin
+from inferdiff.core.recorder import Origin
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
 from inferdiff.diagnose import layers, positions
@@ -42,9 +43,9 @@ def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
 
 def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     subject, origin = judge.subject, finding.origin
-    if (
-        origin is None or not subject.plugin.has_modules or origin.call.settings.get("compiled")
-    ):  # hooks would be compiled too
+    if origin is None or not isinstance(origin.call, Generate | Search | Score | Converse | Reuse):
+        return {}
+    if not subject.plugin.has_modules or origin.call.chosen.get("compiled"):  # hooks would be compiled too
         return {}
     engine, call = subject.bare_engine, (origin.call.method, origin.call.arguments)
     if "traceback" in finding.details:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.core.requests import Origin, short
+from inferdiff.core.recorder import Origin, short
 from inferdiff.core.trace import Floats, Rescored, Trace
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import Floor, log_softmax

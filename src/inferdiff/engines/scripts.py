@@ -25,8 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inferdiff.core.calls import Call
 from inferdiff.core.failures import engine_call
-from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
 from inferdiff.core.trace import Beam, Rescored, Trace
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, Symbol, argument, call, symbol
@@ -113,11 +113,11 @@ class Part:
     def function(self, name: str, /, *arguments: Any, **keywords: Any) -> Code:
         return call(f"{self.functions}:{name}", *arguments, **keywords)
 
-    def load(self, request: Request | None) -> Any:
+    def load(self, request: Call | None) -> Any:
         """What the functions get as their first argument. There is no request for an order of calls."""
         return self.path
 
-    def call(self, model: Any, request: Request, arguments: Sequence[Any]) -> Code:
+    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
         """``arguments`` are those of the request, as the script names them."""
         return self.function(request.method, model, *arguments)
 

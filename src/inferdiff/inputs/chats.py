@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inferdiff.inputs.conversations import Message
+from inferdiff.core.prompt import Message
 
 
 def user(text: str) -> Message:

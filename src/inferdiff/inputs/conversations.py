@@ -5,12 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.prompt import Message, Tools
 from inferdiff.inputs.field_names import plain_name, quoted
 from inferdiff.inputs.json_values import unpacked
-
-Message = dict[str, Any]
-"""It has a role, and a content that is a string."""
-Tools = list[dict[str, Any]]
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _SPEAKERS = _ROLES | {

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferdiff.core.errors import UsageError
-from inferdiff.inputs.conversations import Message, Tools, read_messages, read_tools, text_of
+from inferdiff.core.prompt import Message, Tools
+from inferdiff.inputs.conversations import read_messages, read_tools, text_of
 from inferdiff.inputs.field_names import Ranks, best_names, listed, plain_name, quoted
 from inferdiff.inputs.json_values import require_storable, unpacked
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.prompt import Message, Tools
 from inferdiff.core.words import plural
-from inferdiff.inputs.conversations import Message, Tools
 from inferdiff.inputs.field_names import COLUMNS, KEYS, Ranks, listed
 from inferdiff.inputs.prompt_documents import json_document, lines_of, yaml_document
 from inferdiff.inputs.prompt_entries import Entry, read_entry

@@ -22,7 +22,7 @@ from inferdiff.core.traffic import Traffic, announcement
 from inferdiff.core.words import plural
 from inferdiff.report.summary import Summary
 from inferdiff.runner.pace import Pace
-from inferdiff.runner.recorder import Recorder
+from inferdiff.runner.writer import ResultWriter
 
 PLUGIN_NAME = "inferdiff-session"
 STOPPED = "the run stopped before this check"
@@ -67,8 +67,8 @@ class Run:
         """The seconds that each check of this process took to set up."""
 
     @cached_property
-    def _recorder(self) -> Recorder:
-        return Recorder(self.options, self._started)
+    def _writer(self) -> ResultWriter:
+        return ResultWriter(self.options, self._started)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not hasattr(config, "workerinput"):
@@ -109,7 +109,7 @@ class Run:
 
     def _begin(self, plan: Plan) -> None:
         if plan.checks or plan.empty_shard:
-            self._recorder  # noqa: B018 (takes the folder)
+            self._writer  # noqa: B018 (takes the folder)
         self.plan = plan
         if most := plan.run.get("traffic"):
             print(announcement(Traffic(**most)), file=sys.stderr, flush=True)
@@ -117,7 +117,7 @@ class Run:
     def _record(self, nodeid: str, result: Result) -> None:
         with _uninterrupted():
             if nodeid not in self._done:
-                self._recorder.add(result)
+                self._writer.add(result)
                 self._count(nodeid, result)
                 if self._on_progress:
                     self._on_progress.ends(result)
@@ -131,7 +131,7 @@ class Run:
 
     def _finish(self, session: pytest.Session) -> None:
         if self.plan.empty_shard:
-            self._recorder.leave_empty(self.plan.empty_shard)
+            self._writer.leave_empty(self.plan.empty_shard)
             self.text = self.plan.empty_shard
             if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 session.exitstatus = pytest.ExitCode.OK
@@ -140,7 +140,7 @@ class Run:
         run = {name: value for name, value in self.plan.run.items() if name != "worker"}
         for nodeid in [each for each in self.plan.checks if each not in self._done]:
             self._record(nodeid, self._unfinished(nodeid, STOPPED, run))
-        self.summary, self.text = self._recorder.finish()
+        self.summary, self.text = self._writer.finish()
         if self.plan.goldens:
             recorded = sum(result.suite == "golden" and result.verdict == "pass" for result in self.summary.results)
             self.text += f"\nRecorded {plural(recorded, 'golden')} in {self.plan.goldens}"
@@ -148,8 +148,8 @@ class Run:
             session.exitstatus = self.summary.exit_code
 
     def _close(self) -> None:
-        if "_recorder" in vars(self):
-            self._recorder.close()
+        if "_writer" in vars(self):
+            self._writer.close()
 
 
 def handle_during(config: pytest.Config, number: int, handler: Any) -> None:

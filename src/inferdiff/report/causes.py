@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from inferdiff.core import tags
+from inferdiff.core.calls import every_setting
 from inferdiff.core.errors import IN_THE_SCORES
 from inferdiff.core.failures import raised
-from inferdiff.core.requests import every_setting
 from inferdiff.core.results import Result
 
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)

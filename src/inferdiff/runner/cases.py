@@ -14,9 +14,9 @@ from inferdiff.checks.pooled.closer import look_closer
 from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
+from inferdiff.diagnose.calls import Calls, smallest
 from inferdiff.diagnose.diagnosis import Diagnosis
 from inferdiff.diagnose.shrinking import SETTINGS, are_simplifications
-from inferdiff.diagnose.trials import Calls, smallest
 from inferdiff.inputs.draws import Draw, drawn, simplest, tokens_fit
 from inferdiff.runner.loop import CaseLoop
 
@@ -89,9 +89,15 @@ class Arguments(CaseSpace):
     def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding | None:
         if not finding.input or not self.takes(finding.input):
             return None
-        # Arguments without a strategy are prompts.
-        least = {name: simplest(self._strategies[name]) if name in self._strategies else [0] for name in self._draws}
-        return smallest(finding, finding.input, least, attempt, self._inputs)
+        prompts = {}
+        values = {}
+        for name in self._draws:
+            least = simplest(self._strategies[name]) if name in self._strategies else [0]
+            if not isinstance(least, list):
+                values[name] = least
+            else:
+                prompts[name] = len(least[0] if isinstance(least[0], list) else least)
+        return smallest(finding, finding.input, attempt, self._inputs, prompts=prompts, values=values)
 
 
 def _distinct(cases: Iterable[Case]) -> list[Case]:

@@ -14,9 +14,10 @@ from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.chat import Ask
 from inferdiff.core.compared import MIN_POSITIONS, OUTPUT
 from inferdiff.core.errors import Finding, NotApplicable
+from inferdiff.core.prompt import Tools
 from inferdiff.core.words import plural
 from inferdiff.inputs import chats
-from inferdiff.inputs.conversations import Tools, is_message
+from inferdiff.inputs.conversations import is_message
 
 NEW_TOKENS, FOR_A_CALL = 48, 160
 """How long a reply may be, without tools and with them."""

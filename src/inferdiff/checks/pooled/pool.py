@@ -21,7 +21,7 @@ from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun, Undecided
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.measure import Measure
-from inferdiff.core.requests import short
+from inferdiff.core.recorder import short
 from inferdiff.core.trace import Floats, Ints, Trace
 from inferdiff.core.words import plural
 from inferdiff.judge import calibration, rounding

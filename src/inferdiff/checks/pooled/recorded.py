@@ -18,7 +18,7 @@ from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.measure import Measure
 from inferdiff.core.questions import FILE_COVERAGE
-from inferdiff.core.requests import short
+from inferdiff.core.recorder import short
 from inferdiff.core.trace import Floats, Ints
 from inferdiff.core.words import plural, some
 from inferdiff.engines.recorded.engine import RecordedEngine

@@ -11,7 +11,7 @@ import numpy as np
 from inferdiff.checks.pooled.naming import Explanation
 from inferdiff.checks.pooled.samples import ENGINE, Table
 from inferdiff.core import suspects
-from inferdiff.core.requests import short
+from inferdiff.core.recorder import short
 
 _BINS = 12
 _BY_SIGN = {

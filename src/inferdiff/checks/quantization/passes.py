@@ -13,7 +13,7 @@ import numpy as np
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NotRun, UsageError
 from inferdiff.core.interfaces import Engine
-from inferdiff.core.requests import RecordingEngine
+from inferdiff.core.recorder import Recorder
 from inferdiff.core.target import Target
 from inferdiff.core.trace import Floats, Greedy, Tokens
 from inferdiff.engines.transformers.engine import TransformersEngine
@@ -81,7 +81,7 @@ def logits_of(subject: Subject, tokens: Tokens, count: int) -> Floats:
 
 def _recorded(subject: Subject) -> Engine:
     """So that a crash names its call. The subject's own recorder would load a reference."""
-    return cast(Engine, RecordingEngine(subject.bare_engine))
+    return cast(Engine, Recorder(subject.bare_engine))
 
 
 def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], generates: bool) -> Pass:

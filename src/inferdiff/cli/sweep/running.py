@@ -25,7 +25,7 @@ from inferdiff.plugin.run import STOPPED, Progress
 from inferdiff.report import shards
 from inferdiff.runner import machine
 from inferdiff.runner.questions import of_the_run
-from inferdiff.runner.recorder import Recorder
+from inferdiff.runner.writer import ResultWriter
 
 _MOST_WORKERS = 8
 """By default. Each holds about half a gigabyte."""
@@ -54,7 +54,7 @@ class Sweep:
         if options.shard:
             job = [__version__, sorted(types), sorted(options.checks), options.device, options.seed]
             self._shard = {"shard": shards.stored(options.shard, min(count, len(types)), job)}
-        self._recorder = Recorder(options, datetime.now(UTC))
+        self._writer = ResultWriter(options, datetime.now(UTC))
         self._run = {
             "profile": options.profile,
             "seed": options.seed,
@@ -78,10 +78,10 @@ class Sweep:
             done = len(self._types) - len(waiting)
             return (time.monotonic() - start) / done * len(waiting) if done > 2 * self._workers else None
 
-        with contextlib.closing(self._recorder):
+        with contextlib.closing(self._writer):
             if not waiting and self._options.shard:
                 why = "Shard {}/{} has no check: there are fewer model types than shards.".format(*self._options.shard)
-                self._recorder.leave_empty(why)
+                self._writer.leave_empty(why)
                 return 0, why
             try:
                 while waiting or jobs:
@@ -103,7 +103,7 @@ class Sweep:
             finally:
                 for job in jobs.values():
                     job.close()
-            summary, text = self._recorder.finish()
+            summary, text = self._writer.finish()
         return summary.exit_code, f"{text}\n{self._coverage()}"
 
     def _start(self, model_type: str, place: int) -> Job:
@@ -120,7 +120,7 @@ class Sweep:
             result.run = (
                 (result.run or self._run) | self._shard | self._asked | {"planned": len(job.planned) * len(self._types)}
             )
-            self._recorder.add(result)
+            self._writer.add(result)
             self._recorded += 1
             if result.verdict != "not-run":
                 self._ran.add(result.model)

@@ -12,8 +12,8 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.golden_files import file_name, read_golden
 from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
+from inferdiff.core.calls import Call, Generate
 from inferdiff.core.errors import NotRun, first_line
-from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
 from inferdiff.core.trace import Greedy, Rescored, Trace
 from inferdiff.diagnose.reproduce import pinning
@@ -62,7 +62,7 @@ def _facts(result: Result, subject: Subject) -> Facts:
         return found | {"allowed": _allowed_after_calls(result, subject)}
     if "pinned" in found or not result.request or result.verdict == "crashed" or result.kind in ("rule", "ranking"):
         return found
-    call, row = Request.from_json(result.request), result.request.get("row") or 0
+    call, row = Call.from_json(result.request), result.request.get("row") or 0
     if result.kind == "drift":
         return found | {"pinned": _from_the_golden(subject)}
     if found.get("live"):
@@ -135,7 +135,7 @@ def _right_tokens(result: Result, subject: Subject) -> Facts:
     return {"task": task, "given": given, "expected": expected, "spaces": spaces}
 
 
-def _comparable_steps(subject: Subject, call: Request, row: int) -> int | None:
+def _comparable_steps(subject: Subject, call: Call, row: int) -> int | None:
     """One pass cannot follow a cache across a change of RoPE's frequencies, so the script stops before it."""
     switch, settings = subject.engine.info.rope_switch, call.arguments.get("settings")
     if switch is None or settings is None:
@@ -147,7 +147,7 @@ def _comparable_steps(subject: Subject, call: Request, row: int) -> int | None:
     return steps
 
 
-def _from_the_reference(subject: Subject, call: Request, wrong_row: int) -> Facts | None:
+def _from_the_reference(subject: Subject, call: Call, wrong_row: int) -> Facts | None:
     """A turn of a conversation depends on the answers before it, so a right engine must give those too."""
     rows, earlier = call.rows(call.run(subject.engine)), list[list[int]]()
     for row in range(wrong_row + 1) if call.method == "converse" else [wrong_row]:
@@ -171,7 +171,7 @@ def _from_the_golden(subject: Subject) -> Facts | None:
     golden = read_golden(next(folder / name for folder in folders if (folder / name).exists()))
     limit = LIMITS["token/worst"][subject.dtype != "float32"]
     for case in golden.cases:
-        call = Request("generate", {"prompts": [case.prompt], "settings": Greedy(len(case.tokens))})
+        call = Generate.of([case.prompt], Greedy(len(case.tokens)))
         [trace] = call.run(subject.engine)
         floor = np.array(case.floor) + Judge(subject, Evidence()).rescore(trace)[1].softmax
         if pinned := pinning.pin(trace, np.array(case.top_tokens), np.array(case.top_logprobs), floor, limit):

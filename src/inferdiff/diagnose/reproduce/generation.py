@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from inferdiff.core.requests import PARAMETERS, Request
+from inferdiff.core.calls import Call, Generate
 from inferdiff.core.trace import Beam, Greedy
 from inferdiff.diagnose.reproduce import verdicts
 from inferdiff.diagnose.reproduce.assembler import JUDGING
@@ -24,12 +23,11 @@ def steps(part: Part) -> list[Any]:
     if not result.request:
         raise NeedsInferdiff("it came from no single call of the engine")
     row = pinned.get("row", result.request.get("row") or 0)
-    request = _shortened(Request.from_json(pinned.get("request", result.request)), row, part)
-    if part.settings is not None and (unknown := request.settings.keys() - {*part.settings, "scored"}):
+    request = _shortened(Call.from_json(pinned.get("request", result.request)), row, part)
+    if part.settings is not None and (unknown := request.chosen.keys() - {*part.settings, "scored"}):
         raise NeedsInferdiff(f"its engine's script does not know the setting {min(unknown)}")
     named: dict[str, Any] = {
-        name: Named(name if name == "settings" else name.upper(), request.arguments[name])
-        for name in PARAMETERS[request.method]
+        name: Named(name if name == "settings" else name.upper(), request.arguments[name]) for name in request.arguments
     }
     made = part.call(loaded(part, request), request, list(named.values()))
     if result.verdict == "crashed":
@@ -50,22 +48,22 @@ def steps(part: Part) -> list[Any]:
     return [answers, JUDGING, _on_its_device(_live_verdict(result.kind, request, reference, traces), part)]
 
 
-def loaded(part: Part, request: Request | None, name: str = "model") -> Named:
+def loaded(part: Part, request: Call | None, name: str = "model") -> Named:
     model = part.load(request)
     return model if isinstance(model, Named) else Named(name, model)
 
 
-def _shortened(request: Request, row: int, part: Part) -> Request:
+def _shortened(request: Call, row: int, part: Part) -> Call:
     """Without the turns or endings after the wrong one, and the steps that one pass cannot follow."""
     if new_tokens := part.facts.get("steps"):
         request = request.changed(new_tokens=new_tokens)
     if isinstance(settings := request.arguments.get("settings"), Beam):
-        request = replace(request, arguments=request.arguments | {"settings": part.searched(settings)})
+        request = request.with_arguments(settings=part.searched(settings))
     in_turn = () if part.result.verdict == "crashed" else request.arguments.keys() & {"turns", "endings"}
-    return replace(request, arguments=request.arguments | {key: request.arguments[key][: row + 1] for key in in_turn})
+    return request.with_arguments(**{key: request.arguments[key][: row + 1] for key in in_turn})
 
 
-def _against_pinned_scores(answers: Named, row: int, pinned: dict[str, Any], request: Request) -> list[Code]:
+def _against_pinned_scores(answers: Named, row: int, pinned: dict[str, Any], request: Call) -> list[Code]:
     source = f"At that step, these ids have these log-probabilities in {pinned['source']}."
     rounding = f"How far they may be off: {pinned['limit']:g} times the rounding error that was measured for this path."
     verdict = call(
@@ -82,7 +80,7 @@ def _against_pinned_scores(answers: Named, row: int, pinned: dict[str, Any], req
     )
 
 
-def _traces(part: Part, request: Request, named: dict[str, Any], answers: Named, row: int) -> Code:
+def _traces(part: Part, request: Call, named: dict[str, Any], answers: Named, row: int) -> Code:
     answer, settings = code("{}[{}]", answers, row), named.get("settings")
     if request.method == "prefill":
         has_encoder = bool(part.facts.get("encoder_decoder"))
@@ -98,14 +96,14 @@ def _traces(part: Part, request: Request, named: dict[str, Any], answers: Named,
     )
 
 
-def _plain_greedy(part: Part, request: Request, prompts: Code) -> Code:
+def _plain_greedy(part: Part, request: Call, prompts: Code) -> Code:
     given = request.arguments["settings"]
     settings = Greedy(given.new_tokens, given.end_tokens, given.prefix)
-    plain = Request("generate", {"prompts": request.arguments["prompts"], "settings": settings})
+    plain = Generate.of(request.arguments["prompts"], settings)
     return part.call(loaded(part, plain, "fresh"), plain, [prompts, settings])
 
 
-def _live_verdict(kind: str | None, request: Request, reference: Named, traces: Named) -> Code:
+def _live_verdict(kind: str | None, request: Call, reference: Named, traces: Named) -> Code:
     if kind in ("search", "floor"):
         return call(f"{_LIVE}:{'finds_other_beams' if kind == 'search' else 'is_ruined'}", reference, traces)
     if kind not in _IN_THE_SCORES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inferdiff.core.requests import Request
+from inferdiff.core.calls.base import KINDS
 from inferdiff.core.trace import Beam, Constraint, Greedy
 from inferdiff.diagnose.reproduce import verdicts
 from inferdiff.diagnose.reproduce.assembler import JUDGING
@@ -78,7 +78,7 @@ def _session_step(part: Part, model: Named, step: Mapping[str, Any]) -> Code:
         return part.session_step(model, step)
     settings = Beam(NEW_TOKENS, width=step["width"]) if step["call"] == "search" else Greedy(NEW_TOKENS)
     arguments = {"prompts": [step["prompt"]], "settings": settings}
-    return part.call(model, Request(step["call"], arguments), list(arguments.values()))
+    return part.call(model, KINDS[step["call"]].of(**arguments), list(arguments.values()))
 
 
 def _constrained(part: Part) -> list[Any]:

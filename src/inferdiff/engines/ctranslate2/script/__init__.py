@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from inferdiff.core.requests import Request
+from inferdiff.core.calls import Call
 from inferdiff.core.results import Result
 from inferdiff.core.trace import Beam
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument
@@ -82,13 +82,13 @@ class Script(Part):
             return checkpoint_of(super().path, self.facts, characters="")
         return checkpoint_of(argument("ORIGINAL", self.facts["original"], 2), self.facts)
 
-    def load(self, request: Request | None) -> Any:
+    def load(self, request: Call | None) -> Any:
         if not self.facts["vocabularies"]:
             raise NeedsInferdiff("the folder's vocabulary is in an old format")
         kind, _, index = self.result.device.partition(":")
         options: dict[str, Any] = {"compute_type": "int8_float32" if self.dtype == "int8" else self.dtype}
         options |= {"device_index": int(index)} if index else {}
-        options |= {"flash_attention": True} if request and request.settings.get("attention") == "flash" else {}
+        options |= {"flash_attention": True} if request and request.chosen.get("attention") == "flash" else {}
         vocabularies = Named("VOCABULARIES", self.facts["vocabularies"])
         model = self.function("Model", self.path, vocabularies, self.facts["encoder_decoder"], kind, **options)
         return model.assuming(f"{self.functions}:Model", device=kind)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from inferdiff.core.requests import Request
+from inferdiff.core.calls import Call
 from inferdiff.engines.expressions import Named
 from inferdiff.engines.llamacpp import session
 from inferdiff.engines.scripts import Part
@@ -32,8 +32,8 @@ class Script(Part):
     def field(cls, name: str, stated: str, file: Any) -> str | None:
         return stated if stated in file.metadata or name == facts.ROPE_BASE else None
 
-    def load(self, request: Request | None) -> Any:
-        settings = request.settings if request else {}
+    def load(self, request: Call | None) -> Any:
+        settings = request.chosen if request else {}
         # Flash attention casts a float32 cache to float16, and a quantized cache of values needs it.
         flash = settings.get("attention") == "flash" or settings.get("cache", "").startswith("q")
         options: dict[str, Any] = {"n_ctx": session.CONTEXT, "n_batch": session.BATCH, "n_ubatch": session.BATCH}

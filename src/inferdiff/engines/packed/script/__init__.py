@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from inferdiff.core.requests import Request
+from inferdiff.core.calls import Call
 from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Named, call
 from inferdiff.engines.scripts import Facts, Loaded
@@ -26,7 +26,7 @@ class Script(script.Script):
         super().__init__(result, facts, dtype)
         self.takes = "a GPTQ or AWQ folder" if result.engine == "gptqmodel" else "a GPTQ folder"
 
-    def load(self, request: Request | None) -> Any:
+    def load(self, request: Call | None) -> Any:
         where = self.path, self.result.device, self.dtype
         if self.result.engine == "gptqmodel":
             return call(f"{__name__}.standalone:load_gptqmodel", *where, self.facts["method"])

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.core.calls import Call
 from inferdiff.core.errors import NotRun, UsageError
-from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
 from inferdiff.engines.scripts import Facts, Loaded, Part
@@ -35,7 +35,7 @@ class Script(Part):
             raise NeedsInferdiff("its server names tokens by their text")
         if not result.request or not (result.kind in ("scores", "choice") or result.verdict == "crashed"):
             raise NeedsInferdiff("it is not about the scores of one reply")
-        request, row = Request.from_json(result.request), result.request.get("row") or 0
+        request, row = Call.from_json(result.request), result.request.get("row") or 0
         found["at_once"] = request.method == "crowd"
         if result.verdict == "crashed":
             if "prompts" not in request.arguments:
@@ -66,7 +66,7 @@ class Script(Part):
     def path(self) -> Named:
         return argument("URL", self.facts["url"])
 
-    def call(self, model: Any, request: Request, arguments: Sequence[Any]) -> Code:
+    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
         return call(standalone.answers_in, self._replies)
 
     def own_verdict(self) -> Code | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from inferdiff.core.calls import Call
 from inferdiff.core.kernels import HUB
-from inferdiff.core.requests import Request
 from inferdiff.core.results import Result
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, Symbol, call, later, symbol
@@ -57,14 +57,14 @@ class Script(Part):
     def stand_ins(self) -> dict[Symbol, Symbol]:
         return super().stand_ins | {symbol(failures.engine_call): symbol(unguarded)}
 
-    def load(self, request: Request | None) -> Any:
-        kernel = request and request.settings.get("attention")
+    def load(self, request: Call | None) -> Any:
+        kernel = request and request.chosen.get("attention")
         chosen = {"attn_implementation": implementation_of(kernel)} if kernel else {}
         model = call(standalone.load, self.checkpoint, self.result.device, self.dtype, **chosen)
         return call(standalone.with_hub_kernels, model) if kernel == HUB else model
 
-    def call(self, model: Any, request: Request, arguments: Sequence[Any]) -> Code:
-        made, kernel = super().call(model, request, arguments), request.settings.get("attention")
+    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
+        made, kernel = super().call(model, request, arguments), request.chosen.get("attention")
         if settings := request.arguments.get("settings"):
             made = made.assuming(calls.arguments, settings=settings)
             made = made.assuming(releases.cache_arguments, kind=settings.cache)

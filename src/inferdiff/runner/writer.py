@@ -16,7 +16,7 @@ from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import remember
 
 
-class Recorder:
+class ResultWriter:
     def __init__(self, options: Options, started: datetime) -> None:
         self._options = options
         self._acceptance = Acceptance(options)
