@@ -10,7 +10,7 @@ from inferdiff.checks.subject import Judge
 from inferdiff.checks.tokenization.comparison import TokenJudge
 from inferdiff.checks.tokenization.samples import PACKAGED
 from inferdiff.inputs import chats
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.plugin.collection import needs, weightless
 from inferdiff.runner.cases import cases, run_cases
 
@@ -88,8 +88,8 @@ def test_bos_and_eos_match(tokens: TokenJudge, judge: Judge) -> None:
 @needs("chat_template")
 def test_chat_template_matches(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: the file's chat template makes the prompt that the original's makes."""
-    plain = [Prompt(messages, "a packaged conversation") for messages in CONVERSATIONS]
-    with_tools = [Prompt(messages, "a packaged conversation", chats.TOOLS) for messages in chats.WITH_TOOLS]
+    plain = [PromptEntry.of(messages, "a packaged conversation") for messages in CONVERSATIONS]
+    with_tools = [PromptEntry.of(messages, "a packaged conversation", chats.TOOLS) for messages in chats.WITH_TOOLS]
     own = [prompt for prompt in judge.subject.prompts or () if not isinstance(prompt.content, str)]
     run_cases(judge, tokens.same_chats([*plain, *with_tools, *own]))
 

@@ -18,7 +18,7 @@ from inferdiff.core.trace import Forced, Greedy, Precision, Trace
 from inferdiff.engines.transformers import constraining
 from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.inputs.encoding import encode
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.judge.floor import distance, log_softmax
 from inferdiff.models.files import ModelFiles
 from inferdiff.reference import truth
@@ -72,8 +72,8 @@ def test_a_prompt_past_the_context_is_refused_before_the_weights_are_fetched(tin
 def test_a_huge_prompt_is_refused_by_its_head_unless_that_may_fit():
     words = SimpleNamespace(encode=lambda text: [1] * len(text.split()))
     with pytest.raises(UsageError, match="is over 50,000 tokens long"):
-        encode(words, Prompt("a " * 10**6, "here"), 64, 54)
-    assert encode(words, Prompt("a" + " " * 10**6 + "b", "here"), 64, 54) == [1, 1]
+        encode(words, PromptEntry.of("a " * 10**6, "here"), 64, 54)
+    assert encode(words, PromptEntry.of("a" + " " * 10**6 + "b", "here"), 64, 54) == [1, 1]
 
 
 class Owners(TorchDispatchMode):

@@ -8,11 +8,11 @@ from typing import Any
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.trace import Tokens
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.models.text import CheckpointText, Text
 
-Given = list[Prompt | Tokens]
+Given = list[PromptEntry | Tokens]
 
 _FORMS = "a text, a list of token ids, or a list of chat messages with a role and a content"
 
@@ -44,7 +44,7 @@ def encoded(given: Given, text: Text, inputs: Inputs, new_tokens: int) -> dict[T
     size = inputs.info.source_vocabulary or inputs.info.vocabulary
     found: dict[Tokens, int] = {}
     for index, prompt in enumerate(given):
-        if isinstance(prompt, Prompt):
+        if isinstance(prompt, PromptEntry):
             if not text.can_encode:
                 raise UsageError(
                     f"{prompt.where} is text, and the reference has no tokenizer: pass tokenizer=, or ids."
@@ -61,21 +61,21 @@ def encoded(given: Given, text: Text, inputs: Inputs, new_tokens: int) -> dict[T
     return found
 
 
-def _prompt(value: Any, where: str) -> Prompt | Tokens:
+def _prompt(value: Any, where: str) -> PromptEntry | Tokens:
     value = _plain(value)
     if isinstance(value, int | Mapping):
         raise TypeError(f"{where} is not a prompt, which is {_FORMS}. A single prompt goes into a list of its own.")
     if isinstance(value, str | list | tuple) and not value:
         raise UsageError(f"{where} is empty.")
     if isinstance(value, str):
-        return Prompt(value, where)
+        return PromptEntry.of(value, where)
     if isinstance(value, list | tuple):
         parts = [_plain(each) for each in value]
         if all(type(each) is int for each in parts):
             return tuple(parts)
         fields = ("role", "content")
         if all(isinstance(each, Mapping) and all(isinstance(each.get(name), str) for name in fields) for each in parts):
-            return Prompt([dict(each) for each in parts], where)
+            return PromptEntry.of([dict(each) for each in parts], where)
     raise TypeError(f"{where} is not a prompt, which is {_FORMS}.")
 
 

@@ -15,7 +15,7 @@ from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.questions import REFUSED
 from inferdiff.core.trace import Forced, Greedy, Precision, Trace
 from inferdiff.environment import environment
-from inferdiff.inputs.prompts import PACKAGED, Prompt, read_prompts
+from inferdiff.inputs.prompts import PACKAGED, PromptEntry, read_prompts
 from inferdiff.judge import exact, rounding
 from inferdiff.judge.floor import log_softmax
 from inferdiff.resources import FIXTURES
@@ -108,7 +108,7 @@ class Goldens:
     def _forced(self, prompt: list[int], tokens: list[int]) -> Trace:
         return Trace(tuple(prompt), tuple(tokens), Forced(len(tokens)), Precision.plain(self._subject.target.dtype))
 
-    def _pin(self, prompt: list[int], text: Prompt | None) -> Pinned:
+    def _pin(self, prompt: list[int], text: PromptEntry | None) -> Pinned:
         tokens = list(self._generate(prompt, _TOKENS).tokens)
         rescored, floor = self._judge.rescore(self._forced(prompt, tokens))
         truth = log_softmax(rescored.truth)
@@ -155,5 +155,5 @@ class Goldens:
         return finding
 
 
-def _prompt_of(case: Pinned) -> Prompt | None:
-    return Prompt(case.text["content"], "the golden", case.text["tools"]) if case.text else None
+def _prompt_of(case: Pinned) -> PromptEntry | None:
+    return PromptEntry.of(case.text["content"], "the golden", case.text["tools"]) if case.text else None

@@ -27,7 +27,7 @@ from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, FOLDER_TOKENIZER, Load, Pairing
 from inferdiff.engines.transformers.tokenizer import AutoTokenizerSide, FolderTokenizer
 from inferdiff.inputs.effort import Effort, effort_for
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
 from inferdiff.models import conversion, facts, memory
@@ -54,7 +54,7 @@ def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
 
 class Subject:
     def __init__(
-        self, target: Target, pairing: Pairing, options: Options, sources: Sources, prompts: list[Prompt] | None
+        self, target: Target, pairing: Pairing, options: Options, sources: Sources, prompts: list[PromptEntry] | None
     ) -> None:
         self.target = target
         self.pairing = pairing

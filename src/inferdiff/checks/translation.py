@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sacrebleu.metrics import CHRF
@@ -18,6 +18,7 @@ from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Greedy, Tokens, Trace
 from inferdiff.core.words import plural
 from inferdiff.inputs.draws import tokens_fit
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.texts import read_parallel
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.text import CheckpointText
@@ -72,7 +73,7 @@ def _batches(judge: Judge) -> tuple[list[Case], list[str]]:
             f"Translated the first {len(chosen)} of {len(pairs):,} sentences; --profile nightly takes all."
         )
     template, inputs = subject.options.source_template, subject.inputs
-    sentences = (replace(source, content=template.replace("{}", str(source.content))) for source, _ in chosen)
+    sentences = (PromptEntry.of(template.replace("{}", str(source.content)), source.where) for source, _ in chosen)
     with _languages(judge) as prefix:
         prompts = [inputs.encode(subject.text, sentence, inputs.context - inputs.new_tokens) for sentence in sentences]
     size = _BATCH if "batches" in subject.pairing.offers else 1

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.inputs.chat_templates import rendered
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.models.text import CheckpointText, Text
 
 _HEAD = 100_000
 """Characters. A text of many megabytes takes long to split, and its head alone shows that it cannot fit."""
 
 
-def encode(text: Text, prompt: Prompt, context: int, room: int | None) -> list[int]:
+def encode(text: Text, prompt: PromptEntry, context: int, room: int | None) -> list[int]:
     """``room`` is what the context leaves beside the output. Without it, any length will do."""
     content, head = prompt.content, max(_HEAD, 20 * context)
     try:
-        chat = rendered(text, prompt)
+        chat = rendered(text, prompt.prompt)
     except Exception as error:
         raise UsageError(f"{prompt.where}: the chat template refuses this prompt ({first_line(error)}).") from error
     whole = chat or (content if isinstance(content, str) else "\n".join(turn["content"] for turn in content))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.prompt import Message, Tools
+from inferdiff.core.prompt import ChatPrompt, Message, TextPrompt, Tools
 from inferdiff.core.words import plural
 from inferdiff.inputs.field_names import COLUMNS, KEYS, Ranks, listed
 from inferdiff.inputs.prompt_documents import json_document, lines_of, yaml_document
@@ -28,21 +28,37 @@ _OF_A_REQUEST = re.compile(
 
 
 @dataclass(frozen=True)
-class Prompt:
-    content: str | list[Message]
+class PromptEntry:
+    """A prompt of the user's or a packaged one, together with the place that it comes from."""
+
+    prompt: TextPrompt | ChatPrompt
     where: str
-    """Its place in the file, for messages."""
-    tools: Tools | None = None
+    """Its place, as in "prompts.csv, line 3". A message about the prompt starts with it."""
+
+    @classmethod
+    def of(cls, content: str | list[Message], where: str, tools: Tools | None = None) -> PromptEntry:
+        """The entry for a text or a list of messages, as files and callers give them."""
+        prompt = TextPrompt(content) if isinstance(content, str) else ChatPrompt(content, tools)
+        return cls(prompt, where)
+
+    @property
+    def content(self) -> str | list[Message]:
+        """The text or the messages as plain data, which is how a tokenizer takes them and a golden stores them."""
+        return self.prompt.messages if isinstance(self.prompt, ChatPrompt) else self.prompt.plain()
+
+    @property
+    def tools(self) -> Tools | None:
+        return self.prompt.tools if isinstance(self.prompt, ChatPrompt) else None
 
 
 @dataclass(frozen=True)
 class PromptFile:
-    prompts: list[Prompt]
+    prompts: list[PromptEntry]
     note: str
     """Sentences on what was read, and what was not."""
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path) -> list[PromptEntry]:
     return read_prompt_file(path).prompts
 
 
@@ -107,4 +123,4 @@ def _file(path: Path, entries: list[Entry], noun: str, remarks: list[str]) -> Pr
         )
     if parts := dict.fromkeys(kind for entry in entries for kind in entry.parts_left_out):
         note.append(f"Only text is read, so the parts of type {listed(parts)} are left out.")
-    return PromptFile([Prompt(entry.content, entry.where, entry.tools) for entry in entries], " ".join(note))
+    return PromptFile([PromptEntry.of(entry.content, entry.where, entry.tools) for entry in entries], " ".join(note))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from inferdiff.core.errors import UsageError
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.text_files import chunks, read_text
 
 PASSAGE = 6000
@@ -18,7 +18,7 @@ PASSAGE = 6000
 _MOST_PARALLEL_BYTES = 200_000_000
 
 
-def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
+def read_parallel(source: Path, target: Path) -> list[tuple[PromptEntry, str]]:
     """Two files with one sentence on each line, as in Flores-200's ``devtest/eng_Latn.devtest``."""
     sources, targets = _sentences(source), _sentences(target)
     if len(sources) != len(targets):
@@ -32,7 +32,7 @@ def read_parallel(source: Path, target: Path) -> list[tuple[Prompt, str]]:
             blank, other = (target, source) if sentence.strip() else (source, target)
             raise UsageError(f"{blank}, line {number} is blank, but that line of {other} is not.")
         if sentence.strip():
-            pairs.append((Prompt(sentence, f"{source}, line {number}"), translation))
+            pairs.append((PromptEntry.of(sentence, f"{source}, line {number}"), translation))
     return pairs
 
 

@@ -9,14 +9,14 @@ from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.interfaces import EngineInfo
 from inferdiff.inputs import encoding
 from inferdiff.inputs.effort import Effort
-from inferdiff.inputs.prompts import PACKAGED, Prompt, read_prompts
+from inferdiff.inputs.prompts import PACKAGED, PromptEntry, read_prompts
 from inferdiff.models.text import Text
 
 CORPUS_LENGTH = 4096
 
 
 class Inputs:
-    def __init__(self, info: EngineInfo, text: Text, effort: Effort, seed: int, own: list[Prompt] | None) -> None:
+    def __init__(self, info: EngineInfo, text: Text, effort: Effort, seed: int, own: list[PromptEntry] | None) -> None:
         self.info = info
         self.effort = effort
         self.seed = seed
@@ -65,7 +65,7 @@ class Inputs:
         if path in self.effort.postponed:
             raise NotRun(f"{why}: {how}")
 
-    def encode(self, text: Text, prompt: Prompt, room: int | None = None) -> list[int]:
+    def encode(self, text: Text, prompt: PromptEntry, room: int | None = None) -> list[int]:
         tokens = encoding.encode(text, prompt, self.context, room)
         if max(tokens) >= (size := self.info.source_vocabulary or self.info.vocabulary):
             raise UsageError(

@@ -14,7 +14,7 @@ from inferdiff.core.traffic import Traffic
 from inferdiff.inputs import chats, encoding
 from inferdiff.inputs.draws import LONG
 from inferdiff.inputs.effort import Effort
-from inferdiff.inputs.prompts import PACKAGED, Prompt, read_prompts
+from inferdiff.inputs.prompts import PACKAGED, PromptEntry, read_prompts
 from inferdiff.models.text import Text
 
 _UNKNOWN = 400
@@ -22,19 +22,19 @@ _UNKNOWN = 400
 
 
 def limits(
-    options: Options, effort: Effort, text: Text, own: Sequence[Prompt] | None, context: int | None
+    options: Options, effort: Effort, text: Text, own: Sequence[PromptEntry] | None, context: int | None
 ) -> dict[str, Traffic]:
     """By the name of a check, without its variant. Each entry is a number of requests, and the size of the largest."""
 
-    def size(prompt: Prompt) -> int:
+    def size(prompt: PromptEntry) -> int:
         with contextlib.suppress(UsageError):
             return len(encoding.encode(text, prompt, 1 << 20, None)) if text.can_encode else _size_unread(prompt)
         return _size_unread(prompt)
 
     new, short, cases = effort.new_tokens, effort.prompt_length + 12, 1 + effort.draws
     natural = [*map(size, own or read_prompts(PACKAGED))]
-    chat = max(size(Prompt(each, "")) for each in (*chats.CONVERSATIONS, [chats.FOR_JSON])) + 8
-    tools = size(Prompt(chats.WITH_TOOLS[1], "", chats.TOOLS))
+    chat = max(size(PromptEntry.of(each, "")) for each in (*chats.CONVERSATIONS, [chats.FOR_JSON])) + 8
+    tools = size(PromptEntry.of(chats.WITH_TOOLS[1], "", chats.TOOLS))
     longest = requests.longest_context(options.profile)
     crowd = effort.rows + 1 + effort.draws * effort.batch
     sizes = {
@@ -78,5 +78,5 @@ def limits(
     return found
 
 
-def _size_unread(prompt: Prompt) -> int:
+def _size_unread(prompt: PromptEntry) -> int:
     return max(_UNKNOWN, len(str(prompt.content).encode()))

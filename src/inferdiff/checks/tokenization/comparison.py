@@ -25,13 +25,14 @@ from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Crash, Finding, NotApplicable, NotRun, UsageError
 from inferdiff.core.failures import engine_call
 from inferdiff.core.interfaces import Reference, Tokenizer
+from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.results import ASKED_OF
 from inferdiff.core.trace import Ints
 from inferdiff.core.words import plural, some
 from inferdiff.engines.plugin import FOLDER_TOKENIZER
 from inferdiff.engines.registry import DEFAULT
 from inferdiff.inputs.chat_templates import rendered
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.judge.strings import shrink
 from inferdiff.models import memory
 from inferdiff.models.files import has_tokenizer
@@ -190,7 +191,7 @@ class TokenJudge:
             raise finding
         self._evidence.summary = f"Of {plural(len(added), 'added token')}, none is hidden or printed by mistake."
 
-    def same_chats(self, conversations: Iterable[Prompt]) -> Conversations:
+    def same_chats(self, conversations: Iterable[PromptEntry]) -> Conversations:
         """The engine's template makes the original's text. Its own tokenizer reads both, so only templates count."""
         text, tokenizer = self._subject.sources.text, self._subject.tokenizer
         if not isinstance(text, CheckpointText) or not text.tokenizer.chat_template:
@@ -200,7 +201,7 @@ class TokenJudge:
 
         def compare(messages: Messages, tools: Any) -> None:
             try:
-                expected = rendered(text, Prompt(messages, "", tools))
+                expected = rendered(text, ChatPrompt(messages, tools))
             except Exception as error:  # a template may refuse a role
                 raise NotRun("the original's chat template refuses the conversation") from error
             assert expected is not None

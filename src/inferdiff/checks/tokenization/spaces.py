@@ -12,7 +12,7 @@ from inferdiff.checks.tokenization.samples import Sample
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
 from inferdiff.core.time_limit import NO_TIME_LEFT
-from inferdiff.inputs.prompts import Prompt
+from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.models.text import Messages
 
 _BATCH_CHARACTERS, _BATCH_TEXTS = 200_000, 4000
@@ -69,7 +69,7 @@ class Texts(CaseSpace):
 
 @dataclass
 class Conversations(CaseSpace):
-    conversations: Iterable[Prompt]
+    conversations: Iterable[PromptEntry]
     compare: Callable[[Messages, Any], None]
     """Takes the messages, and the tools if there are any."""
 
