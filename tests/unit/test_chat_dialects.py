@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from inferdiff.core.chat import Answered, Choice, Listed
+from inferdiff.core.responses import ChatResponse, Choice, TokenLogprob
 from inferdiff.core.sampler import Drawn, Sampler
 from inferdiff.engines.server.dialects import DIALECTS, dialect_of
 from inferdiff.engines.server.served import Served
@@ -53,5 +53,5 @@ def test_ollamas_safetensors_run_on_mlx_in_their_own_precision(level, quantizati
     ("names", "has_a_gap"), [(["a", "b"], False), (["a", "b", ""], False), (["a"], True), (["é", ""], True)]
 )
 def test_a_token_that_ollama_drops_shows_whether_or_not_its_end_token_is_listed(names, has_a_gap):
-    choice = Choice(finish="stop", listed=[Listed(name, -1.0, []) for name in names])
-    assert Answered([choice], new_tokens=3).lists_too_few == has_a_gap
+    choice = Choice(finish="stop", logprobs=[TokenLogprob(name, -1.0, []) for name in names])
+    assert ChatResponse([choice], new_tokens=3).lists_too_few == has_a_gap

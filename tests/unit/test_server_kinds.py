@@ -126,8 +126,8 @@ def test_a_token_that_may_have_lost_its_space_is_not_named(space_before_a_text, 
     engine = ServerEngine(sglang(), 1, Precision.plain("float32"), None, None)
     by_text = {"sea": 1, " sea": 2, "ing": 3}
     spec = SimpleNamespace(by_text=by_text, encode=list, decode=lambda text: space_before_a_text + "".join(text))
-    engine.read_spec = lambda: spec
-    assert (engine.id_of("sea"), engine.id_of("ing")) == (expected, 3)
+    engine.completions.read_spec = lambda: spec
+    assert (engine.completions.id_of("sea"), engine.completions.id_of("ing")) == (expected, 3)
 
 
 def test_tgi_gets_no_top_p_of_1_and_has_its_own_finish_reasons():

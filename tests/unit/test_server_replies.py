@@ -7,7 +7,7 @@ import urllib3
 
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.engines.server.client import Answer, Client
-from inferdiff.engines.server.engine import overlapped
+from inferdiff.engines.server.completions import overlapped
 from inferdiff.engines.server.replies import Completion, read
 
 USAGE = {"prompt_tokens": 40, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 32}}
@@ -44,13 +44,13 @@ def test_a_stream_of_vllm():
         (7, [(7, -0.5), (8, -2.5)]),
         (9, [(9, -0.5), (3, -2.5)]),
     ]
-    assert (found.text, found.cached, found.prompt_tokens, len(found.arrivals)) == ("éé", 32, 40, 2)
+    assert (found.text, found.cached_tokens, found.prompt_tokens, len(found.arrivals)) == ("éé", 32, 40, 2)
 
 
 def test_sglang_gives_the_ids_of_the_chosen_tokens_alone():
     found = whole(of_sglang(token_ids=[7, 9]) | {"usage": USAGE | {"prompt_tokens_details": None}})
     assert [(step.token, step.logprob, step.top) for step in found.steps] == [(7, -0.5, []), (9, -1.0, [])]
-    assert found.cached is None
+    assert found.cached_tokens is None
     with pytest.raises(NotRun, match="by their text alone"):
         whole(of_sglang())
     with pytest.raises(Crash, match=r"cut off \(abort\)"):

@@ -15,7 +15,8 @@ from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.engines.server.engine import Planned, Reply
+from inferdiff.engines.server.completions import Reply
+from inferdiff.engines.server.engine import Planned
 from inferdiff.inputs.draws import drawn
 
 MOST_REQUESTS = 8

@@ -11,7 +11,8 @@ from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import IN_THE_SCORES, Breach, Finding
 from inferdiff.core.trace import Forced, Trace
 from inferdiff.core.words import plural
-from inferdiff.engines.server.engine import MOVED_IN_THE_CACHE, Reply
+from inferdiff.engines.server.completions import Reply
+from inferdiff.engines.server.engine import MOVED_IN_THE_CACHE
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge import exact
 

@@ -30,7 +30,7 @@ def are_as_written(turn: Turn) -> bool:
     if expected := _valid_calls(turn):
         turn.judge.evidence.record(Aspect.REPLIES, Against.ITSELF)
         _require_exactly(turn, expected)
-    elif turn.raw and turn.choice.calls:
+    elif turn.raw and turn.choice.tool_calls:
         if not _require_spelled(turn, turn.raw):
             return False
         turn.judge.evidence.record(Aspect.REPLIES, Against.ITSELF)
@@ -58,7 +58,9 @@ def report_no_call(turn: Turn) -> None:
 
 def has_a_call(turn: Turn) -> bool:
     """Whether the reply has a finished call whose arguments are a JSON object."""
-    return turn.choice.finish != "length" and any(object_in(call.arguments) is not None for call in turn.choice.calls)
+    return turn.choice.finish != "length" and any(
+        object_in(call.arguments) is not None for call in turn.choice.tool_calls
+    )
 
 
 def _valid_calls(turn: Turn) -> list[Call]:
@@ -87,12 +89,12 @@ def _layout(turn: Turn, calls: Sequence[Call]) -> str:
 
 
 def _require_exactly(turn: Turn, expected: Sequence[Call]) -> None:
-    actual = turn.choice.calls
+    actual = turn.choice.tool_calls
     parsed = [Call(call.name, values) for call in actual if (values := object_in(call.arguments)) is not None]
     if not len(actual) == len(parsed) == len(expected) or not all(map(Call.equals, parsed, expected)):
         reason = f"The model wrote {' and '.join(map(str, expected))}, as its template does. The reply has "
         if actual:
-            raise _wrong_calls(turn, f"{reason}the calls {turn.answered.observed('calls')}.")
+            raise _wrong_calls(turn, f"{reason}the calls {turn.response.observed('calls')}.")
         hint = "The server has no parser for this model's calls, or one for another model."
         raise _wrong_calls(turn, f"{reason}no call.", hint)
     wrote_only_calls = turn.raw is None or squeezed(turn.raw) == _layout(turn, expected)
@@ -104,7 +106,7 @@ def _require_exactly(turn: Turn, expected: Sequence[Call]) -> None:
 def _require_spelled(turn: Turn, raw: str) -> bool:
     """For a format that we cannot read. Returns whether any call had values to compare."""
     compared = False
-    for call in turn.choice.calls:
+    for call in turn.choice.tool_calls:
         values = object_in(call.arguments)
         if values is None and call.arguments and call.arguments in raw:
             continue  # the model itself wrote broken JSON
@@ -116,7 +118,7 @@ def _require_spelled(turn: Turn, raw: str) -> bool:
 
 
 def _wrong_calls(turn: Turn, reason: str, hint: str | None = None) -> Finding:
-    wrong = turn.answered.observed("calls")
+    wrong = turn.response.observed("calls")
     return turn.finding("parsed-reply", reason, hint, field="calls", wrong=wrong, **turn.same_tokens)
 
 

@@ -99,7 +99,9 @@ def with_tools(judge: Judge) -> Conversations:
 
 
 def require_tools(judge: Judge) -> None:
-    if (spec := server_of(judge).read_spec()) and chats.TOOL_NAME not in spec.render([chats.FOR_A_TOOL], chats.TOOLS):
+    if (spec := server_of(judge).completions.read_spec()) and chats.TOOL_NAME not in spec.render(
+        [chats.FOR_A_TOOL], chats.TOOLS
+    ):
         raise NotApplicable("the model's chat template takes no tools")
 
 

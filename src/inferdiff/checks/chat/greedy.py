@@ -30,8 +30,8 @@ def of_a_server(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_greedy(turn: Turn) -> bool:
     """At temperature 0, each token is the best by the server's own scores, under no penalty but the model's."""
-    steps = turn.choice.listed
-    may_follow_a_grammar = "tools" in turn.ask.more and (turn.choice.calls or turn.choice.finish != "stop")
+    steps = turn.choice.logprobs
+    may_follow_a_grammar = "tools" in turn.ask.more and (turn.choice.tool_calls or turn.choice.finish != "stop")
     if not turn.spec or not steps or not all(step.top for step in steps) or may_follow_a_grammar:
         return False
     penalties = {name: value for name, value in of_a_server(turn.spec.generation).items() if name in PENALTIES}
@@ -55,16 +55,16 @@ def _not_greedy(turn: Turn, own: Sampler, at: int) -> Finding:
     def shown(name: int | str) -> str:
         return repr(name) if isinstance(name, str) else turn.token_text(name)
 
-    step = turn.choice.listed[at]
+    step = turn.choice.logprobs[at]
     best, best_score = step.top[0]
-    reason = f"At temperature 0, token {at + 1} of the reply is {shown(step.name)}. "
-    if step.name != best:
+    reason = f"At temperature 0, token {at + 1} of the reply is {shown(step.token)}. "
+    if step.token != best:
         reason += f"The server's own scores prefer {shown(best)} by {best_score - step.logprob:.2g}."
     elif own != Sampler(temperature=0):
         reason += f"The model's own {replace(own, temperature=1.0)} would pass it over."
     else:
         reason += f"Its log-probability is {best_score - step.logprob:.2g} below its own entry in top_logprobs."
-    return turn.finding("sampler", reason, field="names", starts=turn.answered.observed("names")[: at + 1])
+    return turn.finding("sampler", reason, field="names", starts=turn.response.observed("names")[: at + 1])
 
 
 def _explain(finding: Finding, turn: Turn, own: Sampler, wrong: Sequence[int]) -> None:
@@ -89,8 +89,8 @@ def _explain(finding: Finding, turn: Turn, own: Sampler, wrong: Sequence[int]) -
 
 
 def _may_have_come_before(turn: Turn, at: int) -> bool:
-    best = turn.choice.listed[at].top[0][0]
-    if best in turn.answered.observed("names")[:at]:
+    best = turn.choice.logprobs[at].top[0][0]
+    if best in turn.response.observed("names")[:at]:
         return True
     token = turn.id_of(best)
     return token is None or token in (turn.prompt or ())

@@ -31,15 +31,15 @@ def fields(turn: Turn) -> bool:
     if choice.role != "assistant":
         reason = f"The reply has the role {choice.role!r}" if choice.role else "The reply has no role"
         raise turn.finding("parsed-reply", f"{reason}. It should be 'assistant'.", field="role", right=["assistant"])
-    if (indexes := [other.index for other in turn.answered.choices]) != [0]:
+    if (indexes := [other.index for other in turn.response.choices]) != [0]:
         reason = f"A request for one choice gets choices with the indexes {indexes}."
         raise turn.finding("parsed-reply", reason)
-    count = len(choice.calls)
+    count = len(choice.tool_calls)
     for name, expected in (("index", list(range(count))), ("type", ["function"] * count)):
-        if (actual := turn.answered.observed(f"call_{name}")) != expected:
+        if (actual := turn.response.observed(f"call_{name}")) != expected:
             reason = f"The `{name}` of the reply's calls is {actual}. It should be {expected}."
             raise turn.finding("parsed-reply", reason, field=f"call_{name}", wrong=actual)
-    ids = turn.answered.observed("call_id")
+    ids = turn.response.observed("call_id")
     if not all(ids) or len(set(ids)) < count:
         reason = f"The reply's calls have the ids {ids}. Each needs one of its own, by which its result names it."
         probe = {} if any(ids) else {"field": "call_id", "wrong": ids}  # a server draws new ids each time
@@ -54,7 +54,7 @@ def text(turn: Turn) -> bool:
     if raw is None or BROKEN in raw.rstrip(BROKEN):
         return False
     ways = [raw, turn.generated]  # servers differ in whether they show control tokens
-    may_hold_a_call = choice.calls or choice.finish == "length" or re.search(r"[<\[{]", turn.generated)
+    may_hold_a_call = choice.tool_calls or choice.finish == "length" or re.search(r"[<\[{]", turn.generated)
     if "tools" in turn.ask.more and may_hold_a_call:
         _require_no_invented_text(turn)
         return False

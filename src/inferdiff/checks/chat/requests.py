@@ -89,7 +89,7 @@ def _stops_in(text: str) -> Iterator[list[str]]:
 
 def stops_at_each_end_token(judge: Judge) -> Iterator[Finding]:
     require_template(judge)
-    if not (spec := server_of(judge).read_spec()) or not spec.end_tokens:
+    if not (spec := server_of(judge).completions.read_spec()) or not spec.end_tokens:
         raise NotRun("only the model's own files tell its end tokens")
     for token in spec.end_tokens[:8]:
         turn = Turn(judge, Ask([chats.OPEN_QUESTIONS[0]], 3, {"temperature": 0, "logit_bias": ((token, 100.0),)}))
@@ -107,12 +107,12 @@ def longest_context(profile: str) -> int:
 
 def is_whole_or_refused(judge: Judge, *, turns: int) -> None:
     require_template(judge)
-    server, spec = server_of(judge), server_of(judge).read_spec()
+    server, spec = server_of(judge), server_of(judge).completions.read_spec()
     if not (context := server.served.context or judge.subject.context):
         raise NotRun("neither the server nor a model tells the context")
     if context > longest_context(judge.subject.options.profile):
         raise NotRun(f"a prompt past the context of {context:,} tokens is costly: --profile nightly sends it")
-    if Turn(judge, Ask([chats.OPEN_QUESTIONS[0]], 1, top=0)).answered.prompt_tokens is None:
+    if Turn(judge, Ask([chats.OPEN_QUESTIONS[0]], 1, top=0)).response.prompt_tokens is None:
         raise NotRun("the server does not count the tokens of a prompt")
 
     def count(text: str) -> int:
@@ -128,9 +128,9 @@ def is_whole_or_refused(judge: Judge, *, turns: int) -> None:
             raise
         _record_reply(judge, promise)
         return
-    if turn.answered.prompt_tokens is None:
+    if turn.response.prompt_tokens is None:
         raise NotRun("the server does not count the tokens of this prompt")
     _record_reply(judge, promise)
     least = turns * count(text) * 19 // 20
-    if turn.answered.prompt_tokens < least:
+    if turn.response.prompt_tokens < least:
         raise stages.truncation(turn, f"It has over {least:,} tokens.", least)

@@ -7,9 +7,10 @@ import numpy as np
 from inferdiff.checks.chat import unlisted
 from inferdiff.checks.chat.turn import UNDERFLOW, Turn, require_template
 from inferdiff.checks.subject import Judge
-from inferdiff.core.chat import Ask, Listed
+from inferdiff.core.chat import Ask
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.responses import TokenLogprob
 from inferdiff.core.trace import Floats, Greedy, Trace
 from inferdiff.core.words import plural
 from inferdiff.engines.recorded.recording import scores_of
@@ -21,7 +22,7 @@ from inferdiff.models.chat_spec import BROKEN, ChatSpec
 
 
 def are_the_references(turn: Turn) -> bool:
-    if turn.judge.subject.candidate.lacks_reference or not turn.choice.listed:
+    if turn.judge.subject.candidate.lacks_reference or not turn.choice.logprobs:
         return False
     trace = turn.trace()
     if trace.logprobs is None:
@@ -33,19 +34,19 @@ def are_the_references(turn: Turn) -> bool:
 
 def choices_are_the_references(turn: Turn) -> bool:
     """For a reply without log-probabilities."""
-    if turn.judge.subject.candidate.lacks_reference or turn.choice.listed:
+    if turn.judge.subject.candidate.lacks_reference or turn.choice.logprobs:
         return False
     return unlisted.text_is_the_references(turn)
 
 
 def _require_underflows_to_be_real(turn: Turn, trace: Trace) -> None:
     """A trace leaves out the top scores that have lost their digits. The reference must find them tiny too."""
-    for at, step in enumerate(turn.choice.listed[: len(trace.tokens)]):
+    for at, step in enumerate(turn.choice.logprobs[: len(trace.tokens)]):
         for name, score in step.top:
             token = turn.id_of(name)
             if token is None or not score < UNDERFLOW:
                 continue
-            turn.server.require_known([token])
+            turn.server.completions.require_known([token])
             expected = log_softmax(turn.judge.rescore(trace)[0].truth)[at, token]
             if expected > UNDERFLOW / 2:
                 reason = f"At token {at + 1}, {turn.token_text(token)} has the log-probability {score:.4g}. "
@@ -54,9 +55,9 @@ def _require_underflows_to_be_real(turn: Turn, trace: Trace) -> None:
 
 def agree_with_each_other(turn: Turn) -> bool:
     """A token has one log-probability and one text, wherever the reply lists it. This needs no reference."""
-    for at, step in enumerate(turn.choice.listed):
-        among_the_top = [score for name, score in step.top if name == step.name]
-        if isinstance(step.name, int) and among_the_top and not _is_among(step.logprob, among_the_top):
+    for at, step in enumerate(turn.choice.logprobs):
+        among_the_top = [score for name, score in step.top if name == step.token]
+        if isinstance(step.token, int) and among_the_top and not _is_among(step.logprob, among_the_top):
             reason = f"Token {at + 1} has the log-probability {step.logprob:.4g}, and {among_the_top[0]:.4g} "
             raise turn.finding("logprobs", f"{reason}among its own top_logprobs.")
         if turn.spec and turn.spec.is_exact and (token := _misspelled(step, turn.spec)) is not None:
@@ -72,7 +73,7 @@ def _is_among(score: float, scores: list[float]) -> bool:
     return bool(np.isclose(score, scores, rtol=0, atol=calibration.OWN_SCORES, equal_nan=True).any())
 
 
-def _misspelled(step: Listed, spec: ChatSpec) -> int | None:
+def _misspelled(step: TokenLogprob, spec: ChatSpec) -> int | None:
     """Control tokens and parts of characters have no agreed text. A token's text may follow text that was held back."""
     for token, text in step.texts.items():
         if not text or token in spec.control or not 0 <= token < len(spec.texts):
@@ -83,7 +84,7 @@ def _misspelled(step: Listed, spec: ChatSpec) -> int | None:
     return None
 
 
-def _with_other_bytes(step: Listed) -> int | None:
+def _with_other_bytes(step: TokenLogprob) -> int | None:
     """The text of a part of a character is cut or replaced, so only whole characters are compared."""
     for token, spelling in step.spellings.items():
         decoded = spelling.decode(errors="replace")
@@ -123,16 +124,16 @@ def equal_the_completions(judge: Judge) -> None:
 
 def _require_as_many_scores(turn: Turn, completion: Trace) -> None:
     """The completion shows that the server has the scores that the chat request asked for."""
-    if not turn.choice.listed and turn.choice.content.strip():
+    if not turn.choice.logprobs and turn.choice.content.strip():
         reason = "The chat endpoint ignores `logprobs` without an error, though the completions endpoint gives them."
         raise turn.finding("logprobs", reason, field="names", wrong=[])
     if completion.top is None:
         return
     expected = min(turn.ask.top, completion.top[0].shape[-1])
-    for at, step in enumerate(turn.choice.listed):
+    for at, step in enumerate(turn.choice.logprobs):
         names = [name for name, _ in step.top]
         # Different parts of characters share a text, so only ids are sure to be repeats.
-        count = len(set(names)) if isinstance(step.name, int) else len(names)
+        count = len(set(names)) if isinstance(step.token, int) else len(names)
         if count < expected:
             reason = f"At token {at + 1}, a chat has {plural(count, 'token')} in its top_logprobs. It asked for "
             raise turn.finding("logprobs", f"{reason}{turn.ask.top}, and a completion gets {expected}.")

@@ -12,7 +12,7 @@ from inferdiff.checks.chat import calls, greedy, parsing, scores
 from inferdiff.checks.chat.turn import Turn
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.engines.server import asking
+from inferdiff.engines.server import connection
 from inferdiff.judge.exact import first_difference
 
 CHECKED = "stages"
@@ -56,7 +56,7 @@ def findings(turn: Turn) -> Iterator[Finding]:
 
 def _truncated(turn: Turn) -> Finding | None:
     """A prompt that the server has cut would fail the other stages, which would name the wrong cause."""
-    context, size, counted = turn.server.served.context, turn.expected_size, turn.answered.prompt_tokens
+    context, size, counted = turn.server.served.context, turn.expected_size, turn.response.prompt_tokens
     if not turn.spec or context is None or size is None or counted is None or size <= max(context, counted):
         return None
     if shown := turn.shown_text:
@@ -68,7 +68,7 @@ def _truncated(turn: Turn) -> Finding | None:
 
 
 def truncation(turn: Turn, size: str, least: int) -> Finding:
-    reason = f"{size} The server answers without an error, from {turn.answered.prompt_tokens or 0:,} of them."
+    reason = f"{size} The server answers without an error, from {turn.response.prompt_tokens or 0:,} of them."
     hint = "Have the server refuse such a prompt, or give it a context that your longest prompts fit into."
     finding = turn.finding("truncation", reason, hint, field="prompt_tokens", least=least)
     turn.adviser.on_truncation(finding, turn.server.client, turn.server.served)
@@ -92,7 +92,7 @@ def template(turn: Turn) -> bool:
     reason = f"From character {at + 1} on, the server's prompt reads {_excerpt(theirs, at)}. "
     reason += f"The model's own template gives {_excerpt(ours, at)}."
     hint = "Give the server the model's own chat template. The model was trained on that, and on no other."
-    where = {"field": "prompt_text"} if turn.answered.prompt_text else {"shown": turn.rendering}
+    where = {"field": "prompt_text"} if turn.response.prompt_text else {"shown": turn.rendering}
     probe = {**where, "right": [ours, turn.spec.bos + ours]} if turn.shown_text else {}
     finding = turn.finding("template", reason, hint, **probe)
     finding.details |= {"output": shown, "expected": turn.expected}
@@ -101,7 +101,7 @@ def template(turn: Turn) -> bool:
 
 
 def token_ids(turn: Turn) -> bool:
-    spec, counted = turn.spec, turn.answered.prompt_tokens
+    spec, counted = turn.spec, turn.response.prompt_tokens
     if not spec or not spec.is_exact or turn.expected is None:
         return False
     text = turn.shown_text or turn.expected
@@ -119,21 +119,21 @@ def token_ids(turn: Turn) -> bool:
     pieces = ([spec.decode([token]) for token in ids[at : at + 4]] for ids in (theirs, ours))
     reason = "From token {} on, the server has {}. The model's tokenizer.json gives {}.".format(at + 1, *pieces)
     hint = "The server adds a token that the template does not have." if theirs[1:] == ours else None
-    where = {"field": "prompt_ids"} if turn.answered.prompt_ids else {"shown": turn.tokenizing}
+    where = {"field": "prompt_ids"} if turn.response.prompt_ids else {"shown": turn.tokenizing}
     raise turn.finding("prompt-ids", reason, hint, **where, right=[ours])
 
 
 def stop(turn: Turn) -> bool:
-    finish, counted, most = turn.choice.finish, turn.answered.new_tokens, turn.ask.new_tokens
-    if finish not in asking.FINISH_REASONS:
+    finish, counted, most = turn.choice.finish, turn.response.new_tokens, turn.ask.new_tokens
+    if finish not in connection.FINISH_REASONS:
         reason = f"The finish reason is {finish!r}, which OpenAI's API does not have."
         raise turn.finding("stop", reason, field="finish", wrong=finish)
-    if finish == "tool_calls" and not turn.choice.calls:
+    if finish == "tool_calls" and not turn.choice.tool_calls:
         reason = "The finish reason is 'tool_calls', and the reply has no call."
         raise turn.finding("stop", reason, field="finish", wrong=finish, **turn.same_tokens)
     ends = turn.spec.end_tokens if turn.spec else ()
     if (at := next((at for at, token in enumerate(turn.tokens) if token in ends), None)) is not None:
-        if at + 1 < max(len(turn.choice.listed), len(turn.tokens)):
+        if at + 1 < max(len(turn.choice.logprobs), len(turn.tokens)):
             raise went_on(turn, turn.tokens[at])
         if finish == "length" and at + 1 < most:
             raise turn.finding(
@@ -146,23 +146,23 @@ def stop(turn: Turn) -> bool:
     if length > most:
         reason = f"The reply has {length:,} tokens, though max_tokens is {most}."
         raise turn.finding("stop", reason, field="new_tokens", right=list(range(most + 1)))
-    room = (turn.server.info.context or 1 << 30) - (turn.answered.prompt_tokens or 0)
+    room = (turn.server.info.context or 1 << 30) - (turn.response.prompt_tokens or 0)
     if finish == "length" and max(length, counted or 0) < min(most, room):
         reason = f"The finish reason is 'length' after {length} tokens, though max_tokens is {most}."
         raise turn.finding("stop", reason, **_stops(turn))
-    lists_its_end = turn.server.dialect.skips_fragments and turn.choice.listed
-    last = turn.tokens[-1] if turn.is_whole else turn.choice.listed[-1].name if lists_its_end else None
+    lists_its_end = turn.server.dialect.skips_fragments and turn.choice.logprobs
+    last = turn.tokens[-1] if turn.is_whole else turn.choice.logprobs[-1].token if lists_its_end else None
     if finish == "length" or last is None or not turn.spec or last in turn.spec.control:
         return True
     if length == most:
         reason = f"The reply is cut off at max_tokens, which is {most}, but its finish reason is {finish!r}."
         raise turn.finding("stop", reason, field="finish", right=["length"], **turn.same_tokens)
-    if turn.is_whole and not turn.choice.calls and not turn.judge.subject.candidate.lacks_reference:
+    if turn.is_whole and not turn.choice.tool_calls and not turn.judge.subject.candidate.lacks_reference:
         following = turn.judge.rescore(turn.trace((*turn.tokens, 0)))[0].truth[-1]
         if not {*ends, *turn.spec.control} & set(np.argsort(-following)[:_PLAUSIBLE].tolist()):
             reason = f"The reply stops after {length} tokens. The model goes on with "
             hint = "The server may have a stop string or an end token that the model does not."
-            wrong = {"field": "names", "wrong": turn.answered.observed("names")}
+            wrong = {"field": "names", "wrong": turn.response.observed("names")}
             raise turn.finding("stop", f"{reason}{turn.token_text(int(following.argmax()))}.", hint, **wrong)
     return True
 
@@ -177,7 +177,7 @@ def went_on(turn: Turn, token: int) -> Finding:
 
 
 def usage(turn: Turn) -> bool:
-    said, ids = turn.answered, turn.shown_ids
+    said, ids = turn.response, turn.shown_ids
     for name in ("prompt_tokens", "new_tokens", "total_tokens"):
         if getattr(said, name) is None and turn.server.dialect.has_known_fields:
             reason = f"Its usage lacks {name.replace('new', 'completion')}, which {turn.server.served.kind} reports."
@@ -185,9 +185,9 @@ def usage(turn: Turn) -> bool:
     if said.prompt_tokens is None or said.new_tokens is None:
         return False
     right = {"prompt_tokens": [len(ids)]} if ids else {}
-    if turn.choice.tokens or (turn.spec and turn.tokens and turn.tokens[-1] in turn.spec.end_tokens):
+    if turn.choice.token_ids or (turn.spec and turn.tokens and turn.tokens[-1] in turn.spec.end_tokens):
         right["new_tokens"] = [len(turn.tokens)]
-    elif turn.choice.listed and len(turn.tokens) == len(turn.choice.listed):
+    elif turn.choice.logprobs and len(turn.tokens) == len(turn.choice.logprobs):
         # It may leave out an end token, or the start of a character that the last token does not finish.
         right["new_tokens"] = [len(turn.tokens) + more for more in range(4 if turn.choice.finish == "length" else 2)]
     if said.total_tokens is not None:

@@ -13,9 +13,10 @@ from inferdiff.checks.chat.call_text import canonical, object_in
 from inferdiff.checks.chat.conversations import Conversations
 from inferdiff.checks.chat.turn import UNDERFLOW, Turn
 from inferdiff.checks.subject import Judge
-from inferdiff.core.chat import Ask, Listed
+from inferdiff.core.chat import Ask
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.responses import TokenLogprob
 from inferdiff.inputs import chats
 from inferdiff.judge import calibration
 from inferdiff.models.chat_spec import BROKEN
@@ -85,7 +86,7 @@ def _repeatable_pair(judge: Judge, ask: Ask) -> tuple[Turn, Turn]:
         return whole, streamed
     second, third = ((Turn(judge, whole.ask), Turn(judge, streamed.ask)) for _ in range(2))
     for one, other in zip(second, third, strict=True):
-        if _values(one) != _values(other) or one.answered.observed("names") != other.answered.observed("names"):
+        if _values(one) != _values(other) or one.response.observed("names") != other.response.observed("names"):
             raise NotRun("the server's greedy reply is not the same twice")
     return third
 
@@ -93,9 +94,9 @@ def _repeatable_pair(judge: Judge, ask: Ask) -> tuple[Turn, Turn]:
 def _values(turn: Turn) -> dict[str, Any]:
     """The fields that must be equal. Parsers differ on a call that is cut off, and on the text around it."""
     choice = turn.choice
-    values = {field: turn.answered.observed(field) for field in _FIELDS}
+    values = {field: turn.response.observed(field) for field in _FIELDS}
     values["content"], values["reasoning"] = parsing.trimmed(choice.content), parsing.trimmed(choice.reasoning)
-    values["calls"] = [[call.name, _parsed(call.arguments)] for call in choice.calls]
+    values["calls"] = [[call.name, _parsed(call.arguments)] for call in choice.tool_calls]
     if choice.finish == "length" and "tools" in turn.ask.more:
         del values["content"], values["calls"]
     if turn.server.dialect.has_known_fields:
@@ -116,7 +117,7 @@ def _differences(whole: Turn, streamed: Turn) -> Iterator[Finding]:
         fields = [field for field in ("content", "reasoning") if _differs_in_space(whole, streamed, field)]
     for field in fields:
         kind, name = _FIELDS[field]
-        wrong, right = streamed.answered.observed(field), whole.answered.observed(field)
+        wrong, right = streamed.response.observed(field), whole.response.observed(field)
         reason = f"Streamed, the {name} is {_shown(wrong)}. In a whole reply it is {_shown(right)}."
         yield streamed.finding(kind, reason, _HINT, field=field, wrong=wrong)
     if not fields and streamed.ask.top:
@@ -138,7 +139,7 @@ def _differs_in_space(whole: Turn, streamed: Turn, field: str) -> bool:
 
 def _differences_in_logprobs(whole: Turn, streamed: Turn) -> Iterator[Finding]:
     """A stream need not list the tokens that a parser holds back. Those that it lists have the whole reply's scores."""
-    expected, actual = whole.choice.listed, streamed.choice.listed
+    expected, actual = whole.choice.logprobs, streamed.choice.logprobs
     if bool(expected) != bool(actual):
         if whole.choice.content.strip() and not whole.choice.reasoning:
             has, lacks = ("A whole reply", "a streamed one") if expected else ("A streamed reply", "a whole one")
@@ -153,7 +154,7 @@ def _differences_in_logprobs(whole: Turn, streamed: Turn) -> Iterator[Finding]:
             return
     if at is not None:
         step = actual[at]
-        reason = f"Streamed, token {at + 1} is {step.name!r}, with the log-probability {step.logprob:.4g} and the "
+        reason = f"Streamed, token {at + 1} is {step.token!r}, with the log-probability {step.logprob:.4g} and the "
         top = ", ".join(f"{name!r}: {score:.4g}" for name, score in step.top)
         reason += f"top_logprobs {{{top}}}. The whole reply has no token with those scores there."
         yield streamed.finding("logprobs", reason, _HINT)
@@ -169,7 +170,7 @@ def _allowed_by_rounding(turn: Turn) -> float:
         return math.inf
 
 
-def _first_unmatched(actual: list[Listed], expected: list[Listed], allowed: float) -> int | None:
+def _first_unmatched(actual: list[TokenLogprob], expected: list[TokenLogprob], allowed: float) -> int | None:
     remaining = iter(expected)
     for at, step in enumerate(actual):
         if not any(_is_same_step(step, other, allowed) for other in remaining):
@@ -177,11 +178,11 @@ def _first_unmatched(actual: list[Listed], expected: list[Listed], allowed: floa
     return None
 
 
-def _is_same_step(step: Listed, other: Listed, allowed: float) -> bool:
+def _is_same_step(step: TokenLogprob, other: TokenLogprob, allowed: float) -> bool:
     def is_close(one: float, another: float) -> bool:
         return abs(max(one, UNDERFLOW) - max(another, UNDERFLOW)) <= allowed
 
-    if step.name != other.name or len(step.top) != len(other.top) or not is_close(step.logprob, other.logprob):
+    if step.token != other.token or len(step.top) != len(other.top) or not is_close(step.logprob, other.logprob):
         return False
     if any(text.strip() != other.texts.get(token, text).strip() for token, text in step.texts.items()):
         return False

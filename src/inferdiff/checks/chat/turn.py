@@ -12,11 +12,12 @@ from typing import Any, cast
 import numpy as np
 
 from inferdiff.checks.subject import Judge
-from inferdiff.core.chat import Ask, Choice
+from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, Refused
+from inferdiff.core.responses import Choice
 from inferdiff.core.sampler import Drawn, Rules
 from inferdiff.core.trace import Forced, Tokens, Trace
-from inferdiff.engines.server import asking
+from inferdiff.engines.server import connection
 from inferdiff.engines.server.advice import Adviser
 from inferdiff.engines.server.dialects.openai import TOP, Shown
 from inferdiff.engines.server.engine import ServerEngine
@@ -44,7 +45,7 @@ def server_of(judge: Judge) -> ServerEngine:
 
 
 def require_template(judge: Judge) -> None:
-    if (spec := server_of(judge).read_spec()) and not spec.has_template:
+    if (spec := server_of(judge).completions.read_spec()) and not spec.has_template:
         raise NotApplicable("the model has no chat template")
 
 
@@ -54,7 +55,7 @@ class Turn:
     def __init__(self, judge: Judge, ask: Ask, *, may_overflow: bool = False) -> None:
         """Raises ``NotRun`` for a prompt that does not fit the server's context, unless it ``may_overflow``."""
         self.judge, self.server = judge, server_of(judge)
-        self.spec: ChatSpec | None = self.server.read_spec()
+        self.spec: ChatSpec | None = self.server.completions.read_spec()
         self.expected = ask.prompt if isinstance(ask.prompt, str) else None
         if self.spec and ask.is_chat:
             self.expected = self.spec.render(ask.prompt, ask.more.get("tools"))
@@ -62,15 +63,15 @@ class Turn:
         self.ask = self._within_context(ask, may_overflow)
         size = self.expected_size or (len(str(ask.prompt)) // 3 if ask.is_chat else len(ask.prompt))
         try:
-            self.exchange = asking.exchange(self.server.client, self.server.served, self.ask, size)
+            self.exchange = self.server.connection.exchange(self.ask, size)
         except Refused:
             # llama-server takes no logprobs in a stream with tools, and Ollama from 0.30 on asks it for a stream.
             if not (ask.top and ask.more.keys() & {"tools", "stream"}):
                 raise
             self.ask = replace(self.ask, top=0)
-            self.exchange = asking.exchange(self.server.client, self.server.served, self.ask, size)
-        self.answered = self.exchange.answered
-        self.choice: Choice = self.answered.choices[0]
+            self.exchange = self.server.connection.exchange(self.ask, size)
+        self.response = self.exchange.response
+        self.choice: Choice = self.response.choices[0]
 
     def _within_context(self, ask: Ask, may_overflow: bool) -> Ask:
         """A server that runs out of context may drop tokens, which would look like a fault of its scores."""
@@ -95,7 +96,7 @@ class Turn:
 
     def of_choice(self, index: int) -> Turn:
         other = copy.copy(self)
-        other.choice = self.answered.choices[index]
+        other.choice = self.response.choices[index]
         return other
 
     # The prompt
@@ -106,7 +107,7 @@ class Turn:
 
     @cached_property
     def shown_text(self) -> str | None:
-        return self.answered.prompt_text or asking.text_shown(self.server.client, self.rendering)
+        return self.response.prompt_text or self.server.connection.text_shown(self.rendering)
 
     @cached_property
     def tokenizing(self) -> Shown | None:
@@ -114,14 +115,14 @@ class Turn:
 
     @cached_property
     def shown_ids(self) -> list[int] | None:
-        return self.answered.prompt_ids or asking.ids_shown(self.server.client, self.tokenizing)
+        return self.response.prompt_ids or self.server.connection.ids_shown(self.tokenizing)
 
     @cached_property
     def prompt(self) -> Tokens | None:
         """The ids that the server computed on, as far as it shows them or their count bears them out."""
         if not self.ask.is_chat and not isinstance(self.ask.prompt, str):
             return cast(Tokens, tuple(self.ask.prompt))
-        text, counted = self.shown_text or self.expected, self.answered.prompt_tokens
+        text, counted = self.shown_text or self.expected, self.response.prompt_tokens
         ways = [self.shown_ids] if self.shown_ids else []
         if self.spec and text and not ways:
             ways = [self.spec.encode(text), [*self.spec.opening, *self.spec.encode(text)]]
@@ -130,23 +131,23 @@ class Turn:
     # The output
 
     def id_of(self, name: int | str) -> int | None:
-        return name if isinstance(name, int) else self.server.id_of(name)
+        return name if isinstance(name, int) else self.server.completions.id_of(name)
 
     @property
     def tokens(self) -> Tokens:
         """Up to the first that the reply leaves out, or names by a text that is no single token's."""
-        if self.choice.tokens:
-            return tuple(self.choice.tokens)
+        if self.choice.token_ids:
+            return tuple(self.choice.token_ids)
         found = []
-        for each in () if self._has_unmarked_gaps else self.choice.listed:
-            if (token := self.id_of(each.name)) is None or self._follows_a_gap(token, each.data):
+        for each in () if self._has_unmarked_gaps else self.choice.logprobs:
+            if (token := self.id_of(each.token)) is None or self._follows_a_gap(token, each.raw_bytes):
                 break
             found.append(token)
         return tuple(found)
 
     @property
     def _has_unmarked_gaps(self) -> bool:
-        return len(self.answered.choices) == 1 and self.answered.lists_too_few and not self.server.dialect.takes_ids
+        return len(self.response.choices) == 1 and self.response.lists_too_few and not self.server.dialect.takes_ids
 
     def _follows_a_gap(self, token: int, data: bytes) -> bool:
         if not self.server.dialect.skips_fragments or data.isascii():
@@ -156,16 +157,16 @@ class Turn:
     @property
     def is_whole(self) -> bool:
         """Whether ``tokens`` are all that were generated, but perhaps for an end token."""
-        all_listed = 0 < len(self.tokens) == len(self.choice.listed) and not self.answered.lists_too_few
-        return bool(self.choice.tokens) or all_listed
+        all_listed = 0 < len(self.tokens) == len(self.choice.logprobs) and not self.response.lists_too_few
+        return bool(self.choice.token_ids) or all_listed
 
     @property
     def raw(self) -> str | None:
         """The text of all tokens before any parser, without control tokens."""
         if self.spec and self.is_whole:
             return self.spec.decode(self.tokens, control=False)
-        if self.server.dialect.skips_fragments and self.choice.listed:
-            return b"".join(each.data for each in self.choice.listed).decode(errors="replace")
+        if self.server.dialect.skips_fragments and self.choice.logprobs:
+            return b"".join(each.raw_bytes for each in self.choice.logprobs).decode(errors="replace")
         return None
 
     @property
@@ -177,10 +178,10 @@ class Turn:
 
     def listed_at(self, at: int) -> dict[int, float]:
         """The top scores at a position and the chosen token's, as far as their ids are known, the best first."""
-        if at >= len(self.choice.listed):
+        if at >= len(self.choice.logprobs):
             return {}
-        step = self.choice.listed[at]
-        return self._by_id([*step.top, (step.name, step.logprob)])
+        step = self.choice.logprobs[at]
+        return self._by_id([*step.top, (step.token, step.logprob)])
 
     def _by_id(self, scores: Sequence[tuple[int | str, float]]) -> dict[int, float]:
         named = ((self.id_of(name), score) for name, score in scores)
@@ -193,9 +194,9 @@ class Turn:
         given = self.tokens if tokens is None else tokens
         if not given:
             raise NotRun("the reply names no token")
-        self.server.require_known([*self.prompt, *given])
+        self.server.completions.require_known([*self.prompt, *given])
         trace = Trace(self.prompt, given, Forced(len(given)), self.server.precision, path=self.exchange.path)
-        steps = self.choice.listed[: len(given)]
+        steps = self.choice.logprobs[: len(given)]
         if tokens is not None or len(steps) < len(given):
             return trace
         trace = replace(trace, logprobs=np.array([step.logprob for step in steps]))
@@ -204,7 +205,7 @@ class Turn:
             return trace
         top = np.array([row[:count] for row in rows])
         ids = top[..., 0].astype(np.int64)
-        self.server.require_known(ids.ravel().tolist())
+        self.server.completions.require_known(ids.ravel().tolist())
         return replace(trace, top=(ids, top[..., 1]))
 
     def drawn(self) -> Drawn:
@@ -219,12 +220,12 @@ class Turn:
         for at in range(len(logits)) if is_raw else ():
             if listed := self.listed_at(at):
                 ids, scores = [*listed], np.array([*listed.values()]) + totals[at]
-                self.server.require_known(ids)
+                self.server.completions.require_known(ids)
                 if not np.abs(scores - logits[at, ids]).max() <= 2 * limit[at]:
                     raise NotRun("the server's scores differ from the reference's before its sampler gets them")
                 logits[at, ids], slack[at, ids] = scores, 0.0
                 share[at] = max(0.0, 1 - float(np.exp(scores - totals[at]).sum()))
-        hidden = () if self.choice.tokens or not self.spec else (*self.spec.unnamed, *self.spec.end_tokens)
+        hidden = () if self.choice.token_ids or not self.spec else (*self.spec.unnamed, *self.spec.end_tokens)
         hidden = tuple(token for token in hidden if token < logits.shape[-1])
         noise = 2 * usual * float(share.mean())
         tokens = trace.tokens[: len(logits)]
@@ -244,18 +245,18 @@ class Turn:
         if shown := probe.pop("shown", None):
             sent = asdict(shown)
         if probe and sent["path"].startswith(("/v1/", "/apply-template", "/tokenize")):
-            finding.details[asking.PROBE] = sent | probe
+            finding.details[connection.PROBE] = sent | probe
         return finding
 
     @property
     def said(self) -> str:
-        calls = "".join(f"{call.name}({call.arguments})" for call in self.choice.calls)
+        calls = "".join(f"{call.name}({call.arguments})" for call in self.choice.tool_calls)
         return self.choice.reasoning + self.choice.content + calls
 
     @property
     def same_tokens(self) -> dict[str, Any]:
         """For a probe that holds only while the model generates the same."""
-        return {"given": {"names": self.answered.observed("names")}} if self.choice.listed else {}
+        return {"given": {"names": self.response.observed("names")}} if self.choice.logprobs else {}
 
     def token_text(self, token: int) -> str:
         with contextlib.suppress(LookupError):

@@ -15,7 +15,7 @@ from inferdiff.models.chat_spec import BROKEN, stated_settings
 
 def text_is_the_references(turn: Turn) -> bool:
     spec, text = turn.spec, turn.choice.content.strip().rstrip(BROKEN)
-    if not spec or not text or BROKEN in text or turn.choice.reasoning or turn.choice.calls:
+    if not spec or not text or BROKEN in text or turn.choice.reasoning or turn.choice.tool_calls:
         return False
 
     def spelled(tokens: Tokens) -> str:

@@ -76,7 +76,7 @@ class Served(Source):
     def __init__(self, judge: Judge) -> None:
         self.judge, self._server, self.rounds = judge, server_of(judge), MOST_ROUNDS
         self.rules, self.settings = self._server.dialect.rules, [*self._server.dialect.settings]
-        self._spec = self._server.read_spec()
+        self._spec = self._server.completions.read_spec()
         self.told: dict[str, Any] = {name: max(0, value) for name, value in self._server.served.defaults}
 
     @property
@@ -98,9 +98,9 @@ class Served(Source):
         # Users send no seed, and with one vLLM leaves its usual sampler for another. So only each third draw has one.
         is_seeded = round_ % 3 == 2 or self._has_a_fixed_seed()
         turn = Turn(self.judge, self.ask(named, round_, **self._more(seed if is_seeded else None, choices)))
-        if not turn.choice.listed and not turn.tokens and turn.said.strip():
+        if not turn.choice.logprobs and not turn.tokens and turn.said.strip():
             raise NotRun("the server does not list the tokens of its reply")
-        if not (turns := [each for each in map(turn.of_choice, range(len(turn.answered.choices))) if each.tokens]):
+        if not (turns := [each for each in map(turn.of_choice, range(len(turn.response.choices))) if each.tokens]):
             raise NoOutput("the replies end at once, or have bytes that are no character")
         return [each.drawn() for each in turns]
 
@@ -121,7 +121,7 @@ class Served(Source):
             raise NotRun(reason)
 
     def said(self, named: Mapping[str, Any], seed: int | None, choices: int = 1) -> Sequence[Tokens | str]:
-        answered = Turn(self.judge, self.ask(named, 0, 16, **self._more(seed, choices))).answered
+        answered = Turn(self.judge, self.ask(named, 0, 16, **self._more(seed, choices))).response
         return [each.reasoning + each.content for each in answered.choices]
 
     def _more(self, seed: int | None, choices: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from inferdiff.core.chat import Answered, Choice, Listed, ToolCall
+from inferdiff.core.responses import ChatResponse, Choice, TokenLogprob, ToolCall
 
 _BY_ID = "token_id:"
 
@@ -20,12 +20,12 @@ def lines_of(text: str) -> list[str]:
     return re.split(r"(?<=\})\r?\n(?=\{)", text.strip())
 
 
-def answered_in(text: str) -> Answered:
+def answered_in(text: str) -> ChatResponse:
     return joined(map(json.loads, lines_of(text)))
 
 
-def joined(parts: Iterable[Mapping[str, Any]]) -> Answered:
-    found, choices = Answered(), dict[int, Choice]()
+def joined(parts: Iterable[Mapping[str, Any]]) -> ChatResponse:
+    found, choices = ChatResponse(), dict[int, Choice]()
     for part in parts:
         for choice in part.get("choices") or ():
             index = int(choice.get("index") or 0)
@@ -48,10 +48,10 @@ def _add(found: Choice, choice: Mapping[str, Any]) -> None:
     found.content += said.get("content") or choice.get("text") or ""
     found.reasoning += said.get("reasoning") or said.get("reasoning_content") or ""
     found.finish = choice.get("finish_reason") or found.finish
-    found.tokens += map(int, choice.get("token_ids") or ())
-    found.listed += _listed(choice.get("logprobs") or {})
+    found.token_ids += map(int, choice.get("token_ids") or ())
+    found.logprobs += _listed(choice.get("logprobs") or {})
     for piece in said.get("tool_calls") or ():
-        _add_to_calls(found.calls, piece, piece.get("index") if "delta" in choice else None)
+        _add_to_calls(found.tool_calls, piece, piece.get("index") if "delta" in choice else None)
 
 
 def _add_to_calls(calls: list[ToolCall], piece: Mapping[str, Any], index: int | None) -> None:
@@ -67,18 +67,18 @@ def _add_to_calls(calls: list[ToolCall], piece: Mapping[str, Any], index: int | 
     call.type = call.type or piece.get("type")
 
 
-def _listed(scores: Mapping[str, Any]) -> Iterator[Listed]:
+def _listed(scores: Mapping[str, Any]) -> Iterator[TokenLogprob]:
     for entry in scores.get("content") or ():
         rivals = entry.get("top_logprobs") or ()
         top = [(_name(rival), _number(rival["logprob"])) for rival in rivals]
         by_id = {int(token["id"]): token for token in (*rivals, entry) if "id" in token}
         texts = {at: str(token["token"]) for at, token in by_id.items() if "token" in token}
         spellings = {at: _bytes(token) for at, token in by_id.items()}
-        yield Listed(_name(entry), _number(entry["logprob"]), _ranked(top), _bytes(entry), texts, spellings)
+        yield TokenLogprob(_name(entry), _number(entry["logprob"]), _ranked(top), _bytes(entry), texts, spellings)
     for at, logprob in enumerate(scores.get("token_logprobs") or ()):
         others = (scores.get("top_logprobs") or [None] * (at + 1))[at] or {}
         top = [(_name({"token": name}), _number(value)) for name, value in others.items()]
-        yield Listed(_name({"token": scores["tokens"][at]}), _number(logprob), _ranked(top))
+        yield TokenLogprob(_name({"token": scores["tokens"][at]}), _number(logprob), _ranked(top))
 
 
 def _name(entry: Mapping[str, Any]) -> int | str:

@@ -10,8 +10,8 @@ from typing import Any
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
 from inferdiff.engines.server import failures
-from inferdiff.engines.server.asking import exchange
 from inferdiff.engines.server.client import MODELS, Client
+from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.dialects import DIALECTS, dialect_of
 from inferdiff.engines.server.dialects.llamacpp import LlamaServer
 from inferdiff.engines.server.dialects.openai import Dialect
@@ -69,7 +69,7 @@ def _chosen(client: Client, cards: dict[str, Any], wanted: str | None) -> dict[s
             return dict(cards[name])
     if wanted and not any(each.owner == card.get("owned_by") for each in DIALECTS.values() for card in cards.values()):
         with contextlib.suppress(NotRun, Crash):
-            exchange(client, Served("", client.root, wanted, Dialect.kind), _A_QUESTION)
+            Connection(Served("", client.root, wanted, Dialect.kind), 0, client).exchange(_A_QUESTION)
             return {"id": wanted}
     if not cards:
         raise UsageError(f"{client.root} serves no model.")
@@ -102,7 +102,7 @@ def _first_reply(client: Client, served: Served) -> Completion | Crash:
 def _on_text(client: Client, served: Served) -> Served:
     for ask in (Ask("Once upon a time", 4), _A_QUESTION):
         with contextlib.suppress(NotRun, Crash):
-            listed = exchange(client, served, ask).answered.choices[0].listed
+            listed = Connection(served, 0, client).exchange(ask).response.choices[0].logprobs
             if not ask.is_chat and listed and listed[0].top:
                 _require_raw(client, [score for _, score in listed[0].top])
                 return replace(served, scores_text=True)

@@ -127,7 +127,7 @@ class Server(EnginePlugin):
             caveat = f"{caveat or ''} The server takes only text, so a difference may come from its tokenizer.".lstrip()
         precision = assumptions.precision_of(self.served, load.artifact, self._options)
         engine = kind(self.served, load.options.timeout, precision, size.value if size else None, caveat)
-        engine.read_spec = functools.cache((load.original or load.artifact).chat_spec)
+        engine.completions.read_spec = functools.cache((load.original or load.artifact).chat_spec)
         self._client = engine.client
         return cast(Engine, engine)
 

@@ -53,7 +53,7 @@ class Completion:
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     total_tokens: int | None = None
-    cached: int | None = None
+    cached_tokens: int | None = None
     """Tokens of the prompt that came from the cache, if the server says."""
     busy: float | None = None
     """Seconds that the server says it worked on this request, without the time in its queue."""
@@ -66,7 +66,7 @@ class Completion:
     choices: list[Any] = field(default_factory=list)
     """As the server sent them, one for each piece of a stream."""
     billed_as_cached: int | None = None
-    """``cached`` as the usage has it."""
+    """``cached_tokens`` as the usage has it."""
 
 
 def complete(client: Client, body: dict[str, Any]) -> Completion:
@@ -142,9 +142,9 @@ def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> None:
         if usage.get("total_tokens") is not None:
             found.total_tokens = int(usage["total_tokens"])
         if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
-            found.cached = found.billed_as_cached = int(cached)
+            found.cached_tokens = found.billed_as_cached = int(cached)
         if timings := part.get("timings"):
-            found.cached = found.prompt_tokens - int(timings["prompt_n"])
+            found.cached_tokens = found.prompt_tokens - int(timings["prompt_n"])
             found.busy = (float(timings["prompt_ms"]) + float(timings["predicted_ms"])) / 1000
     found.drafted |= bool((part.get("timings") or {}).get("draft_n"))
 

@@ -12,8 +12,8 @@ from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
 from inferdiff.engines.scripts import Facts, Loaded, Part
-from inferdiff.engines.server.asking import PROBE
-from inferdiff.engines.server.engine import Reply
+from inferdiff.engines.server.completions import Reply
+from inferdiff.engines.server.connection import PROBE
 from inferdiff.engines.server.script import standalone
 from inferdiff.engines.server.started import MODEL
 from inferdiff.judge.floor import log_softmax
