@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from inferdiff.core.errors import NoTime, Undecided, UsageError
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.server import client
@@ -70,7 +71,7 @@ def test_a_server_that_does_not_survive_hanging_up_is_awaited(server):
     with proxy(server.url, answers_after_the_deadline) as url:
         engine = engine_of(url)
         deadline = time.time() + 1
-        with mock.patch.object(engine.dialect, "survives_hanging_up", False):
+        with mock.patch.object(engine, "traits", ServerTraits(survives_hanging_up=False)):
             engine.stop_at(deadline)
         assert len(engine.generate([PROMPT], Greedy(2))[0].tokens) == 2
 

@@ -34,7 +34,7 @@ def test_sglang_takes_a_seed_only_in_some_modes(release, settings, is_ignored):
 
 @pytest.mark.parametrize(("tokens", "is_right"), [((0, 1), True), ((1, 2), False), ((0, 0), False)])
 def test_sglangs_repetition_penalty_counts_only_the_output(tokens, is_right):
-    sampler, [rules] = Sampler(temperature=0, repetition_penalty=2.0), SGLANG.rules
+    sampler, [rules] = Sampler(temperature=0, repetition_penalty=2.0), SGLANG.traits.sampler_rules
     drawn = Drawn(prompt=(0,), tokens=tokens, logits=np.array([[3.0, 2.5, 2.0]] * 2))
     assert Picks.of([drawn], sampler, rules).follow(sampler) == is_right
 
@@ -46,7 +46,7 @@ def test_sglangs_repetition_penalty_counts_only_the_output(tokens, is_right):
 def test_ollamas_safetensors_run_on_mlx_in_their_own_precision(level, quantization, dtype):
     client = client_that_gets({"/api/show": {"details": {"format": "safetensors", "quantization_level": level}}})
     served = OLLAMA.described(client, Served("", "", "model", OLLAMA.kind), {})
-    assert (served.quantization, served.dtype, dialect_of(served).runs_ggml) == (quantization, dtype, False)
+    assert (served.quantization, served.dtype, dialect_of(served).traits.runs_ggml) == (quantization, dtype, False)
 
 
 @pytest.mark.parametrize(

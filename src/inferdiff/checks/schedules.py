@@ -99,7 +99,7 @@ class Schedules(CaseSpace):
         hint = f"Each request agrees alone, so the fault needs {_suspects(planned)}."
         if self._adapter:  # the cache outlives a schedule, so the requests of earlier ones count too
             hint += " The server has an adapter, and its cache may mix up the tokens of requests with and without it."
-            hint = f"{hint} {self._server.dialect.advice_on_adapters}".rstrip()
+            hint = f"{hint} {self._server.traits.adapter_cache_advice}".rstrip()
         self._as_alone(self._judge, of_the_base, hint)
         if not adapted:
             return
@@ -134,7 +134,7 @@ class Schedules(CaseSpace):
 
     def _planned(self, request: dict[str, int]) -> Planned:
         inputs, room = self._inputs, self._inputs.longest // 4
-        if (hang_up := request["hang_up"]) and not self._server.dialect.survives_hanging_up:
+        if (hang_up := request["hang_up"]) and not self._server.traits.survives_hanging_up:
             self._judge.evidence.note(f"No request hangs up, since that can block {self._server.served.kind}.")
             hang_up = 0
         shared = inputs.prompt(min(request["shared"], 2 * room), 900 * request["prefix"])

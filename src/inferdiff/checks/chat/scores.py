@@ -63,7 +63,7 @@ def agree_with_each_other(turn: Turn) -> bool:
         if turn.spec and turn.spec.is_exact and (token := _misspelled(step, turn.spec)) is not None:
             reason = f"At token {at + 1}, the log-probabilities list {turn.token_text(token)} as {step.texts[token]!r}."
             raise turn.finding("logprobs", reason)
-        if turn.server.dialect.has_known_fields and (token := _with_other_bytes(step)) is not None:
+        if turn.server.traits.has_known_reply_fields and (token := _with_other_bytes(step)) is not None:
             reason = f"At token {at + 1}, the `token` and the `bytes` of {turn.token_text(token)} disagree."
             raise turn.finding("logprobs", reason)
     return False  # nothing here says that a score is right

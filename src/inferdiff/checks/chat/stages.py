@@ -150,7 +150,7 @@ def stop(turn: Turn) -> bool:
     if finish == "length" and max(length, counted or 0) < min(most, room):
         reason = f"The finish reason is 'length' after {length} tokens, though max_tokens is {most}."
         raise turn.finding("stop", reason, **_stops(turn))
-    lists_its_end = turn.server.dialect.skips_fragments and turn.choice.logprobs
+    lists_its_end = turn.server.traits.skips_partial_characters and turn.choice.logprobs
     last = turn.tokens[-1] if turn.is_whole else turn.choice.logprobs[-1].token if lists_its_end else None
     if finish == "length" or last is None or not turn.spec or last in turn.spec.control:
         return True
@@ -179,7 +179,7 @@ def went_on(turn: Turn, token: int) -> Finding:
 def usage(turn: Turn) -> bool:
     said, ids = turn.response, turn.shown_ids
     for name in ("prompt_tokens", "new_tokens", "total_tokens"):
-        if getattr(said, name) is None and turn.server.dialect.has_known_fields:
+        if getattr(said, name) is None and turn.server.traits.has_known_reply_fields:
             reason = f"Its usage lacks {name.replace('new', 'completion')}, which {turn.server.served.kind} reports."
             raise turn.finding("usage", reason, field=name, wrong=None)
     if said.prompt_tokens is None or said.new_tokens is None:

@@ -99,7 +99,7 @@ def _values(turn: Turn) -> dict[str, Any]:
     values["calls"] = [[call.name, _parsed(call.arguments)] for call in choice.tool_calls]
     if choice.finish == "length" and "tools" in turn.ask.more:
         del values["content"], values["calls"]
-    if turn.server.dialect.has_known_fields:
+    if turn.server.traits.has_known_reply_fields:
         return values
     return {field: value for field, value in values.items() if value is not None}  # it may give a stream no usage
 

@@ -87,11 +87,11 @@ class Turn:
 
     @property
     def rules(self) -> tuple[Rules, ...]:
-        return self.server.dialect.rules
+        return self.server.traits.sampler_rules
 
     @property
     def adviser(self) -> Adviser:
-        dialect = self.server.dialect
+        dialect = self.server.connection.dialect
         return dialect if isinstance(dialect, Adviser) else Adviser()
 
     def of_choice(self, index: int) -> Turn:
@@ -103,7 +103,7 @@ class Turn:
 
     @cached_property
     def rendering(self) -> Shown | None:
-        return self.server.dialect.rendering(self.server.served, self.exchange.body) if self.ask.is_chat else None
+        return self.server.connection.rendering(self.exchange.body) if self.ask.is_chat else None
 
     @cached_property
     def shown_text(self) -> str | None:
@@ -111,7 +111,7 @@ class Turn:
 
     @cached_property
     def tokenizing(self) -> Shown | None:
-        return self.server.dialect.tokenizing(self.server.served, self.shown_text) if self.shown_text else None
+        return self.server.connection.tokenizing(self.shown_text) if self.shown_text else None
 
     @cached_property
     def shown_ids(self) -> list[int] | None:
@@ -147,10 +147,12 @@ class Turn:
 
     @property
     def _has_unmarked_gaps(self) -> bool:
-        return len(self.response.choices) == 1 and self.response.lists_too_few and not self.server.dialect.takes_ids
+        return (
+            len(self.response.choices) == 1 and self.response.lists_too_few and not self.server.traits.takes_token_ids
+        )
 
     def _follows_a_gap(self, token: int, data: bytes) -> bool:
-        if not self.server.dialect.skips_fragments or data.isascii():
+        if not self.server.traits.skips_partial_characters or data.isascii():
             return False
         return not self.spec or data.decode(errors="replace") != self.spec.decode([token])
 
@@ -165,7 +167,7 @@ class Turn:
         """The text of all tokens before any parser, without control tokens."""
         if self.spec and self.is_whole:
             return self.spec.decode(self.tokens, control=False)
-        if self.server.dialect.skips_fragments and self.choice.logprobs:
+        if self.server.traits.skips_partial_characters and self.choice.logprobs:
             return b"".join(each.raw_bytes for each in self.choice.logprobs).decode(errors="replace")
         return None
 
@@ -210,7 +212,7 @@ class Turn:
 
     def drawn(self) -> Drawn:
         """The server's own scores where it lists them, and the reference's elsewhere."""
-        trace, is_raw = self.trace(), self.server.dialect.has_raw_scores
+        trace, is_raw = self.trace(), self.server.traits.has_raw_logprobs
         rescored, floor = self.judge.rescore(self.judge.comparable(trace))
         logits = rescored.truth.astype(np.float64)
         peaks = logits.max(axis=-1, keepdims=True)

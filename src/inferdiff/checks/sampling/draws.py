@@ -75,7 +75,7 @@ class Source:
 class Served(Source):
     def __init__(self, judge: Judge) -> None:
         self.judge, self._server, self.rounds = judge, server_of(judge), MOST_ROUNDS
-        self.rules, self.settings = self._server.dialect.rules, [*self._server.dialect.settings]
+        self.rules, self.settings = self._server.traits.sampler_rules, [*self._server.traits.sampler_settings]
         self._spec = self._server.completions.read_spec()
         self.told: dict[str, Any] = {name: max(0, value) for name, value in self._server.served.defaults}
 
@@ -117,7 +117,7 @@ class Served(Source):
         return is_fixed
 
     def require_seeds(self) -> None:
-        if reason := self._server.dialect.ignores_seeds(self._server.client, self._server.served):
+        if reason := self._server.connection.why_seeds_are_ignored():
             raise NotRun(reason)
 
     def said(self, named: Mapping[str, Any], seed: int | None, choices: int = 1) -> Sequence[Tokens | str]:
@@ -125,7 +125,7 @@ class Served(Source):
         return [each.reasoning + each.content for each in answered.choices]
 
     def _more(self, seed: int | None, choices: int) -> dict[str, int]:
-        if choices > 1 and not self._server.dialect.several_choices:
+        if choices > 1 and not self._server.traits.takes_several_choices:
             raise NotRun(f"{self._server.served.kind} has no n")
         return ({} if seed is None else {"seed": seed}) | ({"n": choices} if choices > 1 else {})
 

@@ -47,7 +47,7 @@ def scores_of(trace: Trace) -> list[Scores]:
 
 def prefilled(engine: ServerEngine, prompt: Sequence[int], tokens: Sequence[int]) -> dict[int, Scores]:
     """The scores at positions of an output, with all earlier tokens sent as a prompt."""
-    if engine.dialect.scores_prompts and len(tokens) > 1:
+    if engine.traits.scores_prompts and len(tokens) > 1:
         return dict(enumerate(scores_of(engine.prefill([*prompt, *tokens[:-1]], len(tokens) - 1, None)), start=1))
     positions = range(len(tokens) - 1, 0, -max(1, len(tokens) // _READ_AGAIN))
     return {at: scores_of(engine.generate([[*prompt, *tokens[:at]]], Greedy(1))[0])[0] for at in positions}

@@ -84,7 +84,7 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
             raise UsageError(f"{reference} holds a vocabulary and no weights.")
         return file.dtype
     is_quantized = served.quantization or (served.bits or 16) < 15.5
-    if dialect_of(served).runs_ggml and ((name and method_of(name)) or is_quantized):
+    if dialect_of(served).traits.runs_ggml and ((name and method_of(name)) or is_quantized):
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
@@ -116,7 +116,7 @@ def require_same_model(served: Served, reference: str, known: Facts, file: objec
 
 
 def runs_ggml(served: Served, file: object) -> bool:
-    return dialect_of(served).runs_ggml or isinstance(file, GgufFile)
+    return dialect_of(served).traits.runs_ggml or isinstance(file, GgufFile)
 
 
 def truncates(served: Served, dtype: str) -> bool:
@@ -155,5 +155,5 @@ def assumptions(served: Served, file: object, options: Options) -> str | None:
 
 
 def needs_reference(served: Served) -> str:
-    reference = "FILE.gguf" if dialect_of(served).runs_ggml else "MODEL"
+    reference = "FILE.gguf" if dialect_of(served).traits.runs_ggml else "MODEL"
     return f"run `inferdiff compare {reference} {served.name}`"

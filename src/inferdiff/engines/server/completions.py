@@ -47,6 +47,7 @@ class Completions:
         self.connection, self.precision, self.vocabulary = connection, precision, vocabulary
         self.served, self.client, self.dialect = connection.served, connection.client, connection.dialect
         served = self.served
+        self.traits = connection.traits
         self.read_spec: Callable[[], ChatSpec | None] = lambda: None
         """What the model's own files say of its text."""
         self._unreported = served.first_failure
@@ -57,7 +58,7 @@ class Completions:
         """The token that a reply names by this text, if there is no doubt."""
         if not (spec := self.read_spec()):
             return None
-        if self.dialect.decodes_tokens_alone and f" {text}" in spec.by_text and self._loses_a_first_space:
+        if self.traits.decodes_tokens_alone and f" {text}" in spec.by_text and self._loses_a_first_space:
             return None
         return spec.by_text.get(text)
 
@@ -100,6 +101,14 @@ class Completions:
         body |= self.dialect.cold(ends=bool(settings.end_tokens)) | self.client.workaround_fields(PATH)
         return body | (_STREAMED if streamed else {})
 
+    def shared_cache_fields(self, salt: str) -> dict[str, Any]:
+        """The fields with which requests of one salt may share a cache."""
+        return {} if self.served.without_ids else self.dialect.sharing(salt)
+
+    def in_a_row_fields(self, salt: str, *, first: bool) -> dict[str, Any]:
+        """The fields with which each request finds the cache of the one before, which is empty for the first."""
+        return self.dialect.in_a_row(salt, first=first)
+
     def size(self, body: dict[str, Any]) -> int:
         """The tokens of a request's prompt, and as many as it allows for the reply."""
         return len(body["prompt"]) + int(body["max_tokens"])
@@ -128,10 +137,10 @@ class Completions:
         if failure := self._unreported:
             self._unreported = None
             raise copy.copy(failure)
-        if found.finish not in FINISHED and not self.dialect.lists_all:  # it may have reasons of its own
+        if found.finish not in FINISHED and not self.traits.lists_usage_and_end_token:  # it may have reasons of its own
             raise NotRun(f"the server's reply was cut off ({self.client.shown(found.finish)})")
         steps, whole = found.steps, True
-        if self.dialect.skips_fragments:
+        if self.traits.skips_partial_characters:
             within_reason = replace(found, new_tokens=min(found.new_tokens or 0, settings.new_tokens + 1))
             steps, whole = gaps.filled(within_reason, lambda output: self._next_step(body, output))
         if not steps:  # its first reply had some
@@ -166,9 +175,7 @@ class Completions:
         self, body: dict[str, Any], found: Completion, steps: Sequence[Step], *, is_whole: bool
     ) -> Iterator[Breach]:
         prompt, max_tokens, spec = body["prompt"], body["max_tokens"], self.read_spec()
-        return consistency.breaches(
-            consistency.Exchange(prompt, max_tokens, found, steps, is_whole, self.dialect, spec)
-        )
+        return consistency.breaches(consistency.Exchange(prompt, max_tokens, found, steps, is_whole, self.traits, spec))
 
     def _finding(self, breach: Breach, path: str) -> Finding:
         sentence = self.client.key.hidden_in(breach.sentence)

@@ -35,11 +35,32 @@ class Connection:
     def __init__(self, served: Served, timeout: float, client: Client | None = None) -> None:
         self.served = served
         self.dialect = dialect_of(served)
+        self.traits = self.dialect.traits
         self.client = client or Client(served.root, timeout, self.dialect.workarounds)
+
+    def request(self, ask: Ask) -> tuple[str, Body]:
+        """The path and the body of a request, as this kind of server spells it."""
+        return self.dialect.request(self.served, _on_the_wire(ask))
+
+    def adapter_fields(self, name: str) -> Body:
+        """The fields with which a request uses the LoRA adapter of this name."""
+        return self.dialect.with_lora(self.served, name)
+
+    def why_seeds_are_ignored(self) -> str | None:
+        """Why the server, as it is set up, ignores a request's seed by design. ``None`` if it does not."""
+        return self.dialect.ignores_seeds(self.client, self.served)
+
+    def rendering(self, body: Body) -> Shown | None:
+        """The request that shows the text which this chat request becomes, if the server has one."""
+        return self.dialect.rendering(self.served, body)
+
+    def tokenizing(self, text: str) -> Shown | None:
+        """The request that shows the token ids of a rendered prompt, if the server has one."""
+        return self.dialect.tokenizing(self.served, text)
 
     def exchange(self, ask: Ask, prompt_tokens: int = 0) -> Exchange:
         """``prompt_tokens`` is about how long the prompt is, for the run's count of what it sends."""
-        path, body = self.dialect.request(self.served, _on_the_wire(ask))
+        path, body = self.request(ask)
         try:
             answer = self.client.ask(path, body, prompt_tokens + ask.new_tokens * ask.more.get("n", 1))
             return Exchange(path, body, self.read(answer, streamed=bool(ask.more.get("stream"))))
@@ -61,7 +82,7 @@ class Connection:
         if not found.choices:
             raise failures.empty("completion")
         for choice in found.choices:
-            if choice.finish is None and (most := self.dialect.longest_loop):
+            if choice.finish is None and (most := self.traits.max_repeats):
                 tail = [str(each.token).strip() for each in choice.logprobs[-most:]]
                 if (len(tail), len(set(tail))) == (most, 1):
                     raise NoOutput(f"{self.served.kind} gives a reply up once it repeats one token {most} times")
@@ -69,7 +90,7 @@ class Connection:
                 raise failures.cut(choice.finish or "it names no reason")
             if choice.finish not in FINISH_REASONS:
                 # A gateway may filter a reply, and a server of an unknown kind may have further reasons of its own.
-                if choice.finish == "content_filter" or not self.dialect.has_known_fields:
+                if choice.finish == "content_filter" or not self.traits.has_known_reply_fields:
                     raise self.client.refusal(f"the server's reply was cut off ({self.client.shown(choice.finish)})")
                 choice.finish = self.client.shown(choice.finish)
             _hide_key(self.client, choice)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from inferdiff.core.errors import Breach
-from inferdiff.engines.server.dialects.openai import TOP, Dialect
+from inferdiff.core.server_traits import ServerTraits
+from inferdiff.engines.server.dialects.openai import TOP
 from inferdiff.engines.server.printing import MARKER, may_be_silent, reads_as
 from inferdiff.engines.server.replies import FINISHED, Completion, Step
 from inferdiff.models.chat_spec import BROKEN, ChatSpec
@@ -33,7 +34,7 @@ class Exchange:
     """Those that the reply lists, and those that further requests have filled in."""
     is_whole: bool
     """Whether ``steps`` go to the end of the reply."""
-    dialect: Dialect
+    traits: ServerTraits
     spec: ChatSpec | None
     """The model's own tokenizer, if it is at hand."""
 
@@ -55,7 +56,7 @@ def breaches(exchange: Exchange) -> Iterator[Breach]:
 
 def _choices(exchange: Exchange) -> Iterator[str]:
     choices = exchange.reply.choices
-    if_missing = None if exchange.dialect.lists_all else 0
+    if_missing = None if exchange.traits.lists_usage_and_end_token else 0
     if any(not isinstance(choice, dict) or choice.get("index", if_missing) != 0 for choice in choices):
         yield "One choice was asked for, and the reply has one whose index is not 0."
         return
@@ -72,10 +73,10 @@ def _logprobs(exchange: Exchange) -> Iterator[str]:
     if ids and ids != [step.token for step in reply.steps]:
         yield "The reply's token_ids are not the tokens of its log-probabilities."
     for number, step in enumerate(reply.steps, start=1):
-        if not step.top and (reply.drafted or not exchange.dialect.lists_top_ids):
+        if not step.top and (reply.drafted or not exchange.traits.lists_top_ids):
             continue
         listed = dict(step.top)
-        if len(listed) < TOP and exchange.dialect.lists_top_ids:
+        if len(listed) < TOP and exchange.traits.lists_top_ids:
             yield f"At token {number}, the reply lists {len(listed)} different tokens as the likeliest {TOP}."
         if listed.get(step.token, step.logprob) != step.logprob:
             yield (
@@ -93,14 +94,14 @@ def _logprobs(exchange: Exchange) -> Iterator[str]:
 
 def _usage(exchange: Exchange) -> Iterator[str]:
     reply, given = exchange.reply, len(exchange.prompt)
-    if exchange.dialect.lists_all and reply.total_tokens is None:
+    if exchange.traits.lists_usage_and_end_token and reply.total_tokens is None:
         yield "The reply has no usage, or one without total_tokens."
     if reply.prompt_tokens is None or reply.new_tokens is None:
         return
     if reply.prompt_tokens != given:
         yield f"The reply's usage has {reply.prompt_tokens:,} as prompt_tokens, and {given:,} were sent."
     generated = len(exchange.steps)
-    unlisted_end = reply.finish == "stop" and not exchange.dialect.lists_all
+    unlisted_end = reply.finish == "stop" and not exchange.traits.lists_usage_and_end_token
     if exchange.is_whole and reply.new_tokens not in (generated, generated + unlisted_end):
         yield f"The reply's usage has {reply.new_tokens:,} as completion_tokens, and it has {generated:,} tokens."
     if reply.total_tokens not in (None, reply.prompt_tokens + reply.new_tokens):
@@ -117,7 +118,7 @@ def _finish_reason(exchange: Exchange) -> Iterator[str]:
         return
     if reply.finish == "length" and len(exchange.steps) < exchange.max_tokens:
         yield f"The finish reason is 'length' after {len(exchange.steps)} tokens, of {exchange.max_tokens} asked for."
-    if reply.finish == "stop" and exchange.dialect.lists_all:
+    if reply.finish == "stop" and exchange.traits.lists_usage_and_end_token:
         if spec:
             text = spec.decode([last.token])
             is_an_end = may_be_silent(last.token, spec)

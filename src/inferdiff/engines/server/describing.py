@@ -84,7 +84,7 @@ _A_QUESTION = Ask([{"role": "user", "content": "Hello"}], 2, top=0)
 def _first_reply(client: Client, served: Served) -> Completion | Crash:
     """Raises ``NotRun`` if the server does not take ids, or gives none."""
     dialect = dialect_of(served)
-    if not dialect.takes_ids:
+    if not dialect.traits.takes_token_ids:
         raise NotRun(f"{dialect.kind} takes no token ids")
     try:
         reply = complete(client, dialect.plain(served, [40, 41, 42], 4) | {**dialect.first_request})

@@ -63,7 +63,8 @@ class ServerEngine:
     ) -> None:
         self.served, self.precision = served, precision
         self.connection = Connection(served, timeout)
-        self.client, self.dialect = self.connection.client, self.connection.dialect
+        self.client = self.connection.client
+        self.traits = self.connection.traits
         vocabulary = vocabulary or served.vocabulary or ANY_VOCABULARY
         self.completions = self._completions_class(self.connection, precision, vocabulary)
         in_blocks = f"{served.kind} caches blocks that are longer than these prompts: the serving suite has longer ones"
@@ -73,7 +74,9 @@ class ServerEngine:
             context=served.context,
             encoder_decoder=False,
             end_tokens=(),
-            lacks={} if self.dialect.small_prefixes else dict.fromkeys(("prefix_reuse", "conversation"), in_blocks),
+            lacks={}
+            if self.traits.caches_short_prefixes
+            else dict.fromkeys(("prefix_reuse", "conversation"), in_blocks),
             caveat=caveat,
             truncates=assumptions.truncates(served, precision.weights),
         )
@@ -83,7 +86,7 @@ class ServerEngine:
 
         A request in flight is given up at the deadline. If the server does not survive that, its reply is awaited.
         """
-        self.client.stop_at(deadline, may_hang_up=self.dialect.survives_hanging_up)
+        self.client.stop_at(deadline, may_hang_up=self.traits.survives_hanging_up)
 
     def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
         return [self.completions.body(prompt, settings, streamed=streamed) for prompt in prompts]
@@ -105,7 +108,7 @@ class ServerEngine:
         """All requests at once. They are streamed, where only the order of their tokens can show an overlap."""
         if self.served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
-        streamed = not self.dialect.says_when_busy
+        streamed = not self.traits.reports_busy_time
         least, room = settings.new_tokens, (self.info.context or 1 << 20) - max(map(len, prompts))
         for multiple in _BURSTS if len(prompts) > 1 else ():
             settings = replace(settings, new_tokens=max(least, min(multiple * least, room)))
@@ -140,18 +143,18 @@ class ServerEngine:
         """One request of a schedule by itself: whole, greedy and from an empty cache."""
         settings = Greedy(request.new_tokens)
         body = self.completions.body(request.prompt, settings)
-        body |= self.dialect.with_lora(self.served, request.lora) if request.lora else {}
+        body |= self.connection.adapter_fields(request.lora) if request.lora else {}
         return self.completions.trace(request.prompt, settings, body, self.completions.send(body), "alone")
 
     def _send(self, request: Planned, salt: str) -> tuple[dict[str, Any], Completion] | None:
-        streamed = request.streamed or request.hang_up is not None or not self.dialect.says_when_busy
+        streamed = request.streamed or request.hang_up is not None or not self.traits.reports_busy_time
         body = self.completions.body(request.prompt, Greedy(request.new_tokens), streamed=streamed)
         path, size = self.completions.path, self.completions.size(body)
         if request.sampled:
             ask = Ask(body["prompt"], request.new_tokens, _SAMPLED, {"stream": streamed}, top=0)
-            path, body = self.dialect.request(self.served, ask)
-        body |= {} if self.served.without_ids else self.dialect.sharing(salt)
-        body |= self.dialect.with_lora(self.served, request.lora) if request.lora else {}
+            path, body = self.connection.request(ask)
+        body |= self.completions.shared_cache_fields(salt)
+        body |= self.connection.adapter_fields(request.lora) if request.lora else {}
         time.sleep(request.delay)
         if request.hang_up is not None:
             self.client.abandon(path, body, size, request.hang_up)
@@ -213,10 +216,10 @@ class ServerEngine:
         return self.completions.trace(prompt, settings, body, self.completions.send(body), path)
 
     def _in_a_row(self, prompt: Sequence[int], settings: Greedy, salt: str, *, first: bool) -> dict[str, Any]:
-        return self.completions.body(prompt, settings) | self.dialect.in_a_row(salt, first=first)
+        return self.completions.body(prompt, settings) | self.completions.in_a_row_fields(salt, first=first)
 
     def _without_cache(self, found: Completion) -> NotRun:
-        flag = self.dialect.cache_flag if found.cached_tokens is None else None
+        flag = self.traits.cache_report_flag if found.cached_tokens is None else None
         return NotRun("the server did not report a use of its cache" + (f": it does so with {flag}" if flag else ""))
 
 

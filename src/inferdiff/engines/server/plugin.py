@@ -99,7 +99,7 @@ class Server(EnginePlugin):
         computed = assumptions.computed_in(server.served, options)
         if server.served.without_ids:
             offers &= capabilities("weights chat sampling" + " requests serving" * server.served.scores_text)
-        elif dialect_of(server.served).scores_prompts:
+        elif dialect_of(server.served).traits.scores_prompts:
             offers |= capabilities("one_pass" + " prompt_ranks" * (not server.baseline))
         offers |= capabilities("lora" * bool(options.lora and options.reference and not server.served.without_ids))
         # int8 among the dtypes stands for a cache of 8 bits.

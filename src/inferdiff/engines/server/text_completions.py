@@ -36,7 +36,7 @@ class TextCompletions(Completions):
         return (text.removeprefix(" ") if self._spec.decode(self._spec.encode("a")) != "a" else text) or "a"
 
     def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> dict[str, Any]:
-        neutral = {name: getattr(Sampler, name) for name in self.dialect.settings} | {"temperature": 0}
+        neutral = {name: getattr(Sampler, name) for name in self.traits.sampler_settings} | {"temperature": 0}
         text = self._text([*prompt, *settings.prefix])
         ask = Ask(text, settings.new_tokens, neutral, {"stream": True} if streamed else {}, top=10)
         self.path, body = self.dialect.request(self.served, ask)

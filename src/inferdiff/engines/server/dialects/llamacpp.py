@@ -12,8 +12,9 @@ from urllib.parse import quote
 
 from inferdiff.core.chat import Ask
 from inferdiff.core.sampler import CUTS
+from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
 from inferdiff.engines.server.client import MODELS, Client
-from inferdiff.engines.server.dialects.openai import COMPLETIONS, TEMPERATURE_LAST, Body, Dialect, Shown
+from inferdiff.engines.server.dialects.openai import COMPLETIONS, Body, Dialect, Shown
 from inferdiff.engines.server.failures import Workaround
 from inferdiff.engines.server.served import Served, count, within
 
@@ -31,13 +32,20 @@ _INVALID_UTF8 = Workaround(
 
 class LlamaServer(Dialect):
     kind, owner = "llama-server", "llamacpp"
-    runs_ggml = skips_fragments = says_when_busy = lists_all = lists_top_ids = True
-    has_known_fields = True
+    traits = ServerTraits(
+        runs_ggml=True,
+        sampler_settings=(*OPENAI_SETTINGS, "top_k", "min_p", "repetition_penalty"),
+        sampler_rules=(TEMPERATURE_LAST,),
+        has_known_reply_fields=True,
+        lists_usage_and_end_token=True,
+        lists_top_ids=True,
+        skips_partial_characters=True,
+        reports_busy_time=True,
+        adapter_cache_advice="Some builds of llama-server do so, unless they are started with --cache-ram 0.",
+    )
     workarounds = (_INVALID_UTF8,)
-    advice_on_adapters = "Some builds of llama-server do so, unless they are started with --cache-ram 0."
     first_request = LISTED
-    settings = {**Dialect.settings, "top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
-    rules = (TEMPERATURE_LAST,)
+    setting_names = {"repetition_penalty": "repeat_penalty"}
 
     def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
         said = client.optional(f"/props?model={quote(served.model, safe='')}")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Dialect
 from inferdiff.engines.server.served import Served, within
@@ -16,7 +17,7 @@ _FLOATS = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "floa
 class LmStudio(Dialect):
     kind = "LM Studio"
     _format = "gguf"
-    runs_ggml = True
+    traits = ServerTraits(runs_ggml=True)
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         if card.get("owned_by") != "organization_owner":
@@ -32,7 +33,7 @@ class LmStudio(Dialect):
 class LmStudioOnMlx(LmStudio):
     kind = "LM Studio on MLX"
     _format = "mlx"
-    runs_ggml = False
+    traits = ServerTraits()
 
 
 def _own_card(client: Client, model: str) -> dict[str, Any]:

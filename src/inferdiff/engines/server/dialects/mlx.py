@@ -8,6 +8,7 @@ from typing import Any
 
 from inferdiff.core.chat import Ask
 from inferdiff.core.sampler import Rules
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Body, Dialect
 from inferdiff.engines.server.served import Served
@@ -15,10 +16,14 @@ from inferdiff.engines.server.served import Served
 
 class MlxServer(Dialect):
     kind = "mlx_lm.server"
-    takes_ids = several_choices = has_raw_scores = False
-    settings = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "logit_bias")}
-    """Its penalties look back at 20 tokens only."""
-    rules = (Rules(("top_p", "min_p", "top_k", "temperature")),)
+    traits = ServerTraits(
+        takes_token_ids=False,
+        takes_several_choices=False,
+        # It also has penalties, but they look back at 20 tokens only.
+        sampler_settings=("temperature", "top_p", "top_k", "min_p", "logit_bias"),
+        sampler_rules=(Rules(("top_p", "min_p", "top_k", "temperature")),),
+        has_raw_logprobs=False,
+    )
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return card.keys() == {"id", "object", "created"} and "status" in client.optional("/health")

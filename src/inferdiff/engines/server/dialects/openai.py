@@ -9,7 +9,7 @@ from typing import Any
 
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import NotRun
-from inferdiff.core.sampler import Rules
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.failures import Workaround
 from inferdiff.engines.server.served import Served, count
@@ -18,8 +18,6 @@ Body = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOP = 5
 """As many as OpenAI's API allows for a completion, and as the judge is calibrated for."""
-MIN_P_FIRST = Rules(("temperature", "min_p", "top_k", "top_p"))
-TEMPERATURE_LAST = Rules(("top_k", "top_p", "min_p", "temperature"), window=64, counts_prompt=True)
 
 
 @dataclass(frozen=True)
@@ -37,44 +35,13 @@ class Dialect:
     """What it puts into ``owned_by``."""
     engine = ""
     """The engine that starts such a server. Its known issues also hold for one that is named by its URL."""
-    takes_ids = True
-    scores_prompts = False
-    """Whether one request gives the log-probabilities at each position of a prompt."""
-    has_raw_scores = True
-    """Whether its log-probabilities are those before the sampler, at any temperature."""
-    runs_ggml = False
-    skips_fragments = False
-    """Whether it lists no token that ends within a character."""
-    decodes_tokens_alone = False
-    """Whether it names a token by decoding that token alone, which can cost it its first space."""
-    lists_all = False
-    """Whether each completion on ids is known to have a usage, and to list its end token."""
-    has_known_fields = False
-    """Whether we know which fields its replies have, so that a missing one is a fault."""
-    lists_top_ids = False
-    """Whether it is known to list the likeliest tokens by their ids."""
+    traits = ServerTraits()
     workarounds: tuple[Workaround, ...] = ()
-    says_when_busy = False
-    """Whether a whole reply tells for how long the server worked on it."""
-    cache_flag = ""
-    """With which it reports cached tokens."""
-    advice_on_adapters = ""
-    """How to keep the cached tokens of an adapter from other requests."""
-    small_prefixes = True
-    """Whether it caches a prefix of a few tokens."""
     first_request: Mapping[str, Any] = {}
     evidence: Mapping[str, Any] = {}
     """Fields that have a reply show ids and the prompt."""
-    settings: Mapping[str, str] = {
-        name: name for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
-    }
-    """The settings of a ``Sampler`` that it takes, each with its own name for it."""
-    rules: tuple[Rules, ...] = (Rules(), MIN_P_FIRST, TEMPERATURE_LAST)
-    """Its sampler follows one of these."""
-    several_choices = True
-    survives_hanging_up = True
-    longest_loop: int | None = None
-    """After so many tokens of one text, it gives a reply up without a finish reason."""
+    setting_names: Mapping[str, str] = {}
+    """Its own names for the settings of a ``Sampler``, where they differ."""
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return not self.owner or card.get("owned_by") == self.owner
@@ -127,9 +94,9 @@ class Dialect:
         return CHAT if ask.is_chat else COMPLETIONS, body | self._named(ask) | {**self.evidence, **ask.more}
 
     def _named(self, ask: Ask) -> Body:
-        if unknown := sorted(ask.sampling.keys() - self.settings.keys()):
+        if unknown := sorted(ask.sampling.keys() - set(self.traits.sampler_settings)):
             raise NotRun(f"{self.kind} is not known to take {unknown[0]}")
-        named = {self.settings[name]: value for name, value in ask.sampling.items() if value != ()}
+        named = {self.setting_names.get(name, name): value for name, value in ask.sampling.items() if value != ()}
         if "logit_bias" in named:
             named["logit_bias"] = {str(token): bias for token, bias in named["logit_bias"]}
         return named

@@ -7,6 +7,7 @@ from typing import Any
 
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import UsageError
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Body, Dialect
 from inferdiff.engines.server.served import Served
@@ -16,7 +17,7 @@ class OpenRouter(Dialect):
     """A model is named ``MODEL@PROVIDER``, so that results tell its providers apart."""
 
     kind = "OpenRouter"
-    takes_ids = several_choices = False
+    traits = ServerTraits(takes_token_ids=False, takes_several_choices=False)
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return "canonical_slug" in card

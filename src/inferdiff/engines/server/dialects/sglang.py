@@ -10,6 +10,7 @@ from typing import Any
 from inferdiff.core.chat import Ask
 from inferdiff.core.options import DTYPES
 from inferdiff.core.sampler import Rules
+from inferdiff.core.server_traits import OPENAI_SETTINGS, ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Body, Dialect
 from inferdiff.engines.server.served import Served, with_cache_format
@@ -19,11 +20,15 @@ _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in DTYP
 
 class Sglang(Dialect):
     kind, owner = "SGLang", "sglang"
-    has_raw_scores, decodes_tokens_alone = False, True
-    lists_all = has_known_fields = True
-    cache_flag = "--enable-cache-report"
-    settings = {**Dialect.settings, "top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repetition_penalty"}
-    rules = (Rules(repetition_counts_prompt=False),)
+    traits = ServerTraits(
+        sampler_settings=(*OPENAI_SETTINGS, "top_k", "min_p", "repetition_penalty"),
+        sampler_rules=(Rules(repetition_counts_prompt=False),),
+        has_known_reply_fields=True,
+        has_raw_logprobs=False,
+        lists_usage_and_end_token=True,
+        decodes_tokens_alone=True,
+        cache_report_flag="--enable-cache-report",
+    )
 
     def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
         said = client.optional("/server_info")

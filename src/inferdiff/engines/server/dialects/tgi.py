@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferdiff.core.chat import Ask
+from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Body, Dialect
 from inferdiff.engines.server.served import Served, count
@@ -16,9 +17,13 @@ _OWN_STOPS = ("eos_token", "stop_sequence")
 
 class Tgi(Dialect):
     kind = "TGI"
-    takes_ids = several_choices = has_raw_scores = False
-    settings = {"temperature": "temperature", "top_p": "top_p"}
-    """It ignores logit_bias, and its penalties are not OpenAI's."""
+    traits = ServerTraits(
+        takes_token_ids=False,
+        takes_several_choices=False,
+        # It ignores logit_bias, and its penalties are not OpenAI's.
+        sampler_settings=("temperature", "top_p"),
+        has_raw_logprobs=False,
+    )
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return bool(card.get("owned_by") == card["id"]) and "router" in client.optional("/info")

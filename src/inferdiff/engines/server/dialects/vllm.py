@@ -6,19 +6,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from inferdiff.core.server_traits import MIN_P_FIRST, OPENAI_SETTINGS, ServerTraits
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import MIN_P_FIRST, Dialect
+from inferdiff.engines.server.dialects.openai import Dialect
 from inferdiff.engines.server.served import Served
 
 
 class Vllm(Dialect):
     kind, owner, engine = "vLLM", "vllm", "vllm"
-    scores_prompts, small_prefixes = True, False
-    lists_all = lists_top_ids = has_known_fields = True
-    cache_flag = "--enable-prompt-tokens-details"
+    traits = ServerTraits(
+        scores_prompts=True,
+        sampler_settings=(*OPENAI_SETTINGS, "top_k", "min_p", "repetition_penalty"),
+        sampler_rules=(MIN_P_FIRST,),
+        has_known_reply_fields=True,
+        lists_usage_and_end_token=True,
+        lists_top_ids=True,
+        caches_short_prefixes=False,
+        cache_report_flag="--enable-prompt-tokens-details",
+    )
     evidence = dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), True)
-    settings = {**Dialect.settings, **{name: name for name in ("top_k", "min_p", "repetition_penalty")}}
-    rules = (MIN_P_FIRST,)
 
     def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
         release = client.shown(client.optional("/version").get("version", ""))
@@ -34,4 +40,4 @@ class VllmInRust(Vllm):
 
     kind, owner = "vLLM's Rust front end", "vllm-frontend-rs"
     evidence = dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), True)
-    several_choices = has_known_fields = False
+    traits = replace(Vllm.traits, takes_several_choices=False, has_known_reply_fields=False)

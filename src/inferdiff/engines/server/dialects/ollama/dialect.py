@@ -11,9 +11,10 @@ from typing import Any
 from inferdiff.core.chat import Ask
 from inferdiff.core.options import DTYPES
 from inferdiff.core.sampler import Rules
+from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.ollama.modelfile import PENALTY_NAMES, ModelfileAdviser
-from inferdiff.engines.server.dialects.openai import TEMPERATURE_LAST, Body, Dialect, Shown
+from inferdiff.engines.server.dialects.openai import Body, Dialect, Shown
 from inferdiff.engines.server.served import Served, count, within
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -23,14 +24,19 @@ _MLX_FORMATS = ("int4", "nvfp4", "mxfp4", "int8", "mxfp8")
 
 class Ollama(Dialect, ModelfileAdviser):
     kind, engine = "Ollama", "ollama"
-    takes_ids = several_choices = False
-    runs_ggml, longest_loop = True, 30
-    has_known_fields = True
-    survives_hanging_up = False
-    """A stream that its client closes can block its slot for good, and with it a server that others use."""
-    settings = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} | PENALTY_NAMES
-    rules = (TEMPERATURE_LAST, replace(TEMPERATURE_LAST, order=Rules().order))
-    """That of llama.cpp, which runs all GGUF files from 0.30 on, and that of its own engines."""
+    traits = ServerTraits(
+        takes_token_ids=False,
+        takes_several_choices=False,
+        runs_ggml=True,
+        sampler_settings=("temperature", "top_k", "top_p", "min_p", *PENALTY_NAMES),
+        # The sampler of llama.cpp, which runs all GGUF files from 0.30 on, and that of its own engines.
+        sampler_rules=(TEMPERATURE_LAST, replace(TEMPERATURE_LAST, order=Rules().order)),
+        max_repeats=30,
+        has_known_reply_fields=True,
+        # A stream that its client closes can block its slot for good, and with it a server that others use.
+        survives_hanging_up=False,
+    )
+    setting_names = PENALTY_NAMES
 
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return ":" in card["id"] and "version" in client.optional("/api/version")
@@ -60,7 +66,7 @@ class Ollama(Dialect, ModelfileAdviser):
         return served
 
     def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
-        if ask.is_chat and ask.sampling.keys() <= Dialect.settings.keys():
+        if ask.is_chat and ask.sampling.keys() <= set(OPENAI_SETTINGS):
             return super().request(served, ask)
         options = self._named(ask) | {name: ask.more[name] for name in ("seed", "stop") if name in ask.more}
         body = {"model": served.model, "stream": bool(ask.more.get("stream")), "truncate": False}
@@ -93,7 +99,7 @@ class OllamaOnMlx(Ollama):
     """A model that Ollama keeps as safetensors, as its source describes it. It has never run with inferdiff."""
 
     kind = "Ollama on MLX"
-    runs_ggml = has_known_fields = False
+    traits = replace(Ollama.traits, runs_ggml=False, has_known_reply_fields=False)
 
 
 def _bits(tensors: Any) -> float | None:
