@@ -13,21 +13,27 @@ from inferdiff.core.kernels import HUB
 from inferdiff.core.trace import Greedy
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
-from inferdiff.plugin.collection import compares_output, compiles, needs, variants
+from inferdiff.plugin.declarations import compares_output, compiles, costs, needs, slow_kernel, variants
 from inferdiff.runner.cases import cases
 
-pytestmark = [needs("attention"), variants("kernel", "kernels"), compiles("flex"), compares_output()]
+pytestmark = [
+    needs("attention"),
+    variants("kernel", "kernels", one_runs=True),
+    compiles("flex"),
+    slow_kernel("flex", "flex attention takes minutes to compile on a CPU"),
+    compares_output(),
+]
 
 SCORED_POSITIONS = 32
 
 
 @pytest.fixture(autouse=True)
-def _kernel_scope(engine: Engine, judge: Judge, inputs: Inputs, kernel: str) -> None:
-    inputs.postpone(kernel, "flex attention takes minutes to compile on a CPU")
+def _note_attention_features(engine: Engine, judge: Judge) -> None:
     if features := engine.info.attention_features:
         judge.evidence.note(f"This model has {', '.join(features)}.")
 
 
+@costs(3, rank=30)
 @cases(tokens=draws.around_blocks())
 def test_prefill_equals_eager(engine: Engine, judge: Judge, kernel: str, tokens: list[int]) -> None:
     """Up to rounding: the kernel agrees with eager attention in one pass, on both sides of its block sizes."""
@@ -36,6 +42,7 @@ def test_prefill_equals_eager(engine: Engine, judge: Judge, kernel: str, tokens:
         judge.equal_up_to_rounding([trace])
 
 
+@costs(3, rank=150)
 @cases(prompt=draws.before_blocks())
 def test_decoding_equals_eager(engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompt: list[int]) -> None:
     """Up to rounding: the kernel agrees with eager attention while decoding from a cache, across a block size."""
@@ -43,6 +50,7 @@ def test_decoding_equals_eager(engine: Engine, judge: Judge, inputs: Inputs, ker
 
 
 @needs("batches")
+@costs(2, rank=160)
 @cases(prompts=draws.batches(2))
 def test_padding_equals_eager(
     engine: Engine, judge: Judge, inputs: Inputs, kernel: str, prompts: list[list[int]]

@@ -9,27 +9,40 @@ import pytest
 from inferdiff.checks.chat import conversations, parsing, requests, scores, streams
 from inferdiff.checks.chat.turn import Turn, require_template
 from inferdiff.checks.subject import Judge
+from inferdiff.checks.traffic import Sizes, at_most
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding
 from inferdiff.inputs import chats
-from inferdiff.plugin.collection import compares_output, needs
+from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, sends
 from inferdiff.runner.cases import cases, run_cases
 
 pytestmark = needs("chat")
 
 
+def past_half_the_context(size: Sizes) -> int:
+    """The mean length of a prompt that overflows the context and of a short one beside it."""
+    context = size.within_context(requests.longest_context(size.profile))
+    return context * 11 // 20 + 2 * size.chat + 100
+
+
 @compares_output()
+@costs(5, rank=40)
+@sends(lambda size: at_most(len(chats.CONVERSATIONS), tokens=size.chat + conversations.NEW_TOKENS))
+@sends(lambda size: size.each_own_prompt(2, size.chat + conversations.FOR_A_CALL))
+@also_reads("prompts")
 def test_reply_is_right_at_each_stage(judge: Judge) -> None:
     """Exact, but for the scores: a conversation's template, token ids, scores, greedy choices, stop, usage, reply."""
     run_cases(judge, conversations.plain_and_own(judge))
 
 
+@sends(lambda size: at_most(2 * len(chats.WITH_TOOLS), tokens=size.chat_with_tools + 8))
 def test_tools_and_results_reach_the_model(judge: Judge) -> None:
     """Exact, but for the scores: the same stages for a conversation with a tool, its call and its result."""
     run_cases(judge, conversations.with_tools(judge))
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
+@sends(lambda size: at_most(2, tokens=size.chat_with_tools + conversations.FOR_A_CALL))
 @cases()
 def test_tool_call_is_parsed(judge: Judge, choice: str) -> None:
     """Exact: a call that the model wrote comes back with the name and the arguments that it wrote."""
@@ -37,6 +50,7 @@ def test_tool_call_is_parsed(judge: Judge, choice: str) -> None:
 
 
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+@sends(lambda size: at_most(2, tokens=size.chat + 40))
 @cases()
 def test_json_mode_gives_json(judge: Judge, kind: str) -> None:
     """Exact: under a response format, the content is JSON of that format, whatever the model would rather say."""
@@ -48,12 +62,14 @@ def test_json_mode_gives_json(judge: Judge, kind: str) -> None:
 
 
 @pytest.mark.parametrize("reply", ["whole", "streamed"])
+@sends(lambda size: at_most(8, tokens=size.chat + 24))
 @cases()
 def test_stop_strings_end_the_reply(judge: Judge, reply: str) -> Iterator[Finding]:
     """Exact: a reply ends before its first stop string, also within a token, and loses nothing to one that fails."""
     return requests.stops_at_strings(judge, streamed=reply == "streamed")
 
 
+@sends(lambda size: at_most(8, tokens=size.chat + 3))
 @cases()
 def test_end_tokens_end_the_reply(judge: Judge) -> Iterator[Finding]:
     """Exact: a reply ends at each of the end tokens that the model's files name."""
@@ -61,12 +77,15 @@ def test_end_tokens_end_the_reply(judge: Judge) -> Iterator[Finding]:
 
 
 @pytest.mark.parametrize("about", ["text", "reasoning", "tools"])
+@sends(lambda size: at_most(7, tokens=size.chat_with_tools + conversations.FOR_A_CALL))
+@sends(lambda size: size.each_own_prompt(7, size.chat + conversations.FOR_A_CALL))
 def test_streamed_reply_equals_whole(judge: Judge, about: str) -> None:
     """Exact, but for the scores: a stream has the content, reasoning, calls, finish and usage of the whole reply."""
     run_cases(judge, streams.streams_about(judge, about))
 
 
 @pytest.mark.parametrize("shape", ["message", "conversation"])
+@sends(lambda size: at_most(2, tokens=past_half_the_context(size)))
 @cases()
 def test_prompt_is_never_truncated(judge: Judge, shape: str) -> None:
     """Exact: a prompt past the context gets an error, and never an answer to a part of it."""
@@ -74,6 +93,7 @@ def test_prompt_is_never_truncated(judge: Judge, shape: str) -> None:
 
 
 @needs("requests")
+@sends(lambda size: at_most(2, tokens=size.chat + 16))
 @cases()
 def test_logprobs_equal_the_completions(judge: Judge) -> None:
     """Up to rounding: the chat endpoint reports the log-probabilities that its prompt gets as a completion."""

@@ -8,7 +8,7 @@ from inferdiff.checks.constrained import Constraints
 from inferdiff.checks.subject import Judge
 from inferdiff.core.trace import Constraint
 from inferdiff.inputs import draws
-from inferdiff.plugin.collection import needs, one_dtype
+from inferdiff.plugin.declarations import costs, needs, one_dtype
 from inferdiff.runner.cases import cases
 
 pytestmark = needs("constraints")
@@ -35,6 +35,7 @@ def constraints(judge: Judge) -> Constraints:
 
 
 @pytest.mark.parametrize("kind", CONSTRAINTS)
+@costs(2, rank=250)
 @cases(batched=flags, no_pad=flags, spare=flags)
 def test_output_satisfies_constraint(
     constraints: Constraints, judge: Judge, kind: str, batched: bool, no_pad: bool, spare: bool

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from inferdiff.checks import metadata, tensors
 from inferdiff.checks.subject import Judge
-from inferdiff.plugin.collection import needs, one_dtype, weightless
+from inferdiff.plugin.declarations import costs, needs, one_dtype, weightless
 from inferdiff.runner.cases import cases
 
 pytestmark = needs("converted")
 
 
 @weightless()
+@costs(1, rank=5)
 @cases()
 def test_metadata_match_the_original(judge: Judge) -> None:
     """Exact: sizes, RoPE, norm epsilon, window, context length, special token ids and end tokens are the original's."""

@@ -10,6 +10,7 @@ from inferdiff.checks import config, packing
 from inferdiff.checks.pooled import recorded
 from inferdiff.checks.pooled.closer import judge_the_plain_path
 from inferdiff.checks.subject import Judge
+from inferdiff.checks.traffic import at_most, of_pooling
 from inferdiff.core.calls import Generate, Search
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine, TakesForms
@@ -18,7 +19,20 @@ from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
-from inferdiff.plugin.collection import compares_output, compiles, float32_only, needs, one_dtype, variants, weightless
+from inferdiff.plugin.declarations import (
+    compares_output,
+    compiles,
+    costs,
+    float32_only,
+    needs,
+    one_dtype,
+    pools,
+    reads,
+    sends,
+    slow_path,
+    variants,
+    weightless,
+)
 from inferdiff.runner.cases import cases
 
 pytestmark = compares_output()
@@ -26,8 +40,10 @@ pytestmark = compares_output()
 Prompt = list[int]
 EarlyStopping = bool | Literal["never"]
 
-SLOW_ON_A_CPU = ("this profile has no time for long sequences", "--check or --profile nightly runs them")
-NOT_IN_A_SWEEP = ("a sweep leaves out other forms of input", "--check runs them")
+long_sequences = slow_path(
+    "long", "this profile has no time for long sequences", "--check or --profile nightly runs them"
+)
+other_form = slow_path("forms", "a sweep leaves out other forms of input", "--check runs them")
 searches_tie = float32_only("in 16 bits nearly every step of a search is a tie")
 
 
@@ -54,6 +70,9 @@ def test_tied_weights_are_equal(judge: Judge) -> None:
 
 
 @needs("requests")
+@costs(10, rank=20)
+@sends(lambda size: at_most(size.effort.draws, tokens=size.short + size.new) + size.each_prompt(1, size.new))
+@reads("prompts")
 @cases(prompt=draws.natural_prompts())
 def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: greedy decoding of whole prompts scores as the reference does, and loops only where it does."""
@@ -61,28 +80,35 @@ def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Input
 
 
 @needs("requests")
+@costs(5, rank=230)
+@pools(sequences=16, units_each=4)
+@slow_path("pooled", "on a CPU, float32 shows more in less time", "--check or this --dtype alone runs it")
+@sends(of_pooling)
 @cases()
 def test_pooled_scores_have_no_bias(judge: Judge, inputs: Inputs) -> None:
     """Up to rounding: over many positions the error is no larger than the floor, and follows no wrong setting."""
-    inputs.postpone("pooled", "on a CPU, float32 shows more in less time", "--check or this --dtype alone runs it")
     judge_the_plain_path(judge)
 
 
 @needs("requests")
+@costs(20, rank=900)
+@long_sequences
+@sends(lambda size: at_most(1, tokens=size.within_context(size.effort.long_context + 2 * size.new)))
 @cases(prompt=draws.copying_prompts())
 def test_long_context_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: decoding after thousands of tokens, which end by repeating their start, scores as it should."""
-    inputs.postpone("long", *SLOW_ON_A_CPU)
     if keys := engine.info.most_keys:
         judge.evidence.note(f"Past {keys:,} tokens this model picks among its keys, which is not checked.")
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
 
 
 @needs("requests")
+@costs(40, rank=920)
+@long_sequences
+@sends(lambda size: at_most(size.effort.searches, tokens=size.short + size.effort.long_output))
 @cases(prompt=draws.typical_prompts())
 def test_long_output_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: the scores are still right after hundreds of steps, as the cache fills page after page."""
-    inputs.postpone("long", *SLOW_ON_A_CPU)
     steps = min(inputs.effort.long_output, inputs.longest - len(prompt))
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(steps)))
 
@@ -108,21 +134,23 @@ def test_one_beam_equals_greedy(engine: Engine, judge: Judge, inputs: Inputs, pr
 
 
 @needs("beam_search")
+@costs(2, rank=120)
 @cases(prompts=draws.searched_batches(), width=draws.widths(), length_penalty=draws.length_penalties(fixed=[0.6]))
 def test_beam_scores_survive_rescoring(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], width: int, length_penalty: float
 ) -> None:
     """Up to rounding: a beam's score is the log-probability of its tokens, unless state did not follow the beam."""
-    found = engine.search(prompts, Beam(inputs.steps_in_batches, width=width, length_penalty=length_penalty))
+    searches = engine.search(prompts, Beam(inputs.steps_in_batches, width=width, length_penalty=length_penalty))
     with judge.suspecting(
         lambda: engine.generate(prompts, Greedy(inputs.new_tokens)),
         "Greedy decoding is right, so the KV cache or recurrent state is probably not reordered between beams.",
     ):
-        judge.beams_survive_rescoring(found)
+        judge.beams_survive_rescoring(searches)
 
 
 @needs("beam_search")
 @searches_tie
+@costs(7, rank=220)
 @cases(
     prompt=draws.prompts(),
     width=draws.widths(),
@@ -151,6 +179,8 @@ def test_beams_equal_slow_search(
 
 
 @needs("allowed_tokens")
+@costs(4, rank=200)
+@slow_path("exhaustive", "on a CPU, only float32 gets an exhaustive search", "--check or this --dtype alone runs it")
 @cases(
     prompt=draws.prompts(),
     ends=draws.integers(0, 2, fixed=[2]),
@@ -167,9 +197,6 @@ def test_beams_equal_exhaustive_search(
     early_stopping: EarlyStopping,
 ) -> None:
     """Exact: on a vocabulary of a few tokens, a search with room for every sequence returns every sequence."""
-    inputs.postpone(
-        "exhaustive", "on a CPU, only float32 gets an exhaustive search", "--check or this --dtype alone runs it"
-    )
     allowed = tuple(dict.fromkeys(inputs.tokens(64, 0)))[: 2 + ends]
     settings = Beam(
         3,
@@ -184,16 +211,18 @@ def test_beams_equal_exhaustive_search(
 
 
 @needs("beam_search")
+@costs(6, rank=210)
+@slow_path("ladder", "on a CPU, only float32 gets 100 beams")
 @cases(prompt=draws.ladder_prompts())
 def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: scores survive rescoring at 1, 5 and 100 beams. The texts are logged, not ranked."""
-    inputs.postpone("ladder", "on a CPU, only float32 gets 100 beams")
     length = min(inputs.effort.ladder_length, inputs.context - len(prompt))
     rungs = [engine.search([prompt], Beam(length, engine.info.end_tokens, width=width))[0] for width in (1, 5, 100)]
     judge.beams_survive_rescoring(rungs)
 
 
 @variants("kind", "caches")
+@costs(1, rank=100)
 @cases(prompt=draws.prompts())
 def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kind: str, prompt: Prompt) -> None:
     """Up to rounding: decoding from this kind of cache gives the scores of a pass without one."""
@@ -207,16 +236,18 @@ def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kin
 
 @needs("compiled")
 @compiles()
+@costs(200, rank=950)
+@slow_path("compiled", "compiling a model takes a minute on a CPU", "--check or --profile nightly runs it")
 @cases(prompt=draws.prompts())
 def test_compiled_equals_uncompiled(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: compiled decoding from a static cache changes no score, also in a call that reuses its graphs."""
-    inputs.postpone("compiled", "compiling a model takes a minute on a CPU", "--check or --profile nightly runs it")
     judge.builds_on(Generate.of([prompt], Greedy(inputs.new_tokens, cache="static")), "the uncompiled static cache")
-    for each in (prompt, inputs.prompt(len(prompt), 900)):
-        judge.equal_up_to_rounding(engine.generate([each], Greedy(inputs.new_tokens, cache="static", compiled=True)))
+    for tokens in (prompt, inputs.prompt(len(prompt), 900)):
+        judge.equal_up_to_rounding(engine.generate([tokens], Greedy(inputs.new_tokens, cache="static", compiled=True)))
 
 
 @needs("batches")
+@costs(3, rank=110)
 @cases(prompts=draws.tall_batches(), ends=draws.integers(0, 2, fixed=[1]))
 def test_padded_batch_equals_alone(
     engine: Engine, judge: Judge, inputs: Inputs, prompts: list[Prompt], ends: int
@@ -236,10 +267,10 @@ def test_padded_batch_equals_alone(
 
 @needs("embeddings")
 @one_dtype()
+@other_form
 @cases(prompts=draws.batches(1))
 def test_embeddings_equal_ids(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: prompts that are given as their embeddings score as their ids do."""
-    inputs.postpone("forms", *NOT_IN_A_SWEEP)
     settings = Greedy(inputs.steps_in_batches)
     judge.builds_on(Generate.of(prompts, settings), "the same batch of ids")
     judge.equal_up_to_rounding(engine.in_form("embeddings", prompts, settings))
@@ -247,24 +278,25 @@ def test_embeddings_equal_ids(engine: TakesForms, judge: Judge, inputs: Inputs, 
 
 @needs("packing")
 @one_dtype()
+@other_form
 @cases(prompts=draws.batches(2))
 def test_packed_rows_equal_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: sequences that are packed into one row, with positions that restart, do not see each other."""
-    inputs.postpone("forms", *NOT_IN_A_SWEEP)
     packing.rows_stay_apart(engine, judge, prompts)
 
 
 @needs("continuous")
 @one_dtype()
+@other_form
 @cases(prompts=draws.paged_batches())
 def test_continuous_batch_equals_alone(engine: TakesForms, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: under continuous batching with paged attention, each request scores as it does alone."""
-    inputs.postpone("forms", *NOT_IN_A_SWEEP)
     judge.builds_on(Generate.of(prompts[:2][-1:], Greedy(inputs.new_tokens)), "plain decoding")
     judge.equal_up_to_rounding(engine.in_form("continuous", prompts, Greedy(inputs.steps_in_batches)))
 
 
 @needs("chunked_prefill")
+@costs(1, rank=140)
 @cases(prompt=draws.prompts(shortest=2), chunk=draws.integers(1, 16, fixed=[4]))
 def test_chunked_prefill_equals_whole(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, chunk: int) -> None:
     """Up to rounding: a prompt fed in chunks leaves the state that it leaves when fed whole."""
@@ -296,6 +328,8 @@ def test_micro_batches_equal_whole(
 
 
 @needs("prefix_reuse")
+@costs(2, rank=170)
+@sends(lambda size: at_most(2 * size.cases, tokens=size.short + size.new))
 @cases(shared=draws.prompts(), first=draws.integers(1, 12, fixed=[7]), second=draws.integers(1, 12, fixed=[3]))
 def test_reused_prefix_equals_fresh(
     engine: ReusingEngine, judge: Judge, inputs: Inputs, shared: Prompt, first: int, second: int
@@ -311,6 +345,8 @@ def test_reused_prefix_equals_fresh(
 
 
 @needs("conversation")
+@costs(2, rank=180)
+@sends(lambda size: at_most(2 * size.cases, tokens=size.short + 2 * size.new))
 @cases(prompt=draws.prompts(), reply=draws.integers(0, 12, fixed=[5]))
 def test_continued_conversation_equals_fresh(
     engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt, reply: int
@@ -326,6 +362,7 @@ def test_continued_conversation_equals_fresh(
 
 
 @variants("draft", "drafts")
+@costs(2, rank=190)
 @cases(prompt=draws.prompts(), draft_tokens=draws.integers(1, 6, fixed=[3]))
 def test_speculative_equals_greedy(
     engine: Engine,
@@ -357,7 +394,8 @@ def test_rope_switch(engine: Engine, judge: Judge, inputs: Inputs) -> None:
     its effect is measured and noted.
     """
     assert engine.info.rope_switch is not None
-    length, steps = engine.info.rope_switch.length, inputs.effort.new_tokens
+    length = engine.info.rope_switch.length
+    steps = inputs.effort.new_tokens
     if length + 2 * steps > inputs.context:
         raise NotRun(f"the context ends at the RoPE switch of {length:,} tokens")
     if length > max(inputs.effort.block_sizes + inputs.effort.long_prompts):

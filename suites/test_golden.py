@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from inferdiff.checks.goldens import Goldens
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding
-from inferdiff.plugin.collection import compares_output, needs
+from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, reads
 from inferdiff.runner.cases import cases
 
 
 @needs("golden")
 @compares_output()
+@costs(2, rank=35)
+@reads("goldens")
+@also_reads("prompts")
 @cases()
 def test_output_matches_golden(judge: Judge) -> Iterable[Finding]:
     """Up to rounding: tokens and log-probabilities are the pinned ones, even if the reference has drifted too."""

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from inferdiff.checks import lora
 from inferdiff.checks.subject import Judge
+from inferdiff.checks.traffic import at_most
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.trace import Greedy
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
-from inferdiff.plugin.collection import compares_output, needs
+from inferdiff.plugin.declarations import compares_output, costs, needs, reads, sends
 from inferdiff.runner.cases import cases
 
-pytestmark = compares_output()
+pytestmark = [compares_output(), reads("lora")]
 
 
 @needs("lora")
+@costs(3, rank=50)
+@sends(lambda size: at_most(size.cases, tokens=size.short + size.new))
 @cases(prompt=draws.prompts())
 def test_adapter_equals_merged_weights(judge: Judge, prompt: list[int]) -> None:
     """Up to rounding: the model with the adapter scores as one whose weights have the adapter added to them."""
@@ -22,6 +25,7 @@ def test_adapter_equals_merged_weights(judge: Judge, prompt: list[int]) -> None:
 
 
 @needs("lora")
+@sends(lambda size: at_most(4 * size.cases * max(3, size.effort.batch), tokens=size.short + 8 * size.new))
 @cases(prompts=draws.batches(2))
 def test_adapter_stays_in_its_rows(judge: Judge, prompts: list[list[int]]) -> None:
     """Up to rounding: in one batch, the requests for the adapter get it, and those for the base do not."""

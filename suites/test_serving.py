@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from inferdiff.checks import baseline, serving
+from inferdiff.checks import baseline, schedules, serving
 from inferdiff.checks.schedules import Schedules
 from inferdiff.checks.subject import Judge
+from inferdiff.checks.traffic import Sizes, at_most
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
-from inferdiff.plugin.collection import compares_output, needs
+from inferdiff.plugin.declarations import compares_output, costs, needs, sends
 from inferdiff.runner.cases import cases, run_cases
 
 pytestmark = compares_output()
@@ -17,7 +18,13 @@ pytestmark = compares_output()
 Prompt = list[int]
 
 
+def crowd(size: Sizes) -> int:
+    """The prompts of all the cases of ``draws.crowds``."""
+    return size.effort.rows + 1 + size.effort.draws * size.effort.batch
+
+
 @needs("serving")
+@sends(lambda size: at_most(size.cases, tokens=draws.LONG + 2 * size.new))
 @cases(prompt=draws.long_prompts())
 def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
@@ -25,6 +32,8 @@ def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, i
 
 
 @needs("serving")
+@costs(5, rank=45)
+@sends(lambda size: at_most(5 * crowd(size), tokens=size.short + draws.LONG // 4 + 8 * size.new))
 @cases(prompts=draws.crowds())
 def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: a request scores as it does alone while the server works on others."""
@@ -38,6 +47,7 @@ def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, p
 
 
 @needs("serving")
+@sends(lambda size: at_most(2 * (min(8, len(size.prompts)) + size.effort.draws), tokens=draws.LONG + 2 * size.new))
 @cases(prompt=draws.streamed_prompts())
 def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a streamed reply has the scores of a whole one, and for the same tokens exactly its text."""
@@ -50,6 +60,7 @@ def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Input
 
 
 @needs("serving")
+@sends(lambda size: at_most(7 * size.cases, tokens=draws.LONG * 3 // 2 + size.short + size.new))
 @cases(shared=draws.long_prompts(), ending=draws.integers(1, 12, fixed=[7]))
 def test_cached_prefix_equals_cold(
     engine: ServerEngine, judge: Judge, inputs: Inputs, shared: Prompt, ending: int
@@ -69,12 +80,14 @@ def test_cached_prefix_equals_cold(
 
 
 @needs("serving")
+@sends(lambda size: at_most((size.cases + 1) * schedules.MOST_REQUESTS, tokens=schedules.LARGEST))
 def test_drawn_schedule_equals_alone(judge: Judge) -> None:
     """Up to rounding: a request scores as it does alone among others that share its prefix, come late or hang up."""
     run_cases(judge, Schedules(judge))
 
 
 @needs("prompt_ranks")
+@sends(lambda size: at_most(size.cases, tokens=size.short))
 @cases(prompt=draws.prompts(shortest=9))
 def test_prompt_logprobs_are_right(engine: ServerEngine, judge: Judge, prompt: Prompt) -> None:
     """Up to rounding: each token of a prompt is reported with its own log-probability and rank."""
@@ -82,6 +95,7 @@ def test_prompt_logprobs_are_right(engine: ServerEngine, judge: Judge, prompt: P
 
 
 @needs("own_scores")
+@sends(lambda size: at_most(80, tokens=200))
 @cases()
 def test_decoding_equals_prefill(engine: ServerEngine, judge: Judge) -> None:
     """Up to the server's own variation: decoded tokens score as they do when they are sent as a prompt."""
@@ -89,6 +103,7 @@ def test_decoding_equals_prefill(engine: ServerEngine, judge: Judge) -> None:
 
 
 @needs("baseline")
+@sends(lambda size: at_most(176, tokens=130))
 @cases()
 def test_scores_match_the_baseline(engine: ServerEngine, judge: Judge) -> None:
     """Up to the baseline's own variation: the same tokens get the scores that another server gives, or once gave."""

@@ -6,12 +6,13 @@ import contextlib
 
 from inferdiff.checks.state import CallOrders
 from inferdiff.checks.subject import Judge
-from inferdiff.plugin.collection import needs, one_dtype
+from inferdiff.plugin.declarations import costs, needs, one_dtype
 from inferdiff.runner.cases import run_cases
 
 
 @needs("state")
 @one_dtype()
+@costs(6, rank=55)
 def test_call_order_changes_nothing(judge: Judge) -> None:
     """Exact: after any calls, settings, abandoned streams, failures and resets, a result is a fresh engine's."""
     with contextlib.closing(CallOrders(judge)) as orders:

@@ -11,7 +11,7 @@ from inferdiff.checks.tokenization.comparison import TokenJudge
 from inferdiff.checks.tokenization.samples import PACKAGED
 from inferdiff.inputs import chats
 from inferdiff.inputs.prompts import PromptEntry
-from inferdiff.plugin.collection import needs, weightless
+from inferdiff.plugin.declarations import also_reads, costs, needs, weightless
 from inferdiff.runner.cases import cases, run_cases
 
 pytestmark = weightless()
@@ -44,6 +44,7 @@ def test_folder_has_a_tokenizer(tokens: TokenJudge, judge: Judge) -> None:
 
 @needs("tokenizer")
 @pytest.mark.parametrize("texts", PACKAGED)
+@costs(2, rank=10)
 def test_ids_match(tokens: TokenJudge, judge: Judge, texts: str) -> None:
     """Exact: these texts get the ids that the original's tokenizer.json gives them."""
     run_cases(judge, tokens.same_ids(tokens.samples(texts), prompts_from=texts if texts == "code" else None))
@@ -51,6 +52,7 @@ def test_ids_match(tokens: TokenJudge, judge: Judge, texts: str) -> None:
 
 @needs("tokenizer")
 @needs("own_texts")
+@also_reads("prompts", "text")
 def test_ids_match_on_your_text(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: your prompts and files get the ids that the original's tokenizer.json gives them."""
     run_cases(judge, tokens.same_ids(tokens.samples("yours")))
@@ -95,6 +97,8 @@ def test_chat_template_matches(tokens: TokenJudge, judge: Judge) -> None:
 
 
 @needs("auto_tokenizer")
+@costs(5, rank=15)
+@also_reads("prompts", "text")
 def test_auto_tokenizer_matches_its_file(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: transformers' AutoTokenizer gives the ids of the model's own tokenizer.json."""
     limit = None if judge.subject.plugin.is_the_original else SECOND_OPINION

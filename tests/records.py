@@ -7,9 +7,25 @@ from pathlib import Path
 
 from inferdiff.cli import main
 from inferdiff.core.results import Result
+from inferdiff.runner.questions import Readers
 
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT_1 = ROOT / "tests/stored/format-1"
+READERS = Readers(
+    meant={
+        "prompts": ["decoding/prompts_match_the_reference"],
+        "text": ["quantization/loss_on_text"],
+        "code": ["quantization/loss_on_code_completions"],
+        "parallel": ["translation/translations"],
+        "goldens": ["golden/output_matches_golden"],
+        "lora": ["lora/adapter"],
+    },
+    others={
+        "prompts": ["tokenization/ids_match_on_your_text"],
+        "text": ["tokenization/ids_match_on_your_text"],
+        "code": ["quantization/loss_on_text"],
+    },
+)
 
 
 def a_result(**changes):

@@ -21,7 +21,7 @@ from inferdiff.report import html
 from inferdiff.report.summary import BLOCKED
 from inferdiff.runner.earlier import key_of
 from inferdiff.runner.preflight import why_no_check
-from records import a_result, stored
+from records import READERS, a_result, stored
 from reporting import HOSTILE, finding
 
 TIE = "a tie within the noise floor decided the search"
@@ -41,6 +41,7 @@ class Nights:
     def __init__(self, out, monkeypatch):
         self.out, self.count, self.calls = out, 0, []
         monkeypatch.setattr(nightly_running.Runner, "run", lambda *call: self._run(*call))
+        monkeypatch.setattr(nightly_job.declarations, "readers", lambda: READERS)  # the suites import torch
         monkeypatch.setattr(nightly_job.signal, "signal", lambda *_: None)
         monkeypatch.setattr(html, "write_report", lambda summary, folder: folder / "index.html")
         monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
@@ -270,9 +271,11 @@ def test_a_part_that_never_runs_what_it_is_for_is_red():
     ran = a_result(check="prompts_match_the_reference")
     refused = not_run("it needs an Ampere GPU", check="prefill_equals_eager[flash]")
     on_gpu, on_cpu = (parts(device=device)["ctranslate2"] for device in ("cuda", "cpu"))
-    assert "Ampere" in nightly_running._idleness(on_gpu, [ran, refused])
-    assert nightly_running._idleness(on_cpu, [ran, refused]) is None
-    assert "is missing" in nightly_running._idleness(on_cpu, [not_run("it is missing", check=ran.check), other()])
+    assert "Ampere" in nightly_running._idleness(on_gpu.purposes([ran.name]), [ran, refused])
+    assert nightly_running._idleness(on_cpu.purposes([ran.name]), [ran, refused]) is None
+    assert "is missing" in nightly_running._idleness(
+        on_cpu.purposes([ran.name]), [not_run("it is missing", check=ran.check), other()]
+    )
 
 
 def test_a_file_that_was_stored_under_its_commonest_type_is_the_same_check():

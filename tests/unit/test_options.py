@@ -7,7 +7,7 @@ import pytest
 
 from inferdiff.core.options import DEFAULT_MODELS, SUITES, Options
 from inferdiff.plugin.scale.wire import Orders
-from inferdiff.runner.questions import questions
+from inferdiff.runner.questions import Readers, questions
 
 
 def pickled(options):
@@ -22,7 +22,7 @@ def sent_to_a_worker(options):
 def test_a_copy_names_only_what_the_user_named(copied):
     default = copied(Options())
     assert not default.names("quantization")
-    assert questions(default, [], [], narrowed=False) == []
+    assert questions(default, [], [], Readers(), narrowed=False) == []
     assert (default.names_suites, default.names_models) == (False, False)
 
     chosen = copied(Options(suites=tuple(SUITES), models=tuple(DEFAULT_MODELS)))

@@ -19,7 +19,7 @@ from inferdiff.report import exports, terminal
 from inferdiff.report.summary import Summary
 from inferdiff.runner.outcome import result_of
 from inferdiff.runner.questions import questions
-from records import a_result, refusal
+from records import READERS, a_result, refusal
 
 CHECKS = {
     "tokenization/ids_match_on_your_text": ["any"],
@@ -53,7 +53,7 @@ def summary_of(options, outcome=lambda check: {}, **facts):
         if dtype in ("any", *(options.dtypes or dtypes))
     ]
     declared = [check | {"compares_output": check["suite"] == "decoding"} for check in planned]
-    asked = [each.stored() for each in questions(options, pairings, declared, narrowed=False)]
+    asked = [each.stored() for each in questions(options, pairings, declared, READERS, narrowed=False)]
     run = json.loads(json.dumps({"id": "one", "asked": asked, **facts}))
     return Summary(
         [a_result(**check, **{"compared": records_of(check)} | outcome(check), run=run) for check in planned]

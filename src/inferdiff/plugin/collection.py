@@ -5,96 +5,59 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import pytest
 
 from inferdiff.core.options import Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines.plugin import Pairing
-from inferdiff.runner import order
+from inferdiff.plugin.declarations import MARKER, Declaration, declaration_of
+from inferdiff.runner.cost import FIRST, Cost
 
 MARKERS = (
     "cpu: an inferdiff check on the CPU",
     "gpu: an inferdiff check on a CUDA device",
-    "inferdiff_needs(capability): the check does not apply to an engine or model that lacks this",
-    "inferdiff_float32(reason): the check says nothing in 16 bits",
-    "inferdiff_weightless: the check runs no weights, so it has no dtype",
-    "inferdiff_output: the check compares the model's output, so a run that selects it needs such a verdict",
-    "inferdiff_one_dtype: the check runs in the first dtype alone",
-    "inferdiff_compiles(*variants): the check compiles, in these variants or else in all, so it takes turns",
-    "inferdiff_variants(argument, field): the check runs for each value in this field of the engine's plug-in",
+    f"{MARKER}: what an inferdiff check needs, costs, sends or reads",
 )
 TARGET = "inferdiff_target"
-NEEDS, FLOAT32_ONLY = "inferdiff_needs", "inferdiff_float32"
-_WEIGHTLESS, _VARIANTS = "inferdiff_weightless", "inferdiff_variants"
-
-
-def needs(capability: str) -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_needs(capability)
-
-
-def float32_only(reason: str) -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_float32(reason)
-
-
-def weightless() -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_weightless
-
-
-def compares_output() -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_output
-
-
-def is_comparing_output(item: pytest.Item) -> bool:
-    return item.get_closest_marker("inferdiff_output") is not None and item.get_closest_marker(_WEIGHTLESS) is None
-
-
-def one_dtype() -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_one_dtype
-
-
-def compiles(*variants: str) -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_compiles(*variants)
-
-
-def is_compiling(item: pytest.Item) -> bool:
-    marker = item.get_closest_marker("inferdiff_compiles")
-    return marker is not None and (not marker.args or any(value in marker.args for value in _params(item).values()))
-
-
-def variants(argument: str, field: str) -> pytest.MarkDecorator:
-    return pytest.mark.inferdiff_variants(argument, field)
+"""The parameter of a check that holds its model, engine, device and dtype."""
+_DECLARATION = pytest.StashKey[Declaration]()
 
 
 def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[Pairing]) -> set[str]:
-    """Returns the engines that can take the check."""
-    check = metafunc.definition
-    varied = check.get_closest_marker(_VARIANTS)
-    needed = {marker.args[0] for marker in check.iter_markers(NEEDS)}
-    marks = {True: pytest.mark.cpu, False: pytest.mark.gpu}
+    """Give a check its targets and variants. Returns the engines that can take the check."""
+    declaration = declaration_of(metafunc.definition.iter_markers())
+    variants = declaration.variants
+    devices = [options.device] if options.device else ["cpu", "cuda"]
     params = []
+    engines = set()
     for pairing in pairings:
-        dtypes: Sequence[str] = pairing.dtypes if "weights" in pairing.offers else ()
-        if check.get_closest_marker(_WEIGHTLESS):
-            dtypes = [ANY_DTYPE]
-        elif "float32" in dtypes and check.get_closest_marker(FLOAT32_ONLY):
-            dtypes = ["float32"]
-        elif "quantized" in needed:
-            dtypes = [dtype for dtype in dtypes if dtype in pairing.quantized]
-        elif check.get_closest_marker("inferdiff_one_dtype"):
-            dtypes = dtypes[:1]
-        values = [(value,) for value in getattr(pairing.plugin, varied.args[1])] if varied else [()]
-        devices = [options.device] if options.device else ["cpu", "cuda"]
-        for device, dtype, value in itertools.product(devices, dtypes, values) if needed <= pairing.offers else ():
+        if not pairing.offers.issuperset(declaration.needs):
+            continue
+        values = [(value,) for value in getattr(pairing.plugin, variants.plugin_field)] if variants else [()]
+        for device, dtype, value in itertools.product(devices, _dtypes(declaration, pairing), values):
             target = Target(pairing.model, pairing.engine, device, dtype)
-            params.append(
-                pytest.param(target, *value, id="-".join([str(target), *value]), marks=marks[device == "cpu"])
-            )
-    # For no values pytest would make a skipped item. This one is dropped instead.
-    nothing = [pytest.param(None, *[None] * bool(varied), id="no-engine")]
-    metafunc.parametrize([TARGET, *(varied.args[:1] if varied else ())], params or nothing)
-    return {cast(Target, param.values[0]).engine for param in params}
+            mark = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
+            params.append(pytest.param(target, *value, id="-".join([str(target), *value]), marks=mark))
+            engines.add(pairing.engine)
+    names = [TARGET, variants.argument] if variants else [TARGET]
+    # For no values pytest would make a skipped item. This placeholder is dropped instead.
+    placeholder = pytest.param(*[None] * len(names), id="no-engine")
+    metafunc.parametrize(names, params or [placeholder])
+    return engines
+
+
+def _dtypes(declaration: Declaration, pairing: Pairing) -> Sequence[str]:
+    if declaration.weightless:
+        return [ANY_DTYPE]
+    dtypes = pairing.dtypes if "weights" in pairing.offers else ()
+    if declaration.float32_only and "float32" in dtypes:
+        return ["float32"]
+    if "quantized" in declaration.needs:
+        return [dtype for dtype in dtypes if dtype in pairing.quantized]
+    return dtypes[:1] if declaration.one_dtype else dtypes
 
 
 def is_placeholder(item: pytest.Item) -> bool:
@@ -102,59 +65,89 @@ def is_placeholder(item: pytest.Item) -> bool:
 
 
 def target_of(item: pytest.Item) -> Target | None:
+    """The check's target, or ``None`` for a test that is no check."""
     target: Target | None = _params(item).get(TARGET)
     return target
+
+
+def declared(item: pytest.Item) -> Declaration:
+    """What the check declares for this item's variant."""
+    if _DECLARATION not in item.stash:
+        item.stash[_DECLARATION] = declaration_of(item.iter_markers(), _variant_values(item))
+    return item.stash[_DECLARATION]
 
 
 def identity(item: pytest.Item) -> dict[str, Any]:
     """The fields of a result that are known before the check runs."""
     assert isinstance(item, pytest.Function)
-    variant = ",".join(str(value) for name, value in _params(item).items() if name != TARGET)
+    name = item.originalname.removeprefix("test_")
+    variant = ",".join(map(str, _variant_values(item)))
+    first_paragraph = (inspect.getdoc(item.function) or "").split("\n\n")[0]
     return {
         "suite": item.path.stem.removeprefix("test_"),
-        "check": item.originalname.removeprefix("test_") + (f"[{variant}]" if variant else ""),
-        "promise": " ".join((inspect.getdoc(item.function) or "").split("\n\n")[0].split()),
+        "check": f"{name}[{variant}]" if variant else name,
+        "promise": " ".join(first_paragraph.split()),
         **vars(target_of(item)),
     }
 
 
+def cost_of(item: pytest.Item, options: Options) -> Cost:
+    """What the check costs in this item's dtype and variant."""
+    assert isinstance(item, pytest.Function)
+    declaration = declared(item)
+    cost = declaration.cost
+    if declaration.cost_of_pooling and _params(item)[TARGET].dtype != "float32":
+        return replace(declaration.cost_of_pooling, rank=cost.rank if options.minutes is None else FIRST)
+    if declaration.variants and declaration.variants.one_runs:
+        return replace(cost, group=item.originalname)
+    return cost
+
+
 def is_selected(item: pytest.Item, options: Options) -> bool:
-    named = identity(item)
+    check = identity(item)
+    if check["suite"] not in options.suites:
+        return False
     if options.replay is not None:
-        return named["suite"] in options.suites and named["check"] in options.checks
-    name = f"{named['suite']}/{named['check']}"
-    return named["suite"] in options.suites and (not options.checks or any(text in name for text in options.checks))
+        return check["check"] in options.checks
+    name = f"{check['suite']}/{check['check']}"
+    return not options.checks or any(text in name for text in options.checks)
 
 
 def in_order(items: Sequence[pytest.Item], options: Options, pairings: Sequence[Pairing]) -> list[pytest.Item]:
-    """Grouped so that each model loads once in each dtype, and within that the checks that tell most come first.
+    """The checks in the order in which they run.
 
-    Under ``--minutes``, each model first gets one check of each suite, and then the rest of its first dtype.
+    They are grouped so that each model loads once in each dtype. A group starts with one check of each suite, and
+    goes on by rank. Under ``--minutes``, every model gets those first checks before any model gets its others.
     """
-
-    def place(item: pytest.Item) -> tuple[int, ...]:
-        target = cast(Target, target_of(item))
-        dtype = (ANY_DTYPE, *(pairing := pairing_of(target, pairings)).dtypes).index(target.dtype)
-        return pairings.index(pairing), target.device == "cpu", dtype
-
-    def rank(item: pytest.Item) -> int:
-        return order.rank(identity(item), sharpest_first=options.minutes is not None)
-
-    ranked = sorted(items, key=lambda item: (place(item), rank(item)))
-    leading: dict[object, pytest.Item] = {}
+    groups = {item: _group_of(item, pairings) for item in items}
+    ranked = sorted(items, key=lambda item: (groups[item], cost_of(item, options).rank))
+    first_of_suite: dict[object, pytest.Item] = {}
     for item in ranked:
-        leading.setdefault((place(item), identity(item)["suite"]), item)
-    leaders = set(leading.values())
+        first_of_suite.setdefault((groups[item], identity(item)["suite"]), item)
+    leaders = set(first_of_suite.values())
 
-    def turn(item: pytest.Item) -> int:
-        dtype = place(item)[-1]
-        return 0 if options.minutes is None or not dtype or (dtype == 1 and item in leaders) else dtype
+    def round_of(item: pytest.Item) -> int:
+        dtype_index = groups[item][-1]
+        if options.minutes is None or (dtype_index == 1 and item in leaders):
+            return 0
+        return dtype_index
 
-    return sorted(ranked, key=lambda item: (turn(item), place(item), item not in leaders))
+    return sorted(ranked, key=lambda item: (round_of(item), groups[item], item not in leaders))
+
+
+def _group_of(item: pytest.Item, pairings: Sequence[Pairing]) -> tuple[int, bool, int]:
+    """Its model, then the GPU before the CPU, and then its dtype. Checks without weights have the dtype index 0."""
+    target: Target = _params(item)[TARGET]
+    pairing = pairing_of(target, pairings)
+    return pairings.index(pairing), target.device == "cpu", (ANY_DTYPE, *pairing.dtypes).index(target.dtype)
 
 
 def pairing_of(target: Target, pairings: Iterable[Pairing]) -> Pairing:
-    return next(each for each in pairings if (each.model, each.engine) == (target.model, target.engine))
+    return next(pairing for pairing in pairings if (pairing.model, pairing.engine) == (target.model, target.engine))
+
+
+def _variant_values(item: pytest.Item) -> list[object]:
+    return [value for name, value in _params(item).items() if name != TARGET]
 
 
 def _params(item: pytest.Item) -> dict[str, Any]:

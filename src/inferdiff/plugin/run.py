@@ -21,7 +21,8 @@ from inferdiff.core.results import INTERRUPTED, Result
 from inferdiff.core.traffic import Traffic, announcement
 from inferdiff.core.words import plural
 from inferdiff.report.summary import Summary
-from inferdiff.runner.pace import Pace
+from inferdiff.runner.cost import Cost
+from inferdiff.runner.pace import Pace, Waiting
 from inferdiff.runner.writer import ResultWriter
 
 PLUGIN_NAME = "inferdiff-session"
@@ -38,15 +39,16 @@ class Progress(Protocol):
 class Plan:
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By pytest's node id, the fields of a result that are known beforehand."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """By node id too. A slow check that the profile leaves out takes no time, and has no entry."""
     run: dict[str, Any] = field(default_factory=dict)
+    """What every result stores of its run."""
     before: str | None = None
     """A line above the summary."""
     goldens: str | None = None
     """The folder that goldens are recorded in, if they are."""
     empty_shard: str | None = None
     """Why this shard has no check, although its job has."""
-    postponed: list[str] = field(default_factory=list)
-    """The node ids of the slow checks that the profile leaves out. They take no time."""
 
 
 class Run:
@@ -77,16 +79,20 @@ class Run:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if not (check := self.plan.checks.get(nodeid)):
             return
-        self._pace.starts(check)
+        self._pace.starts(self._cost_of(nodeid))
         if self._on_progress:
             what = f"{check['suite']}/{check['check']} in {check['dtype']}".removesuffix(" in any")
             total = len(self.plan.checks)
             self._on_progress.starts(what, len(self._done), total, lambda: self._pace.seconds_left(self._waiting()))
 
-    def _waiting(self) -> Iterator[dict[str, Any]]:
+    def _waiting(self) -> Waiting:
         """The checks that still need time, the current one among them."""
-        needless = self._done.union(self.plan.postponed)
-        return (check for nodeid, check in self.plan.checks.items() if nodeid not in needless)
+        return [
+            (self.plan.checks[nodeid], cost) for nodeid, cost in self.plan.costs.items() if nodeid not in self._done
+        ]
+
+    def _cost_of(self, nodeid: str) -> Cost:
+        return self.plan.costs.get(nodeid, Cost())
 
     @pytest.hookimpl(tryfirst=True)  # before xdist ends its workers
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -94,7 +100,8 @@ class Run:
             with warnings.catch_warnings(action="ignore"):
                 self._finish(session)
         except UsageError as error:
-            self.error, session.exitstatus = str(error), pytest.ExitCode.INTERRUPTED
+            self.error = str(error)
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
         finally:
             self._close()
 
@@ -124,7 +131,7 @@ class Run:
 
     def _count(self, nodeid: str, result: Result) -> None:
         self._done.add(nodeid)
-        self._pace.saw(result, self._loading.get(nodeid, 0.0))
+        self._pace.saw(result, self._cost_of(nodeid), self._loading.get(nodeid, 0.0))
 
     def _unfinished(self, nodeid: str, reason: str, run: dict[str, Any]) -> Result:
         return Result(**self.plan.checks[nodeid], verdict="not-run", reason=reason, kind=INTERRUPTED, run=run)
@@ -138,8 +145,9 @@ class Run:
         if not self._done:
             return
         run = {name: value for name, value in self.plan.run.items() if name != "worker"}
-        for nodeid in [each for each in self.plan.checks if each not in self._done]:
-            self._record(nodeid, self._unfinished(nodeid, STOPPED, run))
+        for nodeid in self.plan.checks:
+            if nodeid not in self._done:
+                self._record(nodeid, self._unfinished(nodeid, STOPPED, run))
         self.summary, self.text = self._writer.finish()
         if self.plan.goldens:
             recorded = sum(result.suite == "golden" and result.verdict == "pass" for result in self.summary.results)
@@ -165,8 +173,8 @@ def _handling(handler: Any, *numbers: int) -> Iterator[None]:
     try:
         yield
     finally:
-        for number, each in usual.items():
-            signal.signal(number, each)
+        for number, usual_handler in usual.items():
+            signal.signal(number, usual_handler)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
 from inferdiff.models.schemes import split_name
-from inferdiff.plugin import collection
+from inferdiff.plugin import collection, declarations
 from inferdiff.report import shards
 from inferdiff.runner import groups, preflight, turns
 from inferdiff.runner.plan import plan
@@ -27,6 +27,8 @@ _SAME_IN_EACH_SHARD = (
     *("reference", "profile", "seed", "windows", "budget", "source_template"),
     *("served_model", "server_args", "temperature", "trust_remote_code"),
 )
+_CORPORA = {"text", "code"}
+"""The options whose files are meant for measuring a loss."""
 
 
 class Selection:
@@ -58,7 +60,7 @@ class Selection:
     def choose(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Leaves in ``items`` this run's checks, and after them the tests that are no checks."""
         options = self._options
-        single = config.option.keyword or config.option.deselect or any("::" in each for each in config.args)
+        single = config.option.keyword or config.option.deselect or any("::" in argument for argument in config.args)
         self._narrowed = bool(single) or self._engines.keys() < set(SUITES)
         targets = {item: target for item in items if (target := collection.target_of(item))}
         chosen = [item for item in targets if collection.is_selected(item, options)]
@@ -83,6 +85,10 @@ class Selection:
         config.hook.pytest_deselected(items=[item for item in targets if item not in self.checks])
         items[:] = [*self.checks, *(item for item in items if item not in targets and item not in placeholders)]
 
+    def identities(self) -> dict[str, dict[str, Any]]:
+        """By pytest's node id, the fields of each check's result that are known before it runs."""
+        return {item.nodeid: collection.identity(item) | {"reference": self._options.reference} for item in self.checks}
+
     def grouped(self, workers: int) -> list[list[pytest.Item]]:
         return groups.split({item: path for item, path in self._paths().items() if item in self.checks}, workers)
 
@@ -90,13 +96,13 @@ class Selection:
         return collection.pairing_of(target, self.pairings)
 
     def measured_for_loss(self, items: list[pytest.Item]) -> dict[Target, Pairing]:
-        targets = (self.job[item] for item in items if collection.identity(item)["check"].startswith("loss_"))
+        targets = (self.job[item] for item in items if _CORPORA & {*collection.declared(item).reads})
         return {target: self.pairing_of(target) for target in targets}
 
     @cached_property
     def turns(self) -> dict[pytest.Item, bool]:
         """Whether each check that takes turns has one."""
-        named = {item: collection.identity(item) for item in self.job if collection.is_compiling(item)}
+        named = {item: collection.identity(item) for item in self.job if collection.declared(item).compiles}
         taking = {
             item: (check["suite"], check["check"], self.job[item])
             for item, check in named.items()
@@ -114,19 +120,21 @@ class Selection:
     def empty_shard(self) -> str | None:
         if not self._options.shard or self.checks or not self.job:
             return None
-        name, filled = "/".join(map(str, self._options.shard)), plural(self._filled, "shard")
+        name = "/".join(map(str, self._options.shard))
+        filled = plural(self._filled, "shard")
         return f"Shard {name} has no check: this job's models and dtypes fill only {filled}."
 
     def stored_scope(self) -> dict[str, Any]:
         """What the whole job is asked, and the suites in which it has nothing to ask of each engine."""
         planned = [
-            collection.identity(item) | {"compares_output": collection.is_comparing_output(item)} for item in self.job
+            collection.identity(item) | {"compares_output": collection.declared(item).compares_output}
+            for item in self.job
         ]
-        asked = questions(self._options, self.pairings, planned, narrowed=self._narrowed)
+        asked = questions(self._options, self.pairings, planned, declarations.readers(), narrowed=self._narrowed)
         engines = dict.fromkeys(pairing.engine for pairing in self.pairings)
         return {
             "narrowed": self._narrowed or self._options.chooses_checks,
-            "asked": [each.stored() for each in asked if self._options.replay is None],
+            "asked": [question.stored() for question in asked if self._options.replay is None],
             "no_check": {name: [suite for suite, own in self._engines.items() if name not in own] for name in engines},
         }
 

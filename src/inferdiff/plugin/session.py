@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import platform
 import traceback
-import warnings
 from collections.abc import Generator
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -14,30 +12,25 @@ from typing import Any, Protocol
 
 import pytest
 
-from inferdiff import cache
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.goldens import DEFAULT_FOLDER
-from inferdiff.checks.subject import Judge, Subject, effort_of
+from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
-from inferdiff.core.traffic import Traffic
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.failures import poison
 from inferdiff.engines.transformers.loading import quiet
-from inferdiff.environment import environment, missing_device
-from inferdiff.inputs.effort import Effort
-from inferdiff.inputs.texts import list_texts
+from inferdiff.environment import missing_device
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.plugin import calling, collection
+from inferdiff.plugin.planning import make_plan
 from inferdiff.plugin.run import Plan, Progress, Run
 from inferdiff.plugin.selection import Selection
 from inferdiff.plugin.successor import Answered, Successor
 from inferdiff.report.terminal import format_finding
-from inferdiff.runner import order, preflight
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.runner.loader import Loader
@@ -103,12 +96,13 @@ class Session(Run):
         if reason := missing_device(target.device):
             raise NotRun(reason)
         check = collection.identity(item)
-        is_needed = self._pace.is_needed(check, compares_output=collection.is_comparing_output(item))
-        if not is_needed and not self._pace.has_time_for(check):
+        declaration = collection.declared(item)
+        is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
+        if not is_needed and not self._pace.has_time_for(collection.cost_of(item, self.options)):
             raise NoTime(NO_TIME_LEFT)
         pairing = self._selection.pairing_of(target)
-        if target.dtype != "float32" and (only := item.get_closest_marker(collection.FLOAT32_ONLY)):
-            raise NotRun(only.args[0] + ("" if pairing.quantized else ": add --dtype float32"))
+        if target.dtype != "float32" and declaration.float32_only:
+            raise NotRun(declaration.float32_only + ("" if pairing.quantized else ": add --dtype float32"))
         self._subject = subject = self._loader.load(
             target, pairing, self._peers[item], runs_weights=target.model in self._selection.with_weights
         )
@@ -116,11 +110,13 @@ class Session(Run):
             self._releases[target.engine] = subject.release
         if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
             self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
-        for needed in item.iter_markers(collection.NEEDS) if target.dtype != ANY_DTYPE else ():
-            if needed.args[0] != "quantized" and (reason := subject.engine.info.lacks.get(needed.args[0])):
+        for capability in declaration.needs if target.dtype != ANY_DTYPE else ():
+            if capability != "quantized" and (reason := subject.engine.info.lacks.get(capability)):
                 raise NotApplicable(reason)
         if not self._selection.turns.get(item, True):
             raise NotRun(NO_TURN)
+        if slow := declaration.slow_path:
+            subject.inputs.postpone(slow.name, slow.why, slow.how)
         evidence = item.stash.setdefault(_EVIDENCE, Evidence())
         evidence.one_case = item in self._selection.turns
         evidence.time_limit = self._time_limit(subject, is_needed=is_needed)
@@ -213,7 +209,7 @@ class Session(Run):
 
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
-        result = result_of(self._identity(item), evidence, error, replayed=self.options.replay is not None)
+        result = result_of(self.plan.checks[item.nodeid], evidence, error, replayed=self.options.replay is not None)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         if self._subject and (sent := self._subject.plugin.take_sent()):
@@ -238,61 +234,9 @@ class Session(Run):
             raise UsageError(error)
         if not selection.job:
             return self._begin(Plan())
-        checks = {item.nodeid: self._identity(item) for item in selection.checks}
         if self._relay:
-            self._relay.plan([*checks.values()])
-        suites = {collection.identity(item)["suite"] for item in selection.job}
-        preflight.check_options(self.options, suites, measures_loss=bool(selection.measured_for_loss([*selection.job])))
-        with warnings.catch_warnings(action="ignore"), quiet():
-            efforts = {target: self._prepare_model(target) for target in dict.fromkeys(selection.checks.values())}
-            run = self._facts()
-        goldens = str(self.options.goldens or DEFAULT_FOLDER) if self.options.update_goldens else None
-        postponed = [
-            item.nodeid
-            for item, target in selection.checks.items()
-            if order.slow_path(checks[item.nodeid]) in efforts[target].postponed or not selection.turns.get(item, True)
-        ]
-        return self._begin(Plan(checks, run, selection.no_gpu, goldens, selection.empty_shard, postponed))
-
-    def _prepare_model(self, target: Target) -> Effort:
-        pairing, runs_weights = self._selection.pairing_of(target), target.model in self._selection.with_weights
-        sources = self._loader.prepare(pairing, target.device, runs_weights=runs_weights)
-        return effort_of(pairing, self.options, sources.parameters, target.device, target.dtype)
-
-    def _facts(self) -> dict[str, Any]:
-        goldens = self.options.goldens or DEFAULT_FOLDER
-        own = [*filter(None, [self.options.prompts]), *list_texts(self.options.texts)]
-        return {
-            "profile": self.options.profile,
-            "seed": self.options.seed,
-            "prompts": cache.fingerprint("", own)[:12] if own else None,
-            **({"prompts_note": note} if (note := self._loader.prompts_note) else {}),
-            "goldens": str(goldens.resolve()) if goldens.is_dir() else None,
-            "python": self.options.python,
-            "timeout": self.options.timeout,
-            **({"trust_remote_code": True} if self.options.trust_remote_code else {}),
-            **({"server_args": self.options.server_args} if self.options.server_args else {}),
-            **({"temperature": self.options.temperature} if self.options.temperature else {}),
-            **({"lora": str(self.options.lora.resolve())} if self.options.lora else {}),
-            **({"traffic": asdict(most)} if (most := self._most_traffic()).requests else {}),
-            "planned": len(self._selection.checks),
-            **self._selection.stored_scope(),
-            **({"shard": self._selection.stored_shard()} if self.options.shard else {}),
-            "host": platform.node(),
-            "environment": environment(),
-        }
-
-    def _most_traffic(self) -> Traffic:
-        checks, pairing_of = self._selection.checks, self._selection.pairing_of
-        served = (target for target in set(checks.values()) if pairing_of(target).plugin.is_a_server)
-        limits = {target: self._loader.traffic(target, pairing_of(target)) for target in served}
-        names = [(target, order.name_of(collection.identity(item))) for item, target in checks.items()]
-        compared = {target for item, target in checks.items() if collection.is_comparing_output(item)}
-        names += [(target, order.POOLED) for target in compared]  # a closer look at an unusual error sends as much
-        return sum((limits[target].get(name, Traffic()) for target, name in names if target in limits), Traffic())
-
-    def _identity(self, item: pytest.Item) -> dict[str, Any]:
-        return collection.identity(item) | {"reference": self.options.reference}
+            self._relay.plan([*selection.identities().values()])
+        return self._begin(make_plan(self.options, selection, self._loader))
 
     def _run_so_far(self) -> dict[str, Any]:
         return self.plan.run | {"environment": self.plan.run["environment"] | self._releases}

@@ -12,11 +12,11 @@ import torch
 from inferdiff import cache
 from inferdiff.checks.sources import Sources
 from inferdiff.checks.subject import Subject, effort_of, too_large
+from inferdiff.checks.traffic import Sizes
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.scratch import Scratch
 from inferdiff.core.target import Target
-from inferdiff.core.traffic import Traffic
 from inferdiff.engines.plugin import Pairing
 from inferdiff.engines.transformers.loading import context_of
 from inferdiff.inputs import chat_templates, encoding
@@ -87,15 +87,13 @@ class Loader:
             for prompt in self._prompts:
                 encoding.encode(sources.text, prompt, context, room)
 
-    def traffic(self, target: Target, pairing: Pairing) -> dict[str, Traffic]:
-        """The most that each check sends to the server of a model that has been prepared."""
-        from inferdiff.runner import traffic  # late: it needs Hypothesis, which assert_agree does not
-
+    def sizes(self, target: Target, pairing: Pairing) -> Sizes:
+        """The sizes that bound what the checks send to the server of a model that has been prepared."""
         sources = self._sources[pairing.model]
         effort = effort_of(pairing, self._options, sources.parameters, target.device, target.dtype)
         own = sources.facts(sources.original or sources.given).get(facts.CONTEXT)
         context = pairing.plugin.server_context() or (own.value if own else None)
-        return traffic.limits(self._options, effort, sources.text, self._prompts, context)
+        return Sizes.of(effort, self._options.profile, sources.text, self._prompts, context)
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
         """``peers`` are the quantized models whose loss the run measures."""

@@ -11,14 +11,18 @@ from inferdiff.core.options import Options
 from inferdiff.core.results import ASKED_OF, NO_TIME, Result
 from inferdiff.core.target import ANY_DTYPE
 from inferdiff.core.time_limit import TimeLimit
-from inferdiff.runner import order
+from inferdiff.runner.cost import Cost
 
 Check = Mapping[str, Any]
-"""It has the fields of a result."""
+"""A planned check, as the fields of a result."""
+Waiting = Iterable[tuple[Check, Cost]]
+"""The checks that still need time."""
 Area = tuple[str, ...]
 
-_DEADLINE, _CUTOFF, _LAST_MOMENT = 0.9, 1.0, 1.12
-"""The times of a ``TimeLimit``, as shares of ``--minutes``."""
+# The times of a ``TimeLimit``, as shares of --minutes.
+_DEADLINE = 0.9
+_CUTOFF = 1.0
+_LAST_MOMENT = 1.12
 _RECENT = 20
 """The rate is that of so many of the latest checks."""
 _SLOW_RATE = 5.0
@@ -31,7 +35,8 @@ class Pace:
         self._options = options
         self._limit = TimeLimit()
         if options.minutes is not None:
-            start, seconds = options.started or time.time(), 60 * options.minutes
+            start = options.started or time.time()
+            seconds = 60 * options.minutes
             self._limit = TimeLimit(
                 deadline=start + _DEADLINE * seconds,
                 cutoff=start + _CUTOFF * seconds,
@@ -44,17 +49,17 @@ class Pace:
         self._answered: set[Area] = set()
         self._refused: set[str] = set()
 
-    def starts(self, check: Check) -> None:
-        self._running = time.time(), order.cost(check)
+    def starts(self, cost: Cost) -> None:
+        self._running = time.time(), cost.total()
 
-    def saw(self, result: Result, loading: float = 0.0) -> None:
-        """``loading`` are those of its seconds that went into loading the model, which later checks do not repeat."""
+    def saw(self, result: Result, cost: Cost, loading: float = 0.0) -> None:
+        """Note a result. ``loading`` is how many of its seconds went into loading the model, which happens once."""
         check = vars(result) | result.details.get(ASKED_OF, {})
         self._running = None
         if result.has_a_verdict:
             self._answered |= self._areas(check, output=result.judges_the_output and result.dtype != ANY_DTYPE)
         if result.verdict == "pass" and result.dtype != ANY_DTYPE:  # a finding's time goes to its diagnosis
-            self._timed.append((result.seconds - loading, order.cost(check, result.cases)))
+            self._timed.append((result.seconds - loading, cost.total(result.cases)))
         elif result.verdict == "not-run" and result.kind != NO_TIME:
             self._refused.add(result.check)
 
@@ -62,15 +67,16 @@ class Pace:
         """Whether it could give a first verdict that the run cannot do without. Such a check runs even in overtime."""
         return not self._areas(check, output=compares_output) <= self._answered
 
-    def has_time_for(self, check: Check) -> bool:
-        return order.least_cost(check) * (self._finished_rate() or 0.0) < self._limit.seconds_left
+    def has_time_for(self, cost: Cost) -> bool:
+        """Whether a check of this cost would reach its first verdict in time."""
+        return cost.units * (self._finished_rate() or 0.0) < self._limit.seconds_left
 
-    def limit(self, waiting: Iterable[Check]) -> TimeLimit:
-        """The limit of the next check. ``waiting`` are the checks that have no result yet."""
+    def limit(self, waiting: Waiting) -> TimeLimit:
+        """The time limit of the next check."""
         cost = self._cost_of(waiting) if self._options.minutes else 0.0
         return replace(self._limit, is_short=lambda: cost * (self._rate() or _SLOW_RATE) > self._limit.seconds_left)
 
-    def seconds_left(self, waiting: Iterable[Check]) -> float | None:
+    def seconds_left(self, waiting: Waiting) -> float | None:
         """An estimate from the rate so far, or ``None`` without one. It is negative once ``--minutes`` have passed."""
         estimates = [self._limit.cutoff - time.time()] if self._options.minutes else []
         if rate := self._rate():
@@ -100,18 +106,18 @@ class Pace:
         return sum(seconds for seconds, _ in recent) / sum(cost for _, cost in recent) if recent else None
 
     def _rate(self) -> float | None:
-        """The same, or that of the current check once it is overdue. So an estimate grows when an engine slows down."""
+        """The seconds for a unit of cost. An overdue check raises it, so estimates grow when an engine slows down."""
         rate = self._finished_rate()
         if rate is None or self._running is None:
             return rate
         start, cost = self._running
         return max(rate, (time.time() - start) / (2 * cost))
 
-    def _cost_of(self, waiting: Iterable[Check]) -> float:
-        """Most variants of a check need another device, so those of the attention suite count once."""
-        costs = {}
-        for check in waiting:
+    def _cost_of(self, waiting: Waiting) -> float:
+        """The units of the waiting checks, without those that an earlier model or dtype has refused."""
+        units = {}
+        for check, cost in waiting:
             if check["check"] not in self._refused:
-                name = order.name_of(check) if check["suite"] == "attention" else check["check"]
-                costs[check["model"], check["engine"], check["device"], check["dtype"], name] = order.cost(check)
-        return sum(costs.values())
+                name = cost.group or check["check"]
+                units[check["model"], check["engine"], check["device"], check["dtype"], name] = cost.total()
+        return sum(units.values())

@@ -18,11 +18,12 @@ from inferdiff.cli.nightly.running import Runner, blocked
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import FILE_NAME, Key, Result
+from inferdiff.plugin import declarations
 from inferdiff.report import exports
 from inferdiff.report.folder import writing
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import format_summary, printable
-from inferdiff.runner.questions import of_one_model, of_the_run
+from inferdiff.runner.questions import Readers, of_one_model, of_the_run
 
 
 def run(options: Options, passed_on: Sequence[str], state: Path | None, let_go: Sequence[str]) -> int:
@@ -43,6 +44,7 @@ def refuse(error: UsageError) -> int:
 
 def _night(options: Options, parts: Sequence[Part], folders: Folders, runner: Runner, let_go: Sequence[str]) -> int:
     started = datetime.now(UTC)
+    readers = declarations.readers()  # it imports the suites, for which a cancelled job would have no time
     earlier = folders.earlier_results()
     folders.put_away_last_report()
     if no_gpu := _missing(options.device or "cuda"):
@@ -60,7 +62,7 @@ def _night(options: Options, parts: Sequence[Part], folders: Folders, runner: Ru
         results, warnings = rules.with_losses(results, rules.last_verdicts(earlier)), warnings + said
     else:
         warnings.append("This night is not stored, and lets go of no check." if let_go else "This night is not stored.")
-    _as_one_run(results, options, started, [*warnings, *filter(None, [options.settings_note])])
+    _as_one_run(results, options, readers, started, [*warnings, *filter(None, [options.settings_note])])
     summary = Summary(results)
     if counts:
         summary.compare_with(earlier, rounds=NIGHTS + 1)
@@ -91,14 +93,16 @@ def _asks_for_output(result: Result) -> bool:
     return any(question.get("output") for question in result.run.get("asked", ()))
 
 
-def _as_one_run(results: Sequence[Result], options: Options, started: datetime, warnings: list[str]) -> None:
+def _as_one_run(
+    results: Sequence[Result], options: Options, readers: Readers, started: datetime, warnings: list[str]
+) -> None:
     """History counts runs, and a night is one of them. Each result keeps its own seed, interpreter and releases."""
     finals = {result.run.get("id"): result.run.get("warnings", []) for result in results}
     # The job names each part's models and checks itself, so the questions are those of the job's own options.
     planned = [vars(result) | {"compares_output": _asks_for_output(result)} for result in results]
-    asked = [*of_the_run(options, planned)]
+    asked = [*of_the_run(options, planned, readers)]
     for model, engine in dict.fromkeys((result.model, result.engine) for result in results):
-        asked += of_one_model(options, model, engine, planned, named=options.names_models)
+        asked += of_one_model(options, model, engine, planned, readers, named=options.names_models)
     night = {
         "narrowed": options.chooses_checks,
         "asked": [each.stored() for each in asked],

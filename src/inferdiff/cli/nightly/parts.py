@@ -40,10 +40,9 @@ class Part:
         builds = CATALOG[self.engine].kernel_builds if not self.python and self.device != "cpu" else {}
         return {f"[{kernel}]": build for kernel, build in builds.items()}
 
-    @property
-    def purposes(self) -> list[str]:
+    def purposes(self, main_checks: Sequence[str]) -> list[str]:
         """Names of checks. If such checks are selected and none runs, the part only seems to test its engine."""
-        return ["prompts_match_the_reference", *self._kernel_builds]
+        return [*(name.partition("/")[2] for name in main_checks), *self._kernel_builds]
 
     def for_a_pinned_kernel(self, results: Sequence[Result]) -> Part | None:
         """The checks of a kernel that the installed engine left, in the build that is pinned for that kernel."""

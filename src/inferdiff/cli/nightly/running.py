@@ -17,6 +17,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.core.scratch import Scratch
 from inferdiff.engines.registry import CATALOG, RECIPES
+from inferdiff.plugin import declarations
 from inferdiff.plugin.arguments import without_configuration
 from inferdiff.report.summary import BLOCKED, Summary
 from inferdiff.resources import SUITES
@@ -53,7 +54,7 @@ class Runner:
             pinned, reason = self._run(other, seed, name.replace(part.name, other.name, 1))
             again = {result.key: result for result in pinned}
             results = [again.get(each.key, each) if each.verdict == "not-run" else each for each in results]
-        reason = reason or _idleness(part, results)
+        reason = reason or _idleness(part.purposes(declarations.readers().meant["prompts"]), results)
         return [*results, blocked(part, reason)] if reason else results
 
     def _run(self, part: Part, seed: int, name: str) -> tuple[list[Result], str | None]:
@@ -147,8 +148,8 @@ def _early_end(results: Sequence[Result], code: int, log: Path) -> str | None:
     return f"pytest ended with code {code}{progress}: {_last_line(log)}"
 
 
-def _idleness(part: Part, results: Sequence[Result]) -> str | None:
-    for purpose in part.purposes:
+def _idleness(purposes: Sequence[str], results: Sequence[Result]) -> str | None:
+    for purpose in purposes:
         selected = [result for result in results if purpose in result.check]
         if selected and all(result.verdict == "not-run" for result in selected):
             reasons = dict.fromkeys(result.reason for result in selected)

@@ -24,7 +24,7 @@ from inferdiff.models.tiny_config import CAUSAL, MODEL_TYPES
 from inferdiff.plugin.run import STOPPED, Progress
 from inferdiff.report import shards
 from inferdiff.runner import machine
-from inferdiff.runner.questions import of_the_run
+from inferdiff.runner.questions import Readers, of_the_run
 from inferdiff.runner.writer import ResultWriter
 
 _MOST_WORKERS = 8
@@ -65,7 +65,9 @@ class Sweep:
         named = [
             Question(model, {"model": model}) for model in map(self._model, types) if len(types) < len(MODEL_TYPES)
         ]
-        self._asked = {"asked": [each.stored() for each in (*of_the_run(Options(checks=options.checks), ()), *named)]}
+        self._asked = {
+            "asked": [each.stored() for each in (*of_the_run(Options(checks=options.checks), (), Readers()), *named)]
+        }
         self._ran: set[str] = set()
         self._recorded = 0
 

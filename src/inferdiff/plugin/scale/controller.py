@@ -8,6 +8,7 @@ import queue
 import time
 
 import execnet
+import msgspec
 import pytest
 
 from inferdiff.core.errors import UsageError
@@ -112,7 +113,7 @@ class Controller(Run):
         elif kind == "error":
             self.error = self.error or self._on_host(worker, content[0])
         elif not self.error:
-            self._agree(worker, Plan(**content[0]), *content[1:])
+            self._agree(worker, msgspec.convert(content[0], Plan), *content[1:])
 
     def _agree(self, worker: str, plan: Plan, groups: list[list[str]], files: dict[str, str]) -> None:
         self._plans[worker] = plan

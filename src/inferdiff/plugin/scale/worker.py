@@ -55,11 +55,10 @@ class WorkerSession(Session):
         self._send("error", str(error))
         super().stop(error)
 
-    def _facts(self) -> dict[str, Any]:
-        return super()._facts() | {"worker": self._name}
-
     def _begin(self, plan: Plan) -> None:
         self.plan = plan
+        if plan.run:
+            plan.run["worker"] = self._name
         files = preflight.input_digests(self.options) if plan.checks else {}
         if plan.checks and not self.options.update_goldens:
             folder = self.options.goldens or DEFAULT_FOLDER
