@@ -41,7 +41,6 @@ class Nights:
     def __init__(self, out, monkeypatch):
         self.out, self.count, self.calls = out, 0, []
         monkeypatch.setattr(nightly_running.Runner, "run", lambda *call: self._run(*call))
-        monkeypatch.setattr(nightly_job.declarations, "readers", lambda: READERS)  # the suites import torch
         monkeypatch.setattr(nightly_job.signal, "signal", lambda *_: None)
         monkeypatch.setattr(html, "write_report", lambda summary, folder: folder / "index.html")
         monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
@@ -65,6 +64,12 @@ class Nights:
     @property
     def summary(self):
         return (self.out / "summary.md").read_text()
+
+
+@pytest.fixture(autouse=True)
+def _without_the_suites(monkeypatch):
+    """Their declarations can only be read by importing them, and with them torch."""
+    monkeypatch.setattr(nightly_job.declarations, "readers", lambda: READERS)
 
 
 @pytest.fixture
