@@ -58,6 +58,15 @@ class Breach:
         return self.sentence
 
 
+@dataclass(frozen=True)
+class ExpectedOutput:
+    """What a right engine gives for the prompt of a call that went wrong, as JSON data."""
+
+    output: Any
+    tolerance: float | None = None
+    """How far each number may be from it. Without a tolerance, the output must be equal."""
+
+
 class Finding(Exception):
     """The engine broke a promise. Code goes by its fields, and never by the words of ``reason`` or ``hint``."""
 
@@ -79,6 +88,8 @@ class Finding(Exception):
         self.origin: Any = None
         """A ``core.recorder.Origin``, if the finding came from a call of the engine."""
         self.diagnosis: dict[str, Any] = {}
+        self.expected_output: ExpectedOutput | None = None
+        """Set it, and the finding's script compares the output of its call with it."""
 
     def remark(self, tag: str, sentence: str) -> None:
         """Add a tag, and its sentence to the end of the reason."""

@@ -40,6 +40,9 @@ SERVED_BY, SENT = "served_by", "sent"
 NO_VALID_CALL = "no_valid_call"
 """There too: what the model replied when it was asked to call a tool, and wrote no valid call."""
 
+TOKENIZER_CALL = "tokenizer_call"
+"""In a result's details: what its check asks of a tokenizer, such as ``encode``. A script makes the same call."""
+
 TENSOR_TYPE = "tensor_type"
 """There too: the type of most of a file's weights, which may not be the file's dtype."""
 

@@ -26,7 +26,7 @@ from inferdiff.core.errors import Crash, Finding, NotApplicable, NotRun, UsageEr
 from inferdiff.core.failures import engine_call
 from inferdiff.core.interfaces import Reference, Tokenizer
 from inferdiff.core.prompt import ChatPrompt
-from inferdiff.core.results import ASKED_OF
+from inferdiff.core.results import ASKED_OF, TOKENIZER_CALL
 from inferdiff.core.trace import Ints
 from inferdiff.core.words import plural, some
 from inferdiff.engines.plugin import FOLDER_TOKENIZER
@@ -80,10 +80,12 @@ class TokenJudge:
 
     def same_ids(self, texts: Iterable[Sample], *, prompts_from: str | None = None) -> Texts:
         """``prompts_from`` names the corpus from which to cut prompts that nearly fill the context."""
+        self._evidence.details[TOKENIZER_CALL] = "encode"
         third = self._auto() if self._standard.name == FILE else None
         return self._compare(self._engine(), third, texts, prompts_from)
 
     def auto_tokenizer_agrees(self, texts: Iterable[Sample]) -> Texts:
+        self._evidence.details[TOKENIZER_CALL] = "auto_encode"
         self._ask_of_the_original()
         third = None
         if not self._subject.plugin.is_the_original:
@@ -92,11 +94,13 @@ class TokenJudge:
         return self._compare(self._auto(), third, texts, "code")
 
     def auto_tokenizer_decodes(self, texts: Iterable[Sample]) -> Texts:
+        self._evidence.details[TOKENIZER_CALL] = "auto_decode"
         self._ask_of_the_original()
         return self._same_text(self._subject.auto_tokenizer.decode, texts, tidies=False)
 
     def same_text(self, method: str, texts: Iterable[Sample]) -> Texts:
         """The engine's ``decode`` or ``stream`` makes the same text of the same ids."""
+        self._evidence.details[TOKENIZER_CALL] = method
         decode = getattr(self._subject.tokenizer, method)
         if original := self._original_as_loaded:
             decode = self._unless_inherited(decode, original.decode, self._standard.decode)
@@ -137,6 +141,7 @@ class TokenJudge:
 
     def same_frame(self) -> None:
         """The engine puts the same tokens around a prompt."""
+        self._evidence.details[TOKENIZER_CALL] = "frame"
         tokenizer, standard = self._subject.tokenizer, self._standard
         ours, theirs, auto = frame_of(tokenizer), frame_of(standard), frame_of(self._subject.auto_tokenizer)
         self._evidence.record(Aspect.IDS, Against.ORIGINAL)
@@ -193,6 +198,7 @@ class TokenJudge:
 
     def same_chats(self, conversations: Iterable[PromptEntry]) -> Conversations:
         """The engine's template makes the original's text. Its own tokenizer reads both, so only templates count."""
+        self._evidence.details[TOKENIZER_CALL] = "chat_template"
         text, tokenizer = self._subject.sources.text, self._subject.tokenizer
         if not isinstance(text, CheckpointText) or not text.tokenizer.chat_template:
             raise NotApplicable("the original has no chat template")
