@@ -51,7 +51,7 @@ class Evidence:
     about: dict[str, Any] = field(default_factory=dict)
     """Replaces the model and engine of the result, where a check finds that it speaks of the original."""
     finding: Finding | None = None
-    """It is kept here so that it survives Ctrl-C during its diagnosis."""
+    """The check's finding. It is kept here so that it survives Ctrl-C during its diagnosis."""
     accepts: Callable[[Finding], bool] = lambda finding: False
     """Whether the user has accepted a finding. Such a one is not shrunk or localised again."""
     repeats: Callable[[Finding], bool] = lambda finding: False
@@ -97,8 +97,10 @@ class Evidence:
     @property
     def what_would_show(self) -> str:
         most = statistics.median(self.visible_errors)
-        single = f", and one of {self.unseen:.2g} at a single position" * (self.unseen > most)
-        return f"An error of {most:.2g} at most positions would have shown{single}."
+        sentence = f"An error of {most:.2g} at most positions would have shown"
+        if self.unseen > most:
+            sentence += f", and one of {self.unseen:.2g} at a single position"
+        return f"{sentence}."
 
     def measured(self, measures: Sequence[Measure]) -> None:
         """Keep the errors of one sequence, and the size of an error that would have shown in it."""
@@ -109,8 +111,9 @@ class Evidence:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """What is seen within does not count."""
-        before, self.__dict__ = vars(self), vars(Evidence(accepts=self.accepts))
+        """A context in which the evidence is empty. All that is recorded within it is thrown away."""
+        before = vars(self)
+        self.__dict__ = vars(Evidence(accepts=self.accepts))
         try:
             yield
         finally:
@@ -133,5 +136,5 @@ class Evidence:
 
 
 def finite(value: float | None) -> float | None:
-    """JSON has no NaN and no infinity."""
+    """The value if it is finite, or else ``None``. JSON has no NaN and no infinity."""
     return value if value is not None and math.isfinite(value) else None

@@ -21,25 +21,29 @@ _CALM = 0.25
 
 def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Probe, Floats]:
     """For each probe and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
-    found = {}
+    by_probe = {}
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         for probe in engine.keys() & truth.keys() & plain.keys():
-            error, noise = (np.linalg.norm(side[probe] - truth[probe], axis=-1) for side in (engine, plain))
+            error = np.linalg.norm(engine[probe] - truth[probe], axis=-1)
+            noise = np.linalg.norm(plain[probe] - truth[probe], axis=-1)
             noise = np.where(np.isfinite(noise), noise, 0.0)
             least = EPSILON[dtype] / 2 * np.linalg.norm(truth[probe], axis=-1)
             floor = np.maximum(np.maximum(noise, np.median(noise)), least + np.finfo(np.float32).tiny)
-            each = np.where(np.isinf(engine[probe]).any(axis=-1), np.inf, error / floor)
-            if not np.isnan(each).all():
-                found[probe] = each
-    return found
+            by_token = np.where(np.isinf(engine[probe]).any(axis=-1), np.inf, error / floor)
+            if not np.isnan(by_token).all():
+                by_probe[probe] = by_token
+    return by_probe
 
 
 class Layers:
+    """Finds the module at fault from the multiples that ``multiples`` has measured."""
+
     def __init__(self, layouts: Layouts, measured: dict[Probe, Floats], floor: Floor) -> None:
         self._layouts = layouts
         self._measured = measured
         self._worst = {probe: float(np.nanmax(measured[probe])) for probe in layouts if probe in measured}
-        self._limit, self._lower_limit = floor.limit("logits/worst"), floor.limit("logits/median")
+        self._limit = floor.limit("logits/worst")
+        self._lower_limit = floor.limit("logits/median")
         self._outputs: dict[Visit, float] = defaultdict(float)
         for probe, worst in self._worst.items():
             if probe.output is not None:
@@ -49,6 +53,7 @@ class Layers:
         ]
 
     def diagnosis(self) -> dict[str, Any]:
+        """The ``module`` at fault, if one stands out, and the error ``by_layer`` for the report's plot."""
         culprit = self._culprit(self._limit) or self._culprit(self._lower_limit)
         named = culprit.module if culprit else ""
         shown: dict[str, Visit] = {}
@@ -61,6 +66,7 @@ class Layers:
         return {name: value for name, value in (("module", named), ("by_layer", by_layer)) if value}
 
     def _culprit(self, limit: float) -> Visit | None:
+        """The module where the error first passes ``limit``, if it jumps there and does not creep up to it."""
         before = 1.0
         for probe in self._probes:
             if (worst := self._worst[probe]) > limit:
@@ -71,7 +77,10 @@ class Layers:
     def _blamed(self, probe: Probe, limit: float) -> Visit | None:
         """The innermost module that was seen to get a right input. A wrong input is the work of the caller."""
         wrong = self._measured[probe] > limit
-        for visit in reversed([*self._layouts[probe].callers, *[probe.visit] * (probe.output is not None)]):
+        suspects = list(self._layouts[probe].callers)
+        if probe.output is not None:
+            suspects.append(probe.visit)
+        for visit in reversed(suspects):
             given = Probe(visit, None)
             if given not in self._layouts:  # token ids
                 return visit
@@ -81,15 +90,19 @@ class Layers:
         return None
 
     def _spreads(self, probe: Probe) -> bool:
-        """Two paths may rightly differ in what they keep inside a module. A fault shows in what follows too."""
+        """Whether the error at a probe also shows in what follows it, as a fault's does.
+
+        Two paths may rightly differ in what they keep inside a module.
+        """
         after = [visit for visit in self._layouts[probe].callers if visit in self._outputs]
         if not layer_of(probe.visit.module):
             later = list(self._worst)[list(self._worst).index(probe) :]
-            after += [each.visit for each in later if each.output == 0 and _is_layer(each.visit.module)][:1]
+            later_layers = [other.visit for other in later if other.output == 0 and _is_layer(other.visit.module)]
+            after += later_layers[:1]
         return all(self._outputs[visit] > _CALM * self._limit for visit in after)
 
     def _is_shown(self, module: str, culprit: str) -> bool:
-        """Each layer, what stands before and after the layers, and the parts of the culprit's layer."""
+        """Whether the plot has the module: a layer, a part of the culprit's layer, or a leaf outside the layers."""
         if layer := layer_of(module):
             part = module.removeprefix(f"{layer}.").removeprefix("layer.")
             return module == layer or (layer == layer_of(culprit) and "." not in part and layer != culprit)
@@ -97,6 +110,7 @@ class Layers:
 
 
 def layer_of(module: str) -> str | None:
+    """The layer that a module lies in, such as ``model.layers.3``, if it lies in one."""
     match = re.match(r".*?\.\d+(?=\.|$)", module)
     return match[0] if match else None
 

@@ -26,23 +26,28 @@ _PARAMETERS_A_SECOND = 20_000_000
 
 
 def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
+    """The first wrong position, and the output of both sides with their likeliest tokens."""
     origin: Origin | None = finding.origin
     if origin is None or origin.trace is None or not origin.trace.tokens:
         return {}
-    subject, trace = judge.subject, judge.comparable(origin.trace)
+    subject = judge.subject
+    trace = judge.comparable(origin.trace)
     rescored, floor = _rescored(subject, trace)
-    found = positions.by_position(origin, trace, rescored, floor)
-    at, expected = found.get("position", 0), origin.expected or trace.tokens
+    diagnosis = positions.by_position(origin, trace, rescored, floor)
+    position = diagnosis.get("position", 0)
+    expected = origin.expected or trace.tokens
     if expected != trace.tokens:
         rescored = subject.reference.rescore(Trace(trace.prompt, expected, trace.settings, trace.precision))
-    return found | {
-        "output": positions.spelled(subject.text, origin.trace.tokens, positions.engine_tops(origin.trace), at),
-        "expected": positions.spelled(subject.text, expected, positions.reference_tops(expected, rescored), at),
+    return diagnosis | {
+        "output": positions.spelled(subject.text, origin.trace.tokens, positions.engine_tops(origin.trace), position),
+        "expected": positions.spelled(subject.text, expected, positions.reference_tops(expected, rescored), position),
     }
 
 
 def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
-    subject, origin = judge.subject, finding.origin
+    """The module at fault, in an engine that runs a torch model. It repeats the call with hooks on every module."""
+    subject = judge.subject
+    origin = finding.origin
     if origin is None or not isinstance(origin.call, Generate | Search | Score | Converse | Reuse):
         return {}
     if not subject.plugin.has_modules or origin.call.chosen.get("compiled"):  # hooks would be compiled too
@@ -66,6 +71,7 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
 
 
 def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
+    """The field or tensor in which a converted file differs from its original, if one stands out."""
     subject = judge.subject
     original = subject.sources.original
     if finding.kind not in _IN_THE_MODEL or original is None or (candidate := subject.candidate) is original:
@@ -82,19 +88,22 @@ def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
     compared = subject.shared[key]
     wrong = [name for name, same in compared.items() if not same]
     if len(wrong) > 1:
-        listed = ", ".join(wrong[:4]) + ", ..." * (len(wrong) > 4)
+        listed = ", ".join([*wrong[:4], "..."] if len(wrong) > 4 else wrong)
         judge.evidence.note(f"{len(wrong)} of {plural(len(compared), 'tensor')} are not the original's: {listed}")
     return {"tensor": wrong[0]} if 0 < len(wrong) <= len(compared) / 3 else {}  # more is another model
 
 
 def _rescored(subject: Subject, trace: Trace) -> tuple[Rescored, Floor]:
-    """Also where the floor is itself the finding."""
+    """The reference's scores and their floor. Unlike the judge, it raises no finding about the floor itself."""
     rescored = subject.reference.rescore(trace)
     return rescored, measure_floor(rescored)
 
 
 def _rerouted(trace: Trace, rescored: Rescored, floor: Floor) -> Trace:
-    """The reference follows the engine's routing. At the first wrong router it must not, or nothing would differ."""
+    """The trace with the reference's own choices at the first wrong router.
+
+    The reference follows a trace's routing. If it followed the wrong choices too, no module would differ.
+    """
     routes = list(trace.routes or ())
     for index, router in enumerate(rescored.routers):
         *_, routing = rounding.measures(trace, replace(rescored, routers=(router,)), floor)

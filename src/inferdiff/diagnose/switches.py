@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from inferdiff.checks.case_space import Case
@@ -17,31 +17,45 @@ Again = Callable[[Case], list[Finding] | None]
 
 
 def needed(subject: Subject, finding: Finding, again: Again, budget: Budget) -> dict[str, Any]:
-    """One start outlasts the usual budget, so only a budget that the user names limits this."""
+    """The ``features`` without which the finding goes away, and a sentence on what it ``needs``.
+
+    One start of a server outlasts the usual budget, so only a budget that the user names limits this.
+    """
     if not finding.input or not (finding.kind in IN_THE_SCORES or finding.verdict == "crashed"):
         return {}
     if not (switches := subject.plugin.take_switches()):
         return {}
-    *features, (_, with_all) = switches.items()
-    case, shows = finding.input, dict[str, bool | None]()
+    *features, (_, start_with_all) = switches.items()
+    shows_without: dict[str, bool | None] = {}
     for name, start in features:
         if subject.options.diagnose is not None and not budget.allows():
             break
         try:
             start()
-            found = again(case)
+            findings = again(finding.input)
         except NotRun:
-            found = None
-        shows[name] = None if found is None else bool(found)
-    if not shows:
+            findings = None
+        shows_without[name] = None if findings is None else bool(findings)
+    if not shows_without:
         return {}
-    with_all()
-    if not again(case):
-        said = ["It does not show on a server that has just started, so it needs earlier requests."]
-        needs = []
+    start_with_all()
+    if again(finding.input):
+        needed_features = [name for name, shows in shows_without.items() if shows is False]
+        sentences = _sentences(shows_without)
     else:
-        needs, idle, unknown = ([name for name in shows if shows[name] is value] for value in (False, True, None))
-        said = [f"It goes away in a server without {' or without '.join(needs)}."] * bool(needs)
-        said += [f"It also shows in a server without {' and without '.join(idle)}."] * bool(idle)
-        said += [f"The check gives no verdict without {' or '.join(unknown)}."] * bool(unknown)
-    return {"features": needs, "needs": " ".join(filter(None, [finding.diagnosis.get("needs"), *said]))}
+        needed_features = []
+        sentences = ["It does not show on a server that has just started, so it needs earlier requests."]
+    if earlier := finding.diagnosis.get("needs"):
+        sentences.insert(0, earlier)
+    return {"features": needed_features, "needs": " ".join(sentences)}
+
+
+def _sentences(shows_without: Mapping[str, bool | None]) -> list[str]:
+    sentences = []
+    if names := [name for name, shows in shows_without.items() if shows is False]:
+        sentences.append(f"It goes away in a server without {' or without '.join(names)}.")
+    if names := [name for name, shows in shows_without.items() if shows is True]:
+        sentences.append(f"It also shows in a server without {' and without '.join(names)}.")
+    if names := [name for name, shows in shows_without.items() if shows is None]:
+        sentences.append(f"The check gives no verdict without {' or '.join(names)}.")
+    return sentences

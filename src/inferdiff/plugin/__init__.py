@@ -48,6 +48,7 @@ def _withdraw_if_refused(config: pytest.Config) -> None:
 
 
 def _withdraw(config: pytest.Config) -> None:
+    """Move the last run's results out of the output folder."""
     from inferdiff.runner.start import after_a_refused_command
 
     after_a_refused_command(_arguments(config), "--inferdiff-out")
@@ -70,7 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _own_flags(config: pytest.Config) -> list[str]:
-    """Those on the command line. The ones in ``addopts`` are there for the runs that have the suites."""
+    """The ``--inferdiff-`` options on the command line. Those in ``addopts`` are meant for other runs too."""
     given = (str(argument).partition("=")[0] for argument in config.invocation_params.args)
     return [flag for flag in given if flag.startswith("--inferdiff-")]
 

@@ -12,7 +12,7 @@ def without_configuration(suites: str) -> list[str]:
 
 
 def isolated(suites: str) -> list[str]:
-    """Also without other plugins, and without any output."""
+    """The arguments of ``without_configuration``, and those that leave out other plugins and all output."""
     arguments = [*without_configuration(suites), "--capture=no", "--assert=plain", "--disable-plugin-autoload"]
     arguments += ["-W", "ignore"]
     return [*arguments, *(part for plugin in _LEFT_OUT for part in ("-p", f"no:{plugin}"))]

@@ -17,7 +17,8 @@ from inferdiff.core.results import Result
 from inferdiff.report.causes import by_cause
 from inferdiff.report.terminal import format_glimpse, printable
 
-_TICK_SECONDS, _LOG_SECONDS = 1.0, 15.0
+_TICK_SECONDS = 1.0
+_LOG_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Shown:
     """A bar on a terminal, and in a log a line now and then. Each finding is shown as it comes."""
 
     def __init__(self, bar: progress.Progress) -> None:
-        self._bar, self._task = bar, bar.add_task("Fetching the model.", total=None)
+        self._bar = bar
+        self._task = bar.add_task("Fetching the model.", total=None)
         self._verdicts: Counter[str] = Counter()
         self._findings: dict[str, list[Result]] = defaultdict(list)
         self._step: _Step | None = None
@@ -43,7 +45,7 @@ class Shown:
         self.refresh()
 
     def refresh(self) -> None:
-        """A thread calls this too, so that the estimate moves on during a slow check."""
+        """Redraw the bar. A thread calls this too, so that the estimate moves on during a slow check."""
         if (step := self._step) is None:
             return
         failed = self._verdicts["diverged"] + self._verdicts["crashed"]
@@ -58,8 +60,10 @@ class Shown:
         self._verdicts[result.verdict] += 1
         if not result.is_finding or result.accepted:
             return
-        (found := self._findings[result.model]).append(result)
-        if len(by_cause(found)) > len(by_cause(found[:-1])):
+        findings = self._findings[result.model]
+        causes_before = len(by_cause(findings))
+        findings.append(result)
+        if len(by_cause(findings)) > causes_before:
             print(format_glimpse(result), file=sys.stderr, flush=True)
 
 
@@ -68,15 +72,16 @@ def shown() -> Iterator[Shown]:
     console = Console(stderr=True)
     columns = progress.BarColumn(bar_width=12), progress.TextColumn("{task.description}", markup=False)
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        show, ended = Shown(bar), threading.Event()
+        display = Shown(bar)
+        ended = threading.Event()
 
         def tick() -> None:
             while not ended.wait(_TICK_SECONDS):
-                show.refresh()
+                display.refresh()
 
         threading.Thread(target=tick, daemon=True).start()
         try:
-            yield show
+            yield display
         finally:
             ended.set()
 

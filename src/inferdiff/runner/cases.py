@@ -15,15 +15,20 @@ from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
 from inferdiff.diagnose.calls import Calls, smallest
-from inferdiff.diagnose.diagnosis import Diagnosis
+from inferdiff.diagnose.diagnosis import Diagnosis, Shrink
 from inferdiff.diagnose.shrinking import SETTINGS, are_simplifications
 from inferdiff.inputs.draws import Draw, drawn, simplest, tokens_fit
 from inferdiff.runner.loop import CaseLoop
 
 
 def run_cases(judge: Judge, space: CaseSpace) -> None:
-    loop, subject = CaseLoop(judge.evidence, space, Calls(judge)), judge.subject
-    loop.run(subject.options, subject.sources.parameters, lambda *means: Diagnosis(judge, *means).run(loop.aside))
+    """Run a check's cases, and raise its finding once that is diagnosed."""
+    loop = CaseLoop(judge.evidence, space, Calls(judge))
+
+    def diagnose(shrink: Shrink, budget: Budget, seconds_to_find: float) -> None:
+        Diagnosis(judge, shrink, budget, seconds_to_find).run(loop.aside)
+
+    loop.run(judge.subject.options, judge.subject.sources.parameters, diagnose)
     if judge.evidence.unusual:
         look_closer(judge)
 
@@ -37,7 +42,8 @@ def cases(**draws: Draw) -> Callable[[Callable[..., Iterable[Finding] | None]], 
     def decorate(check: Callable[..., Iterable[Finding] | None]) -> Callable[..., None]:
         @functools.wraps(check)
         def run(**fixtures: Any) -> None:
-            judge, bound = fixtures["judge"], functools.partial(check, **fixtures)
+            judge = fixtures["judge"]
+            bound = functools.partial(check, **fixtures)
             run_cases(judge, Arguments(judge, check.__name__, bound, draws) if draws else OneCase(lambda _: bound()))
 
         signature = inspect.signature(check)
@@ -52,14 +58,19 @@ class Arguments(CaseSpace):
     """A case has a value for each drawn argument of a check and, once it is shrunk, settings for the check's calls."""
 
     def __init__(self, judge: Judge, name: str, check: Callable[..., object], draws: dict[str, Draw]) -> None:
-        self._subject, self._check, self._draws = judge.subject, check, draws
-        self._inputs, self._one_case = judge.subject.inputs, judge.evidence.one_case
+        self._subject = judge.subject
+        self._check = check
+        self._draws = draws
+        self._inputs = judge.subject.inputs
+        self._one_case = judge.evidence.one_case
         self._seed = f"{judge.subject.options.seed}/{name}/{judge.subject.target.dtype}"
         self._columns = {name: draw.fixed(self._inputs) for name, draw in draws.items()}
         self._strategies = {name: draw.strategy(self._inputs) for name, draw in draws.items() if draw.strategy}
 
     def fixed(self) -> list[Case]:
-        rows = range(max(map(len, self._columns.values())))[-1 if self._one_case else 0 :]
+        """A case for each fixed value of the argument that has most. The values of the others repeat."""
+        count = max(map(len, self._columns.values()))
+        rows = [count - 1] if self._one_case else range(count)
         return _distinct({name: values[row % len(values)] for name, values in self._columns.items()} for row in rows)
 
     def drawn(self) -> list[Case]:
@@ -105,4 +116,5 @@ def _distinct(cases: Iterable[Case]) -> list[Case]:
 
 
 def _depth(value: object) -> int:
+    """How deeply lists are nested: 0 for a number, 1 for a prompt and 2 for a batch."""
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0

@@ -20,10 +20,12 @@ EarlierInputs = dict[tuple[str, ...], list[dict[str, Any]]]
 
 DATABASE = "examples"
 FORMAT = 1
-_INPUTS, _CHECKS = 8, 1000
-"""How many inputs are kept for each check, and of how many checks. Those that failed longest ago go first."""
+_INPUTS = 8
+"""How many inputs are kept for each check. Those that failed longest ago go first."""
+_CHECKS = 1000
+"""For how many checks inputs are kept."""
 _INDEX = b"checks"
-"""A Hypothesis database cannot list its keys."""
+"""The key under which all other keys are stored, since a Hypothesis database cannot list them."""
 
 
 class _Example(NamedTuple):
@@ -38,7 +40,7 @@ def key_of(result: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def earlier_inputs(folder: Path) -> EarlierInputs:
-    """For each check, the latest first. Only replaying them can show that a finding is fixed, or that it is back."""
+    """Each check's failing inputs, the latest first. Only replaying one shows that its finding is fixed, or back."""
     inputs: EarlierInputs = defaultdict(list)
     with contextlib.suppress(UsageError, OSError):  # a folder from before the database has only its results
         for result in read_results(_last_results(folder))[0]:
@@ -49,7 +51,7 @@ def earlier_inputs(folder: Path) -> EarlierInputs:
         with contextlib.suppress(ValueError, TypeError):
             *check, dtype = parse(key)
             known = inputs[*check, in_a_key(dtype)]
-            known += [each.input for each in _examples(database, key) if each.input not in known]
+            known += [example.input for example in _examples(database, key) if example.input not in known]
     return dict(inputs)
 
 
@@ -58,34 +60,35 @@ def remember(folder: Path, result: Result) -> None:
     if not (result.is_finding and result.input):
         return
     database = DirectoryBasedExampleDatabase(folder / DATABASE)
-    key, failing = json.dumps(key_of(vars(result))).encode(), json.loads(json.dumps(result.input))
+    key = json.dumps(key_of(vars(result))).encode()
+    failing = json.loads(json.dumps(result.input))
     examples = _examples(database, key)
     database.save(_INDEX, key)
     database.save(key, json.dumps({"format": FORMAT, "failed": time.time(), "input": failing}).encode())
-    kept = [each for each in examples if each.input != failing][: _INPUTS - 1]
-    for each in examples:
-        if each not in kept:
-            database.delete(key, each.stored)
+    kept = [example for example in examples if example.input != failing][: _INPUTS - 1]
+    for example in examples:
+        if example not in kept:
+            database.delete(key, example.stored)
     if not examples:
         _forget_old_checks(database)
 
 
 def _last_results(folder: Path) -> Path:
-    """A run puts those of the run before away as it starts."""
+    """Where the last run's results are. A run moves those of the run before it away as it starts."""
     if (folder / FILE_NAME).exists():
         return folder
     return max((folder / EARLIER).glob(f"*/{FILE_NAME}"), default=folder)
 
 
 def _examples(database: DirectoryBasedExampleDatabase, key: bytes) -> list[_Example]:
-    """The latest first. One that is damaged, or of a later format, is left alone: it must not cost the run."""
-    found = []
+    """A check's examples, the latest first. One that is damaged or of a later format is passed over."""
+    examples = []
     for stored in database.fetch(key):
         with contextlib.suppress(ValueError, TypeError, KeyError):
             example = parse(stored)
             if example["format"] <= FORMAT and isinstance(example["input"], dict):
-                found.append(_Example(float(example["failed"]), example["input"], stored))
-    return sorted(found, key=lambda each: -each.failed)
+                examples.append(_Example(float(example["failed"]), example["input"], stored))
+    return sorted(examples, key=lambda example: -example.failed)
 
 
 def _forget_old_checks(database: DirectoryBasedExampleDatabase) -> None:
@@ -93,8 +96,8 @@ def _forget_old_checks(database: DirectoryBasedExampleDatabase) -> None:
     if len(keys) <= _CHECKS:
         return
     examples = {key: _examples(database, key) for key in keys}
-    keys.sort(key=lambda key: max((each.failed for each in examples[key]), default=0.0), reverse=True)
+    keys.sort(key=lambda key: max((example.failed for example in examples[key]), default=0.0), reverse=True)
     for key in keys[_CHECKS * 9 // 10 :]:  # with room to spare, since this reads every example
-        for each in examples[key]:
-            database.delete(key, each.stored)
+        for example in examples[key]:
+            database.delete(key, example.stored)
         database.delete(_INDEX, key)

@@ -28,7 +28,8 @@ def split(paths: Mapping[Check, Path], parts: int) -> list[list[Check]]:
 def deal(paths: Mapping[Check, Path], shards: int) -> dict[Check, int]:
     """Each check's shard, from 0. The largest group goes first, to the shard with the fewest checks."""
     groups = sorted(split(paths, shards), key=len, reverse=True)
-    sizes, dealt = [0] * min(shards, len(groups)), dict[Check, int]()
+    sizes = [0] * min(shards, len(groups))
+    dealt: dict[Check, int] = {}
     for group in groups:
         shard = sizes.index(min(sizes))
         sizes[shard] += len(group)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.evidence import Evidence
@@ -23,9 +23,12 @@ _FOR_LATER = 0.4
 class CaseLoop:
     def __init__(self, evidence: Evidence, space: CaseSpace, *others: CaseSpace) -> None:
         """``others`` take the stored inputs, and shrink the findings, that the check's own space does not."""
-        self._evidence, self._space, self._spaces = evidence, space, (space, *others)
+        self._evidence = evidence
+        self._space = space
+        self._spaces = (space, *others)
         self.refusals: list[NotRun] = []
         self._verdicts = 0
+        """How many cases have reached a verdict."""
         self._fatal = False
         self._seconds = 0.0
         """What the case of the evidence's finding took."""
@@ -50,33 +53,50 @@ class CaseLoop:
 
     def search(self, replay: Case | None = None) -> None:
         """Leaves the finding in the evidence, where it survives Ctrl-C. Without a stored input, all cases run."""
-        evidence, space = self._evidence, self._space
+        evidence = self._evidence
+        space = self._space
         if replay and not self._space_of(replay):
             raise UsageError(f"The stored input, which has {sorted(replay)}, is not one that this check takes.")
         self._run_earlier()
-        ended = self._fatal or any(map(self._ends_the_search, [replay] if replay else space.fixed()))
+        ended = self._fatal or self._run_all([replay] if replay else space.fixed())
         # If all fixed cases were refused, the check must not pass on some trivial draw.
-        if not replay and not ended and self._verdicts and not self._ends(evidence.finding):
-            any(map(self._ends_the_search, () if evidence.time_limit.is_short() else space.drawn()))
-        if self._verdicts and not self._fatal and (not evidence.finding or evidence.accepts(evidence.finding)):
+        may_draw = not replay and not ended and self._verdicts and not self._ends(evidence.finding)
+        if may_draw and not evidence.time_limit.is_short():
+            self._run_all(space.drawn())
+        is_red = evidence.finding and not evidence.accepts(evidence.finding)
+        if self._verdicts and not self._fatal and not is_red:
             try:
                 space.conclude()
             except Finding as finding:
                 self._keep(finding, time.monotonic())
 
     def _run_earlier(self) -> None:
+        """Try the inputs that failed in earlier runs. They can give a finding, but add nothing to a pass."""
         for case in self._evidence.earlier:
-            if not self._fatal and (space := self._space_of(case)) and space.fits(case):
-                start = time.monotonic()
-                if (found := self.aside(case)) is not None:
-                    self._evidence.details.setdefault("replayed", []).append(case)
-                    for finding in found:
-                        self._keep(finding, start)
+            space = self._space_of(case)
+            if self._fatal or space is None or not space.fits(case):
+                continue
+            start = time.monotonic()
+            findings = self.aside(case)
+            if findings is not None:
+                self._evidence.details.setdefault("replayed", []).append(case)
+                for finding in findings:
+                    self._keep(finding, start)
 
-    def _ends_the_search(self, case: Case) -> bool:
-        """A case counts, with its records, only if it reaches a verdict. It may count its own parts instead."""
-        evidence, start, last = self._evidence, time.monotonic(), None
-        cases, compared = evidence.cases, evidence.compared.copy()
+    def _run_all(self, cases: Iterable[Case]) -> bool:
+        """Run the cases until one ends the search. Returns whether one did."""
+        return any(self._run_one(case) for case in cases)
+
+    def _run_one(self, case: Case) -> bool:
+        """Run a case, and return whether it ends the search.
+
+        A case counts, with its records, only if it reaches a verdict. It may count its own parts instead.
+        """
+        evidence = self._evidence
+        start = time.monotonic()
+        last = None
+        cases = evidence.cases
+        compared = evidence.compared.copy()
         if self._verdicts and evidence.is_enough() and not self._space.is_survey and evidence.time_is_up():
             self.refusals.append(NoTime(NO_TIME_LEFT))
             return False
@@ -97,7 +117,10 @@ class CaseLoop:
         return self._ends(last)
 
     def _ends(self, finding: Finding | None) -> bool:
-        """The search goes on past an accepted divergence, which must hide no other. Crashes cost too much for that."""
+        """Whether a finding ends the search.
+
+        The search goes on past an accepted divergence, which must hide no other. Crashes cost too much for that.
+        """
         if finding and finding.verdict == "diverged":
             return not (self._space.is_survey or self._evidence.accepts(finding))
         return finding is not None
@@ -107,7 +130,8 @@ class CaseLoop:
         evidence = self._evidence
         self._fatal |= finding.kind in FATAL
         if not evidence.finding or (evidence.accepts(evidence.finding) and not evidence.accepts(finding)):
-            evidence.finding, self._seconds = finding, time.monotonic() - start
+            evidence.finding = finding
+            self._seconds = time.monotonic() - start
 
     def _findings(self, case: Case) -> Iterator[Finding]:
         def stored(finding: Finding) -> Finding:
@@ -125,24 +149,28 @@ class CaseLoop:
 
     def aside(self, case: Case) -> list[Finding] | None:
         """The findings of a case that leaves no mark on the evidence, or ``None`` if it reaches no verdict."""
-        found: list[Finding] = []
+        findings: list[Finding] = []
         with self._evidence.aside():
             try:
-                found.extend(self._findings(case))
+                findings.extend(self._findings(case))
             except NotRun:
-                return found or None
-        return found
+                return findings or None
+        return findings
 
     def _shrunk(self, finding: Finding, same: Callable[[Finding], bool], budget: Budget) -> Finding:
         def attempt(case: Case) -> Finding | None:
             budget.check(keeping=_FOR_LATER if finding.origin else 0.0)
-            found = self.aside(case) or ()
-            if any(each.kind in FATAL for each in found):
+            findings = self.aside(case) or ()
+            if any(smaller.kind in FATAL for smaller in findings):
                 budget.end()
             # An accepted finding in place of this one would turn the run green.
-            return next((each for each in found if not self._evidence.accepts(each) and same(each)), None)
+            red = (smaller for smaller in findings if not self._evidence.accepts(smaller))
+            return next(filter(same, red), None)
 
-        return next(filter(None, (space.shrink(finding, attempt, budget) for space in self._spaces)), finding)
+        for space in self._spaces:
+            if smallest := space.shrink(finding, attempt, budget):
+                return smallest
+        return finding
 
     def _space_of(self, case: Case) -> CaseSpace | None:
         return next((space for space in self._spaces if space.takes(case)), None)

@@ -16,6 +16,7 @@ from inferdiff.core.words import plural
 def result_of(
     identity: dict[str, Any], evidence: Evidence, error: BaseException | None, *, replayed: bool = False
 ) -> Result:
+    """The result of a check that has raised ``error``, or returned. ``identity`` is what was known beforehand."""
     seen = identity | evidence.about | evidence.result_fields()
     # A finding stands, even if shrinking it was interrupted or failed.
     error = error if isinstance(error, Finding) else evidence.finding or error
@@ -39,8 +40,7 @@ def result_of(
     if isinstance(error, Undecided):
         return Result(**seen, verdict="not-run", reason=str(error), kind=UNDECIDED, details=evidence.details)
     if isinstance(error, NotRun):
-        kind = NOT_APPLICABLE if isinstance(error, NotApplicable) else NO_TIME if isinstance(error, NoTime) else None
-        return Result(**identity, verdict="not-run", reason=str(error), kind=kind)
+        return Result(**identity, verdict="not-run", reason=str(error), kind=_kind_of(error))
     if error is not None:
         return Result(
             **identity,
@@ -56,6 +56,12 @@ def result_of(
         reason = f"too little evidence: {plural(evidence.positions, 'position')} compared, {MIN_POSITIONS} needed"
         return Result(**seen, verdict="not-run", reason=reason if evidence.compared else "nothing was compared")
     return Result(**seen, verdict="pass", reason=evidence.summary or _counts(evidence, seen["cases"]))
+
+
+def _kind_of(reason: NotRun) -> str | None:
+    if isinstance(reason, NotApplicable):
+        return NOT_APPLICABLE
+    return NO_TIME if isinstance(reason, NoTime) else None
 
 
 def _counts(evidence: Evidence, cases: int) -> str:

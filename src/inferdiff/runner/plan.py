@@ -19,7 +19,7 @@ def plan(options: Options) -> list[Pairing]:
         for owner in owners:
             owner.check_reference(options.reference, owner_of(options.reference))
     pairings = []
-    for model in dict.fromkeys(each for name in options.models for each in _with_schemes(name, options)):
+    for model in dict.fromkeys(model for name in options.models for model in _with_schemes(name, options)):
         owner = owner_of(model)
         fitting = [CATALOG[engine] for engine in options.engines if CATALOG[engine].takes(owner)]
         if options.engines and not fitting:
@@ -45,7 +45,7 @@ def _with_schemes(model: str, options: Options) -> list[str]:
         raise UsageError(f"--quantize takes an unquantized transformers model, which {model} is not.")
     if plain and not options.quantize and options.names("quantization"):
         quantized = (f"{model}{SEPARATOR}{scheme}" for scheme in DEFAULT_SCHEMES)
-        return [model, *(each for each in quantized if not options.engines or owner_of(each).name in options.engines)]
+        return [model, *(name for name in quantized if not options.engines or owner_of(name).name in options.engines)]
     return [f"{model}{SEPARATOR}{parse_scheme(scheme).name}" for scheme in options.quantize] or [model]
 
 

@@ -1,4 +1,4 @@
-"""Checks that compile take turns among a run's models and dtypes, since each of them costs as much as a whole suite."""
+"""Compiling costs as much as a whole suite, so a check that compiles runs for only some of the models and dtypes."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ NO_TURN = (
 
 
 def are_taken(options: Options, device: str) -> bool:
-    """On a CPU the quick profile leaves these checks out. A check that the user names runs in full."""
+    """Whether checks that compile take turns. On a CPU the quick profile leaves them out, unless they are named."""
     return options.profile == "quick" and not options.checks and device != "cpu"
 
 
 def with_a_turn(items: Mapping[Item, tuple[str, str, Target]]) -> set[Item]:
-    """Takes the suite, check and target of each. In each suite, every check and every model gets a turn."""
+    """The items that run, given the suite, check and target of each. Every check and every model gets a turn."""
     suites: dict[Hashable, dict[tuple[str, str], list[Item]]] = defaultdict(lambda: defaultdict(list))
     for item, (suite, check, target) in items.items():
         suites[suite, target.engine, target.device][target.model, check].append(item)
