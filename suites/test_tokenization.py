@@ -9,6 +9,7 @@ import pytest
 from inferdiff.checks.subject import Judge
 from inferdiff.checks.tokenization.comparison import TokenJudge
 from inferdiff.checks.tokenization.samples import PACKAGED
+from inferdiff.engines.mixins import RunsOriginals
 from inferdiff.inputs import chats
 from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.plugin.declarations import also_reads, costs, needs, weightless
@@ -101,7 +102,7 @@ def test_chat_template_matches(tokens: TokenJudge, judge: Judge) -> None:
 @also_reads("prompts", "text")
 def test_auto_tokenizer_matches_its_file(tokens: TokenJudge, judge: Judge) -> None:
     """Exact: transformers' AutoTokenizer gives the ids of the model's own tokenizer.json."""
-    limit = None if judge.subject.plugin.is_the_original else SECOND_OPINION
+    limit = None if isinstance(judge.subject.plugin, RunsOriginals) else SECOND_OPINION
     yours = itertools.islice(tokens.samples("yours"), limit)
     run_cases(judge, tokens.auto_tokenizer_agrees(itertools.chain(tokens.samples(*PACKAGED), yours)))
 

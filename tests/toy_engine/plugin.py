@@ -1,7 +1,8 @@
 import json
 import zipfile
 
-from inferdiff.engines.plugin import EnginePlugin, capabilities
+from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.mixins import OwnsFormat, RunsLocally
 from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
 
@@ -17,7 +18,7 @@ class ToyFile(Artifact):
         return {facts.LAYERS: facts.Fact(config["num_hidden_layers"], "num_hidden_layers")}
 
 
-class Toy(EnginePlugin):
+class Toy(RunsLocally, OwnsFormat):
     name = title = "toy"
     module, install = "numpy", "pip install numpy"
     formats, dtypes = ("toy",), ("float32",)

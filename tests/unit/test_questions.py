@@ -13,7 +13,7 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.core.compared import Aspect, inferred
 from inferdiff.core.options import Options
 from inferdiff.core.results import NOT_APPLICABLE
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.registry import CATALOG
 from inferdiff.report import exports, terminal
 from inferdiff.report.summary import Summary

@@ -7,6 +7,7 @@ import pytest
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
 from inferdiff.diagnose.switches import needed
+from inferdiff.engines.vllm.plugin import Vllm
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,9 @@ def test_a_feature_is_named_only_if_a_fresh_server_shows_the_finding(shows, feat
     started, finding = [], Finding("scores", "Wrong.")
     finding.input = {"prompt": [1]}
     switches = {name: lambda name=name: started.append(name) for name in shows}
-    subject = SimpleNamespace(plugin=SimpleNamespace(take_switches=lambda: switches))
+    plugin = Vllm()
+    plugin._switches = switches
+    subject = SimpleNamespace(plugin=plugin)
     subject.options = SimpleNamespace(diagnose=None)
     found = needed(
         subject, finding, lambda case: {True: [finding], False: [], None: None}[shows[started[-1]]], Budget(0)

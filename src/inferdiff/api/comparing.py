@@ -16,8 +16,8 @@ from inferdiff.api.sides import Sides
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.loading import require_attention_to_input
 from inferdiff.checks.pooled.pool import Pool
-from inferdiff.checks.subject import require_attention_to_input
 from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, UsageError

@@ -20,6 +20,7 @@ from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.scratch import Scratch
 from inferdiff.core.target import Target
 from inferdiff.engines import registry
+from inferdiff.engines.mixins import RunsLocally
 from inferdiff.engines.transformers.loading import describe, twin
 from inferdiff.models import memory
 from inferdiff.models.facts import IN_THE_LOGITS
@@ -102,7 +103,7 @@ def text_beside(model: Any) -> Text:
 def _of_files(
     original: str, name: str, device: str, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack
 ) -> Sides:
-    if not registry.owner_of(name).is_local:
+    if not isinstance(registry.owner_of(name), RunsLocally):
         raise UsageError("A server is checked by the command: inferdiff compare MODEL URL")
     options = Options(models=[name], reference=original, device=device, dtypes=[dtype] if dtype else ())
     [pairing] = plan(options)

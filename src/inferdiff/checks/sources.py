@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
+from inferdiff.checks.memo import Memo
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.engines import registry
+from inferdiff.engines.mixins import Converts, Find, HasNoFiles, OwnsFormat, ReadsOwnText
 from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.models import facts, merges
 from inferdiff.models.artifact import Artifact
@@ -16,6 +19,7 @@ from inferdiff.models.facts import Facts
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
+from inferdiff.models.text import Text
 
 
 class Sources:
@@ -24,26 +28,36 @@ class Sources:
         model: str,
         plugin: EnginePlugin,
         reference: str | None,
-        find: Callable[[str], ModelFiles],
+        find: Find,
         *,
         runs_weights: bool,
         merged_adapter: Path | None = None,
     ) -> None:
-        """``find`` resolves the name of a checkpoint. With a ``merged_adapter``, the original gets that merged in."""
+        """With a ``merged_adapter``, the original gets that LoRA adapter merged in."""
         self.merged_adapter = merged_adapter
         self.name = model
-        base, self._scheme = split_name(model)
-        given, original = plugin.sources(base, reference)
-        owner = plugin if plugin.owns(Name(given)) else registry.owner_of(given)
-        self._owner = owner
-        self.given = owner.open(Name(given), find)
-        if original is None and owner is registry.DEFAULT:
+        given, self._scheme = split_name(model)
+        original = reference
+        if isinstance(plugin, HasNoFiles):
+            given = plugin.files_for(given, reference)
+            original = None
+        owns_it = isinstance(plugin, OwnsFormat) and plugin.owns(Name(given))
+        self._owner = cast(OwnsFormat, plugin) if owns_it else registry.owner_of(given)
+        self.given = self._owner.open(Name(given), find)
+        """The files as the user has named them, before any conversion."""
+        if original is None and self._owner is registry.DEFAULT:
             original = given
         self.original = None if original is None else find(original)
-        self.text = self.original.text() if self.original else plugin.text_before_loading(self.given)
+        if self.original:
+            self.text = self.original.text()
+        elif isinstance(plugin, ReadsOwnText):
+            self.text = Text()  # encodes nothing, since the engine is not loaded yet
+        else:
+            self.text = self.given.text()
         self.parameters = (self.original or self.given).parameters
-        self._converted: dict[object, Artifact | NotRun] = {}
-        plugin.check_model(self.given, reference)
+        self._converted = Memo()
+        if isinstance(plugin, HasNoFiles):
+            plugin.check_files(self.given, reference)
         if self.original and self.original is not self.given and runs_weights:
             self._require_one_model(self.original)
 
@@ -55,7 +69,8 @@ class Sources:
     @cached_property
     def model_type(self) -> str | None:
         """The architecture, as transformers names it."""
-        if not (files := self.checkpoint) or not files.parameters:
+        files = self.checkpoint
+        if not files or not files.parameters:
             return None
         return str(json.loads((files.folder / "config.json").read_bytes())["model_type"])
 
@@ -68,25 +83,28 @@ class Sources:
 
     def candidate(self, plugin: EnginePlugin, device: str, dtype: str, python: str | None) -> Artifact:
         """The files that the engine runs, converted or quantized if they need to be."""
-        given, scheme = self.given.as_checkpoint(), self._scheme
-        if given is None or not (scheme or plugin.converts):
-            return self.given
-        key = scheme or (plugin.name, plugin.converts_each_dtype and dtype)
-        if key not in self._converted:
-            given.fetch_weights()
+        checkpoint = self.given.as_checkpoint()
+        if checkpoint and self._scheme:
+            maker = registry.maker_of(self._scheme)
+            makers_python = python if maker is plugin else None
+            quantize = partial(maker.quantize, checkpoint, self._scheme, device, makers_python)
+            return self._made_once(self._scheme, checkpoint, quantize)
+        if checkpoint and isinstance(plugin, Converts):
+            key = (plugin.name, dtype if plugin.converts_each_dtype else None)
+            return self._made_once(key, checkpoint, partial(plugin.convert, checkpoint, dtype))
+        return self.given
+
+    def _made_once(self, key: Hashable, checkpoint: ModelFiles, make: Callable[[], Artifact]) -> Artifact:
+        """A crash while files are made is no finding, since the engine under test has not run yet."""
+
+        def fetch_and_make() -> Artifact:
+            checkpoint.fetch_weights()
             try:
-                if scheme:
-                    maker = registry.maker_of(scheme)
-                    self._converted[key] = maker.quantize(given, scheme, device, python if maker is plugin else None)
-                else:
-                    self._converted[key] = plugin.convert(given, dtype)
-            except NotRun as reason:
-                self._converted[key] = reason.with_traceback(None)
+                return make()
             except Crash as crash:
-                self._converted[key] = NotRun(f"quantizing failed: {crash.reason}")
-        if isinstance(found := self._converted[key], NotRun):
-            raise type(found)(str(found))
-        return found
+                raise NotRun(f"quantizing failed: {crash.reason}") from crash
+
+        return self._converted.get(key, fetch_and_make)
 
     def require_original(self) -> ModelFiles:
         if self.original is None:
@@ -94,11 +112,36 @@ class Sources:
         return self.original
 
     def facts(self, files: Artifact) -> Facts:
+        """The metadata of the candidate or of the original, under names that all formats share."""
         return self.original.facts(self.text) if self.original and files is self.original else files.facts()
 
+    def differences(self, candidate: Artifact) -> list[str]:
+        """The names of the facts in which the candidate differs from its original."""
+        if self.original is None or self.original is candidate:
+            return []
+        return facts.differences(self.facts(self.original), self.facts(candidate))
+
+    def trimmed_vocabulary(self, candidate: Artifact) -> int | None:
+        """The size of the candidate's vocabulary, if it is below the original's."""
+        own = self.facts(candidate).get(facts.VOCABULARY)
+        originals = self.facts(self.original).get(facts.VOCABULARY) if self.original else None
+        return own.value if own and originals and own.value < originals.value else None
+
+    def context(self, candidate: Artifact) -> int | None:
+        """The most tokens that the model takes, as the original says, or else the candidate."""
+        for files in filter(None, (self.original, candidate)):
+            if context := self.facts(files).get(facts.CONTEXT):
+                return cast(int, context.value)
+        return None
+
     def _require_one_model(self, original: ModelFiles) -> None:
-        ours, theirs = self.facts(original), self.facts(self.given)
-        if differing := [name for name in facts.differences(ours, theirs) if name in facts.IDENTITY]:
-            listed = "; ".join(f"{name} {ours[name]} against {theirs[name]}" for name in differing)
-            other = " --suite tokenization compares their tokenizers alone." * self.given.has_tokenizer
-            raise UsageError(f"{original.name} and {self.name} are different models: {listed}.{other}")
+        expected = self.facts(original)
+        actual = self.facts(self.given)
+        differing = [name for name in facts.differences(expected, actual) if name in facts.IDENTITY]
+        if not differing:
+            return
+        listed = "; ".join(f"{name} {expected[name]} against {actual[name]}" for name in differing)
+        message = f"{original.name} and {self.name} are different models: {listed}."
+        if self.given.has_tokenizer:
+            message += " --suite tokenization compares their tokenizers alone."
+        raise UsageError(message)

@@ -12,6 +12,7 @@ from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.scratch import Scratch
 from inferdiff.core.trace import Greedy
 from inferdiff.engines import registry
+from inferdiff.engines.mixins import RunsLocally
 from inferdiff.engines.registry import BUILT_IN
 from inferdiff.engines.transformers.plugin import INSTALL_OUTLINES
 from inferdiff.settings.flags import engine_name
@@ -57,7 +58,7 @@ def examine() -> int:
 def _try_engine(engine: str) -> bool:
     """Returns whether it is there, and runs models on this machine."""
     plugin = BUILT_IN[engine]
-    if not plugin.is_local:
+    if not isinstance(plugin, RunsLocally):
         print(f"{engine:14}{plugin.install}")
         return False
     host = plugin.host(None, Options.timeout)
@@ -91,7 +92,7 @@ def _try_adapter(name: str, packages: list[str]) -> bool:
 def _try_builds(engine: str, device: str) -> None:
     """The build that a run would take and, on a GPU, the one that is pinned for a kernel."""
     _try_model(engine, engine, device, None)
-    for name in registry.CATALOG[engine].kernel_builds.values() if device != "cpu" else ():
+    for name in registry.kernel_builds(engine).values() if device != "cpu" else ():
         if python := environments.existing(name, recipe := registry.RECIPES[name]):
             _try_model(name, engine, device, str(python))
         else:

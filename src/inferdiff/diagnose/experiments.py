@@ -10,6 +10,7 @@ from inferdiff.core.calls import Call, Generate, Search
 from inferdiff.core.errors import FATAL, IN_THE_SCORES, Finding, NotRun, UsageError
 from inferdiff.diagnose.needs import as_greedy
 from inferdiff.diagnose.shrinking import symptom
+from inferdiff.engines.mixins import HasTorchModules, LoadsInAnyDtype
 from inferdiff.judge.search import slow_search
 from inferdiff.worker.client import beside
 
@@ -27,9 +28,9 @@ class Experiments:
         """Whether the call shows the fault. ``None`` if it did not run, failed in another way, or came close."""
         self._budget.check()
         subject = self._subject
-        if dtype and (subject.sources.parameters >= SMALL or not subject.plugin.tries_other_dtypes):
+        if dtype and (subject.sources.parameters >= SMALL or not isinstance(subject.plugin, LoadsInAnyDtype)):
             return None
-        if not cache and not subject.plugin.has_modules:
+        if not cache and not isinstance(subject.plugin, HasTorchModules):
             return None
         judge = Judge(subject.in_dtype(dtype) if dtype else subject, Evidence())
         try:

@@ -15,6 +15,7 @@ from inferdiff.core.recorder import Origin
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
 from inferdiff.diagnose import layers, positions
+from inferdiff.engines.mixins import HasTorchModules
 from inferdiff.judge import rounding
 from inferdiff.judge.floor import Floor, measure_floor
 from inferdiff.models.facts import IN_THE_LOGITS
@@ -50,7 +51,9 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     origin = finding.origin
     if origin is None or not isinstance(origin.call, Generate | Search | Score | Converse | Reuse):
         return {}
-    if not subject.plugin.has_modules or origin.call.chosen.get("compiled"):  # hooks would be compiled too
+    if not isinstance(subject.plugin, HasTorchModules):
+        return {}
+    if origin.call.chosen.get("compiled"):  # hooks would be compiled too
         return {}
     engine, call = subject.bare_engine, (origin.call.method, origin.call.arguments)
     if "traceback" in finding.details:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from inferdiff.checks.case_space import Case
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
+from inferdiff.engines.mixins import StartsServer
 
 if TYPE_CHECKING:
     from inferdiff.checks.subject import Subject
@@ -23,7 +24,8 @@ def needed(subject: Subject, finding: Finding, again: Again, budget: Budget) -> 
     """
     if not finding.input or not (finding.kind in IN_THE_SCORES or finding.verdict == "crashed"):
         return {}
-    if not (switches := subject.plugin.take_switches()):
+    switches = subject.plugin.take_switches() if isinstance(subject.plugin, StartsServer) else {}
+    if not switches:
         return {}
     *features, (_, start_with_all) = switches.items()
     shows_without: dict[str, bool | None] = {}

@@ -12,7 +12,7 @@ import pytest
 
 from inferdiff.core.options import Options
 from inferdiff.core.target import ANY_DTYPE, Target
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.pairing import Pairing
 from inferdiff.plugin.declarations import MARKER, Declaration, declaration_of
 from inferdiff.runner.cost import FIRST, Cost
 

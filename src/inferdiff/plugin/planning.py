@@ -16,6 +16,7 @@ from inferdiff.checks.subject import effort_of
 from inferdiff.core.options import Options
 from inferdiff.core.target import Target
 from inferdiff.core.traffic import Traffic
+from inferdiff.engines.mixins import Serves
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import environment
 from inferdiff.inputs.effort import Effort
@@ -96,7 +97,7 @@ def _most_traffic(selection: Selection, loader: Loader) -> Traffic:
     total = Traffic()
     for target in dict.fromkeys(selection.checks.values()):
         pairing = selection.pairing_of(target)
-        if not pairing.plugin.is_a_server:
+        if not isinstance(pairing.plugin, Serves):
             continue
         sizes = loader.sizes(target, pairing)
         declarations = [collection.declared(item) for item, its in selection.checks.items() if its == target]

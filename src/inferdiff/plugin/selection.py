@@ -13,7 +13,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.options import SUITES, Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.words import plural
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
 from inferdiff.models.schemes import split_name

@@ -20,7 +20,8 @@ from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, TENSOR_TYPE,
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.mixins import Serves
+from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.transformers.failures import poison
 from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
@@ -87,6 +88,12 @@ class Session(Run):
     def _acceptance(self) -> Acceptance:
         return Acceptance(self.options)
 
+    @property
+    def _server(self) -> Serves | None:
+        """The plug-in of the current subject, if that is a live server."""
+        plugin = self._subject.plugin if self._subject else None
+        return plugin if isinstance(plugin, Serves) else None
+
     def judge_for(self, item: pytest.Item) -> Judge:
         target = collection.target_of(item)
         assert target is not None
@@ -128,7 +135,7 @@ class Session(Run):
             evidence.details["model_type"] = subject.sources.model_type
         if target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
             evidence.details[TENSOR_TYPE] = tensor_type
-        if behind := subject.plugin.served_by():
+        if isinstance(subject.plugin, Serves) and (behind := subject.plugin.served_by()):
             evidence.details[SERVED_BY], self._releases[behind[0]] = behind
         if subject.caveat:
             evidence.note(subject.caveat)
@@ -212,7 +219,7 @@ class Session(Run):
         result = result_of(self.plan.checks[item.nodeid], evidence, error, replayed=self.options.replay is not None)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
-        if self._subject and (sent := self._subject.plugin.take_sent()):
+        if self._server and (sent := self._server.take_sent()):
             result.details[SENT] = asdict(sent)
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
@@ -256,8 +263,8 @@ class Session(Run):
         try:
             if result.is_finding and self.options.replay is None:
                 gathering.add_facts(result, self._subject)
-            if result.is_finding and self._subject:
-                self._subject.plugin.note_reported(result.details.get("signs", ()))
+            if result.is_finding and self._server:
+                self._server.note_reported(result.details.get("signs", ()))
         finally:
             self._record(item.nodeid, result)
 

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from inferdiff import cache
+from inferdiff.checks.loading import too_large
 from inferdiff.checks.sources import Sources
-from inferdiff.checks.subject import Subject, effort_of, too_large
+from inferdiff.checks.subject import Subject, effort_of
 from inferdiff.checks.traffic import Sizes
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.scratch import Scratch
 from inferdiff.core.target import Target
-from inferdiff.engines.plugin import Pairing
-from inferdiff.engines.transformers.loading import context_of
+from inferdiff.engines import registry
+from inferdiff.engines.mixins import RunsLocally, Serves
+from inferdiff.engines.pairing import Pairing
 from inferdiff.inputs import chat_templates, encoding
 from inferdiff.inputs.prompts import read_prompt_file
 from inferdiff.models import facts, remote_code
@@ -57,7 +59,7 @@ class Loader:
         sources = Sources(
             model, pairing.plugin, options.reference, find, runs_weights=runs_weights, merged_adapter=adapter
         )
-        reads = sources.text.can_encode or (sources.given.has_tokenizer and pairing.plugin.is_local)
+        reads = sources.text.can_encode or (sources.given.has_tokenizer and isinstance(pairing.plugin, RunsLocally))
         if not reads and (texts := [*filter(None, [options.prompts]), *options.parallel]):
             if sources.given.has_tokenizer:
                 raise UsageError(f"inferdiff cannot rebuild the tokenizer of {sources.given.path} to read {texts[0]}.")
@@ -65,7 +67,7 @@ class Loader:
         if runs_weights:
             # A dtype that the user named must fit. Of the default ones, the smallest is enough.
             dtypes = pairing.dtypes
-            reasons = [too_large(sources, pairing, device, dtype) for dtype in dtypes]
+            reasons = [too_large(sources, pairing.plugin, device, dtype) for dtype in dtypes]
             if reasons and (any if options.dtypes else all)(reasons):
                 halved = " --dtype bfloat16 needs half of that." if options.dtypes and "float32" in dtypes else ""
                 advice = " --suite tokenization needs no weights." if "tokenizer" in pairing.plugin.offers else halved
@@ -81,7 +83,7 @@ class Loader:
         files = sources.checkpoint
         if not self._prompts or not files or not sources.text.can_encode:
             return
-        if context := context_of(files.folder):
+        if context := registry.DEFAULT.context_of(files.folder):
             efforts = (effort_of(pairing, self._options, sources.parameters, device, dtype) for dtype in pairing.dtypes)
             room = context - max((effort.new_tokens for effort in efforts), default=0)
             for prompt in self._prompts:
@@ -92,7 +94,8 @@ class Loader:
         sources = self._sources[pairing.model]
         effort = effort_of(pairing, self._options, sources.parameters, target.device, target.dtype)
         own = sources.facts(sources.original or sources.given).get(facts.CONTEXT)
-        context = pairing.plugin.server_context() or (own.value if own else None)
+        served = pairing.plugin.server_context() if isinstance(pairing.plugin, Serves) else None
+        context = served or (own.value if own else None)
         return Sizes.of(effort, self._options.profile, sources.text, self._prompts, context)
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.engines import registry
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.mixins import RunsElsewhere, StartsServer
+from inferdiff.engines.pairing import Pairing, pair
 from inferdiff.engines.registry import CATALOG, owner_of
 from inferdiff.models.schemes import DEFAULT_SCHEMES, SEPARATOR, parse_scheme
 
@@ -14,7 +15,8 @@ def plan(options: Options) -> list[Pairing]:
     registry.require(options.engines, options.python)
     owners = [*map(owner_of, options.models)]
     for plugin in registry.BUILT_IN.values():
-        plugin.check_options(options)
+        if isinstance(plugin, RunsElsewhere):
+            plugin.check_options(options)
     if options.reference is not None:
         for owner in owners:
             owner.check_reference(options.reference, owner_of(options.reference))
@@ -24,11 +26,11 @@ def plan(options: Options) -> list[Pairing]:
         fitting = [CATALOG[engine] for engine in options.engines if CATALOG[engine].takes(owner)]
         if options.engines and not fitting:
             raise UsageError(f"{model} is a model for --engine {owner.name}, not for {' or '.join(options.engines)}.")
-        pairings += [plugin.pair(model, options) for plugin in fitting or [owner]]
+        pairings += [pair(plugin, model, options) for plugin in fitting or [owner]]
     if idle := set(options.engines) - {pairing.engine for pairing in pairings}:
         raise UsageError(f"{options.models[0]} is a model for --engine {pairings[0].engine}, not for {min(idle)}.")
     if options.server_args:
-        started = [plugin.name for plugin in registry.BUILT_IN.values() if plugin.takes_server_args]
+        started = [plugin.name for plugin in registry.BUILT_IN.values() if isinstance(plugin, StartsServer)]
         if not set(started) & set(options.engines):
             raise UsageError(
                 f"--server-args is for a server that inferdiff starts: add --engine {' or '.join(started)}."

@@ -9,7 +9,8 @@ from typing import Any
 from inferdiff.core.options import SUITES, Options
 from inferdiff.core.questions import Question
 from inferdiff.core.target import ANY_DTYPE
-from inferdiff.engines.plugin import Pairing
+from inferdiff.engines.mixins import RunsElsewhere
+from inferdiff.engines.pairing import Pairing
 
 Checks = Sequence[Mapping[str, Any]]
 """The planned checks. Each has the fields of a result, and ``compares_output``."""
@@ -110,7 +111,7 @@ def _budgets(options: Options, readers: Readers) -> Iterator[Question]:
 def _is_named(pairing: Pairing, options: Options) -> bool:
     """Whether the user named this model. ``--suite quantization`` alone adds quantizations that nobody has named."""
     return options.names_models and (
-        bool(options.quantize) or pairing.model in options.models or not pairing.plugin.is_local
+        bool(options.quantize) or pairing.model in options.models or isinstance(pairing.plugin, RunsElsewhere)
     )
 
 

@@ -29,7 +29,8 @@ from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.results import ASKED_OF, TOKENIZER_CALL
 from inferdiff.core.trace import Ints
 from inferdiff.core.words import plural, some
-from inferdiff.engines.plugin import FOLDER_TOKENIZER
+from inferdiff.engines.capabilities import FOLDER_TOKENIZER
+from inferdiff.engines.mixins import RunsOriginals
 from inferdiff.engines.registry import DEFAULT
 from inferdiff.inputs.chat_templates import rendered
 from inferdiff.inputs.prompts import PromptEntry
@@ -88,7 +89,7 @@ class TokenJudge:
         self._evidence.details[TOKENIZER_CALL] = "auto_encode"
         self._ask_of_the_original()
         third = None
-        if not self._subject.plugin.is_the_original:
+        if not isinstance(self._subject.plugin, RunsOriginals):
             with contextlib.suppress(NotRun):
                 third = Side(self._title, self._subject.tokenizer.encode)
         return self._compare(self._auto(), third, texts, "code")
@@ -231,7 +232,7 @@ class TokenJudge:
         self._blames_the_folder = False
         if self._standard.name != FILE:
             raise NotApplicable(f"the model has no {FILE} to compare AutoTokenizer with")
-        if not self._subject.plugin.is_the_original:
+        if not isinstance(self._subject.plugin, RunsOriginals):
             target = self._subject.target
             self._evidence.details[ASKED_OF] = {"model": target.model, "engine": target.engine}
             self._evidence.about = {"model": self._original.name, "engine": DEFAULT.name, "reference": None}

@@ -9,7 +9,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import Result
 from inferdiff.engines.plugin import EnginePlugin
-from inferdiff.engines.registry import CATALOG, owner_of
+from inferdiff.engines.registry import CATALOG, PINNED, RECIPES, kernel_builds, owner_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Part:
 
     @property
     def _kernel_builds(self) -> dict[str, str]:
-        builds = CATALOG[self.engine].kernel_builds if not self.python and self.device != "cpu" else {}
+        builds = kernel_builds(self.engine) if not self.python and self.device != "cpu" else {}
         return {f"[{kernel}]": build for kernel, build in builds.items()}
 
     def purposes(self, main_checks: Sequence[str]) -> list[str]:
@@ -86,20 +86,21 @@ def plan_parts(options: Options) -> list[Part]:
 
 def _on_its_builds(part: Part) -> list[Part]:
     """Where an engine is not installed, pinned builds stand in for it."""
-    if part.python or (plugin := CATALOG[part.engine]).is_installed():
+    plugin = PINNED.get(part.engine)
+    if part.python or plugin is None or plugin.is_installed():
         return [part]
     return [replace(part, device=device, worker=worker) for device, worker in plugin.stand_ins(part.device)]
 
 
 def _wants_its_build(plugin: EnginePlugin) -> bool:
-    return plugin.name in plugin.recipes and not plugin.is_installed()
+    return plugin.name in RECIPES and not plugin.is_installed()
 
 
 def _models_by_engine(options: Options) -> dict[str, list[str]]:
     usual: dict[str, list[str]] = {}
     for model in options.models:
         usual.setdefault(owner_of(model).name, []).append(model)
-    for engine, plugin in sorted(CATALOG.items()):
+    for engine, plugin in sorted(PINNED.items()):
         if plugin.nightly_models:
             usual.setdefault(engine, []).extend(model for model in plugin.nightly_models if model in options.models)
     if not options.engines:

@@ -16,7 +16,7 @@ from inferdiff.cli.nightly.parts import Part
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.core.scratch import Scratch
-from inferdiff.engines.registry import CATALOG, RECIPES
+from inferdiff.engines.registry import PINNED, RECIPES
 from inferdiff.plugin import declarations
 from inferdiff.plugin.arguments import without_configuration
 from inferdiff.report.summary import BLOCKED, Summary
@@ -125,7 +125,8 @@ def _python(part: Part) -> str | Path | None:
 
 
 def _variables(part: Part) -> dict[str, str]:
-    return CATALOG[part.engine].nightly_variables(str(_python(part) or sys.executable), part.device)
+    plugin = PINNED.get(part.engine)
+    return plugin.nightly_variables(str(_python(part) or sys.executable), part.device) if plugin else {}
 
 
 def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:

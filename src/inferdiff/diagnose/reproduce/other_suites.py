@@ -11,6 +11,7 @@ from inferdiff.diagnose.reproduce import verdicts
 from inferdiff.diagnose.reproduce.assembler import JUDGING
 from inferdiff.diagnose.reproduce.generation import loaded
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, call, code
+from inferdiff.engines.mixins import HasTokenizer
 from inferdiff.engines.registry import CATALOG
 from inferdiff.engines.scripts import Part, absolute
 from inferdiff.engines.sessions import NEW_TOKENS
@@ -32,13 +33,14 @@ def metadata(part: Part) -> list[Any]:
 
 
 def _tokenization(part: Part) -> list[Any]:
-    if not CATALOG[part.result.engine].tokenizer:
+    plugin = CATALOG[part.result.engine]
+    if not isinstance(plugin, HasTokenizer):
         raise NeedsInferdiff("it compares the tokenizers of two folders")
     if "tools" in (part.result.input or {}):
         raise NeedsInferdiff("it renders tools")
     task, given = part.facts["task"], Named("GIVEN", part.facts["given"])
     expected: Any = Named("EXPECTED", part.facts["expected"], "What the original's own tokenizer gives.")
-    tokenizer = Named("tokenizer", call(CATALOG[part.result.engine].tokenizer, call(absolute, part.path)))
+    tokenizer = Named("tokenizer", call(plugin.tokenizer, call(absolute, part.path)))
     if task == "chat":
         return [call(verdicts.has_another_template, tokenizer, given, expected)]
     if task == "frame":

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from inferdiff.engines.plugin import EnginePlugin, capabilities
+from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.mixins import Find, HasTokenizer, OwnsFormat
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.ggml import GgmlFile
 from inferdiff.models.kinds import Name
 
-if TYPE_CHECKING:
-    from inferdiff.models.files import ModelFiles
 
-
-class CTransformers(EnginePlugin):
+class CTransformers(HasTokenizer, OwnsFormat):
     name = title = module = "ctransformers"
     install = "pip install ctransformers"
     formats = ("ggml",)
@@ -26,5 +21,5 @@ class CTransformers(EnginePlugin):
     def owns(self, name: Name) -> bool:
         return (name.start or b"").startswith(b"lmgg")
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         return GgmlFile(name.path)

@@ -5,13 +5,24 @@ from __future__ import annotations
 import contextlib
 import platform
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES, Options
+from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Variety, capabilities
+from inferdiff.engines.mixins import (
+    Converts,
+    Find,
+    HasOwnReference,
+    HasPinnedBuilds,
+    KnowsFailingInputs,
+    LoadsInAnyDtype,
+    Quantizes,
+)
+from inferdiff.engines.plugin import CHECKPOINT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 from inferdiff.models.json_files import read_config
@@ -24,12 +35,12 @@ if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
 
 _WITH_MKL = {"CT2_USE_MKL": "1"} if platform.machine() == "x86_64" else {}
-"""It gives CTranslate2 its int16, and on an AMD CPU without VNNI it keeps int8 from overflowing."""
+"""MKL gives CTranslate2 its int16, and on an AMD CPU without VNNI it keeps int8 from overflowing."""
 _PLAIN_MKL = {"MKL_CBWR": "COMPATIBLE"}
 """On an Intel CPU without VNNI, only MKL's slow kernels do not overflow."""
 
 
-class CTranslate2(EnginePlugin):
+class CTranslate2(LoadsInAnyDtype, Converts, Quantizes, HasOwnReference, KnowsFailingInputs, HasPinnedBuilds):
     name = module = "ctranslate2"
     title = "CTranslate2"
     install = "pip install ctranslate2 sentencepiece"
@@ -44,7 +55,6 @@ class CTranslate2(EnginePlugin):
     kernels = ("flash",)
     caches = ("dynamic",)
     quantizes = ("int8",)
-    tries_other_dtypes = True
     recipes = {  # the last release whose wheel has flash attention
         "ctranslate2-flash": Recipe(
             "ctranslate2",
@@ -59,16 +69,18 @@ class CTranslate2(EnginePlugin):
     def owns(self, name: Name) -> bool:
         return "model.bin" in name.files
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         from inferdiff.models.ctranslate2.artifact import Ct2Model
 
         return Ct2Model(name.path)
 
-    def variety(self, model: str, options: Options) -> Variety:
-        dtypes, quantized, offers = super().variety(model, options)
-        if self.owns(name := Name(model)):
-            quantized = tuple(filter(None, Ct2Folder(name.path).storage()[1:]))
-        return dtypes, quantized, offers
+    def support_for(self, model: str, options: Options) -> Support:
+        support = super().support_for(model, options)
+        name = Name(model)
+        if not self.owns(name):
+            return support
+        _, quantization = Ct2Folder(name.path).storage()
+        return replace(support, quantized=(quantization,) if quantization else ())
 
     def folder_offers(self, name: Name) -> frozenset[str]:
         """Its converter copies a tokenizer or a template only on request. Without them, users take the original's."""
@@ -88,9 +100,7 @@ class CTranslate2(EnginePlugin):
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         return self.convert(files, scheme.name, scheme.name)
 
-    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference | None:
-        if load.original:
-            return None
+    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference:
         host = new_host() if load.options.python and self.is_installed() else load.host
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
         return host.build_reference(factory, load.artifact.path.absolute(), load.device, load.dtype)
@@ -99,10 +109,11 @@ class CTranslate2(EnginePlugin):
         return precision_of(dtype).weights
 
     def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
-        """Its Generator fails on just such batches."""
-        lengths = set(map(len, case.get("prompts", ())))
-        lone = len(lengths) > 1 and 1 in lengths and not info.encoder_decoder
-        return ("lone-token", "Its batch has a prompt of one token.") if lone else None
+        """Its Generator fails on a batch in which some prompts have one token, and others more."""
+        lengths = {len(prompt) for prompt in case.get("prompts", ())}
+        if len(lengths) > 1 and 1 in lengths and not info.encoder_decoder:
+            return "lone-token", "Its batch has a prompt of one token."
+        return None
 
     def stand_ins(self, device: str) -> list[tuple[str, str | None]]:
         return [(device, "ctranslate2-flash")]

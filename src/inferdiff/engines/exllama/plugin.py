@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.packed.plugin import PackedPlugin
-from inferdiff.engines.plugin import capabilities
 
 
 class Exllama(PackedPlugin):

@@ -15,8 +15,10 @@ from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.trace import Precision
+from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.llamacpp.text import EngineText
-from inferdiff.engines.plugin import A_DAY, CHECKPOINT, EnginePlugin, Load, Variety, capabilities
+from inferdiff.engines.mixins import Converts, Find, HasPinnedBuilds, Quantizes, ReadsOwnText
+from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import Scheme
@@ -33,8 +35,10 @@ _ROUTES_IN_STEPS = ("n_group", "input_jitter_noise")
 """Fields of models whose routers make several choices in a row. llama.cpp shows only the last."""
 
 
-class LlamaCpp(EnginePlugin):
-    name, title, module = "llamacpp", "llama.cpp", "llama_cpp"
+class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
+    name = "llamacpp"
+    title = "llama.cpp"
+    module = "llama_cpp"
     install = (
         "pip install llama-cpp-python, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build"
     )
@@ -74,19 +78,17 @@ class LlamaCpp(EnginePlugin):
     def owns(self, name: Name) -> bool:
         return (name.start or b"").startswith(b"GGUF")
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         return _opened(name.path)
 
-    def variety(self, model: str, options: Options) -> Variety:
-        dtypes, quantized, offers = super().variety(model, options)
-        if not self.owns(name := Name(model)):
-            return dtypes, quantized, offers
+    def support_for(self, model: str, options: Options) -> Support:
+        support = super().support_for(model, options)
+        name = Name(model)
+        if not self.owns(name):
+            return support
         file = _opened(name.path)
-        return (
-            (file.dtype,),
-            () if file.dtype in DTYPES else (file.dtype,),
-            offers if file.tensors else offers - {"weights"},
-        )
+        offers = support.offers if file.tensors else support.offers - {"weights"}
+        return Support((file.dtype,), offers, quantized=() if file.dtype in DTYPES else (file.dtype,))
 
     def convert(self, files: ModelFiles, dtype: str) -> Artifact:
         return _opened(self._converted(files, dtype))
@@ -100,25 +102,32 @@ class LlamaCpp(EnginePlugin):
 
         if places.is_known(config_in(files.folder)):
             return export.to_gguf(files, dtype)
-        pinned = (environments.existing(name, recipe) for name, recipe in self.recipes.items())
-        beside = (Path(python).with_name(converter.SCRIPT) for python in (sys.executable, *pinned) if python)
-        script = next(filter(Path.is_file, beside), None) or shutil.which(converter.SCRIPT)
-        if script is None:
-            raise NotRun(f"this architecture needs {converter.SCRIPT} on the PATH: run `inferdiff worker llamacpp`")
+        script = self._find_script(converter.SCRIPT)
 
         def make(folder: Path) -> None:
-            with contextlib.closing((host := self.host(sys.executable, A_DAY)).worker):
-                running = host.build(f"{converter.__name__}:Converter", Path(script))
-                running.convert(files.folder.absolute(), folder / "model.gguf", dtype)
+            with contextlib.closing(self.host(sys.executable, CONVERSION_TIMEOUT)) as host:
+                in_worker = host.build(f"{converter.__name__}:Converter", script)
+                in_worker.convert(files.folder.absolute(), folder / "model.gguf", dtype)
 
-        kind = f"gguf-{dtype}-{cache.fingerprint('', [Path(script)])[:8]}"
+        kind = f"gguf-{dtype}-{cache.fingerprint('', [script])[:8]}"
         return conversion.derived(files, kind, make, "gguf") / "model.gguf"
+
+    def _find_script(self, name: str) -> Path:
+        """One of llama.cpp's scripts: beside this interpreter or that of a pinned build, or else on the PATH."""
+        pinned = [environments.existing(build, recipe) for build, recipe in self.recipes.items()]
+        for python in filter(None, [sys.executable, *pinned]):
+            script = Path(python).with_name(name)
+            if script.is_file():
+                return script
+        if on_the_path := shutil.which(name):
+            return Path(on_the_path)
+        raise NotRun(f"this architecture needs {name} on the PATH: run `inferdiff worker llamacpp`")
 
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
 
         def make(folder: Path) -> None:
-            with contextlib.closing((host := self.host(python, A_DAY)).worker):
+            with contextlib.closing(self.host(python, CONVERSION_TIMEOUT)) as host:
                 quantizer = host.build("inferdiff.engines.llamacpp.quantizer:Quantizer")
                 quantizer.quantize(self._converted(files, "float32"), folder / "model.gguf", scheme.name)
 
@@ -130,19 +139,17 @@ class LlamaCpp(EnginePlugin):
         file = cast("Gguf", load.artifact)
         model = skeleton(load.original.folder) if load.original else file.skeleton()
         config = model.config.get_text_config(decoder=True)
-        looks_up = any("gelu" in type(each).__name__.lower() for each in model.get_decoder().modules())  # in a table
-        gelu = "float16" if looks_up else "float32"
+        has_gelu = any("gelu" in type(module).__name__.lower() for module in model.get_decoder().modules())
+        gelu = "float16" if has_gelu else "float32"  # ggml looks it up in a table
         precision = replace(Precision.plain("float32"), activations=file.activations, gelu=gelu)
-        routed = bool(file.setting("expert_count")) and not any(hasattr(config, each) for each in _ROUTES_IN_STEPS)
+        routes_in_steps = any(hasattr(config, field) for field in _ROUTES_IN_STEPS)
+        routed = bool(file.setting("expert_count")) and not routes_in_steps
         return cast(Engine, load.host.build(self.adapter, file.path.absolute(), load.device, precision, routed))
 
     def load_tokenizer(self, load: Load) -> Tokenizer:
         if reason := cast("Gguf", load.artifact).stand_in:
             raise NotRun(f"{reason}: convert with llama.cpp's script and run `inferdiff compare`")
         return super().load_tokenizer(load)
-
-    def text_before_loading(self, artifact: Artifact) -> Text:
-        return Text()
 
     def own_text(self, artifact: Artifact, tokenizer: Callable[[], Tokenizer]) -> Text | None:
         return None if cast("Gguf", artifact).stand_in else EngineText(tokenizer())

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.options import DTYPES, Options
-from inferdiff.engines.plugin import A_DAY, CHECKPOINT, EnginePlugin, Load, Variety, capabilities
+from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.mixins import Converts, Find, HasTokenizer, Quantizes
+from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import Scheme
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
 
 
-class Onnx(EnginePlugin):
-    name, title, module = "onnxruntime-genai", "ONNX Runtime GenAI", "onnxruntime_genai"
+class Onnx(HasTokenizer, Converts, Quantizes):
+    name = "onnxruntime-genai"
+    title = "ONNX Runtime GenAI"
+    module = "onnxruntime_genai"
     install = "pip install onnxruntime-genai onnx-ir"
     aliases = ("onnx",)
     formats = ("onnx", CHECKPOINT)
@@ -39,18 +42,19 @@ class Onnx(EnginePlugin):
     def owns(self, name: Name) -> bool:
         return "genai_config.json" in name.files
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         return self._opened(name.path)
 
     def runs_as_stored(self, model: str) -> bool:
         return super().runs_as_stored(model) or self.owns(Name(model))
 
-    def variety(self, model: str, options: Options) -> Variety:
-        dtypes, quantized, offers = super().variety(model, options)
-        if not self.owns(name := Name(model)):
-            return dtypes, quantized, offers
+    def support_for(self, model: str, options: Options) -> Support:
+        support = super().support_for(model, options)
+        name = Name(model)
+        if not self.owns(name):
+            return support
         dtype = self._opened(name.path).dtype
-        return (dtype,), () if dtype in DTYPES else (dtype,), offers
+        return Support((dtype,), support.offers, quantized=() if dtype in DTYPES else (dtype,))
 
     def convert(self, files: ModelFiles, dtype: str) -> Artifact:
         return self._built(files, "fp32", "cpu", None)
@@ -62,14 +66,14 @@ class Onnx(EnginePlugin):
         return artifact.precision(dtype if dtype in DTYPES else "float32").weights
 
     def load_engine(self, load: Load) -> Engine:
-        where = load.artifact.path.absolute(), load.device, load.artifact.precision(load.dtype)
-        return cast(Engine, load.host.build(self.adapter, *where))
+        precision = load.artifact.precision(load.dtype)
+        return cast(Engine, load.host.build(self.adapter, load.artifact.path.absolute(), load.device, precision))
 
     def _built(self, files: ModelFiles, precision: str, provider: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
 
         def make(folder: Path) -> None:
-            with contextlib.closing((host := self.host(python, A_DAY)).worker):
+            with contextlib.closing(self.host(python, CONVERSION_TIMEOUT)) as host:
                 builder = host.build("inferdiff.engines.onnx.builder:Builder")
                 builder.build(files.folder.absolute(), folder, precision, provider)
 

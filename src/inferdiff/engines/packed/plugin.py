@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
-from inferdiff.engines.plugin import A_DAY, EnginePlugin, Variety, capabilities
+from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.mixins import Find, HasPinnedBuilds, HasTorchModules, Quantizes, RunsLocally
+from inferdiff.engines.plugin import CONVERSION_TIMEOUT, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.packed.layout import Packed, quantization_of
@@ -23,10 +24,11 @@ from inferdiff.worker.environments import Recipe
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
 
-_CALIBRATION_WINDOWS, _CALIBRATION_LENGTH = 16, 256
+_CALIBRATION_WINDOWS = 16
+_CALIBRATION_LENGTH = 256
 
 
-class PackedPlugin(EnginePlugin):
+class PackedPlugin(RunsLocally):
     formats = ("packed",)
     dtypes: tuple[str, ...] = ("float16",)
     sample = "tiny:bpe::gptq4"
@@ -35,18 +37,20 @@ class PackedPlugin(EnginePlugin):
     def runs_as_stored(self, model: str) -> bool:
         return False
 
-    def variety(self, model: str, options: Options) -> Variety:
-        if settings := quantization_of(folder := user_path(model)):
+    def support_for(self, model: str, options: Options) -> Support:
+        folder = user_path(model)
+        if settings := quantization_of(folder):
             Packed(model, folder, settings)  # refuses a method that no engine here reads, before its dtypes are refused
-        return self.dtypes, self.dtypes, self.offers | {"converted"}
+        return Support(self.dtypes, self.offers | {"converted"}, quantized=self.dtypes)
 
     def size_dtype(self, dtype: str) -> str:
         return "int4"
 
 
-class GptqModel(PackedPlugin):
+class GptqModel(PackedPlugin, HasTorchModules, Quantizes, HasPinnedBuilds):
     name = module = "gptqmodel"
-    title, install = "GPTQModel", "run `inferdiff worker gptqmodel`"
+    title = "GPTQModel"
+    install = "run `inferdiff worker gptqmodel`"
     offers = capabilities(
         "weights beam_search one_beam allowed_tokens batches chunked_prefill conversation state constraints one_pass"
     )
@@ -54,7 +58,6 @@ class GptqModel(PackedPlugin):
     script = "inferdiff.engines.packed.script"
     caches = ("dynamic",)
     quantizes = ("gptq", "awq")
-    has_modules = True
     # It fails with one thread, its default on two cores. Its packing extension would have to be compiled first.
     environment = (("GPTQMODEL_CPU_WORKERS", "2"), ("GPTQMODEL_DISABLE_PACK_EXT", "1"))
     recipes = {
@@ -71,7 +74,7 @@ class GptqModel(PackedPlugin):
     def owns(self, name: Name) -> bool:
         return method_of(name) in PACKED
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 
         return QuantizedCheckpoint(find(name.text))
@@ -86,7 +89,7 @@ class GptqModel(PackedPlugin):
             windows = Cutter(files, files.text(), _CALIBRATION_LENGTH).code(None, 0, calibration=True)
             calibration = [window.tokens for window in itertools.islice(windows, _CALIBRATION_WINDOWS)]
             fitted = replace(scheme, group=scheme.group or _largest_group(files))
-            with contextlib.closing((host := self.host(python, A_DAY)).worker):
+            with contextlib.closing(self.host(python, CONVERSION_TIMEOUT)) as host:
                 quantizer = host.build("inferdiff.engines.packed.gptqmodel:Quantizer")
                 quantizer.quantize(files.folder.absolute(), folder, fitted, calibration, device)
 
@@ -94,14 +97,15 @@ class GptqModel(PackedPlugin):
         return QuantizedCheckpoint(resolve(str(folder / "model"), folder))
 
 
-class AutoGptq(PackedPlugin):
-    name, title, module = "autogptq", "auto-gptq", "auto_gptq"
+class AutoGptq(PackedPlugin, HasTorchModules, HasPinnedBuilds):
+    name = "autogptq"
+    title = "auto-gptq"
+    module = "auto_gptq"
     install = "run `inferdiff worker autogptq`"
     offers = capabilities("weights beam_search batches state")
     adapter = "inferdiff.engines.packed.autogptq:AutoGptqEngine"
     script = "inferdiff.engines.packed.script"
     dtypes = ("float32", "float16")
-    has_modules = True
     recipes = {
         "autogptq": Recipe(
             "auto_gptq",
@@ -120,9 +124,13 @@ class AutoGptq(PackedPlugin):
 
 
 def _largest_group(files: ModelFiles) -> int:
+    """The largest usual group size that splits the input of every linear layer evenly, into several groups."""
     from inferdiff.models.weights import skeleton
 
     if files.encoder_decoder:
         raise NotRun("GPTQModel quantizes only decoder-only models")
     widths = {module.in_features for module in skeleton(files.folder).modules() if hasattr(module, "in_features")}
-    return next((size for size in (128, 64, 32) if all(width % size == 0 and width > size for width in widths)), 32)
+    for size in (128, 64):
+        if all(width % size == 0 and width > size for width in widths):
+            return size
+    return 32

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.kernels import HUB
 from inferdiff.core.options import Options
+from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.plugin import EnginePlugin, Load, Variety, capabilities
+from inferdiff.engines.mixins import Find, HasTorchModules, Quantizes
+from inferdiff.engines.plugin import Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.quantized.methods import PACKED, method_of
@@ -28,8 +29,10 @@ _WRITERS = {
 }
 
 
-class Quantized(EnginePlugin):
-    name, title, module = "transformers-quantized", "transformers with a quantizer", "transformers"
+class Quantized(HasTorchModules, Quantizes):
+    name = "transformers-quantized"
+    title = "transformers with a quantizer"
+    module = "transformers"
     install = "pip install compressed-tensors bitsandbytes torchao"
     formats = ("quantized",)
     offers = capabilities("weights beam_search one_beam allowed_tokens batches chunked_prefill conversation one_pass")
@@ -38,7 +41,6 @@ class Quantized(EnginePlugin):
     kernels = (HUB,)
     caches = ("dynamic",)
     quantizes = tuple(_WRITERS)
-    has_modules = True
     compares_tensors = False
     packages = ("transformers", "torch", "compressed-tensors", "bitsandbytes", "torchao")
     sample = "tiny:bpe::fp8"
@@ -46,7 +48,7 @@ class Quantized(EnginePlugin):
     def owns(self, name: Name) -> bool:
         return method_of(name) not in (None, *PACKED)
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def open(self, name: Name, find: Find) -> Artifact:
         from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 
         return QuantizedCheckpoint(find(name.text))
@@ -54,13 +56,13 @@ class Quantized(EnginePlugin):
     def runs_as_stored(self, model: str) -> bool:
         return False
 
-    def variety(self, model: str, options: Options) -> Variety:
+    def support_for(self, model: str, options: Options) -> Support:
         """Only the dtype that such models are used in runs by default."""
-        dtypes = tuple(each for each in self.dtypes if each in options.dtypes) or self.dtypes[:1]
+        dtypes = tuple(dtype for dtype in self.dtypes if dtype in options.dtypes) or self.dtypes[:1]
         offers = self.offers | {"converted"}
         if options.device != "cpu":  # only there do its users get hub kernels
             offers |= {"attention"}
-        return dtypes, dtypes, offers
+        return Support(dtypes, offers, quantized=dtypes)
 
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
@@ -81,5 +83,6 @@ class Quantized(EnginePlugin):
         if cast("QuantizedCheckpoint", load.artifact).reader.only_for_servers:
             raise NotRun("transformers cannot run this method: serve it, and run `inferdiff compare FOLDER URL`")
         arguments = load.artifact.path.absolute(), load.device, load.artifact.precision(load.dtype)
-        build = functools.partial(load.host.build, self.adapter) if load.options.python else None
-        return cast(Engine, (build or pkgutil.resolve_name(self.adapter))(*arguments))
+        if load.options.python:
+            return cast(Engine, load.host.build(self.adapter, *arguments))
+        return cast(Engine, pkgutil.resolve_name(self.adapter)(*arguments))

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from typing import cast
+import copy
+from typing import Self, cast
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine, EngineInfo
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
-from inferdiff.engines.plugin import Load, Pairing, capabilities
+from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.plugin import Load, Support
 from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.engines.recorded.files import holds_scores
 from inferdiff.engines.recorded.reading import server_of
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.engine import ANY_VOCABULARY
-from inferdiff.engines.server.plugin import Server, is_a_baseline
+from inferdiff.engines.server.plugin import RunsItsReference, is_a_baseline
 from inferdiff.models import facts
 from inferdiff.models.kinds import Name
 
 
-class Recorded(Server):
-    name, title = "recorded", "The recorded engine"
+class Recorded(RunsItsReference):
+    name = "recorded"
+    title = "The recorded engine"
     install = "checked from a file: inferdiff compare MODEL SCORES.jsonl"
     formats = ("scores",)
     offers = capabilities("weights records")
-    script, is_a_server = "", False
 
     def owns(self, name: Name) -> bool:
         return holds_scores(name)
@@ -42,26 +44,35 @@ class Recorded(Server):
         if options.lora and all(are_files):
             raise _unusable("lora", "Recorded scores are compared with one model, such as a merged adapter", options)
 
-    def pair(self, model: str, options: Options) -> Pairing:
+    def for_model(self, model: str, options: Options) -> Self:
         if options.reference is None or is_a_baseline(options.reference) or self.owns(Name(options.reference)):
             raise UsageError(
                 f"Such a file is read as recorded scores, which need their model: inferdiff compare MODEL {model}"
             )
         if options.python:
             raise UsageError("--python chooses the interpreter of an engine, and recorded scores need none.")
-        file = Recorded()
-        file.served, file._options = server_of(model), options
-        computed = assumptions.computed_in(file.served, options)
-        return Pairing(model, file, tuple(options.dtypes) or (computed,), self.offers, ())
+        file = copy.copy(self)
+        file.served = server_of(model)
+        file._options = options
+        return file
+
+    def support_for(self, model: str, options: Options) -> Support:
+        return Support(self._dtypes(), self.offers)
 
     def load_engine(self, load: Load) -> Engine:
-        about, known = (self.served, load.artifact, load.options), load.artifact.facts()
-        size, context = (known[name].value if name in known else None for name in (facts.VOCABULARY, facts.CONTEXT))
-        precision, caveat = assumptions.precision_of(*about), assumptions.assumptions(*about)
-        truncates = dialect_of(self.served).truncates(precision.weights)
-        info = EngineInfo("", size or ANY_VOCABULARY, context, False, (), caveat=caveat, truncates=truncates)
-        path, temperature = user_path(self.served.name), load.options.temperature or 1.0
-        return cast(Engine, RecordedEngine(path, precision, info, temperature))
+        values = {name: fact.value for name, fact in load.artifact.facts().items()}
+        precision = assumptions.precision_of(self.served, load.artifact, load.options)
+        info = EngineInfo(
+            version="",
+            vocabulary=values.get(facts.VOCABULARY) or ANY_VOCABULARY,
+            context=values.get(facts.CONTEXT),
+            encoder_decoder=False,
+            end_tokens=(),
+            caveat=assumptions.assumptions(self.served, load.artifact, load.options),
+            truncates=dialect_of(self.served).truncates(precision.weights),
+        )
+        temperature = load.options.temperature or 1.0
+        return cast(Engine, RecordedEngine(user_path(self.served.name), precision, info, temperature))
 
 
 def _unusable(flag: str, why: str, options: Options) -> UsageError:

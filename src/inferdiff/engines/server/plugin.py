@@ -1,18 +1,21 @@
-"""An OpenAI-compatible server as an engine. Its files are taken to be those of its reference."""
+"""An OpenAI-compatible server as an engine, and what it shares with started servers and with recorded scores."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import Self, cast
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
+from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Pairing, capabilities
+from inferdiff.engines.mixins import Find, HasNoFiles, RunsElsewhere, Serves
+from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Support
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.describing import describe, with_ids
@@ -27,15 +30,13 @@ from inferdiff.models.kinds import Name
 from inferdiff.models.text import Text
 from inferdiff.models.urls import address_of, is_url
 
-if TYPE_CHECKING:
-    from inferdiff.models.files import ModelFiles
-
 
 class ServedModel(Artifact):
     """A model of which there is nothing but its server."""
 
     def __init__(self, served: Served, timeout: float) -> None:
-        self._served, self._timeout = served, timeout
+        self._served = served
+        self._timeout = timeout
         self.lacks_reference = assumptions.needs_reference(served)
 
     def facts(self) -> Facts:
@@ -46,35 +47,48 @@ class ServedModel(Artifact):
 
 
 def is_a_baseline(reference: str) -> bool:
-    return is_url(reference) or is_a_record(Name(reference))
+    """Whether the reference is another server or a file of scores, and not a model."""
+    name = Name(reference)
+    is_a_file_of_scores = name.start is not None and name.path.suffix.lower() in (".jsonl", ".ndjson")
+    return is_url(reference) or is_a_file_of_scores
 
 
-def is_a_record(name: Name) -> bool:
-    return name.start is not None and name.path.suffix.lower() in (".jsonl", ".ndjson")
+class JudgedAsServed(RunsElsewhere):
+    """The base for scores that come from a server. The floor follows from what the server says of itself."""
 
-
-class Server(EnginePlugin):
-    name, title, module = "server", "The server", "urllib3"
-    install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
-    formats: tuple[str, ...] = ("url",)
-    offers = capabilities("weights requests serving conversation prefix_reuse chat sampling")
-    script = "inferdiff.engines.server.script"
-    is_local, is_a_server = False, True
     served: Served
     """What the server says of itself. Only the plug-in of a pairing has asked."""
+    _options: Options
+
+    def release(self, host: Host, options: Options) -> str | None:
+        return f"{self.served.kind} {self.served.release}" if self.served.release else None
+
+    def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
+        return assumptions.precision_of(self.served, artifact, self._options).weights
+
+    def held_weights(self, load: Load) -> Weights:
+        """A server that runs ggml has converted the checkpoint, and has rounded its matrices in doing so."""
+        if not (load.original and self._converts(load)):
+            return super().held_weights(load)
+        from inferdiff.models import weights
+
+        rounded = weights.held_weights(load.original.folder, assumptions.computed_in(self.served, load.options))
+        # A GGUF file keeps its vectors in float32.
+        return ((name, values) for name, values in rounded if values.ndim > 1)
+
+    def _converts(self, load: Load) -> bool:
+        return assumptions.runs_ggml(self.served, load.artifact)
+
+
+class RunsItsReference(JudgedAsServed, HasNoFiles):
+    """The base for a server that someone else has started. Its files are taken to be those of its reference."""
+
+    module = "urllib3"
     baseline: str | None = None
     """Another server or a file of scores that stands in for a reference."""
-    _options: Options
-    _client: Client | None = None
 
-    def owns(self, name: Name) -> bool:
-        return is_url(name.text)
-
-    def check_options(self, options: Options) -> None:
-        named = options.served_model and "served-model" not in options.from_settings
-        if (named or self.name in options.engines) and not any(map(is_url, options.models)):
-            flag = "--engine server" if self.name in options.engines else "--served-model"
-            raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
+    def open(self, name: Name, find: Find) -> Artifact:
+        return ServedModel(self.served, self._options.timeout)
 
     def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
         if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed", "quantized", "url", "scores"):
@@ -83,78 +97,109 @@ class Server(EnginePlugin):
                 "another server, or recorded scores."
             )
 
-    def pair(self, model: str, options: Options) -> Pairing:
-        """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
-        if options.python:
-            raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
-        if options.served_model and address_of(model).model is None:
-            model = f"{model.removesuffix('#')}#{options.served_model}"
-        server, offers = Server(), self.offers
-        if options.reference is None:
-            offers |= {"own_scores"}
-        elif is_a_baseline(options.reference):
-            server.baseline, offers = options.reference, capabilities("weights baseline")
-            options = replace(options, reference=None)
-        server.served, server._options = (with_ids if server.baseline else describe)(model, options.timeout), options
-        computed = assumptions.computed_in(server.served, options)
-        if server.served.without_ids:
-            offers &= capabilities("weights chat sampling" + " requests serving" * server.served.scores_text)
-        elif dialect_of(server.served).traits.scores_prompts:
-            offers |= capabilities("one_pass" + " prompt_ranks" * (not server.baseline))
-        offers |= capabilities("lora" * bool(options.lora and options.reference and not server.served.without_ids))
-        # int8 among the dtypes stands for a cache of 8 bits.
-        return Pairing(model, server, tuple(options.dtypes) or (computed,), offers, ())
+    def files_for(self, model: str, reference: str | None) -> str:
+        return reference if reference and not self.baseline else model
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
-        return ServedModel(self.served, self._options.timeout)
-
-    def sources(self, model: str, reference: str | None) -> tuple[str, str | None]:
-        return model if self.baseline else reference or model, None
-
-    def check_model(self, artifact: Artifact, reference: str | None) -> None:
+    def check_files(self, artifact: Artifact, reference: str | None) -> None:
         if reference is not None and not self.baseline:
             assumptions.require_same_model(self.served, reference, artifact.facts(), artifact)
 
-    def release(self, host: Host, options: Options) -> str | None:
-        return f"{self.served.kind} {self.served.release}" if self.served.release else None
+    def _dtypes(self) -> tuple[str, ...]:
+        """The one dtype of its pairing. An int8 that the user names stands for a cache of 8 bits."""
+        computed = assumptions.computed_in(self.served, self._options)  # this also refuses a wrong --dtype
+        return tuple(self._options.dtypes) or (computed,)
 
-    def load_engine(self, load: Load) -> Engine:
-        return self._engine(load, assumptions.assumptions(self.served, load.artifact, self._options))
 
-    def _engine(self, load: Load, caveat: str | None) -> Engine:
-        size, kind = load.artifact.facts().get(VOCABULARY), TextEngine if self.served.without_ids else ServerEngine
-        if self.served.without_ids:
-            caveat = f"{caveat or ''} The server takes only text, so a difference may come from its tokenizer.".lstrip()
-        precision = assumptions.precision_of(self.served, load.artifact, self._options)
-        engine = kind(self.served, load.options.timeout, precision, size.value if size else None, caveat)
-        engine.completions.read_spec = functools.cache((load.original or load.artifact).chat_spec)
-        self._client = engine.client
-        return cast(Engine, engine)
+class OverHttp(JudgedAsServed, Serves):
+    """The base for a live server. It keeps the engine's client, which counts the traffic."""
 
-    def served_by(self) -> tuple[str, str] | None:
-        known = dialect_of(self.served).engine if self.name == Server.name else None
-        return (known, self.served.release) if known else None
-
-    def server_context(self) -> int | None:
-        return self.served.context if "served" in vars(self) else None
+    script = "inferdiff.engines.server.script"
+    _client: Client | None = None
 
     def take_sent(self) -> Traffic | None:
         if not self._client:
             return None
-        sent, self._client.sent = self._client.sent, []
+        sent = self._client.sent
+        self._client.sent = []
         return sum(sent, Traffic())
 
     def note_reported(self, tags: Iterable[str]) -> None:
         if self._client:
             self._client.reported.update(tags)
 
-    def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
-        return assumptions.precision_of(self.served, artifact, self._options).weights
+    def _connect(self, load: Load, caveat: str | None) -> Engine:
+        """The engine that sends requests to ``self.served``."""
+        engine_class = TextEngine if self.served.without_ids else ServerEngine
+        if self.served.without_ids:
+            caveat = f"{caveat or ''} The server takes only text, so a difference may come from its tokenizer.".lstrip()
+        vocabulary = load.artifact.facts().get(VOCABULARY)
+        size = vocabulary.value if vocabulary else None
+        precision = assumptions.precision_of(self.served, load.artifact, self._options)
+        engine = engine_class(self.served, load.options.timeout, precision, size, caveat)
+        engine.completions.read_spec = functools.cache((load.original or load.artifact).chat_spec)
+        self._client = engine.client
+        return cast(Engine, engine)
 
-    def held_weights(self, load: Load) -> Weights:
-        if not (load.original and assumptions.runs_ggml(self.served, load.artifact)):
-            return super().held_weights(load)
-        from inferdiff.models import weights
 
-        rounded = weights.held_weights(load.original.folder, assumptions.computed_in(self.served, load.options))
-        return (each for each in rounded if each[1].ndim > 1)  # a GGUF file keeps its vectors in float32
+class Server(OverHttp, RunsItsReference):
+    """A server that is named by its URL."""
+
+    name = "server"
+    title = "The server"
+    install = "checked by URL: inferdiff compare MODEL http://HOST:PORT"
+    formats = ("url",)
+    offers = capabilities("weights requests serving conversation prefix_reuse chat sampling")
+
+    def owns(self, name: Name) -> bool:
+        return is_url(name.text)
+
+    def check_options(self, options: Options) -> None:
+        names_a_model = options.served_model and "served-model" not in options.from_settings
+        if (names_a_model or self.name in options.engines) and not any(map(is_url, options.models)):
+            flag = "--engine server" if self.name in options.engines else "--served-model"
+            raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
+
+    def full_name(self, model: str, options: Options) -> str:
+        """The model's name becomes a part of the URL, so that results tell a server's models apart, and replay."""
+        if options.served_model and address_of(model).model is None:
+            return f"{model.removesuffix('#')}#{options.served_model}"
+        return model
+
+    def for_model(self, model: str, options: Options) -> Self:
+        if options.python:
+            raise UsageError("--python chooses the interpreter of an engine, and a server runs on its own.")
+        server = copy.copy(self)
+        if options.reference is not None and is_a_baseline(options.reference):
+            server.baseline = options.reference
+            server._options = replace(options, reference=None)
+            server.served = with_ids(model, options.timeout)
+        else:
+            server._options = options
+            server.served = describe(model, options.timeout)
+        return server
+
+    def support_for(self, model: str, options: Options) -> Support:
+        dtypes = self._dtypes()
+        offers = capabilities("weights baseline") if self.baseline else self.offers
+        if options.reference is None:
+            offers |= {"own_scores"}
+        if self.served.without_ids:
+            with_text_alone = capabilities("weights chat sampling")
+            if self.served.scores_text:
+                with_text_alone |= {"requests", "serving"}
+            return Support(dtypes, offers & with_text_alone)
+        if dialect_of(self.served).traits.scores_prompts:
+            offers |= {"one_pass"} if self.baseline else {"one_pass", "prompt_ranks"}
+        if options.lora and options.reference and not self.baseline:
+            offers |= {"lora"}
+        return Support(dtypes, offers)
+
+    def load_engine(self, load: Load) -> Engine:
+        return self._connect(load, assumptions.assumptions(self.served, load.artifact, self._options))
+
+    def served_by(self) -> tuple[str, str] | None:
+        engine = dialect_of(self.served).engine
+        return (engine, self.served.release) if engine else None
+
+    def server_context(self) -> int | None:
+        return self.served.context

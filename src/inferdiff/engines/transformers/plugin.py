@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import pkgutil
+from pathlib import Path
+from typing import Any, cast
 
-from inferdiff.core.interfaces import Engine
+from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.kernels import HUB
 from inferdiff.core.options import Options
+from inferdiff.engines.capabilities import capabilities, lora_if_asked
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Variety, capabilities
+from inferdiff.engines.mixins import Find, HasTokenizer, LoadsInAnyDtype, RunsOriginals
+from inferdiff.engines.plugin import CHECKPOINT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
-
-if TYPE_CHECKING:
-    from inferdiff.models.files import ModelFiles
 
 INSTALL_OUTLINES = "pip install outlines"
 
 
-class Transformers(EnginePlugin):
+class Transformers(RunsOriginals, HasTokenizer, LoadsInAnyDtype):
     name = title = module = "transformers"
     install = "pip install torch transformers"
+    packages = ("transformers", "torch")
     formats = (CHECKPOINT,)
     offers = capabilities(
         "weights attention beam_search one_beam allowed_tokens batches chunked_prefill conversation rope_switch "
@@ -33,15 +34,20 @@ class Transformers(EnginePlugin):
     kernels = ("flash", "efficient", "cudnn", "flex", "flash_attn", "flash_attn_3", "flash_attn_4", HUB)
     caches = ("dynamic", "static", "offloaded", "offloaded_static", "float8")
     drafts = ("assistant", "lookup")
-    is_the_original = has_modules = tries_other_dtypes = True
-    packages = ("transformers", "torch")
 
-    def open(self, name: Name, find: Callable[[str], ModelFiles]) -> Artifact:
+    def owns(self, name: Name) -> bool:
+        """It claims no name, since the registry gives it every one that no other plug-in owns."""
+        return False
+
+    def open(self, name: Name, find: Find) -> Artifact:
         return find(name.text)
 
-    def variety(self, model: str, options: Options) -> Variety:
-        offers = self.offers | {"golden" if options.reference is None else "converted"} | self.lora_offer(options)
-        return self.dtypes, (), offers if model.startswith("tiny:") else offers | {"own_config"}
+    def support_for(self, model: str, options: Options) -> Support:
+        offers = self.offers | lora_if_asked(options)
+        offers |= {"golden" if options.reference is None else "converted"}
+        if not model.startswith("tiny:"):
+            offers |= {"own_config"}
+        return Support(self.dtypes, offers)
 
     def release(self, host: Host, options: Options) -> str | None:
         return super().release(host, options) if options.python else None
@@ -52,3 +58,19 @@ class Transformers(EnginePlugin):
         from inferdiff.engines.transformers.engine import TransformersEngine
 
         return TransformersEngine(load.artifact.path, load.device, load.dtype)
+
+    def auto_tokenizer(self, folder: Path, host: Host | None) -> Any:
+        return _build_tokenizer(self.tokenizer, folder, host)
+
+    def folder_tokenizer(self, folder: Path, host: Host | None) -> Tokenizer:
+        factory = "inferdiff.engines.transformers.tokenizer:FolderTokenizer"
+        return cast(Tokenizer, _build_tokenizer(factory, folder, host))
+
+    def context_of(self, folder: Path) -> int | None:
+        from inferdiff.engines.transformers.loading import context_of
+
+        return context_of(folder)
+
+
+def _build_tokenizer(factory: str, folder: Path, host: Host | None) -> Any:
+    return host.build(factory, folder.absolute()) if host else pkgutil.resolve_name(factory)(folder)

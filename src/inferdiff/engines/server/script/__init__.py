@@ -11,6 +11,7 @@ from inferdiff.core.calls import Call
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.results import Result
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
+from inferdiff.engines.mixins import StartsServer
 from inferdiff.engines.scripts import Facts, Loaded, Part
 from inferdiff.engines.server.completions import Reply
 from inferdiff.engines.server.connection import PROBE
@@ -28,7 +29,7 @@ class Script(Part):
 
     @classmethod
     def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        found = {"url": loaded.plugin.served.root, "ours": loaded.plugin.takes_server_args}
+        found = {"url": loaded.plugin.served.root, "ours": isinstance(loaded.plugin, StartsServer)}
         if PROBE in result.details:
             return found
         if loaded.plugin.served.without_ids:
