@@ -44,8 +44,8 @@ def test_output_satisfies_constraint(
 
     Alone and batched, with and without a pad token, and with a model that has more tokens than its tokenizer.
     """
-    outputs = constraints.generate(PROMPTS[: 1 + batched], CONSTRAINTS[kind], no_pad=no_pad, spare=spare)
-    constraints.are_satisfied(CONSTRAINTS[kind], outputs)
+    prompts = PROMPTS if batched else PROMPTS[:1]
+    constraints.outputs_satisfy(CONSTRAINTS[kind], prompts, no_pad=no_pad, spare=spare)
 
 
 @one_dtype()
@@ -59,4 +59,4 @@ def test_every_choice_is_reachable(constraints: Constraints, judge: Judge, liste
 @cases(batched=flags)
 def test_a_met_constraint_changes_nothing(constraints: Constraints, judge: Judge, batched: bool) -> None:
     """Exact: under a constraint that the free output meets, the model generates that output."""
-    constraints.keep_free_output(PROMPTS[: 1 + batched])
+    constraints.keep_free_output(PROMPTS if batched else PROMPTS[:1])

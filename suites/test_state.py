@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from inferdiff.checks.state import CallOrders
+from inferdiff.checks.state.orders import CallOrders
 from inferdiff.checks.subject import Judge
 from inferdiff.plugin.declarations import costs, needs, one_dtype
 from inferdiff.runner.cases import run_cases

@@ -87,6 +87,12 @@ def test_the_settings_of_a_summariser_are_applied_in_each_mode(tiny_folder):
     assert set(verdicts(results).values()) == {"pass"}, [each.reason for each in results.values()]
 
 
+def test_the_penalty_of_a_checkpoint_that_samples_is_judged_without_its_cuts(tiny_folder):
+    own = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+    results = results_of(with_settings(tiny_folder(), **own), "own_settings", diagnose=0)
+    assert set(verdicts(results).values()) == {"pass"}, [result.reason for result in results.values()]
+
+
 def test_a_setting_that_is_not_modelled_is_no_pass(tiny_folder):
     result = result_of(with_settings(tiny_folder(), do_sample=True, typical_p=0.5), "own_settings_are_applied[alone]")
     assert (result.verdict, "typical_p" in result.reason) == ("not-run", True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
+from inferdiff.core.settings import Settings
 from inferdiff.core.trace import Floats, Tokens
 
 CUTS = ("temperature", "top_k", "top_p", "min_p")
@@ -13,8 +14,8 @@ PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True)
-class Sampler:
-    """The defaults change nothing. A temperature of 0 is greedy decoding."""
+class Sampler(Settings):
+    """How logits become a choice. The defaults change nothing, and a temperature of 0 is greedy decoding."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -32,11 +33,17 @@ class Sampler:
     forced_bos_token_id: int | None = None
     forced_eos_token_id: Tokens = ()
 
-    def chosen(self) -> dict[str, Any]:
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
-
     def __str__(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.chosen().items()) or "plain sampling"
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Generation ends with the token that completes one of these strings."""
+
+    strings: tuple[str, ...]
+    tokenizer: Path
+    """The folder of the tokenizer with which the engine looks for them."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +66,17 @@ class Drawn:
     """What the sampler sees before the output. In an encoder-decoder that is only the start token."""
     tokens: Tokens
     logits: Floats
-    """Before any setting."""
+    """The scores before any setting has changed them, with one row for each token."""
     slack: Floats | float = 0.0
-    """How far each may be from the engine's own. The reference fills in those that a server does not list."""
+    """How far each logit may be from the engine's own. The reference fills in those that a server does not list."""
     shift: float = 0.0
-    """The same for all of a row together, which matters only to the repetition penalty."""
+    """How far all logits of a row may be off together, which matters only to the repetition penalty."""
     noise: float = 0.0
     """The usual error of a logit that is not the engine's own."""
     hidden: Tokens = ()
     """The tokens at which this record would have ended, since the engine's reply cannot name them."""
     processed: Floats | None = None
-    """After all settings, if the engine shows that."""
+    """The scores after all settings, if the engine shows them."""
     end_tokens: Tokens = ()
     padding: int | None = None
     longest: int = 0

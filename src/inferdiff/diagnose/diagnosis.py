@@ -105,6 +105,8 @@ class Diagnosis:
 
 def _described(call: Call) -> str:
     """As in "Greedy(new_tokens=10) on 24 + 7 tokens"."""
+    if not call.all_prompts:
+        return str(call)
     what = "one pass" if isinstance(call, Score) else getattr(call, "settings", type(call).__name__)
     prompts = call.all_prompts
     lengths = [f"{len(prompt):,}" for prompt in prompts if isinstance(prompt, TokenPrompt)]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from inferdiff.core.steps import Step
 from inferdiff.core.trace import Trace
 
-Step = Mapping[str, Any]
-"""``call`` names a method of a session, and the rest are its arguments."""
 NEW_TOKENS = 4
 
 
@@ -24,24 +23,38 @@ class Session:
         """Free what the garbage collector would not."""
 
 
-class HasSessions:
-    """Sessions go by name, so that they can stay in a worker."""
+@dataclass
+class _Open:
+    session: Session
+    steps: list[Step]
+    """Those that it has been asked to take, also if one was refused."""
 
-    _sessions: dict[str, Session]
+
+class HasSessions:
+    """The base of an engine that has sessions. They go by name, so that they can stay in a worker."""
 
     def new_session(self) -> Session:
         raise NotImplementedError
 
-    def renew(self, name: str) -> None:
-        sessions = vars(self).setdefault("_sessions", {})
+    def in_session(self, name: str, steps: Sequence[Step]) -> list[Trace]:
+        """The traces of the last step. A new session takes all steps, unless this one has just taken the others."""
+        sessions: dict[str, _Open] = vars(self).setdefault("_sessions", {})
+        if steps and name in sessions and sessions[name].steps == list(steps[:-1]):
+            sessions[name].steps = list(steps)
+            return _take(sessions[name].session, steps[-1])
         if name in sessions:
-            sessions.pop(name).close()
-        sessions[name] = self.new_session()
-
-    def act(self, name: str, step: Step) -> list[Trace]:
-        arguments = {key: value for key, value in step.items() if key != "call"}
-        return getattr(self._sessions[name], step["call"])(**arguments) or []
+            sessions.pop(name).session.close()
+        sessions[name] = _Open(self.new_session(), list(steps))
+        traces: list[Trace] = []
+        for step in steps:
+            traces = _take(sessions[name].session, step)
+        return traces
 
     def end_sessions(self) -> None:
-        for session in vars(self).pop("_sessions", {}).values():
-            session.close()
+        for opened in vars(self).pop("_sessions", {}).values():
+            opened.session.close()
+
+
+def _take(session: Session, step: Step) -> list[Trace]:
+    arguments = {key: value for key, value in step.items() if key != "call"}
+    return getattr(session, step["call"])(**arguments) or []

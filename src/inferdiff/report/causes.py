@@ -18,6 +18,8 @@ from inferdiff.core.results import Result
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
 _ONE_CAUSE = ("template", "prompt-ids", "prompt", "sampler", "truncation")
+_FEATURE_METHODS = ("converse", "reuse", "crowd", "stream", "with_lora")
+"""The calls that are a feature in themselves, whatever their settings."""
 _OF_A_CONTROL = {tags.WITHOUT_FEATURE, *tags.OF_THE_FEATURE, "several-end-tokens"}
 
 
@@ -185,7 +187,7 @@ def _trigger(finding: Result) -> frozenset[str]:
     features = {
         "beams": settings.get("width", 1) > 1,
         "batch": len(arguments.get("prompts", ())) > 1,
-        **{method: finding.request.get("method") == method for method in ("converse", "reuse", "crowd", "stream")},
+        **{method: finding.request.get("method") == method for method in _FEATURE_METHODS},
         **{name: settings.get(name) for name, setting in every_setting().items() if setting.path},
         **{f"{name} {value}": value for name in ("cache", "attention") if (value := (arguments | settings).get(name))},
     }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.turn import Turn, server_of
 from inferdiff.checks.sampling.options import Mode
 from inferdiff.checks.subject import Judge
+from inferdiff.core.calls import Sample
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.sampler import Drawn, Rules, Sampler
@@ -51,14 +51,14 @@ class Source:
     def _sampled(
         self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int, rows: int, steps: int
     ) -> list[Drawn]:
-        inputs, engine = self.judge.subject.inputs, self.judge.subject.bare_engine
+        inputs = self.judge.subject.inputs
         steps = min(steps, inputs.longest // 2)
         prompts = [inputs.prompt(min(8, inputs.prompt_length), 37 * (round_ * rows + row)) for row in range(rows)]
         settings = Greedy(steps, draft="assistant", draft_tokens=3) if self._drafts else Greedy(steps)
-        sampler = Sampler(**named or {})
+        call = Sample.of(prompts, settings, Sampler(**named or {}), seed, choices)
         with Mode(self.judge, "speculative" if self._drafts else "alone", [inputs.prompt(2)]).as_the_base():
-            found: list[Drawn] = engine.sample(prompts, settings, sampler, seed, choices)  # type: ignore[attr-defined]
-        return [replace(each, processed=None) for each in found]
+            sequences: list[Drawn] = self.judge.subject.recorder.run(call)
+        return sequences
 
     def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:
         return [

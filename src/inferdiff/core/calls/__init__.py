@@ -4,6 +4,10 @@ Importing this package registers the built-in kinds, so that ``Call.from_json`` 
 """
 
 from inferdiff.core.calls.base import Call, every_setting
+from inferdiff.core.calls.constrained import FirstBanned, GenerateConstrained
+from inferdiff.core.calls.lora import GenerateWithLora
+from inferdiff.core.calls.sampling import DecodeWithOptions, GenerateWithOptions, Sample, SearchWithOptions
+from inferdiff.core.calls.sessions import InSession
 from inferdiff.core.calls.tokens import (
     Converse,
     Crowd,
@@ -20,11 +24,19 @@ __all__ = [
     "Call",
     "Converse",
     "Crowd",
+    "DecodeWithOptions",
+    "FirstBanned",
     "Generate",
+    "GenerateConstrained",
     "GenerateInForm",
+    "GenerateWithLora",
+    "GenerateWithOptions",
+    "InSession",
     "Reuse",
+    "Sample",
     "Score",
     "Search",
+    "SearchWithOptions",
     "Stream",
     "TokenCall",
     "every_setting",

@@ -7,6 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -146,7 +147,7 @@ class Call:
         envelope = msgspec.convert(stored, _Stored)
         if envelope.method not in KINDS:
             raise ValueError(f"there is no call named {envelope.method!r}")
-        return msgspec.convert(envelope.arguments, KINDS[envelope.method], dec_hook=lambda cls, data: cls.of(data))
+        return msgspec.convert(envelope.arguments, KINDS[envelope.method], dec_hook=_from_json)
 
 
 @dataclass
@@ -172,9 +173,16 @@ def _prompt_fields(kind: type[Call]) -> dict[str, Any]:
     return prompt_fields
 
 
+def _from_json(cls: type[Prompt | Path], data: Any) -> Prompt | Path:
+    """A value of a type that msgspec does not know."""
+    return cls(data) if issubclass(cls, Path) else cls.of(data)
+
+
 def _to_json(value: Any) -> Any:
     if isinstance(value, Prompt):
         return value.plain()
+    if isinstance(value, Path):
+        return str(value)
     if isinstance(value, Settings):
         return {"type": type(value).__name__, **_to_json(value.chosen())}
     if is_dataclass(value):

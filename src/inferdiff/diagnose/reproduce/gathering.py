@@ -12,7 +12,7 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.golden_files import file_name, read_golden
 from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import Judge, Subject
-from inferdiff.core.calls import Call, Generate
+from inferdiff.core.calls import Call, Generate, TokenCall
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.results import Result
 from inferdiff.core.trace import Greedy, Rescored, Trace
@@ -63,6 +63,8 @@ def _facts(result: Result, subject: Subject) -> Facts:
     if "pinned" in found or not result.request or result.verdict == "crashed" or result.kind in ("rule", "ranking"):
         return found
     call, row = Call.from_json(result.request), result.request.get("row") or 0
+    if not isinstance(call, TokenCall):
+        return found
     if result.kind == "drift":
         return found | {"pinned": _from_the_golden(subject)}
     if found.get("live"):

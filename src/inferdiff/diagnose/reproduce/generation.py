@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-from inferdiff.core.calls import Call, Generate
+from inferdiff.core.calls import Call, Generate, TokenCall
 from inferdiff.core.trace import Beam, Greedy
 from inferdiff.diagnose.reproduce import verdicts
 from inferdiff.diagnose.reproduce.assembler import JUDGING
@@ -20,7 +20,7 @@ _IN_THE_SCORES = ("scores", "routing", "beam-score", "choice", "tokens")
 
 def steps(part: Part) -> list[Any]:
     result, pinned = part.result, part.facts.get("pinned") or {}
-    if not result.request:
+    if not result.request or not isinstance(Call.from_json(result.request), TokenCall):
         raise NeedsInferdiff("it came from no single call of the engine")
     row = pinned.get("row", result.request.get("row") or 0)
     request = _shortened(Call.from_json(pinned.get("request", result.request)), row, part)

@@ -85,15 +85,13 @@ def _session_step(part: Part, model: Named, step: Mapping[str, Any]) -> Code:
 
 def _constrained(part: Part) -> list[Any]:
     result = part.result
-    if not (made := result.details.get("outlines")):
+    if not (made := result.request.get("arguments")):
         raise NeedsInferdiff("it came from no call of Outlines")
-    compiles = result.run.get("profile") == "nightly" or result.device != "cpu"
-    constrainer, arguments = Named("constrainer", part.constrainer(compiles=compiles)), made["arguments"]
-    stored = arguments[0 if made["method"] == "first_banned" else 1]
+    constrainer, stored = Named("constrainer", part.constrainer(compiles=made["compiles"])), made["constraint"]
     constraint = stored and Named("constraint", Constraint(stored["kind"], Named("CONSTRAINT", stored["value"])))
-    if made["method"] == "first_banned":
+    if result.request["method"] == "first_banned":
         return [call(f"{_CONSTRAINTS}:bans_a_choice", constrainer, constraint)]
-    prompts, length = Named("PROMPTS", arguments[0]), Named("NEW_TOKENS", arguments[2])
+    prompts, length = Named("PROMPTS", made["prompts"]), Named("NEW_TOKENS", made["new_tokens"])
     if result.kind == "tokens":
         return [call(f"{_CONSTRAINTS}:changes_free_output", constrainer, prompts, length)]
     how = made["no_pad"], made["spare"]

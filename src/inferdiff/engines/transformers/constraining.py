@@ -15,7 +15,7 @@ import torch
 import torch._dynamo
 import transformers
 
-from inferdiff.core.errors import NotInstalled, NotRun, first_line
+from inferdiff.core.errors import NotRun, first_line
 from inferdiff.core.trace import Constraint, Masked, Tokens
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.failures import engine_call
@@ -31,7 +31,7 @@ class Constrainer:
         try:
             import outlines
         except ImportError as error:
-            raise NotInstalled(f"Outlines is missing ({first_line(error)})") from error
+            raise NotRun(f"Outlines is missing ({first_line(error)}): pip install outlines") from error
         if importlib.util.find_spec("outlines.backends") is None:
             raise NotRun("inferdiff drives Outlines 1.2 and later")
         self._outlines, self._model, self._folder, self._compiles = outlines, model, folder, compiles

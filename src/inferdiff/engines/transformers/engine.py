@@ -17,8 +17,8 @@ from transformers import GenerationConfig, GenerationMixin
 from inferdiff.core.errors import NotApplicable, NotRun
 from inferdiff.core.failures import within_memory
 from inferdiff.core.interfaces import forced_pass
-from inferdiff.core.sampler import Drawn, Sampler
-from inferdiff.core.trace import Beam, Decoding, Floats, Greedy, Precision, Trace
+from inferdiff.core.sampler import Drawn, Sampler, StopStrings
+from inferdiff.core.trace import Beam, Constraint, Decoding, Floats, Greedy, Masked, Precision, Tokens, Trace
 from inferdiff.engines.sessions import HasSessions, Session
 from inferdiff.engines.transformers import calls, compiling, forms, hub_kernels, kernels, lora, releases, sampling
 from inferdiff.engines.transformers.constraining import Constrainer
@@ -65,10 +65,25 @@ class TransformersEngine(HasSessions):
     def new_session(self) -> Session:
         return TransformersSession(self)
 
-    def constrained(self, tokenizer: Path, compiles: bool, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """Call a method of ``Constrainer``."""
+    def generate_constrained(
+        self,
+        tokenizer: Path,
+        compiles: bool,
+        prompts: Sequence[str],
+        constraint: Constraint | None,
+        new_tokens: int,
+        no_pad: bool,
+        spare: bool,
+    ) -> list[Masked]:
         with self._call(Passes(self.model), Decoding(0)):
-            return getattr(Constrainer(self.model, tokenizer, compiles=compiles), method)(*arguments, **keywords)
+            constrainer = Constrainer(self.model, tokenizer, compiles=compiles)
+            return constrainer.generate(prompts, constraint, new_tokens, no_pad=no_pad, spare=spare)
+
+    def first_banned(
+        self, tokenizer: Path, compiles: bool, constraint: Constraint, outputs: Sequence[Tokens]
+    ) -> list[int | None]:
+        with self._call(Passes(self.model), Decoding(0)):
+            return Constrainer(self.model, tokenizer, compiles=compiles).first_banned(constraint, outputs)
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy, **more: Any) -> list[Trace]:
         passes = Passes(self.model, rewinds=settings.draft is not None)
@@ -77,22 +92,39 @@ class TransformersEngine(HasSessions):
         return [self._proven(trace, path) for trace in traces]
 
     def sample(
+        self, prompts: Sequence[Sequence[int]], settings: Greedy, sampler: Sampler, seed: int, choices: int
+    ) -> list[Drawn]:
+        sequences = self._pick(prompts, settings, sampler, seed=seed, choices=choices)
+        return [replace(sequence, processed=None) for sequence in sequences]  # they are large, and no check reads them
+
+    def generate_with_options(
+        self, prompts: Sequence[Sequence[int]], settings: Greedy, options: Sampler | None, stop: StopStrings | None
+    ) -> list[Drawn]:
+        return self._pick(prompts, settings, options, stop=stop)
+
+    def search_with_options(
+        self, prompts: Sequence[Sequence[int]], settings: Beam, options: Sampler | None, stop: StopStrings | None
+    ) -> list[Drawn]:
+        return self._pick(prompts, settings, options, stop=stop)
+
+    def _pick(
         self,
         prompts: Sequence[Sequence[int]],
         settings: Decoding,
         sampler: Sampler | None,
+        *,
         seed: int = 0,
         choices: int = 1,
-        stops: tuple[Sequence[str], Path] | None = None,
+        stop: StopStrings | None = None,
     ) -> list[Drawn]:
-        """Without a sampler, the checkpoint's own settings apply. ``stops`` has strings and a tokenizer's folder."""
+        """Decode under a sampler, or without one under the checkpoint's own settings, but never sampling."""
         own = None if sampler else copy.deepcopy(self._own_settings)
         more: dict[str, Any] = {"output_logits": True, "output_scores": True, "pad_token_id": self._pad}
         if own and not isinstance(settings, Beam):
-            more |= {"do_sample": bool(own.do_sample), "num_beams": 1}
+            more["num_beams"] = 1
         more |= {} if isinstance(settings, Beam) else {"num_return_sequences": choices}
         more |= sampling.arguments(sampler) if sampler else {}
-        more |= sampling.stopping_at(stops[0], self._tokenizer(stops[1])) if stops else {}
+        more |= sampling.stopping_at(stop.strings, self._tokenizer(stop.tokenizer)) if stop else {}
         passes = Passes(self.model, rewinds=getattr(settings, "draft", None) is not None)
         with self._call(passes, settings), sampling.seeded(self.model, seed, own):
             output, start, _ = self._generate(prompts, settings, **more)

@@ -1,0 +1,1 @@
+"""No result of an engine depends on the calls that came before it."""
