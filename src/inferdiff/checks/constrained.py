@@ -14,7 +14,7 @@ from inferdiff.checks.promises import promise_of
 from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import FirstBanned, GenerateConstrained
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.errors import ExpectedOutput, Finding, NotApplicable, NotRun
 from inferdiff.core.recorder import Origin, Recorder
 from inferdiff.core.trace import Constraint, Masked, Tokens
 from inferdiff.core.words import plural
@@ -73,6 +73,7 @@ class Constraints:
                 reason = f"The free output meets {constraint}, yet token {position + 1} changes under it."
                 finding = _finding(self._recorder, "tokens", reason, output)
                 finding.details["expected"] = self._text.decode(expected)
+                finding.expected_output = ExpectedOutput(list(expected))
                 raise finding
         _record(self._judge.evidence, len(texts), "are the free ones")
 
