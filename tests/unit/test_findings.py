@@ -1,6 +1,5 @@
 """Shrinking and known issues go by a finding's data, whatever its sentences say."""
 
-import io
 import math
 
 import pytest
@@ -9,10 +8,10 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.core.errors import Breach, Crash, Finding, UsageError
 from inferdiff.core.failures import engine_call
 from inferdiff.core.measure import Measure
+from inferdiff.core.processes.channel import Channel
 from inferdiff.diagnose.shrinking import same_fault
 from inferdiff.runner.outcome import result_of
 from inferdiff.settings.known import PACKAGED, read_issues
-from inferdiff.worker import wire
 
 IDENTITY = dict.fromkeys(("suite", "check", "model", "engine", "device", "dtype"), "any")
 ISSUE = 'format = 1\n[[issue]]\nid = "ours"\nengine = "transformers"\nversions = "*"\nchecks = "*"\ncause = "Known."\n'
@@ -41,7 +40,10 @@ def test_a_reason_is_rendered_from_its_parts_and_its_signs_are_stored():
 def test_a_finding_comes_whole_from_a_worker():
     sent = crash_of(lambda: {}["key"])
     sent.remark("lone-token", "It is alone.")
-    received = wire.decode(io.BytesIO(wire.encode(sent)).read)
+    worker, run = Channel.pair()
+    with worker, run:
+        worker.send(sent)
+        received = run.receive()
     assert (type(received), vars(received), str(received)) == (Crash, vars(sent), sent.reason)
 
 

@@ -1,4 +1,4 @@
-"""The run's side of a worker."""
+"""The run's side of a worker: start it, call objects in it, and report its death or hang as a crash."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ import functools
 import importlib
 import itertools
 import os
-import select
 import signal
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,10 +15,11 @@ from typing import Any
 
 from inferdiff.core.errors import HANG, KILLED, Crash, NotInstalled, NotRun
 from inferdiff.core.failures import poisons
-from inferdiff.worker import wire
+from inferdiff.core.processes.channel import Channel
+from inferdiff.core.processes.child import Child
+from inferdiff.worker.serve import APPLY
 
 _PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
-_STDERR_BYTES = 4000
 _START_SECONDS = 120.0
 """Starting and loading may take this long, even where calls must be quicker."""
 
@@ -35,14 +33,14 @@ spec = importlib.util.spec_from_file_location("inferdiff", sys.argv[1])
 sys.modules["inferdiff"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["inferdiff"])
 from inferdiff.worker.serve import serve
-serve(*map(int, sys.argv[2:]))
+serve(int(sys.argv[2]))
 """
 
 
 def beside(adapter: Any, function: str, *arguments: Any) -> Any:
     """Call ``module:function`` of this package's engines on an adapter, in whichever process that lives."""
-    if hasattr(adapter, wire.APPLY):  # only a stand-in has every method
-        return getattr(adapter, wire.APPLY)(f"inferdiff.engines.{function}", *arguments)
+    if hasattr(adapter, APPLY):  # only a proxy has every method
+        return getattr(adapter, APPLY)(f"inferdiff.engines.{function}", *arguments)
     module, _, name = function.partition(":")
     return getattr(importlib.import_module(f"inferdiff.engines.{module}"), name)(adapter, *arguments)
 
@@ -54,22 +52,24 @@ class Worker:
         self._environment = environment or {}
         self.python = str(python)
         self._timeout = timeout
-        self._process: _Process | None = None
+        self._process: _WorkerProcess | None = None
         self._keys = itertools.count()
 
     def build(self, factory: str, *arguments: Any, **keywords: Any) -> Any:
-        """Call ``module:callable`` in the worker. The stand-in that this returns has its methods and its ``info``."""
-        remote = _Remote(self, next(self._keys), (factory, arguments, keywords))
-        self._ready(remote)
-        return remote
+        """Call ``module:callable`` in the worker. The proxy that this returns has its methods and its ``info``."""
+        proxy = _Proxy(self, next(self._keys), (factory, arguments, keywords))
+        self._process_holding(proxy)
+        return proxy
 
-    def call(self, remote: _Remote, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._ready(remote).ask((remote.key, method, arguments, keywords), f"in {method}", self._timeout)
+    def call(self, proxy: _Proxy, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        process = self._process_holding(proxy)
+        return process.ask((proxy.key, method, arguments, keywords), f"in {method}", self._timeout)
 
     @contextlib.contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
         """Give each call no longer than this."""
-        usual, self._timeout = self._timeout, min(self._timeout, seconds)
+        usual = self._timeout
+        self._timeout = min(usual, seconds)
         try:
             yield
         finally:
@@ -79,24 +79,27 @@ class Worker:
         if self._process:
             self._process.kill()
 
-    def _ready(self, remote: _Remote) -> _Process:
+    def _process_holding(self, proxy: _Proxy) -> _WorkerProcess:
+        """A living process in which the proxy's object is built."""
         patience = max(self._timeout, _START_SECONDS)
         if self._process is None or not self._process.alive:
-            self._process = _Process(self.python, {**self._environment, **os.environ})
+            self._process = _WorkerProcess(self.python, {**self._environment, **os.environ})
             try:
                 self._process.ask(None, "at its start", patience)
             except Crash as crash:
-                last = crash.details["stderr"].strip().rpartition("\n")[2] or crash.reason
-                error = NotInstalled if "ModuleNotFoundError" in last else NotRun
-                raise error(f"{self.python} cannot be a worker: {last}") from crash
-        if remote.key not in self._process.built:
-            info = self._process.ask((remote.key, *remote.recipe), "while loading", patience)
-            remote.info = remote.info or info  # the run may have added to it since the first build
-            self._process.built.add(remote.key)
+                last_line = crash.details["stderr"].strip().rpartition("\n")[2] or crash.reason
+                error = NotInstalled if "ModuleNotFoundError" in last_line else NotRun
+                raise error(f"{self.python} cannot be a worker: {last_line}") from crash
+        if proxy.key not in self._process.built:
+            info = self._process.ask((proxy.key, *proxy.recipe), "while loading", patience)
+            proxy.info = proxy.info or info  # the run may have added to it since the first build
+            self._process.built.add(proxy.key)
         return self._process
 
 
-class _Remote:
+class _Proxy:
+    """An object in a worker. ``recipe`` is its factory with the arguments, to build it again after a death."""
+
     def __init__(self, worker: Worker, key: int, recipe: tuple[str, Any, Any]) -> None:
         self.worker = worker
         self.key = key
@@ -109,111 +112,63 @@ class _Remote:
         return functools.partial(self.worker.call, self, method)
 
 
-class _Process:
+class _WorkerProcess:
+    """One life of a worker. Its death or hang in a request is raised as a ``Crash``."""
+
     def __init__(self, python: str, environment: Mapping[str, str]) -> None:
         self.alive = True
         self.built: set[int] = set()
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by kill)
-        (asked, self._requests), (self._replies, answers), (watched, self._lifeline) = os.pipe(), os.pipe(), os.pipe()
-        theirs = (asked, answers, watched)
-        os.set_blocking(self._requests, False)
-        try:
-            self._child = subprocess.Popen(
-                [python, "-c", _BOOT, _PACKAGE, *map(str, theirs)],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                env=environment,
-                pass_fds=theirs,
-                start_new_session=True,  # Ctrl-C is for the run, which then ends the worker and its children
-            )
-        except OSError as error:
-            self._close_files()
-            raise NotRun(f"{python} cannot be a worker: {error.strerror}") from error
-        finally:
-            for end in theirs:
-                os.close(end)
+        """The keys of the objects that it holds."""
+        self._channel, far_end = Channel.pair()
+        command = [python, "-c", _BOOT, _PACKAGE, str(far_end.fileno())]
+        with far_end:
+            try:
+                self._child = Child.start(command, environment=environment, pass_fds=[far_end.fileno()])
+            except OSError as error:
+                self._channel.close()
+                raise NotRun(f"{python} cannot be a worker: {error.strerror}") from error
 
     def ask(self, request: Any, when: str, timeout: float) -> Any:
+        """Without a request, wait for its greeting. ``when`` names the moment in a crash's reason."""
         deadline = time.monotonic() + timeout
         try:
             if request is not None:
-                self._output.truncate(0)
-                self._write(wire.encode(request), deadline)
-            worked, value = wire.decode(functools.partial(self._read, deadline))
+                self._child.clear_output()
+                self._channel.send(request, deadline)
+            succeeded, reply = self._channel.receive(deadline)
         except TimeoutError:
             self._child.send_signal(signal.SIGUSR1)  # has it print where it is
             time.sleep(0.2)
-            raise self._death(HANG, f"gave no answer for {timeout:g} s {when}, and was stopped") from None
-        except (EOFError, BrokenPipeError):
-            raise self._death(*self._cause(when)) from None
+            raise self._crash(HANG, f"gave no answer for {timeout:g} s {when}, and was stopped") from None
+        except EOFError:
+            raise self._crash(*self._cause_of_death(when)) from None
         except BaseException:  # Ctrl-C: the reply would be taken for that of the next call
             self.kill()
             raise
-        if worked:
-            return value
-        if isinstance(value, Crash) and (printed := self._printed()):
-            value.details["stderr"] = printed
-        if poisons(value):
+        if succeeded:
+            return reply
+        if isinstance(reply, Crash) and (printed := self._child.output()):
+            reply.details["stderr"] = printed
+        if poisons(reply):
             self.kill()
-        raise value
+        raise reply
 
     def kill(self) -> None:
-        if self.alive:
-            self.alive = False
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.wait()
-            self._close_files()
+        self.alive = False
+        self._child.kill()
+        self._channel.close()
 
-    def _close_files(self) -> None:
-        for end in (self._requests, self._replies, self._lifeline):
-            os.close(end)
-        self._output.close()
-
-    def _cause(self, when: str) -> tuple[str, str]:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(5)
-        code = self._child.returncode
-        if code is None or code >= 0:
-            return "crash:exit", f"exited with code {code} {when}"
-        if -code == signal.SIGKILL:
+    def _cause_of_death(self, when: str) -> tuple[str, str]:
+        """The kind of the crash, and the words for it."""
+        ended = self._child.wait(5)
+        if ended is None:
+            return "crash:exit", f"closed its connection {when}"
+        if ended.signal_name == "SIGKILL":
             return KILLED, f"was killed {when}, as happens when memory runs out"
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        return f"crash:{name}", f"died of {name} ({signal.strsignal(-code)}) {when}"
+        return f"crash:{ended.signal_name or 'exit'}", f"{ended} {when}"
 
-    def _death(self, kind: str, what: str) -> Crash:
-        crash = Crash(kind, f"The engine's process {what}.")
-        crash.details["stderr"] = self._printed()
+    def _crash(self, kind: str, what: str) -> Crash:
         self.kill()
+        crash = Crash(kind, f"The engine's process {what}.")
+        crash.details["stderr"] = self._child.output()
         return crash
-
-    def _printed(self) -> str:
-        """The start and the end of what the worker printed during this call."""
-        file, half = self._output.fileno(), _STDERR_BYTES // 2
-        size = os.fstat(file).st_size
-        spans = [(0, size)] if size <= _STDERR_BYTES else [(0, half), (size - half, half)]
-        return "\n[...]\n".join(os.pread(file, count, start).decode(errors="replace") for start, count in spans)
-
-    def _write(self, data: bytes, deadline: float) -> None:
-        rest = memoryview(data)
-        while rest:
-            _wait(self._requests, select.POLLOUT, deadline)
-            rest = rest[os.write(self._requests, rest) :]
-
-    def _read(self, deadline: float, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            _wait(self._replies, select.POLLIN, deadline)
-            if not (part := os.read(self._replies, min(size - len(data), 1 << 20))):
-                raise EOFError
-            data += part
-        return data
-
-
-def _wait(pipe: int, event: int, deadline: float) -> None:
-    poll = select.poll()
-    poll.register(pipe, event)
-    while not poll.poll(1000 * min(max(deadline - time.monotonic(), 0), 60)):
-        if time.monotonic() >= deadline:
-            raise TimeoutError

@@ -1,56 +1,45 @@
-"""The worker's side: build adapters, call their methods, and die with the run."""
+"""The worker's side: build adapters, and call their methods when the run asks."""
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
-import functools
 import importlib
-import os
 import resource
 import signal
-import sys
-import threading
 import traceback
 from typing import Any
 
 from inferdiff.core.errors import Finding, NotInstalled, NotRun, UsageError, first_line
-from inferdiff.worker import wire
+from inferdiff.core.processes.channel import Channel
 
-_PR_SET_PDEATHSIG = 1
+APPLY = "apply_function"
+"""In place of a method: the first argument is a ``module:function`` that takes the object and the rest."""
 
 
-def serve(requests: int, replies: int, lifeline: int) -> None:
-    """The arguments are the ends of three pipes. Nothing is ever written to the lifeline."""
-    _die_with_the_run(lifeline)
+def serve(descriptor: int) -> None:
+    """Answer each request with whether it succeeded, and with its return value or its exception."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a segfault would leave a core file for each try
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    for pipe in (requests, replies, lifeline):
-        os.set_inheritable(pipe, False)
     objects: dict[int, Any] = {}
-    with os.fdopen(requests, "rb") as incoming, os.fdopen(replies, "wb") as outgoing:
-        reply: tuple[bool, Any] = True, None  # says that the worker is up
+    with Channel.inherited(descriptor) as channel:
+        channel.send((True, None))  # says that the worker is up
         while True:
-            outgoing.write(wire.encode(reply))
-            outgoing.flush()
             try:
-                request = wire.decode(functools.partial(wire.exactly, incoming))
+                request = channel.receive()
             except EOFError:
                 return
-            reply = _answer(objects, *request)
+            channel.send(_reply_to(objects, *request))
 
 
-def _answer(objects: dict[int, Any], key: int, name: str, arguments: Any, keywords: Any) -> tuple[bool, Any]:
+def _reply_to(objects: dict[int, Any], key: int, name: str, arguments: Any, keywords: Any) -> tuple[bool, Any]:
     """``name`` is a method of the object ``key``, or the ``module:callable`` that builds it."""
     try:
-        if name == wire.APPLY:
-            module, _, function = arguments[0].partition(":")
-            return True, getattr(_imported(module), function)(objects[key], *arguments[1:])
-        module, builds, attribute = name.partition(":")
-        if not builds:
+        if name == APPLY:
+            return True, _import_callable(arguments[0])(objects[key], *arguments[1:])
+        if ":" not in name:
             return True, getattr(objects[key], name)(*arguments, **keywords)
-        objects[key] = getattr(_imported(module), attribute)(*arguments, **keywords)
+        objects[key] = _import_callable(name)(*arguments, **keywords)
         return True, getattr(objects[key], "info", None)
     except (Finding, NotRun, UsageError) as error:
         return False, error
@@ -58,18 +47,10 @@ def _answer(objects: dict[int, Any], key: int, name: str, arguments: Any, keywor
         return False, RuntimeError(f"{first_line(error)} (in the worker)\n{traceback.format_exc(limit=-8)}")
 
 
-def _imported(module: str) -> Any:
+def _import_callable(name: str) -> Any:
+    module_name, _, attribute = name.partition(":")
     try:
-        return importlib.import_module(module)
+        module = importlib.import_module(module_name)
     except (ImportError, OSError, RuntimeError) as error:  # the last two: a shared library that does not load
         raise NotInstalled(first_line(error)) from error
-
-
-def _die_with_the_run(lifeline: int) -> None:
-    def wait() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    if sys.platform == "linux":  # this also ends an engine that hangs while it holds the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=wait, daemon=True).start()
+    return getattr(module, attribute)

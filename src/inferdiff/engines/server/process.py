@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
-import signal
 import socket
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from inferdiff.core.errors import NotRun
+from inferdiff.core.processes.child import Child
 from inferdiff.engines.server.client import MODELS, Client
 
 LOOPBACK = "127.0.0.1"
-_WITH_ITS_PARENT = 'exec 3<&0; "$@" & child=$!; { read -r _ <&3; kill -KILL 0; } & wait $child'
-"""The pipe closes when the run ends, however it ends, and that ends the whole group."""
+_ERROR = re.compile(r"\b(\w*Error|error): .*|Value error, .*")
 
 
 def free_port() -> int:
@@ -27,39 +23,40 @@ def free_port() -> int:
 
 
 class Process:
+    """A server that can be started again on the same port. It has ``patience`` seconds to come up."""
+
     def __init__(self, title: str, port: int, log: Path, patience: float) -> None:
         self.url = f"http://{LOOPBACK}:{port}"
-        self._title, self._log, self._patience = title, log, patience
-        self._running: subprocess.Popen[bytes] | None = None
+        self._title = title
+        self._log = log
+        self._patience = patience
+        self._child: Child | None = None
 
     def start(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        """Returns once it lists its models. A process that runs already is stopped first."""
+        """Start the server, and return once it lists its models. One that runs already is stopped first."""
         self.stop()
-        with self._log.open("wb") as log:
-            self._running = running = subprocess.Popen(
-                ["/bin/sh", "-c", _WITH_ITS_PARENT, "sh", *command],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=variables,
-                start_new_session=True,
-            )
-        deadline, client = time.monotonic() + self._patience, Client(self.url, 2)
+        try:
+            self._child = Child.start(command, environment=variables, log=self._log)
+        except OSError as error:
+            raise NotRun(f"{self._title} did not start: {command[0]}: {error.strerror}") from error
+        deadline = time.monotonic() + self._patience
+        client = Client(self.url, 2)
         while client.optional_value(MODELS) is None:
-            if running.poll() is not None or time.monotonic() > deadline:
-                late = f"it took more than {self._patience:g} s (see --timeout)" if running.poll() is None else ""
+            if self._child.wait(0.1):
+                raise NotRun(f"{self._title} did not start: {self._first_error()}")
+            if time.monotonic() > deadline:
                 self.stop()
-                raise NotRun(f"{self._title} did not start: {late or self._last_error()}")
-            time.sleep(0.1)
+                raise NotRun(f"{self._title} did not start: it took more than {self._patience:g} s (see --timeout)")
 
     def stop(self) -> None:
-        if running := self._running:
-            self._running = None
-            with running, contextlib.suppress(ProcessLookupError):
-                os.killpg(running.pid, signal.SIGKILL)
+        if self._child:
+            self._child.stop()
 
-    def _last_error(self) -> str:
-        """That of the engine's own process comes before the front end's, which only says that it failed."""
+    def _first_error(self) -> str:
+        """The log's first error, or else its last line. A later error is the front end's, and gives no cause."""
         lines = self._log.read_text(errors="replace").strip().splitlines() or ["it gave no reason"]
-        errors = (found[0] for line in lines if (found := re.search(r"\b(\w*Error|error): .*|Value error, .*", line)))
-        return next((each for each in errors if "Import" not in each), lines[-1])[:300]
+        for line in lines:
+            error = _ERROR.search(line)
+            if error and "Import" not in error[0]:
+                return error[0][:300]
+        return lines[-1][:300]
