@@ -103,7 +103,7 @@ def test_a_worker_that_cannot_be_set_up_is_red(job, tmp_path):
 
 def test_a_pytest_that_dies_is_red(job):
     code, summary = job.run(*NARROW, planted="import os; os.kill(os.getpid(), 9)")
-    assert (code, "pytest died of signal 9" in summary) == (2, True)
+    assert (code, "pytest died of SIGKILL" in summary) == (2, True)
 
 
 def test_a_second_job_is_refused_and_a_cancelled_one_reports(job):

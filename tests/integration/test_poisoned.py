@@ -66,7 +66,7 @@ def test_each_poisoning_check_is_one_crash_and_the_others_get_their_verdicts(dev
 
 def test_a_poisoned_worker_is_replaced(python_with):
     """Within one process of the run, so only the worker can be new."""
-    with mock.patch.object(session, "Successor", return_value=None):
+    with mock.patch.object(session, "ReplacementProcess", return_value=None):
         results = results_of("tiny:llama", "[static]", "padded_batch", python=python_with(PLANTED))
     assert list(verdicts(results).values()) == ["crashed", "pass"]
 

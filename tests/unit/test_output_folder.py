@@ -43,7 +43,7 @@ def green(tmp_path):
 @pytest.mark.parametrize("death", ["on import", "bad settings"])
 def test_a_run_that_dies_at_once_leaves_no_verdict(command, death, green, tmp_path, monkeypatch, capsys):
     before = files(green)
-    for module in ("inferdiff.environment", "inferdiff.cli.sweep.forking"):
+    for module in ("inferdiff.environment", "inferdiff.core.processes.child"):
         monkeypatch.setitem(sys.modules, module, None)
     if death == "bad settings":
         (tmp_path / "pyproject.toml").write_text("[tool.inferdiff]\nseed = -1")

@@ -79,9 +79,9 @@ def _own_flags(config: pytest.Config) -> list[str]:
 @pytest.hookimpl(tryfirst=True)  # before -m and -k
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.option.inferdiff and not any(item.path.parent == SUITES for item in items):
-        from inferdiff.plugin import guest
+        from inferdiff.plugin import packaged_suites
 
-        items += guest.collect(session)
+        items += packaged_suites.collect(session)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

@@ -27,10 +27,10 @@ from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.plugin import calling, collection
+from inferdiff.plugin.check_process import RanElsewhere, ReplacementProcess
 from inferdiff.plugin.planning import make_plan
 from inferdiff.plugin.run import Plan, Progress, Run
 from inferdiff.plugin.selection import Selection
-from inferdiff.plugin.successor import Answered, Successor
 from inferdiff.report.terminal import format_finding
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
@@ -67,7 +67,7 @@ class Session(Run):
         self._releases: dict[str, str] = {}
         self._metadata_hints: dict[object, str] = {}
         self._diagnosed: dict[tuple[str, str], pytest.Item] = {}
-        self._successor: Successor | None = None
+        self._replacement: ReplacementProcess | None = None
 
     @cached_property
     def _groups(self) -> list[list[pytest.Item]]:
@@ -97,9 +97,9 @@ class Session(Run):
     def judge_for(self, item: pytest.Item) -> Judge:
         target = collection.target_of(item)
         assert target is not None
-        if self._successor:
+        if self._replacement:
             self._subject = None  # a finding comes with its facts
-            raise Answered(self._successor.run(collection.identity(item)))
+            raise RanElsewhere(self._replacement.run(collection.identity(item)))
         if reason := missing_device(target.device):
             raise NotRun(reason)
         check = collection.identity(item)
@@ -192,10 +192,11 @@ class Session(Run):
             return (yield)
         if isinstance(error, UsageError):
             self.stop(error)
-        result = error.result if isinstance(error, Answered) else self._result_of(item, error)
+        result = error.result if isinstance(error, RanElsewhere) else self._result_of(item, error)
         result.seconds, result.run = round(call.duration + self._loading.get(item.nodeid, 0.0), 3), self._run_of(result)
-        if not self._successor and (result.kind == POISONED or poison()):
-            self._successor = Successor(self.options, self._earlier, [*map(collection.identity, self._selection.job)])
+        if not self._replacement and (result.kind == POISONED or poison()):
+            job = [*map(collection.identity, self._selection.job)]
+            self._replacement = ReplacementProcess(self.options, self._earlier, job)
         try:
             self._record_with_facts(item, result)
         except UsageError as unwritable:
@@ -229,7 +230,7 @@ class Session(Run):
         return result
 
     def _run_of(self, result: Result) -> dict[str, Any]:
-        """A successor may have learned the release of an engine that this process never started."""
+        """A replacement process may have learned the release of an engine that this process never started."""
         if release := result.run["environment"].get(result.engine):
             self._releases[result.engine] = release
         return self._run_so_far()
@@ -297,8 +298,8 @@ class Session(Run):
 
     def _close(self) -> None:
         super()._close()
-        if self._successor:
-            self._successor.close()
+        if self._replacement:
+            self._replacement.close()
         if "_loader" in vars(self):
             self._loader.close()
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 from inferdiff.cli.nightly.folders import PARTS, Folders
 from inferdiff.cli.nightly.parts import Part
 from inferdiff.core.errors import UsageError
+from inferdiff.core.processes.child import Child, Exit
 from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.core.scratch import Scratch
 from inferdiff.engines.registry import PINNED, RECIPES
@@ -31,6 +30,7 @@ _NOTHING_SELECTED = ("No check of ", "The translation suite needs")
 
 
 def blocked(part: Part, reason: str) -> Result:
+    """The result that stands for a part which could not run to its end."""
     models = ", ".join(part.models)
     return Result("nightly", "part", models, part.engine, part.device, "any", "not-run", reason, kind=BLOCKED)
 
@@ -46,14 +46,15 @@ class Runner:
         self.stopped = True
 
     def run(self, part: Part, seed: int, name: str) -> list[Result]:
-        """Empty if no selected check applies to the part. Paths in the results start at the report's folder."""
+        """The part's results, with paths that start at the report's folder. Empty if no selected check applies."""
         results, reason = self._run(part, seed, name)
         if not results and reason and reason.startswith(_NOTHING_SELECTED):
             return []
-        if not reason and (other := part.for_a_pinned_kernel(results)):
-            pinned, reason = self._run(other, seed, name.replace(part.name, other.name, 1))
-            again = {result.key: result for result in pinned}
-            results = [again.get(each.key, each) if each.verdict == "not-run" else each for each in results]
+        pinned_part = None if reason else part.for_a_pinned_kernel(results)
+        if pinned_part:
+            pinned_results, reason = self._run(pinned_part, seed, name.replace(part.name, pinned_part.name, 1))
+            by_key = {result.key: result for result in pinned_results}
+            results = [by_key.get(result.key, result) if result.verdict == "not-run" else result for result in results]
         reason = reason or _idleness(part.purposes(declarations.readers().meant["prompts"]), results)
         return [*results, blocked(part, reason)] if reason else results
 
@@ -64,17 +65,17 @@ class Runner:
         folder = self._folders.out / PARTS / name
         folder.mkdir(parents=True)
         for worker in part.workers:
+            if environments.existing(worker, RECIPES[worker]):
+                continue
             log = folder / f"{worker}.log"
-            if not environments.existing(worker, RECIPES[worker]) and self._call(
-                ["-m", "inferdiff", "worker", worker], log
-            ):
-                why = f"the worker {worker} cannot be set up: {_last_line(log)}"
-                return [], STOPPED if self.stopped else why
-        log, examples = folder / "pytest.log", folder / DATABASE
+            if self._run_python(["-m", "inferdiff", "worker", worker], log).code:
+                return [], STOPPED if self.stopped else f"the worker {worker} cannot be set up: {_last_line(log)}"
+        log = folder / "pytest.log"
+        examples = folder / DATABASE
         print(f"nightly: {part.name} on {part.device} with seed {seed}; see {log}", file=sys.stderr, flush=True)
         examples.symlink_to(self._folders.examples.absolute())
         try:
-            code = self._call(self._command(part, seed, folder), log, _variables(part))
+            ended = self._run_python(self._command(part, seed, folder), log, _variables(part))
         finally:
             examples.unlink()
         results = []
@@ -83,13 +84,20 @@ class Runner:
         for result in results:
             result.repro = result.repro and f"{PARTS}/{name}/{result.repro}"
             result.bug_report = result.bug_report and f"{PARTS}/{name}/{result.bug_report}"
-        return results, STOPPED if self.stopped else _early_end(results, code, log)
+        return results, STOPPED if self.stopped else _early_end(results, ended, log)
 
     def _command(self, part: Part, seed: int, folder: Path) -> list[str]:
         python = _python(part)
-        flags: dict[str, Sequence[object]] = {"model": part.models, "dtype": part.dtypes, "check": part.checks}
-        flags |= {"engine": [part.engine], "device": [part.device], "seed": [seed], "out": [folder.absolute()]}
-        flags |= {"python": [python] if python else []}
+        flags: dict[str, Sequence[object]] = {
+            "model": part.models,
+            "dtype": part.dtypes,
+            "check": part.checks,
+            "engine": [part.engine],
+            "device": [part.device],
+            "seed": [seed],
+            "out": [folder.absolute()],
+            "python": [python] if python else [],
+        }
         return [
             *("-m", "pytest", str(SUITES), "-m", "cpu" if part.device == "cpu" else "gpu"),
             *without_configuration(str(SUITES)),
@@ -98,26 +106,19 @@ class Runner:
             *(f"--inferdiff-{flag}={value}" for flag, values in flags.items() for value in values),
         ]
 
-    def _call(self, arguments: Sequence[str], log: Path, defaults: Mapping[str, str] | None = None) -> int:
-        """The child holds the folders' locks too, so no second job starts beside one that outlives this process."""
-        with (
-            log.open("wb") as output,
-            Scratch() as scratch,
-            subprocess.Popen(
-                [sys.executable, "-P", "-u", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env={**(defaults or {}), **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": str(scratch)},
-                pass_fds=self._folders.locks,
-            ) as child,
-        ):
-            while not self.stopped and not _ends_within(child, 0.2):
-                pass
-            child.send_signal(signal.SIGINT)
-            if not _ends_within(child, _GRACE):
-                child.kill()
-            return child.wait()
+    def _run_python(self, arguments: Sequence[str], log: Path, defaults: Mapping[str, str] | None = None) -> Exit:
+        """Run Python until it ends or the job is stopped. ``defaults`` are variables that the user's own override.
+
+        The child holds the folders' locks too, so that no second job starts while that of a killed one is ending.
+        """
+        command = [sys.executable, "-P", "-u", *arguments]
+        with Scratch() as scratch:
+            environment = {**(defaults or {}), **os.environ, "HYPOTHESIS_STORAGE_DIRECTORY": str(scratch)}
+            locks = self._folders.locks
+            with Child.start(command, environment=environment, log=log, pass_fds=locks, grace=_GRACE) as child:
+                while not self.stopped and child.wait(0.2) is None:
+                    pass
+                return child.stop()
 
 
 def _python(part: Part) -> str | Path | None:
@@ -129,27 +130,22 @@ def _variables(part: Part) -> dict[str, str]:
     return plugin.nightly_variables(str(_python(part) or sys.executable), part.device) if plugin else {}
 
 
-def _ends_within(child: subprocess.Popen[bytes], seconds: float) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(seconds)
-    return child.returncode is not None
-
-
-def _early_end(results: Sequence[Result], code: int, log: Path) -> str | None:
+def _early_end(results: Sequence[Result], ended: Exit, log: Path) -> str | None:
     """Why pytest did not run all its checks, or failed in a way that its results do not show."""
     planned = max((result.run.get("planned", 0) for result in results), default=1)
     finished = sum(result.kind != INTERRUPTED for result in results)
-    if finished >= planned and code >= 0 and (not code or Summary(results).exit_code):
+    if finished >= planned and (ended.code == 0 or (ended.code > 0 and Summary(results).exit_code)):
         return None
-    if said := re.search(r"^(?:!+ \S+Exit|Exit|ERROR): (.+?)(?: !+)?$", _text(log), re.MULTILINE):
-        return said[1]
+    if refusal := re.search(r"^(?:!+ \S+Exit|Exit|ERROR): (.+?)(?: !+)?$", _text(log), re.MULTILINE):
+        return refusal[1]
     progress = f" after {finished:,} of {planned:,} checks" if results else ""
-    if code < 0:
-        return f"pytest died of signal {-code}{progress}"
-    return f"pytest ended with code {code}{progress}: {_last_line(log)}"
+    if ended.signal_name:
+        return f"pytest {ended}{progress}"
+    return f"pytest {ended}{progress}: {_last_line(log)}"
 
 
 def _idleness(purposes: Sequence[str], results: Sequence[Result]) -> str | None:
+    """Why the part only seemed to test its engine, if none of the checks that it is there for ran."""
     for purpose in purposes:
         selected = [result for result in results if purpose in result.check]
         if selected and all(result.verdict == "not-run" for result in selected):

@@ -21,10 +21,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from inferdiff.cli.sweep.forking import start_server
+    from inferdiff.core.processes.child import start_fork_server
 
     options = from_flags(parsed)
-    start_server()
+    start_fork_server("inferdiff.cli.sweep.child")  # it imports torch while this process does
     with uncollected():
         from inferdiff.cli.sweep.running import Sweep, model_types
         from inferdiff.environment import default_device

@@ -18,7 +18,8 @@ class _Suite(pytest.Module):
         spec = importlib.util.spec_from_file_location(f"inferdiff.suites.{self.path.stem}", self.path)
         assert spec is not None
         assert spec.loader is not None
-        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
         # In the module, they neither reach the project's tests nor give way to its fixtures of these names.
         vars(module).update({name: getattr(fixtures, name) for name in fixtures.__all__})
