@@ -43,6 +43,10 @@ class Fault:
     def engines(self):
         return self.options.get("engines", ["transformers"])
 
+    @property
+    def needs_a_pinned_engine(self):
+        return not {"llamacpp", "autogptq"}.isdisjoint(self.engines)
+
 
 def fault(model, *checks, staged=False, **facts):
     """Enters a function in the catalogue, under its own name."""

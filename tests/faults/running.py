@@ -19,3 +19,12 @@ def run(fault, *checks, healthy=False, **options):
         session = session_of(given.pop("model"), *checks, **given)
     assert session.error is None, session.error
     return session.summary.results
+
+
+def assert_caught(fault):
+    """Each check that the fault names gives its finding in the last of its engines, and passes in the others."""
+    results = run(fault, *fault.checks, diagnose=0)
+    *plain, last = fault.engines
+    found = [(result.verdict, result.kind) for result in results if result.engine == last]
+    assert found == [(fault.verdict, fault.finding)] * len(fault.checks), (found, [result.reason for result in results])
+    assert all(result.verdict == "pass" for result in results if result.engine in plain), results

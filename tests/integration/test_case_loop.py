@@ -14,6 +14,7 @@ import transformers
 import converted
 import faults
 import request_faults
+from faults.constraints import mask_adds_the_size_of_its_batch
 from helpers import session_of
 from inferdiff.core.budget import Budget
 from inferdiff.core.options import SUITES
@@ -53,15 +54,6 @@ def wrong_translations(folder, faulty):
     for file in files:
         file.write_text("a ferry\nthe last ferry\n")
     yield {"model": "tiny:llama", "plant": faults.wrong_norm_epsilon if faulty else None, "parallel": files}
-
-
-def mask_adds_the_size_of_its_batch(engine):
-    from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
-
-    def faulty(real, processor, rows, scores):
-        return real(processor, rows, scores) + len(scores)
-
-    faults.replacing(OutlinesCoreLogitsProcessor, "_bias_logits_torch", faulty)(engine)
 
 
 def original_in(folder, model_type):

@@ -11,24 +11,12 @@ from faults import trial
 from helpers import result_of, results_of
 from records import a_result, python
 
-IN_A_PINNED_ENGINE = {"llamacpp", "autogptq"}
 
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        pytest.param(fault, id=name, marks=[pytest.mark.slow] * bool(IN_A_PINNED_ENGINE & set(fault.engines)))
-        for name, fault in (faults.CATALOGUE | faults.HELD_OUT).items()
-    ],
-)
-def test_fault_is_caught(fault):
-    if fault.obstacle:
-        pytest.skip(f"this transformers cannot have the fault: {fault.obstacle}")
-    results = faults.run(fault, *fault.checks, diagnose=0)
-    *plain, last = fault.engines
-    found = [(result.verdict, result.kind) for result in results if result.engine == last]
-    assert found == [(fault.verdict, fault.finding)] * len(fault.checks), [result.reason for result in results]
-    assert all(result.verdict == "pass" for result in results if result.engine in plain)
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", faults.as_parameters(pinned=True))
+def test_fault_in_a_pinned_engine_is_caught(fault):
+    """tests/quick/test_catalogue.py has the other faults."""
+    faults.assert_caught(fault)
 
 
 def test_one_beam_that_goes_astray_differs_from_greedy_decoding():

@@ -8,6 +8,10 @@ import sys
 
 import pytest
 
+from only_python import bare_machine, only_python, pytest_runtest_makereport
+
+__all__ = ["bare_machine", "only_python", "pytest_runtest_makereport"]
+
 
 @pytest.fixture(autouse=True)
 def _without_torch(monkeypatch):
