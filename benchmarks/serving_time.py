@@ -20,13 +20,13 @@ from unittest import mock
 
 from inferdiff import cli
 from inferdiff.core.results import SENT, read_results
-from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.process import Process
+from inferdiff.engines.server.transport import Transport
 from inferdiff.reference.truth import TransformersReference
 
 LEAST = 0.8
 _THEIRS = {
-    Client: ("_once",),
+    Transport: ("send",),
     Process: ("start",),
     TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed"),
 }

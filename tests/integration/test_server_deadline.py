@@ -10,7 +10,6 @@ from inferdiff.core.errors import NoTime, Undecided, UsageError
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.core.traffic import Traffic
-from inferdiff.engines.server import client
 from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.engine import Planned, ServerEngine
 from serving import llama_server, proxy, tiny_file
@@ -99,7 +98,7 @@ def test_a_server_that_hangs_until_the_deadline_is_no_lack_of_time(server, monke
 
     with proxy(server.url, holds_the_prompt) as url:
         engine = engine_of(url)
-        monkeypatch.setattr(client, "_PROMPTLY", 0.5)
+        monkeypatch.setattr("inferdiff.engines.server.deadline.SHORT_WAIT", 0.5)
         engine.stop_at(time.time() + 1.5)
         with pytest.raises(Undecided, match="had not answered"):
             engine.generate([PROMPT], Greedy(2))

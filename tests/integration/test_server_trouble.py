@@ -9,14 +9,15 @@ import time
 from unittest import mock
 
 import pytest
+import urllib3
 
 from helpers import result_of, session_of
 from inferdiff.cli import main
 from inferdiff.core.errors import Crash, UsageError
-from inferdiff.engines.server import client, proxies
+from inferdiff.engines.server import proxies, retries
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.describing import describe
-from inferdiff.engines.server.replies import complete
+from inferdiff.engines.server.token_replies import complete
 from records import python, refusal, stored
 from serving import free_port, llama_server, proxy, tiny_file
 
@@ -40,12 +41,12 @@ def url(served_file):
 @pytest.fixture(autouse=True)
 def _key_and_short_pauses(monkeypatch):
     monkeypatch.setenv("INFERDIFF_API_KEY", KEY)
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.002)
 
 
 def dying(server, past):
     """Kills the server as it gets a prompt of more tokens than this."""
-    connection = client.urllib3.connection.HTTPConnection
+    connection = urllib3.connection.HTTPConnection
     send = connection.request
 
     def request(self, method, url, body=None, **more):

@@ -17,7 +17,7 @@ import urllib3
 
 from helpers import session_of
 from inferdiff.checks import subject
-from inferdiff.engines.server import client
+from inferdiff.engines.server import retries
 from serving import proxy
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ REMOVED = object()
 def _short_pauses_and_no_drawn_cases(monkeypatch):
     whole = subject.effort_for
     monkeypatch.setattr(subject, "effort_for", lambda *given: replace(whole(*given), draws=0))
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.0002)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.0002)
 
 
 def run(server, tamper, *checks):

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from inferdiff.core.errors import Crash, NotRun, UsageError
-from inferdiff.engines.server import client
+from inferdiff.engines.server import retries
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.describing import describe
-from inferdiff.engines.server.replies import complete
+from inferdiff.engines.server.token_replies import complete
 
 SCORES = {"tokens": ["token_id:7"], "token_logprobs": [-0.5]}
 CHOICE = {"text": "a", "logprobs": SCORES, "finish_reason": "length"}
@@ -42,7 +42,7 @@ MODELS = reply({"data": [{"id": "tiny", "owned_by": "vllm"}]})
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.0002)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.0002)
 
 
 @contextlib.contextmanager
@@ -127,7 +127,7 @@ def test_a_stream_that_fails_is_a_crash(answer, kind):
 
 @pytest.mark.parametrize("answer", [reply("Bad Gateway", 502), reply("", 503), reply("", 504), b""])
 def test_what_may_pass_is_a_crash_only_if_it_stays_while_the_server_is_up(answer):
-    assert asked(answer, GOOD).text == "a"
+    assert asked(answer, GOOD).choice.content == "a"
     with pytest.raises(Crash):
         asked(answer)
     with pytest.raises(UsageError, match=r"still answers 50|Cannot reach"):
@@ -159,7 +159,7 @@ def test_a_refusal_is_no_crash(answer, ending):
 @pytest.mark.parametrize("start", ["id: 1\n", "retry: 3000\n\n", "\ufeff", ": ping\n\n", "event: message\n"])
 def test_a_stream_may_start_with_any_field(start):
     answer = stream(choosing()).replace(b"data:", f"{start}data:".encode(), 1)
-    assert asked(answer, streamed=True).text == "a"
+    assert asked(answer, streamed=True).choice.content == "a"
 
 
 def test_a_first_request_that_fails_is_a_finding_if_it_is_sure_to_be_valid():

@@ -7,7 +7,8 @@ from urllib.parse import quote
 
 import pytest
 
-from inferdiff.engines.server.client import Client, words_of
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.failures import message_of
 from inferdiff.engines.server.key import Key
 
 KEY = "sk-Qz7w/Xv9K+pJ4m_Rw8N-bH2cYd6FgL0a"
@@ -40,7 +41,7 @@ PIECES = re.findall(".{1,5}", KEY)
 )
 def test_an_echo_is_hidden(echo, monkeypatch):
     monkeypatch.setenv("INFERDIFF_API_KEY", KEY)
-    shown = Client("http://127.0.0.1", 1).shown(words_of({"error": {"message": f"Wrong: {echo} is no good"}}))
+    shown = Client("http://127.0.0.1", 1).shown(message_of({"error": {"message": f"Wrong: {echo} is no good"}}))
     assert re.fullmatch(r"Wrong: (ending in )?(\W*\[key\]( and then)?)+\W* is no good", shown), shown
 
 

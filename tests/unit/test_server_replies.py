@@ -6,9 +6,12 @@ import pytest
 import urllib3
 
 from inferdiff.core.errors import Crash, NotRun
-from inferdiff.engines.server.client import Answer, Client
-from inferdiff.engines.server.completions import overlapped
-from inferdiff.engines.server.replies import Completion, read
+from inferdiff.core.responses import ChatResponse
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.overlap import overlapped
+from inferdiff.engines.server.replies import Completion, Timing
+from inferdiff.engines.server.token_replies import read_completion
+from inferdiff.engines.server.transport import HttpReply
 
 USAGE = {"prompt_tokens": 40, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 32}}
 
@@ -25,31 +28,36 @@ def of_sglang(**more):
 
 
 def whole(reply):
-    answer = Answer(200, urllib3.HTTPHeaderDict(), [(1.0, json.dumps(reply).encode())], 0.0)
-    return read(Client("http://127.0.0.1", 1), answer, streamed=False)
+    answer = HttpReply(200, urllib3.HTTPHeaderDict(), [(1.0, json.dumps(reply).encode())], 0.0)
+    return read_completion(Client("http://127.0.0.1", 1), answer, streamed=False)
 
 
 def streamed(*events):
     """In pieces of one byte."""
     data = "".join(f"data: {json.dumps(each, ensure_ascii=False)}\r\n\r\n: ping\n\n" for each in events)
     pieces = [(float(at), bytes([byte])) for at, byte in enumerate(f"{data}data: [DONE]\n\n".encode())]
-    answer = Answer(200, urllib3.HTTPHeaderDict({"content-type": "text/event-stream; charset=utf-8"}), pieces, 0.0)
-    return read(Client("http://127.0.0.1", 1), answer, streamed=True)
+    answer = HttpReply(200, urllib3.HTTPHeaderDict({"content-type": "text/event-stream; charset=utf-8"}), pieces, 0.0)
+    return read_completion(Client("http://127.0.0.1", 1), answer, streamed=True)
 
 
 def test_a_stream_of_vllm():
     parts = ([of_vllm(7, 8)], [of_vllm(9, 3, "length")])
     found = streamed(*({"choices": each, "usage": None} for each in parts), {"choices": [], "usage": USAGE})
-    assert [(step.token, step.top) for step in found.steps] == [
+    assert [(step.token, step.top) for step in found.choice.logprobs] == [
         (7, [(7, -0.5), (8, -2.5)]),
         (9, [(9, -0.5), (3, -2.5)]),
     ]
-    assert (found.text, found.cached_tokens, found.prompt_tokens, len(found.arrivals)) == ("éé", 32, 40, 2)
+    assert (found.choice.content, found.cached_tokens, found.response.prompt_tokens, len(found.timing.arrivals)) == (
+        "éé",
+        32,
+        40,
+        2,
+    )
 
 
 def test_sglang_gives_the_ids_of_the_chosen_tokens_alone():
     found = whole(of_sglang(token_ids=[7, 9]) | {"usage": USAGE | {"prompt_tokens_details": None}})
-    assert [(step.token, step.logprob, step.top) for step in found.steps] == [(7, -0.5, []), (9, -1.0, [])]
+    assert [(step.token, step.logprob, step.top) for step in found.choice.logprobs] == [(7, -0.5, []), (9, -1.0, [])]
     assert found.cached_tokens is None
     with pytest.raises(NotRun, match="by their text alone"):
         whole(of_sglang())
@@ -68,7 +76,7 @@ def test_an_error_within_a_stream(code, words, ending):
 
 def test_streams_overlap_only_if_their_tokens_interleave():
     def arriving(*times):
-        return Completion(0.0, times[-1], arrivals=list(times))
+        return Completion(ChatResponse(), [], Timing(0.0, times[-1], arrivals=list(times)))
 
     assert overlapped([arriving(1, 3, 5, 7), arriving(2, 4, 6, 8)])
     assert not overlapped([arriving(1, 2, 3, 5), arriving(4, 6, 7, 8)])

@@ -24,6 +24,8 @@ CLIPPED = "clipped"
 """The model's activations exceed the fixed range of the compute type."""
 DRIFTED = "drifted-tokenizer"
 """The original's tokenizer.json does not split text as its own vocabulary was trained to."""
+DEVICE_FAILED = "device-failed"
+"""A server ran out of memory or lost its GPU, so no request is to blame."""
 
 
 def of_the_causes(details: Mapping[str, Any]) -> set[str]:

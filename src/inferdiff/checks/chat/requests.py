@@ -13,8 +13,8 @@ from inferdiff.checks.subject import Judge
 from inferdiff.core.chat import Ask
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import FATAL, Crash, Finding, NotRun, Refused
+from inferdiff.core.tags import DEVICE_FAILED
 from inferdiff.core.words import plural
-from inferdiff.engines.server.failures import DEVICE_FAILED
 from inferdiff.inputs import chats
 from inferdiff.models.chat_spec import BROKEN
 

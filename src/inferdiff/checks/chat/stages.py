@@ -12,7 +12,7 @@ from inferdiff.checks.chat import calls, greedy, parsing, scores
 from inferdiff.checks.chat.turn import Turn
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.engines.server import connection
+from inferdiff.core.responses import FINISH_REASONS
 from inferdiff.judge.exact import first_difference
 
 CHECKED = "stages"
@@ -125,7 +125,7 @@ def token_ids(turn: Turn) -> bool:
 
 def stop(turn: Turn) -> bool:
     finish, counted, most = turn.choice.finish, turn.response.new_tokens, turn.ask.new_tokens
-    if finish not in connection.FINISH_REASONS:
+    if finish not in FINISH_REASONS:
         reason = f"The finish reason is {finish!r}, which OpenAI's API does not have."
         raise turn.finding("stop", reason, field="finish", wrong=finish)
     if finish == "tool_calls" and not turn.choice.tool_calls:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,23 +13,30 @@ import numpy as np
 
 from inferdiff.core.errors import Breach, Finding, NotRun, Refused, UsageError
 from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.responses import PromptScore, TokenLogprob
 from inferdiff.core.trace import Greedy, Precision, Trace
-from inferdiff.engines.server import consistency, failures, gaps
-from inferdiff.engines.server.client import Answer
+from inferdiff.engines.server import consistency, failures
 from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.dialects.llamacpp import LISTED
-from inferdiff.engines.server.dialects.openai import TOP
-from inferdiff.engines.server.replies import FINISHED, PATH, Completion, Step, WithoutIds, read
+from inferdiff.engines.server.dialects.openai import COMPLETIONS, TOP, Body
+from inferdiff.engines.server.gaps import Output, fill_gaps
+from inferdiff.engines.server.replies import Completion
+from inferdiff.engines.server.token_replies import WithoutIds, read_completion
+from inferdiff.engines.server.transport import HttpReply
 from inferdiff.models.chat_spec import ChatSpec
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _LONGEST_REASON = 2000
+_TOP_IN_A_GAP = 20
+"""How many of the likeliest tokens are searched for one that a reply does not list."""
 _VARYING = ("prompt", "max_tokens", "cache_salt")
 """Requests that differ only in these fields use the same features."""
 
 
 @dataclass(frozen=True, eq=False)
 class Reply(Trace):
+    """The trace of one request to a server."""
+
     text: str = ""
     asked_apart: tuple[int, ...] = ()
     """The positions whose scores come from requests of their own."""
@@ -41,141 +47,168 @@ class Reply(Trace):
 class Completions:
     """Sends greedy requests on token ids to one server, checks each reply, and turns it into a trace."""
 
-    path = PATH
+    path = COMPLETIONS
 
     def __init__(self, connection: Connection, precision: Precision, vocabulary: int) -> None:
-        self.connection, self.precision, self.vocabulary = connection, precision, vocabulary
-        self.served, self.client, self.dialect = connection.served, connection.client, connection.dialect
-        served = self.served
+        self.served = connection.served
+        self.client = connection.client
+        self.dialect = connection.dialect
         self.traits = connection.traits
+        self.precision = precision
+        self.vocabulary = vocabulary
         self.read_spec: Callable[[], ChatSpec | None] = lambda: None
-        """What the model's own files say of its text."""
-        self._unreported = served.first_failure
-        self._answered = {_features_of(self.dialect.plain(served, [], 0))}
+        """Gives what the model's own files say of its text."""
+        self._unreported_failure = self.served.first_failure
+        self._answered_features = {_features_of(self.dialect.plain(self.served, [], 0))}
         """The features of the requests that the server has answered. A plain one came before any check."""
 
-    def id_of(self, text: str) -> int | None:
-        """The token that a reply names by this text, if there is no doubt."""
-        if not (spec := self.read_spec()):
-            return None
-        if self.traits.decodes_tokens_alone and f" {text}" in spec.by_text and self._loses_a_first_space:
-            return None
-        return spec.by_text.get(text)
-
-    @functools.cached_property
-    def _loses_a_first_space(self) -> bool:
-        """A tokenizer that puts a space before a text takes one from the start of whatever it decodes."""
-        spec = self.read_spec()
-        return spec is not None and spec.decode(spec.encode("a")) != "a"
-
-    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
-        """From vLLM's ``prompt_logprobs``. The last position is that of one generated token."""
-        prompt, following, settings = forced_pass(tokens, scored, attention, False)
-        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
-        found = self.send(body)
-        last = self.trace(tokens, Greedy(1), body, found, "prompt log-probabilities")
-        rows = [each[:TOP] for each in (*found.of_the_prompt, found.steps[0].top)]
-        if len(rows) != len(tokens) or min(map(len, rows)) < TOP:
-            raise NotRun("the server does not list the likeliest tokens at each position of a prompt")
-        self._require_known_steps([Step(0, 0.0, row) for row in rows])
-        top = np.array(rows[-len(following) :])
-        own = [dict(row).get(token) for token, row in zip(tokens[1:], found.of_the_prompt, strict=True)]
-        if None in own:
-            raise failures.empty("log-probability for a token of its prompt")
-        return replace(
-            last,
-            prompt=prompt,
-            tokens=(*following[:-1], last.tokens[0]),
-            settings=settings,
-            top=(top[..., 0].astype(np.int64), top[..., 1]),
-            logprobs=np.array([*own, found.steps[0].logprob][-len(following) :]),
-            text="",
-        )
-
-    def prompt_scores(self, tokens: Sequence[int]) -> list[list[tuple[int, float, int]]]:
-        """At each position but the first: the likeliest tokens and the prompt's own, with their scores and ranks."""
-        return self.send(self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}).prompt_ranks
-
-    def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> dict[str, Any]:
+    def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> Body:
+        """A request that starts from an empty cache."""
         body = self.dialect.plain(self.served, [*prompt, *settings.prefix], settings.new_tokens)
-        body |= self.dialect.cold(ends=bool(settings.end_tokens)) | self.client.workaround_fields(PATH)
-        return body | (_STREAMED if streamed else {})
+        body |= self.dialect.cold(ends=bool(settings.end_tokens))
+        body |= self.client.workaround_fields(COMPLETIONS)
+        return body | _STREAMED if streamed else body
 
-    def shared_cache_fields(self, salt: str) -> dict[str, Any]:
+    def shared_cache_fields(self, salt: str) -> Body:
         """The fields with which requests of one salt may share a cache."""
         return {} if self.served.without_ids else self.dialect.sharing(salt)
 
-    def in_a_row_fields(self, salt: str, *, first: bool) -> dict[str, Any]:
+    def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
         """The fields with which each request finds the cache of the one before, which is empty for the first."""
         return self.dialect.in_a_row(salt, first=first)
 
-    def size(self, body: dict[str, Any]) -> int:
+    def size(self, body: Body) -> int:
         """The tokens of a request's prompt, and as many as it allows for the reply."""
         return len(body["prompt"]) + int(body["max_tokens"])
 
-    def send(self, body: dict[str, Any]) -> Completion:
-        """Only a request that has a new feature, or is too large, may be refused."""
+    def send(self, body: Body) -> Completion:
+        """Send a request and read its reply. It may be refused only for a new feature or its size: else it crashes."""
         features = _features_of(body)
         try:
-            answer = self.client.ask(self.path, body, self.size(body))
-            found = self._read(answer, streamed=bool(body.get("stream")))
+            reply = self.client.ask(self.path, body, self.size(body))
+            completion = self._read(reply, streamed=bool(body.get("stream")))
         except Refused as refusal:
-            if features in self._answered and not failures.is_for_its_size(refusal):
+            if features in self._answered_features and not failures.is_for_its_size(refusal):
                 raise failures.without_cause(refusal) from None
             raise
-        except WithoutIds:  # its first reply had some
+        except WithoutIds:  # the server's first reply had ids
             raise failures.empty("token ids") from None
-        self._answered.add(features)
-        return found
+        self._answered_features.add(features)
+        return completion
 
-    def _read(self, answer: Answer, *, streamed: bool) -> Completion:
-        return read(self.client, answer, streamed=streamed)
-
-    def trace(
-        self, prompt: Sequence[int], settings: Greedy, body: dict[str, Any], found: Completion, path: str
-    ) -> Reply:
-        if failure := self._unreported:
-            self._unreported = None
-            raise copy.copy(failure)
-        if found.finish not in FINISHED and not self.traits.lists_usage_and_end_token:  # it may have reasons of its own
-            raise NotRun(f"the server's reply was cut off ({self.client.shown(found.finish)})")
-        steps, whole = found.steps, True
-        if self.traits.skips_partial_characters:
-            within_reason = replace(found, new_tokens=min(found.new_tokens or 0, settings.new_tokens + 1))
-            steps, whole = gaps.filled(within_reason, lambda output: self._next_step(body, output))
-        if not steps:  # its first reply had some
-            raise failures.empty("log-probabilities" if found.text else "text")
-        self._require_known_steps(steps)
-        for breach in self._breaches(body, found, steps, is_whole=whole):
-            if breach.tag not in self.client.reported:
-                raise self._finding(breach, path)
-        if found.prompt_tokens not in (None, given := len(body["prompt"])):
-            raise NotRun(f"the server changed the prompt: it counts {found.prompt_tokens:,} tokens for {given:,}")
-        steps = steps[: next((at + 1 for at, step in enumerate(steps) if step.token in settings.end_tokens), None)]
-        tokens = tuple(step.token for step in steps)
-        if not whole or (found.finish == "stop" and 0 < len(tokens) < settings.new_tokens):
-            settings = replace(settings, new_tokens=len(tokens))  # a server has end tokens of its own
-        apart = tuple(at for at, step in enumerate(steps) if step.asked_apart)
-        counts = (sum(not score < consistency.UNDERFLOW for _, score in step.top[:TOP]) for step in steps)
-        top = np.array([step.top[:count] for step in steps]) if (count := min(counts, default=0)) else None
+    def trace(self, prompt: Sequence[int], settings: Greedy, body: Body, completion: Completion, path: str) -> Reply:
+        """The trace of a completion. One that contradicts its request or itself raises a finding."""
+        output = self._checked_output(body, settings, completion, path)
+        steps = _through_the_end_token(output.steps, settings.end_tokens)
+        # A server has end tokens of its own.
+        has_stopped_early = completion.choice.finish == "stop" and len(steps) < settings.new_tokens
+        if has_stopped_early or not output.is_whole:
+            settings = replace(settings, new_tokens=len(steps))
+        asked_apart = tuple(position for position in output.asked_apart if position < len(steps))
+        top_count = min(map(_count_usable_scores, steps))
         return Reply(
             tuple(prompt),
-            tokens,
+            tuple(step.token_id for step in steps),
             settings,
             self.precision,
-            top=None if top is None else (top[..., 0].astype(np.int64), top[..., 1]),
+            top=_as_arrays([step.top_by_id[:top_count] for step in steps]) if top_count else None,
             logprobs=np.array([step.logprob for step in steps]),
-            path=path + ", some steps asked apart" * bool(apart),
-            text=self.client.key.hidden_in(found.text),
-            asked_apart=apart,
+            path=f"{path}, some steps asked apart" if asked_apart else path,
+            text=self.client.key.hidden_in(completion.choice.content),
+            asked_apart=asked_apart,
             body=body,
         )
 
-    def _breaches(
-        self, body: dict[str, Any], found: Completion, steps: Sequence[Step], *, is_whole: bool
-    ) -> Iterator[Breach]:
-        prompt, max_tokens, spec = body["prompt"], body["max_tokens"], self.read_spec()
-        return consistency.breaches(consistency.Exchange(prompt, max_tokens, found, steps, is_whole, self.traits, spec))
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
+        """The scores along given tokens, from vLLM's ``prompt_logprobs``. The last position is a generated token's."""
+        prompt, following, settings = forced_pass(tokens, scored, attention, False)
+        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
+        completion = self.send(body)
+        trace = self.trace(tokens, Greedy(1), body, completion, "prompt log-probabilities")
+        generated = completion.choice.logprobs[0]
+        prompt_rows = [_without_ranks(scores) for scores in completion.choice.prompt_logprobs]
+        top_rows = [row[:TOP] for row in (*prompt_rows, generated.top_by_id)]
+        if len(top_rows) != len(tokens) or min(map(len, top_rows)) < TOP:
+            raise NotRun("the server does not list the likeliest tokens at each position of a prompt")
+        self.require_known(token for row in top_rows for token, _ in row)
+        logprobs = [dict(row).get(token) for token, row in zip(tokens[1:], prompt_rows, strict=True)]
+        if None in logprobs:
+            raise failures.empty("log-probability for a token of its prompt")
+        logprobs.append(generated.logprob)
+        return replace(
+            trace,
+            prompt=prompt,
+            tokens=(*following[:-1], trace.tokens[0]),
+            settings=settings,
+            top=_as_arrays(top_rows[-len(following) :]),
+            logprobs=np.array(logprobs[-len(following) :]),
+            text="",
+        )
+
+    def prompt_scores(self, tokens: Sequence[int]) -> list[list[PromptScore]]:
+        """At each position but the first: the likeliest tokens and the prompt's own, with their scores and ranks."""
+        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
+        return self.send(body).choice.prompt_logprobs
+
+    def id_of(self, text: str) -> int | None:
+        """The token that a reply names by this text, if there is no doubt."""
+        spec = self.read_spec()
+        if not spec:
+            return None
+        if self.traits.decodes_tokens_alone and f" {text}" in spec.by_text and self._adds_a_first_space:
+            return None  # the token with the space loses that when it is decoded alone
+        return spec.by_text.get(text)
+
+    def require_known(self, tokens: Iterable[int]) -> None:
+        """End the run if the server gives a token that the reference's vocabulary does not have."""
+        for token in tokens:
+            if not 0 <= token < self.vocabulary:
+                raise UsageError(
+                    f"{self.served.name} serves another model: it gives token id {token:,}, and the reference has "
+                    f"{self.vocabulary:,} tokens."
+                )
+
+    @functools.cached_property
+    def _adds_a_first_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text. Then it takes one from the start of whatever it decodes."""
+        spec = self.read_spec()
+        return spec is not None and spec.decode(spec.encode("a")) != "a"
+
+    def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
+        return read_completion(self.client, reply, streamed=streamed)
+
+    def _checked_output(self, body: Body, settings: Greedy, completion: Completion, path: str) -> Output:
+        """All tokens of a completion, of which there is at least one. Raises whatever is wrong with the reply."""
+        if failure := self._unreported_failure:
+            self._unreported_failure = None
+            raise copy.copy(failure)
+        choice = completion.choice
+        may_have_own_reasons = not self.traits.lists_usage_and_end_token
+        if choice.finish not in consistency.FINISHED and may_have_own_reasons:
+            raise NotRun(f"the server's reply was cut off ({self.client.shown(choice.finish)})")
+
+        output = Output(choice.logprobs)
+        if self.traits.skips_partial_characters:
+            # A wrong count must not cost a request for each token that it claims.
+            generated = min(completion.response.new_tokens or 0, settings.new_tokens + 1)
+            output = fill_gaps(choice.logprobs, generated, functools.partial(self._ask_next_step, body))
+        if not output.steps:  # the server's first reply had log-probabilities
+            raise failures.empty("log-probabilities" if choice.content else "text")
+        for step in output.steps:
+            self.require_known([step.token_id, *dict(step.top_by_id)])
+
+        for breach in self._breaches(body, completion, output):
+            if breach.tag not in self.client.reported:
+                raise self._finding(breach, path)
+        counted = completion.response.prompt_tokens
+        sent = len(body["prompt"])
+        if counted not in (None, sent):
+            raise NotRun(f"the server changed the prompt: it counts {counted:,} tokens for {sent:,}")
+        return output
+
+    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
+        case = consistency.Case(body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec())
+        return consistency.breaches(case)
 
     def _finding(self, breach: Breach, path: str) -> Finding:
         sentence = self.client.key.hidden_in(breach.sentence)
@@ -185,35 +218,41 @@ class Completions:
         finding.details["caveat"] = ""  # no floor decides this
         return finding
 
-    def _next_step(self, sent: dict[str, Any], output: list[int]) -> Step:
-        """The scores are those before sampling, so forcing a token that will be listed changes none."""
-        body = self.dialect.plain(self.served, [*sent["prompt"], *output], 1) | {"logprobs": 20} | LISTED
+    def _ask_next_step(self, sent: Body, output: list[int]) -> TokenLogprob:
+        """The scores that follow a request's prompt and this output, with the same adapter.
+
+        The scores are those before sampling, so forcing a token that will be listed changes none.
+        """
+        body = self.dialect.plain(self.served, [*sent["prompt"], *output], 1) | {"logprobs": _TOP_IN_A_GAP} | LISTED
         body |= {name: sent[name] for name in self.dialect.with_lora(self.served, "")}
-        steps = self.send(body).steps
+        steps = self.send(body).choice.logprobs
         if not steps or not steps[0].top:
             raise failures.empty("log-probabilities")
         return steps[0]
 
-    def _require_known_steps(self, steps: Sequence[Step]) -> None:
-        self.require_known(token for step in steps for token in (step.token, *dict(step.top)))
 
-    def require_known(self, tokens: Iterable[int]) -> None:
-        if (unknown := next((token for token in tokens if not 0 <= token < self.vocabulary), None)) is not None:
-            raise UsageError(
-                f"{self.served.name} serves another model: it gives token id {unknown:,}, and the reference has "
-                f"{self.vocabulary:,} tokens."
-            )
-
-
-def _features_of(body: dict[str, Any]) -> str:
+def _features_of(body: Body) -> str:
+    """A key that is the same for requests which ask the same features of a server."""
     return json.dumps({name: None if name in _VARYING else value for name, value in body.items()}, sort_keys=True)
 
 
-def overlapped(replies: Sequence[Completion]) -> bool:
-    """Whether the server worked on two requests at once. That both were waiting does not show it."""
-    if replies and all(reply.busy is not None for reply in replies):
-        elapsed = max(reply.received for reply in replies) - min(reply.sent for reply in replies)
-        return sum(reply.busy or 0.0 for reply in replies) > elapsed
-    # One after the other, the first tokens of a reply may still come before the last of the reply before it.
-    middles = [reply.arrivals[1:-1] for reply in replies if len(reply.arrivals) > 3]
-    return any(one[0] < other[-1] and other[0] < one[-1] for one, other in itertools.combinations(middles, 2))
+def _through_the_end_token(steps: list[TokenLogprob], end_tokens: Sequence[int]) -> list[TokenLogprob]:
+    for position, step in enumerate(steps):
+        if step.token in end_tokens:
+            return steps[: position + 1]
+    return steps
+
+
+def _count_usable_scores(step: TokenLogprob) -> int:
+    """How many of a step's best scores do not underflow. A NaN counts, so that the judge sees it."""
+    return sum(not score < consistency.UNDERFLOW for _, score in step.top_by_id[:TOP])
+
+
+def _without_ranks(scores: list[PromptScore]) -> list[tuple[int, float]]:
+    return [(token, logprob) for token, logprob, _ in scores]
+
+
+def _as_arrays(rows: list[list[tuple[int, float]]]) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of tokens with their scores, as one array of the ids and one of the scores."""
+    pairs = np.array(rows)
+    return pairs[..., 0].astype(np.int64), pairs[..., 1]

@@ -9,14 +9,16 @@ from typing import Any
 
 from inferdiff.core.chat import Ask
 from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
+from inferdiff.core.tags import DEVICE_FAILED
 from inferdiff.engines.server import failures
 from inferdiff.engines.server.client import MODELS, Client
 from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.dialects import DIALECTS, dialect_of
 from inferdiff.engines.server.dialects.llamacpp import LlamaServer
 from inferdiff.engines.server.dialects.openai import Dialect
-from inferdiff.engines.server.replies import Completion, complete
+from inferdiff.engines.server.replies import Completion
 from inferdiff.engines.server.served import Served, within
+from inferdiff.engines.server.token_replies import complete
 from inferdiff.models.urls import address_of
 
 
@@ -36,8 +38,10 @@ def describe(name: str, timeout: float) -> Served:
     else:
         if isinstance(reply, Crash):
             served = replace(served, first_failure=reply)
-        elif reply.of_llamacpp:  # also behind a gateway
-            served = replace(served, kind=LlamaServer.kind, release=client.shown(reply.release or ""))
+        elif any(part.listed_tokens for part in reply.choice_parts):  # llama-server's shape, also behind a gateway
+            served = replace(
+                served, kind=LlamaServer.kind, release=client.shown(reply.chunks[0].system_fingerprint or "")
+            )
     dialect = dialect_of(served)
     return replace(dialect.described(client, served, card), loras=dialect.lora_names(client, cards, served.model))
 
@@ -93,9 +97,9 @@ def _first_reply(client: Client, served: Served) -> Completion | Crash:
             raise NotRun(str(error)) from None
         error.remark("first-request", "That was a request of three tokens, before any check.")
         return error
-    if not reply.steps:
+    if not reply.choice.logprobs:
         raise NotRun("it gives no log-probabilities")
-    _require_raw(client, [score for _, score in reply.steps[0].top] or [reply.steps[0].logprob])
+    _require_raw(client, [score for _, score in reply.choice.logprobs[0].top] or [reply.choice.logprobs[0].logprob])
     return reply
 
 
@@ -123,4 +127,4 @@ def _require_raw(client: Client, scores: list[float]) -> None:
 def _is_a_finding(crash: Crash, served: Served) -> bool:
     """Until one request has been answered, only a server of a known kind is sure to take such requests."""
     is_valid = served.kind != Dialect.kind and crash.kind not in (failures.UNREADABLE, DIED)
-    return is_valid or failures.DEVICE_FAILED in crash.tags
+    return is_valid or DEVICE_FAILED in crash.tags

@@ -17,9 +17,10 @@ from inferdiff.core.errors import Crash, NoOutput, NotRun
 from inferdiff.core.interfaces import EngineInfo
 from inferdiff.core.trace import Greedy, Precision, Tokens
 from inferdiff.engines.server import assumptions
-from inferdiff.engines.server.client import in_background
-from inferdiff.engines.server.completions import Completions, Reply, overlapped
+from inferdiff.engines.server.background import in_background
+from inferdiff.engines.server.completions import Completions, Reply
 from inferdiff.engines.server.connection import Connection
+from inferdiff.engines.server.overlap import overlapped
 from inferdiff.engines.server.replies import Completion
 from inferdiff.engines.server.served import Served
 from inferdiff.judge.exact import first_difference

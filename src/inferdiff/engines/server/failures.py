@@ -8,21 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from inferdiff.core.errors import Crash, NotRun, Refused
+from inferdiff.core.tags import DEVICE_FAILED
 
-CUT, EMPTY, UNREADABLE = "crash:cut", "crash:empty", "crash:unreadable"
-"""Kinds of crash that have no status of their own."""
-DEVICE_FAILED = "device-failed"
-"""The tag of a failure that no request is to blame for."""
+UNREADABLE = "crash:unreadable"
+"""The kind of crash whose reply has an unknown shape."""
+LONGEST_MESSAGE = 4000
+"""Characters of a server's error that are read."""
 
-OF_A_GATEWAY = range(520, 531)
+GATEWAY_STATUSES = range(520, 531)
 """By these statuses a gateway says that it cannot reach the server, or is overloaded. No request is to blame."""
-LATER = (408, 429, 502, 503, 504, *OF_A_GATEWAY)
+RETRIED_STATUSES = (408, 429, 502, 503, 504, *GATEWAY_STATUSES)
 """The statuses after which a request is sent again."""
 _FAILED_DEPENDENCY = 424
 """TGI's status for an error while it generates."""
 _DEVICE = re.compile(r"(?i)out ?of ?memory|\bOOM\b|failed to allocate|\b(CUDA|HIP|NCCL) error")
 _REFUSAL = re.compile(r"(?i)context (size|length)|unsupported param|requires --|\bonly .* is (supported|allowed)")
-"""llama-server gives these the status 500."""
+"""Refusals to which llama-server gives the status 500."""
 _UNCAUGHT = re.compile(
     r"\b(Runtime|Assertion|Attribute|Index|Key|ZeroDivision)Error\b|\bTraceback\b|\bpanicked\b|failed during generation"
 )
@@ -40,43 +41,66 @@ class Workaround:
     """A fault that would end most checks of a server, and the fields with which a request avoids it."""
 
     tag: str
-    words: re.Pattern[str]
+    pattern: re.Pattern[str]
     """Matches the server's error."""
-    cause: str
-    """The finding's hint."""
+    hint: str
+    """For the finding."""
     path: str
     fields: Mapping[str, Any]
 
 
-def of_status(status: int, words: str, shown: str) -> Crash | NotRun:
-    """What an error means that came in place of a completion. ``shown`` is what a result may hold of its ``words``."""
-    if not (device_failed(words) or _UNCAUGHT.search(words) or status == _FAILED_DEPENDENCY):
-        if status < 500 or status == 501 or _REFUSAL.search(words):
+def classify(status: int, message: str, shown: str) -> Crash | NotRun:
+    """What an error means that came in place of a completion. ``shown`` is what a result may hold of its message."""
+    is_surely_a_crash = device_failed(message) or _UNCAUGHT.search(message) or status == _FAILED_DEPENDENCY
+    if not is_surely_a_crash:
+        if status < 500 or status == 501 or _REFUSAL.search(message):
             return Refused(f"the server refuses ({status}): {shown}")
-        if status in OF_A_GATEWAY or (status in LATER and is_busy(words)):
+        if status in GATEWAY_STATUSES or (status in RETRIED_STATUSES and is_busy(message)):
             return NotRun(f"the server gave the request up ({status}): {shown}")
     crash = Crash(f"crash:HTTP{status}", f"The server fails on a valid request with status {status}: {shown}")
     crash.details["raised"] = {"type": f"Status {status}", "message": shown}
-    if device_failed(words):
+    if device_failed(message):
         crash.tags.add(DEVICE_FAILED)
     return crash
 
 
+def error_in(document: Mapping[str, Any]) -> Any:
+    """The error that a JSON document holds or is, if any. Within a stream, errors come under the status 200."""
+    if document.get("error"):
+        return document["error"]
+    is_an_error = document.get("object") == "error" or ("message" in document and "code" in document)
+    return document if is_an_error else None
+
+
+def message_of(error: Any) -> str:
+    """The message of an error, wherever in its JSON the server puts that. It may hold the API key."""
+    for field in ("error", "detail", "message"):
+        if isinstance(error, dict):
+            error = error.get(field, error)
+    return str(error)[:LONGEST_MESSAGE] if error else "it gives no reason"
+
+
 def status_in(error: Any) -> int:
     """The status that an error's own fields give. LiteLLM has it as a string, and TGI under a name of its own."""
-    given = (str(error.get(name)) for name in ("code", "http_status_code")) if isinstance(error, dict) else ()
-    return next((int(status) for status in given if re.fullmatch("[45][0-9]{2}", status)), 500)
+    if isinstance(error, dict):
+        for field in ("code", "http_status_code"):
+            status = str(error.get(field))
+            if re.fullmatch("[45][0-9]{2}", status):
+                return int(status)
+    return 500
 
 
-def device_failed(words: str) -> bool:
-    return bool(_DEVICE.search(words))
+def device_failed(message: str) -> bool:
+    """Whether an error says that the server ran out of memory, or that its GPU failed."""
+    return bool(_DEVICE.search(message))
 
 
-def is_busy(words: str) -> bool:
-    return bool(_BUSY.search(words))
+def is_busy(message: str) -> bool:
+    return bool(_BUSY.search(message))
 
 
 def is_for_its_size(refusal: Refused) -> bool:
+    """Whether the server refuses a request because it is too large."""
     return bool(_TOO_LARGE.search(str(refusal)))
 
 
@@ -86,18 +110,18 @@ def holds_an_error(body: bytes) -> bool:
 
 
 def without_cause(refusal: Refused) -> Crash:
-    """For a refused request that needs no feature but those that the server has shown."""
+    """The crash for a refused request that needs no feature but those that the server has shown."""
     crash = Crash("crash:refused", f"It has answered requests with the same fields, but now {refusal}")
     crash.details["raised"] = {"type": "Refusal", "message": str(refusal)}
     return crash
 
 
 def cut(how: str) -> Crash:
-    return Crash(CUT, f"The server's reply to a valid request was cut off ({how}).")
+    return Crash("crash:cut", f"The server's reply to a valid request was cut off ({how}).")
 
 
 def empty(lacking: str) -> Crash:
-    return Crash(EMPTY, f"The server's reply to a valid request has no {lacking}.")
+    return Crash("crash:empty", f"The server's reply to a valid request has no {lacking}.")
 
 
 def unreadable() -> Crash:

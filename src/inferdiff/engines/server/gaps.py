@@ -1,4 +1,4 @@
-"""Complete a reply of llama-server, which lists no token after which its text ends within a character.
+"""Fill the gaps in a reply of llama-server, which lists no token after which its text ends within a character.
 
 The bytes of such tokens come with the next one that is listed. Their ids and scores come from further requests, each
 for one step. Some releases also give no scores for tokens that a draft model proposed.
@@ -6,57 +6,119 @@ for one step. Some releases also give no scores for tokens that a draft model pr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
-from inferdiff.engines.server.replies import Completion, Step
+from inferdiff.core.responses import TokenLogprob
 
+AskNextStep = Callable[[list[int]], TokenLogprob]
+"""Asks the server for the scores that follow the prompt and this output."""
 _LEAD_BYTE = 0xC0
+"""The least byte that starts a character of several bytes, in UTF-8."""
 _TIED = 5
 """A request of its own rounds otherwise, so it may rank the token that the reply chose among this many."""
 
 
-def filled(reply: Completion, next_step: Callable[[list[int]], Step]) -> tuple[list[Step], bool]:
-    """The steps, and whether they go to the reply's end. ``next_step`` gives the scores that follow some output."""
-    steps: list[Step] = []
-    missing = (reply.new_tokens or 0) - len(reply.steps)
+@dataclass
+class Output:
+    """The tokens of a reply: those that it lists, and those that further requests have filled in."""
 
-    def following() -> Step:
-        return next_step([step.token for step in steps])
+    steps: list[TokenLogprob] = field(default_factory=list)
+    asked_apart: list[int] = field(default_factory=list)
+    """The positions of the steps that were filled in."""
+    is_whole: bool = True
+    """Whether the steps go to the end of the reply."""
 
-    for listed in reply.steps:
-        rest = listed.before
-        while listed.before and missing > 0:
-            asked = following()
-            # A control token has no bytes, so one may still come after the last of them.
-            fitting = (token for token, _ in asked.top[: None if rest else 1] if rest.startswith(asked.pieces[token]))
-            if not (step := _first(asked, fitting)):
+    @property
+    def tokens(self) -> list[int]:
+        return [step.token_id for step in self.steps]
+
+    @property
+    def listed_end(self) -> int:
+        """The number of steps up to the last one that the reply itself lists."""
+        end = len(self.steps)
+        while end - 1 in self.asked_apart:
+            end -= 1
+        return end
+
+    def fill_in(self, scores: TokenLogprob, token: int) -> None:
+        """Add a step from a request of its own, with one of its top tokens as the chosen one."""
+        self.asked_apart.append(len(self.steps))
+        self.steps.append(replace(scores, token=token, logprob=dict(scores.top)[token]))
+
+
+def fill_gaps(listed: Sequence[TokenLogprob], generated: int, ask_next_step: AskNextStep) -> Output:
+    """The output of a reply that lists these steps, and says that it has ``generated`` tokens."""
+    filler = _Filler(generated - len(listed), ask_next_step)
+    for step in listed:
+        if not filler.add_listed(step):
+            return filler.give_up()
+    return filler.finish()
+
+
+class _Filler:
+    def __init__(self, missing: int, ask_next_step: AskNextStep) -> None:
+        self._missing = missing
+        self._ask_next_step = ask_next_step
+        self._output = Output()
+
+    def add_listed(self, step: TokenLogprob) -> bool:
+        """Add a listed step, after the unlisted ones before it. Returns whether all of them could be found."""
+        if step.unlisted_bytes and not self._spell(step.unlisted_bytes):
+            return False
+        if step.top:
+            self._output.steps.append(step)
+            return True
+        if self._missing:
+            return False
+        scores = self._next_scores()  # a draft model proposed this token
+        if step.token_id not in scores.top_bytes:
+            return False
+        self._output.fill_in(scores, step.token_id)
+        return True
+
+    def give_up(self) -> Output:
+        """The output so far. It is never empty, so that one such reply does not cost its whole call a verdict."""
+        if not self._output.steps:
+            scores = self._next_scores()
+            self._output.fill_in(scores, _best_token(scores))
+        self._output.is_whole = False
+        return self._output
+
+    def finish(self) -> Output:
+        """The output, with the unlisted tokens at its end. The first of those must start a character."""
+        for position in range(self._missing):
+            scores = self._next_scores()
+            token = _best_token(scores) if position else _token_that_starts_a_character(scores)
+            if token is None:  # the reply has lost tokens, which the check of its usage reports
                 break
-            steps.append(step)
-            rest, missing = rest.removeprefix(asked.pieces[step.token]), missing - 1
-        if not rest and listed.top:
-            steps.append(listed)
-        elif not rest and not missing and (step := _first(following(), [listed.token])):
-            steps.append(step)
-        else:  # no trace is empty, so that one such reply does not cost the others of its call their verdict
-            return steps or [_best(following())], False
-    for count in range(missing):
-        asked = following()
-        opening = (each for each, _ in asked.top[:_TIED] if max(asked.pieces[each], default=0) >= _LEAD_BYTE)
-        if not (step := _best(asked) if count else _first(asked, opening)):
-            break  # no character was begun here, so the reply has lost tokens
-        steps.append(step)
-    return steps, True
+            self._output.fill_in(scores, token)
+        return self._output
+
+    def _spell(self, unspelled: bytes) -> bool:
+        """Fill in the likeliest tokens that have these bytes. Returns whether they spell all of them."""
+        while self._missing > 0:
+            scores = self._next_scores()
+            # A control token has no bytes, so one may still come after the last of them, if it is the best.
+            candidates = scores.top_by_id if unspelled else scores.top_by_id[:1]
+            fitting = [token for token, _ in candidates if unspelled.startswith(scores.top_bytes[token])]
+            if not fitting:
+                break
+            self._output.fill_in(scores, fitting[0])
+            unspelled = unspelled.removeprefix(scores.top_bytes[fitting[0]])
+            self._missing -= 1
+        return not unspelled
+
+    def _next_scores(self) -> TokenLogprob:
+        return self._ask_next_step(self._output.tokens)
 
 
-def _first(asked: Step, tokens: Iterable[int]) -> Step | None:
-    token = next((each for each in tokens if each in asked.pieces), None)
-    return None if token is None else _taking(asked, token)
+def _best_token(scores: TokenLogprob) -> int:
+    return scores.top_by_id[0][0]
 
 
-def _best(asked: Step) -> Step:
-    return _taking(asked, asked.top[0][0])
-
-
-def _taking(asked: Step, token: int) -> Step:
-    return replace(asked, token=token, logprob=dict(asked.top)[token], asked_apart=True)
+def _token_that_starts_a_character(scores: TokenLogprob) -> int | None:
+    for token, _ in scores.top_by_id[:_TIED]:
+        if max(scores.top_bytes[token], default=0) >= _LEAD_BYTE:
+            return token
+    return None

@@ -1,192 +1,149 @@
-"""Read a completion, whole or streamed, in the shapes of llama-server, vLLM and SGLang."""
+"""Read a server's reply, whole or streamed, and raise the crash or the refusal that it amounts to, if any.
+
+Every reply takes one way: ``framing`` splits it, the dialect respells it, ``schema`` types it and ``joining`` joins it.
+"""
 
 from __future__ import annotations
 
-import math
-import re
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from inferdiff.core.documents import parse
-from inferdiff.core.errors import NotRun
-from inferdiff.engines.server import failures
-from inferdiff.engines.server.client import Answer, Client
+import msgspec
 
-PATH = "/v1/completions"
-_BY_ID = "token_id:"
-FINISHED = ("stop", "length")
+from inferdiff.core.errors import NoOutput, NotRun
+from inferdiff.core.responses import FINISH_REASONS, ChatResponse, Choice
+from inferdiff.engines.server import failures, framing, schema
+from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.dialects.openai import Dialect
+from inferdiff.engines.server.joining import join
+from inferdiff.engines.server.key import Key
+from inferdiff.engines.server.transport import HttpReply
+
 _UNFINISHED = (None, "abort", "error")
 
 
 @dataclass(frozen=True)
-class Step:
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
-    """The best first. Empty if the server names the other tokens by their text alone."""
-    pieces: dict[int, bytes] = field(default_factory=dict)
-    """The bytes of the tokens in ``top``, where the server gives them."""
-    before: bytes = b""
-    """The bytes of tokens before this one that the reply does not list."""
-    asked_apart: bool = False
+class Timing:
+    """When a request was sent and answered, by ``time.monotonic()``."""
 
-
-class WithoutIds(NotRun):
-    """The reply names its tokens by their text alone."""
-
-
-@dataclass
-class Completion:
     sent: float
     received: float
-    steps: list[Step] = field(default_factory=list)
-    of_the_prompt: list[list[tuple[int, float]]] = field(default_factory=list)
-    """The likeliest tokens at each position of the prompt but the first, if they were asked for."""
-    prompt_ranks: list[list[tuple[int, float, int]]] = field(default_factory=list)
-    """The same with the prompt's own tokens, each with the rank that the server gives it."""
-    text: str = ""
-    """It may echo the API key."""
-    owes_text: bool = False
-    """Whether the reply itself shows that its text cannot be empty."""
-    finish: str | None = None
-    prompt_tokens: int | None = None
-    new_tokens: int | None = None
-    total_tokens: int | None = None
-    cached_tokens: int | None = None
-    """Tokens of the prompt that came from the cache, if the server says."""
-    busy: float | None = None
-    """Seconds that the server says it worked on this request, without the time in its queue."""
     arrivals: list[float] = field(default_factory=list)
-    """When each streamed piece with a token came."""
-    of_llamacpp: bool = False
-    release: str | None = None
-    drafted: bool = False
-    """Whether the server says that a draft model proposed tokens."""
-    choices: list[Any] = field(default_factory=list)
-    """As the server sent them, one for each piece of a stream."""
-    billed_as_cached: int | None = None
-    """``cached_tokens`` as the usage has it."""
+    """When each streamed chunk with a token came."""
+    busy: float | None = None
+    """Seconds that the server says it worked on the request, without the time in its queue."""
 
 
-def complete(client: Client, body: dict[str, Any]) -> Completion:
-    return read(
-        client,
-        client.ask(PATH, body, len(body["prompt"]) + body.get("max_tokens", 0)),
-        streamed=bool(body.get("stream")),
-    )
+@dataclass(frozen=True)
+class Completion:
+    """A response, with the chunks that it was joined from and when they came."""
+
+    response: ChatResponse
+    chunks: list[schema.Chunk]
+    timing: Timing
+    cached_tokens: int | None = None
+    """How many tokens of a prompt of ids came from the cache, if the server says."""
+
+    @property
+    def choice(self) -> Choice:
+        return self.response.choices[0]
+
+    @property
+    def choice_parts(self) -> list[schema.Choice]:
+        """The choices of all chunks, as the server sent them."""
+        return [part for chunk in self.chunks for part in chunk.given_choices]
 
 
-def read(client: Client, answer: Answer, *, streamed: bool) -> Completion:
-    if not 200 <= answer.status < 300:
-        raise client.failure(answer.status, answer.words)
-    in_events = streamed and "event-stream" in answer.headers.get("Content-Type", "")
-    found = Completion(answer.sent, answer.pieces[-1][0] if answer.pieces else answer.sent)
-    try:
-        for time, part in _events(answer) if in_events else [(found.received, _whole(answer))]:
-            if error := part.get("error") or (part.get("object") == "error" and part):
-                raise client.failure_in_a_body(error)
-            known = len(found.steps)
-            _add(found, part, whole=not in_events)
-            found.arrivals += [time] * (in_events and len(found.steps) > known)
-    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
-        raise failures.unreadable() from None
-    if not found.choices:
+def read_response(client: Client, dialect: Dialect, reply: HttpReply, *, streamed: bool) -> Completion:
+    """The reply to a request of messages or text. Its texts do not hold the API key."""
+    chunks, timing = read_chunks(client, dialect, reply, streamed=streamed)
+    with malformed_is_a_crash():
+        response = join(chunks)
+    if not response.choices or any(None in (chunk.choices or ()) for chunk in chunks):
         raise failures.empty("completion")
-    if found.finish in _UNFINISHED:
-        raise failures.cut(found.finish or "it names no reason")
-    if found.finish == "content_filter":
+    for choice in response.choices:
+        _require_no_loop(choice, dialect)
+        require_finished(client, choice)
+        if choice.finish not in FINISH_REASONS:
+            choice.finish = client.shown(choice.finish)
+            if not dialect.traits.has_known_reply_fields:  # a server of an unknown kind may have reasons of its own
+                raise client.refusal(f"the server's reply was cut off ({choice.finish})")
+    if streamed:
+        require_a_stream(reply, chunks)
+    _hide_key(response, client.key)
+    return Completion(response, chunks, timing)
+
+
+def read_chunks(
+    client: Client, dialect: Dialect, reply: HttpReply, *, streamed: bool
+) -> tuple[list[schema.Chunk], Timing]:
+    """The typed chunks of any reply. An error, in its status or in one of its chunks, is raised."""
+    if not 200 <= reply.status < 300:
+        raise client.failure(reply.status, reply.error_message)
+    chunks = []
+    arrivals = []
+    with malformed_is_a_crash():
+        for arrival, document in framing.documents(reply):
+            if error := failures.error_in(document):
+                raise client.failure(failures.status_in(error), failures.message_of(error))
+            chunk = msgspec.convert(dialect.in_openai_shape(document), schema.Chunk, strict=False)
+            chunks.append(chunk)
+            if streamed and _lists_a_token(chunk):
+                arrivals.append(arrival)
+    return chunks, Timing(reply.sent, reply.received, arrivals)
+
+
+@contextlib.contextmanager
+def malformed_is_a_crash() -> Iterator[None]:
+    """Turn the errors of reading JSON that has another shape than expected into a crash of the server."""
+    try:
+        yield
+    except (msgspec.MsgspecError, AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        raise failures.unreadable() from None
+
+
+def require_finished(client: Client, choice: Choice) -> None:
+    """A choice that the server gave up is a crash, and one that a gateway filtered is a refusal."""
+    if choice.finish in _UNFINISHED:
+        raise failures.cut(choice.finish or "it names no reason")
+    if choice.finish == "content_filter":
         raise client.refusal("the server's reply was cut off (content_filter)")
-    if not found.text and (found.owes_text or not (found.steps or found.new_tokens)):
-        raise failures.empty("text")
-    if streamed and not in_events:
+
+
+def require_a_stream(reply: HttpReply, chunks: list[schema.Chunk]) -> None:
+    if len(chunks) < 2 and "stream" not in reply.content_type:
         raise NotRun("the server did not stream its reply")
-    return found
 
 
-def _whole(answer: Answer) -> Any:
-    text = answer.body.decode(errors="replace").strip()
-    if text.startswith("{") and not text.endswith("}"):
-        raise failures.cut("its JSON does not end")
-    return parse(text or "null") or {}
+def _lists_a_token(chunk: schema.Chunk) -> bool:
+    all_logprobs = [part.logprobs for part in chunk.given_choices if part.logprobs]
+    return any(logprobs.content or logprobs.token_logprobs for logprobs in all_logprobs)
 
 
-def _events(answer: Answer) -> Iterator[tuple[float, Any]]:
-    """Server-sent events. Each of these servers puts one on one line."""
-    rest = b""
-    for time, piece in answer.pieces:
-        *lines, rest = (rest + piece).split(b"\n")
-        for name, _, data in (line.decode("utf-8-sig", errors="replace").partition(":") for line in lines):
-            if name == "error":  # llama-server's own kind
-                yield time, {"error": parse(data)}
-            elif name == "data" and data.strip() != "[DONE]":
-                yield time, parse(data.strip() or "null") or {}
+def _require_no_loop(choice: Choice, dialect: Dialect) -> None:
+    """A server that gives a looping reply up by design has not crashed."""
+    max_repeats = dialect.traits.max_repeats
+    if choice.finish is not None or not max_repeats:
+        return
+    last_tokens = [str(step.token).strip() for step in choice.logprobs[-max_repeats:]]
+    if len(last_tokens) == max_repeats and len(set(last_tokens)) == 1:
+        raise NoOutput(f"{dialect.kind} gives a reply up once it repeats one token {max_repeats} times")
 
 
-def _add(found: Completion, part: dict[str, Any], *, whole: bool) -> None:
-    found.choices += filter(None, part.get("choices") or ())
-    choice = (part.get("choices") or [None])[0]
-    if choice:
-        scores = choice.get("logprobs") or {}
-        found.text += choice.get("text") or ""
-        found.finish = str(choice["finish_reason"]) if choice.get("finish_reason") else found.finish
-        found.steps += map(_llamacpp_step, scores["content"]) if scores.get("content") else _listed_steps(choice)
-        found.of_the_prompt += map(_ranked, (choice.get("prompt_logprobs") or ())[1:])
-        found.prompt_ranks += map(_with_ranks, (choice.get("prompt_logprobs") or ())[1:])
-        found.of_llamacpp |= bool(scores.get("content"))
-        found.owes_text |= whole and choice.get("text", "") is None
-        found.owes_text |= any(re.search(b"[!-~]", _bytes(each)) for each in scores.get("content") or ())
-    found.release = part.get("system_fingerprint") or found.release
-    if usage := part.get("usage"):
-        found.prompt_tokens, found.new_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
-        if usage.get("total_tokens") is not None:
-            found.total_tokens = int(usage["total_tokens"])
-        if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
-            found.cached_tokens = found.billed_as_cached = int(cached)
-        if timings := part.get("timings"):
-            found.cached_tokens = found.prompt_tokens - int(timings["prompt_n"])
-            found.busy = (float(timings["prompt_ms"]) + float(timings["predicted_ms"])) / 1000
-    found.drafted |= bool((part.get("timings") or {}).get("draft_n"))
-
-
-def _ranked(listed: dict[str, Any]) -> list[tuple[int, float]]:
-    return sorted(((int(token), _score(each["logprob"])) for token, each in listed.items()), key=lambda pair: -pair[1])
-
-
-def _with_ranks(listed: dict[str, Any]) -> list[tuple[int, float, int]]:
-    return [(token, score, int(listed[str(token)].get("rank") or 0)) for token, score in _ranked(listed)]
-
-
-def _llamacpp_step(entry: dict[str, Any]) -> Step:
-    if "id" not in entry:
-        raise _without_ids()
-    token, top, shown = int(entry["id"]), entry["top_logprobs"], _bytes(entry)
-    pieces = {int(each["id"]): _bytes(each) for each in top}
-    scores = [(int(each["id"]), _score(each["logprob"])) for each in top]
-    return Step(token, _score(entry["logprob"]), scores, pieces, shown.removesuffix(pieces.get(token, shown)))
-
-
-def _bytes(entry: dict[str, Any]) -> bytes:
-    return bytes(iter(entry["bytes"]))  # of a number, bytes() would make so many
-
-
-def _listed_steps(choice: dict[str, Any]) -> Iterator[Step]:
-    """OpenAI's lists. vLLM can put ids in place of all texts; SGLang gives those of the chosen tokens."""
-    scores = choice.get("logprobs") or {}
-    for at, logprob in enumerate(scores.get("token_logprobs") or ()):
-        if (name := scores["tokens"][at]).startswith(_BY_ID):
-            listed = (scores.get("top_logprobs") or [None] * (at + 1))[at] or {}
-            top = [(int(each.removeprefix(_BY_ID)), _score(value)) for each, value in listed.items()]
-            yield Step(int(name.removeprefix(_BY_ID)), _score(logprob), sorted(top, key=lambda pair: -pair[1]))
-        elif choice.get("token_ids"):
-            yield Step(int(choice["token_ids"][at]), _score(logprob), [])
-        else:
-            raise _without_ids()
-
-
-def _without_ids() -> NotRun:
-    return WithoutIds("the server names its tokens by their text alone, and the reference needs their ids")
-
-
-def _score(value: float | None) -> float:
-    return math.nan if value is None else float(value)  # JSON has no NaN
+def _hide_key(response: ChatResponse, key: Key) -> None:
+    hide = key.hidden_in
+    response.prompt_text = response.prompt_text and hide(response.prompt_text)
+    for choice in response.choices:
+        choice.content = hide(choice.content)
+        choice.reasoning = hide(choice.reasoning)
+        choice.role = choice.role and hide(choice.role)
+        for call in choice.tool_calls:
+            call.name = hide(call.name)
+            call.arguments = hide(call.arguments)
+            call.id = call.id and hide(call.id)
+            call.type = call.type and hide(call.type)
+        for position, step in enumerate(choice.logprobs):
+            token = hide(step.token) if isinstance(step.token, str) else step.token
+            texts = {token_id: hide(text) for token_id, text in step.texts.items()}
+            choice.logprobs[position] = replace(step, token=token, texts=texts)

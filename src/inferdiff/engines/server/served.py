@@ -55,11 +55,20 @@ def with_cache_format(served: Served, name: str) -> Served:
     return replace(served, coarse_cache=name)
 
 
-def within(value: Any, *names: str) -> Any:
-    for name in names:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
+def within(document: Any, *keys: str) -> Any:
+    """The value under these nested keys of a JSON document, or ``None`` if it has another shape."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
 
 
 def count(value: object) -> int | None:
+    """A JSON value as a positive integer, or ``None`` if it is anything else."""
     return value if type(value) is int and 0 < value < 1 << 63 else None
+
+
+def as_token_ids(value: object) -> list[int] | None:
+    """A JSON value as a list of token ids, or ``None`` if it is anything else."""
+    if isinstance(value, list) and all(type(token) is int and 0 <= token < 1 << 31 for token in value):
+        return value
+    return None

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inferdiff.engines.scripts import Answer
-from inferdiff.engines.server.chat_replies import answered_in
-from inferdiff.engines.server.replies import PATH, _listed_steps, _llamacpp_step
+from inferdiff.engines.server.dialects.openai import COMPLETIONS as PATH
+from inferdiff.engines.server.script.chat_replies import answered_in
 from inferdiff.models.urls import KEY_VARIABLE
 
 Reply = tuple[int | None, str]
@@ -56,11 +56,7 @@ def answers_in(replies: Sequence[Reply]) -> list[Answer]:
     answers: list[Answer] = []
     for status, text in replies:
         assert status == 200, f"the server answers with status {status}"
-        steps: list[Any] = []
-        for part in re.findall(r"(?m)^data: ?(\{.*)", text) or [text]:
-            for choice in json.loads(part)["choices"]:
-                content = (choice.get("logprobs") or {}).get("content")
-                steps += map(_llamacpp_step, content) if content else _listed_steps(choice)
+        steps: list[Any] = answered_in(text).choices[0].logprobs
         answers.append(
             ([step.token for step in steps], [dict(step.top or [(step.token, step.logprob)]) for step in steps])
         )

@@ -1,0 +1,79 @@
+"""Split the body of a reply into its JSON documents: server-sent events, lines of JSON, or one whole document."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from inferdiff.core.documents import parse
+from inferdiff.engines.server import failures
+from inferdiff.engines.server.transport import HttpReply
+
+_START_OF_EVENTS = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|error|id|retry|):")
+"""Any field of an event, or a comment. A byte order mark may come first."""
+_BETWEEN_JSON_LINES = re.compile(rb"\}\r?\n\{")
+_FOREIGN_EVENT = re.compile(rb"(?m)^data:(?![ \t]*(\{|(null|\[DONE\])?[ \t\r]*$)).*\n")
+"""An event that is not empty, not a JSON object, and not the mark of the stream's end."""
+
+
+def documents(reply: HttpReply) -> Iterator[tuple[float, Any]]:
+    """Each document, with the time at which its end arrived. One that is no JSON raises ``ValueError``.
+
+    The body itself tells how it is framed, since a gateway may give it any content type.
+    """
+    body = reply.body
+    if _START_OF_EVENTS.match(body):
+        yield from _events(reply)
+    elif _BETWEEN_JSON_LINES.search(body):
+        for arrival, line in _lines(reply):
+            yield arrival, _parse_document(line)
+    else:
+        yield reply.received, _parse_document(_decode(body))
+
+
+def is_framed_as_declared(reply: HttpReply, *, streamed: bool) -> bool:
+    """Whether the body is what the request and the content type promise: events of JSON, or else one document."""
+    body = reply.body
+    has_events = bool(_START_OF_EVENTS.match(body))
+    if streamed and "event-stream" in reply.content_type:
+        return not body.strip() or (has_events and not _FOREIGN_EVENT.search(body))
+    return not has_events and not _BETWEEN_JSON_LINES.search(body)
+
+
+def _events(reply: HttpReply) -> Iterator[tuple[float, Any]]:
+    """The JSON objects among the server-sent events. Each of these servers puts an event on one line."""
+    for arrival, line in _lines(reply):
+        field, _, data = line.partition(":")
+        if field == "error":  # llama-server's own field
+            yield arrival, {"error": parse(data)}
+        elif field == "data" and data.lstrip().startswith("{"):
+            try:
+                yield arrival, parse(data)
+            except ValueError:
+                if line.endswith("\n"):
+                    raise
+                raise failures.cut("its JSON does not end") from None
+
+
+def _lines(reply: HttpReply) -> Iterator[tuple[float, str]]:
+    """Each line with its line break, if it has one, and the time at which its end arrived."""
+    unfinished = b""
+    for arrival, piece in reply.pieces:
+        *lines, unfinished = (unfinished + piece).split(b"\n")
+        for line in lines:
+            yield arrival, _decode(line) + "\n"
+    if unfinished:
+        yield reply.received, _decode(unfinished)
+
+
+def _parse_document(text: str) -> Any:
+    """The JSON of a line or of a whole body. An empty text and ``null`` give an empty object."""
+    text = text.strip()
+    if text.startswith("{") and not text.endswith("}"):
+        raise failures.cut("its JSON does not end")
+    return parse(text or "null") or {}
+
+
+def _decode(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace")
