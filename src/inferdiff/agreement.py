@@ -21,6 +21,8 @@ class Agreement:
 
 @dataclass(frozen=True, kw_only=True)
 class Figure:
+    """One measured figure of a loss, with its confidence interval."""
+
     value: float
     low: float | None
     high: float | None
@@ -32,12 +34,13 @@ class Loss:
     """What a lossy model costs against its original. A later release may add fields."""
 
     kl: Figure
-    """The mean KL divergence from the original, and ``kl99`` is its 99th percentile."""
+    """The mean KL divergence from the original."""
     kl99: Figure
+    """The 99th percentile of that divergence."""
     flips: Figure
     """The share of positions whose likeliest token is another one."""
     perplexity: Figure
-    """As a multiple of the original's."""
+    """The perplexity, as a multiple of the original's."""
     positions: int
 
 

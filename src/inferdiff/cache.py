@@ -26,7 +26,7 @@ def root() -> Path:
 
 
 def passes() -> tuple[Path, int] | None:
-    """Where the reference's passes are kept, and how many bytes of them."""
+    """The folder of the reference's stored passes, and the most bytes that it may hold. ``None`` if none are kept."""
     megabytes = os.environ.get("INFERDIFF_PASSES_MB", "").strip() or "2000"
     if not (megabytes.isdecimal() and len(megabytes) < 12):
         raise UsageError("INFERDIFF_PASSES_MB must be a whole number of megabytes, or 0 to keep no pass on disk.")
@@ -34,18 +34,21 @@ def passes() -> tuple[Path, int] | None:
 
 
 def place(name: str) -> Path:
-    """Where an entry really is. What is made there may record the path, and outlive a link that led to it."""
+    """The real path of an entry. What is made there may record the path, and outlive a link that led to it."""
     path = root() / name
     return Path(os.path.realpath(path.parent)) / path.name  # an entry that is itself a link is not ours to empty
 
 
 def fingerprint(recipe: str, files: Iterable[Path]) -> str:
-    """Small files count by their content, and large ones by their place, size and time of change."""
+    """A hash of a recipe and its input files. Small files count by content, large ones by path, size and time."""
     digest = hashlib.sha256(recipe.encode())
     for path in sorted(files):
-        state = path.stat()
-        large = f"{path.resolve()} {state.st_size} {state.st_mtime_ns}".encode(errors="replace")
-        digest.update(os.fsencode(path.name) + (large if state.st_size > _HASHED_BYTES else path.read_bytes()))
+        status = path.stat()
+        if status.st_size > _HASHED_BYTES:
+            identity = f"{path.resolve()} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")
+        else:
+            identity = path.read_bytes()
+        digest.update(os.fsencode(path.name) + identity)
     return digest.hexdigest()[:20]
 
 

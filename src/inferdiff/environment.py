@@ -12,16 +12,16 @@ from inferdiff import __version__
 
 
 def environment() -> dict[str, str]:
-    found = {"inferdiff": __version__, "python": platform.python_version()}
+    versions = {"inferdiff": __version__, "python": platform.python_version()}
     for package in ("torch", "transformers", "tokenizers", "numpy", "hypothesis", "flash-attn", "outlines"):
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    found["system"] = f"{platform.system()} {platform.machine()}"
-    found["cpu"] = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+            versions[package] = metadata.version(package)
+    versions["system"] = f"{platform.system()} {platform.machine()}"
+    versions["cpu"] = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     if torch.cuda.is_available():
         names = (torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
-        found["gpu"] = f"{', '.join(names)}; CUDA {torch.version.cuda}"
-    return found
+        versions["gpu"] = f"{', '.join(names)}; CUDA {torch.version.cuda}"
+    return versions
 
 
 def default_device() -> str:
@@ -33,10 +33,9 @@ def missing_device(device: str) -> str | None:
     if device == "cpu":
         return None
     if not torch.cuda.is_available():
-        cause = (
-            "torch sees no CUDA device" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
-        )
-        return f"No GPU: {cause}"
+        if not torch.version.cuda:
+            return f"No GPU: torch {torch.__version__} is built without CUDA"
+        return "No GPU: torch sees no CUDA device"
     if (torch.device(device).index or 0) >= torch.cuda.device_count():
         return f"No GPU {device}: torch sees {torch.cuda.device_count()}"
     return None

@@ -10,7 +10,9 @@ FIXTURES = _ROOT / "fixtures"
 
 
 def within_suites(argument: str, folder: Path) -> str | None:
-    """What one of pytest's arguments names inside the suites. Empty for all of them."""
+    """The path inside the suites that one of pytest's arguments names: empty for all of them, ``None`` if outside."""
     name, separator, test = argument.partition("::")
     path = (folder / name).resolve()
-    return "/".join(path.relative_to(SUITES).parts) + separator + test if path.is_relative_to(SUITES) else None
+    if not path.is_relative_to(SUITES):
+        return None
+    return "/".join(path.relative_to(SUITES).parts) + separator + test

@@ -14,9 +14,10 @@ _CHUNK_BYTES = 1 << 16
 
 
 def read_bytes(path: Path, what: str, most_bytes: int | None = None) -> bytes:
+    """The content of a file. ``what`` is a noun for it in messages, such as "prompt file"."""
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes and most_bytes + 1)
+            data = file.read(most_bytes + 1 if most_bytes else most_bytes)
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     if most_bytes and len(data) > most_bytes:
@@ -37,6 +38,8 @@ def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
 
 
 def chunks(path: Path, errors: str) -> Iterator[str]:
-    """A file of any size, part by part."""
+    """The text of a file of any size, in chunks. ``errors`` is as for ``bytes.decode``."""
     with path.open("rb") as file:
-        yield from webencodings.iter_decode(iter(functools.partial(file.read, _CHUNK_BYTES), b""), "utf-8", errors)[0]
+        byte_chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+        text_chunks, _encoding = webencodings.iter_decode(byte_chunks, "utf-8", errors)
+        yield from text_chunks

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from answers import left_open
 from inferdiff.checks.evidence import Evidence
-from inferdiff.core.compared import Aspect, inferred
+from inferdiff.core.compared import Aspect
+from inferdiff.core.migrations import inferred_records
 from inferdiff.core.options import Options
 from inferdiff.core.results import NOT_APPLICABLE
 from inferdiff.engines.pairing import Pairing
@@ -61,7 +62,7 @@ def summary_of(options, outcome=lambda check: {}, **facts):
 
 
 def records_of(check):
-    return inferred(check | {"verdict": "pass", "positions": 40, "cases": 2})
+    return inferred_records(check | {"verdict": "pass", "positions": 40, "cases": 2})
 
 
 def some_of(*values):

@@ -17,6 +17,8 @@ class Visit(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """One tensor of a pass: the input or an output of one call of a module."""
+
     visit: Visit
     output: int | None
     """Which of the module's results. ``None`` is its input."""
@@ -27,7 +29,7 @@ class Layout:
     """How the tensor at a probe holds its tokens."""
 
     axes: tuple[int | str, ...]
-    """Each is a fixed size, ``rows``, ``tokens``, or ``flat`` for both in one. Empty if it is none of these."""
+    """Each axis is a fixed size, ``rows``, ``tokens``, or ``flat`` for both in one. Empty if any is none of these."""
     of_source: bool
     """Whether the tokens are the encoder's."""
     callers: tuple[Visit, ...]
@@ -38,6 +40,6 @@ class Layout:
 
 
 Layouts = dict[Probe, Layout]
-"""In the order of execution."""
+"""The layout of each probe, in the order of execution."""
 Sketches = dict[Probe, Floats]
 """For each token, a few random projections of its values, which keep distances. NaN where it was not seen."""

@@ -8,19 +8,22 @@ import time
 from inferdiff.core.options import Options
 
 SMALL = 10_000_000
-"""Parameters. Below this, a pass costs little more than Python's overhead, and a second copy of the model nothing."""
+"""A count of parameters. Below it, a pass costs little more than Python's overhead, and a second copy nothing."""
 
 _SECONDS = {"sweep": (1.0, 1.0), "quick": (10.0, 20.0), "nightly": (30.0, 180.0)}
-"""For a small model, and for a larger one."""
+"""By profile, the seconds for a small model and for a larger one."""
 _SHARE = 0.1
-"""Of ``--minutes``, for each finding."""
+"""The share of ``--minutes`` that one finding may take."""
 
 
 def budget_for(options: Options, parameters: int, seconds_left: float = math.inf) -> Budget:
-    """``seconds_left`` are those of ``--minutes``. They do not limit a ``--diagnose`` that the user has named."""
+    """The budget of one diagnosis. ``seconds_left`` are those of ``--minutes``, and do not limit ``--diagnose``."""
     if options.diagnose is not None:
         return Budget(options.diagnose)
-    usual = min(_SECONDS[options.profile][parameters >= SMALL], 60 * _SHARE * (options.minutes or math.inf))
+    for_small, for_large = _SECONDS[options.profile]
+    by_profile = for_large if parameters >= SMALL else for_small
+    by_minutes = 60 * _SHARE * (options.minutes or math.inf)
+    usual = min(by_profile, by_minutes)
     return Budget(min(usual, max(0.0, round(seconds_left, 1))))
 
 
@@ -29,7 +32,7 @@ class OutOfTime(Exception):
 
 
 class Budget:
-    """An experiment is never cut short, so the last one may end after the deadline."""
+    """A deadline for experiments. None is cut short, so the last one may end after the deadline."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, TypedDict
 
@@ -16,10 +15,10 @@ class Aspect(StrEnum):
     SCORES = "positions"
     """Logits or log-probabilities."""
     TOKENS = "chosen tokens"
-    """Those of a search, or of a server that gives no scores."""
+    """The tokens that a search chose, or a server that gives no scores."""
     LOSS = "positions of loss"
     FLOAT32_SCORES = "positions in float32"
-    """They test a file's weights, and say nothing of the dtype under test."""
+    """Scores in float32 test a file's weights, and say nothing of the dtype under test."""
     SAMPLER = "sampler steps"
     REPLIES = "replies"
     CALLS = "results of calls"
@@ -32,7 +31,7 @@ class Aspect(StrEnum):
 
 
 class Against(StrEnum):
-    """What it was compared with."""
+    """What the engine's output was compared with."""
 
     MODEL = "the reference model"
     ORIGINAL = "the model's own files"
@@ -55,46 +54,10 @@ class Compared(TypedDict):
 
 
 def counted(count: int, what: str) -> str:
-    """As in "1,200 positions"."""
+    """A count with its aspect, as in "1,200 positions"."""
     return f"{count:,} {what}" if count != 1 else f"1 of the {what}"
 
 
 def is_a_record(stored: Any) -> bool:
     fields = {"what": str, "against": str, "count": int}
     return isinstance(stored, dict) and all(isinstance(stored.get(name), kind) for name, kind in fields.items())
-
-
-_ASPECT_OF_SUITE = {
-    "conversion": Aspect.SETTINGS,
-    "tokenization": Aspect.IDS,
-    "chat": Aspect.REPLIES,
-    "sampling": Aspect.SAMPLER,
-    "state": Aspect.CALLS,
-    "constrained": Aspect.CONSTRAINED,
-}
-_ASPECT_OF_CHECK = {
-    "config_is_loaded_as_written": Aspect.SETTINGS,
-    "weights_lose_only_their_bits": Aspect.WEIGHTS,
-    "loss_on_text": Aspect.LOSS,
-    "loss_on_code_completions": Aspect.LOSS,
-}
-
-
-def inferred(stored: Mapping[str, Any]) -> list[Compared]:
-    """Migrate a result that was stored without records: its check tells what it compared, and its counts how much."""
-    if stored["verdict"] not in ("pass", "diverged"):
-        return []
-    positions, cases = int(stored.get("positions") or 0), int(stored.get("cases") or 0)
-    aspect = _ASPECT_OF_CHECK.get(stored["check"], _ASPECT_OF_SUITE.get(stored["suite"], Aspect.SCORES))
-    if stored["check"] == "reply_is_right_at_each_stage" and positions:
-        aspect = Aspect.SCORES
-    count = positions if aspect in BY_POSITION else cases
-    return [Compared(what=str(aspect), against=str(_inferred_reference(stored, aspect)), count=max(count, 1))]
-
-
-def _inferred_reference(stored: Mapping[str, Any], aspect: Aspect) -> Against:
-    if stored["check"] == "scores_match_the_baseline":
-        return Against.BASELINE
-    if stored["model"].lower().startswith(("http://", "https://")) and not stored.get("reference"):
-        return Against.ITSELF
-    return Against.MODEL if aspect in BY_POSITION else Against.ORIGINAL

@@ -9,22 +9,23 @@ from typing import Any
 DEEPEST = 100
 MOST_DIGITS = 100
 _TOO_LARGE = 10**MOST_DIGITS
-_DEEP, _LONG = f"is nested more than {DEEPEST} levels deep", f"holds an integer of more than {MOST_DIGITS} digits"
+_TOO_DEEP = f"is nested more than {DEEPEST} levels deep"
+_TOO_LONG = f"holds an integer of more than {MOST_DIGITS} digits"
 
 
 class BeyondLimits(ValueError):
-    """Its message goes on from the name of the document, as in ``f"{path} {error}."``."""
+    """A document is too deep or has too long an integer. The message follows its name: ``f"{path} {error}."``."""
 
 
 def parse(text: str | bytes, loads: Callable[[Any], Any] = json.loads) -> Any:
-    """Raises ``BeyondLimits``, or the parser's own error. Each is a ``ValueError``."""
+    """The parsed document. Raises ``BeyondLimits`` or the parser's own error, both of which are a ``ValueError``."""
     try:
         document = loads(text)
     except RecursionError:
-        raise BeyondLimits(_DEEP) from None
+        raise BeyondLimits(_TOO_DEEP) from None
     except ValueError as error:
         if type(error) is ValueError:  # from int(): a fault of syntax or encoding has a class of its own
-            raise BeyondLimits(_LONG) from None
+            raise BeyondLimits(_TOO_LONG) from None
         raise
     require_within_limits(document)
     return document
@@ -40,7 +41,8 @@ def require_within_limits(document: object) -> None:
             elif isinstance(value, (list, tuple)):
                 below += value
             elif type(value) is int and abs(value) >= _TOO_LARGE:
-                raise BeyondLimits(_LONG)
-        if not (level := below):
+                raise BeyondLimits(_TOO_LONG)
+        if not below:
             return
-    raise BeyondLimits(_DEEP)
+        level = below
+    raise BeyondLimits(_TOO_DEEP)

@@ -78,7 +78,9 @@ class Finding(Exception):
         self.kind = kind
         self.measure = what if isinstance(what, Measure) else None
         self.rule = what.tag if isinstance(what, Breach) else None
-        self.tags = set() if isinstance(what, str) or not what.tag else {what.tag}
+        self.tags: set[str] = set()
+        if not isinstance(what, str) and what.tag:
+            self.tags.add(what.tag)
         self.reason = f"{label}{what}"
         self.cause: Literal["feature", "deeper", "both"] | None = None
         """Whether the same input is right without the feature under test, is wrong alike, or is wrong otherwise."""
@@ -108,7 +110,10 @@ class Crash(Finding):
 
 IN_THE_SCORES = ("scores", "beam-score", "choice")
 """Kinds of divergence in which the engine's numbers are not the reference's."""
-HANG, KILLED, DIED, POISONED = "crash:timeout", "crash:SIGKILL", "crash:died", "crash:device"
+HANG = "crash:timeout"
+KILLED = "crash:SIGKILL"
+DIED = "crash:died"
+POISONED = "crash:device"
 FATAL = (HANG, KILLED, DIED, POISONED)
 """Kinds of crash that end their check: they are too costly to provoke again, or leave no server or device to ask."""
 

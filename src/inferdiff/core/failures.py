@@ -16,7 +16,7 @@ _POISONS = re.compile(
     re.IGNORECASE,
 )
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|STATUS_ALLOC_FAILED")
-"""The last is how cuBLAS and cuDNN say it."""
+"""cuBLAS and cuDNN report a lack of memory as STATUS_ALLOC_FAILED."""
 
 
 def poisons(error: BaseException) -> bool:
@@ -30,7 +30,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def within_memory(who: str) -> Iterator[None]:
-    """Around inferdiff's own work on a device, also as a decorator. Running out of memory there is ``NotRun``."""
+    """Turn running out of memory into ``NotRun``. It wraps or decorates inferdiff's own work on a device."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -41,7 +41,10 @@ def within_memory(who: str) -> Iterator[None]:
 
 def raised(details: Mapping[str, Any]) -> str:
     """The type and the first line of the engine's own error, if a finding's details hold one."""
-    return "{type}: {message}".format(**error).removesuffix(": ") if (error := details.get("raised")) else ""
+    error = details.get("raised")
+    if not error:
+        return ""
+    return f"{error['type']}: {error['message']}".removesuffix(": ")
 
 
 @contextlib.contextmanager
@@ -67,6 +70,7 @@ def engine_call(
         kind = POISONED if poisons(error) else f"crash:{type(error).__name__}"
         crash = Crash(kind, f"{call} raised {first_line(error)}")
         crash.details["traceback"] = "".join(traceback.format_exception(error, limit=-8))
-        message, (file, line, *_) = str(error).strip().partition("\n")[0], traceback.extract_tb(error.__traceback__)[-1]
+        message = str(error).strip().partition("\n")[0]
+        file, line, *_ = traceback.extract_tb(error.__traceback__)[-1]
         crash.details["raised"] = {"type": type(error).__name__, "message": message, "file": file, "line": line}
         raise crash from error

@@ -1,4 +1,4 @@
-"""Python drops a Ctrl-C that arrives while a finalizer runs, and the run would go on."""
+"""Keep a Ctrl-C that arrives while a finalizer runs. Python drops it, and the run would go on."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from unittest import mock
 
 @contextlib.contextmanager
 def interrupts_kept() -> Iterator[None]:
-    report = sys.unraisablehook
+    original_hook = sys.unraisablehook
 
-    def dropped(unraisable: Any) -> None:
+    def interrupt_again(unraisable: Any) -> None:
         if unraisable.exc_type is KeyboardInterrupt:
             threading.Timer(0.05, _thread.interrupt_main).start()  # raised in here, it would be dropped again
         else:
-            report(unraisable)
+            original_hook(unraisable)
 
-    with mock.patch.object(sys, "unraisablehook", dropped):
+    with mock.patch.object(sys, "unraisablehook", interrupt_again):
         yield

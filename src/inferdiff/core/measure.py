@@ -35,5 +35,7 @@ class Measure:
     def __str__(self) -> str:
         if not math.isfinite(self.multiple):
             return f"{self.what} The engine's scores are not finite."
-        shown = f"{float(f'{self.multiple:.2g}'):,.{0 if self.multiple >= 10 else 1}f}"
+        two_digits = float(f"{self.multiple:.2g}")
+        decimals = 0 if self.multiple >= 10 else 1
+        shown = f"{two_digits:,.{decimals}f}"
         return f"{self.what} That is {shown} times the noise floor; rounding explains up to {self.limit:g}."

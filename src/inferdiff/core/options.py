@@ -32,7 +32,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
 FLOAT8 = "float8"
-"""Says of a server that it has quantized the model itself."""
+"""The dtype of a server that has quantized the model itself."""
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
 PROFILES = ("quick", "nightly", "sweep")
 _MODELS = (
@@ -46,6 +46,8 @@ DEFAULT_MODELS = Default(_MODELS)
 
 @dataclass(frozen=True)
 class Options:
+    """The options of a run, from flags and settings. docs/reference/command-line.md describes the flags."""
+
     models: Sequence[str] = DEFAULT_MODELS
     reference: str | None = None
     """The original that the models were converted from."""
@@ -82,7 +84,7 @@ class Options:
     served_model: str | None = None
     """Which of a server's models to ask for."""
     server_args: str | None = None
-    """For a server that inferdiff starts, as one line of a shell."""
+    """More arguments for a server that inferdiff starts, as one line of a shell."""
     temperature: float | None = None
     """Recorded log-probabilities are meant to be those after this temperature."""
     lora: Path | None = None
@@ -98,7 +100,7 @@ class Options:
 
     @property
     def settings_note(self) -> str | None:
-        """Settings can narrow a run, so the user is told of them."""
+        """A line that names the settings in use. They can narrow a run, so the user is told of them."""
         return f"From {self.settings_file}: {', '.join(self.from_settings)}." if self.from_settings else None
 
     @property

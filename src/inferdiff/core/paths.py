@@ -7,5 +7,5 @@ from pathlib import Path
 
 
 def user_path(text: str | Path) -> Path:
-    """As a shell reads it: ``~name`` is a home folder if there is such a user, and otherwise a name like any other."""
+    """The path as a shell reads it: ``~name`` is a home folder if there is such a user, and else a plain name."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises where there is no such user)

@@ -12,10 +12,10 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from inferdiff.core import compared
-from inferdiff.core.compared import MIN_POSITIONS, OUTPUT, Compared
+from inferdiff.core.compared import MIN_POSITIONS, OUTPUT, Compared, is_a_record
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
+from inferdiff.core.migrations import inferred_records
 from inferdiff.core.questions import Question
 
 FORMAT = 1
@@ -26,25 +26,34 @@ EMPTY_NAME = "empty-shard.txt"
 """What a shard without checks leaves in its folder, in place of results."""
 VERDICTS = ("pass", "diverged", "crashed", "not-run")
 
-NO_TIME, UNDECIDED = "no-time", "undecided"
-"""Kinds of ``not-run`` under ``--minutes``. In the second, something looked wrong, so the run cannot be green."""
-NOT_APPLICABLE, INTERRUPTED, INTERNAL_ERROR = "not-applicable", "interrupted", "internal-error"
-"""Kinds of ``not-run``. The first is no gap in coverage; the other two leave a run incomplete."""
+# The kinds of a result whose verdict is ``not-run``:
+NO_TIME = "no-time"
+"""``--minutes`` left no time for the check."""
+UNDECIDED = "undecided"
+"""Something looked wrong when ``--minutes`` ran out, so the run cannot be green."""
+NOT_APPLICABLE = "not-applicable"
+"""The model has no such path, which is no gap in coverage."""
+INTERRUPTED = "interrupted"
+INTERNAL_ERROR = "internal-error"
+"""An internal error leaves a run incomplete, as an interruption does."""
 
 ASKED_OF = "asked_of"
 """In a result's details: the model and engine of its check, where the result speaks of the original instead."""
 
-SERVED_BY, SENT = "served_by", "sent"
-"""There too: the engine that a server is, where the run has only its URL, and what the check has sent it."""
+SERVED_BY = "served_by"
+"""In a result's details: the engine that a server is, where the run has only its URL."""
+
+SENT = "sent"
+"""In a result's details: the traffic that the check has sent to a server."""
 
 NO_VALID_CALL = "no_valid_call"
-"""There too: what the model replied when it was asked to call a tool, and wrote no valid call."""
+"""In a result's details: what the model replied when it was asked to call a tool, and wrote no valid call."""
 
 TOKENIZER_CALL = "tokenizer_call"
 """In a result's details: what its check asks of a tokenizer, such as ``encode``. A script makes the same call."""
 
 TENSOR_TYPE = "tensor_type"
-"""There too: the type of most of a file's weights, which may not be the file's dtype."""
+"""In a result's details: the type of most of a file's weights, which may not be the file's dtype."""
 
 _GENERATION_FIELDS = {"prompt", "text", "width", "score", "repetition"}
 
@@ -52,13 +61,19 @@ Key = tuple[str, str, str, str | None, str, str, str]
 
 
 def in_a_key(dtype: str) -> str:
-    """A file of quantized blocks has one dtype. A stored result may name its commonest tensors: q5_0 for q4_k_m."""
+    """The dtype as a result's key holds it. All quantized block types count as one.
+
+    A file of blocks has one dtype, but a stored result may name its commonest tensors instead: q5_0 for q4_k_m.
+    """
     return "blocks" if re.fullmatch(r"[it]?q\d\w*|mxfp4\w*", dtype) else dtype
 
 
 @dataclass
 class Result:
-    """docs/reference/files.md describes each field. A new one needs a default, so that stored results still open."""
+    """The outcome of one check on one target. docs/reference/files.md describes each field.
+
+    A new field needs a default, so that stored results still open.
+    """
 
     suite: str
     check: str
@@ -124,7 +139,7 @@ class Result:
 
     @property
     def key(self) -> Key:
-        """Results of different runs with one key answer the same question."""
+        """What identifies a check across runs: results with the same key answer the same question."""
         return self.suite, self.check, self.model, self.reference, self.engine, self.device, in_a_key(self.dtype)
 
     @property
@@ -133,7 +148,7 @@ class Result:
 
     @property
     def largest_multiple(self) -> float | None:
-        """Of the noise floor. A stored null is an error that was not finite."""
+        """The largest error, as a multiple of the noise floor. A stored null is an error that was not finite."""
         return max((math.inf if value is None else value for value in self.multiples.values()), default=None)
 
     def to_line(self) -> str:
@@ -147,7 +162,8 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("cases", "positions", "sensitivity", "seconds"), (int, float)),
     "accepted": bool,
 }
-_NAMES = frozenset(each.name for each in fields(Result))
+_NAMES = frozenset(result_field.name for result_field in fields(Result))
+_RUN_TYPES = {"id": str, "started": str, "planned": int, "environment": dict, "warnings": list}
 
 
 def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]]:
@@ -155,38 +171,63 @@ def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]
 
     A shard that is given twice is refused, since another one was probably meant.
     """
-    found: dict[Path, list[Result]] = {}
+    results_by_path: dict[Path, list[Result]] = {}
     warnings: list[str] = []
-    seen: dict[str, dict[Key, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for path, results, warned in _read_each(paths):
-        warnings += warned
-        twins = [(each, seen[each.run.get("id", "")].get(each.key, [])) for each in results]
-        # One run answers a question once, so another answer under its id is another run's.
-        taken = {result.run.get("id", "") for result, same in twins if same and result not in same}
-        found[path] = [result for result, same in twins if not same or result.run.get("id", "") in taken]
-        for result in found[path]:
-            if (name := result.run.get("id", "")) in taken:
-                result.run = result.run | {"id": f"{name} {path}".strip()}
-            seen[result.run.get("id", "")][result.key].append(result)
-    if not found:
+    seen: dict[tuple[str, Key], list[Result]] = defaultdict(list)
+    for path, results, its_warnings in _read_each(paths):
+        warnings += its_warnings
+        results_by_path[path] = _without_repeats(results, path, seen)
+        for result in results_by_path[path]:
+            seen[_run_id(result), result.key].append(result)
+    if not results_by_path:
         raise UsageError("Every shard that is given is empty. Name all the shards of the job.")
-    return found, warnings
+    return results_by_path, warnings
+
+
+def _run_id(result: Result) -> str:
+    run_id: str = result.run.get("id", "")
+    return run_id
+
+
+def _without_repeats(results: list[Result], path: Path, seen: dict[tuple[str, Key], list[Result]]) -> list[Result]:
+    """The results that are not already in ``seen``, which holds those of other paths by their run's id and their key.
+
+    One run answers a question once. So a different answer under the same id is another run's, which gets a new id.
+    """
+    reused_ids = set()
+    for result in results:
+        earlier = seen.get((_run_id(result), result.key))
+        if earlier and result not in earlier:
+            reused_ids.add(_run_id(result))
+    kept = []
+    for result in results:
+        run_id = _run_id(result)
+        if run_id in reused_ids:
+            result.run = result.run | {"id": f"{run_id} {path}".strip()}
+            kept.append(result)
+        elif (run_id, result.key) not in seen:
+            kept.append(result)
+    return kept
 
 
 def _read_each(paths: Iterable[Path]) -> Iterator[tuple[Path, list[Result], list[str]]]:
+    """Each path with its results and warnings. It skips empty shards, and a path that it has already read."""
     runs: dict[Path, dict[str, Any]] = {}
-    places: dict[object, Path] = {}
+    shard_paths: dict[object, Path] = {}
     for path in paths:
         if os.path.isfile(path / EMPTY_NAME) and not os.path.exists(path / FILE_NAME):  # noqa: PTH110, PTH113 (never raise)
             continue
-        if (place := path.resolve()) not in runs:
-            results, warned = read_results(path)
-            runs[place] = results[0].run
-            yield path, results, warned
-        if shard := runs[place].get("shard"):
-            if (name := runs[place].get("id")) in places:
-                raise UsageError(f"Shard {shard['index']}/{shard['count']} is given twice: {places[name]} and {path}.")
-            places[name] = path
+        real_path = path.resolve()
+        if real_path not in runs:
+            results, warnings = read_results(path)
+            runs[real_path] = results[0].run
+            yield path, results, warnings
+        if shard := runs[real_path].get("shard"):
+            run_id = runs[real_path].get("id")
+            if run_id in shard_paths:
+                both = f"{shard_paths[run_id]} and {path}"
+                raise UsageError(f"Shard {shard['index']}/{shard['count']} is given twice: {both}.")
+            shard_paths[run_id] = path
 
 
 def read_results(path: Path) -> tuple[list[Result], list[str]]:
@@ -195,9 +236,10 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
     try:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and file != path and (before := path / EARLIER).is_dir():
-            said = f"The last run in {path} has no result. The runs before it are in {before}."
-            raise UsageError(said) from error
+        earlier = path / EARLIER
+        if isinstance(error, FileNotFoundError) and file != path and earlier.is_dir():
+            message = f"The last run in {path} has no result. The runs before it are in {earlier}."
+            raise UsageError(message) from error
         raise UsageError(f"Cannot read {file}: {error.strerror}. Name a folder that a run wrote to.") from error
     results: list[Result] = []
     warnings = []
@@ -213,7 +255,7 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
                 raise UsageError(f"{file}, line {number} is not JSON.") from error
             warnings.append(f"The last line of {file} is cut off, and was left out.")
         else:
-            result = _result(stored, f"{file}, line {number}")
+            result = _validated_result(stored, f"{file}, line {number}")
             if results and result.run == results[-1].run:
                 result.run = results[-1].run  # every line repeats it
             results.append(result)
@@ -222,7 +264,7 @@ def read_results(path: Path) -> tuple[list[Result], list[str]]:
     return results, warnings
 
 
-def _result(stored: Any, where: str) -> Result:
+def _validated_result(stored: Any, where: str) -> Result:
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise UsageError(f"{where} is not an inferdiff result: it has no format version.")
     if stored["format"] > FORMAT:
@@ -236,25 +278,30 @@ def _result(stored: Any, where: str) -> Result:
     for name, expected in _TYPES.items():
         if name in given and not isinstance(given[name], expected):
             raise UsageError(f"{where} has a damaged field: {name}.")
-    run = given.get("run", {})
-    for name, expected in (("id", str), ("started", str), ("planned", int), ("environment", dict), ("warnings", list)):
+    _validate_run(given.get("run", {}), where)
+    for generation in given.get("generations", ()):
+        if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
+            raise UsageError(f"{where} has a damaged field: generations.")
+    if "compared" not in given:
+        given["compared"] = inferred_records(given)
+    if not all(map(is_a_record, given["compared"])):
+        raise UsageError(f"{where} has a damaged field: compared.")
+    return Result(**given)
+
+
+def _validate_run(run: dict[str, Any], where: str) -> None:
+    for name, expected in _RUN_TYPES.items():
         if name in run and not isinstance(run[name], expected):
             raise UsageError(f"{where} has a damaged field: run.{name}.")
     if run.get("shard") is not None and not _is_a_shard(run["shard"]):
         raise UsageError(f"{where} has a damaged field: run.shard.")
     try:
-        [*map(Question.from_stored, run.get("asked", ()))]
-        [*map(" ".join, dict.values(run.get("no_check", {})))]
+        for question in run.get("asked", ()):
+            Question.from_stored(question)
+        for names in dict.values(run.get("no_check", {})):
+            " ".join(names)  # raises TypeError unless they are strings
     except TypeError as error:
         raise UsageError(f"{where} has a damaged field: run.asked or run.no_check.") from error
-    for generation in given.get("generations", ()):
-        if not isinstance(generation, dict) or not generation.keys() >= _GENERATION_FIELDS:
-            raise UsageError(f"{where} has a damaged field: generations.")
-    if "compared" not in given:
-        given["compared"] = compared.inferred(given)
-    if not all(map(compared.is_a_record, given["compared"])):
-        raise UsageError(f"{where} has a damaged field: compared.")
-    return Result(**given)
 
 
 def _is_a_shard(shard: Any) -> bool:

@@ -51,7 +51,7 @@ class Scratch:
 
 
 def _signature(folder: Path) -> bytes:
-    """Where a folder was made. A copy that a user keeps has another name, and another host's locks may not show."""
+    """The host and name that a folder was made with. A copy has another name, and another host's locks may not show."""
     return os.fsencode(f"{socket.gethostname()} {folder.name}")
 
 

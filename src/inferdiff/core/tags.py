@@ -14,7 +14,7 @@ SECOND_FAULT = "second-fault"
 """It is wrong without the feature too, but the two paths also disagree with each other."""
 OF_THE_FEATURE = frozenset((NEEDS_FEATURE, SECOND_FAULT))
 POOLED = "pooled"
-"""It is of many sequences together, on the plain path."""
+"""The finding comes from many sequences together, on the plain path."""
 
 WRONG_METADATA = "wrong-metadata"
 """The converted files differ from the original in a setting that changes the logits."""
@@ -29,6 +29,7 @@ DEVICE_FAILED = "device-failed"
 
 
 def of_the_causes(details: Mapping[str, Any]) -> set[str]:
-    """A tokenizer's finding has a tag only if every mismatch that was examined has it."""
-    found = {cause.get("sign") for cause in details.get("tokenization", {}).get("causes", ())}
-    return found - {None} if len(found) == 1 else set()
+    """The tag of a tokenizer's finding, if every mismatch that was examined has the same one."""
+    causes = details.get("tokenization", {}).get("causes", ())
+    tags = {cause.get("sign") for cause in causes}
+    return tags - {None} if len(tags) == 1 else set()

@@ -12,7 +12,7 @@ NO_TIME_LEFT = "--minutes left no time"
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """Its times are by ``time.time()``. The default is no limit."""
+    """The moments at which a check must wind down, by ``time.time()``. The default is no limit."""
 
     deadline: float = math.inf
     """No check and no case starts after this."""

@@ -38,7 +38,7 @@ SCALED_FLOATS: dict[str, tuple[int, int | Literal["row"]]] = {
 }
 """Small floating-point formats: the bits of the mantissa, and how many values share a scale."""
 FLOAT_RANGES = {3: (2.0**-6, 448.0), 1: (1.0, 6.0)}
-"""By the bits of the mantissa, the smallest normal number and the largest: of e4m3 and of e2m1."""
+"""The smallest normal number and the largest number of e4m3 and of e2m1, by the bits of the mantissa."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class Decoding(Settings):
 
 @dataclass(frozen=True)
 class Greedy(Decoding):
+    """Greedy decoding, and the ways of running it that must not change its scores."""
+
     chunk: int | None = field(default=None, metadata={"label": "prefill in chunks", "path": True})
     """Prefill the prompt this many tokens at a time."""
     micro_chunk: int | None = field(default=None, metadata={"label": "micro-batches", "builds_on": "chunk"})
@@ -99,6 +101,8 @@ class Greedy(Decoding):
 
 @dataclass(frozen=True)
 class Beam(Decoding):
+    """Beam search."""
+
     width: int = field(default=1, metadata={"least": 2})
     length_penalty: float = field(default=1.0, metadata={"label": "a length penalty of {}", "kept": True})
     early_stopping: bool | Literal["never", "top"] = field(
@@ -142,7 +146,7 @@ class Trace:
     """What the logits are meant to have been divided by, before the scores were taken. The reference does the same."""
 
     def head(self, steps: int) -> Trace:
-        """The first steps alone. A beam's score covers all steps, so it is dropped."""
+        """The trace of the first ``steps`` tokens. A beam's score covers all steps, so it is dropped."""
         inputs = len(self.prompt) + len(self.settings.prefix) + steps - 1
         return replace(
             self,
@@ -157,6 +161,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Constraint:
+    """What constrained decoding must keep the output to: a list of choices, a regular expression or a schema."""
+
     kind: Literal["choice", "regex", "json"]
     value: Any
 
@@ -191,9 +197,9 @@ class Rescored:
     """The reference's logits for the tokens of a trace: one row for each token."""
 
     truth: Floats
-    """From the pass in higher precision."""
+    """The logits of the pass in higher precision."""
     plain: Floats
-    """From the pass in the trace's own precision. Its distance from ``truth`` is the noise floor."""
+    """The logits of the pass in the trace's own precision. Their distance from ``truth`` is the noise floor."""
     precision: Precision
     length: int
     """The number of tokens in the pass, prompt included."""
@@ -201,4 +207,4 @@ class Rescored:
     """What a float32 log-softmax adds to each whole row of ``plain``. Over a large vocabulary it drops small terms."""
     routers: tuple[Router, ...] = ()
     chosen: Floats | None = None
-    """Where a pass without a cache gives only each token's log-probability: those. The rows then only rank tokens."""
+    """Each token's own log-probability, where a pass without a cache gives only those. Rows then only rank tokens."""

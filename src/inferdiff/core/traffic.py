@@ -10,9 +10,9 @@ from inferdiff.core.words import plural
 @dataclass(frozen=True)
 class Traffic:
     requests: int = 0
-    """That run the model."""
+    """Only requests that run the model count."""
     tokens: int = 0
-    """Of their prompts, and as many as they allow for the replies."""
+    """The tokens of their prompts, and as many as they allow for the replies."""
 
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(self.requests + other.requests, self.tokens + other.tokens)

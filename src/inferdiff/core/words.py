@@ -12,7 +12,7 @@ LABELS = {
     "perplexity": "perplexity ratio",
     "exact": "drop in exact match",
 }
-"""The figures of a loss."""
+"""The label of each figure of a loss."""
 _STYLES = {"kl": ".3g", "kl99": ".3g", "flips": ".1%", "perplexity": ".3f", "exact": ".1%"}
 
 
@@ -28,18 +28,22 @@ def some(names: Sequence[str], most: int = 3) -> str:
 
 
 def figure(name: str, stored: Mapping[str, Any]) -> str:
-    """An estimate and its 95% interval."""
-    value, low, high = (
-        None if stored[end] is None else format(stored[end], _STYLES[name]) for end in ("value", "low", "high")
-    )
-    parts = [f"{low} to {high}"] * (low is not None)
+    """A stored figure of a loss in words: the estimate, its 95% interval, and whether the evidence is enough."""
+    style = _STYLES[name]
+    value, low, high = (None if stored[key] is None else format(stored[key], style) for key in ("value", "low", "high"))
+    remarks = []
+    if low is not None:
+        remarks.append(f"{low} to {high}")
     if low is None or "windows_needed" in stored:
-        needed = stored.get("windows_needed")
-        question = " of any loss" if low is not None and stored.get("budget") is None else ""
-        parts.append(f"not enough evidence{question}" + (f": it takes about {needed:,} windows" if needed else ""))
-    return f"{value} ({'; '.join(parts)})"
+        remark = "not enough evidence"
+        if low is not None and stored.get("budget") is None:
+            remark += " of any loss"
+        if needed := stored.get("windows_needed"):
+            remark += f": it takes about {needed:,} windows"
+        remarks.append(remark)
+    return f"{value} ({'; '.join(remarks)})"
 
 
 def quoted(text: str) -> str:
-    """What a user wrote, for a message that refuses it."""
+    """What a user wrote, in quotes and cut short if it is long, for a message that refuses it."""
     return repr(text if len(text) <= 200 else f"{text[:60]}...")

@@ -23,7 +23,7 @@ LIMITS = {
     # How far the floor may grow after a golden pinned it.
     "floor-growth": (16.0, 6.0),
 }
-"""For a path that is all float32, and for a coarser one.
+"""Each limit, for a path that is all float32 and for a coarser one.
 
 A coarse path's error comes from rounding what it stores, which the floor repeats closely. In float32 the error comes
 from the order of summation, which the floor cannot repeat: a BLAS picks it by the shape of each product.
@@ -36,7 +36,7 @@ LAYER_LOSS = 2.0
 """How many times the expected error of round-to-nearest a quantized matrix may cause in its output."""
 
 FLOAT_TENSOR_ERROR = 2.0**-9
-"""The same unit for a tensor that is not quantized: the relative error of bfloat16."""
+"""What stands for that expected error in a tensor that is not quantized: the relative error of bfloat16."""
 
 ROUTER_TIE_ULPS = 1000.0
 """Where only the truth ran: the gap, in float32 units in the last place, within which two experts are tied."""
@@ -51,7 +51,7 @@ FLOOR_ULPS = 2000.0
 """A floor above this many units in the last place, plus one for each token of context, is not rounding."""
 
 FLOOR_SHARE = 0.5
-"""Nor is a floor above this share of the logits' size, whatever the dtype."""
+"""A floor above this share of the logits' size is not rounding, whatever the dtype."""
 
 WORST_GROWTH = 0.35
 """The limit on the worst position grows by this share with each tenfold of positions beyond a hundred."""
@@ -64,16 +64,17 @@ HARMLESS_CHANGE = 2.0**-8
 """How far rounding a setting to bfloat16 can move it, as a share of its value."""
 
 HARMLESS_TRUNCATION = 2.0**-6
-"""The same for an engine that rounds towards zero. Queries and keys each pass through that up to twice."""
+"""The harmless change if an engine rounds towards zero. Queries and keys each pass through that up to twice."""
 
 HARMLESS_CHANGE_OF_FEW = 0.03
-"""The same, where there are too few sequences and each position has to count as independent."""
+"""The harmless change where there are too few sequences, and each position has to count as independent."""
 
 HARMLESS_MULTIPLES = {"biases": 0.25, "norm epsilon": 64.0}
-"""Of that. The roundings of many biases cancel, and noise before a norm acts as a larger epsilon does."""
+"""Factors on the harmless change. The roundings of many biases cancel, and noise before a norm acts as a larger
+epsilon does."""
 
 HARMLESS_OFFSET = 0.25
-"""The same for a constant offset of the log-probabilities, as a multiple of the floor."""
+"""The largest harmless constant offset of the log-probabilities, as a multiple of the floor."""
 
 FLOOR_BIAS = 3.0
 """Noise is itself a small bias, which grows with its square. An engine may have this many times the floor's own."""

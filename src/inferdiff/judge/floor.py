@@ -17,14 +17,14 @@ EPSILON |= {name: 2.0**-mantissa for name, (mantissa, _) in SCALED_FLOATS.items(
 
 @dataclass(frozen=True, eq=False)
 class Floor:
-    """One value for each position. None is below the median position's, or below one unit in the last place."""
+    """The noise floors at each position. None is below the median position's, or below one unit in the last place."""
 
     logits: Floats
-    """Of the whole row of logits."""
+    """The floor of the whole row of logits."""
     token: Floats
-    """Of the score of one likely token, relative to the others."""
+    """The floor of one likely token's score, relative to the others."""
     softmax: Floats
-    """Of the normaliser that turns logits into log-probabilities. It is a bias, so it adds up along a sequence."""
+    """The floor of the normaliser that turns logits into log-probabilities. As a bias, it adds up along a sequence."""
     precision: Precision
 
     def limit(self, kind: str) -> float:
@@ -61,43 +61,47 @@ def distance(logits: Floats, truth: Floats) -> Floats:
     """
     with np.errstate(invalid="ignore", over="ignore"):
         differences = np.subtract(logits, truth, dtype=np.float64)
-        if (masked := _masked(truth)).any():
+        masked = _masked(truth)
+        if masked.any():
             errors = np.std(differences, axis=-1, where=~(masked & _masked(logits)))
         else:  # the same, several times faster
             differences -= differences.mean(axis=-1, keepdims=True)
             errors = np.sqrt(np.square(differences, out=differences).mean(axis=-1))
-    result: Floats = np.where(np.isfinite(errors), errors, np.inf)
-    return result
+    distances: Floats = np.where(np.isfinite(errors), errors, np.inf)
+    return distances
 
 
 def measure_floor(rescored: Rescored) -> Floor:
+    """The floor at each position, from the distance between the reference's two passes."""
     truth = rescored.truth
-    parts = (_row_errors(truth[rows], rescored.plain[rows]) for rows in blocks(np.arange(len(truth)), truth.shape[-1]))
+    row_blocks = blocks(np.arange(len(truth)), truth.shape[-1])
+    parts = [_row_errors(truth[rows], rescored.plain[rows]) for rows in row_blocks]
     whole, likely, size = map(np.concatenate, zip(*parts, strict=True))
     dtype = rescored.precision.weights
     # Engines often report log-probabilities, in float32. Those can be larger than the logits that they come from.
     reported = _ulp(truth.max(axis=-1) + np.log(truth.shape[-1]), "float32")
     return Floor(
-        logits=_pooled(whole, np.maximum(_ulp(size, dtype), reported / 2)),
-        token=_pooled(
+        logits=_at_least_the_median(whole, np.maximum(_ulp(size, dtype), reported / 2)),
+        token=_at_least_the_median(
             np.maximum(likely, whole),
             np.maximum(_ulp(truth.max(axis=-1), dtype), reported),
         ),
-        softmax=_pooled(rescored.softmax_error, np.zeros(1)),
+        softmax=_at_least_the_median(rescored.softmax_error, np.zeros(1)),
         precision=rescored.precision,
     )
 
 
 def blocks(rows: Ints, width: int) -> list[Ints]:
-    """Rows of a large vocabulary are worked on a few at a time, which then stay in the processor's cache."""
+    """Split row numbers into blocks. A few rows of a large vocabulary at a time stay in the processor's cache."""
     return np.array_split(rows, max(1, min(len(rows), len(rows) * width // 200_000)))
 
 
 def _row_errors(truth: Floats, plain: Floats) -> tuple[Floats, Floats, Floats]:
-    """Over each whole row and over its likely tokens, and the row's size."""
+    """For each row: the error over all tokens, the error over the likely ones, and the size of the logits."""
     count = min(calibration.LIKELY_TOKENS, truth.shape[-1])
     likely = np.argpartition(truth, -count, axis=-1)[:, -count:]
-    likely_truth, likely_plain = (np.take_along_axis(rows, likely, axis=-1) for rows in (truth, plain))
+    likely_truth = np.take_along_axis(truth, likely, axis=-1)
+    likely_plain = np.take_along_axis(plain, likely, axis=-1)
     return distance(plain, truth), distance(likely_plain, likely_truth), _size(truth)
 
 
@@ -107,8 +111,10 @@ def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:
     if not np.isfinite(rescored.truth.max(axis=-1)).all():
         return Breach("not-finite", "The model's logits are not finite, even in higher precision.")
     if not np.isfinite(floor.logits).all():
-        said = f"The model's logits are not finite in {dtype}, even in an eager pass. In higher precision they are."
-        return Breach("not-finite", said)
+        return Breach(
+            "not-finite",
+            f"The model's logits are not finite in {dtype}, even in an eager pass. In higher precision they are.",
+        )
     share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
     explained = coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
     if share > min(explained, calibration.FLOOR_SHARE):
@@ -124,18 +130,21 @@ def _masked(logits: Floats) -> np.typing.NDArray[np.bool_]:
 
 
 def _size(logits: Floats) -> Floats:
+    """The RMS of each row, with masked entries counted as zero."""
     masked = _masked(logits)
-    size: Floats = np.sqrt(np.mean(np.square(np.where(masked, 0, logits) if masked.any() else logits), axis=-1))
+    unmasked = np.where(masked, 0, logits) if masked.any() else logits
+    size: Floats = np.sqrt(np.mean(np.square(unmasked), axis=-1))
     return size
 
 
 def _ulp(values: Floats, dtype: str) -> Floats:
+    """One unit in the last place of each value."""
     with np.errstate(divide="ignore", invalid="ignore"):
         ulp: Floats = EPSILON[dtype] * 2.0 ** np.floor(np.log2(np.abs(values)))
     return ulp
 
 
-def _pooled(errors: Floats, least: Floats) -> Floats:
+def _at_least_the_median(errors: Floats, least: Floats) -> Floats:
     pooled: Floats = np.maximum(np.maximum(errors, np.median(errors)), least)
     return pooled
 

@@ -21,6 +21,8 @@ _Z = 1.96
 
 @dataclass(frozen=True)
 class Estimate:
+    """A measured value with its confidence interval."""
+
     value: float
     low: float | None
     high: float | None
@@ -28,36 +30,42 @@ class Estimate:
     documents: int
 
     def mapped(self, rising: Callable[[float], float]) -> Estimate:
+        """The estimate of ``rising(value)``, for a function that only rises."""
         low, high = (None if end is None else rising(end) for end in (self.low, self.high))
         return Estimate(rising(self.value), low, high, self.documents)
 
     def exceeds(self, bound: float) -> bool | None:
-        """``None`` if the evidence does not decide it."""
+        """Whether the value is above the bound. ``None`` if the interval does not decide it."""
         if self.low is None or self.high is None:
             return None
-        return True if self.low > bound else False if self.high <= bound else None
+        if self.low > bound:
+            return True
+        if self.high <= bound:
+            return False
+        return None
 
     def documents_needed(self, bound: float) -> int | None:
-        """About how many would decide it, if the value held. ``None`` if the value is the bound itself."""
+        """About how many documents would decide ``exceeds``, if the value held. ``None`` if it equals the bound."""
         if self.low is None or self.high is None:
             return MIN_DOCUMENTS
-        reach, gap = (self.value - self.low if self.value > bound else self.high - self.value), abs(self.value - bound)
-        return max(self.documents + 1, math.ceil(self.documents * (reach / gap) ** 2)) if gap else None
+        reach = self.value - self.low if self.value > bound else self.high - self.value
+        gap = abs(self.value - bound)
+        if not gap:
+            return None
+        return max(self.documents + 1, math.ceil(self.documents * (reach / gap) ** 2))
 
 
 def mean_of(documents: Sequence[Floats]) -> Estimate:
     """The mean over all values of all documents."""
-    sums, sizes = (
-        np.array(each, dtype=np.float64)
-        for each in zip(*((d.sum(dtype=np.float64), len(d)) for d in documents), strict=True)
-    )
+    sums = np.array([document.sum(dtype=np.float64) for document in documents], dtype=np.float64)
+    sizes = np.array([len(document) for document in documents], dtype=np.float64)
     return _resampled(lambda counts: float(counts @ sums / (counts @ sizes)), len(documents))
 
 
 def share_of(documents: Sequence[Floats]) -> Estimate:
     """The mean of counts. Where none was seen, resampling sees none either, so the rule of three gives the interval."""
     estimate = mean_of(documents)
-    if estimate.low is None or any(each.any() for each in documents):
+    if estimate.low is None or any(document.any() for document in documents):
         return estimate
     return Estimate(0.0, 0.0, min(1.0, 3 / sum(map(len, documents))), estimate.documents)
 
@@ -65,7 +73,7 @@ def share_of(documents: Sequence[Floats]) -> Estimate:
 def quantile_of(documents: Sequence[Floats], share: float) -> Estimate:
     values = np.concatenate(documents)
     order = np.argsort(values)
-    owners = np.repeat(np.arange(len(documents)), [len(each) for each in documents])[order]
+    owners = np.repeat(np.arange(len(documents)), [len(document) for document in documents])[order]
 
     def quantile(counts: Ints) -> float:
         below = np.cumsum(counts[owners])
@@ -75,7 +83,7 @@ def quantile_of(documents: Sequence[Floats], share: float) -> Estimate:
 
 
 def _resampled(statistic: Callable[[Ints], float], count: int) -> Estimate:
-    """``statistic`` takes how often each document is drawn."""
+    """A statistic with its bootstrap interval. It takes how often each of the ``count`` documents is drawn."""
     value = statistic(np.ones(count, dtype=np.int64))
     if count < MIN_DOCUMENTS:
         return Estimate(value, None, None, count)

@@ -19,7 +19,7 @@ class Scored:
     best: Ints
     """The token that greedy decoding would pick instead."""
     kl: Floats | None = None
-    """From the original."""
+    """The KL divergence from the original at each token."""
 
 
 class Baseline:
@@ -34,15 +34,16 @@ class Baseline:
         logprobs, _ = _normalised(logits)
         scored = self._scored(logprobs)
         gaps = np.subtract(self._logprobs, logprobs, out=logprobs)
-        return Scored(scored.surprise, scored.best, np.maximum(np.einsum("ij,ij->i", self._probabilities, gaps), 0))
+        kl = np.maximum(np.einsum("ij,ij->i", self._probabilities, gaps), 0)
+        return Scored(scored.surprise, scored.best, kl)
 
     def _scored(self, logprobs: Floats) -> Scored:
-        return Scored(
-            -logprobs[np.arange(len(self._targets)), self._targets], logprobs.argmax(axis=-1).astype(np.int32)
-        )
+        surprise = -logprobs[np.arange(len(self._targets)), self._targets]
+        return Scored(surprise, best=logprobs.argmax(axis=-1).astype(np.int32))
 
 
 def _normalised(logits: Floats) -> tuple[Floats, Floats]:
+    """The log-probabilities and the probabilities, in float32."""
     with np.errstate(invalid="ignore", over="ignore"):
         logprobs = np.subtract(logits, logits.max(axis=-1, keepdims=True), dtype=np.float32)
         np.maximum(logprobs, -80, out=logprobs)  # masked tokens, and no slow subnormals
@@ -58,18 +59,23 @@ def lines_of(pieces: Sequence[str]) -> list[tuple[int, int]]:
 
     A line starts after its indentation, where an editor asks for a completion. Its last token holds the line break.
     """
-    lines, start = [], None
+    lines = []
+    start = None
     for index, piece in enumerate(pieces):
         if start == index and piece.isspace():
             start += 1
         elif "\n" in piece:
             if start is not None and not "".join(pieces[start:index]).lstrip().startswith(("#", "//")):
                 lines.append((start, index))
-            start = index + 1 if not piece.rpartition("\n")[2].strip() else None
+            after_break = piece.rpartition("\n")[2]
+            start = None if after_break.strip() else index + 1
     return lines
 
 
 def completes(best: Sequence[int], actual: Sequence[int], last_pieces: tuple[str, str]) -> bool:
     """Whether greedy decoding writes the line. What follows the line break in its last token does not count."""
-    ours, theirs = (piece.partition("\n") for piece in last_pieces)
-    return list(best[:-1]) == list(actual[:-1]) and (ours[0].rstrip(), ours[1]) == (theirs[0].rstrip(), theirs[1])
+    if list(best[:-1]) != list(actual[:-1]):
+        return False
+    best_text, best_break, _ = last_pieces[0].partition("\n")
+    actual_text, actual_break, _ = last_pieces[1].partition("\n")
+    return best_text.rstrip() == actual_text.rstrip() and best_break == actual_break

@@ -22,6 +22,8 @@ _ROUNDS = 25
 
 @dataclass(frozen=True)
 class Slope:
+    """How much of a direction an error holds, with the uncertainty of that estimate."""
+
     value: float
     error: float
     """The standard error. It is infinite where the direction moves no score."""
@@ -29,40 +31,41 @@ class Slope:
 
     def reach(self, z: float) -> float:
         """Half of the interval that is missed as rarely as a normal variable lies ``z`` deviations from its mean."""
-        free = self.groups - 1
-        if free < 3:
+        degrees = self.groups - 1
+        if degrees < 3:
             return math.inf
         # Gleason's approximation to the quantiles of Student's t.
-        return self.error * math.sqrt(free * math.expm1(z * z * (free - 1.5) / (free - 1) ** 2))
+        return self.error * math.sqrt(degrees * math.expm1(z * z * (degrees - 1.5) / (degrees - 1) ** 2))
 
 
 def slope(errors: Floats, direction: Floats, groups: Ints) -> Slope:
-    """Huber's estimate. ``groups`` numbers the group of each row."""
+    """The slope of the errors against the direction, by Huber's estimator. ``groups`` numbers each row's group."""
     count = len(np.unique(groups))
-    most = float(np.percentile(np.abs(direction), _LEVERAGE))
-    if not most > 0:
+    largest = float(np.percentile(np.abs(direction), _LEVERAGE))
+    if not largest > 0:
         return Slope(0.0, math.inf, count)
-    lever, value = np.clip(direction, -most, most), 0.0
+    lever = np.clip(direction, -largest, largest)
+    value = 0.0
     # Scores that the direction does not move say nothing, also of how large the noise is where it does.
     moved = np.abs(lever) >= np.median(np.abs(lever))
     for _ in range(_ROUNDS):
-        left = errors - value * direction
-        bound = _CLIP * max(1.5 * float(np.median(np.abs(left[moved]))), 1e-9)
-        weighted = lever * bound / np.maximum(np.abs(left), bound)
+        residuals = errors - value * direction
+        bound = _CLIP * max(1.5 * float(np.median(np.abs(residuals[moved]))), 1e-9)
+        weighted = lever * bound / np.maximum(np.abs(residuals), bound)
         value = float((weighted * errors).sum() / (weighted * direction).sum())
-    left = errors - value * direction
-    terms = lever * np.clip(left, -bound, bound)
+    residuals = errors - value * direction
+    terms = lever * np.clip(residuals, -bound, bound)
     by_group = np.bincount(groups, terms.sum(axis=-1))
     spread = max(np.square(by_group).sum() * count / max(count - 1, 1), np.square(terms).sum())
-    steepness = float((lever * direction)[np.abs(left) <= bound].sum())
+    steepness = float((lever * direction)[np.abs(residuals) <= bound].sum())
     return Slope(value, math.sqrt(spread) / steepness if steepness else math.inf, count)
 
 
 def sizes(errors: Floats) -> Floats:
-    """Of each position."""
+    """The RMS error of each position."""
     return np.asarray(np.sqrt(np.square(errors).mean(axis=-1)))
 
 
 def misfit(errors: Floats) -> float:
-    """What ranks two explanations of one error, be it far above the floor or far below."""
+    """A score that ranks two explanations of one error, be it far above the floor or far below. Lower is better."""
     return float(np.log1p(np.square(errors)).mean())

@@ -14,7 +14,10 @@ _WORD = regex.compile(rf"(?=[{_UNSPACED}])\X|[^\s{_UNSPACED}]+")
 _CONTROL = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<(?:pad|unk|eos|bos|blank)>|<extra_id_\d+>|\[(?:PAD|UNK|CLS|SEP)\]"
 _INDENTATION = regex.compile(r"\n[ \t]{1,40}(?=\S)")
 _LONGEST_UNIT = 200
-_LETTER_RUN, _SYMBOL_RUN, _RULER_RUN, _SPACE_RUN = 6, 10, 80, 16
+_LETTER_RUN = 6
+_SYMBOL_RUN = 10
+_RULER_RUN = 80
+_SPACE_RUN = 16
 _RULER = regex.compile(r"[-=_*#~.\d\p{Block=Box_Drawing}]")
 """Characters that people do type in long runs."""
 _WORSE = 2
@@ -23,10 +26,12 @@ _WORSE = 2
 
 @dataclass(frozen=True)
 class Repetition:
+    """The signs of degenerate output in one text."""
+
     repeated_ngrams: float
     """The share of word trigrams that occurred before. In scripts without spaces a character is a word."""
     loop_unit: str
-    """The longest loop repeats this ``loop_repeats`` times in a row."""
+    """The text that the longest loop repeats, ``loop_repeats`` times in a row."""
     loop_repeats: int
     character_run: int
     whitespace_run: int
@@ -50,7 +55,7 @@ class Repetition:
 
 
 def measure_repetition(text: str, *, control_tokens: Iterable[str] = (), cut_off: bool = False) -> Repetition:
-    """``text`` is the generated part alone, without the end token."""
+    """Measure the signs in ``text``, which is the generated part alone, without the end token."""
     characters = regex.findall(r"\X", text)
     words = _WORD.findall(text)
     trigrams = list(zip(words, words[1:], words[2:], strict=False))
@@ -58,9 +63,11 @@ def measure_repetition(text: str, *, control_tokens: Iterable[str] = (), cut_off
     unit, repeats = _longest_loop(characters)
     runs = [(match[1], len(match[0]) // len(match[1])) for match in regex.finditer(r"((?!\s)\X)\1*", text)]
     spaces = [len(run) for run in regex.findall(r"\s+", _INDENTATION.sub("\n", text))]
-    controls = regex.findall("|".join([*map(regex.escape, filter(None, control_tokens)), _CONTROL]), text)
+    control_patterns = [regex.escape(token) for token in control_tokens if token]
+    controls = regex.findall("|".join([*control_patterns, _CONTROL]), text)
+    three_suffice = len(unit) >= 12 or 2 * 3 * len(unit) >= len(text)  # a long unit, or half of the text
     signs = {
-        "loop": repeats >= 4 or (repeats == 3 and (len(unit) >= 12 or 2 * 3 * len(unit) >= len(text))),
+        "loop": repeats >= 4 or (repeats == 3 and three_suffice),
         "character run": any(size >= _run_limit(run) for run, size in runs),
         "whitespace run": max(spaces, default=0) >= _SPACE_RUN,
         "control tokens": bool(controls),
@@ -88,18 +95,25 @@ def new_flags(candidate: Repetition, reference: Repetition) -> list[str]:
 
 
 def _run_limit(character: str) -> int:
-    return _LETTER_RUN if character[0].isalpha() else _RULER_RUN if _RULER.match(character) else _SYMBOL_RUN
+    if character[0].isalpha():
+        return _LETTER_RUN
+    return _RULER_RUN if _RULER.match(character) else _SYMBOL_RUN
 
 
 def _longest_loop(characters: list[str]) -> tuple[str, int]:
     """The unit of two or more different characters whose three or more repeats in a row cover the most text."""
     codes = np.unique(characters, return_inverse=True)[1] if characters else np.zeros(0)
-    best, best_cover = ("", 0), 0
+    best = ("", 0)
+    best_cover = 0
     for period in range(2, min(_LONGEST_UNIT, len(codes) // 3) + 1):
-        edges = np.flatnonzero(np.diff(np.concatenate([[False], codes[period:] == codes[:-period], [False]])))
-        starts, sizes = edges[::2], edges[1::2] - edges[::2] + period
-        for start, size in zip(starts[sizes >= 3 * period], sizes[sizes >= 3 * period], strict=True):
+        repeats_earlier = codes[period:] == codes[:-period]
+        edges = np.flatnonzero(np.diff(np.concatenate([[False], repeats_earlier, [False]])))
+        starts = edges[::2]
+        sizes = edges[1::2] - starts + period
+        is_loop = sizes >= 3 * period
+        for start, size in zip(starts[is_loop], sizes[is_loop], strict=True):
             unit = characters[start : start + period]
             if size > best_cover and len(set(unit)) > 1:
-                best, best_cover = ("".join(unit), int(size // period)), size
+                best = ("".join(unit), int(size // period))
+                best_cover = size
     return best

@@ -24,9 +24,10 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
     if trace.score is not None:
         total = (chosen if rescored.chosen is None else rescored.chosen).sum()
         yield _beam_score(trace.score * trace.divisor, float(total), floor)
-    if errors := errors_by_token(trace, rescored, truth, floor):
-        yield from _by_position(*errors, floor)
-    if trace.logprobs is not None and trace.score is None and errors and errors[0] != "token":
+    if by_token := errors_by_token(trace, rescored, truth, floor):
+        evidence, errors, noise = by_token
+        yield from _by_position(evidence, errors, noise, floor)
+    if by_token and evidence != "token" and trace.logprobs is not None and trace.score is None:
         own_errors = errors_of_the_chosen(trace, rescored, truth)
         yield from _by_position("token", own_errors, floor.logprob, floor, "log-probabilities of the chosen tokens")
     if isinstance(trace.settings, Greedy):
@@ -60,6 +61,7 @@ def errors_of_the_chosen(trace: Trace, rescored: Rescored, truth: Floats) -> Flo
 
 
 def of_top_tokens(ids: Ints, logprobs: Floats, true_logprobs: Floats, floor: Floor) -> Iterator[Measure]:
+    """The measures of a list of the likeliest tokens at each position."""
     return _by_position("top-k", _top_errors(ids, logprobs, true_logprobs), floor.logprob, floor)
 
 
@@ -68,9 +70,11 @@ def _top_errors(ids: Ints, logprobs: Floats, truth: Floats) -> Floats:
 
 
 def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor, noun: str = "") -> Iterator[Measure]:
+    """The measure of the worst position, and that of the median one if there are enough positions."""
     noun = noun or ("logits" if evidence == "logits" else "log-probabilities")
     multiples = np.nan_to_num(errors / noise, nan=np.inf, posinf=np.inf)
-    worst, limit = int(multiples.argmax()), limit_of_the_worst(floor.limit(f"{evidence}/worst"), len(errors))
+    worst = int(multiples.argmax())
+    limit = limit_of_the_worst(floor.limit(f"{evidence}/worst"), len(errors))
     first = _first_beyond(multiples, limit)
     since = f"go wrong at token {first + 1} and " if first != worst else ""
     what = f"The {noun} {since}are off by {errors[worst]:.2g} at token {worst + 1} of {len(errors)}."
@@ -83,7 +87,7 @@ def _by_position(evidence: str, errors: Floats, noise: Floats, floor: Floor, nou
 
 
 def limit_of_the_worst(limit: float, positions: int) -> float:
-    """The more positions there are, the further out the worst one lies."""
+    """The limit on the worst of so many positions. The more there are, the further out the worst one lies."""
     return round(limit * (1 + calibration.WORST_GROWTH * float(np.log10(max(1, positions / 100)))), 1)
 
 
@@ -101,7 +105,7 @@ def _beam_score(reported: float, total: float, floor: Floor) -> Measure:
 
 
 def _own_sum(reported: float, logprobs: Floats, floor: Floor) -> Measure:
-    """A beam's score is a sum in float32 whatever the dtype, so the engine's own terms must give it that closely."""
+    """A beam's score against the engine's own terms. It is a sum in float32 whatever the dtype, so it must be close."""
     total = float(logprobs.sum(dtype=np.float64))
     noise = len(logprobs) * EPSILON["float32"] * max(abs(total), calibration.ASSUMED_LOGIT) + float(floor.softmax.sum())
     what = f"The engine reports a log-probability of {reported:.5f}; its own for the tokens add up to {total:.5f}."
@@ -109,20 +113,23 @@ def _own_sum(reported: float, logprobs: Floats, floor: Floor) -> Measure:
 
 
 def _choice(trace: Trace, truth: Floats, chosen: Floats, floor: Floor) -> Measure:
+    """How far below the reference's best token a greedy choice lies."""
     gaps = truth.max(axis=-1) - chosen
-    at = _first_beyond(gaps / floor.token, floor.limit("choice"))
+    limit = floor.limit("choice")
+    step = _first_beyond(gaps / floor.token, limit)
     what = (
-        f"At token {at + 1}, greedy decoding chose id {trace.tokens[at]}; the reference prefers "
-        f"id {int(truth[at].argmax())} by {gaps[at]:.2g} in log-probability."
+        f"At token {step + 1}, greedy decoding chose id {trace.tokens[step]}; the reference prefers "
+        f"id {int(truth[step].argmax())} by {gaps[step]:.2g} in log-probability."
     )
-    limit, noise = floor.limit("choice"), float(floor.token[at])
-    return Measure("choice", float(gaps[at] / noise), limit, noise, what, at, limit * float(floor.token.max()))
+    noise = float(floor.token[step])
+    return Measure("choice", float(gaps[step] / noise), limit, noise, what, step, limit * float(floor.token.max()))
 
 
 def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
     """Whether rounding could have sent any token to another expert. It matters where an engine hides its routing."""
     for router in rescored.routers:
-        ranked, count = np.sort(router.truth, axis=-1), router.chosen.shape[-1]
+        ranked = np.sort(router.truth, axis=-1)
+        count = router.chosen.shape[-1]
         if count < ranked.shape[-1]:
             closest = np.nanmin(ranked[:, -count] - ranked[:, -count - 1])
             if closest <= floor.limit("routing") * router_noise(router, rescored):
@@ -131,18 +138,26 @@ def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
 
 
 def router_noise(router: Router, rescored: Rescored) -> float:
+    """The most that rounding moves one router's scores."""
     finite = np.isfinite(router.truth) & np.isfinite(router.plain)
-    truth, plain = np.where(finite, router.truth, 0), np.where(finite, router.plain, 0)
-    return float(max(np.abs(plain - truth).max(), EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2))
+    truth = np.where(finite, router.truth, 0)
+    plain = np.where(finite, router.plain, 0)
+    half_an_ulp = EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2
+    return float(max(np.abs(plain - truth).max(), half_an_ulp))
 
 
 def _routing(rescored: Rescored, floor: Floor) -> Measure:
-    found = []
+    """How far below the reference's best experts a chosen one lies, in the router where that is worst."""
+    by_router = []
     for index, router in enumerate(rescored.routers):
         noise = router_noise(router, rescored)
         last_best = np.sort(router.truth, axis=-1)[:, -router.chosen.shape[-1]]
-        shortfall = np.nan_to_num(last_best - np.take_along_axis(router.truth, router.chosen, -1).min(axis=-1))
-        at = int(shortfall.argmax())
-        what = f"Router {index + 1} sent input token {at + 1} to an expert that scores {shortfall[at]:.2g} too low."
-        found.append(measure("routing", shortfall[at], noise or 1.0, floor, what))
-    return max(found, key=lambda each: each.multiple)
+        worst_chosen = np.take_along_axis(router.truth, router.chosen, -1).min(axis=-1)
+        shortfall = np.nan_to_num(last_best - worst_chosen)
+        position = int(shortfall.argmax())
+        what = (
+            f"Router {index + 1} sent input token {position + 1} to an expert that scores "
+            f"{shortfall[position]:.2g} too low."
+        )
+        by_router.append(measure("routing", shortfall[position], noise or 1.0, floor, what))
+    return max(by_router, key=lambda routing: routing.multiple)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.core.trace import Ints, Rescored
+from inferdiff.core.trace import Floats, Ints, Rescored, Router
 from inferdiff.judge import calibration
 from inferdiff.judge.floor import Floor, distance, log_softmax
 from inferdiff.judge.regression import sizes
@@ -15,25 +15,33 @@ from inferdiff.judge.rounding import router_noise
 
 def flipped(rescored: Rescored, floor: Floor) -> tuple[Ints, ...]:
     """The routing in which every tie goes the other way, and so does each token's closest call."""
-    swapped, gaps = [], []
-    for router in rescored.routers:
-        scores, count = np.nan_to_num(router.truth, nan=-np.inf), router.chosen.shape[-1]
-        order = np.argsort(-scores, axis=-1)[:, : count + 1]
-        ranked = np.take_along_axis(scores, order, -1)
-        swapped.append(np.delete(order, count - 1, axis=-1) if order.shape[-1] > count else router.chosen)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            gap = (ranked[:, count - 1] - ranked[:, -1]) / router_noise(router, rescored)
-        gaps.append(np.nan_to_num(gap, nan=np.inf) if order.shape[-1] > count else np.full(len(gap), np.inf))
+    swaps = [_swap_last_expert(router, rescored) for router in rescored.routers]
     routes = []
-    for router, other, gap in zip(rescored.routers, swapped, gaps, strict=True):
-        closest = np.min([each for each in gaps if len(each) == len(gap)], axis=0)
-        routes.append(np.where((gap <= np.maximum(floor.limit("routing"), closest))[:, None], other, router.chosen))
+    for router, (swapped, gaps) in zip(rescored.routers, swaps, strict=True):
+        of_same_tokens = [other_gaps for _, other_gaps in swaps if len(other_gaps) == len(gaps)]
+        closest = np.min(of_same_tokens, axis=0)
+        flips = gaps <= np.maximum(floor.limit("routing"), closest)
+        routes.append(np.where(flips[:, None], swapped, router.chosen))
     return tuple(routes)
 
 
+def _swap_last_expert(router: Router, rescored: Rescored) -> tuple[Ints, Floats]:
+    """Each token's experts with the runner-up in place of the last, and the gap between the two in units of noise."""
+    scores = np.nan_to_num(router.truth, nan=-np.inf)
+    count = router.chosen.shape[-1]
+    order = np.argsort(-scores, axis=-1)[:, : count + 1]
+    if order.shape[-1] <= count:  # every expert is chosen
+        return router.chosen, np.full(len(scores), np.inf)
+    ranked = np.take_along_axis(scores, order, -1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gaps = (ranked[:, count - 1] - ranked[:, -1]) / router_noise(router, rescored)
+    return np.delete(order, count - 1, axis=-1), np.nan_to_num(gaps, nan=np.inf)
+
+
 def with_flips(floor: Floor, rescored: Rescored, other: Rescored) -> Floor:
-    """``other`` followed the flipped routing. Any position may be the one that a flip moves most."""
-    truth, moved = log_softmax(rescored.truth), log_softmax(other.truth)
+    """The floor, raised by what the flipped routing of ``other`` moves. Any position may be the one moved most."""
+    truth = log_softmax(rescored.truth)
+    moved = log_softmax(other.truth)
     likely = np.argsort(truth, axis=-1)[:, -calibration.LIKELY_TOKENS :]
     of_tokens = sizes(np.take_along_axis(moved - truth, likely, -1))
     whole = float(distance(other.truth, rescored.truth).max())

@@ -51,17 +51,20 @@ def likeliest_cause(sequences: Sequence[Drawn], sampler: Sampler, picks: Picks) 
     # A wrong penalty or bias lets other tokens past a cut, which looks as if the cut were missing.
     for name in processors or sampler.chosen():
         without = replace(sampler, **{name: getattr(Sampler, name)})
-        if (picks if name in CUTS else Picks.of(sequences, without, picks.rules)).follow(without):
+        picks_without = picks if name in CUTS else Picks.of(sequences, without, picks.rules)
+        if picks_without.follow(without):
             or_window = f", or if {windows}" if windows and (windows.most or math.inf) > _HARDLY_ANY else ""
             return f"The tokens are as they would be without {name}{or_window}."
     if processors:
         return f"The tokens are as they would be if {windows}." if windows else None
-    like = picks.likeliest(sampler, CUTS)
-    return f"The tokens are as they would be under {like}." if like else None
+    likeliest = picks.likeliest(sampler, CUTS)
+    return f"The tokens are as they would be under {likeliest}." if likeliest else None
 
 
 def fitting_windows(sequences: Sequence[Drawn], sampler: Sampler, rules: Rules) -> Windows | None:
-    if not sampler.chosen().keys() & set(PENALTIES) or sampler.chosen().keys() - {*CUTS, *PENALTIES}:
+    """The sizes of the penalties' window that explain the tokens, if there are any and the expected one is not."""
+    names = sampler.chosen().keys()
+    if not names & set(PENALTIES) or names - {*CUTS, *PENALTIES}:
         return None
     longest = max(len(drawn.prompt) + len(drawn.tokens) for drawn in sequences)
     narrow = [_with_few_tokens(drawn) for drawn in sequences]
@@ -89,6 +92,7 @@ def _with_few_tokens(drawn: Drawn) -> Drawn:
     count = min(_RIVALS, drawn.logits.shape[-1])
     best = np.argpartition(-drawn.logits, count - 1)[:, :count]
     kept = np.unique([*drawn.prompt, *drawn.tokens, *best.ravel()])
-    prompt, tokens = (tuple(np.searchsorted(kept, ids).tolist()) for ids in (drawn.prompt, drawn.tokens))
+    prompt = tuple(np.searchsorted(kept, drawn.prompt).tolist())
+    tokens = tuple(np.searchsorted(kept, drawn.tokens).tolist())
     slack = np.broadcast_to(drawn.slack, drawn.logits.shape)[:, kept]
     return Drawn(prompt, tokens, drawn.logits[:, kept], slack, drawn.shift)

@@ -8,8 +8,10 @@ import numpy as np
 
 from inferdiff.core.trace import Floats, Ints
 
-_EXACT, _GROWTH = 128, 1.05
-"""The likeliest tokens that are kept one by one, and how fast the groups of the others grow."""
+_EXACT = 128
+"""This many of the likeliest tokens are kept one by one."""
+_GROWTH = 1.05
+"""The other tokens are kept in groups, each of which starts at this many times the rank of the one before."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +19,9 @@ class Ranked:
     """Each position's distribution, the likeliest token first. Tokens of neighbouring ranks share a level."""
 
     levels: Floats
+    """The mean score of each group of ranks."""
     counts: Ints
+    """How many tokens each group has."""
 
     @classmethod
     def of(cls, logprobs: Floats) -> Ranked:
@@ -29,7 +33,7 @@ class Ranked:
         return cls((np.add.reduceat(ordered, starts, axis=-1) / counts).astype(np.float32), counts)
 
     def processed(self, logprobs: Floats, temperature: float = 1.0, top_k: float = 0, top_p: float = 1.0) -> Floats:
-        """``logprobs`` has some tokens of each position in its last two axes."""
+        """Log-probabilities after the sampler's settings. The last two axes are positions, and some tokens of each."""
         normaliser = self._normaliser(temperature, top_k, top_p) - self._normaliser(1.0, 0, 1.0) / temperature
         return np.asarray(logprobs / temperature - normaliser[:, None])
 

@@ -13,10 +13,13 @@ from inferdiff.core.trace import Beam, Floats, Tokens
 Step = Callable[[Sequence[Tokens]], Floats]
 """The log-probabilities of the next token after each of several outputs of one length."""
 Divisor = Callable[[int], float]
+"""What a beam's summed log-probability is divided by, for its length."""
 
 
 @dataclass
 class Found:
+    """The beams that a search found, and how close it came to finding others."""
+
     beams: list[tuple[Tokens, float]] = field(default_factory=list)
     """Tokens and normalised score, best first."""
     closest: float = math.inf
@@ -34,7 +37,8 @@ def slow_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
     running beam scores no higher than the worst of them: at its present length or, for ``"never"``, at its best one.
     For ``"top"`` it stops when ``width`` beams have ended, and one of them was the best continuation of its step.
     """
-    width, found = settings.width, Found()
+    width = settings.width
+    outcome = Found()
     scale = min(divisor(1), divisor(settings.new_tokens))
     running: list[tuple[Tokens, float]] = [((), 0.0)]
     top_ended = False
@@ -44,44 +48,47 @@ def slow_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
         if len(ranked) > width:
             for rank, (_, total) in enumerate(ranked):
                 if ends[rank]:
-                    found.decided_by(total - ranked[width if rank < width else width - 1][1])
+                    rival = width if rank < width else width - 1  # the nearest on the other side of the cut
+                    outcome.decided_by(total - ranked[rival][1])
         if settings.early_stopping == "top" and len(ranked) > 1 and ends[0] != ends[1]:
-            found.decided_by(ranked[0][1] - ranked[1][1])
+            outcome.decided_by(ranked[0][1] - ranked[1][1])
         top_ended |= ends[0]
         going_on = [beam for beam, ended in zip(ranked, ends, strict=True) if not ended]
         finished = [
             (tokens, total / divisor(length)) for rank, (tokens, total) in enumerate(ranked[:width]) if ends[rank]
         ]
-        running = _best(going_on, width, found, 1.0)
-        found.beams = _best(found.beams + finished, width, found, scale)
+        running = _best(going_on, width, outcome, 1.0)
+        outcome.beams = _best(outcome.beams + finished, width, outcome, scale)
         if not running:
             break
-        if len(found.beams) == width:
+        if len(outcome.beams) == width:
             if settings.early_stopping is True or (settings.early_stopping == "top" and top_ended):
                 break
             if settings.early_stopping == "top":
                 continue
             hopeful = settings.early_stopping == "never" and settings.length_penalty > 0
-            lead = running[0][1] / divisor(settings.new_tokens if hopeful else length) - found.beams[-1][1]
-            found.decided_by(lead * scale)
+            best_possible = running[0][1] / divisor(settings.new_tokens if hopeful else length)
+            lead = best_possible - outcome.beams[-1][1]
+            outcome.decided_by(lead * scale)
             if lead <= 0:
                 break
-    return found
+    return outcome
 
 
 def exhaustive_search(step: Step, settings: Beam, divisor: Divisor) -> Found:
     """Every sequence of the allowed tokens. Nothing is pruned, so rounding decides nothing."""
-    found = Found()
+    outcome = Found()
     running: list[tuple[Tokens, float]] = [((), 0.0)]
     for length in range(1, settings.new_tokens + 1):
-        ranked, running = _continuations(step, running, settings, len(running) * len(settings.allowed)), []
+        ranked = _continuations(step, running, settings, len(running) * len(settings.allowed))
+        running = []
         for tokens, total in ranked:
             if length == settings.new_tokens or tokens[-1] in settings.end_tokens:
-                found.beams.append((tokens, total / divisor(length)))
+                outcome.beams.append((tokens, total / divisor(length)))
             else:
                 running.append((tokens, total))
-    found.beams.sort(key=lambda beam: -beam[1])
-    return found
+    outcome.beams.sort(key=lambda beam: -beam[1])
+    return outcome
 
 
 def count_sequences(allowed: int, ends: int, length: int) -> int:
@@ -93,6 +100,7 @@ def count_sequences(allowed: int, ends: int, length: int) -> int:
 def _continuations(
     step: Step, running: list[tuple[Tokens, float]], settings: Beam, count: int
 ) -> list[tuple[Tokens, float]]:
+    """The best ``count`` ways to add a token to a running beam, best first, with their summed log-probabilities."""
     totals = step([tokens for tokens, _ in running]) + np.array([total for _, total in running])[:, None]
     vocabulary = np.array(settings.allowed) if settings.allowed else np.arange(totals.shape[1])
     totals = totals[:, vocabulary] if settings.allowed else totals
@@ -105,8 +113,9 @@ def _continuations(
     ]
 
 
-def _best(beams: list[tuple[Tokens, float]], width: int, found: Found, scale: float) -> list[tuple[Tokens, float]]:
+def _best(beams: list[tuple[Tokens, float]], width: int, outcome: Found, scale: float) -> list[tuple[Tokens, float]]:
+    """The best ``width`` beams. It notes the gap at the cut, which ``scale`` turns into summed log-probability."""
     beams = sorted(beams, key=lambda beam: -beam[1])
     if len(beams) > width:
-        found.decided_by((beams[width - 1][1] - beams[width][1]) * scale)
+        outcome.decided_by((beams[width - 1][1] - beams[width][1]) * scale)
     return beams[:width]

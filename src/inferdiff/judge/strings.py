@@ -16,11 +16,15 @@ _CLASSES = {
     "punctuation or symbols": r"[\p{P}\p{S}]",
     "letters": r"\p{L}",
 }
-"""The most unusual first."""
+"""Patterns for the classes of characters, the most unusual first."""
 
 
 def character_class(text: str) -> str:
-    return next((name for name, pattern in _CLASSES.items() if regex.search(pattern, text)), "whitespace")
+    """The most unusual class of characters that the text holds."""
+    for name, pattern in _CLASSES.items():
+        if regex.search(pattern, text):
+            return name
+    return "whitespace"
 
 
 def shrink(text: str, first_failing: Callable[[Sequence[str]], int | None]) -> str:

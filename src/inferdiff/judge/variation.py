@@ -22,23 +22,26 @@ def gaps(pairs: Iterable[tuple[Scores, Scores]]) -> Floats:
 
 def _gap(one: Scores, other: Scores) -> float:
     differences = [one[token] - other[token] for token in one.keys() & other.keys()]
-    for listing, lacking in ((one, other), (other, one)):  # a token that is not listed scores below all that are
-        differences += [
-            over for each in listing.keys() - lacking if (over := listing[each] - min(lacking.values())) > 0
-        ]
-    return math.sqrt(sum(each * each for each in differences) / max(len(differences), 1))
+    for listing, lacking in ((one, other), (other, one)):
+        for token in listing.keys() - lacking:
+            at_least = listing[token] - min(lacking.values())  # a token that is not listed scores below all that are
+            if at_least > 0:
+                differences.append(at_least)
+    squares = sum(difference * difference for difference in differences)
+    return math.sqrt(squares / max(len(differences), 1))
 
 
 def measure(errors: Floats, variation: Floats, precision: Precision, what: str) -> Measure:
-    """Of the median alone: without the model, nothing bounds what a tie between experts does to one position.
+    """The median error, as a multiple of a server's own variation.
 
+    Only the median is judged: without the model, nothing bounds what a tie between experts does to one position.
     A server may repeat its own rounding exactly, so the floor is at least what its formats give most models.
     """
     assumed = calibration.ASSUMED_LOGIT * coarsest(precision)
     floor = max(assumed, float(np.median(variation)) if len(variation) else 0.0)
     median = float(np.median(errors)) if np.isfinite(errors).all() else math.inf
-    said = f"Over {len(errors):,} positions, {what} by a median of {median:.2g}."
-    return Measure("variation/median", median / floor, calibration.LIMITS["variation/median"][1], floor, said)
+    sentence = f"Over {len(errors):,} positions, {what} by a median of {median:.2g}."
+    return Measure("variation/median", median / floor, calibration.LIMITS["variation/median"][1], floor, sentence)
 
 
 def is_within(errors: Floats, variation: Floats) -> bool:
