@@ -14,6 +14,7 @@ from inferdiff.checks.traffic import at_most, of_pooling
 from inferdiff.core.calls import Generate, Search
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine, TakesForms
+from inferdiff.core.results import CACHE
 from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
 from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.inputs import draws
@@ -226,6 +227,7 @@ def test_beam_ladder(engine: Engine, judge: Judge, inputs: Inputs, prompt: Promp
 @cases(prompt=draws.prompts())
 def test_cache_equals_no_cache(engine: Engine, judge: Judge, inputs: Inputs, kind: str, prompt: Prompt) -> None:
     """Up to rounding: decoding from this kind of cache gives the scores of a pass without one."""
+    judge.evidence.details[CACHE] = kind
     traces = engine.generate([prompt], Greedy(inputs.new_tokens, cache=kind))
     with judge.suspecting(
         lambda: [engine.prefill([*prompt, *traces[0].tokens], inputs.new_tokens, None)],

@@ -182,7 +182,8 @@ def test_users_text_stays_text(show):
     details = dict.fromkeys(("call", "prompt", "traceback", "stderr", "caveat"), text)
     wrong = finding(diagnosis=diagnosis, details=details, known=dict.fromkeys(KNOWN, text), **named)
     wrong.repro, wrong.bug_report = text, "javascript:alert(1)"
-    ladder = a_result(check="beam_ladder", reason=HOSTILE, notes=[text], generations=[generation(HOSTILE * 3, 5)])
+    rungs = [generation(HOSTILE * 3, width) for width in (1, 5)]
+    ladder = a_result(check="beam_ladder", reason=HOSTILE, notes=[text], generations=rungs)
     page = show(on(1, a_result(**named)) + on(2, wrong, ladder, environment={text: text}, warnings=[text]))
     page.click("td.pass")
     assert page.locator("dialog strong").text_content() == HOSTILE

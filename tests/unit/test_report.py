@@ -39,7 +39,7 @@ def test_users_text_stays_text(tmp_path):
     summary = write(
         tmp_path,
         a_result(verdict="diverged", hint=HOSTILE, details=details, input={"prompt": HOSTILE}, **everywhere),
-        a_result(check="beam_ladder", generations=[generation(HOSTILE, 1)], **everywhere),
+        a_result(check="beam_ladder", generations=[generation(HOSTILE, 1), generation(HOSTILE, 5)], **everywhere),
         a_result(check=HOSTILE, verdict="not-run", run={"environment": {HOSTILE: HOSTILE}}, **everywhere),
     )
     page = Page(write_report(summary, tmp_path))

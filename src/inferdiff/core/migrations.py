@@ -1,6 +1,6 @@
 """Bring results that an earlier release stored up to the present format.
 
-A result of the first release has no records of what was compared, so they are inferred from the name of its check.
+Such a result may lack the records of what was compared, or its kind of cache. Both are inferred from its check's name.
 The names here are those in stored files: they stay as they are when a check is renamed.
 """
 
@@ -53,3 +53,9 @@ def _inferred_reference(stored: Mapping[str, Any], aspect: Aspect) -> Against:
     if stored["model"].lower().startswith(("http://", "https://")) and not stored.get("reference"):
         return Against.ITSELF
     return Against.MODEL if aspect in BY_POSITION else Against.ORIGINAL
+
+
+def inferred_cache(check: str) -> str | None:
+    """The kind of cache that a result is about, which older results hold only in the name of their check."""
+    name, _, variant = check.removesuffix("]").partition("[")
+    return variant if name == "cache_equals_no_cache" else None

@@ -15,7 +15,7 @@ from typing import Any
 from inferdiff.core.compared import MIN_POSITIONS, OUTPUT, Compared, is_a_record
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
-from inferdiff.core.migrations import inferred_records
+from inferdiff.core.migrations import inferred_cache, inferred_records
 from inferdiff.core.questions import Question
 
 FORMAT = 1
@@ -51,6 +51,9 @@ NO_VALID_CALL = "no_valid_call"
 
 TOKENIZER_CALL = "tokenizer_call"
 """In a result's details: what its check asks of a tokenizer, such as ``encode``. A script makes the same call."""
+
+CACHE = "cache"
+"""In a result's details: the kind of cache that its check is about."""
 
 TENSOR_TYPE = "tensor_type"
 """In a result's details: the type of most of a file's weights, which may not be the file's dtype."""
@@ -132,6 +135,11 @@ class Result:
     @property
     def tags(self) -> set[str]:
         return set(self.details.get("signs", ()))
+
+    @property
+    def cache(self) -> str | None:
+        """The kind of cache that the check is about, if it is about one."""
+        return self.details.get(CACHE) or inferred_cache(self.check)
 
     @property
     def name(self) -> str:

@@ -44,27 +44,29 @@ class Basis:
                 by_dtype[result.dtype].append(result)
         compared = {dtype: results for dtype, results in by_dtype.items() if references_of_output(results)}
         sentences = [_output_in(dtype, results) for dtype, results in compared.items()]
-        if left := [dtype for dtype in by_dtype if dtype not in compared]:
-            sentences.append(f"No output was compared in {some(left, 5)}.")
+        if uncompared := [dtype for dtype in by_dtype if dtype not in compared]:
+            sentences.append(f"No output was compared in {some(uncompared, 5)}.")
         return sentences
 
     def _other_counts(self) -> list[str]:
         counts: Counter[str] = Counter()
         for result in self.results:
-            for record in result.compared if result.has_a_verdict else ():
+            if not result.has_a_verdict:
+                continue
+            for record in result.compared:
                 if record["what"] not in OUTPUT:
                     counts[record["what"]] += record["count"]
         return [counted(count, what) for what, count in counts.items()]
 
 
 def bases(results: Iterable[Result]) -> list[Basis]:
-    """One for each model, engine and device. Those whose output was not compared come first."""
+    """A basis for each model, engine and device. Those whose output was not compared come first."""
     grouped = defaultdict(list)
     for result in results:
         check = vars(result) | result.details.get(ASKED_OF, {})
         grouped[check["model"], check["engine"], result.device].append(result)
-    found = [Basis(model, engine, device, own) for (model, engine, device), own in grouped.items()]
-    return sorted(found, key=lambda basis: basis.compares_output)
+    unsorted = [Basis(model, engine, device, its_results) for (model, engine, device), its_results in grouped.items()]
+    return sorted(unsorted, key=lambda basis: basis.compares_output)
 
 
 def references_of_output(results: Iterable[Result]) -> list[str]:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from inferdiff.core.results import Result
 
 _NOUNS = {"prompts": "Prompt", "turns": "Turn", "endings": "Ending"}
-_IDS, _CHARACTERS = 24, 240
-"""From the end of each input."""
+_IDS = 24
+"""How many ids are shown, from the end of each input."""
+_CHARACTERS = 240
+"""How many characters are shown, from the end of each input."""
 
 
 class Row(NamedTuple):
@@ -20,30 +22,37 @@ class Row(NamedTuple):
 
 
 def rows(result: Result) -> list[Row]:
-    """None for a call with one input. A result that was stored without its request may have the batch as its input."""
+    """A row for each input of a finding's call, or no rows if it has only one.
+
+    A result that was stored without its request may have the batch as its input.
+    """
     arguments = result.request.get("arguments") or result.input or {}
-    name = next((name for name in _NOUNS if _is_a_batch(arguments.get(name))), None)
-    if name is None:
+    batch_names = [name for name in _NOUNS if _is_a_batch(arguments.get(name))]
+    if not batch_names:
         return []
+    name = batch_names[0]
     wrong = result.request.get("row")
     texts = dict(enumerate(result.details.get("batch", ())))
     if name == "prompts" and wrong is not None and "prompt" in result.details:
         texts[wrong] = result.details["prompt"]
-    found = [
-        Row(f"{_NOUNS[name]} {at + 1}", len(ids), _last(ids), _end(texts.get(at)), at == wrong)
-        for at, ids in enumerate(arguments[name])
-    ]
+    table = []
     shared = arguments.get("shared")
-    return [Row("Shared start", len(shared), _last(shared)), *found] if isinstance(shared, list) else found
+    if isinstance(shared, list):
+        table.append(Row("Shared start", len(shared), _last_ids(shared)))
+    for index, ids in enumerate(arguments[name]):
+        label = f"{_NOUNS[name]} {index + 1}"
+        table.append(Row(label, len(ids), _last_ids(ids), _last_characters(texts.get(index)), index == wrong))
+    return table
 
 
 def _is_a_batch(value: Any) -> bool:
-    return isinstance(value, list) and len(value) > 1 and all(isinstance(each, list) for each in value)
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(row, list) for row in value)
 
 
-def _last(ids: list[int]) -> str:
-    return "\u2026 " * (len(ids) > _IDS) + " ".join(map(str, ids[-_IDS:]))
+def _last_ids(ids: list[int]) -> str:
+    shown = " ".join(map(str, ids[-_IDS:]))
+    return f"\u2026 {shown}" if len(ids) > _IDS else shown
 
 
-def _end(text: str | None) -> str | None:
+def _last_characters(text: str | None) -> str | None:
     return f"\u2026{text[-_CHARACTERS:]}" if text and len(text) > _CHARACTERS else text

@@ -13,7 +13,7 @@ from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
 
 Facts = Mapping[str, Any]
-"""Of one run."""
+"""What results store about their run."""
 
 _NEEDS = {
     "conversion": "a converted model",
@@ -27,19 +27,21 @@ _NEVER = "images, sound, and the quality of the answers"
 
 
 def unanswered(results: Sequence[Result], runs: Iterable[Facts]) -> list[str]:
-    """A sentence for each question without an answer. Of several that the same checks left open, the first."""
+    """A sentence for each question without an answer. Of several that the same checks left open, only the first."""
     checks = [(vars(result) | result.details.get(ASKED_OF, {}), result) for result in results]
-    stored = {repr(each): each for run in runs for each in run.get("asked", ())}
-    found: dict[object, str] = {}
-    for question in map(Question.from_stored, stored.values()):
+    distinct = {repr(stored): stored for run in runs for stored in run.get("asked", ())}
+    sentences: dict[object, str] = {}
+    for question in map(Question.from_stored, distinct.values()):
         concerned = [result for check, result in checks if question.concerns(check)]
         if why := _why_open(question, concerned):
-            found.setdefault(tuple(map(id, concerned)) or question.what, f"{question.what} got no verdict: {why}.")
-    left_out = {each.model: str(each.details[LEFT_OUT]) for each in results if LEFT_OUT in each.details}
-    return [*dict.fromkeys(left_out.values()), *found.values()]
+            same_checks = tuple(map(id, concerned)) or question.what
+            sentences.setdefault(same_checks, f"{question.what} got no verdict: {why}.")
+    left_out = {result.model: str(result.details[LEFT_OUT]) for result in results if LEFT_OUT in result.details}
+    return [*dict.fromkeys(left_out.values()), *sentences.values()]
 
 
 def _why_open(question: Question, results: Sequence[Result]) -> str | None:
+    """Why the results that concern a question do not answer it, or ``None`` if they do."""
     if not results:
         if question.output:
             return "no selected check runs its weights. To check a tokenizer alone, add --suite tokenization"
@@ -48,18 +50,21 @@ def _why_open(question: Question, results: Sequence[Result]) -> str | None:
         return "no selected check applies to it, for these models and engines"
     decided = [result for result in results if (result.judges_the_output if question.output else result.has_a_verdict)]
     if decided:
-        refusals = [result.details.get(REFUSED, {}) for result in decided if question.whole]
-        if not refusals or not all(refusals):
+        refusals = [result.details.get(REFUSED, {}) for result in decided]
+        if not question.whole or not all(refusals):
             return None
-        least = min(refusals, key=lambda each: each["count"])
-        return f"{plural(least['count'], 'prompt')} did not run, since {least['reason']}"
-    results = [result for result in results if not result.has_a_verdict]
-    if not results:
+        fewest = min(refusals, key=lambda refusal: refusal["count"])
+        return f"{plural(fewest['count'], 'prompt')} did not run, since {fewest['reason']}"
+    undecided = [result for result in results if not result.has_a_verdict]
+    if not undecided:
         return "the checks that passed hold whatever the model computes, and none compared its scores"
-    gaps = [result for result in results if result.kind != NOT_APPLICABLE]
-    if (question.if_applicable and not gaps) or (question.if_started and not any(each.cases for each in results)):
+    gaps = [result for result in undecided if result.kind != NOT_APPLICABLE]
+    if question.if_applicable and not gaps:
         return None
-    return Counter(map(_why_undecided, gaps or results)).most_common(1)[0][0]
+    if question.if_started and not any(result.cases for result in undecided):
+        return None
+    [(commonest, _)] = Counter(map(_why_undecided, gaps or undecided)).most_common(1)
+    return commonest
 
 
 def _why_undecided(result: Result) -> str:
@@ -69,56 +74,81 @@ def _why_undecided(result: Result) -> str:
 
 
 def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str, str]]:
-    """Each line is a label and a list of areas or settings."""
-    engines = defaultdict(list)
+    """The lines of the coverage table: each is a label, and a list of areas or settings."""
+    lines = [*_area_lines(results, runs), *_set_aside_lines(results)]
+    skipped = {result.model: str(result.details[SKIPPED]) for result in results if SKIPPED in result.details}
+    for model, parts in skipped.items():
+        lines.append(("Skipped", f"the {parts} of {model}, since only text ran"))
+    for note in dict.fromkeys(str(run["prompts_note"]) for run in runs if run.get("prompts_note")):
+        lines.append(("Your prompts", note))
     for result in results:
-        engines[result.details.get(ASKED_OF, {}).get("engine", result.engine)].append(result)
-    lines = [
-        (label + f" in {engine}" * (len(engines) > 1), ", ".join(areas))
-        for engine, own in engines.items()
-        for label, areas in _areas(own, {suite for run in runs for suite in run.get("no_check", {}).get(engine, ())})
-        if areas
-    ]
-    aside = defaultdict(list)
+        if FILE_COVERAGE in result.details:
+            lines.append((result.model, str(result.details[FILE_COVERAGE])))
+    if traffic := _sent_to_servers(results):
+        lines.append(("Sent to servers", str(traffic)))
+    if left_out := _without_time(results):
+        lines.append(("More time would add", left_out))
+    lines.append(("Beyond any check of inferdiff", _NEVER))
+    return lines
+
+
+def _area_lines(results: Sequence[Result], runs: Sequence[Facts]) -> Iterator[tuple[str, str]]:
+    by_engine = defaultdict(list)
+    for result in results:
+        engine = result.details.get(ASKED_OF, {}).get("engine", result.engine)
+        by_engine[engine].append(result)
+    for engine, its_results in by_engine.items():
+        without_check = {suite for run in runs for suite in run.get("no_check", {}).get(engine, ())}
+        where = f" in {engine}" if len(by_engine) > 1 else ""
+        for label, areas in _areas(its_results, without_check):
+            if areas:
+                yield label + where, ", ".join(areas)
+
+
+def _set_aside_lines(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    models_by_settings = defaultdict(list)
     for result in results:
         if settings := result.details.get(SET_ASIDE):
-            aside[str(settings)].append(result.model)
-    lines += [
-        (f"Generation settings that only the sampling suite applies, for {some([*dict.fromkeys(models)], 2)}", each)
-        for each, models in aside.items()
-    ]
-    skipped = {result.model: str(result.details[SKIPPED]) for result in results if SKIPPED in result.details}
-    lines += [("Skipped", f"the {parts} of {model}, since only text ran") for model, parts in skipped.items()]
-    lines += [
-        ("Your prompts", note) for note in dict.fromkeys(str(run.get("prompts_note") or "") for run in runs) if note
-    ]
-    lines += [
-        (result.model, str(result.details[FILE_COVERAGE])) for result in results if FILE_COVERAGE in result.details
-    ]
-    sent = [each for result in results if isinstance(each := result.details.get(SENT), dict)]
-    counts = (sum(each[name] for each in sent if type(each.get(name)) is int) for name in ("requests", "tokens"))
-    lines += [("Sent to servers", str(Traffic(*counts)))] * bool(sent)
-    lines += [("More time would add", more)] if (more := _without_time(results)) else []
-    return [*lines, ("Beyond any check of inferdiff", _NEVER)]
+            models_by_settings[str(settings)].append(result.model)
+    for settings, models in models_by_settings.items():
+        names = some([*dict.fromkeys(models)], 2)
+        yield f"Generation settings that only the sampling suite applies, for {names}", settings
+
+
+def _sent_to_servers(results: Sequence[Result]) -> Traffic | None:
+    """The sum of the traffic that the results record, if any does. A damaged count is left out."""
+    records = [result.details[SENT] for result in results if isinstance(result.details.get(SENT), dict)]
+
+    def total(name: str) -> int:
+        return sum(record[name] for record in records if type(record.get(name)) is int)
+
+    return Traffic(total("requests"), total("tokens")) if records else None
 
 
 def _without_time(results: Sequence[Result]) -> str:
     """The checks that ``--minutes`` left out in every dtype, and then the dtypes in which it left out others."""
     ran = {result.check.partition("[")[0] for result in results if result.kind != NO_TIME}
-    left = [(each.check.partition("[")[0], each.dtype) for each in results if each.kind == NO_TIME]
-    never = [*dict.fromkeys(name for name, _ in left if name not in ran)]
-    dtypes = [*dict.fromkeys(dtype for name, dtype in left if name in ran)]
-    parts = [f"{plural(len(never), 'check')} ({some(never)})"] * bool(never)
-    return "; ".join([*parts, *[f"more runs of the other checks in {some(dtypes)}"] * bool(dtypes)])
+    left_out = [(result.check.partition("[")[0], result.dtype) for result in results if result.kind == NO_TIME]
+    never_ran = [*dict.fromkeys(name for name, _ in left_out if name not in ran)]
+    dtypes = [*dict.fromkeys(dtype for name, dtype in left_out if name in ran)]
+    parts = []
+    if never_ran:
+        parts.append(f"{plural(len(never_ran), 'check')} ({some(never_ran)})")
+    if dtypes:
+        parts.append(f"more runs of the other checks in {some(dtypes)}")
+    return "; ".join(parts)
 
 
 def _areas(results: Sequence[Result], without_check: set[str]) -> Iterator[tuple[str, list[str]]]:
+    """The suites under four labels, by how far one engine's results cover them."""
     total = Counter(result.suite for result in results if result.kind != NOT_APPLICABLE)
     decided = Counter(result.suite for result in results if result.has_a_verdict)
-    without_check |= {result.suite for result in results}
-    without_check -= total.keys()
-    yield "Checked", [f"{each} ({decided[each]:,} of {total[each]:,})" for each in SUITES if decided[each]]
-    yield "Selected, but no check ran", [each for each in SUITES if total[each] and not decided[each]]
-    yield "Not selected", [each for each in SUITES if each not in total and each not in without_check]
-    needs = (each + (f" (needs {_NEEDS[each]})" if each in _NEEDS else "") for each in SUITES if each in without_check)
-    yield "No check for this model and engine", list(needs)
+    inapplicable = (without_check | {result.suite for result in results}) - total.keys()
+    yield "Checked", [f"{suite} ({decided[suite]:,} of {total[suite]:,})" for suite in SUITES if decided[suite]]
+    yield "Selected, but no check ran", [suite for suite in SUITES if total[suite] and not decided[suite]]
+    yield "Not selected", [suite for suite in SUITES if suite not in total and suite not in inapplicable]
+    yield "No check for this model and engine", [_with_its_needs(suite) for suite in SUITES if suite in inapplicable]
+
+
+def _with_its_needs(suite: str) -> str:
+    return f"{suite} (needs {_NEEDS[suite]})" if suite in _NEEDS else suite

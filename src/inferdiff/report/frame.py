@@ -12,17 +12,17 @@ import pandas as pd
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import Result, read_all
 
-_STORED = [each.name for each in fields(Result) if each.name != "run"]
+_STORED = [field.name for field in fields(Result) if field.name != "run"]
 
 
 def load(paths: Iterable[Path]) -> pd.DataFrame:
     try:
-        found, warned = read_all(paths)
+        results_by_path, messages = read_all(paths)
     except UsageError as error:
         raise ValueError(str(error)) from error
-    for warning in warned:
+    for warning in messages:
         warnings.warn(warning, stacklevel=3)
-    rows = [_row(result) | {"source": str(path)} for path, results in found.items() for result in results]
+    rows = [_row(result) | {"source": str(path)} for path, results in results_by_path.items() for result in results]
     table = pd.DataFrame(rows)
     table["started"] = pd.to_datetime(table["started"], utc=True, format="ISO8601", errors="coerce")
     return table.astype({"multiple": float, "sensitivity": float})

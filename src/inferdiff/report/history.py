@@ -1,4 +1,4 @@
-"""Several runs as one story: the latest state of each check, and how each finding got there."""
+"""Several runs together: the latest state of each check, and how each finding got there."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FILE_NAME, NOT_APPLICABLE, Key, Result, read_results
 
 _LOOK_BACK = 10
-"""Runs in ``earlier/``."""
+"""How many of the runs in ``earlier/`` are read at most."""
 _SAME_INPUTS = ("seed", "profile", "prompts")
 
 
 class Status(enum.StrEnum):
+    """What has become of a finding over the runs."""
+
     NEW = "new"
     FIRST = "first checked"
     """No earlier run has a verdict on this check, so nobody knows whether the fault is new."""
@@ -33,6 +35,8 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Change:
+    """The status of one check's last finding."""
+
     status: Status
     finding: Result
     """The last time that it failed."""
@@ -42,6 +46,8 @@ class Change:
 
 @dataclass(eq=False)
 class Run:
+    """The results that share a run id."""
+
     results: list[Result] = field(default_factory=list)
     age: int = 0
     """0 if no later run repeats a check of this one. Runs of one age are parts of one job."""
@@ -50,25 +56,33 @@ class Run:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """The last result has the run's final warnings. An engine's release comes only with that engine's results."""
+        """What the results store about their run.
+
+        The last result has the run's final warnings. An engine's release comes only with that engine's results.
+        """
         runs = {id(result.run): result.run for result in self.results}.values()
         environment = {name: value for run in runs for name, value in run.get("environment", {}).items()}
         return {"warnings": []} | self.results[-1].run | {"environment": environment}
 
     def values(self, name: str) -> list[str]:
-        """A run on several hosts, or a nightly job, can have more than one."""
-        return sorted({str(value) for result in self.results if (value := result.run.get(name)) is not None})
+        """The values of one of the run's facts. A run on several hosts, or a nightly job, can have more than one."""
+        values = [result.run.get(name) for result in self.results]
+        return sorted({str(value) for value in values if value is not None})
 
     @cached_property
     def setting(self) -> dict[str, str]:
-        named = {"profile": "profile", "seed": "seed", "python": "--python"}
-        own = {label: ", ".join(values) for name, label in named.items() if (values := self.values(name))}
-        return own | {name: str(value) for name, value in self.facts["environment"].items()}
+        """The options and the environment that may explain a difference between two runs."""
+        setting = {}
+        for name, label in {"profile": "profile", "seed": "seed", "python": "--python"}.items():
+            if values := self.values(name):
+                setting[label] = ", ".join(values)
+        return setting | {name: str(value) for name, value in self.facts["environment"].items()}
 
     @property
     def changes(self) -> list[tuple[str, str, str]]:
         """Each item of the environment that differs from the run before: its name, old value and new value."""
-        old, new = (self.before or self).setting, self.setting
+        old = (self.before or self).setting
+        new = self.setting
         return [
             (name, old.get(name, "none"), new.get(name, "none")) for name in old | new if old.get(name) != new.get(name)
         ]
@@ -96,9 +110,9 @@ class Round:
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """Of this round's results, and of the findings that it did not recheck."""
-        counted = self.results + [each for each in self.carried if each.is_finding]
-        return Counter("accepted" if each.is_finding and each.accepted else each.verdict for each in counted)
+        """The verdicts of this round's results, and of the findings that it did not recheck."""
+        counted = self.results + [result for result in self.carried if result.is_finding]
+        return Counter("accepted" if result.is_finding and result.accepted else result.verdict for result in counted)
 
     @property
     def failed(self) -> int:
@@ -106,8 +120,8 @@ class Round:
 
     @property
     def not_rechecked(self) -> int:
-        """Of those that failed."""
-        return sum(each.is_red for each in self.carried)
+        """How many of the failed checks are carried over from an earlier round."""
+        return sum(result.is_red for result in self.carried)
 
     @property
     def changes(self) -> list[tuple[str, str, str]]:
@@ -115,11 +129,14 @@ class Round:
 
     @property
     def largest_passing_error(self) -> float | None:
-        multiples = (value for each in self.standing if each.verdict == "pass" for value in each.multiples.values())
-        return max(filter(None, multiples), default=None)
+        passed = [result for result in self.standing if result.verdict == "pass"]
+        multiples = [multiple for result in passed for multiple in result.multiples.values() if multiple]
+        return max(multiples, default=None)
 
 
 class History:
+    """Results sorted into runs and rounds, with the status of each finding."""
+
     def __init__(self, results: Iterable[Result]) -> None:
         by_id: dict[object, Run] = defaultdict(Run)
         for result in results:
@@ -135,7 +152,7 @@ class History:
 
     @property
     def compares(self) -> bool:
-        """False for one run, and for parts of one job."""
+        """Whether there is an earlier round to compare with. Not for one run, nor for parts of one job."""
         return len(self.rounds) > 1
 
     @cached_property
@@ -143,18 +160,14 @@ class History:
         """The last word on each check. A finding stands until its check has run again, or no longer applies."""
         kept: set[int] = set()
         for timeline in self._timelines.values():
-            answers = [*timeline.values()]
-            last = answers[-1]
-            if len(answers) > 1 and _worst(last).verdict == "not-run" and _worst(last).kind != NOT_APPLICABLE:
-                decided = [each for each in answers if _worst(each).verdict != "not-run"]
-                last = decided[-1] if decided and _worst(decided[-1]).is_finding else last
-            kept.update(map(id, last))
+            kept.update(map(id, _standing_answer([*timeline.values()])))
         return [result for run in self.runs for result in run.results if id(result) in kept]
 
     def having(self, status: Status) -> list[Change]:
         return [change for change in self.changes.values() if change.status == status]
 
     def _relate_runs(self) -> None:
+        """Give each run its age, and the run before it."""
         neighbours: dict[Run, set[Run]] = defaultdict(set)
         for runs in {tuple(timeline) for timeline in self._timelines.values()}:
             for earlier, later in itertools.pairwise(runs):
@@ -170,26 +183,42 @@ class History:
         inapplicable: set[Key] = set()
         for age in sorted({run.age for run in self.runs}, reverse=True):
             runs = [run for run in self.runs if run.age == age]
-            answers = {each.key: self._timelines[each.key][run] for run in runs for each in run.results}
+            answers = {result.key: self._timelines[result.key][run] for run in runs for result in run.results}
             fresh = {key: results for key, results in answers.items() if _worst(results).verdict != "not-run"}
             inapplicable -= answers.keys()
             inapplicable |= {key for key, results in answers.items() if _worst(results).kind == NOT_APPLICABLE}
-            left = (results for key, results in decided.items() if key not in fresh and key not in inapplicable)
-            yield Round(runs, [each for results in left for each in results])
+            carried = []
+            for key, results in decided.items():
+                if key not in fresh and key not in inapplicable:
+                    carried += results
+            yield Round(runs, carried)
             decided |= fresh
 
     def _changes(self) -> Iterator[Change]:
         for timeline in self._timelines.values():
-            decided = [(run, each) for run in timeline if (each := _worst(timeline[run])).verdict != "not-run"]
-            if change := _follow([each for _, each in decided]):
-                if decided[-1][0].age and decided[-1][1].is_finding:
-                    change = Change(Status.NOT_RECHECKED, change.finding, change.finding)
-                elif decided[-1][0].age and change.status == Status.FIXED:
-                    change = Change(Status.FIXED_BEFORE, change.finding, change.witness)
-                yield change
+            worst = {run: _worst(results) for run, results in timeline.items()}
+            decided = {run: result for run, result in worst.items() if result.verdict != "not-run"}
+            change = _last_change([*decided.values()])
+            if change is None:
+                continue
+            last_run = [*decided][-1]
+            if last_run.age and decided[last_run].is_finding:
+                change = Change(Status.NOT_RECHECKED, change.finding, change.finding)
+            elif last_run.age and change.status == Status.FIXED:
+                change = Change(Status.FIXED_BEFORE, change.finding, change.witness)
+            yield change
 
 
-def _follow(verdicts: Sequence[Result]) -> Change | None:
+def _standing_answer(answers: Sequence[list[Result]]) -> list[Result]:
+    """Of one check's results in each run: the last, unless that did not run and the last verdict was a finding."""
+    last = answers[-1]
+    if _worst(last).verdict != "not-run" or _worst(last).kind == NOT_APPLICABLE:
+        return last
+    decided = [results for results in answers if _worst(results).verdict != "not-run"]
+    return decided[-1] if decided and _worst(decided[-1]).is_finding else last
+
+
+def _last_change(verdicts: Sequence[Result]) -> Change | None:
     """What became of one check's last finding."""
     change: Change | None = None
     for previous, result in itertools.pairwise([None, *verdicts]):
@@ -214,14 +243,17 @@ def _came_after_an_accepted_one(result: Result, before: Result) -> bool:
 
 
 def _ran_input(passed: Result, finding: Result) -> bool:
+    """Whether a later pass has run the finding's input: by a replay, or by drawing from the same seed."""
     if not finding.input or finding.input in passed.details.get("replayed", ()):
         return True
     return "seed" in finding.run and all(passed.run.get(name) == finding.run.get(name) for name in _SAME_INPUTS)
 
 
 def _worst(results: list[Result]) -> Result:
-    """Two conversions of one model can each give a result about the original."""
-    return results[0] if len(results) == 1 else max(results, key=lambda each: (each.is_finding, each.verdict == "pass"))
+    """The worst of a run's results with one key. Two conversions of a model can each give one about the original."""
+    if len(results) == 1:
+        return results[0]
+    return max(results, key=lambda result: (result.is_finding, result.verdict == "pass"))
 
 
 def earlier_results(folder: Path, current: Sequence[Result]) -> list[Result]:
@@ -230,32 +262,40 @@ def earlier_results(folder: Path, current: Sequence[Result]) -> list[Result]:
     A damaged archive is passed over: it must not cost today's run its report.
     """
     subjects = {(result.model, result.engine) for result in current}
-    keys, ids = {result.key for result in current}, {result.run.get("id") for result in current}
+    keys = {result.key for result in current}
+    run_ids = {result.run.get("id") for result in current}
     wanted = {result.key for result in current if result.verdict != "not-run"}
-    found: list[Result] = []
+    earlier: list[Result] = []
     archives = sorted((folder / "earlier").glob(f"*/{FILE_NAME}"), key=lambda file: file.parent.name, reverse=True)
     for file in archives[:_LOOK_BACK]:
         try:
             results, _ = read_results(file)
         except UsageError:
             continue
-        results = [each for each in results if (each.model, each.engine) in subjects and each.run.get("id") not in ids]
+        results = [
+            result
+            for result in results
+            if (result.model, result.engine) in subjects and result.run.get("id") not in run_ids
+        ]
         if any(result.key in keys for result in results):
-            found = results + found
+            earlier = results + earlier
             wanted -= {result.key for result in results if result.verdict != "not-run"}
             if not wanted:
                 break
-    return found
+    return earlier
 
 
 def run_name(result: Result) -> str:
-    """The shards of a job may start in the same minute, so the time alone does not tell runs apart."""
-    run, shard = result.run, result.run.get("shard")
-    parts = [shard and f"shard {shard['index']}/{shard['count']}", run.get("host"), run.get("id")]
-    known = ", ".join(map(str, filter(None, parts)))
-    return f"{when(result)} ({known})" if known else when(result)
+    """A run's time, shard, host and id. The shards of a job may start in the same minute, so the time is too little."""
+    parts = []
+    if shard := result.run.get("shard"):
+        parts.append(f"shard {shard['index']}/{shard['count']}")
+    parts += [str(result.run[name]) for name in ("host", "id") if result.run.get(name)]
+    return f"{when(result)} ({', '.join(parts)})" if parts else when(result)
 
 
 def when(result: Result) -> str:
     started: str = result.run.get("started", "")
-    return f"{started[:16].replace('T', ' ')} UTC" if started.endswith("+00:00") else started or "an undated run"
+    if started.endswith("+00:00"):
+        return f"{started[:16].replace('T', ' ')} UTC"
+    return started or "an undated run"

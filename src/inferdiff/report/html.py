@@ -6,11 +6,9 @@ import base64
 import functools
 import gzip
 import hashlib
-import itertools
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from importlib import resources
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from inferdiff.core.failures import raised
 from inferdiff.core.options import SUITES
 from inferdiff.core.results import Result
 from inferdiff.core.words import plural, some
-from inferdiff.report import batch, matrix, outputs, plots, tables, terminal
+from inferdiff.report import batch, loss_tables, matrix, outputs, plots, tables, terminal
 from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
@@ -42,10 +40,14 @@ _MOST = {
 
 
 def write_report(summary: Summary, folder: Path) -> Path:
-    """Paths in the results are taken to be relative to ``folder``. Its earlier runs tell ``summary`` what is new."""
+    """Write the page into ``folder``, and return its path.
+
+    Paths in the results are taken to be relative to ``folder``. Its earlier runs tell ``summary`` what is new.
+    """
     summary.look_back(folder)
     entries = summary.new_first(summary.findings)
-    most = _MOST | {"members": max(1, min(_MOST["listed"], _MOST["all members"] // max(1, len(entries))))}
+    members_per_entry = _MOST["all members"] // max(1, len(entries))
+    most = _MOST | {"members": max(1, min(_MOST["listed"], members_per_entry))}
     others = (result for group in entries for result in group.results if result is not group.lead)
     files = Attachments([*(group.lead for group in entries), *others], folder)
     merged = len(summary.runs) > 1 or summary.shows_trends
@@ -53,7 +55,8 @@ def write_report(summary: Summary, folder: Path) -> Path:
     subjects: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     for result in summary.results:
         subjects[result.model, result.engine, result.device].append(result)
-    style, script = (_asset(name) for name in ("page.css", "page.js"))
+    style = _asset("page.css")
+    script = _asset("page.js")
     page = _template().render(
         mark=Markup(REPORT_MARK),
         style=style,
@@ -72,7 +75,8 @@ def write_report(summary: Summary, folder: Path) -> Path:
         unchecked=[suite for suite in SUITES if suite not in checked],
     )
     page = page.lstrip().replace("\r", "&#13;")  # a browser would read it as a line feed
-    path, draft = folder / REPORT_NAME, folder / f".{REPORT_NAME}.{os.getpid()}"
+    path = folder / REPORT_NAME
+    draft = folder / f".{REPORT_NAME}.{os.getpid()}"
     with writing(folder):
         draft.write_text(page, encoding="utf-8", errors="backslashreplace", newline="")
         draft.replace(path)
@@ -80,10 +84,14 @@ def write_report(summary: Summary, folder: Path) -> Path:
 
 
 def _foremost(entries: list[Group], summary: Summary) -> list[Group]:
-    """For the first screen: what is new, then one finding of each model before a second of any."""
-    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    """The entries for the first screen: what is new, then one finding of each model before a second of any."""
+    seen_of_model: Counter[str] = Counter()
+    ranks = {}
     candidates = entries[: _MOST["entries"]]
-    return sorted(candidates, key=lambda each: (summary.status(each) != Status.NEW, next(turns[each.lead.model])))[:5]
+    for group in candidates:
+        ranks[id(group)] = (summary.status(group) != Status.NEW, seen_of_model[group.lead.model])
+        seen_of_model[group.lead.model] += 1
+    return sorted(candidates, key=lambda group: ranks[id(group)])[:5]
 
 
 @functools.cache
@@ -91,19 +99,38 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("inferdiff.report", "page"), autoescape=True, lstrip_blocks=True
     )
-    environment.filters |= {"visible": outputs.visible, "thousands": "{:,}".format, "some": some, "when": when}
-    environment.filters |= {"plural": plural, "json": functools.partial(json.dumps, ensure_ascii=False)}
-    environment.filters |= {"run_name": run_name, "packed": _packed}
-    environment.globals |= {"batch": batch, "raised": raised, "SUITES": SUITES}
-    environment.globals |= {"tables": tables, "plots": plots, "outputs": outputs, "terminal": terminal}
-    environment.globals |= {"matrix": matrix, "quantized_models": quantized_models, "Status": Status}
+    environment.filters |= {
+        "json": functools.partial(json.dumps, ensure_ascii=False),
+        "packed": _packed,
+        "plural": plural,
+        "run_name": run_name,
+        "some": some,
+        "thousands": "{:,}".format,
+        "visible": outputs.visible,
+        "when": when,
+    }
+    environment.globals |= {
+        "batch": batch,
+        "loss_tables": loss_tables,
+        "matrix": matrix,
+        "outputs": outputs,
+        "plots": plots,
+        "quantized_models": quantized_models,
+        "raised": raised,
+        "Status": Status,
+        "SUITES": SUITES,
+        "tables": tables,
+        "terminal": terminal,
+    }
+    environment.tests["ladder"] = tables.is_a_ladder
     environment.tests["startswith"] = str.startswith
     return environment.get_template("page.html")
 
 
 def _packed(value: object) -> str:
-    """As JSON, in gzip and base64: it is a tenth of the size, and no text can end its tag."""
-    return base64.b64encode(gzip.compress(json.dumps(value, separators=(",", ":")).encode(), 4, mtime=0)).decode()
+    """A value as JSON, in gzip and base64: that is a tenth of the size, and no text in it can end its tag."""
+    compact = json.dumps(value, separators=(",", ":")).encode()
+    return base64.b64encode(gzip.compress(compact, 4, mtime=0)).decode()
 
 
 def _asset(name: str) -> Markup:
@@ -111,4 +138,5 @@ def _asset(name: str) -> Markup:
 
 
 def _hash(text: str) -> str:
+    """The source expression by which the page's security policy allows an inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -9,24 +9,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from inferdiff.core import tags
+from inferdiff.core.compared import Aspect
 from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, UNDECIDED, Result
 from inferdiff.core.words import some
 
-RUNTIME, WEIGHTS, METADATA = "runtime", "weights", "metadata"
-_CHECKS = {
-    RUNTIME: ("quantization/runtime_", "decoding/", "attention/"),
-    WEIGHTS: ("quantization/weights_",),
-    METADATA: ("conversion/",),
-}
-"""The first of each must have passed for that part of a model to be right."""
+# The parts of a quantized model that each get a verdict:
+RUNTIME = "runtime"
+WEIGHTS = "weights"
+METADATA = "metadata"
+_SUITES_OF_THE_RUNTIME = ("decoding", "attention")
+"""A finding in these is a bug of the runtime. A pass in them is too little to call it right."""
 
 
 class Meaning(NamedTuple):
+    """How the page explains one figure of a loss."""
+
     words: str
     budget: str
     """An example of a limit, which shows its form."""
     measured: tuple[str, str, str] | None = None
-    """For each of ``MEASURED``, from the table in docs/reference/measurements.md."""
+    """A typical value for each of ``MEASURED``, from the table in docs/reference/measurements.md."""
 
 
 MEASURED = ("8 bits (q8_0)", "4 bits (gptq4, q4_0)", "int8 (CTranslate2)")
@@ -64,21 +66,28 @@ class Quantized:
     @property
     def label(self) -> str:
         first = self.results[0]
-        return f"{first.model.rpartition('::')[2].rstrip('/').rpartition('/')[2]} in {first.engine}"
+        name = first.model.rpartition("::")[2]
+        file_name = name.rstrip("/").rpartition("/")[2]
+        return f"{file_name} in {first.engine}"
 
     @property
     def verdicts(self) -> dict[str, str]:
-        """A part whose own check failed by another part's fault is "not judged"."""
-        fields = {each.diagnosis.get("tensor") for each in self.results if each.kind == "metadata"} - {None}
-        blamed = {_blamed(each, fields) for each in self.results if each.is_finding}
-        found = {}
-        for part, (own, *_) in _CHECKS.items():
-            ran = [each for each in self.results if each.name.startswith(own) and each.verdict != "not-run"]
-            unblamed = "not judged" if any(each.is_finding for each in ran) else "right" if ran else "not checked"
-            found[part] = "bug" if part in blamed else unblamed
-        return found
+        """A word for each part. One whose own check failed by another part's fault is "not judged"."""
+        wrong_fields = {result.diagnosis.get("tensor") for result in self.results if result.kind == "metadata"} - {None}
+        blamed = {_blamed(result, wrong_fields) for result in self.results if result.is_finding}
+        verdicts = {}
+        for part in (RUNTIME, WEIGHTS, METADATA):
+            ran = [result for result in self.results if result.verdict != "not-run" and _part_checked(result) == part]
+            if part in blamed:
+                verdicts[part] = "bug"
+            elif any(result.is_finding for result in ran):
+                verdicts[part] = "not judged"
+            else:
+                verdicts[part] = "right" if ran else "not checked"
+        return verdicts
 
     def section(self, name: str) -> dict[str, Any]:
+        """The first of the results' details under this key."""
         return next((result.details[name] for result in self.results if name in result.details), {})
 
     @property
@@ -103,9 +112,28 @@ class Quantized:
         return bool(self.budgets) and all(self.budgets) and self.verdicts[RUNTIME] == "right" and not is_open
 
 
+def _measures_loss(result: Result) -> bool:
+    return "loss" in result.details or "completions" in result.details
+
+
 def _leaves_it_open(result: Result) -> bool:
-    measures_loss = "loss" in result.details or "completions" in result.details
-    return result.verdict == "not-run" and (measures_loss or result.kind in (UNDECIDED, INTERRUPTED, INTERNAL_ERROR))
+    """Whether a check did not run in a way that leaves the model's fitness undecided."""
+    if result.verdict != "not-run":
+        return False
+    return _measures_loss(result) or result.kind in (UNDECIDED, INTERRUPTED, INTERNAL_ERROR)
+
+
+def _part_checked(result: Result) -> str | None:
+    """The part of a quantized model that a result is the own check of, going by what it compared."""
+    if result.suite == "conversion":
+        return METADATA
+    aspects = {record["what"] for record in result.compared}
+    if result.suite != "quantization" or Aspect.LOSS in aspects or _measures_loss(result):
+        return None
+    if Aspect.WEIGHTS in aspects:
+        return WEIGHTS
+    ran_the_engine = aspects or result.request or result.verdict == "crashed"
+    return RUNTIME if ran_the_engine else None
 
 
 def which_to_ship(models: Sequence[Quantized]) -> str | None:
@@ -127,26 +155,26 @@ def which_to_ship(models: Sequence[Quantized]) -> str | None:
 
 
 def _blamed(finding: Result, wrong_fields: set[str | None]) -> str | None:
+    """The part of the model that a finding is a bug of, if it is of one."""
     if not finding.tags & tags.OF_THE_FEATURE:
         tensor = finding.diagnosis.get("tensor")
         if finding.kind == "metadata" or tags.WRONG_METADATA in finding.tags or tensor in wrong_fields:
             return METADATA
         if tensor:
             return WEIGHTS
-    return next((part for part, starts in _CHECKS.items() if finding.name.startswith(starts)), None)
+    return RUNTIME if finding.suite in _SUITES_OF_THE_RUNTIME else _part_checked(finding)
 
 
 def quantized_models(results: Iterable[Result]) -> dict[str, list[Quantized]]:
-    """By the original that they were made from."""
+    """The quantized models among the results, by the original that they were made from."""
     models: dict[tuple[str, str, str], Quantized] = defaultdict(Quantized)
     for result in results:
         models[result.model, result.engine, result.device].results.append(result)
     by_original = defaultdict(list)
     for model in models.values():
-        if (
-            any(result.suite == "quantization" and result.verdict != "not-run" for result in model.results)
-            or model.figures
-        ):
+        was_checked = any(result.suite == "quantization" and result.verdict != "not-run" for result in model.results)
+        if was_checked or model.figures:
             first = model.results[0]
-            by_original[first.reference or first.model.rpartition("::")[0] or first.model].append(model)
+            original = first.reference or first.model.rpartition("::")[0] or first.model
+            by_original[original].append(model)
     return by_original

@@ -35,17 +35,17 @@ def next_step(result: Result) -> str | None:
     if known := result.known:
         accept = f"To keep the run green until it is fixed, add --accept {known.get('id')}."
         return f"{known['workaround']} {accept}" if known.get("workaround") else accept
-    seen = result.details.get("signs", ())
+    finding_tags = result.details.get("signs", ())
     if result.verdict == "crashed":
         return f"Run the script to see the error without the other checks. Then {_UPSTREAM}."
     if result.kind in _BY_KIND:
         return _BY_KIND[result.kind]
-    if tags.WRONG_METADATA in seen:
+    if tags.WRONG_METADATA in finding_tags:
         return _BY_KIND["metadata"]
-    if tags.ADAPTER_STRENGTH in seen:
+    if tags.ADAPTER_STRENGTH in finding_tags:
         return "Correct the adapter's scale in the files or the options that the engine loads, and check again."
     if result.diagnosis.get("suspect"):
         return "Look for that setting in the engine's options and in the files that it loaded."
-    if tags.NEEDS_FEATURE in seen or result.diagnosis.get("features"):
+    if tags.NEEDS_FEATURE in finding_tags or result.diagnosis.get("features"):
         return f"Do without this feature until it is fixed. Then {_UPSTREAM}."
     return _BY_SUITE.get(result.suite, f"Do not rely on this path yet. Confirm it with the script, {_UPSTREAM}.")

@@ -6,9 +6,9 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from markupsafe import Markup
 
@@ -16,12 +16,16 @@ from inferdiff.core.results import Result
 from inferdiff.judge.repetition import measure_repetition
 from inferdiff.report.terminal import printable
 
+Mark = TypeVar("Mark")
+
 _SIGNS = str.maketrans({" ": "\u00b7", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 _RUNS = {"character run": r"(\S)\1{5,}", "whitespace run": r"\s{16,}"}
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A token or a run of characters, with the marks that the page gives it."""
+
     text: str
     first_wrong: bool = False
     after: bool = False
@@ -38,7 +42,7 @@ class Piece:
 @dataclass(frozen=True)
 class Sides:
     pieces: dict[str, list[Piece]]
-    """By the side's label."""
+    """Each side's pieces, by its label."""
     by_token: bool
 
     @property
@@ -51,25 +55,24 @@ class Sides:
 
 
 def sides(result: Result) -> Sides:
-    """Token by token where the diagnosis has tokens, and otherwise character by character."""
+    """A finding's output and the expected one: by token where the diagnosis has tokens, and otherwise by character."""
     labels = {"output": "Output", "expected": "Expected"}
     tokens = {label: result.diagnosis[name] for name, label in labels.items() if result.diagnosis.get(name)}
     if tokens:
         position = result.diagnosis.get("position")
         if position is None:
-            position = _parting([[token["text"] for token in side] for side in tokens.values()])
+            position = _first_difference([[token["text"] for token in side] for side in tokens.values()])
         return Sides({label: _tokens(side, position) for label, side in tokens.items()}, by_token=True)
     texts = {label: result.details[name] for name, label in labels.items() if result.details.get(name) is not None}
-    return Sides({label: _characters(text, _parting([*texts.values()])) for label, text in texts.items()}, False)
+    position = _first_difference([*texts.values()])
+    return Sides({label: _characters(text, position) for label, text in texts.items()}, by_token=False)
 
 
 def with_loops(text: str, signs: Mapping[str, Any]) -> Markup:
-    looping = _looping(text, signs)
-    parts = itertools.groupby(zip(text, looping, strict=True), key=lambda each: each[1])
-    marked = (
-        Markup('<span class="loop">{}</span>' if loop else "{}").format("".join(char for char, _ in run))
-        for loop, run in parts
-    )
+    """A generated text as HTML, with its loops marked. ``signs`` is its stored ``Repetition``."""
+    marked = []
+    for in_loop, run in _runs(text, _looping(text, signs)):
+        marked.append(Markup('<span class="loop">{}</span>' if in_loop else "{}").format(run))
     return Markup('<samp dir="auto">{}</samp>').format(Markup().join(marked))
 
 
@@ -78,7 +81,7 @@ def visible(text: str) -> str:
     return printable(text.translate(_SIGNS))
 
 
-def _parting(both: Sequence[Any]) -> int | None:
+def _first_difference(both: Sequence[Any]) -> int | None:
     if len(both) < 2 or both[0] == both[1]:
         return None
     return len(os.path.commonprefix(both))  # noqa: RUF071 (these are texts, not paths)
@@ -90,12 +93,12 @@ def _tokens(tokens: Sequence[Mapping[str, Any]], position: int | None) -> list[P
     return [
         Piece(
             token["text"],
-            first_wrong=at == position,
-            after=position is not None and at > position,
+            first_wrong=index == position,
+            after=position is not None and index > position,
             loop=any(looping[start : start + len(token["text"])]),
             top=json.dumps([[visible(text), _score(score)] for text, score in token.get("top") or ()]),
         )
-        for at, (token, start) in enumerate(zip(tokens, starts, strict=False))
+        for index, (token, start) in enumerate(zip(tokens, starts, strict=False))
     ]
 
 
@@ -104,9 +107,16 @@ def _score(value: float | None) -> str:
 
 
 def _characters(text: str, position: int | None) -> list[Piece]:
-    marks = [(at == position, position is not None and at > position, loop) for at, loop in enumerate(_looping(text))]
-    runs = itertools.groupby(zip(text, marks, strict=True), key=lambda each: each[1])
-    return [Piece("".join(char for char, _ in run), *mark) for mark, run in runs]
+    marks = []
+    for index, in_loop in enumerate(_looping(text)):
+        marks.append((index == position, position is not None and index > position, in_loop))
+    return [Piece(run, first_wrong, after, loop) for (first_wrong, after, loop), run in _runs(text, marks)]
+
+
+def _runs(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Mark, str]]:
+    """Each run of characters with the same mark. ``marks`` has one for each character."""
+    for mark, pairs in itertools.groupby(zip(text, marks, strict=True), key=lambda pair: pair[1]):
+        yield mark, "".join(character for character, _ in pairs)
 
 
 def _looping(text: str, signs: Mapping[str, Any] | None = None) -> list[bool]:
@@ -116,6 +126,7 @@ def _looping(text: str, signs: Mapping[str, Any] | None = None) -> list[bool]:
     if "loop" in signs["flags"]:
         patterns.append(f"(?:{re.escape(signs['loop_unit'])}){{3,}}")
     looping = [False] * len(text)
-    for match in (match for pattern in patterns for match in re.finditer(pattern, text)):
-        looping[match.start() : match.end()] = [True] * len(match[0])
+    for pattern in patterns:
+        for match in re.finditer(pattern, text):
+            looping[match.start() : match.end()] = [True] * len(match[0])
     return looping

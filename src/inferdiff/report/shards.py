@@ -15,7 +15,7 @@ _LISTED = 8
 
 
 def stored(shard: tuple[int, int], filled: int, job: object) -> dict[str, Any]:
-    """Only the first ``filled`` shards have checks. ``job`` is all that must be the same in each of them."""
+    """A shard's record in its results. The first ``filled`` shards have checks, and all must have the same ``job``."""
     digest = hashlib.sha256(json.dumps([shard[1], job], sort_keys=True, default=str).encode()).hexdigest()[:12]
     return {"index": shard[0], "count": shard[1], "filled": filled, "job": digest}
 
@@ -34,17 +34,18 @@ def gap(runs: Sequence[Run]) -> str | None:
     if missing := [name for index, name in names.items() if not given[index]]:
         listed = ", ".join(missing[:_LISTED]) + (" and more" if missing[_LISTED:] else "")
         return f"Shard {listed} is missing." if len(missing) == 1 else f"Shards {listed} are missing."
-    most, least = max(names, key=given.__getitem__), min(names, key=given.__getitem__)
+    most = max(names, key=given.__getitem__)
+    least = min(names, key=given.__getitem__)
     if given[most] != given[least]:  # each as often as the others is a history of whole jobs
         return f"Shard {names[most]} is given more often than shard {names[least]}."
     return None
 
 
 def _difference(runs: Sequence[dict[str, Any]]) -> str:
-    for name, values in (
-        ("the number of shards", {facts["shard"]["count"] for facts in runs}),
-        *((f"the {name}", {str(facts.get(name)) for facts in runs}) for name in ("seed", "profile", "prompts")),
-    ):
+    values_by_name = {"the number of shards": {facts["shard"]["count"] for facts in runs}}
+    for fact in ("seed", "profile", "prompts"):
+        values_by_name[f"the {fact}"] = {str(facts.get(fact)) for facts in runs}
+    for name, values in values_by_name.items():
         if len(values) > 1:
             return f"they differ in {name} ({', '.join(sorted(map(str, values)))})"
     return "they differ in their models, checks, devices or options, or in the release of inferdiff"

@@ -26,13 +26,18 @@ from inferdiff.report.history import Change, History, Status, earlier_results
 from inferdiff.report.loss import quantized_models, which_to_ship
 from inferdiff.report.safe_paths import safe_paths
 
-LOST, BLOCKED = "lost", "blocked"
-"""Kinds of ``not-run`` in a nightly job: a check that ran before, and a part that did not run."""
+LOST = "lost"
+"""A kind of ``not-run`` in a nightly job: the check ran before, and did not this time."""
+BLOCKED = "blocked"
+"""A kind of ``not-run`` in a nightly job: a whole part of the job could not run."""
 _FEW_MODELS = 4
 
 
-def _without_a_call(results: Sequence[Result]) -> list[str]:
-    """No engine is at fault, so this is no finding. But nobody should ship such a model for tools unawares."""
+def _tool_call_warnings(results: Sequence[Result]) -> list[str]:
+    """A warning for each model that wrote no valid tool call.
+
+    No engine is at fault, so this is no finding. But nobody should ship such a model for tools unawares.
+    """
     reasons = {
         result.model: result.reason
         for result in reversed(results)
@@ -42,7 +47,7 @@ def _without_a_call(results: Sequence[Result]) -> list[str]:
 
 
 class Summary:
-    """Of several runs, ``results`` holds the latest state of each check."""
+    """The findings, coverage and verdict of results. Of several runs, ``results`` has each check's latest state."""
 
     def __init__(self, results: Sequence[Result], *, one_shard: bool = False) -> None:
         self.one_shard = one_shard
@@ -51,8 +56,9 @@ class Summary:
         self.counts = Counter(result.verdict for result in self.results)
         current = set(map(id, self.results))
         self.runs = [run for run in self.history.runs if not run.age or not current.isdisjoint(map(id, run.results))]
-        self.warnings = list(dict.fromkeys(each for run in self.runs if not run.age for each in run.facts["warnings"]))
-        self.warnings += _without_a_call(self.results)
+        latest_runs = [run for run in self.runs if not run.age]
+        self.warnings = list(dict.fromkeys(warning for run in latest_runs for warning in run.facts["warnings"]))
+        self.warnings += _tool_call_warnings(self.results)
         self.findings = by_cause(result for result in self.results if result.is_finding)
         self.red = [group for group in self.findings if not group.first.accepted]
         self.accepted = [group for group in self.findings if group.first.accepted]
@@ -60,10 +66,11 @@ class Summary:
         for result in self.results:
             if result.verdict == "not-run":
                 not_run[result.reason, result.kind].append(result)
-        groups = sorted(map(Group, not_run.values()), key=lambda each: (not each.first.kind, -len(each.results)))
+        groups = sorted(map(Group, not_run.values()), key=lambda group: (not group.first.kind, -len(group.results)))
         self.untested = [group for group in groups if group.first.kind != NOT_APPLICABLE]
         self.not_applicable = [group for group in groups if group.first.kind == NOT_APPLICABLE]
-        self.lost, self.blocked = ([each for each in self.results if each.kind == kind] for kind in (LOST, BLOCKED))
+        self.lost = [result for result in self.results if result.kind == LOST]
+        self.blocked = [result for result in self.results if result.kind == BLOCKED]
         facts = [run.facts for run in self.runs]
         self.coverage = coverage(self.results, facts)
         self.unanswered = [] if one_shard else unanswered(self.results, facts)
@@ -75,27 +82,36 @@ class Summary:
         """Compare with the runs that this one replaced in its folder. They change no verdict and no exit code."""
         if not self.looked_back:
             earlier = [result for folder in folders for result in earlier_results(folder, self.results)]
-            self.history = History([*earlier, *self.results]) if earlier else self.history
+            if earlier:
+                self.history = History([*earlier, *self.results])
         self.looked_back = True
 
     def compare_with(self, earlier: Sequence[Result], rounds: int) -> None:
-        """The same with given results. Only so many rounds are shown: of older ones, little may be left."""
+        """Compare with the given earlier results. Only the last ``rounds`` are shown: older ones may be incomplete."""
         self.history = History([*earlier, *self.results])
         del self.history.rounds[:-rounds]
-        self.looked_back, self.shows_trends = True, self.history.compares
+        self.looked_back = True
+        self.shows_trends = self.history.compares
 
     def status(self, group: Group) -> Status | None:
-        """An entry is new if any of its findings is."""
-        order = (Status.NEW, Status.STILL, Status.FIRST, Status.NOT_RECHECKED)
-        return next((status for status in order if self.change(group, status)), None) if self.history.changes else None
+        """The status of an entry, if there is a history. It is new if any of its findings is."""
+        if not self.history.changes:
+            return None
+        for status in (Status.NEW, Status.STILL, Status.FIRST, Status.NOT_RECHECKED):
+            if self.change(group, status):
+                return status
+        return None
 
     def change(self, group: Group, status: Status) -> Change | None:
         """The first of an entry's findings that has this status."""
-        changes = (self.history.changes.get(result.key) for result in group.results)
-        return next((change for change in changes if change and change.status == status), None)
+        for result in group.results:
+            change = self.history.changes.get(result.key)
+            if change and change.status == status:
+                return change
+        return None
 
     def new_first(self, groups: Sequence[Group]) -> list[Group]:
-        """Accepted ones come last."""
+        """The groups with the new ones first, and the accepted ones last."""
         return sorted(groups, key=lambda group: (group.first.accepted, self.status(group) != Status.NEW))
 
     @cached_property
@@ -112,42 +128,49 @@ class Summary:
     def unsettled(self) -> list[Group]:
         """Earlier red findings that are gone from the latest state, and are not known to be fixed."""
         shown = set(map(id, self.findings))
-        groups = (each for status in (Status.UNCONFIRMED, Status.NOT_RECHECKED) for each in self.news.get(status, ()))
+        groups = self.news.get(Status.UNCONFIRMED, []) + self.news.get(Status.NOT_RECHECKED, [])
         return [group for group in groups if id(group) not in shown and not group.first.accepted]
 
     def _incomplete(self) -> str | None:
+        """A sentence on why the run has no verdict, or ``None`` if it has one."""
         kinds = Counter(result.kind for result in self.results if result.verdict == "not-run")
-        lost = sum(max(0, run.facts.get("planned", 0) - len(run.results)) for run in self.runs)
-        gaps = [f"{plural(len(self.blocked), 'part')} of the job could not run in full."] * bool(self.blocked)
-        gaps += [f"{plural(len(self.lost), 'check')} that ran before did not run."] * bool(self.lost)
+        never_started = sum(max(0, run.facts.get("planned", 0) - len(run.results)) for run in self.runs)
+        gaps = []
+        if self.blocked:
+            gaps.append(f"{plural(len(self.blocked), 'part')} of the job could not run in full.")
+        if self.lost:
+            gaps.append(f"{plural(len(self.lost), 'check')} that ran before did not run.")
         if gaps:
             return " ".join(gaps)
-        if unfinished := kinds[INTERRUPTED] + lost:
+        if unfinished := kinds[INTERRUPTED] + never_started:
             return f"The run stopped early, with {plural(unfinished, 'check')} to go."
         if kinds[INTERNAL_ERROR]:
             return f"A fault in inferdiff itself stopped {plural(kinds[INTERNAL_ERROR], 'check')}."
-        if undecided := next((result for result in self.results if result.kind == UNDECIDED), None):
-            return f"In {undecided.name} on {undecided.model}, {undecided.reason}."
+        for result in self.results:
+            if result.kind == UNDECIDED:
+                return f"In {result.name} on {result.model}, {result.reason}."
         if self.one_shard:
             return None
         if gap := shards.gap(self.history.runs):
             return gap
         if self.unanswered:
             first, *more = self.unanswered
-            return (
-                f"{first} The same goes for {plural(len(more), 'other thing')} that you asked for." if more else first
-            )
+            if not more:
+                return first
+            return f"{first} The same goes for {plural(len(more), 'other thing')} that you asked for."
         if not any(result.has_a_verdict for result in self.results):
             return "Each check crashed or did not run." if self.findings else "No check ran."
         return None
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.red else 2 if self.incomplete else 0
+        if self.red:
+            return 1
+        return 2 if self.incomplete else 0
 
     @property
     def answer(self) -> str:
-        """To "can I ship?"."""
+        """The short answer to "can I ship?"."""
         if self.exit_code:
             return "Not ready to ship" if self.red else "No verdict"
         if self.one_shard:
@@ -168,12 +191,15 @@ class Summary:
         by_model: dict[str, list[Result]] = defaultdict(list)
         for basis in bases(self.results):
             by_model[basis.model] += basis.results
-        if uncompared := [own for own in by_model.values() if not any(result.judges_the_output for result in own)]:
+        uncompared = [
+            model for model, results in by_model.items() if not any(result.judges_the_output for result in results)
+        ]
+        if uncompared:
             whose = "the model" if len(by_model) == 1 else plural(len(uncompared), "model")
             return f"The output of {whose} was not compared."
         if without_time := sum(result.kind == NO_TIME for result in self.results):
             return f"--minutes left out {plural(without_time, 'check')}."
-        if any(all(result.run.get("narrowed") for result in own) for own in by_model.values()):
+        if any(all(result.run.get("narrowed") for result in results) for results in by_model.values()):
             return "Only the chosen checks ran."
         return None
 
@@ -196,26 +222,38 @@ class Summary:
 
     @cached_property
     def unjudged_loss(self) -> bool:
-        """Without a budget, a quantization passes whatever it loses."""
-        measured = (model.figures for models in quantized_models(self.results).values() for model in models)
-        return any(each and all(figure.get("budget") is None for figure in each.values()) for each in measured)
+        """Whether a loss was measured that has no budget. Such a quantization passes whatever it loses."""
+        for models in quantized_models(self.results).values():
+            for model in models:
+                if model.figures and not model.budgets:
+                    return True
+        return False
 
     @property
     def headline(self) -> str:
         accepted = f"{plural(len(self.accepted), 'finding')} that you have accepted"
         if self.red:
-            only_loss = all(group.first.kind == "loss" for group in self.red)
-            what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
-            found = f"{plural(len(self.red), 'finding')}: {what}."
-            if known := sum(bool(group.first.known) for group in self.red):
-                share = f"{known:,} of them" if known < len(self.red) else "them all" if known > 1 else "it"
-                found += f" Known issues explain {share}."
-            found += f" Also {accepted}." if self.accepted else ""
-            return f"{found} {self.incomplete}" if self.incomplete else found
+            sentences = [self._red_findings()]
+            if self.accepted:
+                sentences.append(f"Also {accepted}.")
+            if self.incomplete:
+                sentences.append(self.incomplete)
+            return " ".join(sentences)
         if self.incomplete:
             return f"No verdict. {self.incomplete}" + (f" It has {accepted}." if self.accepted else "")
         passed = f"Nothing is wrong beyond {accepted}." if self.accepted else self._no_finding()
         return f"{passed} {self.partial}" if self.partial else passed
+
+    def _red_findings(self) -> str:
+        only_loss = all(group.first.kind == "loss" for group in self.red)
+        what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
+        sentence = f"{plural(len(self.red), 'finding')}: {what}."
+        known = sum(bool(group.first.known) for group in self.red)
+        if not known:
+            return sentence
+        if known < len(self.red):
+            return f"{sentence} Known issues explain {known:,} of them."
+        return f"{sentence} Known issues explain {'them all' if known > 1 else 'it'}."
 
     def _no_finding(self) -> str:
         references = references_of_output(self.results)
@@ -234,16 +272,19 @@ class Summary:
         counts = self.counts
         accepted = sum(len(group.results) for group in self.accepted)
         skipped = sum(len(group.results) for group in self.not_applicable)
-        return (
+        tally = (
             f"{counts['pass']:,} passed, {counts['diverged']:,} diverged, {counts['crashed']:,} crashed, "
             f"{counts['not-run']:,} not run"
-            + (f" ({skipped:,} of these {'does' if skipped == 1 else 'do'} not apply to the model)" if skipped else "")
-            + (f"; {plural(accepted, 'failed check')} accepted" if accepted else "")
         )
+        if skipped:
+            tally += f" ({skipped:,} of these {'does' if skipped == 1 else 'do'} not apply to the model)"
+        if accepted:
+            tally += f"; {plural(accepted, 'failed check')} accepted"
+        return tally
 
     @property
     def models_line(self) -> str | None:
-        """For a sweep, and other runs of many models."""
+        """How many models have findings. Only a sweep, or another run of many models, gets this line."""
         models = {result.model for result in self.results}
         if len(models) <= _FEW_MODELS:
             return None

@@ -16,8 +16,14 @@ from inferdiff.report.loss import METADATA, Quantized, quantized_models
 from inferdiff.report.next_step import next_step
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 
-_IN_FULL, _IN_FULL_OF_MANY, _LISTED, _REASONS = 8, 3, 25, 8
-"""How many findings get a paragraph, how many more get two lines, and how many lines another list may have."""
+_IN_FULL = 8
+"""Up to this many findings each get a paragraph."""
+_IN_FULL_OF_MANY = 3
+"""If there are more, only this many do."""
+_LISTED = 25
+"""How many further findings get two lines, and the length of other long lists."""
+_REASONS = 8
+"""The length of a short list."""
 _WIDTH = 160
 
 
@@ -26,12 +32,12 @@ def format_finding(result: Result, folder: Path | None = None, dtypes: str | Non
 
 
 def format_glimpse(result: Result) -> str:
-    """A finding while its run goes on. The summary has it in full."""
+    """A finding in two lines, while its run goes on. The summary has it in full."""
     return _paragraph(f"Found: {check_line(result)}", _clipped(result.reason))
 
 
 def format_entry(group: Group, folder: Path | None, status: Status | None = None) -> str:
-    """The findings of one cause."""
+    """A paragraph on the findings of one cause."""
     lead, *others = group.parts
     also = None
     if others:
@@ -44,7 +50,7 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
 
 
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
-    """``folder`` is where the reproduction scripts are."""
+    """What the terminal shows at the end of a run. ``folder`` is where the reproduction scripts are."""
     red = summary.new_first(summary.red)
     in_full = len(red) if len(red) <= _IN_FULL else _IN_FULL_OF_MANY
     blocks = [format_entry(group, folder, summary.status(group)) for group in red[:in_full]]
@@ -58,21 +64,20 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks.append(_listing("Not tested:", [*map(_not_run, beside_gaps(summary))], _REASONS))
     blocks.append(format_coverage(summary))
     if len(summary.unanswered) > 1:
-        blocks.append(
-            _listing(
-                "You asked for these, and they got no verdict:",
-                [f"  {printable(each)}" for each in summary.unanswered],
-                _REASONS,
-            )
-        )
+        title = "You asked for these, and they got no verdict:"
+        blocks.append(_listing(title, _indented(summary.unanswered), _REASONS))
     blocks.append(printable(summary.models_line or ""))
     blocks.append(format_news(summary))
-    blocks.append(_listing("Warnings:", [f"  {printable(warning)}" for warning in summary.warnings], _LISTED))
-    blocks.append(_listing("Safe paths:", [f"  {printable(each)}" for each in summary.safe_paths], _REASONS))
-    compared = _at_most([f"  {printable(sentences)}" for sentences in summary.compared], _REASONS)
+    blocks.append(_listing("Warnings:", _indented(summary.warnings), _LISTED))
+    blocks.append(_listing("Safe paths:", _indented(summary.safe_paths), _REASONS))
+    compared = _at_most(_indented(summary.compared), _REASONS)
     advice = map(printable, summary.which_to_ship)
     blocks.append("\n".join([printable(summary.headline), *compared, *advice, summary.tally, f"Report: {report}"]))
     return "\n\n".join(filter(None, blocks))
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {printable(line)}" for line in lines]
 
 
 def format_coverage(summary: Summary) -> str:
@@ -83,13 +88,14 @@ def format_gaps(summary: Summary) -> str:
     """What a nightly job should have run, and did not."""
     lost = "Lost checks, which are red until they run again or --let-go names them:"
     blocks = (
-        _by_reason("Parts that could not run in full:", summary.blocked, lambda each: f"{each.engine}  {each.device}"),
+        _by_reason("Parts that could not run in full:", summary.blocked, lambda part: f"{part.engine}  {part.device}"),
         _by_reason(lost, summary.lost, check_line),
     )
     return "\n\n".join(filter(None, blocks))
 
 
 def beside_gaps(summary: Summary) -> list[Group]:
+    """The checks that did not run, but for those that ``format_gaps`` lists."""
     return [group for group in summary.untested if group.first.kind not in (LOST, BLOCKED)]
 
 
@@ -98,10 +104,14 @@ def check_line(result: Result) -> str:
 
 
 def _by_reason(title: str, results: list[Result], name: Callable[[Result], str]) -> str:
-    named = defaultdict(list)
+    """List the names of results, each reason once below those that share it."""
+    names_by_reason = defaultdict(list)
     for result in results:
-        named[result.reason].append(f"  {printable(name(result))}")
-    items = ["\n".join([*_at_most(names, _REASONS), f"    {printable(reason)}"]) for reason, names in named.items()]
+        names_by_reason[result.reason].append(name(result))
+    items = []
+    for reason, names in names_by_reason.items():
+        lines = [*_at_most(_indented(names), _REASONS), f"    {printable(reason)}"]
+        items.append("\n".join(lines))
     return _listing(title, items, _REASONS)
 
 
@@ -117,21 +127,22 @@ def format_news(summary: Summary) -> str:
     lines = [printable(summary.news_line)]
     for status, label in labels.items():
         groups = summary.news.get(status, [])
-        listed = [printable(f"  {label}: {_where(group)}{_proof(summary, group)}") for group in groups]
+        listed = [printable(f"  {label}: {_where(group)}{_replay_note(summary, group)}") for group in groups]
         lines += _at_most(listed, _REASONS)
     changes = summary.history.rounds[-1].changes
     lines += _at_most([printable(f"  Changed: {name} {old} -> {new}") for name, old, new in changes], _LISTED)
     return "\n".join(lines)
 
 
-def _proof(summary: Summary, group: Group) -> str:
+def _replay_note(summary: Summary, group: Group) -> str:
     fix = summary.change(group, Status.FIXED)
     replayed = fix and fix.finding.input in fix.witness.details.get("replayed", ())
     return "  (its input was replayed, and passed)" if replayed else ""
 
 
 def known_issue(result: Result) -> str | None:
-    if not (known := result.known):
+    known = result.known
+    if not known:
         return None
     label = "Documented behaviour" if known.get("status") == "documented" else "Known issue"
     versions = f" ({known['versions']})" if known.get("versions") else ""
@@ -139,9 +150,12 @@ def known_issue(result: Result) -> str | None:
 
 
 def location(result: Result) -> str | None:
-    found = result.diagnosis
-    places = [f"at output token {found['position'] + 1}"] if found.get("position") is not None else []
-    places += [f"in {found[name]}" for name in ("module", "tensor") if found.get(name)]
+    """A sentence on where the error first shows, if the diagnosis found that."""
+    diagnosis = result.diagnosis
+    places = []
+    if diagnosis.get("position") is not None:
+        places.append(f"at output token {diagnosis['position'] + 1}")
+    places += [f"in {diagnosis[name]}" for name in ("module", "tensor") if diagnosis.get(name)]
     return f"The error first shows {', '.join(places)}." if places else None
 
 
@@ -168,7 +182,8 @@ def _explanation(result: Result) -> list[str | None]:
 
 
 def _next(result: Result) -> str | None:
-    return (step := next_step(result)) and f"Next: {step}"
+    step = next_step(result)
+    return f"Next: {step}" if step else None
 
 
 def _files(result: Result, folder: Path | None) -> list[str | None]:
@@ -181,7 +196,7 @@ def _files(result: Result, folder: Path | None) -> list[str | None]:
 
 
 def command(result: Result, folder: Path = Path()) -> str:
-    """That runs a finding's script."""
+    """The command that runs a finding's script."""
     return shlex.join([result.details.get("python", "python"), os.path.normpath(folder / (result.repro or ""))])
 
 
@@ -196,7 +211,8 @@ def _where(group: Group) -> str:
 def _brief(group: Group, status: Status | None) -> str:
     lead = group.lead
     why = f"{lead.known.get('id')}: {lead.known.get('cause')}" if lead.known else lead.reason
-    return f"  {printable(f'{lead.verdict}  {_where(group)}{_tags(status)}')}\n    {_clipped(printable(why))}"
+    head = f"{lead.verdict}  {_where(group)}{_tags(status)}"
+    return f"  {printable(head)}\n    {_clipped(printable(why))}"
 
 
 def _clipped(line: str) -> str:
@@ -214,16 +230,16 @@ def _at_most(items: list[str], most: int) -> list[str]:
 
 
 def _quantized(model: Quantized) -> str:
-    said = (f"{part} {word}" for part, word in model.verdicts.items() if part != METADATA or word == "bug")
-    lines = [f"{model.label}: {', '.join(said)}"]
+    verdicts = [f"{part} {word}" for part, word in model.verdicts.items() if part != METADATA or word == "bug"]
+    lines = [f"{model.label}: {', '.join(verdicts)}"]
     lines += [f"  {LABELS[name]} {figure(name, stored)}" for name, stored in model.figures.items()]
-    return "\n".join(f"  {printable(line)}" for line in lines)
+    return "\n".join(_indented(lines))
 
 
 def _translation(result: Result) -> str:
-    found = result.details["translation"]
-    sides = (f"{side['name']} {side['chrf']:.1f} ({side['degenerate']} degenerate)" for side in found["sides"])
-    where = f"{result.check}, {result.engine} {result.dtype}, {plural(found['sentences'], 'sentence')}"
+    translation = result.details["translation"]
+    sides = (f"{side['name']} {side['chrf']:.1f} ({side['degenerate']} degenerate)" for side in translation["sides"])
+    where = f"{result.check}, {result.engine} {result.dtype}, {plural(translation['sentences'], 'sentence')}"
     return printable(f"  {where}: {', '.join(sides)}")
 
 
@@ -232,12 +248,13 @@ def _not_run(group: Group) -> str:
 
 
 def untested_checks(group: Group) -> str:
+    """A count of a group's checks with the first of their names, or of their variants where they have one."""
     names = [result.check for result in group.results]
     variants = list(dict.fromkeys(name.partition("[")[2].rstrip("]") or name for name in names))
-    models = (
-        f" on {some(group.models, 2)}" if len(group.models) > 1 or group.first.run.get("profile") == "sweep" else ""
-    )
-    return f"{plural(len(names), 'check')} ({some(variants)}){models}"
+    checks = f"{plural(len(names), 'check')} ({some(variants)})"
+    if len(group.models) > 1 or group.first.run.get("profile") == "sweep":
+        return f"{checks} on {some(group.models, 2)}"
+    return checks
 
 
 def printable(text: str) -> str:
