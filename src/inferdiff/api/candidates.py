@@ -38,7 +38,7 @@ class Candidate(Protocol):
 
 
 class Function:
-    """It may choose its tokens in any way, so only their scores are judged."""
+    """A candidate that is the caller's function. It may choose tokens in any way, so only their scores are judged."""
 
     def __init__(self, function: Callable[[list[int]], Any], info: EngineInfo, dtype: str) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -68,11 +68,8 @@ class Function:
 
     def _passed(self, prompt: Tokens, returned: Any) -> Trace:
         logits = getattr(returned, "logits", returned)
-        if (
-            logits is None
-            or isinstance(logits, str | dict)
-            or (isinstance(logits, tuple) and len(logits) < len(prompt))
-        ):
+        is_a_tuple_of_outputs = isinstance(logits, tuple) and len(logits) < len(prompt)
+        if logits is None or isinstance(logits, str | dict) or is_a_tuple_of_outputs:
             raise outputs.Malformed(f"{outputs.kind_of(logits)} in place of an array of logits or an inferdiff.Output")
         if self._info.encoder_decoder:
             raise outputs.Malformed("logits alone. An encoder-decoder model needs an inferdiff.Output with its tokens")
@@ -82,7 +79,7 @@ class Function:
         return Trace(given, targets, settings, self._precision, logits=rows, path="the function's logits")
 
     def _require_declared(self, scores: Any) -> None:
-        """Taking the dtype from the scores would excuse a cast that is itself the fault."""
+        """Refuse scores in a coarser dtype than was declared. Taking theirs would excuse a cast that is the fault."""
         dtype = str(getattr(scores, "dtype", "")).removeprefix("torch.")
         if dtype in ("float16", "bfloat16") and self._precision.weights not in (dtype, "bfloat16"):
             raise outputs.Malformed(
@@ -92,16 +89,21 @@ class Function:
 
 
 class Model:
-    """It runs as its owner set it up. Its raw logits are judged, whatever its settings then make of them."""
+    """A loaded model, run as its owner set it up. Its raw logits are judged, whatever its settings make of them."""
 
     def __init__(self, model: Any, dtype: str, new_tokens: int) -> None:
-        self._model, self._core = model, core_of(model)
+        self._model = model
+        self._core = core_of(model)
         self._precision = Precision.plain(dtype)
         self._new_tokens = new_tokens
         self._cache = self._core.generation_config.cache_implementation
         self._compiled = _is_compiled(model, self._core)
-        traits = [f"{self._core.config._attn_implementation} attention", self._cache and f"{self._cache} cache"]
-        self.name = f"{type(self._core).__name__} ({', '.join(filter(None, [*traits, 'compiled' * self._compiled]))})"
+        traits = [f"{self._core.config._attn_implementation} attention"]
+        if self._cache:
+            traits.append(f"{self._cache} cache")
+        if self._compiled:
+            traits.append("compiled")
+        self.name = f"{type(self._core).__name__} ({', '.join(traits)})"
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -118,7 +120,8 @@ class Model:
         return Trace(given, targets, settings, self._precision, logits=logits, routes=routes, path="one pass")
 
     def _generate(self, prompt: Tokens) -> Trace:
-        count, drafted = self._new_tokens, self._core.generation_config.prompt_lookup_num_tokens or 0
+        count = self._new_tokens
+        drafted = self._core.generation_config.prompt_lookup_num_tokens or 0
         ids = torch.tensor([prompt], device=self._core.device)
         start = 1 if self._core.config.is_encoder_decoder else len(prompt)
         passes = Passes(self._core, rewinds=bool(drafted))
@@ -147,13 +150,15 @@ class Model:
 
     @contextlib.contextmanager
     def _running(self, passes: Passes, call: str) -> Iterator[None]:
-        """Hooks would break up a compiled graph, and so change what is under test."""
+        """Around each call of the model. A compiled one is not watched: hooks would break up the graph under test."""
         watching = contextlib.nullcontext() if self._compiled else passes.recording()
         with _noting(call), untouched.evaluating(self._model), watching:
             yield
 
 
 class File:
+    """A candidate that is a converted file, in its engine."""
+
     def __init__(self, name: str, engine: Engine, new_tokens: int) -> None:
         self.name = name
         self._engine = engine
@@ -172,18 +177,22 @@ class File:
 
 def core_of(model: torch.nn.Module) -> Any:
     """The model of transformers, also within a wrapper such as torch.compile's. ``None`` if none generates text."""
-    models = (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel))
-    return next((each for each in models if each.can_generate()), None)
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel) and module.can_generate():
+            return module
+    return None
+
+
+def _is_quantized(core: Any) -> bool:
+    if getattr(core, "hf_quantizer", None) is not None:
+        return True
+    if any(hasattr(module, "quantization_scheme") for module in core.modules()):  # a simulated quantization
+        return True
+    return any(_QUANTIZERS.match(type(part).__module__) for part in (*core.modules(), *core.parameters()))
 
 
 def require_unquantized(core: Any, role: str) -> None:
-    kinds = (type(each) for part in (core.modules(), core.parameters()) for each in part)
-    simulated = any(hasattr(module, "quantization_scheme") for module in core.modules())
-    if (
-        simulated
-        or getattr(core, "hf_quantizer", None) is not None
-        or any(_QUANTIZERS.match(each.__module__) for each in kinds)
-    ):
+    if _is_quantized(core):
         raise NotRun(
             f"the {role} is a quantized model in memory, whose loss cannot be told from a fault. "
             "Save it and pass its folder, or measure the loss with inferdiff.measure_loss"
@@ -195,7 +204,9 @@ def require_unquantized(core: Any, role: str) -> None:
 def _is_compiled(model: Any, core: Any) -> bool:
     settings = core.generation_config
     compiles_itself = "static" in (settings.cache_implementation or "") and not settings.disable_compile
-    return (compiles_itself and (core.device.type != "cpu" or settings.compile_config is not None)) or any(
+    if compiles_itself and (core.device.type != "cpu" or settings.compile_config is not None):
+        return True
+    return any(
         "_orig_mod" in module._modules
         or module._compiled_call_impl is not None
         or hasattr(module.forward, "_torchdynamo_orig_callable")
@@ -205,7 +216,7 @@ def _is_compiled(model: Any, core: Any) -> bool:
 
 @contextlib.contextmanager
 def _noting(call: str) -> Iterator[None]:
-    """An error in the caller's code stays theirs, with its type and its traceback."""
+    """Add a note to an error in the caller's code. It stays theirs, with its type and its traceback."""
     try:
         yield
     except Exception as error:

@@ -28,20 +28,20 @@ from inferdiff.core.words import plural
 from inferdiff.inputs.effort import Effort
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.models.text import Text
-from inferdiff.report.terminal import printable
+from inferdiff.report.terminal import paragraph
 from inferdiff.runner.loop import CaseLoop
 
 __tracebackhide__ = True
 
 _OWN_PROMPTS = 4
 _SHOWN = 100
-"""Characters of a prompt or an output, from its end."""
+"""How many characters of a prompt or an output are shown, from its end."""
 
 
 def compare(
     reference: Any, candidate: Any, given: object, tokenizer: Any, new_tokens: object, dtype: object
 ) -> Agreement | Exception:
-    """inferdiff's own errors are returned, so that their tracebacks start at the caller's line."""
+    """What ``assert_agree`` returns or raises. Errors are returned, so that tracebacks start at the caller's line."""
     try:
         if type(new_tokens) is not int or new_tokens < 1:
             raise UsageError(f"new_tokens is a whole number, 1 or more, and not {new_tokens!r}.")
@@ -50,19 +50,19 @@ def compare(
         named = None if dtype is None else str(dtype).removeprefix("torch.")
         with untouched.process(), contextlib.ExitStack() as stack:
             with untouched.own_work():
-                both = sides.load(reference, candidate, named, new_tokens, stack)
-                if asked is None or not all(isinstance(each, tuple) for each in asked):
-                    text = text or both.text or sides.text_beside(reference)
-                sequences = _Sequences(both, text or both.text or Text(), asked, new_tokens)
+                pair = sides.load(reference, candidate, named, new_tokens, stack)
+                if asked is None or not all(isinstance(prompt, tuple) for prompt in asked):
+                    text = text or pair.text or sides.text_beside(reference)
+                sequences = _Sequences(pair, text or pair.text or Text(), asked, new_tokens)
             try:
                 return sequences.agreement()
             except Finding as finding:
                 hint = None
                 with contextlib.suppress(NotRun), untouched.own_work():  # the finding stands without a hint
-                    hint = hints.likely_cause(both, candidate)
+                    hint = hints.likely_cause(pair, candidate)
                 return AssertionError(sequences.report(finding, hint))
     except Finding as finding:
-        return AssertionError(_paragraph(f"{finding.verdict.upper()}  {candidate}", finding.reason, finding.hint))
+        return AssertionError(paragraph(f"{finding.verdict.upper()}  {candidate}", finding.reason, finding.hint))
     except NotRun as reason:
         return NotCompared(f"No verdict: {reason}.")
     except UsageError as error:
@@ -90,19 +90,19 @@ class _Compared:
 class _Sequences(CaseSpace):
     """A case is one prompt in one of the candidate's ways to run it."""
 
-    def __init__(self, both: Sides, text: Text, asked: prompts.Given | None, new_tokens: int) -> None:
-        self._sides = both
+    def __init__(self, pair: Sides, text: Text, asked: prompts.Given | None, new_tokens: int) -> None:
+        self._sides = pair
         self._text = text
-        self._evidence = Evidence(notes=dict.fromkeys(both.notes))
-        inputs = Inputs(
-            both.info, Text() if asked else text, Effort(new_tokens=new_tokens, probes_layers=False), 0, None
-        )
-        self._judge = Comparison(_Compared(_NoCalls(), both.reference, text, inputs), self._evidence)
+        self._evidence = Evidence(notes=dict.fromkeys(pair.notes))
+        effort = Effort(new_tokens=new_tokens, probes_layers=False)
+        inputs = Inputs(pair.info, Text() if asked else text, effort, 0, None)
+        self._judge = Comparison(_Compared(_NoCalls(), pair.reference, text, inputs), self._evidence)
         self._pool = Pool(self._judge, "The candidate")
-        self._own = asked is None
-        self._prompts = prompts.encoded(asked or [*map(tuple, inputs.natural[:_OWN_PROMPTS])], text, inputs, new_tokens)
-        require_attention_to_input(both.reference, inputs)
-        self._at: Tokens = ()
+        self._uses_own_prompts = asked is None
+        given = asked or [tuple(prompt) for prompt in inputs.natural[:_OWN_PROMPTS]]
+        self._prompts = prompts.encoded(given, text, inputs, new_tokens)
+        require_attention_to_input(pair.reference, inputs)
+        self._current_prompt: Tokens = ()
         self._trace: Trace | None = None
 
     def fixed(self) -> Iterator[Case]:
@@ -110,9 +110,10 @@ class _Sequences(CaseSpace):
         return ({"prompt": prompt, "way": way} for prompt in self._prompts for way in ways)
 
     def run(self, case: Case) -> None:
-        self._at, self._trace = case["prompt"], None
+        self._current_prompt = case["prompt"]
+        self._trace = None
         try:
-            self._trace = self._sides.candidate.runs[case["way"]](self._at)
+            self._trace = self._sides.candidate.runs[case["way"]](self._current_prompt)
         except NotApplicable as reason:  # another way to run it may still show a difference
             raise NotRun(str(reason)) from reason
         self._judge_trace(self._trace)
@@ -123,7 +124,8 @@ class _Sequences(CaseSpace):
         self._pool.require_no_bias()
 
     def agreement(self) -> Agreement:
-        evidence, loop = self._evidence, CaseLoop(self._evidence, self)
+        evidence = self._evidence
+        loop = CaseLoop(evidence, self)
         loop.search()
         if evidence.finding:
             raise evidence.finding
@@ -156,28 +158,36 @@ class _Sequences(CaseSpace):
             raise
 
     def report(self, finding: Finding, hint: str | None) -> str:
-        both, trace, decode = self._sides, self._trace, self._text.decode
-        where = f"{finding.verdict.upper()}  {both.candidate.name} against {both.name}  {both.device} {both.dtype}"
-        prompt = "one of inferdiff's own prompts" if self._own else f"prompts[{self._prompts[self._at]}]"
+        """The message of the assertion that a finding becomes."""
+        pair = self._sides
+        trace = self._trace
+        where = f"{finding.verdict.upper()}  {pair.candidate.name} against {pair.name}  {pair.device} {pair.dtype}"
+        prompt = f"prompts[{self._prompts[self._current_prompt]}]"
+        if self._uses_own_prompts:
+            prompt = "one of inferdiff's own prompts"
+        path = trace.path if trace else "the engine"
         generated = trace is not None and "output" in finding.details
         agreed = self._evidence.cases - 1
         if tags.POOLED in finding.tags:
-            return _paragraph(where, finding.reason, finding.hint, *both.notes)
-        return _paragraph(
+            return paragraph(where, finding.reason, finding.hint, *pair.notes)
+        return paragraph(
             where,
             finding.reason,
             hint,
-            *both.notes,
-            f"Call: {trace.path if trace else 'the engine'} on {prompt}, {plural(len(self._at), 'token')}",
-            f"Prompt: {_clipped(self._text.decode_prompt(self._at))!r}",
-            f"Output: {_clipped(decode(trace.tokens))!r}" if trace and generated else None,
+            *pair.notes,
+            f"Call: {path} on {prompt}, {plural(len(self._current_prompt), 'token')}",
+            f"Prompt: {_clipped(self._text.decode_prompt(self._current_prompt))!r}",
+            f"Output: {_clipped(self._text.decode(trace.tokens))!r}" if trace and generated else None,
             f"Before it, {plural(agreed, 'sequence')} agreed." if agreed > 0 else None,
         )
 
 
 def _not_finite(trace: Trace) -> Finding | None:
     scores = trace.logprobs if trace.logits is None else trace.logits.max(axis=-1)  # a masked logit may be -inf
-    if scores is None or not (wrong := np.flatnonzero(~np.isfinite(scores))).size:
+    if scores is None:
+        return None
+    wrong = np.flatnonzero(~np.isfinite(scores))
+    if not wrong.size:
         return None
     where = f"at {wrong.size} of {plural(len(scores), 'token')}, first at token {wrong[0] + 1}"
     return Finding("scores", f"The candidate's scores are not finite: it gives {scores[wrong[0]]} {where}.")
@@ -185,7 +195,3 @@ def _not_finite(trace: Trace) -> Finding | None:
 
 def _clipped(text: str) -> str:
     return text if len(text) <= _SHOWN else f"...{text[-_SHOWN:]}"
-
-
-def _paragraph(*lines: str | None) -> str:
-    return "\n  ".join(printable(line) for line in lines if line)

@@ -32,7 +32,7 @@ _SHORTEST = 4
 
 
 def measure(reference: Any, candidate: Any, texts: Any, tokenizer: Any, windows: object) -> Loss | Exception:
-    """inferdiff's own errors are returned, so that their tracebacks start at the caller's line."""
+    """What ``measure_loss`` returns or raises. Errors are returned, so that tracebacks start at the caller's line."""
     try:
         if type(windows) is not int or windows < 1:
             raise UsageError(f"windows is a whole number, 1 or more, and not {windows!r}.")
@@ -67,13 +67,14 @@ def _windows(texts: Any, text: Text, vocabulary: int, length: int) -> Iterator[W
     if texts is None:
         if not text.can_encode:
             raise UsageError("The reference has no tokenizer: pass tokenizer=, or texts= with token ids.")
-        yield from (Window("", tuple(each)) for each in sequences_for(text, vocabulary, length, 0))
+        yield from (Window("", tuple(ids)) for ids in sequences_for(text, vocabulary, length, 0))
         return
-    for index, each in enumerate(prompts.read(texts)):
-        ids = each if isinstance(each, tuple) else tuple(text.encode(each.content))
+    for index, given in enumerate(prompts.read(texts)):
+        ids = given if isinstance(given, tuple) else tuple(text.encode(given.content))
         if len(ids) < _SHORTEST or not all(0 <= token < vocabulary for token in ids):
             raise UsageError(f"texts[{index}] needs {_SHORTEST} tokens or more, with the ids 0 to {vocabulary - 1}.")
-        yield from (Window("", ids[at : at + length]) for at in range(0, max(1, len(ids) - length + 1), length))
+        for start in range(0, max(1, len(ids) - length + 1), length):
+            yield Window("", ids[start : start + length])
 
 
 def _logits_of(side: Any, vocabulary: int) -> Callable[[Window], Floats]:
@@ -92,7 +93,7 @@ def _logits_of(side: Any, vocabulary: int) -> Callable[[Window], Floats]:
 
 
 def _plain_logits_of(original: Any, vocabulary: int) -> Callable[[Window], Floats]:
-    """The candidate may be the same object, so its kernels are off only during each pass."""
+    """The original's logits on plain kernels. It may also be the candidate, so they are off only during each pass."""
     logits = _logits_of(original, vocabulary)
 
     def plain_logits(window: Window) -> Floats:
@@ -103,7 +104,9 @@ def _plain_logits_of(original: Any, vocabulary: int) -> Callable[[Window], Float
 
 
 def _loss(original: Callable[[Window], Floats], candidate: Callable[[Window], Floats], windows: list[Window]) -> Loss:
-    kl, flips, surprises = [], [], []
+    kl = []
+    flips = []
+    surprises = []
     for window in windows:
         with untouched.own_work():
             baseline = Baseline(original(window), window.targets)
@@ -114,7 +117,13 @@ def _loss(original: Callable[[Window], Floats], candidate: Callable[[Window], Fl
         kl.append(scored.kl)
         flips.append((scored.best != baseline.scored.best).astype("float32"))
         surprises.append(scored.surprise - baseline.scored.surprise)
-    found = {"kl": mean_of(kl), "kl99": quantile_of(kl, 0.99), "flips": share_of(flips)}
-    found["perplexity"] = mean_of(surprises).mapped(math.exp)
-    figures = {name: Figure(value=each.value, low=each.low, high=each.high) for name, each in found.items()}
+    estimates = {
+        "kl": mean_of(kl),
+        "kl99": quantile_of(kl, 0.99),
+        "flips": share_of(flips),
+        "perplexity": mean_of(surprises).mapped(math.exp),
+    }
+    figures = {
+        name: Figure(value=estimate.value, low=estimate.low, high=estimate.high) for name, estimate in estimates.items()
+    }
     return Loss(**figures, positions=sum(map(len, kl)))

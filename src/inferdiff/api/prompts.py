@@ -27,12 +27,12 @@ class GivenText(CheckpointText):
 
 
 def read(prompts: object) -> Given:
-    """All that can be told without a model."""
+    """The caller's prompts, checked as far as that can be done without a model."""
     if isinstance(prompts, str):
         raise TypeError("prompts takes a list of prompts, not one string: write prompts=[text].")
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts takes a list, not {type(prompts).__name__}. Each prompt is {_FORMS}.")
-    given = [_prompt(each, f"prompts[{index}]") for index, each in enumerate(prompts)]
+    given = [_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
     if not given:
         raise UsageError("prompts is empty, so nothing could be compared. Leave it out to use inferdiff's own.")
     return given
@@ -42,7 +42,7 @@ def encoded(given: Given, text: Text, inputs: Inputs, new_tokens: int) -> dict[T
     """Each prompt with its index. A repeated one is no further evidence, so it comes once."""
     room = inputs.context - (0 if inputs.info.encoder_decoder else new_tokens)
     size = inputs.info.source_vocabulary or inputs.info.vocabulary
-    found: dict[Tokens, int] = {}
+    indices: dict[Tokens, int] = {}
     for index, prompt in enumerate(given):
         if isinstance(prompt, PromptEntry):
             if not text.can_encode:
@@ -57,8 +57,8 @@ def encoded(given: Given, text: Text, inputs: Inputs, new_tokens: int) -> dict[T
                 f"prompts[{index}] is {len(prompt):,} tokens long. The model's context of {inputs.context:,} "
                 f"leaves room for {max(room, 0):,} beside {new_tokens} new tokens."
             )
-        found.setdefault(prompt, index)
-    return found
+        indices.setdefault(prompt, index)
+    return indices
 
 
 def _prompt(value: Any, where: str) -> PromptEntry | Tokens:
@@ -70,13 +70,16 @@ def _prompt(value: Any, where: str) -> PromptEntry | Tokens:
     if isinstance(value, str):
         return PromptEntry.of(value, where)
     if isinstance(value, list | tuple):
-        parts = [_plain(each) for each in value]
-        if all(type(each) is int for each in parts):
+        parts = [_plain(part) for part in value]
+        if all(type(part) is int for part in parts):
             return tuple(parts)
-        fields = ("role", "content")
-        if all(isinstance(each, Mapping) and all(isinstance(each.get(name), str) for name in fields) for each in parts):
-            return PromptEntry.of([dict(each) for each in parts], where)
+        if all(map(_is_a_message, parts)):
+            return PromptEntry.of([dict(message) for message in parts], where)
     raise TypeError(f"{where} is not a prompt, which is {_FORMS}.")
+
+
+def _is_a_message(part: Any) -> bool:
+    return isinstance(part, Mapping) and all(isinstance(part.get(name), str) for name in ("role", "content"))
 
 
 def _plain(value: Any) -> Any:

@@ -35,6 +35,8 @@ NAMES = (str, os.PathLike)
 
 @dataclass
 class Sides:
+    """A reference and a candidate, loaded and ready to compare. ``name`` is the reference's."""
+
     reference: Reference
     name: str
     candidate: Candidate
@@ -42,51 +44,52 @@ class Sides:
     device: str
     dtype: str
     text: Text | None
-    """That of the reference's files. A loaded model has none."""
+    """The tokenizer of the reference's files. A loaded model has none."""
     notes: list[str] = field(default_factory=list)
 
 
 def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack) -> Sides:
-    """``stack`` holds the temporary files and the workers."""
+    """Load both arguments. ``stack`` holds the temporary files and the workers."""
     if not isinstance(candidate, NAMES) and not callable(candidate):
         raise TypeError(f"The candidate is a model, a model's name or a function, not {type(candidate).__name__}.")
-    other = _core(candidate, "candidate") if isinstance(candidate, torch.nn.Module) else None
-    loaded = None if isinstance(reference, NAMES) else _core(reference, "reference")
+    candidate_core = _core(candidate, "candidate") if isinstance(candidate, torch.nn.Module) else None
+    reference_core = None if isinstance(reference, NAMES) else _core(reference, "reference")
     scratch = stack.enter_context(Scratch())
-    device = _reference_device(loaded if loaded is not None else other)
-    name = os.fspath(reference) if loaded is None else type(loaded).__name__
+    device = _reference_device(reference_core if reference_core is not None else candidate_core)
+    name = os.fspath(reference) if reference_core is None else type(reference_core).__name__
     if isinstance(candidate, NAMES):
-        if loaded is not None:
-            _bare(loaded).save_pretrained(scratch / name)
-        original = name if loaded is None else str(scratch / name)
+        if reference_core is not None:
+            _bare(reference_core).save_pretrained(scratch / name)
+        original = name if reference_core is None else str(scratch / name)
         sides = _of_files(original, os.fspath(candidate), device, dtype, new_tokens, stack)
-        sides.name, sides.text = name, sides.text if loaded is None else None
+        sides.name = name
+        if reference_core is not None:
+            sides.text = None
         return sides
-    dtype = _dtype(dtype, other if other is not None else loaded)
+    dtype = _dtype(dtype, candidate_core if candidate_core is not None else reference_core)
     source: Any
-    if loaded is None:
+    if reference_core is None:
         files = checkpoint(name, scratch)
-        source, text, placement = (
-            files.folder,
-            files.text(),
-            memory.reference_placement(files.parameters, device, dtype),
-        )
+        source = files.folder
+        text = files.text()
+        placement = memory.reference_placement(files.parameters, device, dtype)
     else:
-        source, text = _bare(loaded), None
-        placement = memory.reference_placement(loaded.num_parameters(), device, dtype) | {"offload": None}
+        source = _bare(reference_core)
+        text = None
+        placement = memory.reference_placement(reference_core.num_parameters(), device, dtype) | {"offload": None}
     plain = TransformersReference(source, device, dtype, **placement)
-    if other is None:
+    if candidate_core is None:
         return Sides(plain, name, candidates.Function(candidate, plain.info, dtype), plain.info, device, dtype, text)
-    _require_one_model(plain.info, describe(other))
+    _require_one_model(plain.info, describe(candidate_core))
     notes = []
     if "_orig_mod" in candidate._modules:
         notes.append("torch.compile(model) leaves generate uncompiled; model.compile() does not.")
     model = candidates.Model(candidate, dtype, new_tokens)
-    return Sides(plain, name, model, plain.info, str(other.device), dtype, text, notes)
+    return Sides(plain, name, model, plain.info, str(candidate_core.device), dtype, text, notes)
 
 
 def _reference_device(model: Any) -> str:
-    """That of a loaded model, if it is a CUDA device. Others, such as Apple's, lack the float64 of the truth."""
+    """A loaded model's device if that is CUDA, else the CPU. Others, such as Apple's, lack the truth's float64."""
     return str(model.device) if model is not None and model.device.type == "cuda" else "cpu"
 
 
@@ -111,15 +114,19 @@ def _of_files(
         raise NotRun(f"inferdiff cannot run the weights of {name}")
     loader = stack.enter_context(contextlib.closing(Loader(options)))
     subject = loader.load(Target(name, pairing.engine, device, pairing.dtypes[0]), pairing, {}, runs_weights=True)
-    if any(each in IN_THE_LOGITS for each in subject.differences):  # rounding can hide these from the logits
+    if any(
+        field_name in IN_THE_LOGITS for field_name in subject.differences
+    ):  # rounding can hide these from the logits
         metadata.same_metadata(subject, Evidence())
     file = candidates.File(f"{name} in {pairing.plugin.title}", subject.engine, new_tokens)
-    notes = [*filter(None, [subject.caveat])]
+    notes = [subject.caveat] if subject.caveat else []
     return Sides(subject.reference, original, file, subject.engine.info, device, subject.dtype, subject.text, notes)
 
 
 def _core(model: Any, role: str) -> Any:
-    if not isinstance(model, torch.nn.Module) or (core := core_of(model)) is None or not hasattr(model, "generate"):
+    """The model of transformers within an argument. ``role`` is "reference" or "candidate"."""
+    core = core_of(model) if isinstance(model, torch.nn.Module) else None
+    if core is None or not hasattr(model, "generate"):
         forms = {
             "reference": "The reference is such a model, its folder or its hub id, and comes first.",
             "candidate": "For another model, pass a function that takes token ids and returns its logits.",
@@ -162,11 +169,11 @@ def _dtype(given: str | None, model: Any) -> str:
     return dtype
 
 
-def _require_one_model(ours: EngineInfo, theirs: EngineInfo) -> None:
-    if ours.encoder_decoder != theirs.encoder_decoder:
+def _require_one_model(reference: EngineInfo, candidate: EngineInfo) -> None:
+    if reference.encoder_decoder != candidate.encoder_decoder:
         raise UsageError("The two are different models: only one of them has an encoder.")
-    if ours.vocabulary != theirs.vocabulary:
+    if reference.vocabulary != candidate.vocabulary:
         raise UsageError(
-            f"The reference's vocabulary has {ours.vocabulary:,} tokens and the candidate's {theirs.vocabulary:,}, "
-            "so their logits cannot be compared."
+            f"The reference's vocabulary has {reference.vocabulary:,} tokens and the candidate's "
+            f"{candidate.vocabulary:,}, so their logits cannot be compared."
         )

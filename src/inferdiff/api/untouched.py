@@ -29,7 +29,7 @@ def process() -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_work() -> Iterator[None]:
-    """The caller's autocast is meant for the candidate, and their warnings may be set to raise."""
+    """Around inferdiff's own work: no autocast, which is meant for the candidate, and no warnings, which may raise."""
     with (
         within_memory("the reference"),
         contextlib.ExitStack() as stack,
@@ -46,10 +46,11 @@ def own_work() -> Iterator[None]:
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Run a model without dropout or gradients. Afterwards it has its own mode, hooks and buffers again."""
     # transformers installs hooks on first use and notes that in an attribute, which `isolated` drops.
-    tables = (
-        table for module in model.modules() for name, table in vars(module).items() if name.startswith("_forward")
-    )
-    hooks = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    hooks = []
+    for module in model.modules():
+        for name, table in vars(module).items():
+            if name.startswith("_forward") and isinstance(table, dict):
+                hooks.append((table, dict(table)))
     try:
         with isolated(model):
             for module in model.modules():
@@ -63,7 +64,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _full_float32() -> Iterator[None]:
-    """torch has an older and a newer set of these flags, and raises if the older are read while the two differ."""
+    """Turn TF32 off. torch has older and newer flags, and raises if the older are read while the two differ."""
     backends: Any = torch.backends
     newer = [backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     newer += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]

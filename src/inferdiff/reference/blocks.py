@@ -28,10 +28,14 @@ class _Mask:
 
 @contextlib.contextmanager
 def in_blocks(model: Any, queries: int = QUERIES) -> Iterator[None]:
-    """The model's own attention and masks still do the work. A model that handles its mask itself raises."""
+    """Run the model's attention in blocks of queries.
+
+    The model's own attention and masks still do the work. A model that handles its mask itself raises.
+    """
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as MASKS
 
-    source, build = vars(sys.modules[type(model).__module__]), MASKS["eager"]
+    source = vars(sys.modules[type(model).__module__])
+    build = MASKS["eager"]
     attend = functools.partial(_attend, source["eager_attention_forward"], queries)
     with (
         mock.patch.dict(source, eager_attention_forward=attend),
@@ -52,10 +56,12 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     outputs = []
     for number, block in enumerate(query.split(queries, dim=2)):
-        mask, seen = attention_mask.rows(number * queries, block.shape[2]) if attention_mask else None, slice(None)
+        mask = attention_mask.rows(number * queries, block.shape[2]) if attention_mask else None
+        seen = slice(None)
         if mask is not None:  # keys that no query of the block sees would only cost time
             visible = (mask == 0).flatten(0, 2).any(dim=0).nonzero()
             seen = slice(int(visible[0]), int(visible[-1]) + 1)
             mask = mask[..., seen]
-        outputs.append(eager(module, block, key[:, :, seen], value[:, :, seen], attention_mask=mask, **more)[0])
+        output = eager(module, block, key[:, :, seen], value[:, :, seen], attention_mask=mask, **more)[0]
+        outputs.append(output)
     return torch.cat(outputs, dim=1), None

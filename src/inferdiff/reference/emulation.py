@@ -20,30 +20,44 @@ from inferdiff.engines.transformers.loading import has_attention
 from inferdiff.reference.half_products import fast_half_products
 
 _BLOCK = 32
+"""A coarse accumulator is rounded after each block of this many products."""
 _SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
 
 
 def _rounded(values: torch.Tensor, dtype: str, limit: float = math.inf) -> torch.Tensor:
-    """``limit`` is where a stored scale clips. Such a scale also sets the step, where the format has no blocks."""
-    if dtype not in INTEGERS and dtype not in SCALED_FLOATS:
-        return values.to(getattr(torch, dtype)).to(values.dtype)
+    """The values rounded to a format, in their own dtype.
+
+    ``limit`` is where a stored scale clips. Such a scale also sets the step, where the format has no blocks.
+    """
     if dtype in INTEGERS:
-        mantissa, (largest, span) = 0, INTEGERS[dtype]
-    else:
+        most, span = INTEGERS[dtype]
+        if span == "fixed":
+            return (values * most).round() / most
+        return _rounded_with_scales(values, span, limit, most)
+    if dtype in SCALED_FLOATS:
         mantissa, span = SCALED_FLOATS[dtype]
-    if span == "fixed":
-        return (values * largest).round() / largest
-    least, most = FLOAT_RANGES[mantissa] if mantissa else (1.0, largest)
-    rows = values.float().reshape(-1, values.numel() if span == "tensor" else values.shape[-1]).clamp(-limit, limit)
-    size = span if isinstance(span, int) else rows.shape[-1]
-    blocks = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
-    step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * most) / most
+        return _rounded_with_scales(values, span, limit, FLOAT_RANGES[mantissa][1], mantissa)
+    return values.to(getattr(torch, dtype)).to(values.dtype)
+
+
+def _rounded_with_scales(
+    values: torch.Tensor, span: int | str, limit: float, most: float, mantissa: int = 0
+) -> torch.Tensor:
+    """Round each ``span`` of values with a scale that maps its largest to ``most``. Integers have no mantissa."""
+    width = values.numel() if span == "tensor" else values.shape[-1]
+    rows = values.float().reshape(-1, width).clamp(-limit, limit)
+    size = span if isinstance(span, int) else width
+    blocks = torch.nn.functional.pad(rows, (0, -width % size)).unflatten(-1, (-1, size))
+    largest = blocks.abs().amax(dim=-1, keepdim=True)
+    step = largest.clamp(min=torch.finfo(torch.float32).tiny * most) / most
     if limit < math.inf and not isinstance(span, int):
         step = torch.full_like(step, limit / most)
     if mantissa:
-        step = step * ((blocks / step).abs().clamp(min=least).log2().floor() - mantissa).exp2()
+        least_normal = FLOAT_RANGES[mantissa][0]
+        exponent = (blocks / step).abs().clamp(min=least_normal).log2().floor()
+        step = step * (exponent - mantissa).exp2()
     rounded: torch.Tensor = ((blocks / step).round() * step).flatten(1)
-    return rounded[:, : rows.shape[-1]].reshape(values.shape).to(values.dtype)
+    return rounded[:, :width].reshape(values.shape).to(values.dtype)
 
 
 class _Products(TorchFunctionMode):
@@ -54,7 +68,7 @@ class _Products(TorchFunctionMode):
         self._precision = precision
         self._after_softmax = False
         self.limit = math.inf
-        """For the inputs of the next product with a weight matrix. At zero, they are not rounded."""
+        """Where the inputs of the next product with a weight matrix are clipped. At zero, they are not rounded."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -64,8 +78,8 @@ class _Products(TorchFunctionMode):
         if func is torch.addmm and not kwargs:  # GPT-2's layers
             return self._linear(args[1], args[2].T, args[0])
         if func in (torch.matmul, torch.Tensor.matmul) and args[0].ndim == 4:
-            weighs_values, self._after_softmax = self._after_softmax, False
-            if weighs_values:
+            if self._after_softmax:
+                self._after_softmax = False
                 return self._weighted_values(*args)
             return func(_rounded(args[0], self._precision.queries), args[1])
         if func in _SOFTMAXES:
@@ -87,7 +101,8 @@ class _Products(TorchFunctionMode):
         return total * largest
 
     def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        limit, self.limit = self.limit, math.inf
+        limit = self.limit
+        self.limit = math.inf
         values = _rounded(input, self._precision.activations, limit) if limit else input
         if self._precision.matrices != "float32":
             weight = _rounded(weight, self._precision.matrices)
@@ -126,7 +141,10 @@ class _RoundingCache(transformers.DynamicCache):
 def emulating(
     model: Any, precision: Precision, prompt_length: int, limits: Mapping[str, float] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Yields the extra arguments that the forward pass needs. ``limits`` are an artifact's ``input_limits``."""
+    """Round the model's passes as ``precision`` says. It yields the extra arguments that a pass needs.
+
+    ``limits`` are an artifact's ``input_limits``.
+    """
     arguments: dict[str, Any] = {}
     caches: list[_RoundingCache] = []
     if precision.cache != precision.weights:
@@ -135,16 +153,31 @@ def emulating(
         arguments = releases.cache_argument(model, cache)
     with contextlib.ExitStack() as stack:
         stack.enter_context(fast_half_products(model))
-        if replace(precision, cache=precision.weights, gelu="float32") != Precision.plain(precision.weights):
+        without_cache_and_gelu = replace(precision, cache=precision.weights, gelu="float32")
+        if without_cache_and_gelu != Precision.plain(precision.weights):
             products = stack.enter_context(_Products(precision))
-            for name, module in model.named_modules() if limits else ():
-                if limits and name in limits and type(module).__name__ in ("Linear", "Conv1D"):
-                    hook = functools.partial(lambda limit, *_: setattr(products, "limit", limit), limits[name])
-                    stack.enter_context(module.register_forward_pre_hook(hook))
-        for module in model.modules() if precision.gelu != "float32" else ():
-            if "gelu" in type(module).__name__.lower():
-                stack.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x[0], precision.gelu)))
-                stack.enter_context(module.register_forward_hook(lambda _, x, y: _rounded(y, precision.gelu)))
+            if limits:
+                _pass_limits_on(model, limits, products, stack)
+        if precision.gelu != "float32":
+            _round_gelus(model, precision.gelu, stack)
         yield arguments
     if caches and precision.cache == "float8" and not caches[0].is_used and has_attention(model):
         raise NotRun(f"this model's plain pass takes no cache, so the floor cannot round one to {precision.cache}")
+
+
+def _pass_limits_on(model: Any, limits: Mapping[str, float], products: _Products, hooks: contextlib.ExitStack) -> None:
+    """Have each linear layer tell ``products`` its limit just before it runs."""
+
+    def set_limit(limit: float, *_: object) -> None:
+        products.limit = limit
+
+    for name, module in model.named_modules():
+        if name in limits and type(module).__name__ in ("Linear", "Conv1D"):
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(set_limit, limits[name])))
+
+
+def _round_gelus(model: Any, dtype: str, hooks: contextlib.ExitStack) -> None:
+    for module in model.modules():
+        if "gelu" in type(module).__name__.lower():
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: _rounded(inputs[0], dtype)))
+            hooks.enter_context(module.register_forward_hook(lambda _, inputs, output: _rounded(output, dtype)))

@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 _HALVES = (torch.float16, torch.bfloat16)
 _WEIGHTS_AT_ONCE = 1 << 20
 """A slice that is widened stays in the processor's cache, and adds nothing to the memory that a model needs."""
-_FEW_ROWS, _SMALL = 128, 100_000
+_FEW_ROWS = 128
+_SMALL = 100_000
+"""With up to this many weights, the order of a product's factors makes no difference to its speed."""
 
 
 def fast_half_products(model: Any) -> contextlib.AbstractContextManager[object]:
@@ -33,7 +35,7 @@ class _ThroughFloat32(TorchFunctionMode):
 
 
 def _rounds_once(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
-    """For an input that is not contiguous, torch rounds the product before it adds the bias."""
+    """Whether torch rounds this 16-bit product once. If the input is not contiguous, it also rounds before the bias."""
     fused = bias is None or (values.is_contiguous() and bias.dtype == weight.dtype and bias.shape == weight.shape[:1])
     return values.dtype in _HALVES and weight.dtype == values.dtype and weight.ndim == 2 and fused
 
@@ -41,20 +43,20 @@ def _rounds_once(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
 def _linear(
     func: Callable[..., torch.Tensor], values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    wide, result = values.float(), values.new_empty((*values.shape[:-1], len(weight)))
+    wide = values.float()
+    output = values.new_empty((*values.shape[:-1], len(weight)))
     step = max(1, _WEIGHTS_AT_ONCE // max(1, weight.shape[1]))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
-        part, offset = weight[rows].float(), None if bias is None else bias[rows].float()
-        product = linear(func, wide, part, offset)
-        result[..., rows] = product
-    return result
+        wide_bias = None if bias is None else bias[rows].float()
+        output[..., rows] = linear(func, wide, weight[rows].float(), wide_bias)
+    return output
 
 
 def linear(
     func: Callable[..., torch.Tensor], values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """For a few rows of float32 on a CPU, the product is twice as fast with the weights as its left factor."""
+    """A linear layer. For a few rows of float32 on a CPU, it is twice as fast with the weights as the left factor."""
     rows = values.numel() // max(1, values.shape[-1])
     if not (values.is_cpu and values.dtype == torch.float32 and 1 < rows <= _FEW_ROWS and weight.numel() > _SMALL):
         return func(values, weight, bias)

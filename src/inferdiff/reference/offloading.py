@@ -27,7 +27,7 @@ _LOG = logging.getLogger("accelerate.big_modeling")
 """It warns that offloaded parameters are offloaded."""
 
 
-class _Bringing(hooks.AlignDevicesHook):
+class _LoadLayer(hooks.AlignDevicesHook):
     """Brings in a whole layer, since a module may read the weights of its children without calling them."""
 
     def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +39,7 @@ class _Bringing(hooks.AlignDevicesHook):
         with torch._C.DisableTorchFunction():
             return super().post_forward(module, output)
 
-    def __deepcopy__(self, memo: object) -> _Bringing:
+    def __deepcopy__(self, memo: object) -> _LoadLayer:
         return self  # a twin reads the same weights
 
 
@@ -52,7 +52,10 @@ def load_offloaded(
     weights: Iterable[tuple[str, Floats]] = (),
     **implementations: str,
 ) -> Any:
-    """Layers are read from the checkpoint. Those that loading converts, or ``weights`` replace, go into ``scratch``."""
+    """The model, with its layers left on disk.
+
+    They are read from the checkpoint. Those that loading converts, or that ``weights`` replace, go into ``scratch``.
+    """
     places = dict(_places(skeleton(folder), device))
     layers = [name for name, place in places.items() if place == "disk"]
     if not layers:
@@ -71,7 +74,8 @@ def load_offloaded(
             files = {name: Path(entry["safetensors_file"]) for name, entry in index.items()}
             mapped = {name: _mapped(file) for name, file in files.items() if file.is_relative_to(written)}
             for number, (name, values) in enumerate(weights):
-                if (parameter := replace_weight(model, name, values)).is_meta:
+                parameter = replace_weight(model, name, values)
+                if parameter.is_meta:
                     file = written / f"replaced-{number}.safetensors"
                     save_file({name: torch.from_numpy(values).to(parameter.dtype).contiguous()}, file)
                     mapped[name] = _mapped(file)
@@ -79,7 +83,7 @@ def load_offloaded(
         raise NotRun(f"cannot offload the model to {scratch}: {first_line(error)}") from error
     stored = OffloadedWeightsLoader(mapped, index=index)
     for name in layers:
-        hook = _Bringing(device, offload=True, weights_map=PrefixedDataset(stored, f"{name}."), place_submodules=True)
+        hook = _LoadLayer(device, offload=True, weights_map=PrefixedDataset(stored, f"{name}."), place_submodules=True)
         hooks.add_hook_to_module(model.get_submodule(name), hook)
     if model.device.type == "meta":  # transformers takes the device of the first parameter
         anchor = torch.empty(0, dtype=getattr(torch, dtype), device=device)
@@ -88,13 +92,13 @@ def load_offloaded(
 
 
 def _places(module: Any, device: str, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """The members of the outermost lists of modules are the layers. The rest, such as embeddings, is on the device."""
+    """A device map. The members of the outermost lists of modules are the layers, and go to disk. The rest does not."""
     for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         yield prefix + name, device
     for name, child in module.named_children():
         if isinstance(module, torch.nn.ModuleList) and _is_layer(child):
             yield prefix + name, "disk"
-        elif any(isinstance(each, torch.nn.ModuleList) for each in child.modules()):
+        elif any(isinstance(inner, torch.nn.ModuleList) for inner in child.modules()):
             yield from _places(child, device, f"{prefix}{name}.")
         else:
             yield prefix + name, device
@@ -107,7 +111,8 @@ def _is_layer(module: Any) -> bool:
 def _index(model: Any) -> dict[str, dict[str, str]]:
     """Where on disk each offloaded tensor is. It is cast to its parameter's dtype as it is brought in."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
-    index: dict[str, dict[str, str]] = next(each for each in maps if each is not None).dataset.index
+    first_map = next(weights_map for weights_map in maps if weights_map is not None)
+    index: dict[str, dict[str, str]] = first_map.dataset.index
     return {name: {key: entry[key] for key in ("safetensors_file", "weight_name")} for name, entry in index.items()}
 
 

@@ -61,26 +61,30 @@ class _Promotion(TorchFunctionMode):
             return self._widen(func(*args, **(kwargs or {})))
         wide = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
         if func in _DIVISIONS and len(args) == 2:
-            args = args[0], self._divisor(*args, rounds=bool(wide.get("rounding_mode")))
+            dividend, divisor = args
+            args = dividend, self._divisor(dividend, divisor, rounds=bool(wide.get("rounding_mode")))
         if func is torch._C._nn.linear and not wide:
             return half_products.linear(func, *map(self._widen, args))
         return func(*map(self._widen, args), **wide)
 
     def _divisor(self, dividend: Any, divisor: Any, *, rounds: bool) -> Any:
-        """CUDA multiplies by the reciprocal of a scalar on the host, and really divides only by a tensor of its own.
+        """The divisor as a tensor on the dividend's device.
 
+        CUDA multiplies by the reciprocal of a scalar on the host, and really divides only by a tensor of its own.
         The product can fall just short of a whole number, which moves T5's relative positions into another bucket.
         """
         if not isinstance(dividend, torch.Tensor) or (rounds and not dividend.is_floating_point()):
             return divisor
         if isinstance(divisor, torch.Tensor):
             return divisor.to(dividend.device)
-        real = isinstance(divisor, int | float)
-        return torch.full((), divisor, dtype=self._dtype, device=dividend.device) if real else divisor
+        if isinstance(divisor, int | float):
+            return torch.full((), divisor, dtype=self._dtype, device=dividend.device)
+        return divisor
 
 
 @contextlib.contextmanager
 def promoted(dtype: torch.dtype) -> Iterator[None]:
+    """Within, every floating-point operation of torch runs in ``dtype``."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -101,16 +105,20 @@ def precise_twin(model: Any, dtype: torch.dtype, *, resident: bool) -> Any:
         recomputed = _recomputed_buffers(module, dtype)
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_floating_point():
-                wide, better = buffer.to(dtype), recomputed.get(name)
-                same = better is not None and better.shape == wide.shape
-                if better is not None and same and torch.allclose(better.to(wide), wide, rtol=1e-5, atol=0):
-                    wide = better.to(wide)
-                setattr(module, name, wide)
+                setattr(module, name, _most_precise(buffer.to(dtype), recomputed.get(name)))
     if resident:
         for parameter in truth.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
     return truth
+
+
+def _most_precise(widened: torch.Tensor, recomputed: torch.Tensor | None) -> torch.Tensor:
+    """The recomputed buffer, if it is the model's own but for rounding. Otherwise the model's own, widened."""
+    if recomputed is None or recomputed.shape != widened.shape:
+        return widened
+    recomputed = recomputed.to(widened)
+    return recomputed if torch.allclose(recomputed, widened, rtol=1e-5, atol=0) else widened
 
 
 def _recomputed_buffers(module: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -128,7 +136,10 @@ def _recomputed_buffers(module: Any, dtype: torch.dtype) -> dict[str, torch.Tens
 def without_optional_kernels(model: Any) -> Iterator[None]:
     """Use transformers' plain functions where it would prefer a hub kernel, or a package such as ``mamba_ssm``."""
     source = vars(sys.modules[type(model).__module__])
-    plain: dict[str, Any] = {name: function for name, value in source.items() if (function := _plain_function(value))}
+    plain: dict[str, Any] = {}
+    for name, value in source.items():
+        if function := _plain_function(value):
+            plain[name] = function
     if source.get("rwkv_cuda_kernel"):  # RWKV fetches its own, for all models of the process
         plain["rwkv_cuda_kernel"] = None
     with mock.patch.dict(source, plain) if plain else contextlib.nullcontext():
@@ -143,8 +154,8 @@ def _plain_function(value: Any) -> Callable[..., Any] | None:
         return None
     enclosed = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
     if "torch_function" in enclosed:
-        found: Callable[..., Any] = enclosed["torch_function"].cell_contents
-        return found
+        plain: Callable[..., Any] = enclosed["torch_function"].cell_contents
+        return plain
     if "func" not in enclosed:
         return None
     wrapped: Callable[..., Any] = enclosed["func"].cell_contents

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import INTEGERS, Trace
@@ -12,16 +13,18 @@ _LARGEST_INT16 = 2**15 - 1
 
 
 def is_clipped(reference: Reference, trace: Trace) -> bool:
-    """Whether, on the trace's tokens, a true input of a matrix product lies beyond that range."""
+    """Whether, on the trace's tokens, a true input of a matrix product lies beyond the compute type's range."""
     steps, span = INTEGERS.get(trace.precision.activations, (1, None))
     if span != "fixed" or not isinstance(reference, TransformersReference):
         return False
     sizes: list[float] = []
+
+    def note_size(_module: object, inputs: Any) -> None:
+        sizes.append(float(inputs[0].abs().max()))
+
     with contextlib.ExitStack() as hooks:
         for module in reference.truth.modules():
             if type(module).__name__ in ("Linear", "Conv1D"):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda _, x: sizes.append(float(x[0].abs().max())))
-                )
+                hooks.enter_context(module.register_forward_pre_hook(note_size))
         reference.fresh_next_logits(trace.prompt, [trace.tokens[:-1]], trace.settings)
     return max(sizes, default=0.0) * steps > _LARGEST_INT16

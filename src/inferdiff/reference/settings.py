@@ -15,29 +15,33 @@ from inferdiff.engines.transformers import releases
 
 _Change = contextlib.AbstractContextManager[object]
 _NO_WINDOW = 1 << 30
+_MLP_CLASS = re.compile("(MLP|MoeBlock|DenseActDense)$")
 
 
 def settings_of(model: Any) -> dict[str, float]:
-    """Those that this architecture has, with their values."""
-    config, rope = _config(model), releases.whole_rope(_config(model))
+    """The settings that this architecture has, with their values."""
+    config = _config(model)
+    rope = releases.whole_rope(config)
+    attentions = _attentions(model)
+    epsilons = _epsilons(model)
     rotates = any(_frequencies(module) for module in model.modules())
-    attentions, windowed = _attentions(model), "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    found = {
-        suspects.ROPE_BASE: rotates and rope.get("full_attention", rope).get("rope_theta"),
-        suspects.ROPE_SCALE: rotates,
-        suspects.ATTENTION_SCALE: attentions and attentions[0].scaling,
-        suspects.EPSILON: next((getattr(*each) for each in _epsilons(model)), None),
-        suspects.ATTENTION_CAP: attentions and getattr(attentions[0], "attn_logit_softcapping", None),
+    uses_a_window = not hasattr(config, "layer_types") or "sliding_attention" in (config.layer_types or ())
+    settings = {
+        suspects.ROPE_BASE: rope.get("full_attention", rope).get("rope_theta") if rotates else None,
+        suspects.ROPE_SCALE: 1.0 if rotates else None,
+        suspects.ATTENTION_SCALE: attentions[0].scaling if attentions else None,
+        suspects.EPSILON: getattr(*epsilons[0]) if epsilons else None,
+        suspects.ATTENTION_CAP: getattr(attentions[0], "attn_logit_softcapping", None) if attentions else None,
         suspects.FINAL_CAP: getattr(config, "final_logit_softcapping", None),
-        suspects.WINDOW: (windowed or not hasattr(config, "layer_types")) and getattr(config, "sliding_window", None),
-        **{name: bool(_part(model, name)) for name in suspects.DECOYS},
+        suspects.WINDOW: getattr(config, "sliding_window", None) if uses_a_window else None,
+        **{name: 1.0 for name in suspects.DECOYS if _decoy_modules(model, name)},
     }
-    return {name: float(value) for name, value in found.items() if value}
+    return {name: float(value) for name, value in settings.items() if value}
 
 
 @contextlib.contextmanager
 def changed(model: Any, name: str, factor: float) -> Iterator[None]:
-    """The setting is multiplied by ``factor``. Zero takes away a soft cap or a window."""
+    """Within, one setting of the model is multiplied by ``factor``. Zero takes away a soft cap or a window."""
     with contextlib.ExitStack() as stack:
         for change in _changes(model, name, factor):
             stack.enter_context(change)
@@ -45,29 +49,38 @@ def changed(model: Any, name: str, factor: float) -> Iterator[None]:
 
 
 def _changes(model: Any, name: str, factor: float) -> Iterator[_Change]:
-    def scaled(owner: Any, field: str, otherwise: int | None = None) -> _Change:
+    def scaled(owner: Any, field: str, instead_of_zero: int | None = None) -> _Change:
         value = getattr(owner, field)
-        return _set(owner, field, (round(value * factor) if type(value) is int else value * factor) or otherwise)
+        product = round(value * factor) if type(value) is int else value * factor
+        return _set(owner, field, product or instead_of_zero)
+
+    def scale_output(_module: Any, _inputs: Any, output: Any) -> Any:
+        return output * factor if torch.is_tensor(output) else None
 
     if name in (suspects.ROPE_BASE, suspects.ROPE_SCALE):
         for module in model.modules():
             tables = {key: _slowed(table, name, factor) for key, table in _frequencies(module).items()}
-            yield from [mock.patch.dict(module._buffers, tables)] * bool(tables)
+            if tables:
+                yield mock.patch.dict(module._buffers, tables)
     elif name == suspects.EPSILON:
-        yield from (scaled(*each) for each in _epsilons(model))
+        for norm, field in _epsilons(model):
+            yield scaled(norm, field)
     elif name == suspects.FINAL_CAP:
         yield scaled(_config(model), "final_logit_softcapping")
     elif name == suspects.WINDOW:
         yield scaled(_config(model), "sliding_window", _NO_WINDOW)
     elif name == suspects.ATTENTION_CAP:
-        yield from (scaled(each, "attn_logit_softcapping") for each in _attentions(model))
+        for attention in _attentions(model):
+            yield scaled(attention, "attn_logit_softcapping")
     elif name == suspects.ATTENTION_SCALE or suspects.DECOYS[name][0] == "attention":
-        yield from (scaled(each, "scaling") for each in _part(model, name) or _attentions(model))
+        for attention in _decoy_modules(model, name) or _attentions(model):
+            yield scaled(attention, "scaling")
     elif suspects.DECOYS[name][0] == "biases":
-        yield from (mock.patch.dict(each._parameters, bias=each.bias * factor) for each in _part(model, name))
+        for projection in _decoy_modules(model, name):
+            yield mock.patch.dict(projection._parameters, bias=projection.bias * factor)
     else:
-        for module in _part(model, name):
-            yield module.register_forward_hook(lambda _, x, y: y * factor if torch.is_tensor(y) else None)
+        for mlp in _decoy_modules(model, name):
+            yield mlp.register_forward_hook(scale_output)
 
 
 @contextlib.contextmanager
@@ -85,33 +98,43 @@ def _config(model: Any) -> Any:
 
 
 def _frequencies(module: Any) -> dict[str, torch.Tensor]:
-    """Layers with a sliding window may have a base of their own, which is left alone."""
+    """A module's tables of rotary frequencies. Sliding layers may have a base of their own, which is left alone."""
     tables = ((key, table) for key, table in module._buffers.items() if table is not None and table.ndim == 1)
     return {key: table for key, table in tables if key.endswith("inv_freq") and not key.startswith("sliding")}
 
 
 def _slowed(table: torch.Tensor, name: str, factor: float) -> torch.Tensor:
+    """Rotary frequencies as they are after the base, or else the linear scale, is multiplied by ``factor``."""
     shares = torch.arange(len(table), dtype=table.dtype, device=table.device) / len(table)
     return table / factor ** (shares if name == suspects.ROPE_BASE else 1)
 
 
 def _attentions(model: Any) -> list[Any]:
-    named = (each for each in model.modules() if "Attention" in type(each).__name__)
-    return [each for each in named if isinstance(getattr(each, "scaling", None), float)]
+    named = (module for module in model.modules() if "Attention" in type(module).__name__)
+    return [module for module in named if isinstance(getattr(module, "scaling", None), float)]
 
 
 def _epsilons(model: Any) -> list[tuple[Any, str]]:
-    norms = (each for each in model.modules() if "Norm" in type(each).__name__)
-    return [(each, field) for each in norms for field in ("variance_epsilon", "eps") if vars(each).get(field)]
+    """Each norm, with the name of its attribute that holds the epsilon."""
+    norms = (module for module in model.modules() if "Norm" in type(module).__name__)
+    return [(module, field) for module in norms for field in ("variance_epsilon", "eps") if vars(module).get(field)]
 
 
-def _part(model: Any, name: str) -> list[Any]:
+def _decoy_modules(model: Any, name: str) -> list[Any]:
     """The modules of a decoy: those of one kind in one half of the layers."""
     if name not in suspects.DECOYS:
         return []
     kind, half = suspects.DECOYS[name]
-    feeding = [each for each in model.modules() if re.search("(MLP|MoeBlock|DenseActDense)$", type(each).__name__)]
-    projections = (each for attention in _attentions(model) for each in attention.children())
-    biased = [each for each in projections if (bias := each._parameters.get("bias")) is not None and not bias.is_meta]
-    modules = {"attention": _attentions(model), "MLP": feeding, "biases": biased}[kind]
-    return modules[len(modules) // 2 :] if half else modules[: len(modules) // 2]
+    if kind == "attention":
+        modules = _attentions(model)
+    elif kind == "MLP":
+        modules = [module for module in model.modules() if _MLP_CLASS.search(type(module).__name__)]
+    else:
+        modules = [child for attention in _attentions(model) for child in attention.children() if _has_a_bias(child)]
+    middle = len(modules) // 2
+    return modules[middle:] if half else modules[:middle]
+
+
+def _has_a_bias(module: Any) -> bool:
+    bias = module._parameters.get("bias")
+    return bias is not None and not bias.is_meta

@@ -27,36 +27,47 @@ Arrays = Sequence[Any]
 
 class StoredPasses:
     def __init__(self, folder: Path, most_bytes: int, identity: str) -> None:
-        self._folder, self._most, self._identity = folder, most_bytes, identity
+        self._folder = folder
+        self._most_bytes = most_bytes
+        self._identity = identity
 
     def kept(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
-        """A file that cannot be read or written only costs the pass."""
-        file = self._folder / f"{hashlib.sha256(repr((self._identity, key)).encode()).hexdigest()[:32]}.npz"
+        """The arrays stored under ``key``, or else those of ``compute``. A bad file only costs the pass."""
+        digest = hashlib.sha256(repr((self._identity, key)).encode()).hexdigest()
+        file = self._folder / f"{digest[:32]}.npz"
         with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as opened:
-            arrays = [*np.load(opened).values()]
+            stored = [*np.load(opened).values()]
             file.touch()
-            return arrays
+            return stored
         start = time.monotonic()
-        found = compute()
-        if sum(each.nbytes for each in found) <= min(self._most, _WORTH * (time.monotonic() - start)):
+        computed = compute()
+        seconds = time.monotonic() - start
+        if sum(array.nbytes for array in computed) <= min(self._most_bytes, _WORTH * seconds):
             with contextlib.suppress(OSError):
-                self._write(file, found)
-        return found
+                self._write(file, computed)
+                self._remove_the_oldest()
+        return computed
 
     def _write(self, file: Path, arrays: Arrays) -> None:
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        np.savez(draft := file.with_suffix(f".{os.getpid()}.npz"), *arrays)
+        draft = file.with_suffix(f".{os.getpid()}.npz")
+        np.savez(draft, *arrays)
         draft.replace(file)
-        room = self._most
-        states = {each: each.stat() for each in self._folder.glob("*.npz")}
-        for each in sorted(states, key=lambda path: -states[path].st_mtime_ns):
-            if (room := room - states[each].st_size) < 0:
-                each.unlink()
+
+    def _remove_the_oldest(self) -> None:
+        """Keep the folder within its size, by removing the files that were used longest ago."""
+        statuses = {file: file.stat() for file in self._folder.glob("*.npz")}
+        total = 0
+        for file in sorted(statuses, key=lambda file: -statuses[file].st_mtime_ns):
+            total += statuses[file].st_size
+            if total > self._most_bytes:
+                file.unlink()
 
 
 def identity_of(model: Any, probe: Arrays) -> str:
-    """All that a pass depends on but its input. ``probe`` is one pass, and stands for what nobody has thought of."""
-    package, device = Path(__file__).parents[1], model.device
+    """A hash of all that a pass depends on but its input. ``probe`` is one pass, and covers what nobody thought of."""
+    package = Path(__file__).parents[1]
+    device = model.device
     code = [*package.glob("reference/*.py"), *package.glob("engines/transformers/*.py")]
     code.append(Path(str(sys.modules[type(model).__module__].__file__)))
     facts = [
@@ -64,8 +75,8 @@ def identity_of(model: Any, probe: Arrays) -> str:
         transformers.__version__,
         torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
         model.config.to_json_string(use_diff=False),
-        *(int(_checksum(each)) for each in (*model.parameters(), *model.buffers()) if each.numel()),
-        *(hashlib.sha256(each.tobytes()).hexdigest() for each in probe),
+        *(int(_checksum(tensor)) for tensor in (*model.parameters(), *model.buffers()) if tensor.numel()),
+        *(hashlib.sha256(array.tobytes()).hexdigest() for array in probe),
     ]
     return cache.fingerprint(repr(facts), code)
 

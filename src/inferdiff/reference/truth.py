@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,22 +20,28 @@ from inferdiff.core.trace import Decoding, Floats, Forced, Ints, Precision, Resc
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.calls import last_logits
 from inferdiff.engines.transformers.failures import own_errors
-from inferdiff.engines.transformers.loading import decoder_start, describe, eager_twin, isolated, load, replace_weight
+from inferdiff.engines.transformers.loading import decoder_start, describe, isolated
 from inferdiff.engines.transformers.routing import Routers
 from inferdiff.reference.blocks import in_blocks
 from inferdiff.reference.emulation import emulating
-from inferdiff.reference.precise import precise_twin, promoted, without_optional_kernels
+from inferdiff.reference.loading import plain_model, truth_model
+from inferdiff.reference.precise import promoted, without_optional_kernels
 from inferdiff.reference.settings import changed, settings_of
 from inferdiff.reference.stored_passes import Arrays, StoredPasses, identity_of
 
 _BATCH_LOGITS = 4_000_000
+"""The most logits that one batch of outputs may give."""
 _WHOLE = 1100
 """Up to this many tokens, attention runs in one piece."""
-_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 4, 64, 80_000_000
-"""Rescorings that are remembered. Different checks often produce the same tokens."""
+# Rescorings are remembered, since different checks often produce the same tokens. Of large ones, only the fewest are.
+_FEWEST_KEPT = 4
+_MOST_KEPT = 64
+_KEPT_BYTES = 80_000_000
 
 
 class TransformersReference:
+    """The ``Reference`` of core/interfaces.py, which describes its public methods, for a model of transformers."""
+
     @within_memory("the reference")
     def __init__(
         self,
@@ -58,14 +63,16 @@ class TransformersReference:
         to, a checkpoint's layers stay on disk. ``store`` is a folder for slow passes, and the bytes that it may hold.
         ``room`` is the free memory, in bytes. ``vocabulary`` is the candidate's size, where it has dropped the padding.
         """
-        self.model = _model(source, device, dtype, offload, weights)
+        self.model = plain_model(source, device, dtype, offload, weights)
         self.info = describe(self.model)
-        self._limits, self._vocabulary = input_limits, vocabulary
+        self._limits = input_limits
+        self._vocabulary = vocabulary
         self._wide = torch.float64 if dtype == "float32" else torch.float32
-        self.truth = _truth(self.model, self._wide, resident=resident_truth and offload is None)
+        self.truth = truth_model(self.model, self._wide, resident=resident_truth and offload is None)
         self._skipped = _skipped_token(self.model)
         self._recent: dict[object, Rescored] = {}
-        self._store, self._room = None if offload else store, room
+        self._store = None if offload else store
+        self._room = room
 
     def rescore(self, trace: Trace) -> Rescored:
         key = _key(trace)
@@ -77,10 +84,11 @@ class TransformersReference:
 
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         key = "totals", prompt, outputs, settings.prefix
-        return [*map(float, self._kept(key, lambda: [np.array(self._totals(prompt, outputs, settings))])[0])]
+        [totals] = self._stored_or_computed(key, lambda: [np.array(self._totals(prompt, outputs, settings))])
+        return [float(total) for total in totals]
 
     def _totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
-        found: dict[Tokens, float] = {}
+        totals: dict[Tokens, float] = {}
         endings: dict[Tokens, list[int]] = {}  # the last token is never fed, so outputs that differ in it share a row
         for output in sorted(outputs, key=len):
             endings.setdefault(output[:-1], []).append(output[-1])
@@ -92,8 +100,9 @@ class TransformersReference:
                 for fed, row in zip(batch, logits, strict=True):
                     whole = [(*fed, last) for last in endings[fed]]
                     chosen = row.gather(-1, torch.tensor(whole, device=row.device).T).T
-                    found.update(zip(whole, (chosen - row.logsumexp(-1)).sum(-1).tolist(), strict=True))
-        return [found[output] for output in outputs]
+                    sums = (chosen - row.logsumexp(-1)).sum(-1)
+                    totals.update(zip(whole, sums.tolist(), strict=True))
+        return [totals[output] for output in outputs]
 
     @within_memory("the reference")
     def best_tokens(self, tokens: Tokens, count: int) -> Ints:
@@ -105,18 +114,19 @@ class TransformersReference:
 
     def next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> tuple[Floats, float]:
         key = "next", prompt, outputs, settings.prefix
-        logits, closest = self._kept(key, lambda: self.fresh_next_logits(prompt, outputs, settings))
+        logits, closest = self._stored_or_computed(key, lambda: self.fresh_next_logits(prompt, outputs, settings))
         return logits, float(closest)
 
     @within_memory("the reference")
     def fresh_next_logits(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> Arrays:
-        """Never from a stored pass, so hooks on the truth see it."""
+        """``next_logits``, but never from a stored pass, so that hooks on the truth see it."""
         routers = Routers()
         with self._pass(self.truth, routers, len(prompt)), promoted(self._wide):
             logits = self._forward(self.truth, prompt, [(*settings.prefix, *output) for output in outputs], 1)
         closest = math.inf
         for scores, chosen in zip(routers.scores, routers.chosen, strict=True):
-            ranked, count = scores.sort(descending=True).values, chosen.shape[-1]
+            ranked = scores.sort(descending=True).values
+            count = chosen.shape[-1]
             if count < ranked.shape[-1]:
                 gaps = (ranked[:, count - 1] - ranked[:, count]) / ranked[:, 0].abs()
                 closest = min(closest, float(gaps.min()))
@@ -127,73 +137,76 @@ class TransformersReference:
 
     def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
         key = (_key(trace), name, value, rows.tobytes(), ids.tobytes())
-        found: Floats = self._kept(key, lambda: [self._altered(trace, name, value, rows, ids)])[0]
-        return found
+        logprobs: Floats = self._stored_or_computed(key, lambda: [self._altered(trace, name, value, rows, ids)])[0]
+        return logprobs
 
     def _altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
-        prompt, routes = trace.prompt, [torch.as_tensor(route) for route in trace.routes or ()]
+        prompt = trace.prompt
+        routes = [torch.as_tensor(route) for route in trace.routes or ()]
         if name == suspects.BOS:
             bos = getattr(releases.decoder_config(self.model.config), "bos_token_id", None)
             if type(bos) is not int or (value < 0 and (prompt[0] != bos or len(prompt) == 1)):
                 raise NotRun("the prompt has no BOS token to lose or to repeat")
-            prompt, routes = prompt[1:] if value < 0 else (bos, *prompt), []
+            prompt = prompt[1:] if value < 0 else (bos, *prompt)
+            routes = []
         is_a_setting = name not in (suspects.BOS, suspects.SHIFT)
         with (
             changed(self.truth, name, value) if is_a_setting else contextlib.nullcontext(),
             self._pass(self.truth, Routers(routes or None), len(prompt) + len(trace.tokens)),
             promoted(self._wide),
         ):
-            [logits] = self._forward(
-                self.truth, prompt, [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
-            )
-        logits = (logits.roll(int(value), 0) if name == suspects.SHIFT else logits)[torch.as_tensor(rows)]
-        logits = logits / trace.temperature
+            [logits] = self._forward(self.truth, prompt, [_fed(trace)], len(trace.tokens))
+        if name == suspects.SHIFT:
+            logits = logits.roll(int(value), 0)
+        logits = logits[torch.as_tensor(rows)] / trace.temperature
         listed = logits.gather(-1, torch.as_tensor(ids, device=logits.device))
         return _array(listed - logits.logsumexp(-1, keepdim=True))
 
     @within_memory("the reference")
     def freely_routed(self, trace: Trace) -> Floats:
-        given, fed = len(trace.prompt) + len(trace.settings.prefix), (*trace.settings.prefix, *trace.tokens[:-1])
+        given = len(trace.prompt) + len(trace.settings.prefix)
         with (
             self._pass(self.model, Routers(), given + len(trace.tokens)),
             emulating(self.model, trace.precision, given, self._limits) as more,
         ):
-            logits = self._forward(self.model, trace.prompt, [fed], len(trace.tokens), **more)[0]
+            logits = self._forward(self.model, trace.prompt, [_fed(trace)], len(trace.tokens), **more)[0]
         return _array(logits) / trace.temperature
 
     def _rescore(self, trace: Trace) -> Rescored:
-        truth, plain, softmax_error, *routed = self._kept(_key(trace), lambda: self._both_passes(trace))
+        truth, plain, softmax_error, *routed = self._stored_or_computed(_key(trace), lambda: self._both_passes(trace))
         if trace.temperature != 1:
-            truth, plain = truth / trace.temperature, plain / trace.temperature
-        routers = tuple(Router(*routed[at : at + 3]) for at in range(0, len(routed), 3))
+            truth = truth / trace.temperature
+            plain = plain / trace.temperature
+        routers = tuple(Router(*routed[start : start + 3]) for start in range(0, len(routed), 3))
         length = len(trace.prompt) + len(trace.settings.prefix) + len(trace.tokens)
         return Rescored(truth, plain, trace.precision, length, softmax_error, routers)
 
     def _both_passes(self, trace: Trace) -> Arrays:
-        outputs, count = [(*trace.settings.prefix, *trace.tokens[:-1])], len(trace.tokens)
-        if self._skipped in (*trace.prompt, *outputs[0]):
+        """The true logits, the plain ones, the error of a float32 softmax, and then the three fields of each router."""
+        fed = _fed(trace)
+        count = len(trace.tokens)
+        if self._skipped in (*trace.prompt, *fed):
             raise NotRun("the tokens hold the padding id, which this model's plain pass takes for padding")
         given = len(trace.prompt) + len(trace.settings.prefix)
-        true = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
-        with self._pass(self.truth, true, given + count), promoted(self._wide):
-            truth = self._forward(self.truth, trace.prompt, outputs, count)
-        rounded = Routers(true.chosen)
+        true_routers = Routers([torch.as_tensor(route) for route in trace.routes] if trace.routes else None)
+        with self._pass(self.truth, true_routers, given + count), promoted(self._wide):
+            truth = self._forward(self.truth, trace.prompt, [fed], count)
+        plain_routers = Routers(true_routers.chosen)
         with (
-            self._pass(self.model, rounded, given + count),
+            self._pass(self.model, plain_routers, given + count),
             emulating(self.model, trace.precision, given, self._limits) as more,
         ):
-            plain = self._forward(self.model, trace.prompt, outputs, count, **more)
-        routers = zip(true.scores, rounded.scores, true.chosen, strict=True)
-        routed = ((_array(exact), _array(noisy), chosen.cpu().numpy()) for exact, noisy, chosen in routers)
-        narrow, wide = (
-            torch.cat([rows.to(dtype).log_softmax(-1).amax(-1) for rows in plain[0].split(16)])
-            for dtype in (torch.float32, torch.float64)
-        )
-        return [_array(truth[0]), _array(plain[0]), _array((narrow - wide).abs()), *itertools.chain(*routed)]
+            plain = self._forward(self.model, trace.prompt, [fed], count, **more)
+        arrays: list[Any] = [_array(truth[0]), _array(plain[0]), _array(_softmax_error(plain[0]))]
+        for exact, noisy, chosen in zip(true_routers.scores, plain_routers.scores, true_routers.chosen, strict=True):
+            arrays += [_array(exact), _array(noisy), chosen.cpu().numpy()]
+        return arrays
 
     @within_memory("the reference")
-    def _kept(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
-        return self._stored.kept((key, self._limits, self._vocabulary), compute) if self._stored else compute()
+    def _stored_or_computed(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        if self._stored is None:
+            return compute()
+        return self._stored.kept((key, self._limits, self._vocabulary), compute)
 
     @functools.cached_property
     def _stored(self) -> StoredPasses | None:
@@ -212,7 +225,8 @@ class TransformersReference:
                 return self._forward(self.truth, self._probe(24), [()], 24)
 
         with contextlib.suppress(NotRun):
-            parts, whole = logits(in_blocks(self.truth, 7)), logits(contextlib.nullcontext())
+            parts = logits(in_blocks(self.truth, 7))
+            whole = logits(contextlib.nullcontext())
             return bool((whole - parts).abs().max() <= 1000 * torch.finfo(self._wide).eps * whole.abs().max())
         return False
 
@@ -221,7 +235,10 @@ class TransformersReference:
 
     @contextlib.contextmanager
     def _pass(self, model: Any, routers: Routers, length: int = 0) -> Iterator[None]:
-        """``length`` is that of the sequence, where it may be long."""
+        """Around each pass: plain kernels, watched routers, and any error as ``NotRun``.
+
+        ``length`` is that of the sequence, where it may be long.
+        """
         blocks = self._within_memory(model, length)
         try:
             with own_errors(), isolated(model), without_optional_kernels(model), routers.watching(model), blocks:
@@ -236,14 +253,15 @@ class TransformersReference:
         """The logits at the last ``count`` positions of each output. Outputs have one length, so none is padded."""
         if model.config.is_encoder_decoder:
             start = decoder_start(model)
-            rows = {"input_ids": [prompt] * len(outputs), "decoder_input_ids": [(start, *each) for each in outputs]}
+            rows = {"input_ids": [prompt] * len(outputs), "decoder_input_ids": [(start, *output) for output in outputs]}
         else:
-            rows = {"input_ids": [(*prompt, *each) for each in outputs]}
+            rows = {"input_ids": [(*prompt, *output) for output in outputs]}
         inputs = {name: torch.tensor(value, device=model.device) for name, value in rows.items()}
         logits: torch.Tensor = model(**inputs, use_cache=False, **more, **last_logits(model, count)).logits
         return logits[:, -count:, : self._vocabulary]
 
     def _within_memory(self, model: Any, length: int) -> contextlib.AbstractContextManager[None]:
+        """Attention in blocks where the sequence is long. Raises ``NotRun`` if that cannot be, and it does not fit."""
         if length <= _WHOLE:
             return contextlib.nullcontext()
         if self._runs_in_blocks:
@@ -261,34 +279,22 @@ def _key(trace: Trace) -> object:
     return trace.prompt, trace.settings.prefix, trace.tokens[:-1], trace.precision, routes, trace.temperature
 
 
-def _model(
-    source: Path | torch.nn.Module, device: str, dtype: str, offload: Path | None, weights: Iterable[tuple[str, Floats]]
-) -> Any:
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    if isinstance(source, torch.nn.Module):
-        model = eager_twin(source, device, dtype)
-    elif offload is None:
-        model = load(source, device, dtype, **eager)
-    elif importlib.util.find_spec("accelerate") is None:
-        raise NotRun("the reference does not fit beside the engine, and offloading it needs accelerate")
-    else:
-        from inferdiff.reference.offloading import load_offloaded
-
-        return load_offloaded(source, device, dtype, offload, weights, **eager)
-    for name, values in weights:
-        replace_weight(model, name, values)
-    return model
+def _fed(trace: Trace) -> Tokens:
+    """The output tokens that a pass takes as input: the prefix, and all generated ones but the last."""
+    return *trace.settings.prefix, *trace.tokens[:-1]
 
 
-def _truth(model: Any, dtype: torch.dtype, *, resident: bool) -> Any:
-    if resident:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):  # another process may have taken the room meanwhile
-            return precise_twin(model, dtype, resident=True)
-    return precise_twin(model, dtype, resident=False)
+def _softmax_error(logits: torch.Tensor) -> torch.Tensor:
+    """For each row, how far its best log-probability in float32 is from that in float64."""
+
+    def best_logprobs(dtype: torch.dtype) -> torch.Tensor:
+        return torch.cat([rows.to(dtype).log_softmax(-1).amax(-1) for rows in logits.split(16)])
+
+    return (best_logprobs(torch.float32) - best_logprobs(torch.float64)).abs()
 
 
 def _too_many(kept: Collection[Rescored]) -> bool:
-    size = sum(each.truth.nbytes + each.plain.nbytes + _router_bytes(each) for each in kept)
+    size = sum(rescored.truth.nbytes + rescored.plain.nbytes + _router_bytes(rescored) for rescored in kept)
     return len(kept) > (_FEWEST_KEPT if size > _KEPT_BYTES else _MOST_KEPT)
 
 
@@ -299,8 +305,10 @@ def _router_bytes(rescored: Rescored) -> int:
 def _skipped_token(model: Any) -> int | None:
     """The id that gets no position, in a model that numbers its positions from the ids. A cache counts it."""
     numbering = ("create_position_ids_from_input_ids", "make_positions")
-    modules = (module for module in model.modules() if any(hasattr(module, name) for name in numbering))
-    return next((getattr(module, "padding_idx", None) for module in modules), None)
+    for module in model.modules():
+        if any(hasattr(module, name) for name in numbering):
+            return getattr(module, "padding_idx", None)
+    return None
 
 
 def _array(tensor: torch.Tensor) -> Floats:

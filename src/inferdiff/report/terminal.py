@@ -28,12 +28,12 @@ _WIDTH = 160
 
 
 def format_finding(result: Result, folder: Path | None = None, dtypes: str | None = None) -> str:
-    return _paragraph(_head(result, dtypes), *_explanation(result), *_files(result, folder), _next(result))
+    return paragraph(_head(result, dtypes), *_explanation(result), *_files(result, folder), _next(result))
 
 
 def format_glimpse(result: Result) -> str:
     """A finding in two lines, while its run goes on. The summary has it in full."""
-    return _paragraph(f"Found: {check_line(result)}", _clipped(result.reason))
+    return paragraph(f"Found: {check_line(result)}", _clipped(result.reason))
 
 
 def format_entry(group: Group, folder: Path | None, status: Status | None = None) -> str:
@@ -46,7 +46,7 @@ def format_entry(group: Group, folder: Path | None, status: Status | None = None
         names = some([name.partition("/")[2] for name in rest.checks])
         also = f"These checks fail too, with {' or '.join(group.ties)}: {names}{where}"
     head = _head(group.lead, lead.dtypes, status)
-    return _paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder), _next(group.lead))
+    return paragraph(head, *_explanation(group.lead), also, *_files(group.lead, folder), _next(group.lead))
 
 
 def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
@@ -200,7 +200,8 @@ def command(result: Result, folder: Path = Path()) -> str:
     return shlex.join([result.details.get("python", "python"), os.path.normpath(folder / (result.repro or ""))])
 
 
-def _paragraph(*lines: str | None) -> str:
+def paragraph(*lines: str | None) -> str:
+    """The lines that are not empty, each after the first indented."""
     return "\n  ".join(printable(line) for line in lines if line)
 
 

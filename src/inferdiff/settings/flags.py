@@ -19,7 +19,7 @@ from inferdiff.core.words import quoted
 from inferdiff.settings.pyproject import read_settings, settings_file
 
 _LONGEST = 1e6
-"""Seconds, or eleven days. The system cannot wait much longer in one call."""
+"""The longest time in seconds, which is eleven days. The system cannot wait much longer in one call."""
 
 
 def _device(text: str) -> str:
@@ -42,15 +42,17 @@ def engine_name(text: str) -> str:
 
 def _python(text: str) -> str:
     path = path_name(text)
-    if not text or not (found := shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(text))):  # noqa: PTH111 (keeps ./)
+    name = path / "bin/python" if path.is_dir() else os.path.expanduser(text)  # noqa: PTH111 (keeps ./)
+    executable = shutil.which(name) if text else None
+    if not executable:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is neither an interpreter nor a virtual environment")
-    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link out of it
+    return str(Path(executable).absolute())  # not resolved: a virtual environment's python is a link out of it
 
 
 def seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time: use a number of seconds above 0")
-    return min(float(_short(text)), _LONGEST)
+    return min(float(_within_digits(text)), _LONGEST)
 
 
 def _minutes(text: str) -> float:
@@ -58,7 +60,7 @@ def _minutes(text: str) -> float:
         return math.inf
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time: use a number of minutes above 0, such as 0.5")
-    return min(float(_short(text)), _LONGEST)
+    return min(float(_within_digits(text)), _LONGEST)
 
 
 def _temperature(text: str) -> float:
@@ -74,7 +76,7 @@ def _seconds_or_zero(text: str) -> float:
 
 
 def count(text: str) -> int:
-    if not text.isdecimal() or not int(_short(text, 9)):
+    if not text.isdecimal() or not int(_within_digits(text, 9)):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a count: use a whole number, 1 or more")
     return int(text)
 
@@ -85,7 +87,8 @@ def _budget(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(
             f"{quoted(text)} is not a budget: use NAME=LIMIT, with one of {', '.join(BUDGETS)}"
         )
-    name, limit = match[1], float(match[2]) / (100 if match[3] else 1)
+    name, number, percent = match.groups()
+    limit = float(number) / 100 if percent else float(number)
     if not math.isfinite(limit):
         raise argparse.ArgumentTypeError(f"{quoted(text)}: this budget is too large")
     if name == "perplexity" and limit < 1:
@@ -104,26 +107,27 @@ def _template(text: str) -> str:
 def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a seed: use a whole number, 0 or more")
-    return int(_short(text))
+    return int(_within_digits(text))
 
 
 def _shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
-    if not match or not 1 <= int(_short(match[1], 9)) <= int(_short(match[2], 9)):
+    if not match or not 1 <= int(_within_digits(match[1], 9)) <= int(_within_digits(match[2], 9)):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a shard: use I/N with I from 1 to N, such as 1/2")
     return int(match[1]), int(match[2])
 
 
-def _short(number: str, digits: int = MOST_DIGITS) -> str:
+def _within_digits(number: str, digits: int = MOST_DIGITS) -> str:
     if len(number) > digits:
         raise argparse.ArgumentTypeError(f"{quoted(number)} has more than {digits} digits")
     return number
 
 
 def path_name(text: str) -> Path:
-    """It need not exist, but it must be a name that a file can have."""
+    """A path from a flag. It need not exist, but it must be a name that a file can have."""
     try:
-        (path := user_path(text)).stat()
+        path = user_path(text)
+        path.stat()
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{quoted(text)} has a character that no path can have") from error
     except OSError as error:
@@ -204,6 +208,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
     "out": ("out", {"type": path_name, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
+"""For each field of ``Options``, its flag and the arguments of argparse that declare it."""
 
 
 FLAG_NAMES = tuple(_FLAGS)
@@ -221,13 +226,14 @@ def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[st
 
 
 def from_flags(parsed: argparse.Namespace) -> Options:
-    """The flags, over those of the user's settings for which this command has a flag."""
-    given = {name: getattr(parsed, f"inferdiff_{name}", None) for name in _SETTINGS}
-    chosen: dict[str, Any] = {
-        name: tuple(dict.fromkeys(value)) if isinstance(value, list) and name != "parallel" else value
-        for name, value in given.items()
-        if value is not None
-    }
+    """The options that the flags give, over those of the user's settings for which this command has a flag."""
+    chosen: dict[str, Any] = {}
+    for name in _SETTINGS:
+        value = getattr(parsed, f"inferdiff_{name}", None)
+        if isinstance(value, list) and name != "parallel":
+            chosen[name] = tuple(dict.fromkeys(value))
+        elif value is not None:
+            chosen[name] = value
     file = settings_file()
     settings = read_settings(file, _SETTINGS) if file else {}
     if "models" in chosen:

@@ -29,7 +29,7 @@ ALL_PACKAGED = "packaged"
 
 @dataclass(frozen=True)
 class Issue:
-    """docs/reference/files.md describes each field."""
+    """One known issue, with the conditions under which it explains a finding. See docs/reference/files.md."""
 
     id: str
     engine: str
@@ -51,7 +51,7 @@ class Issue:
 
     def concerns(self, result: Mapping[str, Any], model_type: str | None) -> bool:
         """Whether the issue speaks of this check on this model, whatever its release and its outcome."""
-        mixes = [f"{each}_*" for each in self.dtypes if each.endswith("_k")]  # q4_k stands for q4_k_m too
+        mixes = [f"{dtype}_*" for dtype in self.dtypes if dtype.endswith("_k")]  # q4_k stands for q4_k_m too
         pairs = (
             (self.checks, result["check"]),
             (self.model_types, model_type or ""),
@@ -65,34 +65,44 @@ class Issue:
             and all(_fits(patterns, value) for patterns, value in pairs)
         )
 
-    def explains(self, check: str, found: Finding | Result, environment: Mapping[str, str]) -> bool:
-        if self.versions != "*":
-            try:
-                release = Version(environment.get(self.package or self.engine, ""))
-            except InvalidVersion:
-                return False
-            if not SpecifierSet(self.versions).contains(release, prereleases=True):
-                return False
-        said = self.reason in _one_line(found.reason) and self.error in _one_line(raised(found.details))
-        has_tags = found.tags >= set(self.signs) or not _fits(self.signs_in, check)
-        return _fits(self.kinds, found.kind or "") and has_tags and said
+    def explains(self, check: str, finding: Finding | Result, environment: Mapping[str, str]) -> bool:
+        """Whether a finding of a check that the issue ``concerns`` is this issue, in these releases."""
+        if not self._covers_release(environment) or not _fits(self.kinds, finding.kind or ""):
+            return False
+        if _fits(self.signs_in, check) and not finding.tags >= set(self.signs):
+            return False
+        return self.reason in _one_line(finding.reason) and self.error in _one_line(raised(finding.details))
+
+    def _covers_release(self, environment: Mapping[str, str]) -> bool:
+        if self.versions == "*":
+            return True
+        try:
+            release = Version(environment.get(self.package or self.engine, ""))
+        except InvalidVersion:
+            return False
+        return SpecifierSet(self.versions).contains(release, prereleases=True)
 
     def stored(self) -> dict[str, str]:
-        """What a result keeps of it."""
+        """The part of the issue that a result stores."""
         kept = {name: getattr(self, name) for name in ("id", "status", "cause", "workaround")}
         kept["versions"] = f"{self.package or self.engine} {self.versions}"
         return {name: value for name, value in kept.items() if value}
 
 
-_LISTS = [each.name for each in fields(Issue) if each.type == "tuple[str, ...]"]
-_NEEDED = [each.name for each in fields(Issue) if each.default is MISSING]
+_LISTS = [field.name for field in fields(Issue) if field.type == "tuple[str, ...]"]
+_NEEDED = [field.name for field in fields(Issue) if field.default is MISSING]
+
+# JSON schemas, with the messages that ``validate`` raises:
 _LACKS = "{where} lacks its {key}."
 _TEXT = {"type": "string", "message": "{where}: {key} must be text, in quotes."}
 _ITEM = _TEXT | {"pattern": r"\S", "message": "{where}: {key} must be a list of texts, each in quotes and not empty."}
 _TEXTS = _ITEM | {"type": ["array", "string"], "items": _ITEM}
 _STATUS = {"enum": ["fault", "documented"], "message": "{where}: its status is fault or documented, and not {value!r}."}
 _ISSUE = {
-    "properties": {each.name: _TEXTS if each.name in _LISTS else _TEXT for each in fields(Issue)} | {"status": _STATUS},
+    "properties": {
+        **{field.name: _TEXTS if field.name in _LISTS else _TEXT for field in fields(Issue)},
+        "status": _STATUS,
+    },
     "required": _NEEDED,
     "allOf": [{"properties": {name: {"minLength": 1, "minItems": 1, "message": _LACKS} for name in _NEEDED}}],
     "message": _LACKS,
@@ -127,8 +137,8 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
         allowed = f"one of {', '.join(BUILT_IN)} or an adapter's name in lower case"
         raise UsageError(f"{where}: its engine is {allowed}, and not {issue.engine!r}.")
     try:
-        for each in SpecifierSet("" if issue.versions == "*" else issue.versions):
-            each.contains("1")  # only now are its numbers read
+        for specifier in SpecifierSet("" if issue.versions == "*" else issue.versions):
+            specifier.contains("1")  # only now are its numbers read
     except ValueError as error:
         advice = 'write "==5.2.0", ">=5.2,<5.3" or "*"'
         raise UsageError(f"{where}: {quoted(issue.versions)} is no range of versions: {advice}.") from error
@@ -136,7 +146,10 @@ def _issue(entry: dict[str, Any], where: str) -> Issue:
 
 
 def _may_name_an_adapter(engine: str) -> bool:
-    """It need not be installed, since one file serves runs under many interpreters. A near miss of ours is a slip."""
+    """Whether a name can be an adapter's. One that is close to a built-in engine's is a slip, unless it is installed.
+
+    Any other need not be installed, since one file serves runs under many interpreters.
+    """
     if engine != engine.lower():
         return False
     if not difflib.get_close_matches(engine, BUILT_IN, cutoff=0.85):
@@ -149,5 +162,6 @@ def _one_line(text: str) -> str:
 
 
 def _fits(patterns: tuple[str, ...], value: str) -> bool:
-    """Only ``*`` is special, since the names of checks hold brackets. No pattern means any value."""
-    return not patterns or any(re.fullmatch(".*".join(map(re.escape, each.split("*"))), value) for each in patterns)
+    """Whether a value matches any pattern, or there is none. Only ``*`` is special: check names hold brackets."""
+    expressions = [".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns]
+    return not expressions or any(re.fullmatch(expression, value) for expression in expressions)

@@ -32,13 +32,16 @@ def settings_file() -> Path | None:
     """The file that INFERDIFF_SETTINGS names, or else the nearest pyproject.toml."""
     if named := os.environ.get(_VARIABLE):
         return user_path(named)
-    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    return next(filter(os.path.isfile, files), None)
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if os.path.isfile(folder / "pyproject.toml"):  # noqa: PTH113 (never raises)
+            return folder / "pyproject.toml"
+    return None
 
 
 def read_settings(path: Path, flags: Flags) -> dict[str, Any]:
     """The fields of ``Options`` that the file sets."""
-    document, where = read_toml(path), f"[tool.inferdiff] in {path}"
+    document = read_toml(path)
+    where = f"[tool.inferdiff] in {path}"
     tools = _tools(document)
     written = tools.get("inferdiff", {})
     if not isinstance(written, dict):
@@ -49,19 +52,21 @@ def read_settings(path: Path, flags: Flags) -> dict[str, Any]:
         return {}
     table: dict[str, Any] = {}
     for name, value in written.items():
-        if (key := name.replace("_", "-")) in table:
+        key = name.replace("_", "-")
+        if key in table:
             raise UsageError(f"{where} has the key {key} twice, in two spellings.")
         table[key] = value
     require_format(table, FORMAT, where, needed=False)
-    if key := min(table.keys() & _FLAGS_ONLY.keys(), default=""):
-        raise UsageError(f"{where}: {key} is no setting, since {_FLAGS_ONLY[key]}. Use the flag --{key}.")
+    for key in sorted(_FLAGS_ONLY):
+        if key in table:
+            raise UsageError(f"{where}: {key} is no setting, since {_FLAGS_ONLY[key]}. Use the flag --{key}.")
     schema = {flag: _schema(declared) for flag, declared in flags.values() if flag not in _FLAGS_ONLY}
     table = {flag: _values(flag, written) for flag, written in table.items()}
     validate(table, {"properties": {"format": {}, **schema}}, where)
     settings: dict[str, Any] = {}
     for name, (flag, declared) in flags.items():
         try:
-            values = [_value(each, declared, path.absolute().parent) for each in table.get(flag, ())]
+            values = [_value(item, declared, path.absolute().parent) for item in table.get(flag, ())]
         except argparse.ArgumentTypeError as error:
             raise UsageError(f"{where}: {flag}: {error}.") from error
         if values and declared.get("action") == "append":
@@ -76,7 +81,8 @@ def out_of_the_settings() -> Path | None:
     with contextlib.suppress(UsageError):
         if file := settings_file():
             table = _tools(read_toml(file)).get("inferdiff")
-            if isinstance(table, dict) and isinstance(out := table.get("out"), str):
+            out = table.get("out") if isinstance(table, dict) else None
+            if isinstance(out, str):
                 return file.absolute().parent / user_path(out.strip())
     return None
 
@@ -87,30 +93,36 @@ def _tools(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _values(flag: str, written: Any) -> list[Any]:
-    """A budget may be written as a table, and an empty table sets nothing."""
+    """A key's values as a list. A budget may be written as a table, and an empty table sets nothing."""
     if isinstance(written, dict) and (flag == "budget" or not written):
         return [f"{name}={limit}" for name, limit in written.items()]
     return listed(written)
 
 
 def _schema(declared: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the list of a flag's values."""
-    numeric, count = declared.get("metavar") in ("N", "S", "T"), declared.get("nargs", 1)
-    wrong = "{where}: {key}: {value!r} is not " + ("a number." if numeric else "a text in quotes.")
-    items = {"type": ["string", "number"] if numeric else "string", "pattern": r"\S", "message": wrong}
-    takes = "{where}: {key}: it takes " + ("one value." if count == 1 else f"a list of {count}.")
-    counted = {"anyOf": [{"maxItems": 0}, {"minItems": count, "maxItems": count}], "message": takes}
-    return {"items": items} | ({} if declared.get("action") == "append" else counted)
+    """The JSON schema for the list of a flag's values."""
+    numeric = declared.get("metavar") in ("N", "S", "T")
+    wrong_type = "{where}: {key}: {value!r} is not " + ("a number." if numeric else "a text in quotes.")
+    items = {"type": ["string", "number"] if numeric else "string", "pattern": r"\S", "message": wrong_type}
+    if declared.get("action") == "append":
+        return {"items": items}
+    count = declared.get("nargs", 1)
+    wrong_count = "{where}: {key}: it takes " + ("one value." if count == 1 else f"a list of {count}.")
+    return {"items": items, "anyOf": [{"maxItems": 0}, {"minItems": count, "maxItems": count}], "message": wrong_count}
 
 
 def _value(written: Any, declared: Mapping[str, Any], folder: Path) -> Any:
+    """One value, parsed as its flag parses it. A path is relative to ``folder``, which holds the file."""
     text = str(written)
-    value = declared.get("type", str)(text if "{}" in text else text.strip())  # the spaces of a template are data
-    if value not in (choices := declared.get("choices", [value])):
-        raise argparse.ArgumentTypeError(f"{written!r} is none of {', '.join(choices)}")
+    parse = declared.get("type", str)
+    value = parse(text if "{}" in text else text.strip())  # the spaces of a template are data
+    if "choices" in declared and value not in declared["choices"]:
+        raise argparse.ArgumentTypeError(f"{written!r} is none of {', '.join(declared['choices'])}")
     if isinstance(value, Path):
         return folder / value
     # A model keeps its name where it can: results and goldens are matched by it.
-    if declared.get("metavar") == "MODEL" and folder != Path.cwd() and os.path.exists(folder / value.split("::")[0]):  # noqa: PTH110 (never raises)
-        return str(folder / value)
+    if declared.get("metavar") == "MODEL" and folder != Path.cwd():
+        without_scheme = value.split("::")[0]
+        if os.path.exists(folder / without_scheme):  # noqa: PTH110 (never raises)
+            return str(folder / value)
     return value

@@ -45,10 +45,13 @@ def listed(value: Any) -> list[Any]:
 
 
 def validate(table: Mapping[str, Any], schema: Mapping[str, Any], where: str) -> None:
-    """Each part of the JSON schema has a ``message``, which may name ``{where}``, ``{key}`` and ``{value}``."""
+    """Raise ``UsageError`` if a table breaks a JSON schema.
+
+    Each part of the schema has a ``message``, which may name ``{where}``, ``{key}`` and ``{value}``.
+    """
     from jsonschema import Draft202012Validator  # slow to import, and most commands have nothing to validate
 
     refuse_unknown(table, list(schema["properties"]), where)
     for error in Draft202012Validator(schema).iter_errors(table):
-        key = error.path[0] if error.path else " and ".join(each for each in schema["required"] if each not in table)
+        key = error.path[0] if error.path else " and ".join(name for name in schema["required"] if name not in table)
         raise UsageError(error.schema["message"].format(where=where, key=key, value=error.instance))
