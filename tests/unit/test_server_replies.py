@@ -1,6 +1,7 @@
 """The replies of vLLM and SGLang, written after the fields of their protocols. Neither server runs here."""
 
 import json
+import math
 
 import pytest
 import urllib3
@@ -8,8 +9,9 @@ import urllib3
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.responses import ChatResponse
 from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.dialects import DIALECTS
 from inferdiff.engines.server.overlap import overlapped
-from inferdiff.engines.server.replies import Completion, Timing
+from inferdiff.engines.server.replies import Completion, Timing, read_response
 from inferdiff.engines.server.token_replies import read_completion
 from inferdiff.engines.server.transport import HttpReply
 
@@ -95,3 +97,54 @@ def test_streams_overlap_only_if_their_tokens_interleave():
 def test_the_status_within_a_stream_has_several_spellings(error, ending):
     with pytest.raises(ending):
         streamed({"error": error})
+
+
+def sent_as(text, content_type):
+    return HttpReply(200, urllib3.HTTPHeaderDict({"content-type": content_type}), [(1.0, text.encode())], 0.0)
+
+
+def of_chat(text, kind="vLLM", content_type="text/event-stream"):
+    client = Client("http://127.0.0.1", 1)
+    return read_response(client, DIALECTS[kind], sent_as(text, content_type), streamed=True).choice
+
+
+CHUNKS = [json.dumps({"choices": [choice]}) for choice in (of_vllm(7, 8), of_vllm(9, 3, "length"))]
+EVENTS = "".join(f"data: {chunk}\n\n" for chunk in CHUNKS)
+
+
+@pytest.mark.parametrize(
+    ("text", "content_type", "kind"),
+    [
+        (EVENTS, "application/json", "unreadable"),
+        (f"data: ping\n\n{EVENTS}", "text/event-stream", "unreadable"),
+        (EVENTS.rstrip(), "text/event-stream", "cut"),
+        ("\n".join(CHUNKS), "application/x-ndjson", "unreadable"),
+    ],
+    ids=["undeclared events", "an event that is no JSON", "no last line break", "lines of JSON"],
+)
+def test_only_a_reply_on_token_ids_must_be_framed_as_declared(text, content_type, kind):
+    assert [step.token for step in of_chat(text, content_type=content_type).logprobs] == [7, 9]
+    with pytest.raises(Crash) as crash:
+        read_completion(Client("http://127.0.0.1", 1), sent_as(text, content_type), streamed=True)
+    assert crash.value.kind == f"crash:{kind}"
+
+
+def test_ollamas_lines_of_json_are_joined():
+    lines = [{"response": "a", "done": False}, {"response": "b", "done": True, "done_reason": "stop"}]
+    choice = of_chat("".join(f"{json.dumps(line)}\n" for line in lines), "Ollama", "application/x-ndjson")
+    assert (choice.content, choice.finish) == ("ab", "stop")
+
+
+def test_a_chat_stream_that_ends_within_an_event_is_cut_off():
+    with pytest.raises(Crash, match="cut off"):
+        of_chat(EVENTS[:-10])
+
+
+@pytest.mark.parametrize("score", ["null", "NaN", "-Infinity"])
+def test_a_score_that_is_not_finite_reaches_the_judge(score):
+    step = of_chat(EVENTS.replace("[-0.5]", f"[{score}]")).logprobs[0]
+    assert not math.isfinite(step.logprob)
+
+
+def test_an_empty_list_may_come_as_an_empty_object():
+    assert of_chat(EVENTS + 'data: {"choices": {}}\n\n').content == "éé"

@@ -20,6 +20,7 @@ from inferdiff.engines.server.dialects.openai import TOP
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.printing import MARKER, may_be_silent, reads_as
 from inferdiff.engines.server.replies import Completion
+from inferdiff.engines.server.served import within
 from inferdiff.models.chat_spec import BROKEN, ChatSpec
 
 FINISHED = ("stop", "length")
@@ -91,7 +92,7 @@ def _wrong_logprobs(case: Case) -> Iterator[str]:
     if token_ids and token_ids != [step.token for step in case.listed_steps]:
         yield "The reply's token_ids are not the tokens of its log-probabilities."
     # llama-server may list no top tokens where a draft model proposed the token.
-    was_drafted = any(chunk.timings and chunk.timings.get("draft_n") for chunk in case.completion.chunks)
+    was_drafted = any(within(chunk.timings, "draft_n") for chunk in case.completion.chunks)
     for number, step in enumerate(case.listed_steps, start=1):
         if not step.top and (was_drafted or not case.traits.lists_top_ids):
             continue

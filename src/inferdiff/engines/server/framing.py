@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +17,7 @@ _START_OF_EVENTS = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|error|id|retry|):
 _BETWEEN_JSON_LINES = re.compile(rb"\}\r?\n\{")
 _FOREIGN_EVENT = re.compile(rb"(?m)^data:(?![ \t]*(\{|(null|\[DONE\])?[ \t\r]*$)).*\n")
 """An event that is not empty, not a JSON object, and not the mark of the stream's end."""
+_LIST_FIELDS = ("choices", "tool_calls", "content", "bytes", "top_logprobs", "token_ids")
 
 
 def documents(reply: HttpReply) -> Iterator[tuple[float, Any]]:
@@ -32,13 +35,19 @@ def documents(reply: HttpReply) -> Iterator[tuple[float, Any]]:
         yield reply.received, _parse_document(_decode(body))
 
 
-def is_framed_as_declared(reply: HttpReply, *, streamed: bool) -> bool:
-    """Whether the body is what the request and the content type promise: events of JSON, or else one document."""
+def require_declared_framing(reply: HttpReply, *, streamed: bool) -> None:
+    """Raise a crash unless the body is what the request and the content type promise: events, or one document."""
     body = reply.body
+    if not body.strip():
+        return
     has_events = bool(_START_OF_EVENTS.match(body))
     if streamed and "event-stream" in reply.content_type:
-        return not body.strip() or (has_events and not _FOREIGN_EVENT.search(body))
-    return not has_events and not _BETWEEN_JSON_LINES.search(body)
+        if not has_events or _FOREIGN_EVENT.search(body):
+            raise failures.unreadable()
+        if body.endswith(b"}"):  # a client drops such an event
+            raise failures.cut("its last event does not end")
+    elif has_events or _BETWEEN_JSON_LINES.search(body) or body.startswith(codecs.BOM_UTF8):
+        raise failures.unreadable()
 
 
 def _events(reply: HttpReply) -> Iterator[tuple[float, Any]]:
@@ -49,7 +58,7 @@ def _events(reply: HttpReply) -> Iterator[tuple[float, Any]]:
             yield arrival, {"error": parse(data)}
         elif field == "data" and data.lstrip().startswith("{"):
             try:
-                yield arrival, parse(data)
+                yield arrival, parse(data, _loads)
             except ValueError:
                 if line.endswith("\n"):
                     raise
@@ -72,7 +81,20 @@ def _parse_document(text: str) -> Any:
     text = text.strip()
     if text.startswith("{") and not text.endswith("}"):
         raise failures.cut("its JSON does not end")
-    return parse(text or "null") or {}
+    return parse(text or "null", _loads) or {}
+
+
+def _loads(text: str) -> Any:
+    """Python's own parser reads the NaN and Infinity that some servers send, which msgspec's refuses."""
+    return json.loads(text, object_hook=_with_empty_lists)
+
+
+def _with_empty_lists(document: dict[str, Any]) -> dict[str, Any]:
+    """A gateway in a language such as Lua, which has one type for both, writes an empty list as ``{}``."""
+    for field in _LIST_FIELDS:
+        if document.get(field) == {}:
+            document[field] = []
+    return document
 
 
 def _decode(data: bytes) -> str:

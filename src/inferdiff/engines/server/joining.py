@@ -23,7 +23,7 @@ def join(chunks: Iterable[schema.Chunk]) -> ChatResponse:
     choices: dict[int, Choice] = {}
     for chunk in chunks:
         for part in chunk.given_choices:
-            index = part.index or 0
+            index = int(part.index or 0)
             _extend_choice(choices.setdefault(index, Choice(index)), part)
         if chunk.prompt_token_ids:
             response.prompt_ids = as_token_ids(chunk.prompt_token_ids)
@@ -52,7 +52,7 @@ def _extend_choice(choice: Choice, part: schema.Choice) -> None:
     choice.reasoning += message.reasoning or message.reasoning_content or ""
     if part.finish_reason:
         choice.finish = str(part.finish_reason)
-    choice.token_ids += part.token_ids or ()
+    choice.token_ids += map(int, part.token_ids or ())
     if part.listed_tokens:
         choice.logprobs += map(_from_listed_token, part.listed_tokens)
     elif part.logprobs:

@@ -1,6 +1,7 @@
 """The JSON of a reply in OpenAI's API, for chat and completions alike, with the fields that servers add to it.
 
-Unknown fields are ignored. A field is ``Any`` where a wrong value is for a check to report, and not for the parser.
+Unknown fields are ignored, and a number may come as a string. A field is ``Any`` where a wrong value is for a check to
+report, and not for the parser.
 """
 
 from __future__ import annotations
@@ -65,13 +66,13 @@ class Message(Struct):
 class Choice(Struct):
     """One choice of a whole reply, or the part of it that one chunk of a stream holds."""
 
-    index: int | UnsetType | None = UNSET
+    index: Any = UNSET
     text: str | None = ""
     message: Message | None = None
     delta: Message | None = None
     finish_reason: Any = None
     logprobs: Logprobs | None = None
-    token_ids: list[int] | None = None
+    token_ids: list[Any] | None = None
     """Of vLLM and SGLang."""
     prompt_token_ids: Any = None
     """Of vLLM."""
@@ -110,7 +111,7 @@ class Chunk(Struct):
     choices: list[Choice | None] | None = None
     usage: Usage | None = None
     system_fingerprint: Any = None
-    timings: dict[str, Any] | None = None
+    timings: Any = None
     """Of llama-server. Only the chunk with the usage is sure to hold all fields of ``Timings``."""
     prompt_token_ids: Any = None
     """Of vLLM's chat endpoint."""

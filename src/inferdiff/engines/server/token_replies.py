@@ -42,8 +42,7 @@ def complete(client: Client, body: Body) -> Completion:
 def read_completion(client: Client, reply: HttpReply, *, streamed: bool) -> Completion:
     """A completion of one choice, whose tokens all have ids. Its text may echo the API key."""
     chunks, timing = read_chunks(client, Dialect(), reply, streamed=streamed)
-    if not framing.is_framed_as_declared(reply, streamed=streamed):
-        raise failures.unreadable()
+    framing.require_declared_framing(reply, streamed=streamed)
     for chunk in chunks:
         _require_all_fields(chunk)
     with malformed_is_a_crash():
