@@ -23,9 +23,10 @@ from torch.utils._pytree import tree_leaves
 
 from inferdiff.core.options import Options
 from inferdiff.core.trace import Forced, Precision, Trace
-from inferdiff.engines.transformers.loading import load, quiet
+from inferdiff.engines.transformers.loading import load
 from inferdiff.inputs.corpus import sequences_for
 from inferdiff.models.files import resolve
+from inferdiff.models.logs import quiet
 from inferdiff.plugin.launch import run_suites
 from inferdiff.reference.truth import TransformersReference
 from measuring import measure

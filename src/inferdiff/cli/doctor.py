@@ -27,9 +27,9 @@ def examine() -> int:
             importlib.import_module(package)
         except Exception as error:
             raise UsageError(f"Cannot import {package} ({first_line(error)}). Run: pip install {package}") from error
-    from inferdiff.engines.transformers.loading import quiet
     from inferdiff.environment import environment, missing_device
     from inferdiff.models.files import resolve
+    from inferdiff.models.logs import quiet
     from inferdiff.models.memory import free_bytes, needed_bytes
 
     for name, value in environment().items():

@@ -20,7 +20,8 @@ class Host:
         self.worker = worker
         self.exits = contextlib.ExitStack()
         """What else ends with it, such as a server."""
-        self._title, self._install = title, install
+        self._title = title
+        self._install = install
         self._where = f" for {worker.python}" if chosen else ""
 
     def close(self) -> None:
@@ -35,11 +36,13 @@ class Host:
             return self.worker.build(factory, *arguments, **keywords)
 
     def build_reference(self, factory: str, *arguments: Any, **keywords: Any) -> Reference:
-        """A reference's death says nothing about the candidate, so it is ``NotRun``."""
-        return cast(Reference, _Excused(_excused(self.build)(factory, *arguments, **keywords)))
+        """Build a reference in the worker. Its crashes say nothing about the candidate, so they become ``NotRun``."""
+        remote = _crash_as_not_run(self.build)(factory, *arguments, **keywords)
+        return cast(Reference, _RemoteReference(remote))
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turn a failed import within the body into a ``NotRun`` that says how to install the engine."""
         try:
             yield
         except NotInstalled as error:
@@ -48,16 +51,16 @@ class Host:
             raise NotRun(f"{self._title} is missing{self._where} ({error}): {self._install}") from error
 
 
-class _Excused:
+class _RemoteReference:
     def __init__(self, remote: Any) -> None:
         self._remote = remote
         self.info = remote.info
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return _excused(getattr(self._remote, method))
+        return _crash_as_not_run(getattr(self._remote, method))
 
 
-def _excused(call: Callable[..., Any]) -> Callable[..., Any]:
+def _crash_as_not_run(call: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any, **keywords: Any) -> Any:
         try:
             return call(*arguments, **keywords)

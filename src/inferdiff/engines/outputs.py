@@ -40,7 +40,8 @@ def token_ids(value: object, vocabulary: int) -> Tokens:
         raise Malformed("no tokens")
     if ids.dtype.kind not in "iu":
         raise Malformed(f"tokens of type {ids.dtype} in place of integer ids")
-    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
+    if outside.size:
         raise Malformed(f"the id {outside[0]}, but the model has the ids 0 to {vocabulary - 1}")
     return tuple(ids.tolist())
 
@@ -75,10 +76,10 @@ def _logprobs(value: object, count: int) -> Floats:
 
 
 def _outnumber_scores(tokens: Tokens, output: Output) -> bool:
-    """A model may repeat its prompt, but then it has a score for each of those tokens too."""
-    logits = output.logits is not None
-    scores = _array(output.logits if logits else output.logprobs, "logits" if logits else "logprobs")
-    return len(tokens) not in scores.shape[: -1 if logits else None]
+    """Whether there are more tokens than scores. A model may repeat its prompt, but then has scores for it too."""
+    if output.logits is not None:
+        return len(tokens) not in _array(output.logits, "logits").shape[:-1]
+    return len(tokens) not in _array(output.logprobs, "logprobs").shape
 
 
 def _scores(value: object, name: str) -> Floats:
@@ -93,7 +94,7 @@ def _without_batch(array: NDArray[Any], dimensions: int) -> NDArray[Any]:
 
 
 def _array(value: Any, name: str) -> NDArray[Any]:
-    """A copy, since engines write their next step into the same buffer."""
+    """The value as a new array. It is copied, since engines write their next step into the same buffer."""
     try:
         array = np.array(_off_the_device(value))
         if array.dtype.name == "bfloat16":  # as JAX has it
@@ -106,9 +107,9 @@ def _array(value: Any, name: str) -> NDArray[Any]:
 
 
 def _off_the_device(value: Any) -> Any:
-    """numpy does not read a tensor of torch that is on a GPU, has a gradient, or holds bfloat16."""
+    """Turn tensors of torch into arrays. numpy reads none that is on a GPU, has a gradient, or holds bfloat16."""
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return [_off_the_device(each) for each in value]
+        return [_off_the_device(tensor) for tensor in value]
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()

@@ -17,10 +17,10 @@ from inferdiff.core.options import Options
 from inferdiff.core.target import Target
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.mixins import Serves
-from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import environment
 from inferdiff.inputs.effort import Effort
 from inferdiff.inputs.texts import list_texts
+from inferdiff.models.logs import quiet
 from inferdiff.plugin import collection
 from inferdiff.plugin.run import Plan
 from inferdiff.plugin.selection import Selection

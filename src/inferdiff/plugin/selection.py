@@ -14,8 +14,8 @@ from inferdiff.core.options import SUITES, Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.words import plural
 from inferdiff.engines.pairing import Pairing
-from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
+from inferdiff.models.logs import quiet
 from inferdiff.models.schemes import split_name
 from inferdiff.plugin import collection, declarations
 from inferdiff.report import shards

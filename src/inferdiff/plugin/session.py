@@ -23,9 +23,9 @@ from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.transformers.failures import poison
-from inferdiff.engines.transformers.loading import quiet
 from inferdiff.environment import missing_device
 from inferdiff.models.facts import IN_THE_LOGITS
+from inferdiff.models.logs import quiet
 from inferdiff.plugin import calling, collection
 from inferdiff.plugin.check_process import RanElsewhere, ReplacementProcess
 from inferdiff.plugin.planning import make_plan

@@ -25,7 +25,8 @@ def load() -> str | None:
         return None
     install = f"{sys.executable} -m pip install"
     files = (Path(entry, _FOLDER, LIBRARY).absolute() for entry in sys.path)
-    if (file := next(filter(Path.is_file, files), None)) is None:
+    file = next(filter(Path.is_file, files), None)
+    if file is None:
         return f"it is neither on the loader's path nor installed. Run: {install} {PACKAGE}"
     try:
         ctypes.CDLL(str(file))  # it finds libcublasLt beside itself

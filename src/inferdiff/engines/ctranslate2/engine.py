@@ -1,4 +1,4 @@
-"""The candidate: CTranslate2's ``generate_batch`` or ``translate_batch``, on the path that a check asks for."""
+"""The adapter for CTranslate2: its ``generate_batch`` or ``translate_batch``, on the path that a check asks for."""
 
 from __future__ import annotations
 
@@ -29,18 +29,25 @@ _NO_BEAM = -1e8
 class CTranslate2Engine(HasSessions):
     def __init__(self, path: Path, device: str, dtype: str) -> None:
         self._folder = folder = Ct2Folder(path)
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._precision = precision_of(dtype)
         self.plain = Runtime(folder, device, dtype)
         self._flash: Runtime | None = None
         self._ids = self.plain.ids
         eos = folder.token_id("eos")
+        settings: dict[str, tuple[Any, ...]] = {"repetition_penalty": (1.0, 1.3)}
+        attention_features = ["self-attention"]
         if folder.encoder_decoder:
-            lacks = dict.fromkeys(
-                ("chunked_prefill", "prefix_reuse"), "the prompt goes to an encoder, which reads it whole"
-            )
+            attention_features.append("cross-attention")
+            reason = "the prompt goes to an encoder, which reads it whole"
+            lacks = {"chunked_prefill": reason, "prefix_reuse": reason}
         else:
+            settings["static_prompt"] = ([], [7, 8])
             lacks = {"one_beam": "a Generator always sends one beam to greedy search"}
+        calls = ["generate", "search", "abandon", "fail"]
+        if hasattr(self.plain.model, "unload_model"):
+            calls.append("reset")
         self.info = EngineInfo(
             version=ctranslate2.__version__,
             vocabulary=len(folder.target),
@@ -48,11 +55,10 @@ class CTranslate2Engine(HasSessions):
             encoder_decoder=folder.encoder_decoder,
             end_tokens=() if eos is None else (eos,),
             source_vocabulary=len(folder.source),
-            attention_features=("self-attention", "cross-attention")[: 1 + folder.encoder_decoder],
+            attention_features=tuple(attention_features),
             lacks=lacks,
-            settings={"repetition_penalty": (1.0, 1.3)}
-            | ({} if folder.encoder_decoder else {"static_prompt": ([], [7, 8])}),
-            calls=("generate", "search", "abandon", "fail", *["reset"] * hasattr(self.plain.model, "unload_model")),
+            settings=settings,
+            calls=tuple(calls),
             caveat=overflow_warning(device, dtype),
         )
 
@@ -71,8 +77,10 @@ class CTranslate2Engine(HasSessions):
         return [replace(trace, path=f"{trace.path}, prompt fed token by token")]
 
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        traces = [self._greedy([end], settings, static_prompt=self.plain.words(shared))[0] for end in endings]
-        return [replace(t, prompt=(*shared, *t.prompt), path=f"{t.path}, static prompt") for t in traces]
+        traces = [self._greedy([ending], settings, static_prompt=self.plain.words(shared))[0] for ending in endings]
+        return [
+            replace(trace, prompt=(*shared, *trace.prompt), path=f"{trace.path}, static prompt") for trace in traces
+        ]
 
     def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
         # It has no early_stopping. It stops once enough beams have ended or, without a length penalty, the best one.
@@ -85,14 +93,14 @@ class CTranslate2Engine(HasSessions):
                 runtime, prompts, settings, length_penalty=settings.length_penalty, **options | biased
             )
         path = f"{runtime.path}, {'beam' if settings.width > 1 or biased else 'greedy'} search"
-        found: list[list[Trace]] = [[] for _ in prompts]
-        for beams, prompt, result in zip(found, prompts, results, strict=True):
+        searches: list[list[Trace]] = [[] for _ in prompts]
+        for beams, prompt, result in zip(searches, prompts, results, strict=True):
             for tokens, score in zip(self._outputs(result), result.scores, strict=True):
                 divisor = self.beam_divisor(max(len(tokens), 1), settings)
                 if not score * divisor < _NO_BEAM:
                     trace = Trace(tuple(prompt), tokens, settings, self._precision, path=path)
                     beams.append(replace(trace, score=score, divisor=divisor))
-        return found
+        return searches
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         prompt, targets, settings = forced_pass(tokens, scored, attention, self.info.encoder_decoder)
@@ -105,17 +113,24 @@ class CTranslate2Engine(HasSessions):
 
     def _greedy(self, prompts: Sequence[Sequence[int]], settings: Greedy, **options: Any) -> list[Trace]:
         steps: dict[int, list[float]] = defaultdict(list)
+
+        def keep_logprob(step: Any) -> bool:
+            steps[step.batch_id].append(step.log_prob)
+            return False  # True would stop the decoding
+
         if GIVES_LOGITS:
             options["return_logits_vocab"] = True
         else:
-            options["callback"] = lambda step: bool(steps[step.batch_id].append(step.log_prob))  # type: ignore[func-returns-value]
+            options["callback"] = keep_logprob
         with self._running(settings) as runtime:
             results = self._decode(runtime, prompts, settings, beam_size=1, **options)
         traces = []
         for row, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
             given = len(settings.prefix) if self.info.encoder_decoder else 0
-            if options.get("include_prompt_in_result"):  # which leaves out a leading BOS
-                given = len(prompt) + len(settings.prefix) - (prompt[0] == self._folder.token_id("bos"))
+            if options.get("include_prompt_in_result"):
+                given = len(prompt) + len(settings.prefix)
+                if prompt[0] == self._folder.token_id("bos"):  # the result leaves out a leading BOS
+                    given -= 1
             tokens = self._outputs(result)[0][given:]
             trace = Trace(tuple(prompt), tokens, settings, self._precision, path=runtime.path)
             if tokens and GIVES_LOGITS:
@@ -138,6 +153,7 @@ class CTranslate2Engine(HasSessions):
 
     @contextlib.contextmanager
     def _running(self, settings: Decoding) -> Iterator[Runtime]:
+        """Yields the runtime with the attention kernel that the settings ask for."""
         if settings.attention != "flash":
             yield self.plain
             return

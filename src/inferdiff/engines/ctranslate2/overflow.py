@@ -29,6 +29,7 @@ class Overflow:
 
 
 def overflow_warning(device: str, compute_type: str) -> str | None:
+    """The caveat for results in int8 on a CPU that clips the sums, or on which that cannot be found out."""
     if device != "cpu" or not compute_type.startswith("int8"):
         return None
     try:
@@ -52,7 +53,7 @@ def _overflows() -> bool:
         model = ctranslate2.Generator(str(folder), "cpu", compute_type="int8")
         # A library may have another kernel for a single row.
         sums = [np.array(model.forward_batch([[3] * rows])) for rows in (1, _WIDTH)]
-    return not all(np.allclose(each, _WIDTH, rtol=0.01) for each in sums)
+    return not all(np.allclose(logits, _WIDTH, rtol=0.01) for logits in sums)
 
 
 def _write_model_of_ones(folder: str) -> None:
@@ -62,7 +63,8 @@ def _write_model_of_ones(folder: str) -> None:
     [layer] = decoder.layer
     ones = functools.partial(np.ones, dtype=np.float32)
     for norm in (layer.self_attention.layer_norm, layer.ffn.layer_norm, decoder.layer_norm):
-        norm.gamma, norm.beta = 0 * ones(_WIDTH), ones(_WIDTH)
+        norm.gamma = np.zeros(_WIDTH, np.float32)
+        norm.beta = ones(_WIDTH)
     fused, output = layer.self_attention.linear
     fused.weight = ones((3 * _WIDTH, _WIDTH))
     for square in (decoder.embeddings, output, layer.ffn.linear_0, layer.ffn.linear_1, decoder.projection):

@@ -24,10 +24,12 @@ class PlainestPath:
     def __init__(self, path: Path, device: str, dtype: str) -> None:
         folder = Ct2Folder(path)
         self._truth = Runtime(folder, device, "float32")
-        self._plain = Runtime(folder, device, dtype, **({"files": _nudged(folder)} if dtype == "float32" else {}))
+        twin = {"files": _nudged(folder)} if dtype == "float32" else {}
+        self._plain = Runtime(folder, device, dtype, **twin)
 
     def rescore(self, trace: Trace) -> Rescored:
-        output, count = (*trace.settings.prefix, *trace.tokens), len(trace.tokens)
+        output = (*trace.settings.prefix, *trace.tokens)
+        count = len(trace.tokens)
         with _as_reference():
             truth, plain = paired_rows(self._truth, self._plain, trace.prompt, output, count)
             separate = self._truth.folder.encoder_decoder
@@ -39,7 +41,7 @@ class PlainestPath:
     def totals(self, prompt: Tokens, outputs: Sequence[Tokens], settings: Decoding) -> list[float]:
         with _as_reference():
             scored = self._truth.logprobs(prompt, [(*settings.prefix, *output) for output in outputs])
-        return [float(each[len(settings.prefix) :].sum()) for each in scored]
+        return [float(logprobs[len(settings.prefix) :].sum()) for logprobs in scored]
 
     def best_tokens(self, tokens: Tokens, count: int) -> Ints:
         with _as_reference():
@@ -65,6 +67,7 @@ class PlainestPath:
 
 
 def _nudged(folder: Ct2Folder) -> dict[str, bytes]:
+    """The folder's files by name, with each norm weight moved up or down by one unit in the last place."""
     random = np.random.RandomState(0)
     changed = {}
     for name in folder.variables:

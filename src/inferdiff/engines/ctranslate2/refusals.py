@@ -35,11 +35,13 @@ def refusable(call: str) -> Iterator[None]:
 
 
 def of_flash_attention(refusal: NotRun) -> NotRun:
-    """The engine's own words mislead: it tells a GPU that is too new for it to be "Ampere or newer"."""
-    said = str(refusal).rstrip(".")
+    """The refusal with advice. The engine's own words mislead: they tell too new a GPU to be "Ampere or newer"."""
+    refused = str(refusal).rstrip(".")
     if ctranslate2.__version__ == _LAST_WITH_FLASH:
-        return NotRun(f"{said}. In {_LAST_WITH_FLASH}, flash attention takes a 16-bit compute type and {_FLASH_GPUS}")
-    return NotRun(
-        f"{said}. No wheel after {_LAST_WITH_FLASH} has flash attention. With a 16-bit compute type and {_FLASH_GPUS}, "
-        'add --python "$(inferdiff worker ctranslate2-flash)"'
-    )
+        advice = f"In {_LAST_WITH_FLASH}, flash attention takes a 16-bit compute type and {_FLASH_GPUS}"
+    else:
+        advice = (
+            f"No wheel after {_LAST_WITH_FLASH} has flash attention. With a 16-bit compute type and {_FLASH_GPUS}, "
+            'add --python "$(inferdiff worker ctranslate2-flash)"'
+        )
+    return NotRun(f"{refused}. {advice}")

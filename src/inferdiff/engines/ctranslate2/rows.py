@@ -41,7 +41,7 @@ def _gives_whole_rows(runtime: Runtime) -> bool:
 
 
 def _whole_rows(runtime: Runtime, prompt: Tokens, output: Tokens, count: int) -> Floats:
-    """A Translator gives logits only from its decoding loop."""
+    """The last ``count`` rows of logits. A Translator gives them only from its decoding loop."""
     if not runtime.folder.encoder_decoder:
         return runtime.logits((*prompt, *output), count)
     [result] = runtime.decode("Decoding", [prompt], output, 1, beam_size=1, end_token=[], return_logits_vocab=True)
@@ -56,13 +56,13 @@ def _of_tokens(
     runtime: Runtime, prompt: Tokens, prefixes: list[Tokens], wanted: list[list[int]], known: list[dict[int, float]]
 ) -> list[dict[int, float]]:
     """The scores of the wanted tokens after each prefix. Each that is not known yet takes a pass of its own."""
-    found = []
+    by_prefix = []
     for prefix, tokens, scores in zip(prefixes, wanted, known, strict=True):
         if missing := [token for token in tokens if token not in scores]:
             passes = runtime.logprobs(prompt, [(*prefix, token) for token in missing])
-            scores = scores | {token: float(each[-1]) for token, each in zip(missing, passes, strict=True)}
-        found.append({token: scores[token] for token in tokens})
-    return found
+            scores = scores | {token: float(logprobs[-1]) for token, logprobs in zip(missing, passes, strict=True)}
+        by_prefix.append({token: scores[token] for token in tokens})
+    return by_prefix
 
 
 def _filled(known: list[dict[int, float]], vocabulary: int) -> Floats:

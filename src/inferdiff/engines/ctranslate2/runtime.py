@@ -44,9 +44,9 @@ class Runtime:
             raise UsageError(f"CTranslate2 cannot load {folder.path}. {crash.reason}") from crash
         if (self.model.device, self.model.compute_type) != (kind, wanted):
             raise NotRun(f"asked for {wanted} on {kind}, but got {self.model.compute_type} on {self.model.device}")
-        self.path = f"{type(self.model).__name__} in {wanted}" + (
-            " with flash attention" * bool(more.get("flash_attention"))
-        )
+        self.path = f"{type(self.model).__name__} in {wanted}"
+        if more.get("flash_attention"):
+            self.path += " with flash attention"
 
     def decode(
         self, call: str, prompts: Sequence[Sequence[int]], prefix: Sequence[int], new_tokens: int, **options: Any
@@ -60,7 +60,8 @@ class Runtime:
             forced = len(rows[0]) - 1 if options["include_prompt_in_result"] else 0
             with refusable(call):
                 return list(self.model.generate_batch(rows, max_length=forced + new_tokens, **options))
-        sources, start = self._sources(prompts), self.words(prefix)
+        sources = self._sources(prompts)
+        start = self.words(prefix)
         options |= {"max_decoding_length": len(prefix) + new_tokens, "min_decoding_length": 0, "max_input_length": 0}
         with refusable(call):
             return list(self.model.translate_batch(sources, [start] * len(sources) if start else None, **options))
@@ -75,12 +76,16 @@ class Runtime:
         """The log-probability of each token of each output, from one pass without a cache."""
         with refusable(f"Scoring after a prompt of {len(prompt)} tokens"):
             if self.folder.encoder_decoder:
-                sources, targets = self._sources([prompt] * len(outputs)), list(map(self.words, outputs))
-                scored, start = self.model.score_batch(sources, targets, max_input_length=0), 0
+                sources = self._sources([prompt] * len(outputs))
+                targets = [self.words(output) for output in outputs]
+                scored = self.model.score_batch(sources, targets, max_input_length=0)
+                start = 0
             else:
                 rows = [self.words((*prompt, *output)) for output in outputs]
-                scored, start = self.model.score_batch(rows, max_input_length=0), len(prompt) - 1
-        return [np.array(each.log_probs[start : start + len(o)]) for each, o in zip(scored, outputs, strict=True)]
+                scored = self.model.score_batch(rows, max_input_length=0)
+                start = len(prompt) - 1
+        pairs = zip(scored, outputs, strict=True)
+        return [np.array(scores.log_probs[start : start + len(output)]) for scores, output in pairs]
 
     def alternatives(self, prompt: Tokens, prefixes: Sequence[Tokens], count: int) -> list[dict[int, float]]:
         """A translator's likeliest tokens after each prefix, with their log-probabilities. There may be fewer."""
@@ -90,21 +95,22 @@ class Runtime:
         biased = any(name.endswith("/relative_attention_bias") for name in self.folder.variables)
         options: dict[str, Any] = {"beam_size": count} if biased else {"beam_size": 1, "return_alternatives": True}
         options |= {"num_hypotheses": count, "length_penalty": 0, "end_token": []}
-        found = []
+        by_prefix = []
         for prefix in prefixes:
             [result] = self.decode("Listing alternatives", [prompt], prefix, 1, **options)
             ranked = zip(result.hypotheses, result.scores, strict=True)
             # Of entries that the vocabulary repeats, the best counts.
-            found.append({self.ids[words[-1]]: score for words, score in reversed([*ranked])})
-        return found
+            by_prefix.append({self.ids[words[-1]]: score for words, score in reversed([*ranked])})
+        return by_prefix
 
     def words(self, tokens: Sequence[int]) -> list[str]:
         return [self.folder.target[token] for token in tokens]
 
     def _sources(self, prompts: Sequence[Sequence[int]]) -> list[list[str]]:
         sources = [[self.folder.source[token] for token in prompt] for prompt in prompts]
-        bos, eos = self.folder.config.get("bos_token", "<s>"), self.folder.config.get("eos_token", "</s>")
-        if any(source in ([bos], [eos], [bos, eos]) or source[-2:-1] == [eos] == source[:-1] for source in sources):
+        bos = self.folder.config.get("bos_token", "<s>")
+        eos = self.folder.config.get("eos_token", "</s>")
+        if any(source in ([bos], [eos], [bos, eos]) or source[:-1] == [eos] for source in sources):
             raise NotRun("CTranslate2 does not translate a source of special tokens alone")
         if "decoder_start_token" in self.folder.config and self.folder.config["decoder_start_token"] is None:
             raise NotRun("this model leaves the decoder's first token to the caller, and inferdiff does not know it")
@@ -112,6 +118,7 @@ class Runtime:
 
 
 def array(view: Any) -> Floats:
+    """A ``StorageView`` of any dtype and device, as float32 in numpy."""
     if view.dtype != ctranslate2.DataType.float32:
         view = view.to(ctranslate2.DataType.float32)
     return np.array(view if view.device == "cpu" else view.to_device(ctranslate2.Device.cpu))

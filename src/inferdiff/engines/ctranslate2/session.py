@@ -16,7 +16,8 @@ from inferdiff.engines.sessions import NEW_TOKENS, Session
 
 class CTranslate2Session(Session):
     def __init__(self, engine: Engine, runtime: Runtime) -> None:
-        self._engine, self._runtime = engine, runtime
+        self._engine = engine
+        self._runtime = runtime
 
     def generate(self, prompt: Sequence[int]) -> list[Trace]:
         return self._engine.generate([prompt], Greedy(NEW_TOKENS))

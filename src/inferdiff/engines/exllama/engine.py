@@ -1,4 +1,4 @@
-"""The candidate: ``ExLlamaGenerator`` on a 4-bit GPTQ Llama."""
+"""The adapter for exllama: ``ExLlamaGenerator`` on a 4-bit GPTQ Llama."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _REPLACED = "plain torch replaced exllama's CUDA kernels, so only its Python cod
 
 
 class _Ids:
-    """Stands in for its tokenizer, so that it gets the ids of a check. With no BOS it suppresses no token."""
+    """Stands in for exllama's tokenizer, so that it gets the ids of a check. With no BOS it suppresses no token."""
 
     def __init__(self) -> None:
         self.bos_token_id: list[int] = []
@@ -40,11 +40,8 @@ class _Ids:
 class ExllamaEngine(HasSessions):
     def __init__(self, folder: Path, device: str, dtype: str) -> None:
         packed = Packed(str(folder), folder, quantization_of(folder) or {})
-        if (packed.method, packed.bits, packed.true_zeros) != (
-            "gptq",
-            4,
-            False,
-        ) or "lm_head.weight" not in packed.files:
+        is_its_format = packed.method == "gptq" and packed.bits == 4 and not packed.true_zeros
+        if not is_its_format or "lm_head.weight" not in packed.files:
             raise NotRun("exllama runs only 4-bit GPTQ in its first format, with an output layer of its own")
         self._models, self._generators = source.modules(device)
         place = "cuda:0" if device == "cuda" else device
@@ -54,7 +51,8 @@ class ExllamaEngine(HasSessions):
             config.device_map.layers = [place] * config.num_hidden_layers
             config.device_map.lm_head = config.device_map.norm = place
             if device == "cpu":
-                config.fused_attn, config.fused_mlp_thd = False, 0
+                config.fused_attn = False
+                config.fused_mlp_thd = 0
             self.model = self._models.ExLlama(config)
         except (KeyError, ValueError) as error:
             raise NotRun(f"exllama does not read this as a Llama: {error}") from error
@@ -78,12 +76,14 @@ class ExllamaEngine(HasSessions):
         )
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        [prompt], session = prompts, self.new_session()
+        [prompt] = prompts
+        session = self.new_session()
         with mock.patch.object(self.model.config, "max_input_len", settings.chunk or self.model.config.max_input_len):
             return [session.decode(prompt, settings, session.generator.gen_begin)]
 
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        session, reused = self.new_session(), []
+        session = self.new_session()
+        reused = []
 
         def begin(ids: torch.Tensor) -> None:
             reused.append(session.generator.gen_begin_reuse(ids))

@@ -21,15 +21,13 @@ from inferdiff.models.packed.layout import gptq_weight
 FOLDER = user_path(os.environ.get("INFERDIFF_EXLLAMA", "")).absolute()
 if not (FOLDER / "exllama_ext").is_dir():
     raise ImportError("INFERDIFF_EXLLAMA names no checkout of it")
-__version__ = (
-    "source "
-    + hashlib.sha256(b"".join((FOLDER / name).read_bytes() for name in ("model.py", "generator.py"))).hexdigest()[:8]
-)
-"""It has no releases."""
+_SOURCE = b"".join((FOLDER / name).read_bytes() for name in ("model.py", "generator.py"))
+__version__ = f"source {hashlib.sha256(_SOURCE).hexdigest()[:8]}"
+"""exllama has no releases, so a hash of its source stands for one."""
 
 
 def modules(device: str) -> tuple[Any, Any]:
-    """Its ``model`` and ``generator``. On CUDA the first import compiles its kernels."""
+    """Import exllama's modules ``model`` and ``generator``. On CUDA the first import compiles its kernels."""
     sys.path.insert(0, str(FOLDER))
     with contextlib.ExitStack() as patches:
         if device == "cpu":

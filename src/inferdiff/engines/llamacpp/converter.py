@@ -30,18 +30,20 @@ class Converter:
 
     def convert(self, folder: Path, target: Path, dtype: str) -> None:
         base = self._main.__globals__["ModelBase"]
-        read, write = base.load_hparams, base.write
+        read = base.load_hparams
+        write = base.write
 
         def write_with_any_tokenizer(model: Any) -> None:
-            own, before = model.set_vocab, model.gguf_writer.kv_data
+            own_set_vocab = model.set_vocab
+            fields = model.gguf_writer.kv_data
 
             def set_vocab() -> None:
-                kept = dict(before[0])
+                before = dict(fields[0])
                 with contextlib.suppress(Exception):  # it knows tokenizers by a hash, and refuses any other
-                    own()
-                    if before[0]["tokenizer.ggml.model"].value != "gpt2" or "tokenizer.ggml.merges" in before[0]:
+                    own_set_vocab()
+                    if fields[0]["tokenizer.ggml.model"].value != "gpt2" or "tokenizer.ggml.merges" in fields[0]:
                         return
-                before[0] = kept
+                fields[0] = before
                 write_vocabulary(model.gguf_writer, folder, model.hparams["vocab_size"])
 
             model.set_vocab = set_vocab
@@ -63,14 +65,20 @@ class Converter:
 
 
 def _as_of_release_4(config: dict[str, Any]) -> dict[str, Any]:
-    """Converters from before transformers 5 do not read ``rope_parameters``, and lose the RoPE base without a word."""
+    """The config with the fields that transformers 4 would have written.
+
+    Converters from before transformers 5 do not read ``rope_parameters``, and silently lose the RoPE base.
+    """
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _as_of_release_4(config["text_config"])
     stated = config.get("rope_parameters") or {}
     rope = stated.get("full_attention") or stated
     older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    older |= {"rotary_pct": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
-    older |= {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
+    if "partial_rotary_factor" in rope:
+        older["rotary_pct"] = rope["partial_rotary_factor"]
+    if rope.get("rope_type", "default") != "default":
+        older["rope_scaling"] = rope
     kind = config.get("model_type")
     renamed = CONFIG_MAPPING[kind].attribute_map if kind in CONFIG_MAPPING else {}
-    return {old: config[new] for old, new in renamed.items() if new in config and "expert" in old} | config | older
+    of_experts = {old: config[new] for old, new in renamed.items() if new in config and "expert" in old}
+    return of_experts | config | older

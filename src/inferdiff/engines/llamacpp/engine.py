@@ -1,4 +1,4 @@
-"""The candidate: ``Llama.generate``, with the cache type, kernel and batch sizes that a check asks for."""
+"""The adapter for llama.cpp: ``Llama.generate``, with the cache type, kernel and batch sizes that a check asks for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import llama_cpp
@@ -24,14 +24,20 @@ from inferdiff.engines.llamacpp import log, session
 from inferdiff.engines.llamacpp.routing import Routing
 from inferdiff.engines.sessions import HasSessions, Session
 
+
+class _Cache(NamedTuple):
+    ggml_type: int
+    name_in_log: str
+    format: str
+
+
 _CACHES = {
-    "float32": (0, "f32", "float32"),
-    "float16": (1, "f16", "float16"),
-    "bfloat16": (30, "bf16", "bfloat16"),
-    "q8_0": (8, "q8_0", "int8"),
-    "q4_0": (2, "q4_0", "int4"),
+    "float32": _Cache(0, "f32", "float32"),
+    "float16": _Cache(1, "f16", "float16"),
+    "bfloat16": _Cache(30, "bf16", "bfloat16"),
+    "q8_0": _Cache(8, "q8_0", "int8"),
+    "q4_0": _Cache(2, "q4_0", "int4"),
 }
-"""Each kind's ggml type, its name in the log, and its format."""
 _NO_GPU = (
     'this llama.cpp has no GPU support: add --python "$(inferdiff worker llamacpp-cuda)", '
     'or build it with CMAKE_ARGS="-DGGML_CUDA=on"'
@@ -59,7 +65,9 @@ class LlamaCppEngine(HasSessions):
         self._shows_routing = shows_routing
         if device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
             raise NotRun(_NO_GPU)
-        self._path, self._device, self._precision = path, device, precision
+        self._path = path
+        self._device = device
+        self._precision = precision
         self._loaded: tuple[_Setup, Any, str] | None = None
         try:
             llama, _ = self._llama(_Setup())
@@ -79,11 +87,7 @@ class LlamaCppEngine(HasSessions):
         )
         head = re.search(r"n_embd_head_k += (\d+)", log.text())
         self._head_size = int(head[1]) if head else 0
-        # BLAS takes dequantized weights and plain activations. Weights that ggml has repacked never go there.
-        said = log.text()
-        widths = [int(width) for width in re.findall(r"n_embd_[kv]_gqa += (\d+)", said)]
-        has_blas = device == "cpu" and "with bs=" in said and not re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", said)
-        self._multiplies_in_blas = has_blas and min(widths, default=0) >= _BLAS_ROWS and "n_expert         = 0" in said
+        self._multiplies_in_blas = device == "cpu" and _multiplies_in_blas(log.text())
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
         [prompt] = prompts
@@ -124,13 +128,15 @@ class LlamaCppEngine(HasSessions):
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Trace:
         prompt, targets, settings = forced_pass(tokens, scored, attention, encoder_decoder=False)
-        rows, first = [], len(tokens) - len(targets)
+        rows = []
+        first = len(tokens) - len(targets)
         with (
             self._call(settings, len(tokens)) as (llama, blank, fed),
             engine_call(f"One pass over {len(tokens)} tokens"),
         ):
             for start in range(0, len(tokens), llama.n_batch):  # as `Llama.eval`, which gives all logits or one row
-                llama._batch.set_batch(part := tokens[start : start + llama.n_batch], start, False)
+                part = tokens[start : start + llama.n_batch]
+                llama._batch.set_batch(part, start, False)
                 wanted = range(max(first - start, 0), len(part))
                 for index in wanted:
                     llama._batch.batch.logits[index] = True
@@ -152,7 +158,8 @@ class LlamaCppEngine(HasSessions):
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, index), (self.info.vocabulary,))
 
     def _greedy(self, llama: Any, blank: Trace, prompt: Sequence[int], settings: Greedy, penalty: float = 1.0) -> Trace:
-        given, rows = [*prompt, *settings.prefix], []
+        given = [*prompt, *settings.prefix]
+        rows = []
         tokens: list[int] = []
         with engine_call(f"{settings} on a prompt of {len(prompt)} tokens"):
             for token in llama.generate(given, temp=0.0, repeat_penalty=penalty):
@@ -184,7 +191,8 @@ class LlamaCppEngine(HasSessions):
             yield llama, self._blank(setup, settings, path), fed
 
     def _blank(self, setup: _Setup, settings: Decoding, path: str) -> Trace:
-        stored = _CACHES[setup.cache][2]
+        """A trace without tokens, which has the precision that this setup computes in."""
+        stored = _CACHES[setup.cache].format
         precision = replace(self._precision, cache=stored, queries="int8" if stored == "int4" else stored)
         if setup.flash and setup.cache == "float16":
             precision = replace(precision, attention_sum="float16")
@@ -212,6 +220,7 @@ class LlamaCppEngine(HasSessions):
         return setup
 
     def _llama(self, setup: _Setup) -> tuple[Any, str]:
+        """The model in this setup, and the proof of that. Only one is kept loaded."""
         if self._loaded and self._loaded[0] != setup:
             self._loaded[1].close()
             self._loaded = None
@@ -221,7 +230,8 @@ class LlamaCppEngine(HasSessions):
     def _load(self, setup: _Setup) -> tuple[Any, str]:
         if not self._shows_routing:
             return self._load_unwatched(setup)
-        with (routing := Routing()).in_new_contexts():
+        routing = Routing()
+        with routing.in_new_contexts():
             llama, proof = self._load_unwatched(setup)
         routing.follow(llama)
         llama.routing = routing
@@ -243,8 +253,8 @@ class LlamaCppEngine(HasSessions):
                 n_batch=setup.batch,
                 n_ubatch=setup.micro_batch,
                 flash_attn=setup.flash,
-                type_k=_CACHES[setup.cache][0],
-                type_v=_CACHES[setup.cache][0],
+                type_k=_CACHES[setup.cache].ggml_type,
+                type_v=_CACHES[setup.cache].ggml_type,
                 logits_all=setup.all_logits,
                 verbose=True,  # or it sends stderr to /dev/null, and a crash while loading leaves no trace
             )
@@ -253,18 +263,32 @@ class LlamaCppEngine(HasSessions):
         return llama, self._proof(llama, setup)
 
     def _proof(self, llama: Any, setup: _Setup) -> str:
-        said, name = log.text(), _CACHES[setup.cache][1]
-        flash = re.search(r"flash_attn += (1|enabled)", said) and "forcing off" not in said
+        """Say what the log shows was set up, or raise ``NotRun`` if that is not what was asked for."""
+        logged = log.text()
+        name = _CACHES[setup.cache].name_in_log
+        flash = re.search(r"flash_attn += (1|enabled)", logged) and "forcing off" not in logged
         if bool(flash) != setup.flash:
             raise NotRun(f"llama.cpp ignored the request to turn flash attention {'on' if setup.flash else 'off'}")
-        caches = set(re.findall(r"\b[KV] \((\w+)\):", said))
+        caches = set(re.findall(r"\b[KV] \((\w+)\):", logged))
         if caches != {name} and (caches or setup.cache != "float32"):  # a recurrent model has no such cache
             raise NotRun(f"llama.cpp ignored the request for a {setup.cache} cache")
         if llama_cpp.llama_n_ubatch(llama.ctx) != min(setup.micro_batch, setup.batch):
             raise NotRun("llama.cpp ignored the size of the micro-batches")
-        if self._device != "cpu" and not re.search(r"offloaded (\d+)/\1 layers", said):
+        if self._device != "cpu" and not re.search(r"offloaded (\d+)/\1 layers", logged):
             raise NotRun("llama.cpp did not put all layers on the GPU")
-        return f"{name} cache" + ", flash attention" * setup.flash
+        return f"{name} cache, flash attention" if setup.flash else f"{name} cache"
+
+
+def _multiplies_in_blas(logged: str) -> bool:
+    """Whether the log of loading shows that every product of a large batch goes to BLAS.
+
+    BLAS takes dequantized weights and plain activations. Weights that ggml has repacked never go there.
+    """
+    has_blas = "with bs=" in logged
+    is_repacked = re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", logged)
+    is_dense = "n_expert         = 0" in logged
+    widths = [int(width) for width in re.findall(r"n_embd_[kv]_gqa += (\d+)", logged)]
+    return has_blas and not is_repacked and is_dense and min(widths, default=0) >= _BLAS_ROWS
 
 
 def _routes(llama: Any, length: int) -> tuple[Ints, ...] | None:

@@ -14,7 +14,8 @@ _TROUBLE = re.compile(r"error|fail|invalid|unknown|requires|not (?:supported|com
 
 
 def _receive(level: int, text: bytes, data: Any) -> None:
-    _lines.append(line := text.decode(errors="replace"))
+    line = text.decode(errors="replace")
+    _lines.append(line)
     if _TROUBLE.search(line):
         print(line, end="", file=sys.stderr, flush=True)
 
@@ -33,9 +34,7 @@ def text() -> str:
 
 def trouble() -> str:
     """The first line that names a cause."""
-    causes = (
-        line.strip()
-        for line in _lines
-        if _TROUBLE.search(line) and not line.startswith(("llama_model_loader", "print_info"))
-    )
-    return next(causes, "it logs no cause")
+    for line in _lines:
+        if _TROUBLE.search(line) and not line.startswith(("llama_model_loader", "print_info")):
+            return line.strip()
+    return "it logs no cause"

@@ -35,7 +35,8 @@ def _function(name: str, returns: Any, *takes: Any) -> Any:
 
 class Routing:
     def __init__(self) -> None:
-        pointer, size = ctypes.c_void_p, ctypes.c_size_t
+        pointer = ctypes.c_void_p
+        size = ctypes.c_size_t
         self._name = _function("ggml_get_name", ctypes.c_char_p, pointer)
         self._read = _function("ggml_backend_tensor_get", None, pointer, pointer, size, size)
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._see)
@@ -50,7 +51,9 @@ class Routing:
             yield
 
     def follow(self, llama: Any) -> None:
-        decode, context = llama._ctx.decode, llama.n_ctx()
+        """Keep the choices of each batch that this model decodes, by position."""
+        decode = llama._ctx.decode
+        context = llama.n_ctx()
 
         def watched(batch: Any) -> None:
             self._seen.clear()
@@ -69,12 +72,14 @@ class Routing:
         return tuple(self._chosen[layer][:length].copy() for layer in sorted(self._chosen)) or None
 
     def _see(self, pointer: int, asks: bool, _: object) -> bool:
+        """ggml calls this for each node: first it ``asks`` whether the node is wanted, and then it shows it."""
         name: bytes = self._name(pointer)
         layer = name.removeprefix(_CHOICES)
         if asks:
             return name != layer and layer.isdigit()
         tensor = _Tensor.from_address(pointer)
-        count, tokens, stride = tensor.sizes[0], tensor.sizes[1], tensor.strides[1] // 4
+        count, tokens = tensor.sizes[:2]
+        stride = tensor.strides[1] // 4  # in values of 32 bits
         rows = np.zeros((tokens, stride), np.int32)
         if tokens:
             self._read(pointer, rows.ctypes.data, 0, 4 * ((tokens - 1) * stride + count))

@@ -10,7 +10,8 @@ from inferdiff.core.failures import engine_call
 from inferdiff.core.trace import Greedy, Trace
 from inferdiff.engines.sessions import NEW_TOKENS, Session
 
-CONTEXT, BATCH = 256, 128
+CONTEXT = 256
+BATCH = 128
 
 
 class LlamaCppSession(Session):
@@ -30,20 +31,24 @@ class LlamaCppSession(Session):
             setattr(self._llama, name, value)
 
     def abandon(self, prompt: Sequence[int]) -> None:
-        self._streams.append(stream := self._llama.generate(list(prompt), temp=0.0))
+        stream = self._llama.generate(list(prompt), temp=0.0)
+        self._streams.append(stream)
         with engine_call("Streaming"):
-            next(stream), next(stream)
+            next(stream)
+            next(stream)
 
     def fail(self, prompt: Sequence[int]) -> None:
-        """A prompt past the context, which fails with the cache half filled."""
-        self._llama.n_batch, batch = BATCH, self._llama.n_batch
+        """Send a prompt past the context, which fails with the cache half filled."""
+        batch = self._llama.n_batch
+        self._llama.n_batch = BATCH
         with contextlib.suppress(RuntimeError, ValueError):
             next(self._llama.generate(list(prompt) * (CONTEXT // len(prompt) + 1), temp=0.0))
         self._llama.n_batch = batch
 
     def reset(self) -> None:
         self._llama.reset()
-        self._llama.n_batch, self._penalty = BATCH, 1.0
+        self._llama.n_batch = BATCH
+        self._penalty = 1.0
 
     def close(self) -> None:
         self._llama.close()

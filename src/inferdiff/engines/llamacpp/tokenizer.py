@@ -36,7 +36,8 @@ class LlamaCppTokenizer:
         self._template: bytes | None = llama_cpp.llama_model_chat_template(model, None)
         for_tools = llama_cpp.llama_model_chat_template(model, b"tool_use") or self._template
         size = llama_cpp.llama_vocab_n_tokens(vocabulary)
-        bos, eos = llama_cpp.llama_vocab_bos(vocabulary), llama_cpp.llama_vocab_eos(vocabulary)
+        bos = llama_cpp.llama_vocab_bos(vocabulary)
+        eos = llama_cpp.llama_vocab_eos(vocabulary)
         self.info = TokenizerInfo(
             vocabulary=size,
             bos=bos if 0 <= bos < size else None,
@@ -70,12 +71,14 @@ class LlamaCppTokenizer:
         return decoded
 
     def stream(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        return [
-            "".join(codecs.iterdecode(map(self._piece, self._known(each)), "utf-8", "replace")) for each in sequences
-        ]
+        streamed = []
+        for sequence in sequences:
+            pieces = map(self._piece, self._known(sequence))
+            streamed.append("".join(codecs.iterdecode(pieces, "utf-8", "replace")))
+        return streamed
 
     def chat(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
-        """llama-cpp-python's formatter would sort and escape the JSON of tools, which llama.cpp itself does not."""
+        """Takes no tools: llama-cpp-python's formatter would sort and escape their JSON, and llama.cpp does not."""
         assert self._template
         assert not tools
         bos, eos = ("" if token is None else self.stream([[token]])[0] for token in (self.info.bos, self.info.eos))
@@ -84,7 +87,7 @@ class LlamaCppTokenizer:
         return [int(token) for token in self.encode([prompt])[0]]
 
     def _known(self, sequence: Sequence[int]) -> list[int]:
-        """llama.cpp aborts on an id that it does not have. Left out, such an id shows as missing text."""
+        """The ids that the vocabulary has. llama.cpp aborts on any other, which shows as missing text if left out."""
         return [token for token in sequence if token < self.info.vocabulary]
 
     def _piece(self, token: int) -> bytes:
@@ -95,7 +98,10 @@ class LlamaCppTokenizer:
 
 
 def _filled(kind: Any, room: int, write: Callable[[Any, int], int]) -> bytes:
-    """``write`` returns how many items it wrote or, as a negative number, how many it needs room for."""
+    """What ``write`` puts into a C buffer that is large enough.
+
+    ``write`` returns how many items it wrote or, as a negative number, how many it needs room for.
+    """
     out = (kind * room)()
     count = write(out, room)
     return _filled(kind, -count, write) if count < 0 else ctypes.string_at(out, count * ctypes.sizeof(kind))

@@ -1,4 +1,4 @@
-"""The candidate: ONNX Runtime GenAI's ``Generator``, without the folder's own search settings."""
+"""The adapter for ONNX Runtime GenAI: its ``Generator``, without the folder's own search settings."""
 
 from __future__ import annotations
 
@@ -32,9 +32,11 @@ class OnnxEngine:
             self._model = genai.Model(config)
         except RuntimeError as error:
             raise UsageError(f"ONNX Runtime GenAI cannot load {folder}: {first_line(error)}") from error
-        if (built_for := self._model.device_type.lower()) != device.partition(":")[0]:
+        built_for = self._model.device_type.lower()
+        if built_for != device.partition(":")[0]:
             raise NotRun(f"this model is built for {built_for}, and runs only there")
-        ends, self._precision = stated["eos_token_id"], precision
+        self._precision = precision
+        ends = stated["eos_token_id"]
         self.info = EngineInfo(
             version=genai.__version__,
             vocabulary=stated["vocab_size"],
@@ -57,7 +59,8 @@ class OnnxEngine:
         return traces
 
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Trace]:
-        generator, traces = self._generator(settings, len(shared) + max(map(len, endings))), list[Trace]()
+        generator = self._generator(settings, len(shared) + max(map(len, endings)))
+        traces: list[Trace] = []
         for ending in endings:
             if traces:
                 with engine_call("Rewinding"):
@@ -76,7 +79,7 @@ class OnnxEngine:
         return Trace(prompt, targets, settings, self._precision, logits=logits[-len(targets) :].astype(np.float32))
 
     def _generator(self, settings: Greedy, given: int) -> Any:
-        """A static cache is one buffer for the past and the present, as the builder sets it up."""
+        """A generator for ``given`` tokens and the output. A static cache is one buffer for past and present."""
         length = min(given + len(settings.prefix) + settings.new_tokens + 1, self.info.context or 0)
         cache = {"past_present_share_buffer": settings.cache == "static"} if settings.cache else {}
         with engine_call("Making a generator"):
@@ -85,16 +88,21 @@ class OnnxEngine:
             return genai.Generator(self._model, parameters)
 
     def _greedy(self, generator: Any, prompt: Sequence[int], settings: Greedy) -> Trace:
-        """It feeds what the generator has not seen yet."""
-        given, rows, tokens = [*prompt, *settings.prefix], [], list[int]()
+        """Decode greedily, feeding only what the generator has not seen yet."""
+        given = [*prompt, *settings.prefix]
+        chunk = settings.chunk or len(given)
+        rows = []
+        tokens: list[int] = []
         with engine_call(f"{settings} on a prompt of {len(prompt)} tokens"):
             while len(tokens) < settings.new_tokens and not {*tokens[-1:]} & {*settings.end_tokens}:
                 # Its own end token ends the search and is not kept. Appending that goes on.
                 unseen = [*given, *tokens][generator.token_count() :]
-                for start in range(0, len(unseen), step := settings.chunk or len(given)):
-                    generator.append_tokens(np.array(unseen[start : start + step], np.int32))
+                for start in range(0, len(unseen), chunk):
+                    generator.append_tokens(np.array(unseen[start : start + chunk], np.int32))
                 rows.append(generator.get_logits()[0, -1].astype(np.float32))
                 generator.generate_next_token()
                 tokens.append(int(generator.get_next_tokens()[0]))
-        path = f"{settings.cache or 'default'} cache" + ", prefill in chunks" * bool(settings.chunk)
+        path = f"{settings.cache or 'default'} cache"
+        if settings.chunk:
+            path += ", prefill in chunks"
         return Trace(tuple(prompt), tuple(tokens), settings, self._precision, logits=np.stack(rows), path=path)

@@ -36,7 +36,8 @@ _UNREAD = ("QMoE", "DequantizeLinear", "MatMulInteger", "DynamicQuantizeMatMul")
 
 class OnnxFolder(Artifact):
     def __init__(self, path: Path) -> None:
-        self.path, model = path, read_config(path / "genai_config.json").get("model")
+        self.path = path
+        model = read_config(path / "genai_config.json").get("model")
         if not isinstance(model, dict) or not isinstance(model.get("decoder"), dict):
             raise UsageError(f"The genai_config.json of {path} describes no decoder.")
         self._config = model | model["decoder"]
@@ -46,7 +47,7 @@ class OnnxFolder(Artifact):
         except Exception as error:
             raise UsageError(f"Cannot read {file} ({first_line(error)}).") from error
         self._packed = {_name(node.inputs[1]): node for node in self._graph if node.op_type == "MatMulNBits"}
-        scales = {each for node in self._packed.values() for each in node.inputs[2:5]}
+        scales = {tensor for node in self._packed.values() for tensor in node.inputs[2:5]}
         self._floats = {
             _name(value): value
             for value in self._graph.initializers.values()
@@ -62,7 +63,7 @@ class OnnxFolder(Artifact):
 
     @cached_property
     def _computed(self) -> str:
-        kinds = [_FLOATS[each.dtype.name] for each in self._graph.inputs if each.dtype.name in _FLOATS]
+        kinds = [_FLOATS[tensor.dtype.name] for tensor in self._graph.inputs if tensor.dtype.name in _FLOATS]
         return kinds[0] if kinds else "float32"
 
     @property
@@ -77,10 +78,10 @@ class OnnxFolder(Artifact):
         return Precision(self._computed, inputs, self._computed)
 
     def facts(self) -> Facts:
-        found = {name: Fact(self._config[key], key) for name, key in _FACTS.items() if key in self._config}
+        stated = {name: Fact(self._config[key], key) for name, key in _FACTS.items() if key in self._config}
         ends = self._config.get("eos_token_id")
-        found[facts.END_TOKENS] = Fact(frozenset(ends if isinstance(ends, list) else [ends]), "eos_token_id")
-        return found | {facts.KIND: facts.kind("encoder" in self._config, "genai_config.json")}
+        stated[facts.END_TOKENS] = Fact(frozenset(ends if isinstance(ends, list) else [ends]), "eos_token_id")
+        return stated | {facts.KIND: facts.kind("encoder" in self._config, "genai_config.json")}
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         if self._packed or any(node.op_type in _UNREAD for node in self._graph):
@@ -90,42 +91,48 @@ class OnnxFolder(Artifact):
                     yield name, place.read(self._values, model.get_parameter(name).data)
 
     def stored_weights(self, model: Any) -> StoredWeights:
-        found = self._places(model)
+        places = self._places(model)
 
         def values(name: str) -> torch.Tensor:
-            return torch.from_numpy(found[name].read(self._values, model.get_parameter(name).data.cpu()))
+            return torch.from_numpy(places[name].read(self._values, model.get_parameter(name).data.cpu()))
 
         def grid(name: str) -> Grid | None:
-            node = self._packed.get(found[name].name)
+            node = self._packed.get(places[name].name)
             return node and Grid(_setting(node, "bits", 4), _setting(node, "block_size"), symmetric=True)
 
-        left_out = [name for name, _ in model.named_parameters() if name not in found]
-        return StoredWeights(values, grid, lambda name: found[name].name, left_out=left_out)
+        left_out = [name for name, _ in model.named_parameters() if name not in places]
+        return StoredWeights(values, grid, lambda name: places[name].name, left_out=left_out)
 
     def _places(self, model: Any) -> dict[str, matching.Place]:
-        names = (name for name, _ in model.named_parameters(remove_duplicate=False))
-        named = {name: own for name in names if (own := name.replace("language_model.", "")) in self._shapes}
+        """Where each of the original's parameters is in the graph."""
+        named = {}
+        for name, _ in model.named_parameters(remove_duplicate=False):
+            in_graph = name.replace("language_model.", "")
+            if in_graph in self._shapes:
+                named[name] = in_graph
         for node in self._graph:
             if node.op_type == "GatherBlockQuantized" and _name(node.inputs[2]) == _HEAD:  # a tied embedding
-                named[
-                    next(name for name, each in model.named_parameters() if each is model.get_input_embeddings().weight)
-                ] = _HEAD
+                embedding = model.get_input_embeddings().weight
+                tied = next(name for name, parameter in model.named_parameters() if parameter is embedding)
+                named[tied] = _HEAD
             elif node.op_type in (*_UNREAD, "GatherBlockQuantized"):
                 raise NotRun(f"inferdiff cannot read the quantized weights of a {node.op_type} node")
         matrices = {name for name, value in self._floats.items() if ".MatMul." in value.name}
         return matching.places(model, named, self._shapes, {*self._packed, *matrices}, self._values, str(self.path))
 
     def _values(self, name: str) -> Floats:
-        """Unpacked as the definition of ``MatMulNBits`` says, apart from the runtime."""
+        """A tensor's values. Packed ones are read as the definition of ``MatMulNBits`` says, without the runtime."""
         if name in self._floats:
             return np.array(_array(self._floats[name]), np.float32)
-        node, (rows, columns) = self._packed[name], self._shapes[name]
+        node = self._packed[name]
+        rows, columns = self._shapes[name]
         packed, scales, zeros, order = (*node.inputs[1:], None, None)[:4]
         if order is not None:
             raise NotRun(f"{name} has its columns in another order, which inferdiff cannot read")
-        bits, steps = _setting(node, "bits", 4), _array(scales).astype(np.float32).reshape(rows, -1, 1)
+        bits = _setting(node, "bits", 4)
+        steps = _array(scales).astype(np.float32).reshape(rows, -1, 1)
         levels = unpack_bytes(_array(packed).reshape(rows, -1), bits).reshape(rows, steps.shape[1], -1)
-        middle: Any = 1 << bits - 1
+        middle: Any = 1 << (bits - 1)
         if zeros is not None:
             middle = _array(zeros).reshape(rows, -1)
             middle = (unpack_bytes(middle, bits) if middle.dtype == np.uint8 else middle)[:, : steps.shape[1], None]
@@ -134,7 +141,7 @@ class OnnxFolder(Artifact):
 
 
 def _name(value: Any) -> str:
-    """As transformers names the tensor, where the builder has not joined it with others."""
+    """The name that transformers gives a tensor of the graph, where the builder has not joined it with others."""
     name = re.sub(r"\.(MatMul|Add)\.(weight|bias).*", r".\2", value.name).replace(".attn.", ".self_attn.")
     return re.sub(r"layers\.\d+\.final_norm_layernorm", "norm", name).replace("_norm.layernorm", "_norm")
 

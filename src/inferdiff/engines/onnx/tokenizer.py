@@ -20,12 +20,14 @@ class OnnxTokenizer:
     def __init__(self, folder: Path) -> None:
         genai.disable_telemetry_events()
         try:
-            self._usual, self._verbatim = genai.Tokenizer(str(folder)), genai.Tokenizer(str(folder))
+            self._usual = genai.Tokenizer(str(folder))
+            self._verbatim = genai.Tokenizer(str(folder))
         except RuntimeError as error:
             raise NotRun(f"the engine cannot load the folder's tokenizer: {first_line(error)}") from error
         self._verbatim.update_options(add_special_tokens="false", skip_special_tokens="false")
         model = json.loads((folder / "genai_config.json").read_bytes())["model"]
-        added = [each["id"] for each in json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())]
+        definition = json.loads((folder / "tokenizer.json").read_bytes())
+        added = [token["id"] for token in definition.get("added_tokens", ())]
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
         self.info = TokenizerInfo(
             vocabulary=model["vocab_size"],
@@ -42,11 +44,11 @@ class OnnxTokenizer:
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         with engine_call("Decoding"):
-            return [self._verbatim.decode(np.array(each, np.int32)) for each in sequences]
+            return [self._verbatim.decode(np.array(ids, np.int32)) for ids in sequences]
 
     def stream(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         with engine_call("Streaming"):
-            return ["".join(map(self._verbatim.create_stream().decode, each)) for each in sequences]
+            return ["".join(map(self._verbatim.create_stream().decode, ids)) for ids in sequences]
 
     def chat(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
         given = {"tools": json.dumps(tools)} if tools else {}

@@ -31,7 +31,7 @@ class GptqModelEngine(PackedEngine):
 
     @staticmethod
     def sums_in_float16(layer: Any) -> bool:
-        """Beside exllama's kernel, Marlin does on Turing. Variables can also ask it of Marlin and of AWQ's GEMM."""
+        """True for exllama's kernel, for Marlin on Turing, and where variables ask it of Marlin or of AWQ's GEMM."""
         if "Marlin" in type(layer).__name__:
             is_turing = torch.cuda.get_device_capability(layer.qweight.device) == (7, 5)
             return is_turing or not getattr(layer, "fp32", True)
@@ -66,7 +66,7 @@ class Quantizer:
 
 
 def _backend(method: str, device: str) -> str:
-    """On a CPU its own choice starts a C++ build, and its torch kernel compiles again for every shape."""
+    """The backend to ask for. On a CPU its own choice starts a C++ build, and its torch kernel compiles each shape."""
     if device != "cpu":
         return "auto"
     torch.compiler.set_stance("force_eager")
@@ -74,7 +74,7 @@ def _backend(method: str, device: str) -> str:
 
 
 def _state_the_rope_base(source: Path, file: Path) -> None:
-    """auto-gptq and exllama read it from where transformers 4 kept it."""
+    """Also write the RoPE base where transformers 4 kept it, since auto-gptq and exllama read it from there."""
     rope = getattr(transformers.AutoConfig.from_pretrained(source), "rope_parameters", None) or {}
     if "rope_theta" in rope:
         file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_theta": rope["rope_theta"]}, indent=2))

@@ -14,7 +14,7 @@ _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.nn.functional.linear)
 def wide_product(product: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Multiplies float16 matrices in float32 and rounds the result, as torch itself does, but twenty times faster."""
     if not kwargs and args[0].is_cpu and args[0].dtype == args[1].dtype == torch.float16:
-        return product(*(None if each is None else each.float() for each in args)).half()
+        return product(*(None if tensor is None else tensor.float() for tensor in args)).half()
     return product(*args, **kwargs)
 
 

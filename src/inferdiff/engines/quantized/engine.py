@@ -57,8 +57,9 @@ class QuantizedEngine(TransformersEngine):
 
 def _quantized_layers(model: Any) -> set[str]:
     """What in the loaded model shows that it runs quantized."""
-    kinds = {type(each) for each in (*model.modules(), *model.parameters())}
+    kinds = {type(part) for part in (*model.modules(), *model.parameters())}
     makers = ("bitsandbytes", "torchao", "transformers.integrations.finegrained", "transformers.integrations.mxfp4")
-    found = {kind.__name__ for kind in kinds if kind.__module__.startswith(makers)}
-    simulated = any(hasattr(module, "quantization_scheme") for module in model.modules())
-    return found | ({"compressed-tensors' simulated rounding"} if simulated else set())
+    names = {kind.__name__ for kind in kinds if kind.__module__.startswith(makers)}
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        names.add("compressed-tensors' simulated rounding")
+    return names

@@ -29,31 +29,32 @@ def inputs(
     model: Any, prompts: Sequence[Sequence[int]], prefix: Sequence[int], pad: int
 ) -> tuple[dict[str, torch.Tensor], list[int]]:
     """A padded batch, and how much padding stands before each row of the decoder."""
-    encoded = model.config.is_encoder_decoder
-    rows = [[*prompt] if encoded else [*prompt, *prefix] for prompt in prompts]
+    has_encoder = model.config.is_encoder_decoder
+    rows = [[*prompt] if has_encoder else [*prompt, *prefix] for prompt in prompts]
     width = max(map(len, rows))
 
     def padded(row: list[int], filler: int) -> list[int]:
         fill = [filler] * (width - len(row))
-        return row + fill if encoded else fill + row
+        return row + fill if has_encoder else fill + row
 
     batch = {
         "input_ids": [padded(row, pad) for row in rows],
         "attention_mask": [padded([1] * len(row), 0) for row in rows],
     }
-    if encoded:
+    if has_encoder:
         batch["decoder_input_ids"] = [[decoder_start(model), *prefix]] * len(rows)
         batch["decoder_attention_mask"] = [[1] * (1 + len(prefix))] * len(rows)
-    paddings = [0 if encoded else width - len(row) for row in rows]
+    paddings = [0 if has_encoder else width - len(row) for row in rows]
     return {name: torch.tensor(value, device=model.device) for name, value in batch.items()}, paddings
 
 
 def last_logits(model: Any, count: int) -> dict[str, int]:
-    """Spares a model the logits before the last ``count``, if it can be told so."""
+    """The argument that spares a model the logits before the last ``count``, if it takes one."""
     return {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
+    """The keyword arguments of ``generate`` for these settings, without those that this release does not know."""
     chosen: dict[str, Any] = {
         "max_new_tokens": settings.new_tokens,
         "eos_token_id": list(settings.end_tokens) or None,
@@ -93,7 +94,7 @@ def arguments(model: Any, settings: Decoding) -> dict[str, Any]:
 
 
 def _compile_config() -> Any:
-    """The default, with which ``generate`` compiles by itself on a GPU, but for a CPU too."""
+    """The default config, with which ``generate`` compiles by itself on a GPU, but for a CPU too."""
     config = transformers.CompileConfig()
     config._compile_all_devices = True
     return config
@@ -137,7 +138,7 @@ def prove(settings: Decoding, output: Any, passes: Sequence[Pass], start: int) -
                 raise NotRun("the prompt was not split into chunks")
             proof.append("prefill in chunks")
         if settings.draft:
-            if passes[0].length == start and all(each.length == 1 for each in passes[1:]):
+            if passes[0].length == start and all(later.length == 1 for later in passes[1:]):
                 raise NotRun("no draft was proposed")
             proof.append("drafts verified")
     return ", ".join(proof)

@@ -16,8 +16,11 @@ _compiled_for: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def in_earnest(model: Any) -> Iterator[None]:
-    """torch would fall back without a word past its limit on recompiling, and on any error once Outlines has run."""
+def without_fallback(model: Any) -> Iterator[None]:
+    """Make torch compile or fail.
+
+    It would silently run uncompiled code past its limit on recompiling, and on any error once Outlines has run.
+    """
     if model not in _compiled_for:
         torch.compiler.reset()  # what torch gave up compiling for another model, it would not try for this one
         _compiled_for.add(model)
@@ -26,7 +29,7 @@ def in_earnest(model: Any) -> Iterator[None]:
 
 
 def profiled(call: Callable[[], Any]) -> tuple[Any, set[str]]:
-    """The result, and the names of what ran. The call must be compiled already, or that would flood the profiler."""
+    """A call's result, and the names of what ran. It must be compiled already, or it would flood the profiler."""
     with torch.autograd.profiler_legacy.profile() as profile:
         result = call()
     return result, {event.name for event in profile.function_events or ()}
@@ -38,8 +41,9 @@ def has_compiled_region(names: set[str]) -> bool:
 
 @contextlib.contextmanager
 def decoding(model: Any, proof: set[str]) -> Iterator[None]:
-    """Around a call of ``generate`` that is to compile its decoding steps."""
-    compile_step, steps = model.get_compiled_call, list[bool]()
+    """Watch a call of ``generate``, and raise ``NotRun`` unless its decoding steps ran compiled."""
+    compile_step = model.get_compiled_call
+    steps: list[bool] = []  # for each, whether it was seen to run compiled
 
     def watched(config: Any) -> Callable[..., Any]:
         step = compile_step(config)
@@ -56,7 +60,7 @@ def decoding(model: Any, proof: set[str]) -> Iterator[None]:
 
     graph = torch.cuda.CUDAGraph
     with (
-        in_earnest(model),
+        without_fallback(model),
         mock.patch.object(model, "get_compiled_call", watched),
         mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay,
     ):

@@ -34,7 +34,10 @@ class Constrainer:
             raise NotRun(f"Outlines is missing ({first_line(error)}): pip install outlines") from error
         if importlib.util.find_spec("outlines.backends") is None:
             raise NotRun("inferdiff drives Outlines 1.2 and later")
-        self._outlines, self._model, self._folder, self._compiles = outlines, model, folder, compiles
+        self._outlines = outlines
+        self._model = model
+        self._folder = folder
+        self._compiles = compiles
 
     def generate(
         self, prompts: Sequence[str], constraint: Constraint | None, new_tokens: int, *, no_pad: bool, spare: bool
@@ -58,34 +61,36 @@ class Constrainer:
             texts = (
                 generator.batch(list(prompts), **options) if len(prompts) > 1 else [generator(prompts[0], **options)]
             )
-        found = []
+        outputs = []
         for row, (text, tokens) in enumerate(zip(texts, rows, strict=True)):
             ended = tokenizer.eos_token_id in tokens
             tokens = tokens[: tokens.index(tokenizer.eos_token_id)] if ended else tokens
             moved = max((float(change[row]) for change, _ in steps[: len(tokens) + 1]), default=0.0)
             unknown = any(bool(beyond[row]) for _, beyond in steps[: len(tokens) + 1])
-            found.append(Masked(text, tuple(tokens), ended, len(steps), moved, unknown))
-        return found
+            outputs.append(Masked(text, tuple(tokens), ended, len(steps), moved, unknown))
+        return outputs
 
     def first_banned(self, constraint: Constraint, outputs: Sequence[Tokens]) -> list[int | None]:
         """For each output, the first position that the mask forbids. The position after the last is the end token."""
         wrapped = self._wrapped(False)
-        size, end = len(wrapped.hf_tokenizer), wrapped.hf_tokenizer.eos_token_id
-        found: list[int | None] = []
+        size = len(wrapped.hf_tokenizer)
+        end = wrapped.hf_tokenizer.eos_token_id
+
+        def first_in(output: Tokens, processor: Any) -> int | None:
+            processor.reset()
+            fed = torch.tensor([[end, *output]], device=self._model.device)
+            for position, token in enumerate((*output, end)):
+                masked = processor(fed[:, : position + 1], fed.new_zeros((1, size), dtype=self._model.dtype))
+                if masked[0, token].isinf():
+                    return position
+            return None
+
         with self._running(f"Masking under {constraint}"):
             processor = self._outlines.Generator(wrapped, self._output_type(constraint)).logits_processor
-            for output in outputs:
-                processor.reset()
-                fed = torch.tensor([[end, *output]], device=self._model.device)
-                banned = (
-                    at
-                    for at, token in enumerate((*output, end))
-                    if processor(fed[:, : at + 1], fed.new_zeros((1, size), dtype=self._model.dtype))[0, token].isinf()
-                )
-                found.append(next(banned, None))
-        return found
+            return [first_in(output, processor) for output in outputs]
 
     def _watched(self, mask: Any, steps: list[tuple[Any, Any]], spare: bool) -> Any:
+        """Wrap the mask, so that each step adds how far allowed scores moved, and whether unknown ids are allowed."""
         known = len(self._tokenizer(False))
 
         def watched(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -142,12 +147,9 @@ def _compile_when_wanted(function: Any = None, **options: Any) -> Any:
 
 @functools.lru_cache(maxsize=2)
 def _load_tokenizer(folder: Path, no_pad: bool) -> Any:
-    """One for each ``no_pad``, so that taking the pad token away changes no other."""
-    named = (
-        json.loads(file.read_bytes()).get("tokenizer_class")
-        if (file := folder / "tokenizer_config.json").exists()
-        else None
-    )
+    """A tokenizer for each value of ``no_pad``, so that taking the pad token away changes no other."""
+    file = folder / "tokenizer_config.json"
+    named = json.loads(file.read_bytes()).get("tokenizer_class") if file.exists() else None
     generic = named in ("TokenizersBackend", "PreTrainedTokenizerFast")
     try:
         return (transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer).from_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The candidate: transformers' own ``generate``, on the path that a check asks for."""
+"""The adapter for transformers: its own ``generate``, on the path that a check asks for."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ class TransformersEngine(HasSessions):
         self._adopt(load(folder, device, dtype), dtype)
 
     def _adopt(self, model: Any, dtype: str) -> None:
+        """Become the engine of a loaded model. Subclasses load theirs in other ways."""
         self.model = model
         settings: dict[str, tuple[Any, ...]] = {"repetition_penalty": (1.0, 1.3)}
         if getattr(model, "_can_compile_fullgraph", False):  # the one cache that a model keeps for its next call
@@ -122,9 +123,12 @@ class TransformersEngine(HasSessions):
         more: dict[str, Any] = {"output_logits": True, "output_scores": True, "pad_token_id": self._pad}
         if own and not isinstance(settings, Beam):
             more["num_beams"] = 1
-        more |= {} if isinstance(settings, Beam) else {"num_return_sequences": choices}
-        more |= sampling.arguments(sampler) if sampler else {}
-        more |= sampling.stopping_at(stop.strings, self._tokenizer(stop.tokenizer)) if stop else {}
+        if not isinstance(settings, Beam):
+            more["num_return_sequences"] = choices
+        if sampler:
+            more |= sampling.arguments(sampler)
+        if stop:
+            more |= sampling.stopping_at(stop.strings, self._tokenizer(stop.tokenizer))
         passes = Passes(self.model, rewinds=getattr(settings, "draft", None) is not None)
         with self._call(passes, settings), sampling.seeded(self.model, seed, own):
             output, start, _ = self._generate(prompts, settings, **more)
@@ -155,10 +159,10 @@ class TransformersEngine(HasSessions):
                     raise NotApplicable("the model takes no cache to continue from")
                 before = len(passes.seen)
                 settings = replace(settings, prefix=(*settings.prefix, *traces[-1].tokens, *turn))
-                more, cache = self._greedy(turns[:1], settings, passes, **kept)
+                replies, cache = self._greedy(turns[:1], settings, passes, **kept)
                 if passes.seen[before].length > len(turn) + 1:
                     raise NotRun("the engine fed the whole conversation again instead of continuing from its cache")
-                traces += more
+                traces += replies
         return [self._proven(trace, path) for trace in traces]
 
     def search(self, prompts: Sequence[Sequence[int]], settings: Beam) -> list[list[Trace]]:
@@ -183,11 +187,11 @@ class TransformersEngine(HasSessions):
             divisor = self.beam_divisor(max(len(rows), 1), settings)
             if not rows or score * max(divisor, 1.0) < _NO_BEAM:
                 continue
-            which = index // settings.width
+            prompt_index = index // settings.width
             tokens = tuple(sequence[start : start + len(rows)].tolist())
             steps = np.stack([scores[step][row] for step, row in enumerate(rows)])
             trace = Trace(
-                tuple(prompts[which]),
+                tuple(prompts[prompt_index]),
                 tokens,
                 settings,
                 self._precision(settings),
@@ -195,13 +199,14 @@ class TransformersEngine(HasSessions):
                 logprobs=steps[np.arange(len(tokens)), tokens],
                 score=score,
                 divisor=divisor,
-                routes=passes.routes(rows, paddings[which], start - paddings[which] + len(tokens) - 1),
+                routes=passes.routes(rows, paddings[prompt_index], start - paddings[prompt_index] + len(tokens) - 1),
                 path=proof,
             )
-            beams[which].append(self._proven(trace, path))
+            beams[prompt_index].append(self._proven(trace, path))
         return beams
 
     def _as_beam(self, trace: Trace, settings: Beam) -> Trace:
+        """A greedy output, scored as the one beam of a search."""
         logprobs = torch.tensor(trace.logits).log_softmax(-1)[range(len(trace.tokens)), trace.tokens]
         divisor = self.beam_divisor(len(trace.tokens), settings)
         return replace(trace, settings=settings, score=float(logprobs.sum()) / divisor, divisor=divisor)
@@ -213,16 +218,18 @@ class TransformersEngine(HasSessions):
             inputs, _ = calls.inputs(self.model, [prompt], (*settings.prefix, *targets[:-1]), self._pad)
             with engine_call(f"One pass over {len(tokens)} tokens"):
                 logits = self.model(**inputs, use_cache=False, **calls.last_logits(self.model, len(targets))).logits
-        scores, routes = _array(logits[0, -len(targets) :]), passes.routes([0], 0, len(tokens))
+        scores = _array(logits[0, -len(targets) :])
+        routes = passes.routes([0], 0, len(tokens))
         return self._proven(Trace(prompt, targets, settings, self.precision, logits=scores, routes=routes), path)
 
     def _proven(self, trace: Trace, path: set[str]) -> Trace:
-        """With what was seen to run during the whole call."""
-        said = ", ".join(filter(None, [*sorted(path), trace.path]))
-        return replace(trace, path=said, default_attention=self.model.config._attn_implementation)
+        """The trace, with what was seen to run during the whole call added to its path."""
+        whole_path = ", ".join(filter(None, [*sorted(path), trace.path]))
+        return replace(trace, path=whole_path, default_attention=self.model.config._attn_implementation)
 
     @contextlib.contextmanager
     def _call(self, passes: Passes, settings: Decoding) -> Iterator[set[str]]:
+        """Set the model up for one call. Yields the set that collects the proof of what ran."""
         require_device()
         compiled = isinstance(settings, Greedy) and settings.compiled
         with (

@@ -15,17 +15,19 @@ from inferdiff.engines.transformers.watching import Watcher
 
 
 def without_cache(engine: Any, method: str, arguments: dict[str, Any]) -> Any:
-    """``generate`` or ``search``, with the whole sequence fed at each step."""
-    usual, passes = calls.arguments, Passes(engine.model)
+    """Run ``generate`` or ``search`` with the whole sequence fed at each step."""
+    usual_arguments = calls.arguments
+    passes = Passes(engine.model)
 
-    def proven(found: Any) -> Any:
-        if not isinstance(found, Trace):
-            return [proven(each) for each in found]
-        if "Cache" in found.path:
+    def proven(traces: Any) -> Any:
+        """Takes a trace, or lists of them to any depth."""
+        if not isinstance(traces, Trace):
+            return [proven(part) for part in traces]
+        if "Cache" in traces.path:
             raise NotRun("the engine used a cache all the same")
-        return replace(found, routes=None)  # they were read as if each pass continued the last
+        return replace(traces, routes=None)  # they were read as if each pass continued the last
 
-    uncached = mock.patch.object(calls, "arguments", lambda *given: usual(*given) | {"use_cache": False})
+    uncached = mock.patch.object(calls, "arguments", lambda *given: usual_arguments(*given) | {"use_cache": False})
     with uncached, passes.recording():
         result = getattr(engine, method)(**arguments)
     if any(later.length <= earlier.length for earlier, later in itertools.pairwise(passes.seen)):

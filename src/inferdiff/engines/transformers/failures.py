@@ -47,7 +47,7 @@ def engine_call(call: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_errors() -> Iterator[None]:
-    """A kernel's error shows only at some later call, or as an error of cuBLAS. Here it is raised for the body."""
+    """Raise the errors of the body's own CUDA kernels. They would show only at a later call, or as one of cuBLAS."""
     require_device()
     try:
         yield
@@ -73,6 +73,7 @@ def poison() -> RuntimeError | None:
 
 
 def _raised_by_a_hook(error: Exception) -> bool:
+    """Whether the error comes from inferdiff's own code within the model's call, and so is not the engine's."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     passes_through = frame.name in ("__torch_function__", "__torch_dispatch__")
     return Path(frame.filename).parent == Path(__file__).parent and not passes_through

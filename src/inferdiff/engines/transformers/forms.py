@@ -22,10 +22,10 @@ _PAGE = 16
 
 
 def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
-    takers = (model.forward, model.prepare_inputs_for_generation)
+    methods = (model.forward, model.prepare_inputs_for_generation)
     if model.config.is_encoder_decoder:
         raise NotApplicable("the prompt goes to an encoder, which reads it once")
-    if not all("inputs_embeds" in inspect.signature(each).parameters for each in takers):
+    if not all("inputs_embeds" in inspect.signature(method).parameters for method in methods):
         raise NotApplicable("the model takes no embeddings")
     inputs, _ = calls.inputs(model, prompts, (), model.generation_config.pad_token_id)
     given = {
@@ -40,11 +40,14 @@ def from_embeddings(model: Any, prompts: Prompts, settings: Greedy, precision: P
         output = model.generate(**given, **calls.arguments(model, settings))
     logits = torch.stack(releases.step_logits(output), dim=1).float().cpu().numpy()
     rows = zip(prompts, output.sequences[:, -logits.shape[1] :].tolist(), logits, strict=True)
-    return [Trace(tuple(own), tuple(new), settings, precision, scores, path="embeddings") for own, new, scores in rows]
+    return [
+        Trace(tuple(prompt), tuple(tokens), settings, precision, scores, path="embeddings")
+        for prompt, tokens, scores in rows
+    ]
 
 
 def packed(model: Any, rows: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
-    """Packed rows, for a model that transformers declares to take them."""
+    """Score prompts that are packed into one row, for a model that transformers declares to take such rows."""
     _require_plain_attention(model, "packed rows")
     if "mrope_section" in releases.rope_parameters(releases.decoder_config(model.config)):
         raise NotApplicable("the model's positions have several axes")
@@ -52,13 +55,13 @@ def packed(model: Any, rows: Prompts, settings: Greedy, precision: Precision) ->
 
 
 def packed_anyway(model: Any, rows: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
-    """In one row without a mask, as trainers send them: only the positions tell where a sequence starts."""
+    """Score prompts in one row without a mask, as trainers send them: only the positions tell where each starts."""
     if model.config.is_encoder_decoder:
         raise NotApplicable("an encoder reads a row whole, so it cannot be packed")
     if releases.RELEASE < (4, 54):
         raise NotRun(f"transformers {transformers.__version__} keeps packed rows apart only in flash attention")
     ids = torch.tensor([[token for row in rows for token in row]], device=model.device)
-    positions = torch.tensor([[at for row in rows for at in range(len(row))]], device=model.device)
+    positions = torch.tensor([[position for row in rows for position in range(len(row))]], device=model.device)
     first = {"input_ids": ids[:, : len(rows[0])], "use_cache": False}
     with engine_call("One pass over ids"):
         plain = model(**first).logits
@@ -68,13 +71,13 @@ def packed_anyway(model: Any, rows: Prompts, settings: Greedy, precision: Precis
         logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0].float().cpu()
     passes = (forced_pass(row, len(row), None, False) for row in rows)
     return [
-        Trace(*each, precision, scores.numpy(), path="packed rows")
-        for each, scores in zip(passes, logits.split([*map(len, rows)]), strict=True)
+        Trace(*described, precision, scores.numpy(), path="packed rows")
+        for described, scores in zip(passes, logits.split([*map(len, rows)]), strict=True)
     ]
 
 
 def continuously(model: Any, prompts: Prompts, settings: Greedy, precision: Precision) -> list[Trace]:
-    """Small pages and batches, so that prompts cross pages, are read in parts, and wait for each other."""
+    """Continuous batching with small pages and batches, so that prompts cross pages, are split, and wait their turn."""
     _require_plain_attention(model, "continuous batching")
     if "page_size" not in getattr(getattr(transformers, "ContinuousBatchingConfig", None), "__annotations__", ()):
         raise NotRun(f"inferdiff does not drive the continuous batching of transformers {transformers.__version__}")
@@ -84,24 +87,28 @@ def continuously(model: Any, prompts: Prompts, settings: Greedy, precision: Prec
     asked = transformers.GenerationConfig(max_new_tokens=settings.new_tokens, do_sample=False, eos_token_id=-1)
     with engine_call(f"Continuous batching of prompts of {[len(prompt) for prompt in prompts]} tokens"):
         outputs = [*twin(model).generate_batch([*map(list, prompts)], asked, config, warmup=False).values()]
-    if failed := [each.error for each in outputs if each.error] + ["no output"] * (len(prompts) - len(outputs)):
+    failed = [output.error for output in outputs if output.error]
+    if len(outputs) < len(prompts):
+        failed.append("no output")
+    if failed:
         crash = Crash("crash:request", f"Continuous batching fails on a valid request: {failed[0]}")
         crash.details["raised"] = {"type": "", "message": failed[0]}  # its thread has caught the error
         raise crash
     return [
         Trace(
             tuple(prompt),
-            tuple(each.generated_tokens),
+            tuple(output.generated_tokens),
             settings,
             precision,
-            logprobs=np.array(each.logprobs),
+            logprobs=np.array(output.logprobs),
             path="paged attention",
         )
-        for prompt, each in zip(prompts, outputs, strict=True)
+        for prompt, output in zip(prompts, outputs, strict=True)
     ]
 
 
 def _same(logits: torch.Tensor, other: Callable[[], torch.Tensor]) -> bool:
+    """Whether another way to feed the model is taken at all, and gives about these logits."""
     try:
         return bool(torch.allclose(logits, other(), rtol=1e-2, atol=1e-2, equal_nan=True))
     except (TypeError, ValueError, AttributeError):

@@ -30,7 +30,8 @@ def require(kernel: str, device: str, dtype: str) -> None:
         raise NotRun("this attention kernel needs a CUDA device")
     if device != "cpu" and dtype == "float32" and kernel in ("flash", "cudnn", *PACKAGES):
         raise NotApplicable("on CUDA this attention kernel takes only 16-bit dtypes")
-    if (package := PACKAGES.get(kernel)) and not any(metadata.distributions(name=package.name)):
+    package = PACKAGES.get(kernel)
+    if package and not any(metadata.distributions(name=package.name)):
         raise NotRun(f"the {package.name} package is not installed: {package.install}")
 
 
@@ -59,7 +60,8 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
         except (ValueError, ImportError) as error:
             raise NotRun(f"transformers refuses {implementation} here: {first_line(error).split('. ')[0]}") from error
         if kernel == "eager":
-            proof |= {"eager attention"} if model.config._attn_implementation == "eager" else set()
+            if model.config._attn_implementation == "eager":
+                proof.add("eager attention")
             yield proof
         elif kernel == HUB:
             with hub_kernels.running(model, proof):
@@ -71,7 +73,7 @@ def running(model: Any, kernel: str | None, dtype: str) -> Iterator[set[str]]:
             with _replacing(implementation, functools.partial(_prove_package, kernel, proof)):
                 yield proof
         else:
-            with compiling.in_earnest(model), _replacing(implementation, functools.partial(_prove_flex, proof)):
+            with compiling.without_fallback(model), _replacing(implementation, functools.partial(_prove_flex, proof)):
                 yield proof
     finally:
         releases.set_attention(model, original)
@@ -90,9 +92,11 @@ class _Operators(TorchDispatchMode):
 
 
 def _prove(kernel: str, operator: str, proof: set[str], call: Callable[[], Any]) -> Any:
+    """Make a call, and add the kernel's operators that ran to ``proof``. Raises ``NotRun`` if none did."""
     with _Operators() as seen:
         result = call()
-    if not (ran := {name for name in seen.names if operator in name}):
+    ran = {name for name in seen.names if operator in name}
+    if not ran:
         raise NotRun(f"attention fell back from the {kernel} kernel to another one")
     proof |= ran
     return result
@@ -113,7 +117,8 @@ class _SdpaWitness(TorchFunctionMode):
         if func is not torch._C._nn.scaled_dot_product_attention:
             return func(*args, **kwargs)
         named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
-        call, takes = named | kwargs, functools.partial(fitting.cuda_takes, self._kernel)
+        call = named | kwargs
+        takes = functools.partial(fitting.cuda_takes, self._kernel)
         if not takes(**call):
             self._proof.add("calls restated to suit the kernel")
         return fitting.fitted(functools.partial(self._attend, func), takes, **call)
@@ -124,7 +129,7 @@ class _SdpaWitness(TorchFunctionMode):
                 raise NotApplicable(
                     "this model adds a bias to its attention scores, and torch's flash kernel takes none"
                 )
-            shapes = " and ".join(str(tuple(each.shape)) for each in tensors[:2])
+            shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors[:2])
             raise NotRun(f"torch says that its {self._kernel} kernel does not take queries and keys of {shapes}")
         operator = f"_scaled_dot_product_{self._kernel}_attention"
         return _prove(self._kernel, operator, self._proof, lambda: func(*tensors, **options))
@@ -132,6 +137,7 @@ class _SdpaWitness(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _replacing(implementation: str, wrap: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Meanwhile, ``wrap`` makes each call of that attention function of transformers."""
     attend = modeling_utils.ALL_ATTENTION_FUNCTIONS[implementation]
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:

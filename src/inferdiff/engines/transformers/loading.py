@@ -7,7 +7,7 @@ import copy
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -83,7 +83,7 @@ def stays_wide(model: Any, name: str, dtype: str) -> bool:
 
 
 def replace_weight(model: Any, name: str, values: Floats) -> torch.Tensor:
-    """Returns the new parameter, which is tied to no other."""
+    """Give a parameter or a buffer other values. Returns the new tensor, which is tied to no other."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
     replaced = torch.from_numpy(values).to(getattr(module, attribute))
@@ -94,7 +94,7 @@ def replace_weight(model: Any, name: str, values: Floats) -> torch.Tensor:
 
 
 def twin(model: Any) -> Any:
-    """A copy with its own modules, config and buffers, which shares the weights."""
+    """A copy of a model with its own modules, config and buffers, which shares the weights."""
     shared = {id(p): torch.nn.Parameter(p.data, requires_grad=False) for p in model.parameters()}
     return copy.deepcopy(model, shared)
 
@@ -111,8 +111,9 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
     Some models keep recurrent state or grown RoPE tables on their modules. If that leaked into the next call, a finding
     would depend on the cases before it, and could be neither shrunk nor reproduced.
     """
-    modules = model.modules() if forget else ()
-    before = [(vars(each), dict(vars(each)), dict(each._buffers), dict(each._modules)) for each in modules]
+    before = []
+    for module in model.modules() if forget else ():
+        before.append((vars(module), dict(vars(module)), dict(module._buffers), dict(module._modules)))
     # The older flags: once the newer `fp32_precision` is set, torch raises wherever it reads these.
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     allowed = [backend.allow_tf32 for backend in backends]
@@ -122,8 +123,8 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for backend, was in zip(backends, allowed, strict=True):
-            backend.allow_tf32 = was
+        for backend, was_allowed in zip(backends, allowed, strict=True):
+            backend.allow_tf32 = was_allowed
         for live, attributes, buffers, children in before:
             live.clear()
             live.update(attributes)
@@ -131,24 +132,8 @@ def isolated(model: Any, *, forget: bool = True) -> Iterator[None]:
             live["_modules"].update(children)  # BigBird replaces its attention after a short input
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Without transformers' warnings and progress bars. The process may be another project's, so they come back."""
-    logs = transformers.logging
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logs.set_verbosity(verbosity)
-        if had_bars:
-            logs.enable_progress_bar()
-
-
 def describe(model: Any) -> EngineInfo:
     config = releases.decoder_config(model.config)
-    ends = model.generation_config.eos_token_id
     features = _attention_features(model, config)
     switch = _rope_switch(config)
     lacks = releases.lacks()
@@ -167,12 +152,26 @@ def describe(model: Any) -> EngineInfo:
         vocabulary=config.vocab_size,
         context=_context(config),
         encoder_decoder=config.is_encoder_decoder,
-        end_tokens=() if ends is None else (ends,) if isinstance(ends, int) else tuple(ends),
+        end_tokens=_end_tokens(model.generation_config.eos_token_id),
         rope_switch=switch,
-        most_keys=next(filter(None, (getattr(config, name, None) for name in _KEYS_PICKED)), None),
+        most_keys=_most_keys(config),
         attention_features=features,
         lacks=lacks,
     )
+
+
+def _end_tokens(configured: int | list[int] | None) -> tuple[int, ...]:
+    if configured is None:
+        return ()
+    return (configured,) if isinstance(configured, int) else tuple(configured)
+
+
+def _most_keys(config: Any) -> int | None:
+    """How many keys the model's sparse attention picks, if it has that."""
+    for name in _KEYS_PICKED:
+        if count := getattr(config, name, None):
+            return cast(int, count)
+    return None
 
 
 def context_of(folder: Path) -> int | None:
@@ -181,7 +180,8 @@ def context_of(folder: Path) -> int | None:
 
 
 def _context(config: Any) -> int | None:
-    if (switch := _rope_switch(config)) and switch.continuous:
+    switch = _rope_switch(config)
+    if switch and switch.continuous:
         return int(switch.length * max(rope.get("factor", 1) for rope in _ropes(config)))
     limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "n_positions"))
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -200,14 +200,16 @@ def _attention_features(model: Any, config: Any) -> tuple[str, ...]:
     if any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()):
         features.append("grouped heads")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if "sliding_attention" in kinds and (window := getattr(config, "sliding_window", None)):
+    window = getattr(config, "sliding_window", None)
+    if window and "sliding_attention" in kinds:
         features.append(f"a sliding window of {window}")
     return tuple(features)
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
+    """The model's RoPE parameters: one set, or one for each type of layer."""
     rope = releases.rope_parameters(config)
-    return [rope] if "rope_type" in rope else [each for each in rope.values() if isinstance(each, dict)]
+    return [rope] if "rope_type" in rope else [of_layers for of_layers in rope.values() if isinstance(of_layers, dict)]
 
 
 def _rope_switch(config: Any) -> RopeSwitch | None:

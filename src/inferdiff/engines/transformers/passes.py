@@ -16,10 +16,13 @@ from inferdiff.engines.transformers.routing import Routers
 
 @dataclass(frozen=True)
 class Pass:
+    """One forward pass over ``rows`` sequences, each with ``length`` new tokens from the position ``start`` on."""
+
     rows: int
     start: int
     length: int
     first_router: int
+    """How many choices the routers had made before it."""
 
 
 class Passes:
@@ -44,21 +47,22 @@ class Passes:
 
     def routes(self, rows: Sequence[int], padding: int, length: int) -> tuple[Ints, ...] | None:
         """The routers' choices for a sequence that was in ``rows[i]`` of the batch during pass ``i``."""
-        if not (chosen := self._routers.chosen):
+        chosen = self._routers.chosen
+        if not chosen:
             return None
         count = len(chosen) // len(self.seen)
-        regular = all(each.first_router == index * count for index, each in enumerate(self.seen))
+        regular = all(forward.first_router == index * count for index, forward in enumerate(self.seen))
         if not regular or self._model.config.is_encoder_decoder:
             return None
         routes = []
         for router in range(count):
             parts: Ints | None = None
-            for each, row in zip(self.seen, rows, strict=False):
-                choice = chosen[each.first_router + router]
-                if len(choice) % (each.rows * each.length):
+            for forward, row in zip(self.seen, rows, strict=False):
+                choice = chosen[forward.first_router + router]
+                if len(choice) % (forward.rows * forward.length):
                     return None
-                part = choice.reshape(each.rows, each.length, -1)[row].cpu().numpy()
-                parts = part if parts is None else np.concatenate([parts[: each.start], part])
+                part = choice.reshape(forward.rows, forward.length, -1)[row].cpu().numpy()
+                parts = part if parts is None else np.concatenate([parts[: forward.start], part])
             assert parts is not None
             routes.append(parts[padding : padding + length])
         return tuple(routes)

@@ -54,7 +54,7 @@ def loading_arguments(dtype: Any, implementations: dict[str, str]) -> dict[str, 
 
 
 def excuse_tokenizer(error: Exception) -> None:
-    """transformers 4 and its tokenizers library do not read all that later releases write."""
+    """Raise ``NotRun`` under transformers 4, which does not read all tokenizers that later releases write."""
     if RELEASE < (5, 0):
         raise NotRun(
             f"transformers {transformers.__version__} cannot load this tokenizer ({first_line(error)})"
@@ -69,7 +69,8 @@ def decoder_config(config: Any) -> Any:
 def rope_parameters(config: Any) -> dict[str, Any]:
     if RELEASE >= (5, 0):
         return getattr(config, "rope_parameters", None) or {}
-    if not (scaling := getattr(config, "rope_scaling", None)):
+    scaling = getattr(config, "rope_scaling", None)
+    if not scaling:
         return {}
     kind = scaling.get("rope_type") or scaling.get("type", "")
     original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
@@ -77,7 +78,7 @@ def rope_parameters(config: Any) -> dict[str, Any]:
 
 
 def whole_rope(config: Any) -> dict[str, Any]:
-    """With the base, which transformers 4 keeps apart from the scaling, and under other names in some models."""
+    """The RoPE parameters with their base, which transformers 4 keeps apart, and under other names in some models."""
     rope = rope_parameters(config)
     if RELEASE >= (5, 0):
         return rope
@@ -90,6 +91,7 @@ def whole_rope(config: Any) -> dict[str, Any]:
 
 
 def lacks() -> dict[str, str]:
+    """The capabilities that this release does not have, each with the reason."""
     missing = {}
     if RELEASE < (5, 0):
         missing["one_beam"] = "transformers 4 always sends one beam to greedy search"
@@ -99,13 +101,13 @@ def lacks() -> dict[str, str]:
 
 
 def required_settings(model: Any) -> dict[str, Any]:
-    """In transformers 4, a model with sliding layers names the one cache that it works with."""
+    """The generation settings that must stay. In transformers 4, a model with sliding layers works with one cache."""
     kind = getattr(model.config, "cache_implementation", None) if RELEASE < (5, 0) else None
     return {"cache_implementation": kind} if kind else {}
 
 
 def cache_arguments(model: Any, kind: str) -> dict[str, Any]:
-    """What asks ``generate`` for a kind of cache."""
+    """The arguments that ask ``generate`` for a kind of cache."""
     if required := required_settings(model).get("cache_implementation"):
         raise NotRun(f"in transformers {transformers.__version__}, this model needs its {required} cache")
     if kind == "float8":
@@ -120,7 +122,7 @@ def cache_arguments(model: Any, kind: str) -> dict[str, Any]:
 
 
 def without_refused_mask(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Some recurrent models of transformers 4 refuse a mask. One that hides nothing can be left out."""
+    """The inputs without a mask that hides nothing, for the recurrent models of transformers 4 that refuse one."""
     if RELEASE >= (5, 0) or not inputs["attention_mask"].all():
         return inputs
     return {name: value for name, value in inputs.items() if name != "attention_mask" or takes(model, name)}
@@ -128,24 +130,24 @@ def without_refused_mask(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def takes(model: Any, argument: str) -> bool:
     """Whether ``generate`` hands this argument on. It raises for any other."""
-    takers = (model.forward, model.prepare_inputs_for_generation)
-    return any(argument in inspect.signature(each).parameters for each in takers)
+    methods = (model.forward, model.prepare_inputs_for_generation)
+    return any(argument in inspect.signature(method).parameters for method in methods)
 
 
 def draft_arguments(model: Any, end_tokens: Sequence[int]) -> dict[str, Any]:
-    """Older releases cannot draft without an end token, so they get one that no model can produce."""
+    """The arguments that older releases need to draft. They need an end token, so they get one that no model has."""
     if RELEASE >= (5, 27):
         return {}
     return {"eos_token_id": list(end_tokens) or [decoder_config(model.config).vocab_size], "output_scores": True}
 
 
 def step_logits(output: Any) -> Any:
-    """Older releases give the logits of each draft whole, with the rejected positions. Their scores are by step."""
+    """The logits of each step. Older releases give a draft's logits with its rejected positions, so take scores."""
     return output.scores if output.logits[0].ndim == 3 else output.logits
 
 
 def visible_chunks(model: Any) -> contextlib.AbstractContextManager[object]:
-    """transformers 4 hands the chunks of a prompt straight to ``forward``, past the hooks that would prove it."""
+    """Send the chunks of a prompt through the hooks that prove them. transformers 4 calls ``forward`` directly."""
     if RELEASE >= (5, 0) or not hasattr(model, "_prefill_chunking"):
         return contextlib.nullcontext()
     forward, feed = model.forward, model._prefill_chunking
@@ -163,7 +165,7 @@ def visible_chunks(model: Any) -> contextlib.AbstractContextManager[object]:
 
 
 def fixed_date() -> contextlib.AbstractContextManager[object]:
-    """Chat templates can read the clock, except in early releases."""
+    """Stop the clock that chat templates can read. Early releases give them none."""
     templates = sys.modules.get("transformers.utils.chat_template_utils")
     if not hasattr(templates, "datetime"):
         return contextlib.nullcontext()
@@ -181,7 +183,7 @@ def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
 
 
 def cache_class(cache: Any) -> str:
-    """transformers 4 hands a dynamic cache back as tuples."""
+    """The name of a cache's class. transformers 4 hands a dynamic cache back as tuples."""
     return "DynamicCache" if isinstance(cache, tuple) else type(cache).__name__
 
 

@@ -54,6 +54,7 @@ class Routers(TorchFunctionMode):
         return result
 
     def _choice(self, scores: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """Record a router's choice, and return it. When following, the choice that was given takes its place."""
         if self._follow is not None:
             index = len(self.chosen)
             if index >= len(self._follow) or self._follow[index].numel() != chosen.numel():
@@ -81,8 +82,10 @@ class Routers(TorchFunctionMode):
         hooks.enter_context(module.register_forward_hook(lambda *_: self._switch(self._nesting[:-1])))
 
     def _switch(self, nesting: list[bool]) -> None:
-        was, self._nesting = self._nesting[-1], nesting
-        if nesting[-1] and not was:
+        """Enter or leave this mode. ``nesting`` says of each open module whether it is watched, the innermost last."""
+        was_watching = self._nesting[-1]
+        self._nesting = nesting
+        if nesting[-1] and not was_watching:
             self.__enter__()
-        elif was and not nesting[-1]:
+        elif was_watching and not nesting[-1]:
             self.__exit__(None, None, None)

@@ -14,7 +14,7 @@ import transformers
 
 from inferdiff.core.errors import NotRun
 from inferdiff.core.sampler import Drawn, Sampler
-from inferdiff.core.trace import Beam, Decoding, Tokens
+from inferdiff.core.trace import Beam, Decoding, Floats
 from inferdiff.engines.transformers import releases
 from inferdiff.engines.transformers.loading import decoder_start
 from inferdiff.models.remote_code import is_trusted
@@ -23,6 +23,7 @@ _UNUSED_BEAM = -1e6
 
 
 def arguments(sampler: Sampler) -> dict[str, Any]:
+    """The arguments of ``generate`` for a sampler."""
     named = {name: _listed(value) for name, value in sampler.chosen().items()}
     if unknown := named.keys() & {"presence_penalty", "frequency_penalty"}:
         raise NotRun(f"transformers has no {min(unknown)}")
@@ -49,9 +50,10 @@ def tokenizer_in(folder: Path) -> Any:
 
 @contextlib.contextmanager
 def seeded(model: Any, seed: int, own: Any = None) -> Iterator[None]:
-    """With the checkpoint's ``own`` generation config, the model has that meanwhile."""
+    """Seed torch for the body alone. If ``own`` is given, the model has that generation config meanwhile."""
+    gpus = [] if model.device.type == "cpu" else [model.device]
     with (
-        torch.random.fork_rng([model.device] * (model.device.type != "cpu")),
+        torch.random.fork_rng(gpus),
         mock.patch.object(model, "generation_config", own or model.generation_config),
     ):
         torch.manual_seed(seed)
@@ -64,23 +66,40 @@ def drawn_in(
     """The sequences of each prompt, one after the other. Each keeps the padding after its end."""
     if output.logits[0].ndim == 3:
         raise NotRun(f"transformers {transformers.__version__} does not give the logits of each step of a draft")
-    raw, scores = ([step.float().cpu().numpy() for step in steps] for steps in (output.logits, output.scores))
-    found = []
+    raw = [step.float().cpu().numpy() for step in output.logits]
+    scores = [step.float().cpu().numpy() for step in output.scores]
+    draws = []
     for index, sequence in enumerate(output.sequences[:, start:].tolist()):
         rows = [index] * len(sequence)
         if isinstance(settings, Beam):
             rows = [row for row in output.beam_indices[index].tolist() if row >= 0]
             if not rows or float(output.sequences_scores[index]) * len(rows) < _UNUSED_BEAM:
                 continue
-        logits, after = (np.stack([step[row] for step, row in zip(each, rows, strict=False)]) for each in (raw, scores))
+        logits = _along(raw, rows)
+        processed = _along(scores, rows)
         if isinstance(settings, Beam):  # a search hands log-probabilities to the processors
             logits = torch.from_numpy(logits).log_softmax(-1).numpy()
-        before = (decoder_start(model),) if model.config.is_encoder_decoder else ()
-        prompt: Tokens = (*(before or prompts[index * len(prompts) // len(output.sequences)]), *settings.prefix)
-        ending: dict[str, Any] = {"end_tokens": settings.end_tokens, "longest": settings.new_tokens}
-        ending["padding"] = model.generation_config.pad_token_id
-        found.append(Drawn(prompt, tuple(sequence[: len(logits)]), logits, processed=after, path=path, **ending))
-    return found
+        if model.config.is_encoder_decoder:
+            fed: Sequence[int] = (decoder_start(model),)
+        else:
+            fed = prompts[index * len(prompts) // len(output.sequences)]
+        drawn = Drawn(
+            (*fed, *settings.prefix),
+            tuple(sequence[: len(logits)]),
+            logits,
+            processed=processed,
+            path=path,
+            end_tokens=settings.end_tokens,
+            longest=settings.new_tokens,
+            padding=model.generation_config.pad_token_id,
+        )
+        draws.append(drawn)
+    return draws
+
+
+def _along(steps: Sequence[Floats], rows: Sequence[int]) -> Floats:
+    """The scores of one sequence, which was in ``rows[i]`` of the batch at step ``i``."""
+    return np.stack([step[row] for step, row in zip(steps, rows, strict=False)])
 
 
 def _listed(value: Any) -> Any:

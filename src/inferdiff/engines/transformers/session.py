@@ -36,7 +36,8 @@ class TransformersSession(Session):
     def __init__(self, engine: Any) -> None:
         """``engine`` is the ``TransformersEngine`` that makes this session."""
         self._engine = copy.copy(engine)
-        self._engine.model, self._engine.forgets = twin(engine.model), False
+        self._engine.model = twin(engine.model)
+        self._engine.forgets = False
 
     def generate(self, prompt: Sequence[int]) -> list[Trace]:
         return list(self._engine.generate([prompt], Greedy(NEW_TOKENS)))

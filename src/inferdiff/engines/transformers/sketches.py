@@ -33,20 +33,21 @@ Piece = tuple[Seen, int, int, int]
 
 
 def layouts(reference: Any) -> Layouts:
-    one, other = (_shapes(reference, *probe) for probe in _PROBES)
+    """What each axis of each module's tensors holds, found from two passes of different sizes."""
+    first, second = (_shapes(reference, *sizes) for sizes in _PROBES)
     head = reference.model.get_output_embeddings()
     heads = {"", *(name for name, module in reference.model.named_modules() if module is head)}
-    found = {}
-    for probe, (shape, callers, seen) in one.items():
-        pairs = list(itertools.zip_longest(shape, other[probe][0])) if probe in other else []
+    by_probe = {}
+    for probe, (shape, callers, seen) in first.items():
+        pairs = list(itertools.zip_longest(shape, second[probe][0])) if probe in second else []
         of_source = any(pair in _SOURCE_AXES for pair in pairs)
         module = probe.visit.module
-        found[probe] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
-    return found
+        by_probe[probe] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
+    return by_probe
 
 
 def of_reference(reference: Any, trace: Trace, known: Layouts) -> tuple[Sketches, Sketches]:
-    """In higher precision, and in the trace's own."""
+    """The reference's sketches of a trace: in higher precision, and in the trace's own."""
     keep = functools.partial(_sketch, known, len(trace.prompt))
     reference._within_memory(reference.model, len(trace.prompt) + len(trace.tokens))  # its trial must not be watched
     with Watcher(reference.truth, keep).watching() as truth, Watcher(reference.model, keep).watching() as plain:
@@ -60,9 +61,10 @@ def of_reference(reference: Any, trace: Trace, known: Layouts) -> tuple[Sketches
 
 
 def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, trace: Trace, known: Layouts) -> Sketches:
-    """Run the call that gave ``trace`` again. ``row`` is that of its prompt in the batch."""
+    """The engine's sketches, from running the call that gave ``trace`` again. ``row`` is its prompt's in the batch."""
     widest = max(map(len, arguments.get("prompts", [trace.prompt])))
-    outputs, generate = [], engine._generate
+    outputs = []
+    generate = engine._generate
 
     def remembered(*given: Any, **more: Any) -> Any:
         outputs.append(generate(*given, **more))
@@ -76,13 +78,17 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
     rows = _beam_rows(outputs[-1][0], outputs[-1][1], row, trace) if method == "search" else None
     fed = _fed(engine.model, trace)
     padding = 0 if engine.model.config.is_encoder_decoder else widest - len(trace.prompt)
-    continuing = [0, *itertools.accumulate(len(seen.ids[0]) for seen in passes)]
-    # A model without a cache is fed the whole sequence at each step.
-    for starts in [[seen.cached for seen in passes]] if drafts else [continuing, [0] * len(passes)]:
+    if drafts:
+        possible_starts = [[seen.cached for seen in passes]]
+    else:
+        continuing = [0, *itertools.accumulate(len(seen.ids[0]) for seen in passes)]
+        restarting = [0] * len(passes)  # a model without a cache is fed the whole sequence at each step
+        possible_starts = [continuing, restarting]
+    for starts in possible_starts:
         shifted = [start - padding for start in starts]
         pieces = list(_pieces(passes, rows or [row] * len(passes), shifted, fed))
         whole = all(count == min(len(seen.ids[0]), len(fed) - start) for seen, _, start, count in pieces)
-        covered = {at for _, _, start, count in pieces for at in range(start, start + count)}
+        covered = {position for _, _, start, count in pieces for position in range(start, start + count)}
         if (whole or drafts) and covered >= set(range(len(fed))):
             encoder = [(seen, row, 0, 0) for seen in watcher.passes if seen.encoder][:1]
             return _joined(encoder + pieces, known, len(fed), len(trace.prompt))
@@ -90,20 +96,22 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
 
 
 def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Probe, Any]:
+    """For each probe in one pass of these sizes: its tensor's shape, the modules that called it, and the pass."""
     model = reference.model
-    found: dict[Probe, Any] = {}
+    shapes: dict[Probe, Any] = {}
 
     def keep(probe: Probe, value: torch.Tensor, seen: Seen) -> None:
-        found[probe] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
+        shapes[probe] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
 
     prompt, rest = (source, tokens - 1) if model.config.is_encoder_decoder else (tokens, 0)
     watcher = Watcher(model, keep)
     with watcher.watching(), reference._pass(model, Routers()):
         reference._forward(model, tuple(range(3, 3 + prompt)), [(3,) * rest] * rows, tokens)
-    return found
+    return shapes
 
 
 def _axes(pairs: Sequence[tuple[int, int]]) -> tuple[int | str, ...]:
+    """The name or fixed size of each axis, given its sizes in the two passes. Empty if that cannot be told."""
     named = [(_AXES | _SOURCE_AXES).get(pair, pair[0] if pair[0] == pair[1] else None) for pair in pairs]
     if None in named or named.count("tokens") + named.count("flat") != 1:
         return ()
@@ -113,7 +121,7 @@ def _axes(pairs: Sequence[tuple[int, int]]) -> tuple[int | str, ...]:
 
 
 def _sketch(known: Layouts, source: int, probe: Probe, value: torch.Tensor, seen: Seen) -> Floats | None:
-    """Rows by tokens by projections, if the tensor has the layout that the reference's has."""
+    """A tensor as rows by tokens by random projections, if it has the layout that the reference's has."""
     layout = known.get(probe)
     if layout is None or not layout.axes or len(layout.axes) != value.ndim:
         return None
@@ -137,6 +145,7 @@ def _projection(features: int, device: torch.device) -> torch.Tensor:
 
 
 def _fed(model: Any, trace: Trace) -> list[int]:
+    """The tokens that the decoder was fed for a trace."""
     start = [decoder_start(model)] if model.config.is_encoder_decoder else trace.prompt
     return [*start, *trace.settings.prefix, *trace.tokens[:-1]]
 
@@ -145,7 +154,8 @@ def _beam_rows(output: Any, start: int, row: int, trace: Trace) -> list[int] | N
     """The row that the beam was in at each step."""
     if getattr(output, "beam_indices", None) is None:
         return None
-    width, count = getattr(trace.settings, "width", 1), len(trace.tokens)
+    width = getattr(trace.settings, "width", 1)
+    count = len(trace.tokens)
     for index in range(row * width, (row + 1) * width):
         rows: list[int] = output.beam_indices[index, :count].tolist()
         if tuple(output.sequences[index, start : start + count].tolist()) == trace.tokens and min(rows) >= 0:
@@ -154,15 +164,19 @@ def _beam_rows(output: Any, start: int, row: int, trace: Trace) -> list[int] | N
 
 
 def _pieces(passes: Sequence[Seen], rows: Sequence[int], starts: Sequence[int], fed: list[int]) -> Iterator[Piece]:
+    """The part of each pass that fed the sequence's own tokens. A negative position is padding."""
     for seen, row, start in zip(passes, rows, starts, strict=False):
         if start < len(fed) and row < len(seen.ids):
-            same = (
-                at < 0 or fed[at] == token for at, token in zip(range(start, len(fed)), seen.ids[row], strict=False)
-            )
-            yield seen, row, start, len(list(itertools.takewhile(bool, same)))
+            count = 0
+            for position, token in zip(range(start, len(fed)), seen.ids[row], strict=False):
+                if position >= 0 and fed[position] != token:
+                    break
+                count += 1
+            yield seen, row, start, count
 
 
 def _joined(pieces: Sequence[Piece], known: Layouts, length: int, source: int) -> Sketches:
+    """The sketches of a whole sequence, put together from its passes. A position that none has fed is NaN."""
     joined: Sketches = {}
     for seen, row, start, count in pieces:
         for probe, sketch in seen.values.items():
@@ -174,6 +188,6 @@ def _joined(pieces: Sequence[Piece], known: Layouts, length: int, source: int) -
                 joined.setdefault(probe, own[:source])
                 continue
             first = start + len(seen.ids[0]) - len(own)
-            at = np.arange(max(first, 0), start + count)
-            joined.setdefault(probe, np.full((length, _WIDTH), np.nan))[at] = own[at - first]
+            positions = np.arange(max(first, 0), start + count)
+            joined.setdefault(probe, np.full((length, _WIDTH), np.nan))[positions] = own[positions - first]
     return joined

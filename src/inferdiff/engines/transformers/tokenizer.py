@@ -30,9 +30,11 @@ class AutoTokenizerSide:
     @functools.cached_property
     def info(self) -> str:
         """Its class, and a hash of all that it was built from."""
-        own = self.tokenizer
-        built = own.backend_tokenizer.to_str() if hasattr(own, "backend_tokenizer") else sorted(own.get_vocab().items())
-        return f"{type(own).__name__} {hashlib.sha256(ascii((built, own.chat_template)).encode()).hexdigest()[:12]}"
+        tokenizer = self.tokenizer
+        is_fast = hasattr(tokenizer, "backend_tokenizer")
+        definition = tokenizer.backend_tokenizer.to_str() if is_fast else sorted(tokenizer.get_vocab().items())
+        digest = hashlib.sha256(ascii((definition, tokenizer.chat_template)).encode()).hexdigest()
+        return f"{type(tokenizer).__name__} {digest[:12]}"
 
     def prompt(self, content: str | list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> list[int]:
         """The ids of a text or a conversation. A template that asks for the date always gets the same one."""
@@ -50,9 +52,9 @@ class AutoTokenizerSide:
         return [np.array(tokens, dtype=np.int32) for tokens in encoded["input_ids"]]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Without the tidying of spaces that a checkpoint may ask for on top of its decoder."""
+        """Decode without the tidying of spaces that a checkpoint may ask for on top of its decoder."""
         with engine_call("Decoding"):
-            return [str(self.tokenizer.decode(list(each), clean_up_tokenization_spaces=False)) for each in sequences]
+            return [str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)) for ids in sequences]
 
 
 class FolderTokenizer:
@@ -75,7 +77,7 @@ class FolderTokenizer:
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         with engine_call("Decoding"):
-            return [str(self._tokenizer.decode(list(each))) for each in sequences]
+            return [str(self._tokenizer.decode(list(ids))) for ids in sequences]
 
     def chat(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
         given = {"tools": tools} if tools else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,8 +63,7 @@ class Watcher:
 
     def _leave(self, module: Any, args: Any, output: Any) -> None:
         if self._open:
-            parts = output.values() if isinstance(output, Mapping) else output
-            for index, part in enumerate(parts if isinstance(output, Mapping | tuple | list) else [output]):
+            for index, part in enumerate(_parts_of(output)):
                 self._note(index, part)
             self.inside.pop()
             if module is self._model or module is self._encoder:
@@ -77,6 +76,14 @@ class Watcher:
     def _note(self, output: int | None, value: Any) -> None:
         with torch._C.DisableTorchFunction():  # the reference rounds or widens all that it sees
             if isinstance(value, torch.Tensor) and value.is_floating_point():
-                probe, seen = Probe(self.inside[-1], output), self._open[-1]
-                if (kept := self._keep(probe, value, seen)) is not None:
+                probe = Probe(self.inside[-1], output)
+                seen = self._open[-1]
+                kept = self._keep(probe, value, seen)
+                if kept is not None:
                     seen.values[probe] = kept
+
+
+def _parts_of(output: Any) -> Iterable[Any]:
+    if isinstance(output, Mapping):
+        return output.values()
+    return output if isinstance(output, tuple | list) else [output]
