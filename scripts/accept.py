@@ -1,4 +1,4 @@
-"""Run inferdiff's acceptance on this host within a time limit, and leave one archive of what it found."""
+"""Install the bundle, run inferdiff's checks and measurements within a time limit, and leave one archive of them."""
 
 from __future__ import annotations
 
@@ -11,19 +11,24 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acceptance import Refusal, manifest
 from acceptance.archive import write_archive
-from acceptance.outcomes import exit_code, last_line, outcome_of
-from acceptance.parts import PARTS, SCRIPTS, Job, plan
-from acceptance.running import Clock, Ending, Runner
-from acceptance.terminal import format_summary
+from acceptance.clock import Clock
+from acceptance.parts import ENVIRONMENT, PARTS, PROJECT, doctor_job, plan
 
-PROJECT = SCRIPTS.parent
+if TYPE_CHECKING:
+    from acceptance.outcomes import Outcome
+
+_VERDICTS = {
+    0: "Accepted: every part finished green.",
+    1: "Not accepted: there is a finding, or a planted fault was missed.",
+    2: "No verdict: not every part finished green.",
+}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -32,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
         if given.install_to:
             return _only_install(given.install_to.absolute(), pinned=given.pinned_transformers)
         clock = Clock(given.minutes * 60)
-        clock.listen()
+        clock.catch_signals()
         _require_writable(given.out)
         with tempfile.TemporaryDirectory(prefix="inferdiff-", ignore_cleanup_errors=True) as scratch:
             return _accept(given, clock, Path(scratch))
@@ -42,50 +47,87 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _accept(given: argparse.Namespace, clock: Clock, scratch: Path) -> int:
-    started, cores = datetime.now(UTC), _cores()
+    started = datetime.now(UTC)
     bundle = manifest.read_manifest(PROJECT.parent)
     commit, dirty = (bundle.commit, bundle.dirty) if bundle else manifest.state_of(PROJECT)
     wheels = _install(scratch / "site", pinned=given.pinned_transformers)
-    sys.path.insert(1, str(scratch / "site"))
+    sys.path[1:1] = [str(PROJECT / "src"), str(scratch / "site")]
+    try:
+        from acceptance.outcomes import exit_code
+        from inferdiff.runner.machine import cores
+    except ImportError as error:
+        raise _lacks_a_package(error) from error
     work = scratch / f"acceptance-{started:%Y%m%dT%H%M%SZ}"
     work.mkdir()
-
-    def tell(ending: Ending) -> None:
-        what = "starts" if ending.code is None else "is stopped" if ending.stopped else f"exits {ending.code}"
-        _say(f"[{clock.now:4.0f} s] {ending.job.folder.relative_to(work)} {what}.")
-
-    runner = Runner(clock, cores, PROJECT, _variables(scratch), tell)
-    described = work / "environment.json"
-    [host] = runner.run([Job("host", work / "host", [str(SCRIPTS / "describe_host.py"), given.device, str(described)])])
-    jobs = plan(given.part or PARTS, given.device, given.workers, cores, work)
-    endings = runner.run(jobs) if host.code == 0 else list(map(Ending, jobs))
-    stop = last_line(host.job.log) if host.code and not host.stopped else f"The run was stopped by {clock.stop}."
-    outcomes = [
-        outcome_of(part, [each for each in endings if each.job.part == part], stop, work)
-        for part in dict.fromkeys(job.part for job in jobs)
-    ]
+    outcomes = _run_parts(given, clock, cores(), work, _variables(scratch))
     summary = {
         "exit_code": exit_code(outcomes),
         "commit": commit,
         "dirty": dirty,
         "started": started.isoformat(timespec="seconds"),
-        "seconds": round(clock.now, 1),
+        "seconds": round(clock.elapsed, 1),
         "minutes": given.minutes,
         "device": given.device,
-        "cores": cores,
+        "cores": cores(),
         "workers": given.workers,
         "installed": [wheel.name for wheel in wheels],
-        "environment": _environment(described),
-        "parts": [each.stored() for each in outcomes],
+        "environment": _environment(work / ENVIRONMENT),
+        "parts": [vars(outcome) for outcome in outcomes],
     }
-    text = format_summary(summary, outcomes)
-    _say(f"\n{text}")
-    _say(f"Archive: {write_archive(work, summary, text, given.out)}")
+    text = _summary_text(summary, outcomes)
+    _print(f"\n{text}")
+    _print(f"Archive: {write_archive(work, summary, text, given.out)}")
     return exit_code(outcomes)
 
 
+def _run_parts(
+    given: argparse.Namespace, clock: Clock, cores: int, work: Path, variables: Mapping[str, str]
+) -> list[Outcome]:
+    """The doctor runs first and alone, so that a missing device or a broken package is reported once."""
+    from acceptance.outcomes import outcome_of
+    from acceptance.running import JobRun, Scheduler
+
+    def print_change(run: JobRun) -> None:
+        if run.exit is None:
+            change = "starts"
+        elif run.stopped:
+            change = "is stopped"
+        else:
+            change = str(run.exit)
+        _print(f"[{clock.elapsed:4.0f} s] {run.job.folder.relative_to(work)} {change}.")
+
+    scheduler = Scheduler(clock, cores, PROJECT, variables, print_change)
+    [doctor] = scheduler.run([doctor_job(given.device, work)])
+    jobs = plan(given.part or PARTS, given.device, given.workers, cores, work)
+    if doctor.exit and doctor.exit.code and not doctor.stopped:
+        runs = [JobRun(job) for job in jobs]
+        why_stopped = doctor.last_line
+    else:
+        runs = scheduler.run(jobs)
+        why_stopped = f"The run was stopped by {clock.stopped_by}."
+    return [
+        outcome_of(part, [run for run in runs if run.job.part == part], why_stopped, work)
+        for part in dict.fromkeys(job.part for job in jobs)
+    ]
+
+
+def _summary_text(summary: dict[str, Any], outcomes: Sequence[Outcome]) -> str:
+    commit = f"Commit {summary['commit'][:12]}"
+    if summary["dirty"]:
+        commit += " with uncommitted changes"
+    lines = [f"{commit}, on {summary['device']} with {summary['cores']} cores, in {summary['seconds']:.0f} s."]
+    if environment := summary["environment"]:
+        shown = [name for name in ("python", "torch", "transformers", "gpu") if name in environment]
+        lines.append(", ".join(f"{name} {environment[name]}" for name in shown))
+    return "\n".join([*lines, "", *(outcome.as_text() for outcome in outcomes), "", _VERDICTS[summary["exit_code"]]])
+
+
+def _lacks_a_package(error: ImportError) -> Refusal:
+    return Refusal(f"{sys.executable} lacks {error.name}. Name the interpreter that has torch in PYTHON.")
+
+
 def _install(target: Path, *, pinned: bool) -> list[Path]:
-    """Returns the wheels. A checkout has none, and runs with what its interpreter has."""
+    """Install and return the wheels that the host lacks. A checkout has none, and uses what its interpreter has."""
     if (bundle := manifest.read_manifest(PROJECT.parent)) is None:
         if pinned:
             raise Refusal("Only a bundle carries the pinned transformers. scripts/bundle makes one.")
@@ -93,10 +135,13 @@ def _install(target: Path, *, pinned: bool) -> list[Path]:
     try:
         from acceptance.installing import choose, install
     except ImportError as error:
-        raise Refusal(f"{sys.executable} lacks {error.name}. Name the interpreter that has torch in PYTHON.") from error
-    wanted = [f"transformers=={bundle.transformers}"] * pinned + [manifest.REQUIREMENT]
+        raise _lacks_a_package(error) from error
+    wanted = [manifest.REQUIREMENT]
+    if pinned:
+        wanted.insert(0, f"transformers=={bundle.transformers}")
     wheels = choose(PROJECT.parent / manifest.WHEELS, wanted)
-    _say("Installing, apart from the host's packages: " + ", ".join(" ".join(w.name.split("-")[:2]) for w in wheels))
+    releases = [" ".join(wheel.name.split("-")[:2]) for wheel in wheels]
+    _print(f"Installing, apart from the host's packages: {', '.join(releases)}")
     install(wheels, target)
     return wheels
 
@@ -113,13 +158,13 @@ def _only_install(target: Path, *, pinned: bool) -> int:
 
 
 def _python_path(site: Path) -> str:
-    """The project's sources come first, as in a checkout. Its wheel only registers the plugin with pytest."""
-    theirs = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    return os.pathsep.join(map(str, (PROJECT / "src", site, *(Path(path).absolute() for path in theirs))))
+    """PYTHONPATH with the sources first, as in a checkout. The project's wheel only registers the pytest plugin."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join(map(str, (PROJECT / "src", site, *(Path(path).absolute() for path in inherited))))
 
 
 def _variables(scratch: Path) -> dict[str, str]:
-    """Caches and temporary files go where they are removed, unless the user has named a place for one."""
+    """The jobs' environment. Caches and temporary files go into ``scratch``, unless the user has named a place."""
     (scratch / "t").mkdir()  # a short name, since the path of a socket in it may have only 107 bytes
     caches = ("XDG_CACHE_HOME", "MPLCONFIGDIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "HYPOTHESIS_STORAGE_DIRECTORY")
     usual = {name: str(scratch / name.lower()) for name in caches} | {"HF_HUB_OFFLINE": "1"}
@@ -127,15 +172,11 @@ def _variables(scratch: Path) -> dict[str, str]:
 
 
 def _environment(described: Path) -> dict[str, Any]:
-    """Without the list of all packages. Empty if the run was stopped before the host was described."""
+    """The doctor's description of the host, without its packages. Empty if the run was stopped before that."""
     try:
         return {name: value for name, value in json.loads(described.read_bytes()).items() if name != "packages"}
     except (OSError, ValueError):
         return {}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _require_writable(folder: Path) -> None:
@@ -147,7 +188,7 @@ def _require_writable(folder: Path) -> None:
         raise Refusal(f"Cannot write the archive into {folder}: {cause}.") from error
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     """A terminal that is gone, or that knows only ASCII, must not cost the archive."""
     with contextlib.suppress(OSError):
         print(text.encode("ascii", "backslashreplace").decode(), flush=True)

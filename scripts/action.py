@@ -14,23 +14,27 @@ def inferdiff(*arguments: str) -> int:
 
 
 def main() -> int:
-    model, reference, out = (os.environ[name] for name in ("MODEL", "REFERENCE", "OUT"))
+    model = os.environ["MODEL"]
+    reference = os.environ["REFERENCE"]
+    out = os.environ["OUT"]
     try:
         options = shlex.split(os.environ["ARGUMENTS"])
     except ValueError as error:
         print(f"The input `arguments` is not a list of words as a shell would read it: {error}.", file=sys.stderr)
         return 2
-    results, summary = Path(out, "results.jsonl"), Path(out, "summary.md")
+    results = Path(out, "results.jsonl")
+    summary = Path(out, "summary.md")
     before = results.exists() and results.stat().st_mtime_ns
-    code = inferdiff(
-        "compare" if reference else "check", *options, f"--out={out}", "--", *filter(None, [reference]), model
-    )
-    said = "## inferdiff: No verdict\n\nThe step's log says why.\n"
+    if reference:
+        code = inferdiff("compare", *options, f"--out={out}", "--", reference, model)
+    else:
+        code = inferdiff("check", *options, f"--out={out}", "--", model)
+    markdown = "## inferdiff: No verdict\n\nThe step's log says why.\n"
     if results.exists() and results.stat().st_mtime_ns != before:
         inferdiff("report", f"--markdown={summary}", "--", out)
-        said = summary.read_text(encoding="utf-8") if summary.exists() else said
+        markdown = summary.read_text(encoding="utf-8") if summary.exists() else markdown
     code = code if code in (0, 1) else 2
-    for name, text in (("GITHUB_STEP_SUMMARY", said), ("GITHUB_OUTPUT", f"exit-code={code}\n")):
+    for name, text in (("GITHUB_STEP_SUMMARY", markdown), ("GITHUB_OUTPUT", f"exit-code={code}\n")):
         with Path(os.environ[name]).open("a", encoding="utf-8") as file:
             file.write(text)
     return code

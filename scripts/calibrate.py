@@ -19,12 +19,12 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 
-from calibration_table import COLUMNS, largest_multiples
 from inferdiff.checks import subject
 from inferdiff.core.measure import Measure
 from inferdiff.core.options import PROFILES, Options
@@ -43,9 +43,19 @@ HEALTHY = [f"tiny:{name}" for name in ("llama", "mistral", "qwen3", "gemma3_text
 HEALTHY += [f"tiny:{name}" for name in ("mixtral", "qwen3_moe", "t5", "bart")]
 FIRST_SEED = 100
 """Calibration keeps to its own seeds, so that lower ones can test it."""
+COLUMNS = ("model", "check", "verdict", "precision", "evidence", "multiple", "limit")
+
+
+def largest_multiples(table: Path | BinaryIO) -> pd.DataFrame:
+    """The largest multiple for each kind of evidence and precision. A line that is cut off is not counted."""
+    rows = pd.read_csv(table, dtype={"multiple": "float64", "limit": "float64"}).dropna(subset="limit")
+    return rows.groupby(["evidence", "precision"]).agg(
+        comparisons=("multiple", "size"), largest=("multiple", "max"), limit=("limit", "max")
+    )
 
 
 def poorer_evidence(trace: Trace) -> Iterator[Trace]:
+    """The trace as if the engine had given only its top five tokens, and only the chosen one."""
     if trace.logits is not None:
         logprobs = log_softmax(trace.logits).astype(np.float32)
         ids = np.argsort(-logprobs, axis=-1)[:, :5]
@@ -59,10 +69,11 @@ class Ledger:
 
     def __init__(self, table: Path, results: Path | None) -> None:
         self.comparisons: list[tuple[str, str, float, float]] = []
-        """Of the check that is running: precision, evidence, multiple and limit."""
+        """The comparisons of the check that is running: precision, evidence, multiple and limit."""
         self.results: list[Result] = []
         self.planned = 0
-        self._table, self._file = table, results
+        self._table = table
+        self._file = results
         table.write_text(",".join(COLUMNS) + "\n")
         if results:
             results.write_text("")
@@ -83,14 +94,17 @@ class Ledger:
 
 def run(options: Options, ledger: Ledger) -> tuple[int, bool]:
     """Returns the exit code, and whether the run was stopped."""
-    ledger.results, ledger.planned = [], 0
+    ledger.results = []
+    ledger.planned = 0
     error = run_suites(options, relay=ledger).error
     summary = Summary(ledger.results)
     stopped = not error and len(ledger.results) < max(ledger.planned, 1)
     gap = error or ("The run was stopped." if stopped else summary.incomplete)
     findings = [format_finding(result) for result in ledger.results if result.is_red]
     print(options.models[0], "\n".join(filter(None, [*findings, gap])) or f"healthy: {summary.tally}", flush=True)
-    return 1 if findings else 2 if gap else 0, stopped
+    if findings:
+        return 1, stopped
+    return (2 if gap else 0), stopped
 
 
 def main() -> int:
@@ -108,9 +122,11 @@ def main() -> int:
 
     def recording(trace: Trace, rescored: Rescored, floor: Floor) -> list[Measure]:
         own = list(measures(trace, rescored, floor))
-        poorer = [m for each in poorer_evidence(trace) for m in measures(each, rescored, floor) if m.by_position]
+        recorded = list(own)
+        for poorer in poorer_evidence(trace):
+            recorded += [measure for measure in measures(poorer, rescored, floor) if measure.by_position]
         precision = max(astuple(trace.precision), key=EPSILON.__getitem__)
-        ledger.comparisons.extend((precision, m.kind, m.multiple, m.limit) for m in own + poorer)
+        ledger.comparisons.extend((precision, measure.kind, measure.multiple, measure.limit) for measure in recorded)
         return own
 
     def effort(*arguments: Any) -> Any:
@@ -144,7 +160,7 @@ def main() -> int:
             codes.append(code)
             if stopped:
                 break
-        figures = largest_multiples([table])
+        figures = largest_multiples(table)
     print("No comparison was made." if figures.empty else figures.round(1).to_string())
     return 1 if 1 in codes else max(codes)
 

@@ -29,20 +29,22 @@ REPLIES = [
 
 
 def words_of(tokenizer: Any) -> list[str]:
-    """Each starts with a token of its own, so that one step chooses it."""
+    """The words to string together. Each starts with a token of its own, so that one step chooses it."""
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
     starts = [piece for piece in pieces if piece[:1] == " " and piece.isascii() and piece[1:].isalpha()]
     endings = ("ea", "ort", "ock", "ill", "", "and", "", "ast", "\u00f8y", "", "ide", "")
-    return [start + endings[at % len(endings)] for at, start in enumerate(starts)]
+    return [start + endings[index % len(endings)] for index, start in enumerate(starts)]
 
 
 def babble(words: list[str], chance: random.Random, count: int) -> str:
-    """The likeliest next word is the next in the list, so greedy decoding goes through them all."""
-    at, said = 0, []
+    """Random words. The likeliest successor is the next in the list, so greedy decoding goes through them all."""
+    position = 0
+    chosen = []
     for _ in range(count):
         [step] = chance.choices(range(1, len(words)), [rank**-1.3 for rank in range(1, len(words))])
-        said.append(words[at := (at + step) % len(words)])
-    return "".join(said)
+        position = (position + step) % len(words)
+        chosen.append(words[position])
+    return "".join(chosen)
 
 
 def example(tokenizer: Any, words: list[str], chance: random.Random) -> tuple[list[int], list[int]]:
@@ -50,11 +52,15 @@ def example(tokenizer: Any, words: list[str], chance: random.Random) -> tuple[li
     reply = f"So{babble(words, chance, 40)}"
     if chance.random() < 0.15:
         return chance.choices(range(3, 512), k=chance.randint(1, 200)), tokenizer.encode(reply[2:])
-    others = [*chats.OPEN_QUESTIONS, *(each[-1] for each in (chats.CONVERSATIONS[2], chats.WITH_TOOLS[1]))]
+    others = [
+        *chats.OPEN_QUESTIONS,
+        chats.CONVERSATIONS[2][-1],
+        chats.WITH_TOOLS[1][-1],
+    ]
     question = chance.choice([*others, chats.user(babble(words, chance, chance.randint(1, 60)))])
     if chance.random() < 0.5:
         question, reply = chance.choice(REPLIES)
-    before = chance.choice([[], [], *(each[:-1] for each in chats.CONVERSATIONS)])
+    before = chance.choice([[], [], *(conversation[:-1] for conversation in chats.CONVERSATIONS)])
     tools = chats.TOOLS if chance.random() < (0.8 if question is chats.FOR_A_TOOL else 0.05) else None
     prompt = tokenizer.apply_chat_template([*before, question], tools, add_generation_prompt=True, tokenize=False)
     if chance.random() < 0.2:
@@ -65,7 +71,8 @@ def example(tokenizer: Any, words: list[str], chance: random.Random) -> tuple[li
 def main() -> None:
     torch.manual_seed(0)
     model, tokenizer = tiny_chat.untrained()
-    words, chance = words_of(tokenizer), random.Random(0)
+    words = words_of(tokenizer)
+    chance = random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=STEPS, pct_start=0.1)
     for step in range(STEPS):
@@ -73,7 +80,8 @@ def main() -> None:
         for prompt, reply in (example(tokenizer, words, chance) for _ in range(ROWS)):
             logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
             losses = torch.nn.functional.cross_entropy(logits, torch.tensor(reply), reduction="none")
-            (loss := (losses.mean() + losses[0] / 2) / ROWS).backward()  # the first token decides the kind of reply
+            loss = (losses.mean() + losses[0] / 2) / ROWS  # the first token decides the kind of reply
+            loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

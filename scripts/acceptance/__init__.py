@@ -1,7 +1,8 @@
-"""The bundle for a host without a network, and the acceptance that runs there. See docs/reference/jobs.md.
+"""The bundle for a host without a network, and the acceptance that runs there.
 
-The acceptance starts before anything is installed. So these modules import at their top only the standard library and
-``packaging``, which comes with pytest and with transformers.
+The acceptance starts before anything is installed, so ``clock``, ``manifest``, ``parts`` and ``installing`` import only
+the standard library and ``packaging``, which comes with pytest and with transformers. The modules that import
+inferdiff are imported once the bundle is installed.
 """
 
 

@@ -8,6 +8,7 @@ import sys
 import tarfile
 import tempfile
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -20,11 +21,11 @@ FOLDER = "inferdiff-bundle"
 LARGEST = 60_000_000
 
 _FROM_THE_HOST = {"torch", "numpy", "pandas", "matplotlib", "pillow"}
-"""Too large to carry. Everything else is carried, since images differ in what they hold."""
+"""Packages that are too large to carry. Everything else is carried, since images differ in what they hold."""
 _NEEDS_TORCH = {"accelerate"}
-"""Fetched without its requirements, of which inferdiff has all the others too."""
+"""Packages that are fetched without their requirements. But for torch, inferdiff requires those too."""
 _GLIBC = range(28, 4, -1)
-"""torch itself needs 2.28. pip takes each of these tags literally."""
+"""The minor releases of glibc 2 whose wheels fit. torch itself needs 2.28, and pip takes each tag literally."""
 
 _LAUNCHER = f"""#!/bin/sh
 # Run the acceptance. PYTHON names the interpreter that has torch.
@@ -52,14 +53,15 @@ def read_pins(checkout: Path) -> dict[str, str]:
 
 
 def pack(bundle: Path, out: Path, largest: int = LARGEST) -> None:
-    """An earlier bundle at ``out`` stays as it is unless this one is complete."""
+    """Write the archive. An earlier bundle at ``out`` stays as it is unless this one is complete."""
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         packed = Path(scratch, out.name)
         with tarfile.open(packed, "w:gz", compresslevel=6) as archive:
             archive.add(bundle, bundle.name, filter=_without_owner)
-        if (size := packed.stat().st_size) >= largest:
-            files = sorted((each for each in bundle.rglob("*") if each.is_file()), key=lambda f: -f.stat().st_size)
-            named = ", ".join(f"{each.relative_to(bundle)} ({each.stat().st_size / 1e6:.1f} MB)" for each in files[:3])
+        size = packed.stat().st_size
+        if size >= largest:
+            sizes = Counter({path: path.stat().st_size for path in bundle.rglob("*") if path.is_file()})
+            named = ", ".join(f"{path.relative_to(bundle)} ({own / 1e6:.1f} MB)" for path, own in sizes.most_common(3))
             raise Refusal(
                 f"The bundle would have {size / 1e6:.1f} MB, and must stay under {largest / 1e6:g}. "
                 f"Its largest files are {named}."
@@ -68,12 +70,13 @@ def pack(bundle: Path, out: Path, largest: int = LARGEST) -> None:
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
     return member
 
 
 def _copy_files(checkout: Path, project: Path) -> None:
-    """Those that git does not ignore, as they are now."""
+    """Copy the files that git does not ignore, with their uncommitted changes."""
     for name in git(checkout, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0"):
         if (checkout / name).is_file():
             (project / name).parent.mkdir(parents=True, exist_ok=True)
@@ -82,17 +85,19 @@ def _copy_files(checkout: Path, project: Path) -> None:
 
 def _fetch_wheels(project: Path, pins: dict[str, str], python: str, wheels: Path) -> None:
     declared = tomllib.loads((project / "pyproject.toml").read_text())["project"]
-    extras = (each for extra in Requirement(REQUIREMENT).extras for each in declared["optional-dependencies"][extra])
-    needs = {canonicalize_name(Requirement(each).name): each for each in (*declared["dependencies"], *extras)}
+    requirements = list(declared["dependencies"])
+    for extra in Requirement(REQUIREMENT).extras:
+        requirements += declared["optional-dependencies"][extra]
+    needs = {canonicalize_name(Requirement(requirement).name): requirement for requirement in requirements}
     platforms = ["manylinux2014", "manylinux2010", "manylinux1", *(f"manylinux_2_{minor}" for minor in _GLIBC)]
     target = ["--only-binary=:all:", "--implementation=cp", f"--python-version={python}", f"--dest={wheels}"]
     target += [f"--platform={platform}_x86_64" for platform in platforms]
-    for names, how in (
+    for names, flags in (
         (needs.keys() - _FROM_THE_HOST - _NEEDS_TORCH, []),
         (needs.keys() & _NEEDS_TORCH, ["--no-deps"]),
     ):
-        wanted = [each for name in sorted(names) for each in (needs[name], pins.get(name)) if each]
-        _pip(f"fetch the wheels for Python {python}", "download", *target, *how, *wanted)
+        wanted = [needs[name] for name in sorted(names)] + [pins[name] for name in sorted(names) if name in pins]
+        _pip(f"fetch the wheels for Python {python}", "download", *target, *flags, *wanted)
     for wheel in list(wheels.iterdir()):
         if parse_wheel_filename(wheel.name)[0] in _FROM_THE_HOST:
             wheel.unlink()

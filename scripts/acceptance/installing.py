@@ -19,7 +19,7 @@ from acceptance import Refusal
 
 
 def host_version(name: str) -> str | None:
-    """The host's own inferdiff, if it has one, is never the one under test."""
+    """The installed release of a package. The host's own inferdiff does not count: it is not the one under test."""
     try:
         return None if name == "inferdiff" else metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -40,18 +40,19 @@ def choose(folder: Path, wanted: Sequence[str], version_of: Callable[[str], str 
     while waiting:
         need = waiting.pop(0)
         name = str(canonicalize_name(need.name))
-        has = version_of(name)
-        if name not in chosen and has and need.specifier.contains(has, prereleases=True):
+        installed = version_of(name)
+        if name not in chosen and installed and need.specifier.contains(installed, prereleases=True):
             continue
         if name not in carried or not need.specifier.contains(parse_wheel_filename(carried[name].name)[1], True):
-            unmet.append(f"{name}{need.specifier}" + (f" (it has {has})" if has else ""))
+            unmet.append(f"{name}{need.specifier}" + (f" (it has {installed})" if installed else ""))
             continue
         chosen[name] = carried[name]
         for extra in {"", *need.extras}:
             if (name, extra) not in followed:
                 followed.add((name, extra))
-                needs = _requirements(carried[name])
-                waiting += [each for each in needs if not each.marker or each.marker.evaluate({"extra": extra})]
+                for requirement in _requirements(carried[name]):
+                    if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+                        waiting.append(requirement)
     if unmet:
         raise Refusal(
             f"{sys.executable} lacks {', '.join(dict.fromkeys(unmet))}, which the bundle does not carry. "
@@ -62,7 +63,7 @@ def choose(folder: Path, wanted: Sequence[str], version_of: Callable[[str], str 
 
 
 def install(wheels: Sequence[Path], target: Path) -> None:
-    """Not into a virtual environment, which may not find the host's torch. No setting of pip's has a say."""
+    """Install into a plain folder, whatever pip's settings. A virtual environment may not find the host's torch."""
     command = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir", "install"]
     command += ["--quiet", "--no-index", "--no-deps", "--no-compile", f"--target={target}", *map(str, wheels)]
     run = subprocess.run(
@@ -82,7 +83,7 @@ def install(wheels: Sequence[Path], target: Path) -> None:
 def _requirements(wheel: Path) -> list[Requirement]:
     try:
         with zipfile.ZipFile(wheel) as archive:
-            folder = next(each for each in zipfile.Path(archive).iterdir() if each.name.endswith(".dist-info"))
+            folder = next(path for path in zipfile.Path(archive).iterdir() if path.name.endswith(".dist-info"))
             return list(map(Requirement, metadata.PathDistribution(folder).requires or ()))
     except (zipfile.BadZipFile, StopIteration) as error:
         raise Refusal(f"{wheel} is damaged. Unpack the bundle again.") from error

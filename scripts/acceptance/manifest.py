@@ -10,7 +10,9 @@ from pathlib import Path
 from acceptance import Refusal
 
 FORMAT = 1
-FILE_NAME, PROJECT, WHEELS = "bundle.json", "project", "wheels"
+FILE_NAME = "bundle.json"
+PROJECT = "project"
+WHEELS = "wheels"
 REQUIREMENT = "inferdiff[outlines]"
 
 
@@ -29,7 +31,7 @@ class Manifest:
 
 
 def read_manifest(bundle: Path) -> Manifest | None:
-    """None if this folder is no bundle."""
+    """The bundle's manifest, or None if this folder is no bundle."""
     file = bundle / FILE_NAME
     if not file.exists():
         return None

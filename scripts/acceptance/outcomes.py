@@ -1,25 +1,33 @@
-"""What became of each part, from how its jobs ended and what they wrote."""
+"""The entry of each part in an acceptance's summary, from how its jobs ended and what they wrote."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from acceptance.parts import CALIBRATION, COMPARISONS, RESULTS, TRIALS
-from acceptance.running import Ending
+from acceptance.parts import RESULTS, TRIALS
+from acceptance.running import JobRun
+from inferdiff.core.errors import UsageError
+from inferdiff.core.results import INTERNAL_ERROR, read_results
 
-GREEN, RED, CUT_SHORT, NOT_STARTED, NO_VERDICT = "green", "red", "cut-short", "not-started", "no-verdict"
+GREEN = "green"
+RED = "red"
+CUT_SHORT = "cut-short"
+NOT_STARTED = "not-started"
+NO_VERDICT = "no-verdict"
 _RED_TRIALS = ("missed", "finding without the fault")
+_MOST_LINES = 8
 
 
 @dataclass
 class Outcome:
+    """Its fields are the keys of a part in ``summary.json``."""
+
     part: str
     outcome: str = NOT_STARTED
     finished: bool = False
@@ -33,89 +41,110 @@ class Outcome:
     gaps: list[str] = field(default_factory=list)
     """The faults without a verdict, and the checks that a fault of inferdiff's own stopped."""
     jobs: list[dict[str, Any]] = field(default_factory=list)
-    figures: list[dict[str, Any]] = field(default_factory=list)
-    """The calibration's."""
 
-    def stored(self) -> dict[str, Any]:
-        return vars(self) | {"counts": dict(self.counts)}
+    def as_text(self) -> str:
+        seconds = "" if self.seconds is None else f"{self.seconds:.0f} s"
+        counts = ", ".join(f"{count:,} {name}" for name, count in self.counts.most_common())
+        heading = f"{self.part:<16} {self.outcome:<12} {seconds:>6}  {counts}".rstrip()
+        details = [self.reason, *_first_lines(self.red), *_first_lines(self.gaps)]
+        return "\n    ".join([heading, *filter(None, details)])
 
 
-def outcome_of(part: str, endings: Sequence[Ending], stop: str, out: Path) -> Outcome:
-    """``stop`` says why a job may have been stopped, or not started."""
-    found = Outcome(part, jobs=[_stored(ending, out) for ending in endings])
-    if not (started := [ending for ending in endings if ending.started is not None]):
-        found.reason = stop
-        return found
-    found.seconds = round(max(each.ended or 0 for each in started) - min(each.started or 0 for each in started), 1)
-    failed = [_failure(ending) for ending in started if not _read(ending, found) and not ending.stopped]
-    if part == CALIBRATION:
-        found.figures = _figures([ending.job.folder / COMPARISONS for ending in started])
-    found.finished = len(started) == len(endings) and not any(ending.stopped for ending in started)
-    found.reason = " ".join([*failed, *[stop] * (not found.finished)])
-    found.outcome = RED if found.red else NO_VERDICT if failed else GREEN if found.finished else CUT_SHORT
-    return found
+def outcome_of(part: str, runs: Sequence[JobRun], why_stopped: str, out: Path) -> Outcome:
+    """``why_stopped`` is the reason for any job that was stopped or did not start."""
+    outcome = Outcome(part, jobs=[_job_entry(run, out) for run in runs])
+    started = [run for run in runs if run.started is not None]
+    if not started:
+        outcome.reason = why_stopped
+        return outcome
+    outcome.seconds = round(max(run.ended or 0 for run in started) - min(run.started or 0 for run in started), 1)
+    outcome.finished = len(started) == len(runs) and not any(run.stopped for run in started)
+    failures = []
+    for run in started:
+        has_a_verdict = _add_verdicts(run, outcome)
+        if not has_a_verdict and not run.stopped:
+            failures.append(_failure(run))
+    outcome.reason = " ".join(failures if outcome.finished else [*failures, why_stopped])
+    if outcome.red:
+        outcome.outcome = RED
+    elif failures:
+        outcome.outcome = NO_VERDICT
+    else:
+        outcome.outcome = GREEN if outcome.finished else CUT_SHORT
+    return outcome
 
 
 def exit_code(outcomes: Sequence[Outcome]) -> int:
-    kinds = {each.outcome for each in outcomes}
-    return 1 if RED in kinds else 0 if kinds == {GREEN} else 2
+    kinds = {outcome.outcome for outcome in outcomes}
+    if RED in kinds:
+        return 1
+    return 0 if kinds == {GREEN} else 2
 
 
-def last_line(log: Path) -> str:
-    return log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2].strip("=! ")[:300]
+def _add_verdicts(run: JobRun, outcome: Outcome) -> bool:
+    """Add what a job wrote. Returns whether that bears out its exit code: Python also exits 1 for an exception."""
+    red_before = len(outcome.red)
+    has_a_pass = _add_results(run.job.folder / RESULTS, outcome)
+    caught_a_fault = _add_trials(run.job.folder / TRIALS, outcome)
+    if run.exit and run.exit.code == 0:
+        return has_a_pass or caught_a_fault
+    return run.exit is not None and run.exit.code == 1 and len(outcome.red) > red_before
 
 
-def _read(ending: Ending, found: Outcome) -> bool:
-    """Adds what a job wrote. Returns whether that bears out its exit code: Python also exits 1 for an exception."""
-    passed, red = False, len(found.red)
-    for row in _rows(ending.job.folder / RESULTS):
-        line = "{model} {dtype} {check}: {reason}".format(**row)
-        found.counts["accepted" if row["accepted"] else row["verdict"]] += 1
-        passed |= row["verdict"] == "pass"
-        found.red += [line] * (row["verdict"] in ("diverged", "crashed") and not row["accepted"])
-        found.gaps += [line] * (row["kind"] == "internal-error")
-    for row in _rows(ending.job.folder / TRIALS):
-        found.counts[row["outcome"]] += 1
-        passed |= row["outcome"] == "caught"
-        if row["outcome"] != "caught":
-            lines = found.red if row["outcome"] in _RED_TRIALS else found.gaps
-            lines.append("{fault}: {outcome}. {reason}".format(**row))
-    return (ending.code == 0 and passed) or (ending.code == 1 and len(found.red) > red)
+def _add_results(file: Path, outcome: Outcome) -> bool:
+    """Returns whether a check passed."""
+    try:
+        results, _ = read_results(file)
+    except UsageError:  # the job wrote none
+        return False
+    for result in results:
+        outcome.counts["accepted" if result.accepted else result.verdict] += 1
+        line = f"{result.model} {result.dtype} {result.check}: {result.reason}"
+        if result.is_red:
+            outcome.red.append(line)
+        elif result.kind == INTERNAL_ERROR:
+            outcome.gaps.append(line)
+    return any(result.verdict == "pass" for result in results)
 
 
-def _rows(file: Path) -> Iterator[dict[str, Any]]:
-    """A job that was killed may have left no file, or half a line."""
+def _add_trials(file: Path, outcome: Outcome) -> bool:
+    """Returns whether a planted fault was caught."""
+    trials = []
     for line in file.read_bytes().splitlines() if file.exists() else ():
-        with contextlib.suppress(ValueError):
-            yield json.loads(line)
+        with contextlib.suppress(ValueError):  # a job that was killed may have left half a line
+            trials.append(json.loads(line))
+    for trial in trials:
+        outcome.counts[trial["outcome"]] += 1
+        description = "{fault}: {outcome}. {reason}".format(**trial)
+        if trial["outcome"] in _RED_TRIALS:
+            outcome.red.append(description)
+        elif trial["outcome"] != "caught":
+            outcome.gaps.append(description)
+    return any(trial["outcome"] == "caught" for trial in trials)
 
 
-def _failure(ending: Ending) -> str:
-    code = ending.code or 0
-    how = f"died of signal {-code}" if code < 0 else f"exited {code}" + " with nothing checked" * (code == 0)
-    return f"A process {how}: {last_line(ending.job.log).rstrip('.')}."
+def _failure(run: JobRun) -> str:
+    how = "exited with nothing checked" if run.exit and run.exit.code == 0 else run.exit
+    return f"A process {how}: {run.last_line.rstrip('.')}."
 
 
-def _figures(tables: Sequence[Path]) -> list[dict[str, Any]]:
-    """A multiple that is not finite is stored as null, as it is in results."""
-    if not (tables := [table for table in tables if table.exists() and table.stat().st_size]):
-        return []
-    from calibration_table import largest_multiples
-
-    rows: list[Any] = largest_multiples(tables).reset_index().to_dict("records")
-    return [
-        row | {name: round(row[name], 2) if math.isfinite(row[name]) else None for name in ("largest", "limit")}
-        for row in rows
-    ]
-
-
-def _stored(ending: Ending, out: Path) -> dict[str, Any]:
-    ran = ending.started is not None and ending.ended is not None
+def _job_entry(run: JobRun, out: Path) -> dict[str, Any]:
+    started = seconds = None
+    if run.started is not None and run.ended is not None:
+        started = round(run.started, 1)
+        seconds = round(run.ended - run.started, 1)
     return {
-        "folder": ending.job.folder.relative_to(out).as_posix(),
-        "command": ["python", *ending.job.arguments],
-        "started": round(ending.started or 0, 1) if ran else None,
-        "seconds": round((ending.ended or 0) - (ending.started or 0), 1) if ran else None,
-        "exit_code": ending.code,
-        "stopped": ending.stopped,
+        "folder": run.job.folder.relative_to(out).as_posix(),
+        "command": ["python", *run.job.arguments],
+        "started": started,
+        "seconds": seconds,
+        "exit_code": run.exit.code if run.exit else None,
+        "stopped": run.stopped,
     }
+
+
+def _first_lines(lines: Sequence[str]) -> list[str]:
+    shown = [" ".join(line.split())[:240] for line in lines[:_MOST_LINES]]
+    if len(lines) > _MOST_LINES:
+        shown.append(f"summary.json has {len(lines) - _MOST_LINES:,} more.")
+    return shown

@@ -1,5 +1,6 @@
 """The acceptance on a host: its plan, its time limit, and real runs of its parts."""
 
+import io
 import json
 import os
 import signal
@@ -12,33 +13,12 @@ from pathlib import Path
 import pytest
 
 import accept
+import calibrate
 from acceptance import parts
-from acceptance.running import Ending
 from inferdiff.models.tiny_config import MODEL_TYPES
-from records import ROOT, python, stored
+from records import python, stored
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the acceptance is for Linux")
-
-RUN_JOBS = """
-import json, sys
-from pathlib import Path
-from acceptance.parts import Job
-from acceptance.running import Clock, Runner
-
-clock = Clock(float(sys.argv[1]))
-clock.listen()
-jobs = [Job("a", Path(str(place)), ["-c", code], cores) for place, (cores, code) in enumerate(json.loads(sys.argv[2]))]
-endings = Runner(clock, 2, Path(), {}, lambda ending: None).run(jobs)
-print(json.dumps([clock.stop, *([each.started, each.ended, each.code, each.stopped] for each in endings)]))
-"""
-
-
-def run_jobs(folder, *jobs, seconds=600):
-    """On two cores, in a process of its own, since the runner ends every child of its process."""
-    ran = python("-c", RUN_JOBS, seconds, json.dumps(jobs), cwd=folder, env={"PYTHONPATH": str(ROOT / "scripts")})
-    assert ran.returncode == 0, ran.stderr
-    stop, *endings = json.loads(ran.stdout)
-    return stop, [Ending(None, *each) for each in endings]
 
 
 def contents(folder):
@@ -54,13 +34,6 @@ def test_the_most_valuable_part_is_first_however_they_are_named():
     assert "-n" not in jobs[0].arguments
     assert len({job.folder for job in jobs}) == len(jobs)
     assert set(parts.SWEPT) <= set(MODEL_TYPES)
-
-
-@on_linux
-def test_the_limit_ends_even_a_job_that_ignores_it_and_starts_no_other(tmp_path):
-    deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); signal.pause()"
-    stop, (first, second) = run_jobs(tmp_path, (2, deaf), (1, ""), seconds=3)
-    assert (stop, first.stopped, second.started) == ("the time limit", True, None)
 
 
 @on_linux
@@ -82,10 +55,22 @@ def test_a_terminated_run_leaves_the_calibrations_figures_so_far(tmp_path):
     calibration, billion = json.loads(files["summary.json"])["parts"]
     assert (calibration["outcome"], billion["outcome"]) == ("cut-short", "not-started")
     assert "SIGTERM" in billion["reason"]
-    assert {"logits/worst", "top-k/worst", "token/worst"} <= {row["evidence"] for row in calibration["figures"]}
-    assert all(0 < row["largest"] < row["limit"] for row in calibration["figures"] if "/" in row["evidence"])
+    table = io.BytesIO(files[f"calibration/llama/{parts.COMPARISONS}"])
+    figures = calibrate.largest_multiples(table).reset_index().to_dict("records")
+    assert {"logits/worst", "top-k/worst", "token/worst"} <= {row["evidence"] for row in figures}
+    assert all(0 < row["largest"] < row["limit"] for row in figures if "/" in row["evidence"])
+    assert b"logits/worst" in files["calibration/llama/log.txt"]
     assert b"The run was stopped." in files["calibration/llama/log.txt"]
     assert not any(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_without_its_device_no_part_starts_and_the_archive_says_why(tmp_path):
+    ran = python(accept.__file__, "--device=cuda:99", f"--out={tmp_path}")
+    assert ran.returncode == 2, ran.stdout + ran.stderr
+    summary = json.loads(contents(tmp_path)["summary.json"])
+    assert {(part["outcome"], part["reason"][:6]) for part in summary["parts"]} == {("not-started", "No GPU")}
+    assert "torch" in summary["environment"]
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import pytest
 from acceptance.manifest import state_of
 from records import ROOT
 
-NOT_IN_THE_IMAGE = ("gguf", "jsonschema", "pydantic", "outlines", "ctranslate2", "playwright", "inferdiff")
+NOT_IN_THE_IMAGE = ("gguf", "jsonschema", "msgspec", "pydantic", "outlines", "ctranslate2", "playwright", "inferdiff")
 
 
 def image(folder):
@@ -65,7 +65,7 @@ def test_the_bundle_unpacks_and_its_acceptance_leaves_an_archive(tmp_path):
     assert (summary["format"], summary["commit"]) == (1, state_of(ROOT)[0])
     assert summary["environment"]["variables"]["PYTEST_ADDOPTS"] == narrowed
     installed = {name.partition("-")[0] for name in summary["installed"]}
-    assert {"gguf", "jsonschema", "outlines"} <= installed
+    assert {"gguf", "jsonschema", "msgspec", "outlines"} <= installed
     assert all(name.startswith(NOT_IN_THE_IMAGE) for name in installed)
     [part] = summary["parts"]
     assert (part["outcome"], part["counts"], part["jobs"][0]["exit_code"]) == ("green", {"pass": 2}, 0)

@@ -1,9 +1,11 @@
 """The acceptance on a host: in which order it runs what, how it stops, and what it then says."""
 
+import contextlib
 import json
 import os
 import sys
 import tarfile
+from collections import namedtuple
 from pathlib import Path
 
 import psutil
@@ -14,7 +16,8 @@ from acceptance import parts
 from acceptance.archive import write_archive
 from acceptance.outcomes import exit_code, outcome_of
 from acceptance.parts import Job
-from acceptance.running import Ending
+from acceptance.running import JobRun
+from inferdiff.core.processes.child import Exit
 from records import ROOT, a_result, python
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the acceptance is for Linux")
@@ -22,23 +25,27 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the acceptance is
 RUN_JOBS = """
 import json, sys
 from pathlib import Path
+from acceptance.clock import Clock
 from acceptance.parts import Job
-from acceptance.running import Clock, Runner
+from acceptance.running import Scheduler
 
 clock = Clock(float(sys.argv[1]))
-clock.listen()
+clock.catch_signals()
 jobs = [Job("a", Path(str(place)), ["-c", code], cores) for place, (cores, code) in enumerate(json.loads(sys.argv[2]))]
-endings = Runner(clock, 2, Path(), {}, lambda ending: None).run(jobs)
-print(json.dumps([clock.stop, *([each.started, each.ended, each.code, each.stopped] for each in endings)]))
+runs = Scheduler(clock, 2, Path(), {}, lambda run: None).run(jobs)
+rows = [[run.started, run.ended, run.exit and run.exit.code, run.stopped] for run in runs]
+print(json.dumps([clock.stopped_by, *rows]))
 """
+Ran = namedtuple("Ran", "started ended code stopped")
 
 
 def run_jobs(folder, *jobs, seconds=600):
-    """On two cores, in a process of its own, since the runner ends every child of its process."""
-    ran = python("-c", RUN_JOBS, seconds, json.dumps(jobs), cwd=folder, env={"PYTHONPATH": str(ROOT / "scripts")})
+    """Runs them on two cores, in a process of its own, since the clock takes over the signals."""
+    path = os.pathsep.join(str(ROOT / name) for name in ("scripts", "src"))
+    ran = python("-c", RUN_JOBS, seconds, json.dumps(jobs), cwd=folder, env={"PYTHONPATH": path})
     assert ran.returncode == 0, ran.stderr
-    stop, *endings = json.loads(ran.stdout)
-    return stop, [Ending(None, *each) for each in endings]
+    stop, *rows = json.loads(ran.stdout)
+    return stop, [Ran(*row) for row in rows]
 
 
 def contents(folder):
@@ -76,7 +83,16 @@ except KeyboardInterrupt:
 """
     stop, [ending] = run_jobs(tmp_path, (1, job))
     assert (stop, ending.stopped) == (name, True)
-    assert not psutil.pid_exists(int((tmp_path / "report").read_text()))
+    worker = int((tmp_path / "report").read_text())
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
+
+
+@on_linux
+def test_the_limit_ends_even_a_job_that_ignores_it_and_starts_no_other(tmp_path):
+    deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); signal.pause()"
+    stop, (first, second) = run_jobs(tmp_path, (2, deaf), (1, ""), seconds=3)
+    assert (stop, first.stopped, second.started) == ("the time limit", True, None)
 
 
 PASSED, DIVERGED = a_result().to_line(), a_result(verdict="diverged").to_line()
@@ -104,15 +120,14 @@ CAUGHT, MISSED, NOT_RUN = (
 )
 def test_a_part_is_green_only_if_it_ended_by_itself_with_a_verdict(tmp_path, file, text, code, stopped, expected):
     job = Job("a", tmp_path, [])
-    job.log.write_text("Its last words.")
     (tmp_path / file).write_text(text)
-    ended = Ending(job, 1.0, 3.0, code, stopped)
+    ended = JobRun(job, 1.0, 3.0, Exit(code), stopped, "Its last words.")
     outcome = outcome_of("a", [ended], "It was stopped.", tmp_path)
     assert (outcome.outcome, exit_code([outcome]), outcome.seconds) == (*expected, 2.0)
     assert ("Its last words." in outcome.reason) == (expected[0] == "no-verdict")
     # One more job, or one more part, that did not start.
-    assert outcome_of("a", [ended, Ending(job)], "", tmp_path).outcome != "green"
-    assert exit_code([outcome, outcome_of("b", [Ending(job)], "", tmp_path)]) == (expected[1] or 2)
+    assert outcome_of("a", [ended, JobRun(job)], "", tmp_path).outcome != "green"
+    assert exit_code([outcome, outcome_of("b", [JobRun(job)], "", tmp_path)]) == (expected[1] or 2)
 
 
 def test_an_archive_stays_small_and_says_what_it_leaves_out(tmp_path):

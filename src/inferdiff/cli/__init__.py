@@ -26,7 +26,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FORMAT
 from inferdiff.importing import uncollected
 from inferdiff.report.terminal import format_finding
-from inferdiff.settings.flags import add_flags, count
+from inferdiff.settings.flags import FLAG_NAMES, add_flags, count, path_name
 
 _COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly, "record": record}
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or no verdict."
@@ -34,32 +34,32 @@ _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    refusal = bisect.refusal_code(arguments)
+    refusal_code = bisect.refusal_code(arguments)
     try:
         parsed = _parser().parse_args(arguments)
     except SystemExit as stop:
         if stop.code:
             _withdraw_the_last_verdict(arguments)
-        raise SystemExit(stop.code and refusal) from None
+        raise SystemExit(stop.code and refusal_code) from None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the summary
-    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
+    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
     try:
         code: int = parsed.command(parsed)
     except UsageError as error:
-        return _refuse(str(error), refusal)
+        return _refuse(str(error), refusal_code)
     except KeyboardInterrupt:
-        return _refuse("Interrupted.", refusal)
+        return _refuse("Interrupted.", refusal_code)
     except Exception:  # left alone, Python would exit with 1, which says that a check found something
         traceback.print_exc()
-        return _refuse("No verdict: inferdiff itself has failed.", refusal)
+        return _refuse("No verdict: inferdiff itself has failed.", refusal_code)
     finally:
-        signal.signal(signal.SIGTERM, terminate)
+        signal.signal(signal.SIGTERM, usual_handler)
     return code
 
 
 def _withdraw_the_last_verdict(arguments: Sequence[str]) -> None:
-    """For a command line that was refused. Its first word may be the mistyped one."""
+    """Keep the last report from passing for that of a refused command line, whose first word may be mistyped."""
     from inferdiff.runner.start import after_a_refused_command
 
     meant = difflib.get_close_matches(arguments[0], EXAMPLES, n=1) if arguments else []
@@ -105,10 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, run: Any, what: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
-        sub.epilog, sub.formatter_class = _EXIT_CODES, argparse.RawDescriptionHelpFormatter
-        sub.set_defaults(command=run)
-        return sub
+        subparser = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
+        subparser.epilog = _EXIT_CODES
+        subparser.formatter_class = argparse.RawDescriptionHelpFormatter
+        subparser.set_defaults(command=run)
+        return subparser
 
     check = command("check", _check, "check a model in one or more engines, and write a report")
     check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, folder, GGUF file, URL or tiny:<model_type>")
@@ -117,22 +118,25 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
     compare.add_argument("models", nargs="+", metavar="CANDIDATE", help="a converted model, a URL, or recorded scores")
     add_flags(compare.add_argument, without=("quantize", "goldens", "update_goldens"))
-    for sub in (check, compare):
-        sub.add_argument(
+    for subparser in (check, compare):
+        subparser.add_argument(
             "--workers", type=count, default=1, metavar="N", help="processes, each with a GPU (default: 1)"
         )
     for name, module in _COMMANDS.items():
         module.declare(command(name, _sweep if module is sweep else module.run, module.HELP))
-    command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
+    doctor = command("doctor", _doctor, "show what can run on this machine, and how to get the rest")
+    add_flags(doctor.add_argument, without=[name for name in FLAG_NAMES if name != "device"])
+    doctor.add_argument("--json", metavar="FILE", type=path_name, help="only write the releases and hardware to FILE")
     worker = command("worker", _worker, "set up a pinned build of an engine, and print its interpreter for --python")
     worker.add_argument("name", metavar="NAME", help="such as llamacpp, llamacpp-cuda or gptqmodel")
-    for name, sub in commands.choices.items():
-        sub.epilog = _epilog(EXAMPLES[name], sub.epilog or "")
+    for name, subparser in commands.choices.items():
+        subparser.epilog = _epilog(EXAMPLES[name], subparser.epilog or "")
     return parser
 
 
 def _epilog(examples: Sequence[str], exit_codes: str) -> str:
-    return "\n".join(["examples:", *(f"  inferdiff {each}" for each in examples), "", textwrap.fill(exit_codes, 79)])
+    commands = [f"  inferdiff {example}" for example in examples]
+    return "\n".join(["examples:", *commands, "", textwrap.fill(exit_codes, 79)])
 
 
 def _check(parsed: argparse.Namespace) -> int:
@@ -167,7 +171,7 @@ def _sweep(parsed: argparse.Namespace) -> int:
 def _doctor(parsed: argparse.Namespace) -> int:
     from inferdiff.cli.doctor import examine
 
-    return examine()
+    return examine(parsed.inferdiff_device, parsed.json)
 
 
 def _worker(parsed: argparse.Namespace) -> int:

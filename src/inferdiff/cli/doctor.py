@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from inferdiff.cli.host import write_description
 from inferdiff.core.errors import Finding, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.scratch import Scratch
@@ -21,7 +22,8 @@ from inferdiff.worker import environments
 _PROMPT = tuple(range(8, 24))
 
 
-def examine() -> int:
+def examine(only_device: str | None, json_file: Path | None) -> int:
+    """Print what runs on each device, or only describe the host in ``json_file``. A named device must be there."""
     for package in ("torch", "transformers"):
         try:
             importlib.import_module(package)
@@ -32,17 +34,24 @@ def examine() -> int:
     from inferdiff.models.logs import quiet
     from inferdiff.models.memory import free_bytes, needed_bytes
 
+    if json_file:
+        write_description(json_file)
+    if only_device and (reason := missing_device(only_device)):
+        raise UsageError(f"{reason}. Pass --device cpu to use the CPU.")
+    if json_file:
+        return 0
     for name, value in environment().items():
         print(f"{name:14}{value}")
     print()
     engines = [engine for engine in list(BUILT_IN)[1:] if _try_engine(engine)]
     for name, packages in sorted(registry.installed().items()):
-        engines += [name] * _try_adapter(name, packages)
+        if _try_adapter(name, packages):
+            engines.append(name)
     if "outlines" not in environment():
         print(f"{'outlines':14}Outlines is missing: {INSTALL_OUTLINES}")
     with quiet(), Scratch() as scratch:
         folder = resolve("tiny:llama", scratch).folder
-        for device in ("cpu", "cuda"):
+        for device in [only_device] if only_device else ["cpu", "cuda"]:
             if reason := missing_device(device):
                 print(f"\n{device}: {reason}. With an NVIDIA GPU, install its driver and a CUDA build of torch.")
                 continue
@@ -56,7 +65,7 @@ def examine() -> int:
 
 
 def _try_engine(engine: str) -> bool:
-    """Returns whether it is there, and runs models on this machine."""
+    """Print an engine's release, or how to get it. Returns whether it runs models on this machine."""
     plugin = BUILT_IN[engine]
     if not isinstance(plugin, RunsLocally):
         print(f"{engine:14}{plugin.install}")
@@ -74,7 +83,7 @@ def _try_engine(engine: str) -> bool:
 
 
 def _try_adapter(name: str, packages: list[str]) -> bool:
-    """Returns whether it can be used."""
+    """Print the release of another package's adapter, or why it cannot be used. Returns whether it can."""
     if engine_name(name) in BUILT_IN:
         owners = " and ".join(packages)
         print(f"{name:13} The adapter of the package {owners} is ignored: an engine of inferdiff has its name.")
@@ -90,10 +99,13 @@ def _try_adapter(name: str, packages: list[str]) -> bool:
 
 
 def _try_builds(engine: str, device: str) -> None:
-    """The build that a run would take and, on a GPU, the one that is pinned for a kernel."""
+    """Try the build that a run would take and, on a GPU, the one that is pinned for a kernel."""
     _try_model(engine, engine, device, None)
-    for name in registry.kernel_builds(engine).values() if device != "cpu" else ():
-        if python := environments.existing(name, recipe := registry.RECIPES[name]):
+    if device == "cpu":
+        return
+    for name in registry.kernel_builds(engine).values():
+        recipe = registry.RECIPES[name]
+        if python := environments.existing(name, recipe):
             _try_model(name, engine, device, str(python))
         else:
             print(f"  {name}: {environments.obstacle(recipe) or f'not set up. Run: inferdiff worker {name}'}")
@@ -126,6 +138,7 @@ def _try_model(label: str, engine: str, device: str, python: str | None) -> None
 
 
 def _outcomes(dtypes: Iterable[str], attempt: Callable[[str], object]) -> str:
+    """What becomes of the attempt in each dtype, as in "runs (float32, bfloat16)"."""
     outcomes: dict[str, list[str]] = {}
     for dtype in dtypes:
         try:

@@ -17,6 +17,6 @@ EXAMPLES = {
     "report": ("report reports/latest --markdown summary.md", "report shard-1 shard-2 --out reports/merged"),
     "nightly": ("nightly --model ./my-model", "nightly --device cpu --seed 834618569"),
     "record": ("record http://localhost:8000 --to before.jsonl",),
-    "doctor": ("doctor",),
+    "doctor": ("doctor", "doctor --device cuda --json host.json"),
     "worker": ("worker llamacpp",),
 }

@@ -1,6 +1,6 @@
 """Run the decoding suite in bfloat16 on a random Llama of a billion parameters, which needs no download.
 
-    python scripts/check_large_llama.py [--layers N] [FLAG OF `inferdiff check`]...
+    python benchmarks/check_large_llama.py [--layers N] [FLAG OF `inferdiff check`]...
 
 Rounding adds up over its wide rows and many layers as it does in a real model, and a GPU picks the same kernels.
 """

@@ -1,6 +1,6 @@
 """Plant each fault of the catalogue that is in transformers, and see whether the checks catch it on a device.
 
-    python scripts/plant_faults.py [FAULT]... [--device D] [--dtype T] [--shard I/N] [--out FILE]
+    python benchmarks/plant_faults.py [FAULT]... [--device D] [--dtype T] [--shard I/N] [--out FILE]
 
 Exit code 0: every fault was caught, but for those that a known issue masks or that this transformers cannot have.
 1: a fault was missed, or a healthy model gave a finding. 2: a fault got no verdict, or the run was stopped.
@@ -39,8 +39,10 @@ def main() -> int:
         from inferdiff.environment import default_device, missing_device
         from inferdiff.runner import writer
 
-        catalogue, trials = importlib.import_module("faults").CATALOGUE, importlib.import_module("faults.trial")
-    device, (index, count) = given.inferdiff_device or default_device(), given.inferdiff_shard or (1, 1)
+        catalogue = importlib.import_module("faults").CATALOGUE
+        trials = importlib.import_module("faults.trial")
+    device = given.inferdiff_device or default_device()
+    index, count = given.inferdiff_shard or (1, 1)
     if reason := missing_device(device):
         parser.error(f"{reason}.")
     for name in given.faults:
