@@ -119,6 +119,36 @@ def test_a_record_in_a_suite_is_seen(code):
     assert records(ast.parse(code))
 
 
+def process_starts(tree):
+    """The lines that start a process other than with ``subprocess.run``, or import a way to."""
+
+    def names(node):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            return set(".".join(dotted).split("."))
+        if isinstance(node, ast.Attribute):
+            return {node.attr, ast.unparse(node)}
+        return set()
+
+    starters = {"Popen", "multiprocessing", "ProcessPoolExecutor", "os.fork", "os.posix_spawn"}
+    return [node.lineno for node in ast.walk(tree) if names(node) & starters]
+
+
+def test_one_module_starts_child_processes():
+    scripts = {path: ast.parse(path.read_text()) for path in (ROOT / "scripts").rglob("*.py")}
+    starting = {path for path, tree in (sources() | scripts).items() if process_starts(tree)}
+    runs_without_inferdiff = PACKAGE / "engines/vllm/build_for_cpu.py"
+    assert starting - {runs_without_inferdiff} == {PACKAGE / "core/processes/child.py"}
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["subprocess.Popen(command)", "from subprocess import Popen", "from multiprocessing.pool import Pool", "os.fork()"],
+)
+def test_another_way_to_start_a_process_is_seen(code):
+    assert process_starts(ast.parse(code))
+
+
 def test_the_import_rules_refuse_a_cycle_within_a_package(tmp_path):
     """.ci/run checks the real source with the same rules."""
     shutil.copytree(PACKAGE, tmp_path / "inferdiff", ignore=shutil.ignore_patterns("__pycache__"))

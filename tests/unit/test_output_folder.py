@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from inferdiff.cli import main
-from inferdiff.cli.nightly.folders import taken
+from inferdiff.cli.nightly.folders import locked_folders
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import read_results
 from inferdiff.report.folder import OutputFolder, make_way
@@ -159,7 +159,7 @@ def test_a_refused_run_clears_the_folder_that_the_settings_name(setting, flags, 
 
 @pytest.mark.parametrize(("setting", "flags"), [("seed = -1", []), ("seed = 1", ["--sead=2"])])
 def test_a_night_that_does_not_start_leaves_no_green(setting, flags, tmp_path):
-    with taken(out := tmp_path / "reports/nightly", None):
+    with locked_folders(out := tmp_path / "reports/nightly", None):
         write(out, *on(1, a_result()))
     (tmp_path / "pyproject.toml").write_text(f"[tool.inferdiff]\n{setting}")
     with contextlib.suppress(SystemExit):

@@ -30,11 +30,14 @@ def run(parsed: argparse.Namespace) -> int:
 
     if not is_url(parsed.url):
         raise UsageError("A server's URL starts with http:// or https://.")
-    if parsed.to.suffix.lower() != ".jsonl" or parsed.to.exists():
-        raise UsageError(f"{parsed.to} {'exists' if parsed.to.exists() else 'does not end in .jsonl'}. Name another.")
+    if parsed.to.exists():
+        raise UsageError(f"{parsed.to} exists. Name another.")
+    if parsed.to.suffix.lower() != ".jsonl":
+        raise UsageError(f"{parsed.to} does not end in .jsonl. Name another.")
     served = with_ids(f"{parsed.url}#{parsed.served_model}" if parsed.served_model else parsed.url, parsed.timeout)
     # The file gets its name only once it is whole.
-    draft, written = parsed.to.with_name(f".inferdiff-record-{os.getpid()}"), 0
+    draft = parsed.to.with_name(f".inferdiff-record-{os.getpid()}")
+    written = 0
     try:
         with draft.open("w", encoding="utf-8") as file:
             for entry in entries_of(served, parsed.sequences, parsed.timeout):

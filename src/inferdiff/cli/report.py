@@ -1,4 +1,4 @@
-"""``inferdiff report``."""
+"""``inferdiff report``: build a page and exports from stored results."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ def _report(parsed: argparse.Namespace) -> int:
         raise
     folders = {path: path if path.is_dir() else path.parent for path in stored}
     out = parsed.out or (next(iter(folders.values())) if len(stored) == 1 else _MERGED)
-    wanted = _exports(parsed, [out / REPORT_NAME, *stored])
+    wanted = _export_files(parsed, [out / REPORT_NAME, *stored])
     for name, file in wanted.items():
         if _is_the_users(file):
             raise UsageError(f"--{name} would write over {file}, which inferdiff did not write. Name another file.")
     for warning in warnings:
-        _say(warning)
+        _warn(warning)
     for path, results in stored.items():
         for result in results:
             result.repro = result.repro and os.path.relpath(folders[path] / result.repro, out)
@@ -74,15 +74,17 @@ def _withdraw(parsed: argparse.Namespace, error: UsageError) -> None:
     nothing = Result(
         "inferdiff", "report", ", ".join(map(str, parsed.folders)), "any", "any", "any", "not-run", str(error)
     )
-    wanted = _exports(parsed, parsed.folders)
+    wanted = _export_files(parsed, parsed.folders)
     out = parsed.out or (_MERGED if len(parsed.folders) > 1 else None)
-    if out and not (out / FILE_NAME).exists() and (moved := make_way(out)):
-        _say(moved)
+    if out and not (out / FILE_NAME).exists():
+        moved = make_way(out)
+        if moved:
+            _warn(moved)
     _export(Summary([nothing]), {name: file for name, file in wanted.items() if not _is_the_users(file)})
 
 
 def _is_the_users(file: Path) -> bool:
-    """Whether it holds something other than an export. An empty file or a pipe has nothing to lose."""
+    """Whether a file holds something other than an export. An empty file or a pipe has nothing to lose."""
     from inferdiff.report.folder import is_export
 
     return file.is_file() and file.stat().st_size > 0 and not is_export(file)
@@ -100,11 +102,12 @@ def _export(summary: Summary, wanted: dict[str, Path]) -> None:
             raise UsageError(f"Cannot write --{name} to {file}: {error.strerror}.") from error
 
 
-def _say(sentence: str) -> None:
+def _warn(sentence: str) -> None:
     print(f"inferdiff: {printable(sentence)}", file=sys.stderr)
 
 
-def _exports(parsed: argparse.Namespace, kept: list[Path]) -> dict[str, Path]:
+def _export_files(parsed: argparse.Namespace, kept: list[Path]) -> dict[str, Path]:
+    """The file for each export that the user asked for. None may be one of ``kept``, or another export."""
     wanted = {name: file for name in _EXPORTS if (file := getattr(parsed, name))}
     taken = {path.resolve() for path in kept}
     for name, file in wanted.items():

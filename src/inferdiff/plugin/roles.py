@@ -27,14 +27,15 @@ def attach(config: pytest.Config) -> None:
 
 
 def _role(config: pytest.Config) -> Run:
-    """Each imports only its own part: a controller needs no torch, and one process needs no xdist."""
-    if (given := getattr(config, "workerinput", None)) is not None:
-        if ORDERS not in given:
+    """The plugin for this process. Each is imported on demand: a controller needs no torch, a lone run no xdist."""
+    workerinput = getattr(config, "workerinput", None)
+    if workerinput is not None:
+        if ORDERS not in workerinput:
             raise UsageError("With pytest-xdist, name the folder of the suites itself, or pass --inferdiff.")
         with uncollected():
             from inferdiff.plugin.scale.worker import WorkerSession
 
-        return WorkerSession(given)
+        return WorkerSession(workerinput)
     runs = not any(config.getoption(name, False) for name in _ONLY_SHOWS)
     options = options_at_start(config.option) if runs else from_flags(config.option)
     if config.getoption("tx", None) and not config.option.collectonly:

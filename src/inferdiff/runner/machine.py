@@ -25,8 +25,9 @@ def cores() -> int:
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would start CUDA, which then ignores that variable."""
-    if (named := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them. Asking torch would start CUDA, which then ignores that."""
+    named = environment.get("CUDA_VISIBLE_DEVICES")
+    if named is None:
         try:
             query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
             return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
@@ -60,16 +61,19 @@ def release_of(package: Path) -> str:
     return digest.hexdigest()[:12]
 
 
-def _arrive(place: int, workers: int, takes_gpu: bool, folder: str | None, arguments: list[str] | None) -> Any:
-    """With ``arguments``, this host runs its own copy of the suites. Returns what it lacks and what it has."""
+def _set_up_worker(place: int, workers: int, takes_gpu: bool, folder: str | None, arguments: list[str] | None) -> Any:
+    """Take this worker's share of the host.
+
+    With ``arguments``, the host runs its own copy of the suites, and this returns what it lacks or what it has.
+    """
     os.environ.update(share(place, workers, visible_gpus(os.environ) if takes_gpu else [], cores(), os.environ))
     if arguments is None:
         return None
     if folder and Path(folder).is_dir():
         os.chdir(folder)
-    found = {name: importlib.util.find_spec(name) for name in ("inferdiff", "xdist")}
-    origins = {name: spec.origin for name, spec in found.items() if spec and spec.origin}
-    if len(origins) < len(found):
+    specs = {name: importlib.util.find_spec(name) for name in ("inferdiff", "xdist")}
+    origins = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
+    if len(origins) < len(specs):
         return {"python": sys.executable, "lacks": "pytest-xdist" if "inferdiff" in origins else "inferdiff"}
     package = Path(origins["inferdiff"]).resolve().parent
     own = [argument.replace(SUITES_THERE, str(suites_of(package))) for argument in arguments]
@@ -79,4 +83,4 @@ def _arrive(place: int, workers: int, takes_gpu: bool, folder: str | None, argum
 
 if __name__ == "__channelexec__":
     _channel = globals()["channel"]
-    _channel.send(_arrive(**_channel.receive()))
+    _channel.send(_set_up_worker(**_channel.receive()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import shlex
 import shutil
@@ -23,6 +24,8 @@ _PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check"
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to set up one pinned environment."""
+
     check: str | None
     """A module that must import once it is set up."""
     pip: tuple[tuple[str, ...], ...] = ()
@@ -54,11 +57,12 @@ def existing(name: str, recipe: Recipe) -> Path | None:
 def obstacle(chosen: Recipe) -> str | None:
     """Why an environment cannot be set up on this machine, as far as that is known without trying."""
     if chosen.last_python and sys.version_info[:2] > chosen.last_python:
-        ours, last = (f"{major}.{minor}" for major, minor in (sys.version_info[:2], chosen.last_python))
-        packages = shlex.join(package for each in _for_this_machine(chosen).pip for package in each)
+        running = "{}.{}".format(*sys.version_info)
+        last = "{}.{}".format(*chosen.last_python)
+        packages = shlex.join(itertools.chain(*_for_this_machine(chosen).pip))
         return (
-            f"{chosen.pip[0][0]} has no wheel for Python {ours}. Run inferdiff under Python {last}, or name with "
-            f"--python an interpreter of {last} in which you have run: pip install {packages}"
+            f"{chosen.pip[0][0]} has no wheel for Python {running}. Run inferdiff under Python {last}, or name "
+            f"with --python an interpreter of {last} in which you have run: pip install {packages}"
         )
     if chosen.needs_gpu and not _has_gpu():
         return "it is a build for CUDA, and `nvidia-smi -L` lists no GPU here."
@@ -76,7 +80,7 @@ def refused_by_the_loader(error: str) -> str | None:
 
 
 def set_up(name: str, recipe: Recipe) -> Path:
-    """Returns the interpreter. Does nothing if the environment is there."""
+    """Set up an environment unless it is there, and return its interpreter."""
     chosen = _for_this_machine(recipe)
     borrowed = _with_requirements(chosen.borrows)
 
@@ -84,15 +88,18 @@ def set_up(name: str, recipe: Recipe) -> Path:
         if reason := obstacle(chosen):
             raise UsageError(f"Cannot set up {name}: {reason}")
         print(f"inferdiff: setting up {name} in {folder}", file=sys.stderr, flush=True)
-        prefix, python = folder / "env", folder / "env/bin/python"
+        prefix = folder / "env"
+        python = prefix / "bin/python"
         if chosen.conda:
-            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
             if conda is None:
                 raise UsageError(f"{name} comes from conda-forge, and needs micromamba, mamba or conda on the PATH.")
             channels = ("--override-channels", "-c", "conda-forge")
             _run(name, conda, "create", "-y", "-q", "-p", prefix, *channels, *chosen.conda)
+        elif "pip" in borrowed:
+            _run(name, sys.executable, "-m", "venv", "--without-pip", prefix)
         else:
-            _run(name, sys.executable, "-m", "venv", *["--without-pip"] * ("pip" in borrowed), prefix)
+            _run(name, sys.executable, "-m", "venv", prefix)
         if chosen.inherits:
             (next(prefix.glob("lib/*/site-packages")) / "inherited.pth").write_text("\n".join(_site_packages()))
         if borrowed:
@@ -116,35 +123,45 @@ def _for_this_machine(recipe: Recipe) -> Recipe:
 
 
 def _has_gpu() -> bool:
-    """Asks the driver and not torch, whose answer depends on its build and on the run's share of the GPUs."""
+    """Whether the driver lists a GPU. torch's answer would depend on its build, and on the run's share of GPUs."""
     tool = shutil.which("nvidia-smi")
     return tool is not None and subprocess.run([tool, "-L"], capture_output=True).returncode == 0
 
 
 def _entry(name: str, recipe: Recipe) -> str:
+    """The environment's name in the cache, which changes with all that decides its content."""
     # An environment holds its own path, in its scripts and its links, so one that has moved is of no use.
     place = str(cache.place(f"workers/{name}"))
     decisive = place, recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
-    borrowed = [(name, each.version, each.locate_file("")) for name, each in _with_requirements(recipe.borrows).items()]
+    packages = _with_requirements(recipe.borrows)
+    borrowed = [(name, package.version, package.locate_file("")) for name, package in packages.items()]
     digest = cache.fingerprint(repr((*decisive, *sorted(borrowed))), filter(None, [recipe.build]))
     return f"workers/{name}-{digest[:8]}"
 
 
 def _with_requirements(packages: Iterable[str]) -> dict[str, metadata.Distribution]:
     """Those of the packages that are installed beside inferdiff, and all that they require."""
-    found: dict[str, metadata.Distribution] = {}
+    installed: dict[str, metadata.Distribution] = {}
     waiting = list(packages)
     while waiting:
         name = canonicalize_name(waiting.pop())
-        if name not in found and (installed := next(iter(metadata.distributions(name=name)), None)):
-            found[name] = installed
-            required = map(Requirement, installed.requires or ())
-            waiting += [each.name for each in required if not each.marker or each.marker.evaluate({"extra": ""})]
-    return found
+        if name in installed:
+            continue
+        package = next(iter(metadata.distributions(name=name)), None)
+        if package is None:
+            continue
+        installed[name] = package
+        for requirement in map(Requirement, package.requires or ()):
+            if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                waiting.append(requirement.name)
+    return installed
 
 
 def _link(packages: Iterable[metadata.Distribution], links: Path, prefix: Path) -> None:
-    """``links`` must lie outside the environment, or pip would uninstall the user's own packages through them."""
+    """Make installed packages importable in the environment at ``prefix``, through links in the folder ``links``.
+
+    That folder must lie outside the environment, or pip would uninstall the user's own packages through the links.
+    """
     links.mkdir()
     for package in packages:
         for top in {file.parts[0] for file in package.files or ()} - {"..", "/", "__pycache__"}:

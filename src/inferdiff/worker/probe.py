@@ -10,6 +10,8 @@ from inferdiff.core.errors import NotInstalled, first_line
 
 
 class Release:
+    """Its ``info`` is the version of a module, which it imports to be sure that it works."""
+
     def __init__(self, module: str) -> None:
         try:
             self.info = str(getattr(importlib.import_module(module), "__version__", ""))
@@ -20,7 +22,7 @@ class Release:
 
 
 class Installed:
-    """The same for a package that is slow to import."""
+    """Its ``info`` is the version of a package that is too slow to import for this."""
 
     def __init__(self, package: str) -> None:
         try:
@@ -30,6 +32,8 @@ class Installed:
 
 
 class Environment:
+    """Its ``info`` is the releases and hardware that the worker sees."""
+
     def __init__(self) -> None:
         from inferdiff.environment import environment  # it needs torch, which other engines' workers lack
 

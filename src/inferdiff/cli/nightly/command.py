@@ -1,4 +1,4 @@
-"""``inferdiff nightly``."""
+"""``inferdiff nightly``: its flags, and those that it passes on to pytest."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard", "m
 """These flags would not suit every part."""
 _OUT = Path("reports/nightly")
 _BY_PART = ("device", "seed", "out", "engines", "dtypes", "checks", "python")
+"""The job sets these flags for each part itself."""
 _HELP = {
     "--device": "cpu, cuda or cuda:N (default: cuda)",
     "--seed": "repeat the night that had this seed (default: a fresh one)",
@@ -29,15 +30,16 @@ _HELP = {
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, add = _EXIT_CODES, parser.add_argument
+    parser.epilog = _EXIT_CODES
+    add = parser.add_argument
 
-    def add_as_ours(flag: str, **how: Any) -> None:
-        how["help"] = _HELP.get(flag, how["help"])
-        add(flag, **how)
+    def add_with_own_help(flag: str, **settings: Any) -> None:
+        settings["help"] = _HELP.get(flag, settings["help"])
+        add(flag, **settings)
 
     add("--model", dest="inferdiff_models", action="append", metavar="MODEL", help="check only this one; repeatable")
     add("--reference", dest="inferdiff_reference", metavar="MODEL", help="the original that they were converted from")
-    add_flags(add_as_ours, without=_LEFT_OUT)
+    add_flags(add_with_own_help, without=_LEFT_OUT)
     add("-n", type=count, metavar="N", help="processes of pytest-xdist")
     add("--state", type=Path, metavar="DIR", help="what is kept between nights (default: state, within --out)")
     let_go = "stop expecting the lost checks whose line has all these words, or all; repeatable"
@@ -59,7 +61,7 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def withdraw(arguments: Sequence[str]) -> None:
-    """For a command line that could not be parsed."""
+    """Put the last report away, after a command line that could not be parsed."""
     from inferdiff.cli.nightly.folders import withdraw_report
     from inferdiff.runner.start import path_given
 
@@ -69,19 +71,22 @@ def withdraw(arguments: Sequence[str]) -> None:
 def _passed_on(parsed: argparse.Namespace, options: Options) -> list[str]:
     """The flags that every part gets. Pytest reads the settings itself, whose minutes must not cut a night short."""
     arguments = ["--inferdiff-minutes=none"]
-    arguments += [f"--numprocesses={parsed.n}"] if parsed.n else []
-    arguments += [f"--inferdiff-reference={options.reference}"] if options.reference else []
+    if parsed.n:
+        arguments.append(f"--numprocesses={parsed.n}")
+    if options.reference:
+        arguments.append(f"--inferdiff-reference={options.reference}")
 
-    def add(flag: str, dest: str, **how: Any) -> None:
-        if (value := getattr(parsed, dest)) is None:
+    def add(flag: str, dest: str, **settings: Any) -> None:
+        value = getattr(parsed, dest)
+        if value is None:
             return
         if value is True:
             arguments.append(flag)
-        elif "nargs" in how:
+        elif "nargs" in settings:
             arguments.extend([flag, *(str(path.absolute()) for path in value)])
         else:
-            values = value if isinstance(value, list) else [value]
-            arguments.extend(f"{flag}={each:f}" if isinstance(each, float) else f"{flag}={each}" for each in values)
+            for given in value if isinstance(value, list) else [value]:
+                arguments.append(f"{flag}={given:f}" if isinstance(given, float) else f"{flag}={given}")
 
     add_flags(add, prefix="inferdiff-", without=(*_LEFT_OUT, *_BY_PART))
     return arguments

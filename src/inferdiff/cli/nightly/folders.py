@@ -16,7 +16,9 @@ from inferdiff.core.results import FILE_NAME, Result, read_results
 from inferdiff.report.folder import REPORT_NAME, writing
 from inferdiff.runner.earlier import DATABASE
 
-PARTS, JUNIT, SUMMARY = "parts", "junit.xml", "summary.md"
+PARTS = "parts"
+JUNIT = "junit.xml"
+SUMMARY = "summary.md"
 NIGHTS = 7
 """How many earlier nights are kept."""
 _LOCK = ".nightly"
@@ -48,7 +50,7 @@ class Folders:
         return results
 
     def store(self, results: Sequence[Result]) -> None:
-        """All or nothing, so that a killed job leaves the nights before it."""
+        """Replace the history in one step, so that a killed job leaves the nights before it."""
         draft = self.history.with_suffix(".draft")
         with writing(self.state):
             with draft.open("w", encoding="utf-8") as file:
@@ -58,7 +60,8 @@ class Folders:
             draft.replace(self.history)
 
     def put_away_last_report(self) -> None:
-        files = [path for name in (REPORT_NAME, FILE_NAME, JUNIT, SUMMARY, PARTS) if (path := self.out / name).exists()]
+        paths = [self.out / name for name in (REPORT_NAME, FILE_NAME, JUNIT, SUMMARY, PARTS)]
+        files = [path for path in paths if path.exists()]
         if not files:
             return
         with writing(self.state):
@@ -72,14 +75,15 @@ class Folders:
 
 
 def withdraw_report(out: Path, state: Path | None) -> None:
-    """For a night that did not start: the report of the night before must not pass for this one's."""
+    """Put the last report away, so that it does not pass for that of a night which did not start."""
     if os.path.exists(out / _LOCK) and os.path.exists(out / FILE_NAME):  # noqa: PTH110 (never raises)
-        with contextlib.suppress(UsageError), taken(out, state) as folders:  # another job may be using it
+        with contextlib.suppress(UsageError), locked_folders(out, state) as folders:  # another job may be using it
             folders.put_away_last_report()
 
 
 @contextlib.contextmanager
-def taken(out: Path, state: Path | None) -> Iterator[Folders]:
+def locked_folders(out: Path, state: Path | None) -> Iterator[Folders]:
+    """Both folders, locked against other nightly jobs."""
     state = state or out / "state"
     with contextlib.ExitStack() as stack:
         # Outer folders first: one that holds only the other would otherwise look like somebody else's.

@@ -29,9 +29,9 @@ class Part:
 
     @property
     def workers(self) -> list[str]:
-        """What must be set up first: its own build, and those of the engines that make its quantized models."""
+        """The builds to set up first: its own, and those of the engines that make its quantized models."""
         makers = [owner for owner in dict.fromkeys(map(owner_of, self.models)) if owner.name != self.engine]
-        missing = [each.name for each in makers if _wants_its_build(each)]
+        missing = [maker.name for maker in makers if _wants_its_build(maker)]
         own = [self.name] if self.worker or _wants_its_build(CATALOG[self.engine]) else []
         return missing + ([] if self.python else own)
 
@@ -41,18 +41,21 @@ class Part:
         return {f"[{kernel}]": build for kernel, build in builds.items()}
 
     def purposes(self, main_checks: Sequence[str]) -> list[str]:
-        """Names of checks. If such checks are selected and none runs, the part only seems to test its engine."""
+        """The checks that the part is there for. If they are selected and none runs, it does not test its engine."""
         return [*(name.partition("/")[2] for name in main_checks), *self._kernel_builds]
 
     def for_a_pinned_kernel(self, results: Sequence[Result]) -> Part | None:
         """The checks of a kernel that the installed engine left, in the build that is pinned for that kernel."""
-        for kernel, build in () if self.worker else self._kernel_builds.items():
-            if left := [each for each in results if kernel in each.check and each.verdict == "not-run"]:
-                return replace(self.narrowed_to(left), worker=build)
+        if self.worker:
+            return None
+        for kernel, build in self._kernel_builds.items():
+            not_run = [result for result in results if kernel in result.check and result.verdict == "not-run"]
+            if not_run:
+                return replace(self.narrowed_to(not_run), worker=build)
         return None
 
     def narrowed_to(self, results: Sequence[Result]) -> Part:
-        """Pytest runs every combination of these names, so some other checks may run too."""
+        """This part with only the models, dtypes and checks of these results, in every combination."""
 
         def within(wanted: Iterable[str], possible: Sequence[str], otherwise: Sequence[str]) -> Sequence[str]:
             names = list(dict.fromkeys(wanted))
@@ -60,23 +63,24 @@ class Part:
 
         return replace(
             self,
-            models=within((each.model for each in results), self.models, self.models),
-            dtypes=within((each.dtype for each in results), _dtypes(self.models[0], self.engine), self.dtypes),
-            checks=list(dict.fromkeys(each.name for each in results)),
+            models=within((result.model for result in results), self.models, self.models),
+            dtypes=within((result.dtype for result in results), _dtypes(self.models[0], self.engine), self.dtypes),
+            checks=list(dict.fromkeys(result.name for result in results)),
         )
 
 
 def plan_parts(options: Options) -> list[Part]:
-    """``--model`` and ``--dtype`` leave out what they do not name; ``--engine`` chooses the engines itself."""
+    """Tonight's parts. ``--model`` and ``--dtype`` leave out what they do not name; ``--engine`` picks engines."""
     assert options.device is not None
     if unknown := [engine for engine in options.engines if engine not in CATALOG]:
         raise UsageError(f"{unknown[0]!r} is no engine. Use {', '.join(CATALOG)}.")
     parts = []
     for engine, names in _models_by_engine(options).items():
         possible = {name: _dtypes(name, engine) for name in names}
-        dtypes = [dtype for dtype in options.dtypes if any(dtype in each for each in possible.values())]
-        if names := [name for name in names if not options.dtypes or set(dtypes) & set(possible[name])]:
-            parts += _on_its_builds(Part(engine, names, options.device, dtypes, options.checks, options.python))
+        dtypes = [dtype for dtype in options.dtypes if any(dtype in offered for offered in possible.values())]
+        models = [name for name in names if not options.dtypes or set(dtypes) & set(possible[name])]
+        if models:
+            parts += _on_its_builds(Part(engine, models, options.device, dtypes, options.checks, options.python))
     if not parts:
         raise UsageError(f"None of these models runs as {' or '.join(options.dtypes)}.")
     if options.python and len(parts) > 1:
@@ -85,7 +89,7 @@ def plan_parts(options: Options) -> list[Part]:
 
 
 def _on_its_builds(part: Part) -> list[Part]:
-    """Where an engine is not installed, pinned builds stand in for it."""
+    """The part itself or, where its engine is not installed, one part for each pinned build that stands in."""
     plugin = PINNED.get(part.engine)
     if part.python or plugin is None or plugin.is_installed():
         return [part]
@@ -119,5 +123,5 @@ def _models_by_engine(options: Options) -> dict[str, list[str]]:
 
 
 def _dtypes(model: str, engine: str) -> Sequence[str]:
-    """Those that ``--dtype`` can choose. The other models run as they are stored."""
+    """The dtypes that ``--dtype`` can choose. There are none for a model that runs as it is stored."""
     return () if CATALOG[engine].runs_as_stored(model) else CATALOG[engine].dtypes

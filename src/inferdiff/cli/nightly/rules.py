@@ -16,7 +16,7 @@ EVERYTHING = "all"
 
 
 def last_verdicts(results: Sequence[Result]) -> dict[Key, Result]:
-    """Of the earlier nights, these are the checks that must run tonight."""
+    """Each check's last result that has a verdict. For the earlier nights, these checks must run tonight."""
     return {result.key: result for result in results if result.verdict != "not-run"}
 
 
@@ -27,7 +27,8 @@ def to_repeat(results: Sequence[Result], before: dict[Key, Result], seed: int) -
     """
     doubted: dict[int, list[Result]] = {}
     for result in results:
-        if (last := before.get(result.key)) and last.run.get("seed", seed) != seed:
+        last = before.get(result.key)
+        if last and last.run.get("seed", seed) != seed:
             no_verdict = result.verdict == "not-run" and result.kind is None
             if no_verdict or (result.verdict == "pass" and last.is_finding):
                 doubted.setdefault(last.run["seed"], []).append(result)
@@ -35,8 +36,12 @@ def to_repeat(results: Sequence[Result], before: dict[Key, Result], seed: int) -
 
 
 def with_repeats(results: Sequence[Result], doubted: Sequence[Result], repeated: Sequence[Result]) -> list[Result]:
-    """A verdict replaces none, and a finding replaces a pass. A repetition that broke off must not read as a fix."""
-    again, keys = last_verdicts(repeated), {result.key for result in doubted}
+    """Tonight's results, merged with those of the doubted checks under their earlier seed.
+
+    A verdict replaces none, and a finding replaces a pass. A repetition that broke off must not read as a fix.
+    """
+    again = last_verdicts(repeated)
+    keys = {result.key for result in doubted}
     unanswered = keys - {result.key for result in repeated if result.kind != INTERRUPTED}
     merged = []
     for result in results:
@@ -61,19 +66,23 @@ def let_go(
     ran = last_verdicts(tonight)
     lost = {key: check_line(result) for key, result in last_verdicts(earlier).items() if key not in ran}
     gone: set[Key] = set()
-    said = []
+    sentences = []
     for text in texts:
         words = text.split()
-        named = [key for key, line in lost.items() if text == EVERYTHING or (words and all(w in line for w in words))]
+        if text == EVERYTHING:
+            named = list(lost)
+        else:
+            named = [key for key, line in lost.items() if words and all(word in line for word in words)]
         gone.update(named)
         listed = f"{plural(len(named), 'lost check')}: {some([lost[key] for key in named])}"
-        said.append(f"You let go of {listed}." if named else f"--let-go {text!r} names no lost check.")
-    return [result for result in earlier if result.key not in gone], said
+        sentences.append(f"You let go of {listed}." if named else f"--let-go {text!r} names no lost check.")
+    return [result for result in earlier if result.key not in gone], sentences
 
 
 def with_losses(tonight: Sequence[Result], before: dict[Key, Result]) -> list[Result]:
     """Each check that ran before and has no verdict tonight becomes a result of the kind ``lost``."""
-    ran, present = last_verdicts(tonight), {result.key for result in tonight}
+    ran = last_verdicts(tonight)
+    present = {result.key for result in tonight}
 
     def lost(last: Result, reason: str) -> Result:
         reason = f"it last {last.verdict if last.is_finding else 'passed'} on {when(last)}; tonight, {reason}"
@@ -90,7 +99,7 @@ def with_losses(tonight: Sequence[Result], before: dict[Key, Result]) -> list[Re
 
 
 def to_keep(results: Sequence[Result]) -> list[Result]:
-    """The last nights whole. Of older ones, each check's last verdict, and the first failure of an open finding."""
+    """The results to store: all of the last nights, each check's last verdict, and each open finding's first."""
     recent = list(dict.fromkeys(result.run.get("id") for result in results))[-NIGHTS:]
     needed = set(map(id, last_verdicts(results).values()))
     for change in History([result for result in results if result.verdict != "not-run"]).changes.values():

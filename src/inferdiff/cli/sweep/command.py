@@ -1,4 +1,4 @@
-"""``inferdiff sweep``."""
+"""``inferdiff sweep``: its flags, and the options that every architecture gets."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ from inferdiff.runner.questions import Readers, of_the_run
 from inferdiff.runner.writer import ResultWriter
 
 _MOST_WORKERS = 8
-"""By default. Each holds about half a gigabyte."""
+"""The limit without ``--workers``. Each worker holds about half a gigabyte."""
 
 
 def model_types(named: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from inferdiff.plugin.scale.scheduler import Node, Scheduler
 from inferdiff.plugin.scale.wire import CHANNEL, ORDERS, Orders
 from inferdiff.runner.earlier import earlier_inputs
 
-_LAST_WORDS_SECONDS = 5.0
+_GRACE_SECONDS = 5.0
 """How long a stopped run waits for findings that workers were still diagnosing."""
 _DIED_TWICE = (
     "two workers in turn died in this check, perhaps for lack of memory. "
@@ -48,27 +48,28 @@ class Controller(Run):
 
     def pytest_configure_node(self, node: Node) -> None:
         name = node.gateway.id
-        self._channels[name] = channel = node.gateway.newchannel()
+        channel = node.gateway.newchannel()
+        self._channels[name] = channel
         channel.setcallback(lambda message: self._inbox.put((name, message)), endmarker=None)
         node.workerinput |= {ORDERS: self._orders, CHANNEL: channel}
 
     def pytest_xdist_make_scheduler(self, config: pytest.Config) -> Scheduler:
-        workers, has_hosts = self._gateways.workers, self._gateways.has_hosts
-        self._scheduler = Scheduler(self, workers, config.getoption("dist"), keeps_workers=has_hosts)
+        gateways = self._gateways
+        self._scheduler = Scheduler(self, gateways.workers, config.getoption("dist"), keeps_workers=gateways.has_hosts)
         return self._scheduler
 
     def pytest_xdist_node_collection_finished(self, node: Node, ids: list[str]) -> None:
-        self._read()
+        self._read_inbox()
         self._ids = ids if self._ids is None else self._ids
         if ids != self._ids:
-            odd = min(set(ids) ^ set(self._ids), default="their order")
-            self.stop(f"The workers collected different tests; the first difference is {odd}.")
+            difference = min(set(ids) ^ set(self._ids), default="their order")
+            self.stop(f"The workers collected different tests; the first difference is {difference}.")
 
     def pytest_runtest_logreport(self) -> None:
-        self._read()
+        self._read_inbox()
 
     def pytest_testnodedown(self, node: Node, error: object) -> None:
-        self._read()
+        self._read_inbox()
         if isinstance(error, execnet.RemoteError) and node.gateway.id not in self._plans:
             cause = str(error).strip().rpartition("\n")[2]
             self.stop(f"A worker cannot start on {self._gateways.where(node.gateway.id)}: {cause}")
@@ -94,17 +95,17 @@ class Controller(Run):
             self.stop("Every worker is lost, and none can be started again.")
         self._scheduler.expect_fewer()
 
-    def _read(self) -> None:
-        """Messages arrive in execnet's threads, each before the event of xdist that follows it on the worker."""
+    def _read_inbox(self) -> None:
+        """Handle the workers' messages. Each arrives, in a thread of execnet, before xdist's event that follows it."""
         try:
             while not self._inbox.empty():
-                self._take(*self._inbox.get())
+                self._handle_message(*self._inbox.get())
             if self.error:
                 raise UsageError(self.error)
         except UsageError as error:
             self.stop(error)
 
-    def _take(self, worker: str, message: str | None) -> None:
+    def _handle_message(self, worker: str, message: str | None) -> None:
         kind, *content = json.loads(message or '["end"]')
         if kind == "result":
             self._record(content[0], Result(**content[1]))
@@ -113,16 +114,18 @@ class Controller(Run):
         elif kind == "error":
             self.error = self.error or self._on_host(worker, content[0])
         elif not self.error:
-            self._agree(worker, msgspec.convert(content[0], Plan), *content[1:])
+            self._take_plan(worker, msgspec.convert(content[0], Plan), *content[1:])
 
-    def _agree(self, worker: str, plan: Plan, groups: list[list[str]], files: dict[str, str]) -> None:
+    def _take_plan(self, worker: str, plan: Plan, groups: list[list[str]], files: dict[str, str]) -> None:
+        """The first worker's plan is the run's. Every other worker must have the same checks and files."""
         self._plans[worker] = plan
-        if (first := next(iter(self._plans))) == worker:
+        first = next(iter(self._plans))
+        if first == worker:
             self._groups = {nodeid: number for number, group in enumerate(groups) for nodeid in group}
             self._files = files
             self._begin(plan)
             return
-        hosts = " and ".join(self._gateways.where(each) for each in (first, worker))
+        hosts = " and ".join(self._gateways.where(name) for name in (first, worker))
         if plan.checks != self.plan.checks:
             cause = plan.before or self.plan.before or "Give each the same models."
             self.error = f"The workers on {hosts} do not have the same checks. {cause}"
@@ -136,11 +139,11 @@ class Controller(Run):
         for channel in self._channels.values():
             with contextlib.suppress(OSError):
                 channel.send("stop")
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _GRACE_SECONDS
         with contextlib.suppress(queue.Empty, KeyboardInterrupt):
             while self._channels.keys() & self._plans.keys():
                 worker, message = self._inbox.get(timeout=max(0, deadline - time.monotonic()))
-                self._take(worker, message)
+                self._handle_message(worker, message)
         if self._done or not self.error:
             super()._finish(session)
         if self._died_in and not self._done:  # xdist was told of no failure, since the check was to run again

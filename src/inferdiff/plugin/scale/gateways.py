@@ -23,13 +23,16 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 _UNREACHABLE = (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError)
 _XDISTS_FOLDER = "pyexecnetcache"
 _RESTARTS = 4
-"""For each worker, as xdist has it for ``-n``. For ``--tx`` it has no limit."""
+"""The limit of restarts for each worker, as xdist has it for ``-n``. For ``--tx`` it has no limit."""
 _INTERNALS = ("_clone_node", "_max_worker_restart", "report_line", "nodemanager.roots")
-"""Of xdist's ``DSession``. They are no part of its API, and only this module uses them."""
+"""Attributes of xdist's ``DSession``. They are no part of its API, and only this module uses them."""
 
 
 def require_internals(dsession: Any) -> Any:
-    """Setting a name that xdist has dropped would do nothing, and the run would go wrong only when a worker dies."""
+    """Return xdist's session, or refuse one that lacks an attribute which this module uses.
+
+    Setting a name that xdist has dropped would do nothing, and the run would go wrong only when a worker dies.
+    """
     for name in _INTERNALS:
         try:
             operator.attrgetter(name)(dsession)
@@ -42,7 +45,7 @@ def require_internals(dsession: Any) -> Any:
 
 
 def host_of(spec: execnet.XSpec) -> str:
-    """Empty for this one."""
+    """The name of the host that a worker runs on, or an empty string for this host."""
     if spec.ssh or spec.vagrant_ssh:
         return str(spec.ssh or spec.vagrant_ssh).split()[-1].rpartition("@")[2]
     return str(spec.installvia or spec.socket or spec.via or "").partition(":")[0]
@@ -55,7 +58,9 @@ def places(hosts: Sequence[str]) -> list[tuple[int, int]]:
 
 class Gateways:
     def __init__(self, run: Run, config: pytest.Config, on_loss: Callable[[], None]) -> None:
-        self._run, self._config, self._on_loss = run, config, on_loss
+        self._run = run
+        self._config = config
+        self._on_loss = on_loss
         self._invocation = config.invocation_params
         self._specs: Sequence[execnet.XSpec] = ()
         self._spec_of: dict[str, execnet.XSpec] = {}
@@ -90,7 +95,8 @@ class Gateways:
 
     def pytest_xdist_setupnodes(self, specs: Sequence[execnet.XSpec]) -> None:
         self._specs = specs
-        self._dsession = dsession = require_internals(self._config.pluginmanager.getplugin("dsession"))
+        dsession = require_internals(self._config.pluginmanager.getplugin("dsession"))
+        self._dsession = dsession
         if self._config.getoption("dist") == "each":
             raise UsageError("--dist each would give each check several results. Leave it out.")
         if any(host_of(spec) or spec.chdir or spec.python for spec in specs):
@@ -106,17 +112,17 @@ class Gateways:
 
     def pytest_xdist_newgateway(self, gateway: execnet.Gateway) -> None:
         spec = gateway.spec
-        index = next(index for index, each in enumerate(self._specs) if each is spec)
+        index = next(index for index, known in enumerate(self._specs) if known is spec)
         place, workers = places([*map(host_of, self._specs)])[index]
         takes_gpu = self._run.options.device in (None, "cuda")  # cuda:N is the user's own choice
         folder = None if spec.chdir else str(self._invocation.dir)
         channel = gateway.remote_exec(machine)
         channel.send(dict(place=place, workers=workers, takes_gpu=takes_gpu, folder=folder, arguments=self._arguments))  # noqa: C408
-        found = channel.receive()
+        installation = channel.receive()
         channel.waitclose()
         self._spec_of[gateway.id] = spec
         if self.has_hosts:
-            self._require_this_inferdiff(self.where(gateway.id), found)
+            self._require_this_inferdiff(self.where(gateway.id), installation)
             self._config.invocation_params = replace(self._invocation, args=())
             gateway.spec = copy.copy(spec)
             gateway.spec.popen = None  # xdist gives a popen worker our sys.path, even on another host
@@ -125,12 +131,15 @@ class Gateways:
         self._config.invocation_params = self._invocation
 
     def _arguments_there(self) -> list[str]:
+        """pytest's arguments on another host."""
         if self._run.options.update_goldens:
             raise UsageError("--update-goldens would leave each golden on the host that ran it. Leave out --tx.")
-        option, named = self._config.option, []
+        option = self._config.option
+        named = []
         everything = getattr(option, "inferdiff", False) and self._config.args_source != pytest.Config.ArgsSource.ARGS
         for argument in [str(SUITES)] if everything else self._config.args:
-            if (inner := within_suites(argument, self._invocation.dir)) is None:
+            inner = within_suites(argument, self._invocation.dir)
+            if inner is None:
                 raise UsageError(f"Other hosts run only the suites, not {argument}. Pass --inferdiff and no path.")
             named.append(f"{machine.SUITES_THERE}/{inner}")
         if option.deselect or getattr(option, "lf", False):
@@ -138,12 +147,12 @@ class Gateways:
         chosen = [f"{flag}={text}" for flag, text in (("-k", option.keyword), ("-m", option.markexpr)) if text]
         return [*named, *isolated(machine.SUITES_THERE), "-p", "xdist.plugin", *chosen]
 
-    def _require_this_inferdiff(self, host: str, found: dict[str, str]) -> None:
-        if "lacks" in found:
-            raise UsageError(f"On {host}: {found['python']} has no {found['lacks']}. Install it there.")
-        if found["release"] != machine.release_of(_PACKAGE):
+    def _require_this_inferdiff(self, host: str, installation: dict[str, str]) -> None:
+        if "lacks" in installation:
+            raise UsageError(f"On {host}: {installation['python']} has no {installation['lacks']}. Install it there.")
+        if installation["release"] != machine.release_of(_PACKAGE):
             raise UsageError(
-                f"On {host}: the inferdiff in {found['package']} is not the same as the one in {_PACKAGE} here. "
+                f"On {host}: the inferdiff in {installation['package']} is not the same as the one in {_PACKAGE} here. "
                 "Install one release, or one commit, on every host."
             )
 

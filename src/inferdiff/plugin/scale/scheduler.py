@@ -34,7 +34,9 @@ class Scheduler:
     """
 
     def __init__(self, checks: Checks, workers: int, dist: str, *, keeps_workers: bool) -> None:
-        self._checks, self._expected, self._keeps_workers = checks, workers, keeps_workers
+        self._checks = checks
+        self._expected = workers
+        self._keeps_workers = keeps_workers
         self._scope = _SCOPES.get(dist, lambda nodeid, group: nodeid)
         self._ids: Sequence[str] = ()
         self._names: Sequence[str | None] = ()
@@ -52,7 +54,8 @@ class Scheduler:
 
     @property
     def tests_finished(self) -> bool:
-        return self._waiting is not None and not self._waiting and all(len(each) < 2 for each in self._given.values())
+        all_given_out = self._waiting is not None and not self._waiting
+        return all_given_out and all(len(tests) < 2 for tests in self._given.values())
 
     @property
     def has_pending(self) -> bool:
@@ -64,7 +67,8 @@ class Scheduler:
     def add_node_collection(
         self, node: Node, collection: Sequence[str], group_names: Sequence[str | None] | None = None
     ) -> None:
-        self._ids, self._names = collection, group_names or [None] * len(collection)
+        self._ids = collection
+        self._names = group_names or [None] * len(collection)
         self._ready.add(node)
 
     def schedule(self) -> None:
@@ -92,7 +96,8 @@ class Scheduler:
     def remove_node(self, node: Node) -> str | None:
         """Returns the test that xdist is to report as crashed."""
         self._ready.discard(node)
-        if not (left := self._given.pop(node)):
+        left = self._given.pop(node)
+        if not left:
             return None
         assert self._waiting is not None
         nodeid = self._ids[left[0]]
@@ -102,7 +107,7 @@ class Scheduler:
         return nodeid if again is False else None
 
     def expect_fewer(self) -> None:
-        """A dead worker could not be replaced."""
+        """Stop waiting for a dead worker that could not be replaced."""
         self._expected -= 1
         if self._ready and self.collection_is_completed:
             self.schedule()
@@ -123,7 +128,8 @@ class Scheduler:
     def _give(self, node: Node) -> bool:
         if not self._waiting or node not in self._ready or node.shutting_down:
             return False
-        self._given[node] += (group := self._waiting.popleft())
+        group = self._waiting.popleft()
+        self._given[node] += group
         with contextlib.suppress(OSError):  # it has just died, and xdist is about to say so
             node.send_runtest_some(group)
         return True

@@ -25,10 +25,12 @@ from inferdiff.runner import preflight
 
 
 class WorkerSession(Session):
-    def __init__(self, given: dict[str, Any]) -> None:
-        orders = Orders.decode(given[ORDERS])
+    def __init__(self, workerinput: dict[str, Any]) -> None:
+        orders = Orders.decode(workerinput[ORDERS])
         super().__init__(orders.options, earlier=orders.earlier)
-        self._channel, self._name, self._workers = given[CHANNEL], given["workerid"], given["workercount"]
+        self._channel = workerinput[CHANNEL]
+        self._name = workerinput["workerid"]
+        self._workers = workerinput["workercount"]
         self._ending = False
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -49,7 +51,7 @@ class WorkerSession(Session):
             self._send("error", str(error))
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        """The plan is made already."""
+        """Do nothing, since a worker makes its plan when the collection ends."""
 
     def stop(self, error: UsageError | str) -> NoReturn:
         self._send("error", str(error))
@@ -76,8 +78,9 @@ class WorkerSession(Session):
 
     def _interrupt(self, message: object) -> None:
         """The controller asks its workers to stop, or is gone. execnet calls this in a thread of its own."""
-        if not self._ending and (main := threading.main_thread().ident):
-            signal.pthread_kill(main, signal.SIGINT)
+        main_thread = threading.main_thread().ident
+        if main_thread and not self._ending:
+            signal.pthread_kill(main_thread, signal.SIGINT)
 
     def _stop_once(self, *_: object) -> None:
         """Ctrl-C comes twice: from the terminal, and through the controller."""
