@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from faults.running import run
 from helpers import result_of
-from inferdiff.engines.transformers.failures import poison
+from inferdiff.models.devices import sticky_cuda_error
 
 CAUGHT, MISSED, NOT_RUN = "caught", "missed", "not-run"
 ALARM = "finding without the fault"
@@ -66,7 +66,7 @@ def trial(fault, device, dtype):
             seen[result.check]["healthy"] = {"verdict": control.verdict, "reason": control.reason}
         outcome, reason = _ending(fault, result, control)
         endings.append((outcome, f"{result.check}: {reason}"))
-    if error := poison():  # the checks have then gone on in a fresh process, which has no fault
+    if error := sticky_cuda_error():  # the checks have then gone on in a fresh process, which has no fault
         return Trial(fault.name, dtype, NOT_RUN, f"This process has lost its device: {error}", seen)
     # One check that catches it is enough, since a kernel that takes no mask never meets a fault in the mask.
     order = (ALARM, CAUGHT, MISSED, MASKED, NOT_RUN)

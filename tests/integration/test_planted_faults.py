@@ -113,7 +113,7 @@ def test_a_finding_that_the_healthy_model_gives_too_is_reported_as_one(monkeypat
 
 
 def test_a_pass_is_no_miss_once_the_process_has_lost_its_device(monkeypatch):
-    monkeypatch.setattr(trial, "poison", lambda: RuntimeError("device-side assert triggered"))
+    monkeypatch.setattr(trial, "sticky_cuda_error", lambda: RuntimeError("device-side assert triggered"))
     assert (
         trial.trial(replace(faults.returns_nan, plant=lambda engine: None), "cpu", "float32").outcome == trial.NOT_RUN
     )

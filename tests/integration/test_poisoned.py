@@ -80,7 +80,7 @@ def test_a_reference_that_poisons_the_process_is_not_the_engines_crash():
 
         reference.model.register_forward_hook(fail)
 
-    with mock.patch.object(failures, "poison", lost), mock.patch.object(session, "poison", lost):
+    with mock.patch.object(failures, "sticky_cuda_error", lost), mock.patch.object(session, "sticky_cuda_error", lost):
         results = results_of("tiny:llama", "[dynamic]", "padded_batch", plant_in_reference=poisoning)
     first, second = results.values()
     assert (first.verdict, "the reference pass failed" in first.reason) == ("not-run", True)

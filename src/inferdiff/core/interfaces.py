@@ -1,4 +1,4 @@
-"""The interface that checks are written against."""
+"""The interfaces that checks are written against: an engine, its tokenizer and its reference."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ class RopeSwitch:
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What an engine says of itself and of the model that it has loaded."""
+
     version: str
     vocabulary: int
     context: int | None
     encoder_decoder: bool
     end_tokens: Tokens
-    """The checkpoint's own. They apply only where a check passes them."""
+    """The checkpoint's own end tokens. They apply only where a check passes them."""
     source_vocabulary: int | None = None
     """The size of the encoder's vocabulary, if it has one of its own."""
     rope_switch: RopeSwitch | None = None
@@ -108,10 +110,10 @@ class TokenizerInfo:
     bos: int | None
     eos: int | None
     control_ids: Tokens = ()
-    """Those that the engine leaves out of the text that it prints."""
+    """The tokens that the engine leaves out of the text that it prints."""
     has_chat_template: bool = False
     end_tokens: Tokens = ()
-    """Those at which the engine stops by itself. Only an engine with the capability of that name says."""
+    """The tokens at which the engine stops by itself. Only an engine with the capability ``end_tokens`` says."""
     template_for_tools: str | None = None
     """The file's template, if ``chat`` cannot take tools. transformers then renders them with it."""
 
@@ -122,7 +124,7 @@ class Tokenizer(Protocol):
     info: TokenizerInfo
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
-        """``framed`` adds what the engine puts around a prompt, such as BOS."""
+        """The ids of each text. ``framed`` adds what the engine puts around a prompt, such as BOS."""
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Decode each sequence whole."""
@@ -157,7 +159,7 @@ class Reference(Protocol):
         """
 
     def settings(self) -> dict[str, float]:
-        """Those that ``altered`` can change in this model, with their values."""
+        """The settings that ``altered`` can change in this model, with their values."""
 
     def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
         """The true log-probabilities of some ids at some of a trace's positions, with one suspect changed."""

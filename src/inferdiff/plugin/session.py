@@ -22,8 +22,8 @@ from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
-from inferdiff.engines.transformers.failures import poison
 from inferdiff.environment import missing_device
+from inferdiff.models.devices import sticky_cuda_error
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.logs import quiet
 from inferdiff.plugin import calling, collection
@@ -194,7 +194,7 @@ class Session(Run):
             self.stop(error)
         result = error.result if isinstance(error, RanElsewhere) else self._result_of(item, error)
         result.seconds, result.run = round(call.duration + self._loading.get(item.nodeid, 0.0), 3), self._run_of(result)
-        if not self._replacement and (result.kind == POISONED or poison()):
+        if not self._replacement and (result.kind == POISONED or sticky_cuda_error()):
             job = [*map(collection.identity, self._selection.job)]
             self._replacement = ReplacementProcess(self.options, self._earlier, job)
         try:

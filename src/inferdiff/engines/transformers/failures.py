@@ -7,11 +7,10 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from inferdiff.core import failures
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.engines.transformers import releases
+from inferdiff.models.devices import sticky_cuda_error
 
 _REFUSALS = (
     r"[Aa]ssisted decoding requires a cache",
@@ -52,24 +51,13 @@ def own_errors() -> Iterator[None]:
     try:
         yield
     finally:
-        if error := poison():
+        if error := sticky_cuda_error():
             raise error
 
 
 def require_device() -> None:
-    if error := poison():
+    if error := sticky_cuda_error():
         raise NotRun(f"an earlier error has left this process without its device ({first_line(error)})")
-
-
-def poison() -> RuntimeError | None:
-    """Wait for the devices in use. Returns the error with which CUDA now answers every call, if there is one."""
-    try:
-        for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
-            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
-                torch.cuda.synchronize(index)
-    except RuntimeError as error:
-        return error
-    return None
 
 
 def _raised_by_a_hook(error: Exception) -> bool:
