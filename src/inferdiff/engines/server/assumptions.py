@@ -20,26 +20,30 @@ from inferdiff.models.kinds import Name
 from inferdiff.models.quantized.methods import method_of
 
 _ASSUMED = "bfloat16"
-"""The coarsest that a server computes in by default, so its floor also covers float16."""
+"""The coarsest dtype that a server computes in by default, so its floor also covers float16."""
 _QUANTIZED = "quantized"
 _FLOAT8_WEIGHTS = re.compile(r"(mx|modelopt_|w8a8_)?fp8(_per_\w+)?")
 
 
 def computed_in(served: Served, options: Options) -> str:
+    """The dtype that the server is taken to compute in: as it states, else as --dtype tells, else bfloat16."""
     if len(options.dtypes) > 1 or "int16" in options.dtypes:
         raise UsageError(
             f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, int8 for an 8-bit cache, "
             f"or {FLOAT8} if it quantizes the model itself."
         )
-    stated, told = _stated_dtype(served, options.reference), _told_dtype(options)
+    stated = _stated_dtype(served, options.reference)
+    told = _told_dtype(options)
     _require_a_floor(served, options)
-    if told and (told != stated if stated else served.bits and told == "float32"):
+    contradicts_its_dtype = stated and told and told != stated
+    contradicts_its_size = not stated and served.bits and told == "float32"
+    if contradicts_its_dtype or contradicts_its_size:
         raise UsageError(f"{served.name} runs {stated or '16-bit'} weights, not {told}: leave out --dtype.")
     return stated or told or _ASSUMED
 
 
 def _require_a_floor(served: Served, options: Options) -> None:
-    """The server may say that it loses more than any floor allows for. A --dtype of 8 bits overrules that."""
+    """Refuse a server that says it loses more than any floor allows for, unless a --dtype of 8 bits overrules it."""
     if options.reference is None:
         return
     if _adds_quantization(served, options) and not _quantizes_itself(served, options):
@@ -64,6 +68,7 @@ def _adds_quantization(served: Served, options: Options) -> bool:
 
 
 def _told_dtype(options: Options) -> str:
+    """The float type that --dtype names, without its 8-bit part. It is empty if there is none."""
     return "".join(options.dtypes).removeprefix("int8").removeprefix(FLOAT8).removeprefix("_")
 
 
@@ -72,11 +77,13 @@ def _has_8_bit_cache(served: Served, options: Options) -> bool:
 
 
 def _quantizes_itself(served: Served, options: Options) -> bool:
+    """Whether the server turns the reference's weights into float8 as it loads them."""
     is_float8 = bool(_FLOAT8_WEIGHTS.fullmatch(served.quantization or ""))
     return FLOAT8 in options.dtypes or (is_float8 and _adds_quantization(served, options))
 
 
 def _stated_dtype(served: Served, reference: str | None) -> str | None:
+    """The dtype that the server states, or that the reference's GGUF file has."""
     name = Name(reference) if reference else None
     if name and LlamaCpp().owns(name):
         file = GgufFile(name.path)
@@ -84,7 +91,8 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
             raise UsageError(f"{reference} holds a vocabulary and no weights.")
         return file.dtype
     is_quantized = served.quantization or (served.bits or 16) < 15.5
-    if dialect_of(served).traits.runs_ggml and ((name and method_of(name)) or is_quantized):
+    has_a_quantized_reference = name and method_of(name)
+    if dialect_of(served).traits.runs_ggml and (has_a_quantized_reference or is_quantized):
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
@@ -96,48 +104,60 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
 
 
 def facts_of(served: Served) -> Facts:
-    found = {facts.HIDDEN: served.hidden, facts.VOCABULARY: served.vocabulary, facts.CONTEXT: served.context}
-    return {name: Fact(value, "/v1/models") for name, value in found.items() if value} | {
-        facts.KIND: facts.kind(False, "/v1/completions")
-    }
+    """What the server says of its model."""
+    sizes = {facts.HIDDEN: served.hidden, facts.VOCABULARY: served.vocabulary, facts.CONTEXT: served.context}
+    stated = {name: Fact(size, "/v1/models") for name, size in sizes.items() if size}
+    return stated | {facts.KIND: facts.kind(False, "/v1/completions")}
 
 
-def require_same_model(served: Served, reference: str, known: Facts, file: object) -> None:
-    """As far as the server describes its model. ``known`` and ``file`` are the reference's."""
-    said = facts_of(served)
-    differing = [name for name in facts.differences(known, said) if name != facts.CONTEXT]
-    listed = [f"{name} {known[name]} against {said[name]}" for name in differing]
-    if isinstance(file, GgufFile) and served.bits and not listed:
+def require_same_model(served: Served, reference: str, expected: Facts, file: object) -> None:
+    """Refuse a server that describes another model than the reference, which has these facts and this file."""
+    actual = facts_of(served)
+    differing = [name for name in facts.differences(expected, actual) if name != facts.CONTEXT]
+    differences = [f"{name} {expected[name]} against {actual[name]}" for name in differing]
+    if isinstance(file, GgufFile) and served.bits and not differences:
         bits = 8 * sum(int(tensor.n_bytes) for tensor in file.tensors.values()) / file.parameters
         if not math.isclose(bits, served.bits, rel_tol=0.01):
-            listed.append(f"{bits:.2f} bits a weight against {served.bits:.2f}")
-    if listed:
-        raise UsageError(f"{reference} is not the model that {served.name} serves: {'; '.join(listed)}.")
+            differences.append(f"{bits:.2f} bits a weight against {served.bits:.2f}")
+    if differences:
+        raise UsageError(f"{reference} is not the model that {served.name} serves: {'; '.join(differences)}.")
 
 
 def runs_ggml(served: Served, file: object) -> bool:
+    """Whether the server computes with ggml's kernels, as its kind or the reference's ``file`` shows."""
     return dialect_of(served).traits.runs_ggml or isinstance(file, GgufFile)
 
 
 def truncates(served: Served, dtype: str) -> bool:
+    """Whether the server's kernels may round towards zero."""
     return not served.on_a_gpu and dialect_of(served).truncates(dtype)
 
 
 def precision_of(served: Served, file: Artifact, options: Options) -> Precision:
-    """No server says which kernels it runs, so this is the coarsest that its defaults give on any device."""
-    dtype, small_cache = computed_in(served, options), _has_8_bit_cache(served, options)
-    if not runs_ggml(served, file):
-        stored = replace(file.precision(dtype), **{"cache": "float8"} if small_cache else {})
-        if _quantizes_itself(served, options):
-            return replace(stored, activations="float8/row", matrices="float8/row")
-        return stored
-    inputs = file.activations if isinstance(file, GgufFile) else "int8" if dtype == _QUANTIZED else dtype
+    """The coarsest precision that the server's defaults give on any device. No server says which kernels it runs."""
+    dtype = computed_in(served, options)
+    has_8_bit_cache = _has_8_bit_cache(served, options)
+    if runs_ggml(served, file):
+        return _precision_of_ggml(file, dtype, cache="int8" if has_8_bit_cache else "float16")
+    precision = file.precision(dtype)
+    if has_8_bit_cache:
+        precision = replace(precision, cache="float8")
+    if _quantizes_itself(served, options):
+        precision = replace(precision, activations="float8/row", matrices="float8/row")
+    return precision
+
+
+def _precision_of_ggml(file: Artifact, dtype: str, cache: str) -> Precision:
+    inputs = "int8" if dtype == _QUANTIZED else dtype
+    if isinstance(file, GgufFile):
+        inputs = file.activations
     formats = dict.fromkeys(("accumulation", "attention_weights", "attention_sum", "gelu"), "float16")
-    formats |= dict.fromkeys(("cache", "queries"), "int8" if small_cache else "float16")
+    formats |= dict.fromkeys(("cache", "queries"), cache)
     return Precision("float32", "float16" if inputs == "float32" else inputs, **formats)
 
 
 def assumptions(served: Served, file: object, options: Options) -> str | None:
+    """The sentence that tells the user what the floor assumes of the server, if it assumes anything."""
     assumed = []
     if not (_stated_dtype(served, options.reference) or _told_dtype(options)):
         assumed.append(f"{_ASSUMED} (see --dtype)")
@@ -155,5 +175,6 @@ def assumptions(served: Served, file: object, options: Options) -> str | None:
 
 
 def needs_reference(served: Served) -> str:
+    """What the user must do for a check that needs the model beside the server."""
     reference = "FILE.gguf" if dialect_of(served).traits.runs_ggml else "MODEL"
     return f"run `inferdiff compare {reference} {served.name}`"

@@ -14,9 +14,11 @@ _CONNECTIONS = 32
 
 
 def pool_for(root: str) -> urllib3.PoolManager:
-    parts, proxies = urlsplit(root), urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+    """The pool for a server's address. A server on this machine is never reached through a proxy."""
+    address = urlsplit(root)
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(address.scheme) or proxies.get("all")
+    if not proxy or _is_loopback(address.hostname or "") or urllib.request.proxy_bypass(address.netloc):
         return urllib3.PoolManager(maxsize=_CONNECTIONS)
     try:
         url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from inferdiff.core.errors import NotRun
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects import dialect_of
-from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.served import Served, as_token_ids
 from inferdiff.models.text import Text
 
 
 class ServerText(Text):
-    can_encode = reads_prose = True
+    """Encodes and decodes through the server's /tokenize and /detokenize."""
+
+    can_encode = True
+    reads_prose = True
 
     def __init__(self, served: Served, timeout: float) -> None:
         self._served = served
@@ -21,9 +24,10 @@ class ServerText(Text):
         self._decoded = functools.lru_cache(maxsize=4096)(self._decode)
 
     def encode_text(self, text: str) -> list[int]:
-        given = dialect_of(self._served).to_tokenize(text)
-        tokens = self._client.optional("/tokenize", {"model": self._served.model, **given}).get("tokens")
-        if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < 1 << 31 for token in tokens):
+        fields = dialect_of(self._served).to_tokenize(text)
+        reply = self._client.optional("/tokenize", {"model": self._served.model, **fields})
+        tokens = as_token_ids(reply.get("tokens"))
+        if tokens is None:
             raise NotRun("the server does not tokenize")
         return tokens
 
@@ -31,12 +35,15 @@ class ServerText(Text):
         return self._decoded(tuple(map(int, tokens))) if len(tokens) else ""
 
     def _decode(self, tokens: tuple[int, ...]) -> str:
-        said = self._client.optional("/detokenize", {"model": self._served.model, "tokens": tokens})
-        text = next((said[name] for name in ("content", "prompt", "text") if isinstance(said.get(name), str)), None)
-        return super().decode(tokens) if text is None else self._client.key.hidden_in(text)
+        reply = self._client.optional("/detokenize", {"model": self._served.model, "tokens": tokens})
+        for field in ("content", "prompt", "text"):  # each kind of server has its own name for it
+            if isinstance(reply.get(field), str):
+                return self._client.key.hidden_in(reply[field])
+        return super().decode(tokens)
 
 
 def text_of_server(served: Served, timeout: float) -> Text:
+    """The server's tokenizer, or a ``Text`` that knows no text if the server does not tokenize."""
     text = ServerText(served, timeout)
     try:
         return text if text.encode_text("Hello, world") else Text()

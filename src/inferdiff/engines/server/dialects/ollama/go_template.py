@@ -13,6 +13,7 @@ from inferdiff.models.chat_spec import ChatSpec
 
 Messages = Sequence[Mapping[str, Any]]
 _CONTENT = "inferdiffcontent"
+"""Stands for the content of a message, so that the text around it can be found."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Layout:
     after_last: str
 
     def render(self, messages: Messages) -> str:
-        """As the Go template does."""
+        """The prompt that the Go template gives for these messages."""
         system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
         text = self.before_system + system + self.after_system if system else self.without_system
         *earlier, last = (message for message in messages if message["role"] != "system")
@@ -36,6 +37,7 @@ class Layout:
         return f"{text}{last['content']}{self.after_last}"
 
     def in_go(self) -> str:
+        """The source of the Go template."""
         go = Layout(*(_as_constant(text) for text in astuple(self)))
         return (
             f"{{{{ if .System }}}}{go.before_system}{{{{ .System }}}}{go.after_system}"
@@ -70,14 +72,14 @@ def _layout_of(spec: ChatSpec) -> Layout:
 
 
 def _prompt(spec: ChatSpec, messages: Messages) -> str:
-    """Ollama's tokenizer adds the BOS token where the model's own does."""
+    """The model's own prompt, without a BOS token that its tokenizer adds: Ollama's tokenizer adds that too."""
     text = spec.render(messages)
     return text.removeprefix(spec.bos) if spec.opening else text
 
 
 def _as_constant(text: str) -> str:
-    """One line of printable text without a quote of its own, so that it survives a terminal and a Modelfile."""
-    quoted = re.sub(r'\\(["\\])', lambda found: f"\\u{ord(found[1]):04x}", json.dumps(text, ensure_ascii=False))
+    """A text as a Go constant: one printable line without a quote inside, to survive a terminal and a Modelfile."""
+    quoted = re.sub(r'\\(["\\])', lambda match: f"\\u{ord(match[1]):04x}", json.dumps(text, ensure_ascii=False))
     quoted = "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)
     quoted = re.sub("(?<= ) ", r"\\u0020", quoted)  # a page shows a run of spaces as one
     return f"{{{{ {quoted} }}}}" if text else ""
