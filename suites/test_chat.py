@@ -6,11 +6,18 @@ from collections.abc import Iterator
 
 import pytest
 
-from inferdiff.checks.chat import conversations, parsing, requests, scores, streams
-from inferdiff.checks.chat.turn import Turn, require_template
+from inferdiff.checks.chat import (
+    conversations,
+    endpoints,
+    json_mode,
+    stop_strings,
+    stopping,
+    streams,
+    tool_requests,
+    truncation,
+)
 from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import Sizes, at_most
-from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding
 from inferdiff.inputs import chats
 from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, sends
@@ -21,7 +28,7 @@ pytestmark = needs("chat")
 
 def past_half_the_context(size: Sizes) -> int:
     """The mean length of a prompt that overflows the context and of a short one beside it."""
-    context = size.within_context(requests.longest_context(size.profile))
+    context = size.within_context(truncation.longest_context(size.profile))
     return context * 11 // 20 + 2 * size.chat + 100
 
 
@@ -46,7 +53,7 @@ def test_tools_and_results_reach_the_model(judge: Judge) -> None:
 @cases()
 def test_tool_call_is_parsed(judge: Judge, choice: str) -> None:
     """Exact: a call that the model wrote comes back with the name and the arguments that it wrote."""
-    requests.call_is_parsed(judge, choice)
+    tool_requests.call_is_parsed(judge, choice)
 
 
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
@@ -54,11 +61,7 @@ def test_tool_call_is_parsed(judge: Judge, choice: str) -> None:
 @cases()
 def test_json_mode_gives_json(judge: Judge, kind: str) -> None:
     """Exact: under a response format, the content is JSON of that format, whatever the model would rather say."""
-    require_template(judge)
-    schema = {"json_schema": {"name": "port", "schema": chats.SCHEMA}} if kind == "json_schema" else {}
-    questions = [chats.FOR_JSON, chats.FOR_A_SHORT_REPLY]
-    asks = (Ask([each], 40, more={"response_format": {"type": kind, **schema}}, top=0) for each in questions)
-    parsing.json_replies([Turn(judge, ask) for ask in asks], by_the_schema=bool(schema))
+    json_mode.gives_json(judge, kind)
 
 
 @pytest.mark.parametrize("reply", ["whole", "streamed"])
@@ -66,14 +69,14 @@ def test_json_mode_gives_json(judge: Judge, kind: str) -> None:
 @cases()
 def test_stop_strings_end_the_reply(judge: Judge, reply: str) -> Iterator[Finding]:
     """Exact: a reply ends before its first stop string, also within a token, and loses nothing to one that fails."""
-    return requests.stops_at_strings(judge, streamed=reply == "streamed")
+    return stop_strings.end_the_reply(judge, streamed=reply == "streamed")
 
 
 @sends(lambda size: at_most(8, tokens=size.chat + 3))
 @cases()
 def test_end_tokens_end_the_reply(judge: Judge) -> Iterator[Finding]:
     """Exact: a reply ends at each of the end tokens that the model's files name."""
-    return requests.stops_at_each_end_token(judge)
+    return stopping.stops_at_each_end_token(judge)
 
 
 @pytest.mark.parametrize("about", ["text", "reasoning", "tools"])
@@ -86,10 +89,9 @@ def test_streamed_reply_equals_whole(judge: Judge, about: str) -> None:
 
 @pytest.mark.parametrize("shape", ["message", "conversation"])
 @sends(lambda size: at_most(2, tokens=past_half_the_context(size)))
-@cases()
 def test_prompt_is_never_truncated(judge: Judge, shape: str) -> None:
     """Exact: a prompt past the context gets an error, and never an answer to a part of it."""
-    requests.is_whole_or_refused(judge, turns=1 if shape == "message" else 5)
+    run_cases(judge, truncation.PastTheContext(judge, messages=1 if shape == "message" else 5))
 
 
 @needs("requests")
@@ -97,4 +99,4 @@ def test_prompt_is_never_truncated(judge: Judge, shape: str) -> None:
 @cases()
 def test_logprobs_equal_the_completions(judge: Judge) -> None:
     """Up to rounding: the chat endpoint reports the log-probabilities that its prompt gets as a completion."""
-    scores.equal_the_completions(judge)
+    endpoints.report_the_same_logprobs(judge)

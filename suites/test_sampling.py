@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.checks.sampling import settings, unnamed
-from inferdiff.checks.sampling.draws import LENGTH, MOST_ROUNDS, PROBES, ROUNDS, Served, Source, source_of
+from inferdiff.checks.sampling import seeds, settings, unnamed
+from inferdiff.checks.sampling.draws import LENGTH, MOST_ROUNDS, PROBES, ROUNDS, LocalSource, ServerSource, source_of
 from inferdiff.checks.sampling.options import ALL_OPTIONS, MODES, OPTIONS, Mode
 from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import at_most
@@ -22,7 +22,7 @@ Prompts = list[list[int]]
 @sends(lambda size: at_most(MOST_ROUNDS + PROBES + 1, tokens=size.chat + LENGTH))
 def test_tokens_follow_the_setting(judge: Judge, setting: str) -> None:
     """Equal in distribution: no sampled token is outside the allowed set, and all come as often as they should."""
-    run_cases(judge, settings.Settings(source_of(judge), setting))
+    run_cases(judge, settings.SamplerCases(source_of(judge), setting))
 
 
 @needs("processors")
@@ -30,21 +30,21 @@ def test_tokens_follow_the_setting(judge: Judge, setting: str) -> None:
 @slow_path("long", "this profile has no time for long sequences", "--check or --profile nightly runs them")
 def test_drafts_keep_the_distribution(judge: Judge) -> None:
     """Equal in distribution: speculative sampling gives the tokens of the model, not those of its assistant."""
-    run_cases(judge, settings.Settings(Source(judge, drafts=True), "top_p"))
+    run_cases(judge, settings.SamplerCases(LocalSource(judge, drafts=True), "top_p"))
 
 
 @sends(lambda size: at_most(7 + PROBES, tokens=size.chat + LENGTH))
 @cases()
 def test_seed_decides_the_reply(judge: Judge) -> None:
     """Exact: one seed gives one reply, and other seeds give others."""
-    settings.seeds_decide(source_of(judge))
+    seeds.seeds_decide(source_of(judge))
 
 
 @sends(lambda size: at_most(2 + PROBES, tokens=size.chat + LENGTH))
 @cases()
 def test_choices_are_independent(judge: Judge) -> None:
     """Exact: a request for several choices gets as many, and not copies of one."""
-    settings.choices_are_independent(source_of(judge))
+    seeds.choices_are_independent(source_of(judge))
 
 
 @needs("chat")
@@ -52,7 +52,7 @@ def test_choices_are_independent(judge: Judge) -> None:
 @cases()
 def test_temperature_zero_is_greedy(judge: Judge) -> None:
     """Exact: at temperature 0 a server picks its best token, under no penalty but those of the model's files."""
-    unnamed.greedy_by_default(Served(judge))
+    unnamed.greedy_by_default(ServerSource(judge))
 
 
 @needs("chat")
@@ -60,7 +60,7 @@ def test_temperature_zero_is_greedy(judge: Judge) -> None:
 @cases()
 def test_defaults_are_the_models(judge: Judge) -> None:
     """Equal in distribution: a request without settings gets those of the model's files. Any others are named."""
-    unnamed.sampled_by_default(Served(judge))
+    unnamed.sampled_by_default(ServerSource(judge))
 
 
 @needs("processors")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from inferdiff.checks import baseline, schedules, serving
+from inferdiff.checks import prompt_scores, schedules, serving
+from inferdiff.checks.baseline import as_the_baseline, decoding_as_prefill
 from inferdiff.checks.schedules import Schedules
 from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import Sizes, at_most
+from inferdiff.core.listed_scores import Baseline
+from inferdiff.core.serving import Server
 from inferdiff.core.trace import Greedy
-from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.plugin.declarations import compares_output, costs, needs, sends
@@ -26,7 +28,7 @@ def crowd(size: Sizes) -> int:
 @needs("serving")
 @sends(lambda size: at_most(size.cases, tokens=draws.LONG + 2 * size.new))
 @cases(prompt=draws.long_prompts())
-def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+def test_long_prompt_matches_the_reference(engine: Server, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
     serving.as_the_reference(judge, engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
 
@@ -35,7 +37,7 @@ def test_long_prompt_matches_the_reference(engine: ServerEngine, judge: Judge, i
 @costs(5, rank=45)
 @sends(lambda size: at_most(5 * crowd(size), tokens=size.short + draws.LONG // 4 + 8 * size.new))
 @cases(prompts=draws.crowds())
-def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
+def test_load_equals_alone(engine: Server, judge: Judge, inputs: Inputs, prompts: list[Prompt]) -> None:
     """Up to rounding: a request scores as it does alone while the server works on others."""
     settings = Greedy(2 * inputs.new_tokens)
     serving.as_alone(
@@ -49,10 +51,11 @@ def test_load_equals_alone(engine: ServerEngine, judge: Judge, inputs: Inputs, p
 @needs("serving")
 @sends(lambda size: at_most(2 * (min(8, len(size.prompts)) + size.effort.draws), tokens=draws.LONG + 2 * size.new))
 @cases(prompt=draws.streamed_prompts())
-def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
+def test_streamed_equals_whole(engine: Server, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a streamed reply has the scores of a whole one, and for the same tokens exactly its text."""
     settings = Greedy(2 * inputs.new_tokens)
-    streamed, whole = engine.stream([prompt], settings), engine.generate([prompt], settings)
+    streamed = engine.stream([prompt], settings)
+    whole = engine.generate([prompt], settings)
     serving.as_alone(judge, streamed, lambda: whole, "The whole reply agrees, so the fault is probably in streaming.")
     if not judge.subject.candidate.lacks_reference:
         judge.equal_up_to_rounding(whole)
@@ -62,9 +65,7 @@ def test_streamed_equals_whole(engine: ServerEngine, judge: Judge, inputs: Input
 @needs("serving")
 @sends(lambda size: at_most(7 * size.cases, tokens=draws.LONG * 3 // 2 + size.short + size.new))
 @cases(shared=draws.long_prompts(), ending=draws.integers(1, 12, fixed=[7]))
-def test_cached_prefix_equals_cold(
-    engine: ServerEngine, judge: Judge, inputs: Inputs, shared: Prompt, ending: int
-) -> None:
+def test_cached_prefix_equals_cold(engine: Server, judge: Judge, inputs: Inputs, shared: Prompt, ending: int) -> None:
     """Up to rounding: a long prompt scores as it does cold after its middle is cut, with a new ending, and again."""
     settings = Greedy(inputs.new_tokens)
     first, second = (inputs.tokens(min(ending, inputs.prompt_length), at) for at in (300, 500))
@@ -89,22 +90,22 @@ def test_drawn_schedule_equals_alone(judge: Judge) -> None:
 @needs("prompt_ranks")
 @sends(lambda size: at_most(size.cases, tokens=size.short))
 @cases(prompt=draws.prompts(shortest=9))
-def test_prompt_logprobs_are_right(engine: ServerEngine, judge: Judge, prompt: Prompt) -> None:
+def test_prompt_logprobs_are_right(judge: Judge, prompt: Prompt) -> None:
     """Up to rounding: each token of a prompt is reported with its own log-probability and rank."""
-    serving.prompt_scores_as_the_reference(judge, prompt, engine.prompt_scores(prompt))
+    prompt_scores.are_the_references(judge, prompt)
 
 
 @needs("own_scores")
 @sends(lambda size: at_most(80, tokens=200))
 @cases()
-def test_decoding_equals_prefill(engine: ServerEngine, judge: Judge) -> None:
+def test_decoding_equals_prefill(engine: Server, judge: Judge) -> None:
     """Up to the server's own variation: decoded tokens score as they do when they are sent as a prompt."""
-    baseline.decoding_as_prefill(judge, engine)
+    decoding_as_prefill(judge, engine)
 
 
 @needs("baseline")
 @sends(lambda size: at_most(176, tokens=130))
 @cases()
-def test_scores_match_the_baseline(engine: ServerEngine, judge: Judge) -> None:
+def test_scores_match_the_baseline(engine: Server, judge: Judge, baseline: Baseline) -> None:
     """Up to the baseline's own variation: the same tokens get the scores that another server gives, or once gave."""
-    baseline.as_the_baseline(judge, engine, str(judge.subject.options.reference))
+    as_the_baseline(judge, engine, baseline)

@@ -114,7 +114,8 @@ def test_the_users_own_conversation_is_sent_and_shrunk(server, tmp_path):
     assert result_of(server.url, STAGES, prompts=prompts, **COMPARED).cases == 5
     with proxy(server.url, lambda each: each.forward(lambda text: text.replace("§", "?"))) as url:
         result = result_of(url, STAGES, prompts=prompts, **COMPARED | {"diagnose": 600})
-    assert (result.kind, result.input) == ("template", {"messages": [{"role": "user", "content": "§ "}]})
+    assert result.kind == "template"
+    assert result.input["request"]["arguments"]["prompt"] == {"messages": [{"role": "user", "content": "§ "}]}
 
 
 def test_the_order_of_a_tools_keys_and_another_date_raise_no_alarm(file, tmp_path):

@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 
+from inferdiff.core.calls import ScheduledRequest
 from inferdiff.core.errors import NoTime, Undecided, UsageError
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.server.describing import describe
-from inferdiff.engines.server.engine import Planned, ServerEngine
+from inferdiff.engines.server.engine import ServerEngine
 from serving import llama_server, proxy, tiny_file
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ def test_nothing_is_sent_after_the_deadline_until_it_is_lifted(server):
         with pytest.raises(NoTime):
             engine.generate([PROMPT], Greedy(2))
         with pytest.raises(NoTime):
-            engine.schedule([Planned(PROMPT, 2), Planned(PROMPT, 2, hang_up=1)])
+            engine.schedule([ScheduledRequest(PROMPT, 2), ScheduledRequest(PROMPT, 2, hang_up=1)])
         assert (seen, engine.client.sent) == ([], [])
         engine.stop_at(None)
         assert len(engine.generate([PROMPT], Greedy(2))[0].tokens) == 2

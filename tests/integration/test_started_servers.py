@@ -13,6 +13,7 @@ import converted
 from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
 from inferdiff.core.errors import NotRun
 from inferdiff.core.options import SUITES
+from inferdiff.core.serving import PromptScores
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.process import Process, free_port
 from serving import AS_THE_MODEL_IN_OLLAMA, chat_file, ollama_server
@@ -38,7 +39,8 @@ def test_vllm_passes_on_loopback_and_is_stopped():
     def ranked_from_zero(engine, tokens):
         addresses.update(listening())
         shift = bool(next(calls))
-        return [[(token, score, rank - shift) for token, score, rank in row] for row in real(engine, tokens)]
+        rows = real(engine, tokens).rows
+        return PromptScores([[(token, score, rank - shift) for token, score, rank in row] for row in rows])
 
     options = {"engines": ["vllm"], "server_args": "--enable-auto-tool-choice --tool-call-parser hermes"}
     suites = [each for each in SUITES if each in ("decoding", "serving", "chat", "sampling", "lora")]

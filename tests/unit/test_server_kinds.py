@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.trace import Precision
@@ -17,7 +17,7 @@ from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.vllm.plugin import Vllm
 
-QUESTION = [{"role": "user", "content": "Hello"}]
+QUESTION = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 class Pages:
@@ -121,20 +121,11 @@ def test_vllm_finds_the_tools_beside_its_python(tmp_path):
     assert path == f"{tmp_path / 'env/bin'}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.mark.parametrize(("space_before_a_text", "expected"), [(" ", None), ("", 1)])
-def test_a_token_that_may_have_lost_its_space_is_not_named(space_before_a_text, expected):
-    engine = ServerEngine(sglang(), 1, Precision.plain("float32"), None, None)
-    by_text = {"sea": 1, " sea": 2, "ing": 3}
-    spec = SimpleNamespace(by_text=by_text, encode=list, decode=lambda text: space_before_a_text + "".join(text))
-    engine.completions.read_spec = lambda: spec
-    assert (engine.completions.id_of("sea"), engine.completions.id_of("ing")) == (expected, 3)
-
-
 def test_tgi_gets_no_top_p_of_1_and_has_its_own_finish_reasons():
     served = described({"id": "org/m", "owned_by": "org/m"}, info={"router": "text-generation-router"})
     dialect = dialect_of(served)
-    assert "top_p" not in dialect.request(served, Ask(QUESTION, 4, {"top_p": 1.0}))[1]
-    assert dialect.request(served, Ask(QUESTION, 4, {"top_p": 0.5}))[1]["top_p"] == 0.5
+    assert "top_p" not in dialect.request(served, Chat.of(QUESTION, ChatSettings(4, top_p=1.0)))[1]
+    assert dialect.request(served, Chat.of(QUESTION, ChatSettings(4, top_p=0.5)))[1]["top_p"] == 0.5
     [choice] = dialect.in_openai_shape({"choices": [{"finish_reason": "stop_sequence"}]})["choices"]
     assert choice["finish_reason"] == "stop"
 
@@ -142,13 +133,13 @@ def test_tgi_gets_no_top_p_of_1_and_has_its_own_finish_reasons():
 def test_mlx_is_asked_only_for_the_chosen_tokens_scores():
     served = described({"id": "m", "object": "model", "created": 1}, health={"status": "ok"})
     for prompt in (QUESTION, "Once"):
-        body = dialect_of(served).request(served, Ask(prompt, 4))[1]
+        body = dialect_of(served).request(served, Chat.of(prompt, ChatSettings(4, 5)))[1]
         assert (body["logprobs"] is True, "top_logprobs" in body) == (True, False)
 
 
 def test_vllms_rust_front_end_gets_no_field_that_it_refuses():
     served = described({"id": "m", "owned_by": "vllm-frontend-rs"})
-    body = dialect_of(served).request(served, Ask(QUESTION, 4))[1]
+    body = dialect_of(served).request(served, Chat.of(QUESTION, ChatSettings(4, 5)))[1]
     assert (body["return_token_ids"], "return_prompt_text" in body) == (True, False)
 
 
@@ -157,5 +148,5 @@ def test_openrouter_is_held_to_one_provider():
     with pytest.raises(UsageError, match="--served-model org/m@PROVIDER"):
         dialect.card_of(cards, "org/m")
     served = described(dialect.card_of(cards, "org/m@deepinfra"))
-    body = dialect_of(served).request(served, Ask(QUESTION, 4))[1]
+    body = dialect_of(served).request(served, Chat.of(QUESTION, ChatSettings(4, 5)))[1]
     assert (body["model"], body["provider"]) == ("org/m", {"only": ["deepinfra"], "allow_fallbacks": False})

@@ -9,19 +9,19 @@ import numpy as np
 from inferdiff.checks.subject import Judge
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import IN_THE_SCORES, Breach, Finding
-from inferdiff.core.trace import Forced, Trace
+from inferdiff.core.serving import MOVED_IN_THE_CACHE, Reply
+from inferdiff.core.trace import Floats
 from inferdiff.core.words import plural
-from inferdiff.engines.server.completions import Reply
-from inferdiff.engines.server.engine import MOVED_IN_THE_CACHE
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge import exact
+from inferdiff.models.chat_spec import BROKEN
 
-_BROKEN = "\ufffd"
 _HEAD = 16
 """Tokens before the middle. So few leave over 256 after it, which is the usual value of --cache-reuse."""
 
 
 def as_the_reference(judge: Judge, replies: Sequence[Reply]) -> None:
+    """The replies score as the reference does. If not, the hint names what a server may have changed."""
     try:
         judge.equal_up_to_rounding(replies)
     except Finding as finding:
@@ -34,7 +34,10 @@ def as_the_reference(judge: Judge, replies: Sequence[Reply]) -> None:
 
 
 def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequence[Reply]], hint: str) -> None:
-    """``alone`` asks for the same prompts one by one, whole and cold. ``hint`` applies if those are right."""
+    """The replies score as the reference does or, without one, exactly as the same requests do alone.
+
+    ``alone`` asks for the same prompts one by one, whole and cold. ``hint`` applies if those are right.
+    """
     if not judge.subject.candidate.lacks_reference:
         with judge.suspecting(alone, hint):
             judge.equal_up_to_rounding(replies)
@@ -42,9 +45,9 @@ def as_alone(judge: Judge, replies: Sequence[Reply], alone: Callable[[], Sequenc
     evidence = judge.evidence
     for reply, plain in zip(replies, alone(), strict=True):
         evidence.paths[reply.path] = None
-        for each in (reply, plain):
-            if broken := exact.broken_rule(each) or _contradiction(each):
-                raise judge.finding("rule", broken, each)
+        for side in (reply, plain):
+            if broken := exact.broken_rule(side) or _contradiction(side):
+                raise judge.finding("rule", broken, side)
         evidence.record(Aspect.SCORES, Against.ITSELF, len(reply.tokens) - len(reply.asked_apart))
         if difference := _difference(reply, plain):
             evidence.incomplete = evidence.incomplete or (
@@ -61,7 +64,7 @@ def around_a_middle(inputs: Inputs, prompt: list[int]) -> tuple[list[int], list[
 
 
 def hint_on_the_cache(replies: Sequence[Reply]) -> str:
-    """For replies that are wrong, though the same prompts are right from an empty cache."""
+    """The hint for replies that are wrong, though the same prompts are right from an empty cache."""
     if any(reply.path.startswith(MOVED_IN_THE_CACHE) for reply in replies):
         return (
             "After the middle of a prompt was removed, the server moved the cached tokens behind it, which had "
@@ -71,11 +74,11 @@ def hint_on_the_cache(replies: Sequence[Reply]) -> str:
 
 
 def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
-    """Where the tokens differ, their scores say whether a tie explains it."""
+    """The same tokens have the same text. Where the tokens differ, their scores say whether a tie explains it."""
     if streamed.tokens != whole.tokens or streamed.text == whole.text:
         return
-    if whole.text.endswith(_BROKEN) or streamed.text.endswith(_BROKEN) or len(whole.tokens) - 1 in whole.asked_apart:
-        shorter, longer = sorted((streamed.text.rstrip(_BROKEN), whole.text.rstrip(_BROKEN)), key=len)
+    if whole.text.endswith(BROKEN) or streamed.text.endswith(BROKEN) or len(whole.tokens) - 1 in whole.asked_apart:
+        shorter, longer = sorted((streamed.text.rstrip(BROKEN), whole.text.rstrip(BROKEN)), key=len)
         if longer.startswith(shorter):  # a stream may hold back the tokens of a character that never ends
             return
     reason = f"The same tokens are streamed as {streamed.text!r}, and sent whole as {whole.text!r}."
@@ -85,49 +88,35 @@ def same_text(judge: Judge, streamed: Reply, whole: Reply) -> None:
     raise finding
 
 
-def prompt_scores_as_the_reference(
-    judge: Judge, prompt: Sequence[int], rows: Sequence[Sequence[tuple[int, float, int]]]
-) -> None:
-    """``rows`` has ids with their scores and ranks, for each token but the first."""
-    tokens = tuple(prompt[1:])
-    own = [next((each for each in row if each[0] == token), None) for token, row in zip(tokens, rows, strict=False)]
-    if not (found := [each for each in own if each]) or len(found) != len(tokens) or len(rows) != len(tokens):
-        raise Finding(
-            "logprobs", f"Of the {len(tokens)} tokens after a prompt's first, {len(found)} are listed in place."
-        )
-    scores, precision = np.array([score for _, score, _ in found]), judge.subject.engine.precision  # type: ignore[attr-defined]
-    trace = Trace(tuple(prompt[:1]), tokens, Forced(len(tokens)), precision, logprobs=scores, path="prompt scores")
-    judge.equal_up_to_rounding([trace])
-    rescored, floor = judge.rescore(judge.comparable(trace))
-    for at, (truth, slack) in enumerate(zip(rescored.truth, floor.limit("choice") * floor.token, strict=True)):
-        for token, _, rank in rows[at]:
-            least, most = 1 + int((truth > truth[token] + slack).sum()), int((truth >= truth[token] - slack).sum())
-            if not least <= rank <= most:
-                right = f"{least:,}" + f" to {most:,}" * (most > least)
-                raise Finding(
-                    "logprobs", f"At token {at + 2} of a prompt, id {token} has the rank {rank:,}, not {right}."
-                )
-
-
 def _contradiction(reply: Reply) -> Breach | None:
+    """How a greedy reply contradicts its own scores, if it does."""
     assert reply.logprobs is not None
     if not np.isfinite(reply.logprobs).all():
         return Breach("not-finite", "The log-probabilities are not finite.")
     for at in range(len(reply.tokens)):
         if reply.top is not None and at not in reply.asked_apart and reply.logprobs[at] < reply.top[1][at, 0]:
             best = reply.top[0][at, 0]
-            said = f"At token {at + 1}, greedy decoding chose id {reply.tokens[at]}, but its scores prefer id {best}."
-            return Breach("not-greedy", said)
+            sentence = (
+                f"At token {at + 1}, greedy decoding chose id {reply.tokens[at]}, but its scores prefer id {best}."
+            )
+            return Breach("not-greedy", sentence)
     return None
 
 
 def _difference(reply: Reply, plain: Reply) -> str | None:
-    if (at := exact.first_difference(reply.tokens, plain.tokens)) is not None:
+    """How two replies differ, in words, unless they are the same bit for bit."""
+    at = exact.first_difference(reply.tokens, plain.tokens)
+    if at is not None:
         return f"from token {at + 1} on, the tokens differ"
-    ours, theirs = (each.logprobs if each.top is None else each.top[1] for each in (reply, plain))
-    assert ours is not None
-    assert theirs is not None
-    if np.array_equal(ours, theirs):
+    actual = _listed_logprobs(reply)
+    expected = _listed_logprobs(plain)
+    if np.array_equal(actual, expected):
         return None
-    size = f" by up to {np.abs(ours - theirs).max():.2g}" if ours.shape == theirs.shape else ""
+    size = f" by up to {np.abs(actual - expected).max():.2g}" if actual.shape == expected.shape else ""
     return f"the log-probabilities differ{size}"
+
+
+def _listed_logprobs(reply: Reply) -> Floats:
+    logprobs = reply.logprobs if reply.top is None else reply.top[1]
+    assert logprobs is not None
+    return logprobs

@@ -34,6 +34,8 @@ def same_fault(original: Finding, smaller: Finding) -> bool:
     """Whether the finding of a smaller case may stand for the original one."""
     if symptom(original) != symptom(smaller) or original.cause != smaller.cause:
         return False
+    if "stage" in original.diagnosis and original.tags != smaller.tags:
+        return False  # much can go wrong in one stage of a request, and only its tags tell those faults apart
     if _is_padded(smaller) and not _is_padded(original):
         return False
     return _excess(smaller) >= min(_CLEAR, 0.75 * _excess(original))

@@ -56,6 +56,11 @@ class ChatSpec:
         """What the tokenizer puts before a plain prompt."""
         return [token for token in self._tokenizer("a")["input_ids"][:1] if token in self.control]
 
+    @cached_property
+    def adds_a_first_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text. Then it takes one from the start of whatever it decodes."""
+        return self.decode(self.encode("a")) != "a"
+
     def decode(self, tokens: Sequence[int], *, control: bool = True) -> str:
         """As the tokens read after others, so a first space stays."""
         kept = [token for token in tokens if control or token not in self.control]

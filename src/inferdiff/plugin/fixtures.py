@@ -11,11 +11,12 @@ from inferdiff.plugin.run import PLUGIN_NAME
 if TYPE_CHECKING:  # the controller of pytest-xdist loads this too, and needs no torch
     from inferdiff.checks.subject import Judge
     from inferdiff.core.interfaces import Engine
+    from inferdiff.core.listed_scores import Baseline
     from inferdiff.core.target import Target
     from inferdiff.inputs.tokens import Inputs
     from inferdiff.plugin.session import Session
 
-__all__ = ["engine", "inputs", "judge"]
+__all__ = ["baseline", "engine", "inputs", "judge"]
 
 
 @pytest.fixture
@@ -33,3 +34,12 @@ def engine(judge: Judge) -> Engine:
 @pytest.fixture
 def inputs(judge: Judge) -> Inputs:
     return judge.subject.inputs
+
+
+@pytest.fixture
+def baseline(judge: Judge) -> Baseline:
+    """The server or the recorded scores that the run names in place of a model."""
+    from inferdiff.engines.recorded.baseline import RecordedBaseline
+
+    options = judge.subject.options
+    return RecordedBaseline(str(options.reference), options.timeout, options.seed)

@@ -19,7 +19,7 @@ _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
 _STAGES_WITH_ONE_CAUSE = ("template", "prompt-ids", "prompt", "sampler", "truncation")
 """Findings at one of these stages of a request share a cause. Many things can go wrong in stopping or parsing."""
-_FEATURE_METHODS = ("converse", "reuse", "crowd", "stream", "with_lora")
+_FEATURE_METHODS = ("converse", "reuse", "crowd", "stream", "with_lora", "schedule")
 """The calls that are a feature in themselves, whatever their settings."""
 _TAGS_OF_A_CONTROL = {tags.WITHOUT_FEATURE, *tags.OF_THE_FEATURE, "several-end-tokens"}
 """These say how a check's control run went, and not what is wrong with the output."""

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
 
 
 def _number(text: str) -> float | int:
-    """JSON has one kind of number, so 2.0 is 2."""
+    """The value of a number in JSON, which has only one kind of them: 2.0 is 2."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
@@ -25,11 +25,13 @@ _DECODER = json.JSONDecoder(parse_float=_number)
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class WrittenCall:
+    """A call of a tool as a model wrote it, with its arguments parsed."""
+
     name: str
     arguments: dict[str, Any]
 
-    def equals(self, other: Call) -> bool:
+    def equals(self, other: WrittenCall) -> bool:
         return self.name == other.name and canonical(self.arguments) == canonical(other.arguments)
 
     def __str__(self) -> str:
@@ -37,7 +39,7 @@ class Call:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal JSON values, whatever the order of their keys. Python's own == takes true for 1."""
+    """A text that is equal for equal JSON values, in any order of keys. Python's own == takes true for 1."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
@@ -49,19 +51,19 @@ def object_in(text: str) -> dict[str, Any] | None:
     return None
 
 
-def json_calls(text: str) -> list[Call]:
+def json_calls(text: str) -> list[WrittenCall]:
     """The calls that are written as JSON objects with a name and arguments, in order."""
     calls = []
     end_of_last = 0
     for start, end, value in _objects(text):
         arguments = value.get("arguments", value.get("parameters"))
         if start >= end_of_last and isinstance(value.get("name"), str) and isinstance(arguments, dict):
-            calls.append(Call(value["name"], arguments))
+            calls.append(WrittenCall(value["name"], arguments))
             end_of_last = end
     return calls
 
 
-def is_spelled_in(call: Call, text: str) -> bool:
+def is_spelled_in(call: WrittenCall, text: str) -> bool:
     """Whether the text has the call's name and each of its values, in whatever format."""
     if call.name not in text:
         return False
@@ -75,12 +77,12 @@ def is_spelled_in(call: Call, text: str) -> bool:
 
 
 def squeezed(text: str) -> str:
-    """Without white space and JSON's escapes, in which a model's layout may differ from its template's."""
+    """The text without white space and JSON's escapes, in which a model's layout may differ from its template's."""
     return "".join(_unescaped(text).split())
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
 
 
 def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -92,7 +94,7 @@ def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """The keys and the plain values."""
+    """All keys and plain values within a JSON value."""
     if isinstance(value, dict):
         yield from value
         yield from _leaves(list(value.values()))

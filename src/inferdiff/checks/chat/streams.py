@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from inferdiff.checks.case_space import Case
-from inferdiff.checks.chat import calls, conversations, parsing, scores
+from inferdiff.checks.chat import conversations, parsing, scores, streamed_logprobs, tool_calls
 from inferdiff.checks.chat.call_text import canonical, object_in
 from inferdiff.checks.chat.conversations import Conversations
-from inferdiff.checks.chat.turn import UNDERFLOW, Turn
+from inferdiff.checks.chat.turn import Turn, send
 from inferdiff.checks.subject import Judge
-from inferdiff.core.chat import Ask
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.core.responses import TokenLogprob
+from inferdiff.core.serving import TOP
 from inferdiff.inputs import chats
-from inferdiff.judge import calibration
 from inferdiff.models.chat_spec import BROKEN
 
 _FIELDS = {
@@ -30,9 +26,9 @@ _FIELDS = {
     "new_tokens": ("usage", "count of new tokens"),
     "total_tokens": ("usage", "count of all tokens"),
 }
-"""Each with the kind of its finding, and its name in a sentence."""
+"""The fields that must be equal, each with the kind of its finding and its name in a sentence."""
 _OUTPUT = ("content", "reasoning", "calls")
-_HINT = "The fault is in streaming."
+_NOTHING_TO_COMPARE = "the reply has no content, reasoning or finished call to compare"
 
 
 def streams_about(judge: Judge, topic: str) -> Streams:
@@ -48,147 +44,119 @@ def streams_about(judge: Judge, topic: str) -> Streams:
 
 
 class Streams(Conversations):
+    """Conversations that are each sent twice: for a whole reply, and for a stream."""
+
     _without_a_call: Turn | None = None
     """The reply to the suite's own request for a call, if it has none."""
 
     def run(self, case: Case) -> Iterator[Finding]:
-        evidence = self._judge.evidence
-        whole, streamed = _repeatable_pair(self._judge, self._ask(case))
-        yield from _differences(whole, streamed)
-        parsing.fields(streamed)
-        scores.agree_with_each_other(streamed)
-        compared = [field for field, value in _values(whole).items() if value and field in _OUTPUT]
-        if case["messages"] == [chats.FOR_A_TOOL] and not calls.has_a_call(whole):
+        whole = send(self._judge, self._call_for(case))
+        _require_whole_characters(whole)
+        # llama-server refuses logprobs in a stream with tools.
+        top_logprobs = 0 if whole.call.tools else whole.call.settings.top_logprobs
+        streamed = send(self._judge, whole.call.changed(stream=True, top_logprobs=top_logprobs))
+        whole, streamed = _repeatable(whole, streamed)
+        yield from _findings(whole, streamed)
+        if case["messages"] == [chats.FOR_A_TOOL] and not tool_calls.has_a_call(whole):
             self._without_a_call = whole
-        elif not compared:
-            raise NotRun("the reply has no content, reasoning or finished call to compare")
-        if compared:
-            evidence.record(Aspect.REPLIES, Against.ITSELF)
-            evidence.paths |= dict.fromkeys(compared)
+        elif not _output_fields(whole):
+            raise NotRun(_NOTHING_TO_COMPARE)
 
     def conclude(self) -> None:
         evidence = self._judge.evidence
         if self._without_a_call and "calls" not in evidence.paths:
-            calls.report_no_call(self._without_a_call)
+            tool_calls.report_no_call(self._without_a_call)
         count = evidence.count(Aspect.REPLIES)
         fields = ", ".join(name for name in (*_OUTPUT, "logprobs") if name in evidence.paths)
         evidence.summary = f"In {count:,} of {evidence.cases:,} requests, the stream has the whole reply's {fields}."
 
 
-def _repeatable_pair(judge: Judge, ask: Ask) -> tuple[Turn, Turn]:
-    """Under load a tie may fall otherwise in each request, so a difference counts only if each side repeats itself."""
-    whole = Turn(judge, ask)
-    if BROKEN in whole.said.rstrip(BROKEN):
+def equals_the_whole_reply(streamed: Turn) -> Iterator[Finding]:
+    """For one request that is streamed."""
+    call = streamed.call
+    top_logprobs = TOP if call.tools else call.settings.top_logprobs
+    whole = send(streamed.judge, call.changed(stream=False, top_logprobs=top_logprobs))
+    _require_whole_characters(whole)
+    whole, streamed = _repeatable(whole, streamed)
+    yield from _findings(whole, streamed)
+    if not _output_fields(whole):
+        raise NotRun(_NOTHING_TO_COMPARE)
+
+
+def _require_whole_characters(whole: Turn) -> None:
+    if BROKEN in whole.output.parsed_text.rstrip(BROKEN):
         raise NotRun("the model generates bytes that are no character")
-    top = 0 if "tools" in ask.more else whole.ask.top  # llama-server refuses logprobs in a stream with tools
-    streamed = Turn(judge, replace(ask, more={**ask.more, "stream": True}, top=top))
+
+
+def _repeatable(whole: Turn, streamed: Turn) -> tuple[Turn, Turn]:
+    """The pair to judge. Under load a tie may fall otherwise, so a difference counts only if each side repeats."""
     if not any(_differences(whole, streamed)):
         return whole, streamed
-    second, third = ((Turn(judge, whole.ask), Turn(judge, streamed.ask)) for _ in range(2))
+    second = send(whole.judge, whole.call), send(whole.judge, streamed.call)
+    third = send(whole.judge, whole.call), send(whole.judge, streamed.call)
     for one, other in zip(second, third, strict=True):
         if _values(one) != _values(other) or one.response.observed("names") != other.response.observed("names"):
             raise NotRun("the server's greedy reply is not the same twice")
     return third
 
 
+def _findings(whole: Turn, streamed: Turn) -> Iterator[Finding]:
+    yield from _differences(whole, streamed)
+    parsing.fields_are_valid(streamed)
+    scores.agree_with_each_other(streamed)
+    if compared := _output_fields(whole):
+        whole.judge.evidence.record(Aspect.REPLIES, Against.ITSELF)
+        whole.judge.evidence.paths |= dict.fromkeys(compared)
+
+
+def _output_fields(turn: Turn) -> list[str]:
+    """The fields that hold any of the model's output, and can be compared."""
+    return [field for field, value in _values(turn).items() if value and field in _OUTPUT]
+
+
 def _values(turn: Turn) -> dict[str, Any]:
     """The fields that must be equal. Parsers differ on a call that is cut off, and on the text around it."""
     choice = turn.choice
     values = {field: turn.response.observed(field) for field in _FIELDS}
-    values["content"], values["reasoning"] = parsing.trimmed(choice.content), parsing.trimmed(choice.reasoning)
-    values["calls"] = [[call.name, _parsed(call.arguments)] for call in choice.tool_calls]
-    if choice.finish == "length" and "tools" in turn.ask.more:
+    values["content"] = parsing.trimmed(choice.content)
+    values["reasoning"] = parsing.trimmed(choice.reasoning)
+    values["calls"] = [[call.name, _without_layout(call.arguments)] for call in choice.tool_calls]
+    if choice.finish == "length" and turn.call.tools:
         del values["content"], values["calls"]
-    if turn.server.traits.has_known_reply_fields:
+    if turn.traits.has_known_reply_fields:
         return values
     return {field: value for field, value in values.items() if value is not None}  # it may give a stream no usage
 
 
-def _parsed(arguments: str) -> str:
+def _without_layout(arguments: str) -> str:
     """The layout of JSON may differ, and none of its values."""
     values = object_in(arguments)
     return arguments if values is None else canonical(values)
 
 
 def _differences(whole: Turn, streamed: Turn) -> Iterator[Finding]:
-    expected, actual = _values(whole), _values(streamed)
+    expected = _values(whole)
+    actual = _values(streamed)
     fields = [field for field in expected if field in actual and actual[field] != expected[field]]
     if not fields:
         fields = [field for field in ("content", "reasoning") if _differs_in_space(whole, streamed, field)]
     for field in fields:
         kind, name = _FIELDS[field]
-        wrong, right = streamed.response.observed(field), whole.response.observed(field)
-        reason = f"Streamed, the {name} is {_shown(wrong)}. In a whole reply it is {_shown(right)}."
-        yield streamed.finding(kind, reason, _HINT, field=field, wrong=wrong)
-    if not fields and streamed.ask.top:
-        yield from _differences_in_logprobs(whole, streamed)
+        reason = f"Streamed, the {name} is {_shown(streamed, field)}. In a whole reply it is {_shown(whole, field)}."
+        yield streamed.finding(kind, reason, streamed.wrong_field(field), hint=streamed_logprobs.IN_STREAMING)
+    if not fields and streamed.call.settings.top_logprobs:
+        yield from streamed_logprobs.differences(whole, streamed)
 
 
-def _shown(value: object) -> str:
+def _shown(turn: Turn, field: str) -> str:
+    value = turn.response.observed(field)
     return "missing" if value is None else repr(value)
 
 
 def _differs_in_space(whole: Turn, streamed: Turn, field: str) -> bool:
     """Parsers differ on the white space around what they take out. None may add any, or touch a plain reply."""
-    expected, actual = getattr(whole.choice, field), getattr(streamed.choice, field)
-    if actual == expected or field not in _values(whole):
+    actual = streamed.response.observed(field)
+    if actual == whole.response.observed(field) or field not in _values(whole):
         return False
-    is_plain = "tools" not in whole.ask.more and whole.raw == whole.choice.content and whole.choice.finish == "stop"
+    is_plain = not whole.call.tools and whole.output.raw_text == whole.choice.content and whole.choice.finish == "stop"
     return is_plain or parsing.has_added_space(actual, whole)
-
-
-def _differences_in_logprobs(whole: Turn, streamed: Turn) -> Iterator[Finding]:
-    """A stream need not list the tokens that a parser holds back. Those that it lists have the whole reply's scores."""
-    expected, actual = whole.choice.logprobs, streamed.choice.logprobs
-    if bool(expected) != bool(actual):
-        if whole.choice.content.strip() and not whole.choice.reasoning:
-            has, lacks = ("A whole reply", "a streamed one") if expected else ("A streamed reply", "a whole one")
-            reason = f"{has} has the log-probabilities that it asked for, and {lacks} has none."
-            yield (streamed if expected else whole).finding("logprobs", reason, field="names", wrong=[])
-        return
-    at = _first_unmatched(actual, expected, calibration.OWN_SCORES)
-    if at is not None:
-        allowed = _allowed_by_rounding(whole)
-        at = _first_unmatched(actual, expected, allowed)
-        if at is None and math.isinf(allowed):
-            return
-    if at is not None:
-        step = actual[at]
-        reason = f"Streamed, token {at + 1} is {step.token!r}, with the log-probability {step.logprob:.4g} and the "
-        top = ", ".join(f"{name!r}: {score:.4g}" for name, score in step.top)
-        reason += f"top_logprobs {{{top}}}. The whole reply has no token with those scores there."
-        yield streamed.finding("logprobs", reason, _HINT)
-    elif actual:
-        whole.judge.evidence.paths["logprobs"] = None
-
-
-def _allowed_by_rounding(turn: Turn) -> float:
-    """Without a reference there is no floor, and only the tokens are compared."""
-    try:
-        return float(scores.allowed_between_requests(turn).max())
-    except NotRun:
-        return math.inf
-
-
-def _first_unmatched(actual: list[TokenLogprob], expected: list[TokenLogprob], allowed: float) -> int | None:
-    remaining = iter(expected)
-    for at, step in enumerate(actual):
-        if not any(_is_same_step(step, other, allowed) for other in remaining):
-            return at
-    return None
-
-
-def _is_same_step(step: TokenLogprob, other: TokenLogprob, allowed: float) -> bool:
-    def is_close(one: float, another: float) -> bool:
-        return abs(max(one, UNDERFLOW) - max(another, UNDERFLOW)) <= allowed
-
-    if step.token != other.token or len(step.top) != len(other.top) or not is_close(step.logprob, other.logprob):
-        return False
-    if any(text.strip() != other.texts.get(token, text).strip() for token, text in step.texts.items()):
-        return False
-    for (name, score), (_, at_same_rank) in zip(step.top, other.top, strict=True):
-        # Tokens that are nearly tied may swap ranks, and the last may swap with one that is not listed.
-        elsewhere = [value for other_name, value in other.top if other_name == name] or [other.top[-1][1]]
-        if not is_close(score, at_same_rank) or not any(is_close(score, value) for value in elsewhere):
-            return False
-    return True

@@ -3,53 +3,96 @@
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inferdiff.checks.chat import greedy
-from inferdiff.checks.chat.turn import Turn, server_of
+from inferdiff.checks.chat.replies import require_all_choices
+from inferdiff.checks.chat.traces import drawn_of
+from inferdiff.checks.chat.turn import chat_spec, recorded_server, send
 from inferdiff.checks.sampling.options import Mode
 from inferdiff.checks.subject import Judge
-from inferdiff.core.calls import Sample
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat, ChatSettings, Sample
 from inferdiff.core.errors import NoOutput, NotRun
+from inferdiff.core.prompt import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from inferdiff.core.sampler import Drawn, Rules, Sampler
 from inferdiff.core.trace import Greedy, Tokens
 from inferdiff.inputs import chats
 
-LENGTH, ROUNDS = 48, 6
-"""Of a server's reply, and how many replies usually tell its sampler."""
+Named = Mapping[str, Any]
+"""The settings of a ``Sampler`` that a request names."""
+
+LENGTH = 48
+"""The tokens of a server's reply."""
+ROUNDS = 6
+"""How many replies usually tell a server's sampler."""
 MOST_ROUNDS = 12
 """How many replies the test of one setting may ask a server for. It stops once their tokens are enough."""
-_LISTED = 20
 PROBES = 2
 """How many requests tell whether a server has a fixed seed of its own."""
+_TOP_LOGPROBS = 20
 
 
-class Source:
-    """An engine in the run's own process or in a worker."""
+class Source(ABC):
+    """An engine, as the checks of its sampler see it."""
 
-    rules: Sequence[Rules] = (Rules(),)
-    settings: Sequence[str] = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logit_bias")
-    """Those that a request can name."""
-
-    def __init__(self, judge: Judge, *, drafts: bool = False) -> None:
-        self.judge, self._drafts = judge, drafts
-        self.rounds = ROUNDS if drafts else 3
+    judge: Judge
+    rounds: int
+    """How often the test of one setting may draw."""
+    rules: Sequence[Rules]
+    """Its sampler follows one of these."""
+    settings: Sequence[str]
+    """The settings that a request can name."""
 
     @property
     def stated(self) -> dict[str, Any]:
         """The settings of the model's files that the engine applies unless a request names others."""
         return {}
 
-    def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
-        """What is not ``named`` is off. With ``None``, a server's defaults apply."""
-        effort = self.judge.subject.effort
-        rows, steps = (1, LENGTH) if self._drafts else (effort.sampled_rows, effort.sampled_length)
-        return self._sampled(named, round_, seed, choices, 1 if choices > 1 else rows, steps)
+    @abstractmethod
+    def draw(self, named: Named | None, round_: int, seed: int) -> list[Drawn]:
+        """Sample from this round's prompts. What is not ``named`` is off. With ``None``, a server's defaults apply."""
 
-    def _sampled(
-        self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int, rows: int, steps: int
+    @abstractmethod
+    def outputs(self, named: Named, seed: int, choices: int = 1) -> Sequence[Tokens | str]:
+        """Only the tokens or the text of each choice, always for the same prompt."""
+
+    @abstractmethod
+    def text_of(self, token: int) -> str:
+        """A token as a sentence names it."""
+
+    def why_seeds_are_ignored(self) -> str | None:
+        """The reason, if the engine is known to ignore a seed as it is set up."""
+        return None
+
+
+class LocalSource(Source):
+    """An engine in the run's own process or in a worker. With ``drafts``, it samples speculatively."""
+
+    rules = (Rules(),)
+    settings = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logit_bias")
+
+    def __init__(self, judge: Judge, *, drafts: bool = False) -> None:
+        self.judge = judge
+        self.rounds = ROUNDS if drafts else 3
+        self._drafts = drafts
+
+    def draw(self, named: Named | None, round_: int, seed: int) -> list[Drawn]:
+        effort = self.judge.subject.effort
+        if self._drafts:
+            return self._sample(named, round_, seed, rows=1, steps=LENGTH)
+        return self._sample(named, round_, seed, rows=effort.sampled_rows, steps=effort.sampled_length)
+
+    def outputs(self, named: Named, seed: int, choices: int = 1) -> Sequence[Tokens | str]:
+        steps = self.judge.subject.effort.sampled_length
+        return [sequence.tokens for sequence in self._sample(named, 0, seed, rows=1, steps=steps, choices=choices)]
+
+    def text_of(self, token: int) -> str:
+        return f"{self.judge.subject.text.decode([token])!r} (id {token})"
+
+    def _sample(
+        self, named: Named | None, round_: int, seed: int, *, rows: int, steps: int, choices: int = 1
     ) -> list[Drawn]:
         inputs = self.judge.subject.inputs
         steps = min(steps, inputs.longest // 2)
@@ -60,78 +103,88 @@ class Source:
             sequences: list[Drawn] = self.judge.subject.recorder.run(call)
         return sequences
 
-    def said(self, named: Mapping[str, Any], seed: int, choices: int = 1) -> Sequence[Tokens | str]:
-        return [
-            each.tokens for each in self._sampled(named, 0, seed, choices, 1, self.judge.subject.effort.sampled_length)
-        ]
 
-    def require_seeds(self) -> None:
-        """Raises ``NotRun`` if the engine is known to ignore a seed as it is set up."""
+class ServerSource(Source):
+    """A server. It is asked through its chat endpoint, unless the model has no template."""
 
-    def text_of(self, token: int) -> str:
-        return f"{self.judge.subject.text.decode([token])!r} (id {token})"
+    rounds = MOST_ROUNDS
 
-
-class Served(Source):
     def __init__(self, judge: Judge) -> None:
-        self.judge, self._server, self.rounds = judge, server_of(judge), MOST_ROUNDS
-        self.rules, self.settings = self._server.traits.sampler_rules, [*self._server.traits.sampler_settings]
-        self._spec = self._server.completions.read_spec()
-        self.told: dict[str, Any] = {name: max(0, value) for name, value in self._server.served.defaults}
+        self.judge = judge
+        self._server = recorded_server(judge)
+        self._spec = chat_spec(judge)
+        self.rules = self._server.info.traits.sampler_rules
+        self.settings = self._server.info.traits.sampler_settings
 
     @property
     def stated(self) -> dict[str, Any]:
-        return greedy.of_a_server(self._spec.generation) if self._spec else {}
+        return greedy.settings_in_the_api(self._spec.generation) if self._spec else {}
 
-    def ask(self, named: Mapping[str, Any] | None, round_: int, length: int = LENGTH, **more: Any) -> Ask:
-        """Through the chat endpoint, unless the model has no template."""
-        prompt: Any = [chats.OPEN_QUESTIONS[round_ % len(chats.OPEN_QUESTIONS)]]
-        if not self._spec or not self._spec.has_template:
-            prompt = self.judge.subject.inputs.prompt(8, 37 * round_)
-            prompt = self.judge.subject.text.decode(prompt) if self._server.served.without_ids else prompt
-        off = {name: getattr(Sampler, name) for name in self.settings}
-        length = min(length, (self._server.info.context or 1 << 20) // 4)
-        return Ask(prompt, length, {} if named is None else off | {**named}, more, _LISTED)
+    @property
+    def reported_defaults(self) -> dict[str, Any]:
+        """The settings that the server says a request gets which names none. A negative one is off."""
+        return {name: max(0, value) for name, value in self._server.info.stated_defaults.items()}
 
-    def draw(self, named: Mapping[str, Any] | None, round_: int, seed: int, choices: int = 1) -> list[Drawn]:
-        _ = self.judge.subject.reference  # before anything is paid for
+    def request(
+        self, named: Named | None, round_: int, length: int = LENGTH, seed: int | None = None, choices: int = 1
+    ) -> Chat:
+        """The request of this round. What is not ``named`` is off, and with ``None`` it names no setting at all."""
+        info = self._server.info
+        if choices > 1 and not info.traits.takes_several_choices:
+            raise NotRun(f"{info.kind} has no n")
+        sampling: dict[str, Any] = {"temperature": None}
+        if named is not None:
+            sampling |= {name: getattr(Sampler, name) for name in self.settings}
+            sampling |= named
+        prompt = self._prompt(round_)
+        max_tokens = min(length, (self._server.info.context or 1 << 20) // 4)
+        return Chat(prompt, ChatSettings(max_tokens, _TOP_LOGPROBS, seed=seed, choices=choices, **sampling))
+
+    def draw(self, named: Named | None, round_: int, seed: int) -> list[Drawn]:
+        _ = self.judge.subject.reference  # without one, the check ends before anything is paid for
         # Users send no seed, and with one vLLM leaves its usual sampler for another. So only each third draw has one.
         is_seeded = round_ % 3 == 2 or self._has_a_fixed_seed()
-        turn = Turn(self.judge, self.ask(named, round_, **self._more(seed if is_seeded else None, choices)))
-        if not turn.choice.logprobs and not turn.tokens and turn.said.strip():
+        turn = send(self.judge, self.request(named, round_, seed=seed if is_seeded else None))
+        if not turn.choice.logprobs and not turn.output.tokens and turn.output.parsed_text.strip():
             raise NotRun("the server does not list the tokens of its reply")
-        if not (turns := [each for each in map(turn.of_choice, range(len(turn.response.choices))) if each.tokens]):
+        choices = [choice for choice in turn.all_choices() if choice.output.tokens]
+        if not choices:
             raise NoOutput("the replies end at once, or have bytes that are no character")
-        return [each.drawn() for each in turns]
+        return [drawn_of(choice) for choice in choices]
+
+    def outputs(self, named: Named, seed: int | None, choices: int = 1) -> Sequence[Tokens | str]:
+        turn = send(self.judge, self.request(named, 0, 16, seed, choices))
+        if choices > 1:
+            require_all_choices(turn)
+        return [choice.reasoning + choice.content for choice in turn.response.choices]
+
+    def text_of(self, token: int) -> str:
+        return f"{self._spec.decode([token])!r} (id {token})" if self._spec else f"id {token}"
+
+    def why_seeds_are_ignored(self) -> str | None:
+        return self._server.adviser().why_seeds_are_ignored()
+
+    def _prompt(self, round_: int) -> Prompt:
+        if self._spec and self._spec.has_template:
+            return ChatPrompt([chats.OPEN_QUESTIONS[round_ % len(chats.OPEN_QUESTIONS)]])
+        tokens = self.judge.subject.inputs.prompt(8, 37 * round_)
+        if self._server.info.takes_only_text:
+            return TextPrompt(self.judge.subject.text.decode(tokens))
+        return TokenPrompt(tokens)
 
     def _has_a_fixed_seed(self) -> bool:
         """Such a server draws the same random numbers for each request, and the judge needs independent ones."""
 
         def repeats_itself() -> bool:
             with contextlib.suppress(NoOutput):
-                return len({self.said({"temperature": 1.0}, None)[0] for _ in range(PROBES)}) == 1
+                return len({self.outputs({"temperature": 1.0}, None)[0] for _ in range(PROBES)}) == 1
             return False
 
-        if is_fixed := self.judge.subject.part("has a fixed seed", repeats_itself):
+        is_fixed = self.judge.subject.part("has a fixed seed", repeats_itself)
+        if is_fixed:
             self.judge.evidence.note("Without a seed the server repeats its reply, so each request had a seed.")
         return is_fixed
 
-    def require_seeds(self) -> None:
-        if reason := self._server.connection.why_seeds_are_ignored():
-            raise NotRun(reason)
-
-    def said(self, named: Mapping[str, Any], seed: int | None, choices: int = 1) -> Sequence[Tokens | str]:
-        answered = Turn(self.judge, self.ask(named, 0, 16, **self._more(seed, choices))).response
-        return [each.reasoning + each.content for each in answered.choices]
-
-    def _more(self, seed: int | None, choices: int) -> dict[str, int]:
-        if choices > 1 and not self._server.traits.takes_several_choices:
-            raise NotRun(f"{self._server.served.kind} has no n")
-        return ({} if seed is None else {"seed": seed}) | ({"n": choices} if choices > 1 else {})
-
-    def text_of(self, token: int) -> str:
-        return f"{self._spec.decode([token])!r} (id {token})" if self._spec else f"id {token}"
-
 
 def source_of(judge: Judge) -> Source:
-    return Source(judge) if "processors" in judge.subject.pairing.offers else Served(judge)
+    return LocalSource(judge) if "processors" in judge.subject.pairing.offers else ServerSource(judge)

@@ -4,9 +4,11 @@ Importing this package registers the built-in kinds, so that ``Call.from_json`` 
 """
 
 from inferdiff.core.calls.base import Call, every_setting
+from inferdiff.core.calls.chat import Chat, ChatSettings, RenderPrompt, TokenizePrompt
 from inferdiff.core.calls.constrained import FirstBanned, GenerateConstrained
 from inferdiff.core.calls.lora import GenerateWithLora
 from inferdiff.core.calls.sampling import DecodeWithOptions, GenerateWithOptions, Sample, SearchWithOptions
+from inferdiff.core.calls.serving import Schedule, ScheduledRequest, ScorePrompt, SendAlone
 from inferdiff.core.calls.sessions import InSession
 from inferdiff.core.calls.tokens import (
     Converse,
@@ -22,6 +24,8 @@ from inferdiff.core.calls.tokens import (
 
 __all__ = [
     "Call",
+    "Chat",
+    "ChatSettings",
     "Converse",
     "Crowd",
     "DecodeWithOptions",
@@ -32,12 +36,18 @@ __all__ = [
     "GenerateWithLora",
     "GenerateWithOptions",
     "InSession",
+    "RenderPrompt",
     "Reuse",
     "Sample",
+    "Schedule",
+    "ScheduledRequest",
     "Score",
+    "ScorePrompt",
     "Search",
     "SearchWithOptions",
+    "SendAlone",
     "Stream",
     "TokenCall",
+    "TokenizePrompt",
     "every_setting",
 ]

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
-from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding
+from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.sampler import Sampler
+from inferdiff.core.serving import FittingPenalties
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.served import Served
 from inferdiff.models.chat_spec import ChatSpec
 
-FittingPenalties = Mapping[str, Sequence[float]]
-"""The first penalty that would explain a server's tokens, if any does, with the usual values at which it would."""
 
+class GivesAdvice:
+    """A mixin for a dialect that can read its server's configuration. Each method edits the hint and the tags."""
 
-class Adviser:
-    """A dialect that can read its server's configuration is also an adviser. Each method edits the hint and tags."""
-
-    def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, ask: Ask) -> None:
+    def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, prompt: ChatPrompt) -> None:
         """The server's prompt for this request is not the one that the model's template gives."""
 
     def on_penalty(

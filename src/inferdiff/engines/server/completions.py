@@ -6,19 +6,19 @@ import copy
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.core.errors import Breach, Finding, NotRun, Refused, UsageError
+from inferdiff.core.errors import Breach, Finding, NotRun, Refused
 from inferdiff.core.interfaces import forced_pass
 from inferdiff.core.responses import PromptScore, TokenLogprob
-from inferdiff.core.trace import Greedy, Precision, Trace
+from inferdiff.core.serving import TOP, Reply, require_known
+from inferdiff.core.trace import Greedy, Precision
 from inferdiff.engines.server import consistency, failures
 from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.dialects.llamacpp import LISTED
-from inferdiff.engines.server.dialects.openai import COMPLETIONS, TOP, Body
+from inferdiff.engines.server.dialects.openai import COMPLETIONS, Body
 from inferdiff.engines.server.gaps import Output, fill_gaps
 from inferdiff.engines.server.replies import Completion
 from inferdiff.engines.server.token_replies import WithoutIds, read_completion
@@ -31,17 +31,6 @@ _TOP_IN_A_GAP = 20
 """How many of the likeliest tokens are searched for one that a reply does not list."""
 _VARYING = ("prompt", "max_tokens", "cache_salt")
 """Requests that differ only in these fields use the same features."""
-
-
-@dataclass(frozen=True, eq=False)
-class Reply(Trace):
-    """The trace of one request to a server."""
-
-    text: str = ""
-    asked_apart: tuple[int, ...] = ()
-    """The positions whose scores come from requests of their own."""
-    body: dict[str, Any] = field(default_factory=dict)
-    """The request."""
 
 
 class Completions:
@@ -130,7 +119,7 @@ class Completions:
         top_rows = [row[:TOP] for row in (*prompt_rows, generated.top_by_id)]
         if len(top_rows) != len(tokens) or min(map(len, top_rows)) < TOP:
             raise NotRun("the server does not list the likeliest tokens at each position of a prompt")
-        self.require_known(token for row in top_rows for token, _ in row)
+        self._require_known(token for row in top_rows for token, _ in row)
         logprobs = [dict(row).get(token) for token, row in zip(tokens[1:], prompt_rows, strict=True)]
         if None in logprobs:
             raise failures.empty("log-probability for a token of its prompt")
@@ -150,29 +139,8 @@ class Completions:
         body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
         return self.send(body).choice.prompt_logprobs
 
-    def id_of(self, text: str) -> int | None:
-        """The token that a reply names by this text, if there is no doubt."""
-        spec = self.read_spec()
-        if not spec:
-            return None
-        if self.traits.decodes_tokens_alone and f" {text}" in spec.by_text and self._adds_a_first_space:
-            return None  # the token with the space loses that when it is decoded alone
-        return spec.by_text.get(text)
-
-    def require_known(self, tokens: Iterable[int]) -> None:
-        """End the run if the server gives a token that the reference's vocabulary does not have."""
-        for token in tokens:
-            if not 0 <= token < self.vocabulary:
-                raise UsageError(
-                    f"{self.served.name} serves another model: it gives token id {token:,}, and the reference has "
-                    f"{self.vocabulary:,} tokens."
-                )
-
-    @functools.cached_property
-    def _adds_a_first_space(self) -> bool:
-        """Whether the tokenizer puts a space before a text. Then it takes one from the start of whatever it decodes."""
-        spec = self.read_spec()
-        return spec is not None and spec.decode(spec.encode("a")) != "a"
+    def _require_known(self, tokens: Iterable[int]) -> None:
+        require_known(tokens, self.vocabulary, self.served.name)
 
     def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
         return read_completion(self.client, reply, streamed=streamed)
@@ -195,7 +163,7 @@ class Completions:
         if not output.steps:  # the server's first reply had log-probabilities
             raise failures.empty("log-probabilities" if choice.content else "text")
         for step in output.steps:
-            self.require_known([step.token_id, *dict(step.top_by_id)])
+            self._require_known([step.token_id, *dict(step.top_by_id)])
 
         for breach in self._breaches(body, completion, output):
             if breach.tag not in self.client.reported:

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.errors import Crash
-from inferdiff.core.responses import ChatResponse
+from inferdiff.core.probe import PROBE, Probe
+from inferdiff.core.prompt import ChatPrompt
+from inferdiff.core.serving import Exchange
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.dialects.openai import Body, Shown
 from inferdiff.engines.server.replies import read_response
 from inferdiff.engines.server.served import Served, as_token_ids, within
-
-PROBE = "probe"
-"""In a finding's details: the path and the body of its request, and what a script looks for in the reply."""
-
-
-@dataclass(frozen=True)
-class Exchange:
-    path: str
-    body: Body
-    response: ChatResponse
 
 
 class Connection:
@@ -36,9 +27,9 @@ class Connection:
         self.traits = self.dialect.traits
         self.client = client or Client(served.root, timeout, self.dialect.workarounds)
 
-    def request(self, ask: Ask) -> tuple[str, Body]:
+    def request(self, call: Chat) -> tuple[str, Body]:
         """The path and the body of a request, as this kind of server spells it."""
-        return self.dialect.request(self.served, _on_the_wire(ask))
+        return self.dialect.request(self.served, _on_the_wire(call))
 
     def adapter_fields(self, name: str) -> Body:
         """The fields with which a request uses the LoRA adapter of this name."""
@@ -56,15 +47,15 @@ class Connection:
         """The request that shows the token ids of a rendered prompt, if the server has one."""
         return self.dialect.tokenizing(self.served, text)
 
-    def exchange(self, ask: Ask, prompt_tokens: int = 0) -> Exchange:
+    def exchange(self, call: Chat, prompt_tokens: int = 0) -> Exchange:
         """``prompt_tokens`` is about how long the prompt is, for the run's count of what it sends."""
-        path, body = self.request(ask)
+        path, body = self.request(call)
         try:
-            reply = self.client.ask(path, body, prompt_tokens + ask.new_tokens * ask.more.get("n", 1))
-            completion = read_response(self.client, self.dialect, reply, streamed=bool(ask.more.get("stream")))
+            reply = self.client.ask(path, body, prompt_tokens + call.settings.max_tokens * call.settings.choices)
+            completion = read_response(self.client, self.dialect, reply, streamed=call.settings.stream)
             return Exchange(path, body, completion.response)
         except Crash as crash:
-            crash.details[PROBE] = {"path": path, "body": body}
+            crash.details[PROBE] = Probe(path, body).to_json()
             raise
 
     def text_shown(self, shown: Shown | None) -> str | None:
@@ -82,18 +73,23 @@ class Connection:
             raise self.client.failure(reply.status, reply.error_message)
 
 
-def _on_the_wire(ask: Ask) -> Ask:
-    """A template takes the arguments of a call as an object, and the API as a string of JSON."""
+def _on_the_wire(call: Chat) -> Chat:
+    """A template takes the arguments of a tool call as an object, and the API as a string of JSON."""
+    if not isinstance(call.prompt, ChatPrompt):
+        return call
+    messages = []
+    for message in call.prompt.messages:
+        tool_calls = message.get("tool_calls")
+        if isinstance(tool_calls, list):
+            messages.append(message | {"tool_calls": [_with_json_arguments(tool_call) for tool_call in tool_calls]})
+        else:
+            messages.append(message)
+    return replace(call, prompt=replace(call.prompt, messages=messages))
 
-    def message(given: Mapping[str, Any]) -> Mapping[str, Any]:
-        calls = given.get("tool_calls")
-        return {**given, "tool_calls": [*map(call, calls)]} if isinstance(calls, list) else given
 
-    def call(given: Any) -> Any:
-        if not isinstance(arguments := within(given, "function", "arguments"), dict):
-            return given
-        function = given["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}
-        return {"type": "function"} | given | {"function": function}
-
-    messages: Any = ask.prompt
-    return replace(ask, prompt=[*map(message, messages)]) if ask.is_chat else ask
+def _with_json_arguments(tool_call: Any) -> Any:
+    arguments = within(tool_call, "function", "arguments")
+    if not isinstance(arguments, dict):
+        return tool_call
+    function = tool_call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    return {"type": "function"} | tool_call | {"function": function}

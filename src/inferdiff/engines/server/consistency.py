@@ -15,8 +15,8 @@ from msgspec import UNSET
 from inferdiff.core.errors import Breach
 from inferdiff.core.responses import TokenLogprob
 from inferdiff.core.server_traits import ServerTraits
+from inferdiff.core.serving import TOP
 from inferdiff.engines.server import schema
-from inferdiff.engines.server.dialects.openai import TOP
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.printing import MARKER, may_be_silent, reads_as
 from inferdiff.engines.server.replies import Completion

@@ -7,8 +7,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import DIED, Crash, NotRun, UsageError
+from inferdiff.core.prompt import ChatPrompt, TextPrompt
+from inferdiff.core.serving import TOP
 from inferdiff.core.tags import DEVICE_FAILED
 from inferdiff.engines.server import failures
 from inferdiff.engines.server.client import MODELS, Client
@@ -82,7 +84,7 @@ def _chosen(client: Client, cards: dict[str, Any], wanted: str | None) -> dict[s
     raise UsageError(f"{client.root} {trouble}. Choose with --served-model: {names}")
 
 
-_A_QUESTION = Ask([{"role": "user", "content": "Hello"}], 2, top=0)
+_A_QUESTION = Chat(ChatPrompt([{"role": "user", "content": "Hello"}]), ChatSettings(2))
 
 
 def _first_reply(client: Client, served: Served) -> Completion | Crash:
@@ -104,13 +106,13 @@ def _first_reply(client: Client, served: Served) -> Completion | Crash:
 
 
 def _on_text(client: Client, served: Served) -> Served:
-    for ask in (Ask("Once upon a time", 4), _A_QUESTION):
+    for call in (Chat(TextPrompt("Once upon a time"), ChatSettings(4, TOP)), _A_QUESTION):
         with contextlib.suppress(NotRun, Crash):
-            listed = Connection(served, 0, client).exchange(ask).response.choices[0].logprobs
-            if not ask.is_chat and listed and listed[0].top:
+            listed = Connection(served, 0, client).exchange(call).response.choices[0].logprobs
+            if not call.is_conversation and listed and listed[0].top:
                 _require_raw(client, [score for _, score in listed[0].top])
                 return replace(served, scores_text=True)
-            if ask.is_chat:
+            if call.is_conversation:
                 return served
     raise UsageError(f"{client.root} cannot be checked: {served.without_ids}. It answers no chat request either.")
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import Breach, NoOutput, NotRun
+from inferdiff.core.prompt import TextPrompt
 from inferdiff.core.responses import TokenLogprob
 from inferdiff.core.sampler import Sampler
+from inferdiff.core.serving import Reply
 from inferdiff.core.trace import Greedy
-from inferdiff.engines.server.completions import Completions, Reply
+from inferdiff.engines.server.completions import Completions
 from inferdiff.engines.server.dialects.openai import Body
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.replies import Completion, read_response
@@ -25,10 +27,11 @@ class TextCompletions(Completions):
     """
 
     def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> Body:
-        neutral = {name: getattr(Sampler, name) for name in self.traits.sampler_settings} | {"temperature": 0}
+        neutral = {name: getattr(Sampler, name) for name in self.traits.sampler_settings}
+        neutral["temperature"] = 0
         text = self._as_text([*prompt, *settings.prefix])
-        ask = Ask(text, settings.new_tokens, neutral, {"stream": True} if streamed else {}, top=10)
-        self.path, body = self.dialect.request(self.served, ask)
+        call = Chat(TextPrompt(text), ChatSettings(settings.new_tokens, top_logprobs=10, stream=streamed, **neutral))
+        self.path, body = self.dialect.request(self.served, call)
         return body
 
     def size(self, body: Body) -> int:
@@ -73,7 +76,7 @@ class TextCompletions(Completions):
         if list(prompt[:1]) == self._spec.opening:
             prompt = prompt[1:]  # the server adds that token again
         text = self._spec.decode(prompt).replace(BROKEN, "")
-        if self._adds_a_first_space:
+        if self._spec.adds_a_first_space:
             text = text.removeprefix(" ")  # or it would count twice
         return text or "a"
 

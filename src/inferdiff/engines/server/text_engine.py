@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inferdiff.core.errors import NotRun
+from inferdiff.core.serving import Reply
 from inferdiff.core.trace import Greedy
-from inferdiff.engines.server.completions import Reply
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.text_completions import TextCompletions
 

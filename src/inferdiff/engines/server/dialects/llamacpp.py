@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.sampler import CUTS
 from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
 from inferdiff.engines.server.client import MODELS, Client
@@ -95,8 +95,8 @@ class LlamaServer(Dialect):
         paths = (within(each, "path") for each in listed) if isinstance(listed, list) else ()
         return tuple(client.shown(PurePath(str(path)).stem) for path in paths)
 
-    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
-        path, body = super().request(served, ask)
+    def request(self, served: Served, call: Chat) -> tuple[str, Body]:
+        path, body = super().request(served, call)
         return path, body | self.with_lora(served, "")
 
     def rendering(self, served: Served, body: Body) -> Shown:

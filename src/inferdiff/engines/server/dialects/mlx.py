@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
@@ -28,7 +27,7 @@ class MlxServer(Dialect):
     def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
         return card.keys() == {"id", "object", "created"} and "status" in client.optional("/health")
 
-    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
+    def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         """With top_logprobs it would list one of the likeliest tokens in place of the one that it chose."""
-        path, body = super().request(served, replace(ask, top=0))
-        return path, body | ({"logprobs": True} if ask.top else {})
+        path, body = super().request(served, call.changed(top_logprobs=0))
+        return path, body | ({"logprobs": True} if call.settings.top_logprobs else {})

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.errors import NotRun
+from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.server_traits import ServerTraits
+from inferdiff.core.serving import TOP
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.failures import Workaround
 from inferdiff.engines.server.served import Served, count
 
 Body = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-TOP = 5
-"""As many as OpenAI's API allows for a completion, and as the judge is calibrated for."""
 
 
 @dataclass(frozen=True)
@@ -83,20 +83,30 @@ class Dialect:
     def lora_names(self, client: Client, cards: Mapping[str, Any], model: str) -> tuple[str, ...]:
         return tuple(name for name, card in cards.items() if card.get("parent") == model)
 
-    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
+    def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         """The path and the body of a request that names only what the user's would."""
-        body: Body = {"model": served.model, "max_tokens": ask.new_tokens}
-        if ask.is_chat:
-            body |= {"messages": ask.prompt} | ({"logprobs": True, "top_logprobs": ask.top} if ask.top else {})
+        settings = call.settings
+        body: Body = {"model": served.model, "max_tokens": settings.max_tokens}
+        if isinstance(call.prompt, ChatPrompt):
+            path = CHAT
+            body["messages"] = call.prompt.messages
+            asking_for_logprobs = {"logprobs": True, "top_logprobs": settings.top_logprobs}
         else:
-            body |= {"prompt": ask.prompt} | ({"logprobs": ask.top} if ask.top else {})
-        body |= {"stream_options": {"include_usage": True}} if ask.more.get("stream") else {}
-        return CHAT if ask.is_chat else COMPLETIONS, body | self._named(ask) | {**self.evidence, **ask.more}
+            path = COMPLETIONS
+            body["prompt"] = call.prompt.plain()
+            asking_for_logprobs = {"logprobs": settings.top_logprobs}
+        if settings.top_logprobs:
+            body |= asking_for_logprobs
+        if settings.stream:
+            body["stream_options"] = {"include_usage": True}
+        return path, body | self._named(call) | {**self.evidence, **call.openai_fields()}
 
-    def _named(self, ask: Ask) -> Body:
-        if unknown := sorted(ask.sampling.keys() - set(self.traits.sampler_settings)):
+    def _named(self, call: Chat) -> Body:
+        if unknown := sorted(call.settings.sampling.keys() - set(self.traits.sampler_settings)):
             raise NotRun(f"{self.kind} is not known to take {unknown[0]}")
-        named = {self.setting_names.get(name, name): value for name, value in ask.sampling.items() if value != ()}
+        named = {
+            self.setting_names.get(name, name): value for name, value in call.settings.sampling.items() if value != ()
+        }
         if "logit_bias" in named:
             named["logit_bias"] = {str(token): bias for token, bias in named["logit_bias"]}
         return named

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.errors import UsageError
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
@@ -34,7 +34,7 @@ class OpenRouter(Dialect):
             )
         return {"id": wanted, "canonical_slug": model}
 
-    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
-        path, body = super().request(served, ask)
+    def request(self, served: Served, call: Chat) -> tuple[str, Body]:
+        path, body = super().request(served, call)
         model, _, provider = served.model.rpartition("@")
         return path, body | {"model": model, "provider": {"only": [provider], "allow_fallbacks": False}}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.options import DTYPES
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import OPENAI_SETTINGS, ServerTraits
@@ -54,6 +54,6 @@ class Sglang(Dialect):
             "before 1.0, and under speculative decoding, SGLang takes a seed only with --enable-deterministic-inference"
         )
 
-    def _named(self, ask: Ask) -> Body:
-        named = super()._named(ask)
+    def _named(self, call: Chat) -> Body:
+        named = super()._named(call)
         return named | {"top_k": -1} if named.get("top_k") == 0 else named

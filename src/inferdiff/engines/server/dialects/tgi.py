@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.openai import Body, Dialect
@@ -34,9 +34,9 @@ class Tgi(Dialect):
             served, release=client.shown(said.get("version", "")), context=count(said.get("max_total_tokens"))
         )
 
-    def _named(self, ask: Ask) -> Body:
+    def _named(self, call: Chat) -> Body:
         """It refuses a top_p of 1, which is its default."""
-        return {name: value for name, value in super()._named(ask).items() if (name, value) != ("top_p", 1)}
+        return {name: value for name, value in super()._named(call).items() if (name, value) != ("top_p", 1)}
 
     def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
         choices = [

@@ -9,12 +9,12 @@ import numpy as np
 
 from inferdiff.core.calls import Call
 from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.probe import PROBE
 from inferdiff.core.results import Result
+from inferdiff.core.serving import Reply
 from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
 from inferdiff.engines.mixins import StartsServer
 from inferdiff.engines.scripts import Facts, Loaded, Part
-from inferdiff.engines.server.completions import Reply
-from inferdiff.engines.server.connection import PROBE
 from inferdiff.engines.server.script import standalone
 from inferdiff.engines.server.started import MODEL
 from inferdiff.judge.floor import log_softmax

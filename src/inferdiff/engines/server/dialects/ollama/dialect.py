@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from inferdiff.core.chat import Ask
+from inferdiff.core.calls import Chat
 from inferdiff.core.options import DTYPES
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
@@ -65,15 +65,20 @@ class Ollama(Dialect, ModelfileAdviser):
             return replace(served, kind=OllamaOnMlx.kind, quantization=quantization, dtype=dtype)
         return served
 
-    def request(self, served: Served, ask: Ask) -> tuple[str, Body]:
-        if ask.is_chat and ask.sampling.keys() <= set(OPENAI_SETTINGS):
-            return super().request(served, ask)
-        options = self._named(ask) | {name: ask.more[name] for name in ("seed", "stop") if name in ask.more}
-        body = {"model": served.model, "stream": bool(ask.more.get("stream")), "truncate": False}
-        body |= {"logprobs": True, "top_logprobs": ask.top, "options": options | {"num_predict": ask.new_tokens}}
-        if ask.is_chat:
-            return "/api/chat", body | {"messages": ask.prompt}
-        return "/api/generate", body | {"prompt": ask.prompt, "raw": True}
+    def request(self, served: Served, call: Chat) -> tuple[str, Body]:
+        if call.is_conversation and call.settings.sampling.keys() <= set(OPENAI_SETTINGS):
+            return super().request(served, call)
+        fields = call.openai_fields()
+        options = self._named(call) | {name: fields[name] for name in ("seed", "stop") if name in fields}
+        body = {"model": served.model, "stream": call.settings.stream, "truncate": False}
+        body |= {
+            "logprobs": True,
+            "top_logprobs": call.settings.top_logprobs,
+            "options": options | {"num_predict": call.settings.max_tokens},
+        }
+        if call.is_conversation:
+            return "/api/chat", body | {"messages": call.prompt.plain()["messages"]}
+        return "/api/generate", body | {"prompt": call.prompt.plain(), "raw": True}
 
     def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
         if "done" not in part:

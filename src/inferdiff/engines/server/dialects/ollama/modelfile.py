@@ -6,12 +6,12 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from inferdiff.core.chat import Ask
 from inferdiff.core.errors import Finding
+from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.sampler import Sampler
-from inferdiff.engines.server.advice import Adviser, FittingPenalties
+from inferdiff.core.serving import FittingPenalties
+from inferdiff.engines.server.advice import GivesAdvice
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.ollama import go_template
 from inferdiff.engines.server.served import Served
@@ -65,8 +65,8 @@ class Modelfile:
         return "{%" in self.template
 
 
-class ModelfileAdviser(Adviser):
-    def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, ask: Ask) -> None:
+class ModelfileAdviser(GivesAdvice):
+    def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, prompt: ChatPrompt) -> None:
         if not (modelfile := Modelfile.of(client, served)):
             return
         if modelfile.adds_messages:
@@ -77,9 +77,9 @@ class ModelfileAdviser(Adviser):
             finding.hint = "Ollama runs the Jinja template of the GGUF file. Compare that with the model's own."
         elif modelfile.has_a_built_in_template:
             finding.tags.add("built-in-template")
-            finding.hint = f"The Modelfile has no TEMPLATE for this model. {_right_template(spec, ask)}"
+            finding.hint = f"The Modelfile has no TEMPLATE for this model. {_right_template(spec, prompt)}"
         else:
-            finding.hint = f"The TEMPLATE of the Modelfile differs from the model's. {_right_template(spec, ask)}"
+            finding.hint = f"The TEMPLATE of the Modelfile differs from the model's. {_right_template(spec, prompt)}"
 
     def on_penalty(
         self, finding: Finding, client: Client, served: Served, own: Sampler, fitting: FittingPenalties | None
@@ -111,11 +111,10 @@ class ModelfileAdviser(Adviser):
         finding.hint += " to hold your longest prompts. Ollama allows no more than the model's own context."
 
 
-def _right_template(spec: ChatSpec, ask: Ask) -> str:
+def _right_template(spec: ChatSpec, prompt: ChatPrompt) -> str:
     by_hand = "A Modelfile takes Go's syntax and no Jinja, so translate"
-    if ask.more.get("tools"):
+    if prompt.tools:
         return f"{by_hand} the part of the model's template that writes tools, their calls and their results."
-    messages: Any = ask.prompt
-    if line := go_template.modelfile_line(spec, [messages, *chats.CONVERSATIONS]):
+    if line := go_template.modelfile_line(spec, [prompt.messages, *chats.CONVERSATIONS]):
         return f"For conversations without tools, this line gives the model's own prompts: {line}"
     return f"{by_hand} the model's template, and check again."

@@ -1,0 +1,72 @@
+"""A server's part of a chat check: the request, what the server shows of its prompt, and advice on a finding."""
+
+from __future__ import annotations
+
+from inferdiff.core.calls import Chat
+from inferdiff.core.errors import Finding
+from inferdiff.core.probe import Probe
+from inferdiff.core.prompt import ChatPrompt, Prompt, TextPrompt
+from inferdiff.core.sampler import Sampler
+from inferdiff.core.serving import Exchange, FittingPenalties, Shown
+from inferdiff.engines.server.advice import GivesAdvice
+from inferdiff.engines.server.connection import Connection
+from inferdiff.models.chat_spec import ChatSpec
+
+_CHARACTERS_A_TOKEN = 3
+
+
+def chat(connection: Connection, spec: ChatSpec | None, call: Chat) -> Exchange:
+    """A conversation that the model's own template refuses is not sent: an error for it would be no fault."""
+    return connection.exchange(call, _size_of(call.prompt, spec))
+
+
+def _size_of(prompt: Prompt, spec: ChatSpec | None) -> int:
+    """About how many tokens a prompt has, for the run's count of what it sends."""
+    if isinstance(prompt, ChatPrompt):
+        if spec:
+            return len(spec.encode(spec.render(prompt.messages, prompt.tools)))
+        return len(str(prompt.messages)) // _CHARACTERS_A_TOKEN
+    if isinstance(prompt, TextPrompt) and spec:
+        return len(spec.encode(prompt.plain()))
+    return len(prompt.plain())
+
+
+def rendered(connection: Connection, call: Chat) -> Shown[str] | None:
+    """The text that the server makes of a conversation, if it has a request that shows it."""
+    _, body = connection.request(call)
+    lookup = connection.rendering(body)
+    text = connection.text_shown(lookup)
+    if lookup is None or text is None:
+        return None
+    return Shown(text, Probe(lookup.path, lookup.body, keys=lookup.keys))
+
+
+def tokenized(connection: Connection, text: str) -> Shown[list[int]] | None:
+    """The ids that the server makes of a rendered prompt, if it has a request that shows them."""
+    lookup = connection.tokenizing(text)
+    ids = connection.ids_shown(lookup)
+    if lookup is None or ids is None:
+        return None
+    return Shown(ids, Probe(lookup.path, lookup.body, keys=lookup.keys))
+
+
+class ServerAdviser:
+    """The ``Adviser`` that checks get: the advice of this kind of server, on this running one."""
+
+    def __init__(self, connection: Connection, spec: ChatSpec | None) -> None:
+        self._connection = connection
+        self._spec = spec
+        self._advice = connection.dialect if isinstance(connection.dialect, GivesAdvice) else GivesAdvice()
+
+    def on_template(self, finding: Finding, prompt: ChatPrompt) -> None:
+        if self._spec:
+            self._advice.on_template(finding, self._connection.client, self._connection.served, self._spec, prompt)
+
+    def on_penalty(self, finding: Finding, own: Sampler, fitting: FittingPenalties | None) -> None:
+        self._advice.on_penalty(finding, self._connection.client, self._connection.served, own, fitting)
+
+    def on_truncation(self, finding: Finding) -> None:
+        self._advice.on_truncation(finding, self._connection.client, self._connection.served)
+
+    def why_seeds_are_ignored(self) -> str | None:
+        return self._connection.why_seeds_are_ignored()
