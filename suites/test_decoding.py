@@ -14,9 +14,9 @@ from inferdiff.checks.traffic import at_most, of_pooling
 from inferdiff.core.calls import Generate, Search
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import Engine, ReusingEngine, TakesForms
+from inferdiff.core.recorded_scores import HasRecordedScores
 from inferdiff.core.results import CACHE
 from inferdiff.core.trace import Beam, Greedy, Tokens, Trace
-from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.inputs import draws
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.search import count_sequences, exhaustive_search, slow_search
@@ -59,7 +59,7 @@ def likely_tokens(traces: Sequence[Trace], count: int) -> Tokens:
 @cases()
 def test_config_is_loaded_as_written(judge: Judge) -> None:
     """Exact: the sizes and the RoPE that this release of transformers loads are those that config.json states."""
-    config.loaded_as_written(judge.subject, judge.evidence)
+    config.loaded_as_written(judge.subject.candidate.path, judge.subject.loaded_config, judge.evidence)
 
 
 @needs("ties")
@@ -67,7 +67,7 @@ def test_config_is_loaded_as_written(judge: Judge) -> None:
 @cases()
 def test_tied_weights_are_equal(judge: Judge) -> None:
     """Exact: where config.json ties the output layer to the embedding, no other output layer is stored."""
-    config.ties_only_equal_weights(judge.subject, judge.evidence)
+    config.ties_only_equal_weights(judge.subject.sources.given.path, judge.evidence)
 
 
 @needs("requests")
@@ -116,9 +116,9 @@ def test_long_output_matches_the_reference(engine: Engine, judge: Judge, inputs:
 
 @needs("records")
 @cases()
-def test_recorded_scores_match_the_reference(engine: RecordedEngine, judge: Judge) -> None:
+def test_recorded_scores_match_the_reference(engine: HasRecordedScores, judge: Judge) -> None:
     """Up to rounding: recorded log-probabilities are the model's own, at each position and over all of them."""
-    recorded.as_the_reference(judge, engine, names=judge.subject.options.diagnose != 0)
+    recorded.as_the_reference(judge, engine.recorded_scores(), names=judge.subject.options.diagnose != 0)
 
 
 @needs("one_beam")

@@ -15,6 +15,7 @@ from inferdiff.checks.memo import Memo
 from inferdiff.checks.sources import Sources
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.interfaces import Engine, Reference, Tokenizer
+from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.questions import LEFT_OUT, SET_ASIDE, SKIPPED
 from inferdiff.core.recorder import Recorder
@@ -109,6 +110,11 @@ class Subject:
     def differences(self) -> list[str]:
         """The names of the facts in which the candidate's metadata differs from its original's."""
         return self.sources.differences(self.candidate) if self.sources.original else []
+
+    @property
+    def loaded_config(self) -> LoadedConfig:
+        """transformers' reading of the candidate's config.json."""
+        return registry.DEFAULT.loaded_config(self.candidate.path.absolute(), self._host_of_transformers)
 
     @property
     def trimmed_vocabulary(self) -> int | None:

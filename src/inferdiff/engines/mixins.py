@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
+from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER, capabilities
@@ -124,6 +125,10 @@ class RunsOriginals(HasTorchModules, OwnsFormat):
     @abstractmethod
     def folder_tokenizer(self, folder: Path, host: Host | None) -> Tokenizer:
         """The tokenizer that a folder's users get, with all the defaults that the folder's files set."""
+
+    @abstractmethod
+    def loaded_config(self, folder: Path, host: Host | None) -> LoadedConfig:
+        """Its reading of a checkpoint's config.json."""
 
     @abstractmethod
     def context_of(self, folder: Path) -> int | None:

@@ -30,6 +30,7 @@ from inferdiff.engines.transformers import loading
 from inferdiff.engines.transformers.script import standalone
 from inferdiff.models import memory
 from inferdiff.plugin.collection import TARGET
+from inferdiff.reference import weight_errors
 from inferdiff.reference.truth import TransformersReference
 from inferdiff.worker import environments
 from reproducing import script_of
@@ -199,7 +200,7 @@ def originals(monkeypatch):
         devices.append(device)
         return loading.load(folder, device, *more, **options)
 
-    monkeypatch.setattr(weights, "load", load)
+    monkeypatch.setattr(weight_errors, "load", load)
     return devices
 
 

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 
 from inferdiff.checks.subject import Subject
+from inferdiff.core.calls import Generate, Score
 from inferdiff.core.errors import Finding, NotRun, UsageError
-from inferdiff.core.interfaces import Engine
 from inferdiff.core.recorder import Recorder
 from inferdiff.core.target import Target
 from inferdiff.core.trace import Floats, Greedy, Tokens
-from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.inputs.corpus import Window
 from inferdiff.judge.loss import Baseline, Scored
 from inferdiff.models import memory, weights
-from inferdiff.models.files import ModelFiles
+from inferdiff.reference.original import OriginalModel
 
-_GENERATIONS, _PROMPT, _NEW_TOKENS = 4, 48, 24
+_CONTINUED_WINDOWS = 4
+_PROMPT_TOKENS = 48
+_NEW_TOKENS = 24
 
 
 @dataclass
 class Side:
+    """What one model made of the corpus."""
+
     scored: list[Scored] = field(default_factory=list)
-    """For each window."""
+    """Its figures for each window."""
     outputs: list[Tokens] = field(default_factory=list)
     """Greedy continuations of the first windows."""
     error: Exception | None = None
+    """What ended its part in the pass."""
 
 
 @dataclass
@@ -41,85 +44,74 @@ class Pass:
     candidates: dict[Target, Side] = field(default_factory=dict)
 
 
-class _Original(TransformersEngine):
-    def __init__(self, files: ModelFiles, device: str, dtype: str) -> None:
-        if scratch := memory.offload_folder(files.parameters, device, dtype):
-            from inferdiff.reference.offloading import load_offloaded
-
-            self._adopt(load_offloaded(files.folder, device, dtype, scratch), dtype)
-        else:
-            super().__init__(files.folder, device, dtype)
-
-
 def shared_pass(
     subject: Subject, corpus: str, windows: Iterable[Window], *, generates: bool, alone: bool
 ) -> tuple[Pass, Side]:
     """The pass over the corpus of this name, and the subject's part in it. Its peers take part unless ``alone``."""
-    done: list[Pass] = subject.shared.setdefault(
-        (subject.sources.require_original().name, subject.target.device, corpus), []
-    )
-    found = next((each for each in done if subject.target in each.candidates), None)
-    if found is None:
-        peers = [] if alone else subject.peers()
-        waiting = [peer for peer in peers if not any(peer.target in each.candidates for each in done)]
+    key = subject.sources.require_original().name, subject.target.device, corpus
+    passes: dict[Target, Pass] = subject.shared.setdefault(key, {})
+    if subject.target not in passes:
+        peers = [] if alone else [peer for peer in subject.peers() if peer.target not in passes]
         try:
-            done.append(found := _run(subject, waiting, windows, generates))
+            new_pass = _run(subject, peers, windows, generates)
         finally:
-            for peer in waiting:
+            for peer in peers:
                 peer.close()
-    if error := found.candidates[subject.target].error:
-        raise error
-    return found, found.candidates[subject.target]
+        passes |= dict.fromkeys(new_pass.candidates, new_pass)
+    own_pass = passes[subject.target]
+    side = own_pass.candidates[subject.target]
+    if side.error:
+        raise side.error
+    return own_pass, side
 
 
-def logits_of(subject: Subject, tokens: Tokens, count: int) -> Floats:
-    """The engine's logits for the last ``count`` of these tokens."""
-    logits = _recorded(subject).prefill(tokens[:-1], count, None).logits
+def logits_of(recorder: Recorder, tokens: Tokens, count: int) -> Floats:
+    """An engine's logits for the last ``count`` of these tokens."""
+    logits: Floats | None = recorder.run(Score.of(tokens[:-1], count)).logits
     assert logits is not None
     return logits
 
 
-def _recorded(subject: Subject) -> Engine:
-    """So that a crash names its call. The subject's own recorder would load a reference."""
-    return cast(Engine, Recorder(subject.bare_engine))
-
-
 def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], generates: bool) -> Pass:
-    files, device = subject.sources.require_original(), subject.target.device
+    files = subject.sources.require_original()
+    device = subject.target.device
     # Float32 holds a 16-bit model exactly, and is the fastest on a CPU.
     dtype = "float32" if device == "cpu" else weights.stored_dtype(files.folder).replace("32", "16")
-    result, live = Pass(), []
-    for each in (subject, *peers):
-        if each is not subject and memory.too_large(files.parameters, device, dtype, copies=2):
+    result = Pass()
+    running: list[tuple[Recorder, Side]] = []
+    for candidate in (subject, *peers):
+        if candidate is not subject and memory.too_large(files.parameters, device, dtype, copies=2):
             break  # the rest get a pass of their own
         with contextlib.suppress(NotRun, UsageError):  # loading it says what is wrong
-            if each.trimmed_vocabulary != subject.trimmed_vocabulary:
+            if candidate.trimmed_vocabulary != subject.trimmed_vocabulary:
                 continue
-        result.candidates[each.target] = side = Side()
+        side = result.candidates[candidate.target] = Side()
         try:
-            live.append((each, side, _recorded(each)))
+            candidate.recorder.stop_at(math.inf)  # when time is up, a pass ends between two windows and keeps them
+            running.append((candidate.recorder, side))
         except (Finding, NotRun, UsageError) as error:
             side.error = error
-    original = _Original(files, device, dtype)  # last, as it alone can be offloaded
-    for index, window in enumerate(itertools.takewhile(lambda _: any(not s.error for _, s, _ in live), windows)):
-        prompt = window.tokens[: -window.scored][-_PROMPT:] if generates and index < _GENERATIONS else None
-        try:
-            logits = original.prefill(window.tokens[:-1], window.scored, None).logits
-            if prompt:
-                result.original.outputs.append(original.generate([prompt], Greedy(_NEW_TOKENS))[0].tokens)
-        except Finding as crash:
-            raise NotRun(f"the original failed: {crash.reason}") from crash
-        assert logits is not None
+    original = OriginalModel(files, device, dtype)  # last, as it alone can be offloaded
+
+    for index, window in enumerate(windows):
+        running = [(recorder, side) for recorder, side in running if not side.error]
+        if not running:
+            break
+        is_continued = generates and index < _CONTINUED_WINDOWS
+        prompt = window.tokens[: -window.scored][-_PROMPT_TOKENS:] if is_continued else ()
+        logits = original.logits(window.tokens, window.scored)
+        if prompt:
+            result.original.outputs.append(original.continuation(prompt, _NEW_TOKENS))
         baseline = Baseline(logits[:, : subject.trimmed_vocabulary], window.targets)
         if not np.isfinite(baseline.scored.surprise).all():
             raise NotRun(f"the original's logits are not finite in {dtype}")
         result.windows.append(window)
         result.original.scored.append(baseline.scored)
-        for each, side, engine in (member for member in live if not member[1].error):
+        for recorder, side in running:
             try:
-                side.scored.append(baseline.compare(logits_of(each, window.tokens, window.scored)))
+                side.scored.append(baseline.compare(logits_of(recorder, window.tokens, window.scored)))
                 if prompt:
-                    side.outputs.append(engine.generate([prompt], Greedy(_NEW_TOKENS))[0].tokens)
+                    side.outputs.append(recorder.run(Generate.of([prompt], Greedy(_NEW_TOKENS)))[0].tokens)
             except (Finding, NotRun) as error:
                 side.error = error
     return result

@@ -8,106 +8,94 @@ round-to-nearest would be expected to cause at the same bits and group size.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from inferdiff.checks.evidence import finite
-from inferdiff.checks.quantization import rounding
+from inferdiff.checks.evidence import Evidence, finite
 from inferdiff.checks.subject import Judge, Subject
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
-from inferdiff.core.failures import out_of_memory, within_memory
+from inferdiff.core.failures import out_of_memory
 from inferdiff.core.words import plural, some
-from inferdiff.engines.transformers.loading import load
 from inferdiff.judge.calibration import LAYER_LOSS
 from inferdiff.models import memory
-from inferdiff.models.artifact import StoredWeights
-from inferdiff.reference.precise import without_optional_kernels
+from inferdiff.models.artifact import Artifact
+from inferdiff.models.files import ModelFiles
+from inferdiff.reference.weight_errors import WeightErrors, measure_weights
 
-_TOKENS, _SCORED = 256, 32
-
-
-class _Measured(NamedTuple):
-    stored: StoredWeights
-    multiples: dict[str, float]
-    """The error of each tensor or layer, as a multiple of what rounding to nearest costs."""
-    layers: list[str]
-    """Those that are judged as a whole."""
+_TOKENS = 256
+_SCORED_IN_FLOAT32 = 32
+_LISTED = 8
+"""How many of the worst tensors a result keeps."""
 
 
 def are_honest(judge: Judge) -> None:
     subject = judge.subject
-    subject.sources.require_original()
+    original = subject.sources.require_original()
     if subject.candidate.only_rounds:
-        _are_rounded_to_nearest(judge)
+        _are_rounded_to_nearest(subject, judge.evidence)
         return
-    stored, multiples, layers = _measure_where_it_fits(subject)
+    # This loads the engine and its reference. They come first, since the other checks need them.
+    tokens = subject.inputs.prompt(min(_TOKENS, subject.inputs.longest))
+    errors = _measure_where_it_fits(original, subject.candidate, subject.target.device, tokens)
+    _lose_only_their_bits(errors, judge.evidence)
+
+
+def _lose_only_their_bits(errors: WeightErrors, evidence: Evidence) -> None:
+    stored, multiples, layers = errors
     if layers:
-        judge.evidence.note(f"Scales were moved within {plural(len(layers), 'layer')}, so each is judged as a whole.")
+        evidence.note(f"Scales were moved within {plural(len(layers), 'layer')}, so each is judged as a whole.")
     if stored.left_out:
-        judge.evidence.note(
+        evidence.note(
             f"The stored form of {plural(len(stored.left_out), 'unquantized tensor')} is not known, so only the "
             f"check of the runtime covers them: {some(sorted(stored.left_out), 2)}."
         )
-    label = {name: name if name in layers else stored.label(name) for name in multiples}
+    labels = {name: name if name in layers else stored.label(name) for name in multiples}
     ranked = sorted(multiples, key=lambda name: -multiples[name])
-    worst, wrong = ranked[0], [name for name in ranked if not multiples[name] <= LAYER_LOSS]
-    judge.evidence.cases = len(multiples)
-    judge.evidence.record(Aspect.WEIGHTS, Against.ORIGINAL, len(multiples))
-    judge.evidence.multiples["layer"] = round(multiples[worst], 3)
-    judge.evidence.details["layers"] = [
-        {"name": label[name], "multiple": finite(round(multiples[name], 2))} for name in ranked[:8]
+    worst = ranked[0]
+    evidence.cases = len(multiples)
+    evidence.record(Aspect.WEIGHTS, Against.ORIGINAL, len(multiples))
+    evidence.multiples["layer"] = round(multiples[worst], 3)
+    evidence.details["layers"] = [
+        {"name": labels[name], "multiple": finite(round(multiples[name], 2))} for name in ranked[:_LISTED]
     ]
-    if wrong:
+    tensors = plural(len(multiples), "tensor")
+    if wrong := [name for name in ranked if not multiples[name] <= LAYER_LOSS]:  # NaN is wrong too
         what = "round-to-nearest at its bit width" if worst in layers or stored.grid(worst) else "storing it in 16 bits"
         finding = Finding(
             "packing",
-            f"{label[worst]} is off by {multiples[worst]:.3g} times what {what} costs; honest quantization "
-            f"reaches up to {LAYER_LOSS:g}. {len(wrong)} of {plural(len(multiples), 'tensor')} are beyond that.",
+            f"{labels[worst]} is off by {multiples[worst]:.3g} times what {what} costs; honest quantization "
+            f"reaches up to {LAYER_LOSS:g}. {len(wrong)} of {tensors} are beyond that.",
         )
         finding.hint = "The fault is in the file, not in the runtime: in its packing, zero points, scales or order."
-        finding.diagnosis["tensor"] = label[worst]
+        finding.diagnosis["tensor"] = labels[worst]
         raise finding
-    judge.evidence.summary = (
-        f"{plural(len(multiples), 'tensor')} lose at most {multiples[worst]:.2f} times what round-to-nearest does."
-    )
+    evidence.summary = f"{tensors} lose at most {multiples[worst]:.2f} times what round-to-nearest does."
 
 
-def _measure_where_it_fits(subject: Subject) -> _Measured:
-    """On the device if the original has room there in float32, and else on the CPU. No kernel is under test."""
-    # This loads the engine and its reference. They come first, since the other checks need them.
-    tokens = subject.inputs.prompt(min(_TOKENS, subject.inputs.longest))
-    device, parameters = subject.target.device, subject.sources.require_original().parameters
-    if device != "cpu" and not memory.too_large(parameters, device, "float32"):
+def _measure_where_it_fits(original: ModelFiles, candidate: Artifact, device: str, tokens: list[int]) -> WeightErrors:
+    """Measure on the device if the original has room there in float32, and else on the CPU. No kernel is under test."""
+    if device != "cpu" and not memory.too_large(original.parameters, device, "float32"):
         try:
-            return _measure(subject, device, tokens)
+            return measure_weights(original.folder, candidate, device, tokens)
         except NotRun as reason:
             if not out_of_memory(reason):
                 raise
-    if shortage := memory.too_large(parameters, "cpu", "float32"):
+    if shortage := memory.too_large(original.parameters, "cpu", "float32"):
         raise NotRun(f"the original does not fit into memory: {shortage}")
-    return _measure(subject, "cpu", tokens)
+    return measure_weights(original.folder, candidate, "cpu", tokens)
 
 
-@within_memory("the original")
-def _measure(subject: Subject, device: str, tokens: list[int]) -> _Measured:
-    model = load(subject.sources.require_original().folder, device, "float32", experts_implementation="eager")
-    stored = subject.candidate.stored_weights(model)
-    with without_optional_kernels(model):
-        return _Measured(stored, *rounding.multiples(model, stored, tokens))
-
-
-def _are_rounded_to_nearest(judge: Judge) -> None:
-    """In float32 its engine computes with the stored weights and rounds no activation."""
-    own = judge.subject
-    wide = Subject(replace(own.target, dtype="float32"), own.pairing, own.options, own.sources, own.prompts)
+def _are_rounded_to_nearest(subject: Subject, evidence: Evidence) -> None:
+    """Run the candidate in float32, where its engine computes with the stored weights and rounds no activation."""
+    target = replace(subject.target, dtype="float32")
+    in_float32 = Subject(target, subject.pairing, subject.options, subject.sources, subject.prompts)
     try:
-        tokens = wide.inputs.prompt(min(2 * _SCORED, wide.inputs.longest))
-        in_float32 = Judge(wide, judge.evidence)
-        in_float32.aspect = Aspect.FLOAT32_SCORES
-        in_float32.equal_up_to_rounding([wide.engine.prefill(tokens, _SCORED, None)])
+        tokens = in_float32.inputs.prompt(min(2 * _SCORED_IN_FLOAT32, in_float32.inputs.longest))
+        judge = Judge(in_float32, evidence)
+        judge.aspect = Aspect.FLOAT32_SCORES
+        judge.equal_up_to_rounding([in_float32.engine.prefill(tokens, _SCORED_IN_FLOAT32, None)])
     except Finding as finding:
         finding.hint = "This ran in float32, against the original's rounded weights: suspect the converted files."
         finding.origin = None  # a call in another dtype than the result's
         raise
     finally:
-        wide.close()
+        in_float32.close()

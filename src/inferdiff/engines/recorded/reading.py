@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import DTYPES
 from inferdiff.core.paths import user_path
-from inferdiff.core.trace import Floats, Forced, Ints, Precision, Trace
+from inferdiff.core.recorded_scores import Contents, Record
+from inferdiff.core.trace import Floats, Forced, Ints, Precision
 from inferdiff.engines.recorded import positions
 from inferdiff.engines.recorded.fields import Entry
 from inferdiff.engines.recorded.fields import Fields as Fields
@@ -32,32 +33,6 @@ DESCRIBED |= {"dtype": str, "float8_cache": bool, "coarse_cache": str, "quantiza
 
 Scores = dict[int, float]
 """The log-probabilities of some tokens at one position, by id."""
-
-
-@dataclass(frozen=True, eq=False)
-class Record(Trace):
-    where: str = ""
-    number: int = 0
-    """Which of the file's sequences it is, from 1."""
-    kept: Ints | None = None
-    """The positions that have a score of the model's. A tool's output and padding have none."""
-    listed: tuple[Ints, Ints, Floats] | None = None
-    """The position, id and log-probability of every token that the file lists, of which ``top`` holds only some."""
-
-
-@dataclass
-class Contents:
-    """What a file holds, so that a result can say what was left out."""
-
-    sequences: int = 0
-    without_scores: int = 0
-    """Sequences that are empty, or all masked or null."""
-    scores: int = 0
-    nulls: int = 0
-    """Tokens that the model wrote, and that have no score."""
-    masked: int = 0
-    unread: dict[str, None] = field(default_factory=dict)
-    """The fields with log-probabilities that cannot be judged."""
 
 
 def entries(path: Path) -> Iterator[tuple[str, Fields]]:

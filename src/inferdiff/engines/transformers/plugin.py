@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.kernels import HUB
+from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.engines.capabilities import capabilities, lora_if_asked
 from inferdiff.engines.hosts import Host
@@ -60,11 +61,14 @@ class Transformers(RunsOriginals, HasTokenizer, LoadsInAnyDtype):
         return TransformersEngine(load.artifact.path, load.device, load.dtype)
 
     def auto_tokenizer(self, folder: Path, host: Host | None) -> Any:
-        return _build_tokenizer(self.tokenizer, folder, host)
+        return _build(self.tokenizer, folder, host)
 
     def folder_tokenizer(self, folder: Path, host: Host | None) -> Tokenizer:
         factory = "inferdiff.engines.transformers.tokenizer:FolderTokenizer"
-        return cast(Tokenizer, _build_tokenizer(factory, folder, host))
+        return cast(Tokenizer, _build(factory, folder, host))
+
+    def loaded_config(self, folder: Path, host: Host | None) -> LoadedConfig:
+        return cast(LoadedConfig, _build("inferdiff.engines.transformers.config:ConfigReader", folder, host).info)
 
     def context_of(self, folder: Path) -> int | None:
         from inferdiff.engines.transformers.loading import context_of
@@ -72,5 +76,5 @@ class Transformers(RunsOriginals, HasTokenizer, LoadsInAnyDtype):
         return context_of(folder)
 
 
-def _build_tokenizer(factory: str, folder: Path, host: Host | None) -> Any:
+def _build(factory: str, folder: Path, host: Host | None) -> Any:
     return host.build(factory, folder.absolute()) if host else pkgutil.resolve_name(factory)(folder)
