@@ -114,9 +114,7 @@ def _of_files(
         raise NotRun(f"inferdiff cannot run the weights of {name}")
     loader = stack.enter_context(contextlib.closing(Loader(options)))
     subject = loader.load(Target(name, pairing.engine, device, pairing.dtypes[0]), pairing, {}, runs_weights=True)
-    if any(
-        field_name in IN_THE_LOGITS for field_name in subject.differences
-    ):  # rounding can hide these from the logits
+    if any(fact in IN_THE_LOGITS for fact in subject.differences):  # rounding can hide these from the logits
         metadata.same_metadata(subject, Evidence())
     file = candidates.File(f"{name} in {pairing.plugin.title}", subject.engine, new_tokens)
     notes = [subject.caveat] if subject.caveat else []

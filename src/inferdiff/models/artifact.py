@@ -28,18 +28,20 @@ class Grid(NamedTuple):
     """How many weights of a row share a scale. -1 stands for the whole row, and 0 for the whole matrix."""
     symmetric: bool
     mantissa: int = 0
-    """Its bits, where the levels are floating-point numbers."""
+    """The bits of the mantissa, where the levels are floating-point numbers."""
     scales_by_twos: bool = False
     """Whether each scale is a power of two."""
 
 
 @dataclass(frozen=True)
 class StoredWeights:
-    """Each function takes the name of one of the original's parameters. ``values`` gives a tensor of torch."""
+    """How to read a quantized model's weights. Each function takes the name of one of the original's parameters."""
 
     values: Callable[[str], Any]
+    """The dequantized values, as a tensor of torch."""
     grid: Callable[[str], Grid | None]
     label: Callable[[str], str] = str
+    """What the file calls the tensor."""
     may_move_scales: bool = False
     """Whether a layer may be right as a whole, though its tensors are not the original's one by one."""
     left_out: Collection[str] = ()
@@ -47,16 +49,19 @@ class StoredWeights:
 
 
 class Artifact:
-    """``original`` is always the transformers checkpoint that this was made from, or its folder."""
+    """A model's files in one format. The defaults are those of a format that can tell nothing.
+
+    An argument ``original`` is always the transformers checkpoint that this was made from, or its folder.
+    """
 
     path: Path
     parameters = 0
     has_tokenizer = False
-    """Whether it holds one that only its engine reads."""
+    """Whether it holds a tokenizer that only its engine reads."""
     only_rounds = False
     """Whether its quantized weights are always the original's, rounded to the nearest level."""
     lacks_reference: str | None = None
-    """What to do, if no reference can be made of it."""
+    """Advice for the user, if no reference can be made of it."""
 
     @property
     def size(self) -> int:
@@ -65,7 +70,7 @@ class Artifact:
 
     @property
     def commonest_type(self) -> str | None:
-        """Of its weights, in a format that mixes types under one name."""
+        """The type of most of its weights, in a format that mixes types under one name."""
         return None
 
     def as_checkpoint(self) -> Any:
@@ -76,11 +81,11 @@ class Artifact:
         return {}
 
     def facts_beside(self, text: Text) -> dict[str, tuple[Fact, Fact]]:
-        """What the original's tokenizer says and what this says, where only the two together tell."""
+        """Pairs of facts, the original tokenizer's and its own, that can only be worked out from both together."""
         return {}
 
     def facts_beside_files(self, original: Path) -> dict[str, tuple[Fact, Fact]]:
-        """The original's and its own, for what its engine reads from both in the same way."""
+        """Pairs of facts, the original's and its own, that its engine reads from both in the same way."""
         return {}
 
     def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
@@ -92,11 +97,11 @@ class Artifact:
         return Text()
 
     def chat_spec(self) -> ChatSpec | None:
-        """``None`` if it has no tokenizer that inferdiff can read."""
+        """What its files say about conversations. ``None`` if it has no tokenizer that inferdiff can read."""
         return None
 
     def fetch_weights(self) -> None:
-        """Download them. This is a step of its own, so that a model too large is refused before it."""
+        """Download the weights. This is a step of its own, so that a model too large is refused before it."""
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         """What an engine should compute with in ``dtype``, where storing has changed the original's weights."""
@@ -128,6 +133,6 @@ def coarser(*dtypes: str) -> str:
 
 
 def same_values(stored: Floats, true: Floats, dtype: str, step: float = 0.0) -> bool:
-    """Up to storing them in ``dtype``, or as integers that are ``step`` apart."""
+    """Whether two tensors are equal up to storing them in ``dtype``, or as integers that are ``step`` apart."""
     least = step + (0.0 if dtype == "float32" else 2.0**-24)  # the smallest number of float16
     return stored.shape == true.shape and bool(np.allclose(stored, true, rtol=EPSILON[dtype], atol=least))

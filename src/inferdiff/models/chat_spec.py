@@ -13,9 +13,21 @@ from inferdiff.core.sampler import CUTS, Sampler
 from inferdiff.core.trace import Tokens
 
 BROKEN = "\ufffd"
-_NOT_MODELLED = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "sequence_bias": None}
-_NOT_MODELLED |= {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "guidance_scale": 1}
-_NOT_MODELLED |= dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "stop_strings"))
+"""What a token decodes to if it is only a part of a character."""
+_NOT_MODELLED = {
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "sequence_bias": None,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "guidance_scale": 1,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+    "stop_strings": None,
+}
+"""Generation settings that the judge has no model of, each with the value at which it does nothing."""
 
 
 class ChatSpec:
@@ -26,7 +38,9 @@ class ChatSpec:
         exact: Callable[[str], Sequence[int]] | None = None,
     ) -> None:
         """``tokenizer`` is one of transformers. ``exact`` is the model's own, where that may split text otherwise."""
-        self._tokenizer, self._exact, self.generation = tokenizer, exact, generation
+        self._tokenizer = tokenizer
+        self._exact = exact
+        self.generation = generation
         self.is_exact = exact is not None
         self.has_template = bool(tokenizer.chat_template)
         self.tells_the_date = "strftime_now" in str(tokenizer.chat_template)
@@ -35,10 +49,10 @@ class ChatSpec:
         self.control = frozenset(tokenizer.all_special_ids) | {token for token in added if added[token].special}
         ends = generation.get("eos_token_id")
         listed = (*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id)
-        self.end_tokens: Tokens = tuple(dict.fromkeys(each for each in listed if each is not None))
+        self.end_tokens: Tokens = tuple(dict.fromkeys(token for token in listed if token is not None))
 
     def render(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, *, opened: bool = True) -> str:
-        """``opened`` ends the text where the assistant's reply starts."""
+        """A conversation as the chat template writes it. ``opened`` ends it where the assistant's reply starts."""
         if not self.has_template:
             raise NotApplicable("the model has no chat template")
         try:
@@ -48,7 +62,7 @@ class ChatSpec:
             raise NotRun(f"the model's chat template refuses this conversation ({first_line(error)})") from error
 
     def encode(self, text: str) -> list[int]:
-        """Nothing is put around the text."""
+        """The ids of a text, without special tokens around it."""
         return list(self._exact(text) if self._exact else self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     @cached_property
@@ -62,24 +76,26 @@ class ChatSpec:
         return self.decode(self.encode("a")) != "a"
 
     def decode(self, tokens: Sequence[int], *, control: bool = True) -> str:
-        """As the tokens read after others, so a first space stays."""
+        """The text of tokens as they read after others, so that a first space stays."""
         kept = [token for token in tokens if control or token not in self.control]
         return self._decoded([kept])[0]
 
     def _decoded(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         anchor = self._tokenizer("a", add_special_tokens=False)["input_ids"]
-        after = [anchor, *([*anchor, *each] for each in sequences)]
-        start, *texts = self._tokenizer.batch_decode(after, clean_up_tokenization_spaces=False)
+        anchored = [[*anchor, *tokens] for tokens in sequences]
+        start, *texts = self._tokenizer.batch_decode([anchor, *anchored], clean_up_tokenization_spaces=False)
         return [text.removeprefix(start) for text in texts]
 
     @cached_property
     def texts(self) -> list[str]:
+        """The text of each token, by its id."""
         return self._decoded([[token] for token in range(len(self._tokenizer))])
 
     @cached_property
     def by_text(self) -> dict[str, int]:
         """The tokens that their text names without doubt. A vocabulary's spare byte yields to a token of its text."""
-        named, pieces = defaultdict(list), self._tokenizer.convert_ids_to_tokens(range(len(self.texts)))
+        pieces = self._tokenizer.convert_ids_to_tokens(range(len(self.texts)))
+        named = defaultdict(list)
         for token, text in enumerate(self.texts):
             named[text].append(token)
         for tokens in named.values():
@@ -88,7 +104,7 @@ class ChatSpec:
 
     @cached_property
     def unnamed(self) -> Tokens:
-        """The others: nearly all are parts of characters."""
+        """The tokens that ``by_text`` lacks. Nearly all are parts of characters."""
         return tuple(sorted(set(range(len(self.texts))) - set(self.by_text.values())))
 
 
@@ -96,10 +112,12 @@ def stated_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a ``Sampler`` that a generation_config.json states. Without do_sample it states no cuts."""
     if other := [name for name, usual in _NOT_MODELLED.items() if generation.get(name) not in (None, usual)]:
         raise NotRun(f"inferdiff does not model {other[0]}, which the model's generation settings have")
-    names = [each.name for each in dataclasses.fields(Sampler) if generation.get("do_sample") or each.name not in CUTS]
+    names = [field.name for field in dataclasses.fields(Sampler)]
+    if not generation.get("do_sample"):
+        names = [name for name in names if name not in CUTS]
     stated = {name: _tupled(generation[name]) for name in names if generation.get(name) is not None}
-    if isinstance(last := stated.get("forced_eos_token_id"), int):
-        stated["forced_eos_token_id"] = (last,)
+    if isinstance(stated.get("forced_eos_token_id"), int):
+        stated["forced_eos_token_id"] = (stated["forced_eos_token_id"],)
     return stated
 
 

@@ -8,15 +8,27 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-LAYERS, HIDDEN, VOCABULARY = "layers", "hidden size", "vocabulary size"
-HEADS, KV_HEADS = "attention heads", "key-value heads"
-ROPE_BASE, ROPE_SCALING, EPSILON = "RoPE base", "RoPE scaling", "norm epsilon"
-CONTEXT, WINDOW = "context length", "sliding window"
-BOS, EOS, END_TOKENS = "BOS id", "EOS id", "set of end tokens"
-ROPE_FACTORS, ROPE_LONG_FACTORS = "RoPE scaling factor", "RoPE scaling factor for long contexts"
-ROPE_CONTEXT, ROPE_ATTENTION = "context length before RoPE scaling", "RoPE attention factor"
-YARN_FAST, YARN_SLOW, YARN_ATTENTION = "YaRN beta_fast", "YaRN beta_slow", "attention factor beyond YaRN's own"
 KIND = "kind"
+LAYERS = "layers"
+HIDDEN = "hidden size"
+VOCABULARY = "vocabulary size"
+HEADS = "attention heads"
+KV_HEADS = "key-value heads"
+EPSILON = "norm epsilon"
+CONTEXT = "context length"
+WINDOW = "sliding window"
+BOS = "BOS id"
+EOS = "EOS id"
+END_TOKENS = "set of end tokens"
+ROPE_BASE = "RoPE base"
+ROPE_SCALING = "RoPE scaling"
+ROPE_FACTORS = "RoPE scaling factor"
+ROPE_LONG_FACTORS = "RoPE scaling factor for long contexts"
+ROPE_CONTEXT = "context length before RoPE scaling"
+ROPE_ATTENTION = "RoPE attention factor"
+YARN_FAST = "YaRN beta_fast"
+YARN_SLOW = "YaRN beta_slow"
+YARN_ATTENTION = "attention factor beyond YaRN's own"
 
 IDENTITY = (KIND, LAYERS, HIDDEN)
 """Files that differ in these hold different models."""
@@ -24,28 +36,35 @@ IN_THE_LOGITS = (
     *(HEADS, KV_HEADS, ROPE_BASE, ROPE_SCALING, EPSILON, WINDOW),
     *(ROPE_FACTORS, ROPE_LONG_FACTORS, ROPE_CONTEXT, ROPE_ATTENTION, YARN_FAST, YARN_SLOW, YARN_ATTENTION),
 )
+"""A difference in one of these changes the logits."""
 
 
 @dataclass(frozen=True)
 class Fact:
+    """One item of a model's metadata, as one file states it."""
+
     value: Any
     """A tuple has an entry for each RoPE frequency, and a frozenset holds the tokens that end the output."""
     field: str
     """Where the file says so."""
     stated: bool = True
-    """If not, the value is the engine's default."""
+    """Whether the file states the value. If not, it is the engine's default."""
     also: Collection[Any] = ()
     """Other values that the same model's files name, as for end tokens."""
     tolerance: float = 2.0**-22
-    """Relative. Files hold their numbers in float32."""
+    """A relative tolerance. Files hold their numbers in float32."""
 
     def __str__(self) -> str:
         if isinstance(self.value, frozenset):
             return f"{{{', '.join(map(str, sorted(self.value)))}}}" if self.value else "empty"
-        shown = "none" if self.value is None else f"{self.value:.7g}" if isinstance(self.value, float) else self.value
-        return f"{shown}" if self.stated else f"not set, which means {shown}"
+        if self.value is None:
+            shown = "none"
+        else:
+            shown = f"{self.value:.7g}" if isinstance(self.value, float) else f"{self.value}"
+        return shown if self.stated else f"not set, which means {shown}"
 
     def allows(self, other: Fact) -> bool:
+        """Whether a converted file's fact agrees with this one of the original."""
         close = functools.partial(math.isclose, rel_tol=max(self.tolerance, other.tolerance))
         if isinstance(self.value, float) and isinstance(other.value, float):
             return close(self.value, other.value)
@@ -68,11 +87,13 @@ def differences(original: Facts, converted: Facts) -> list[str]:
 
 def row(name: str, original: Fact, converted: Fact) -> dict[str, Any]:
     """One comparison as a result stores it: both sides in words, and as values."""
-    said = _of_tables(original.value, converted.value) if isinstance(original.value, tuple) else (original, converted)
+    shown = str(original), str(converted)
+    if isinstance(original.value, tuple):
+        shown = _tables_in_words(original.value, converted.value)
     return {
         "name": name,
-        "original": str(said[0]),
-        "converted": str(said[1]),
+        "original": shown[0],
+        "converted": shown[1],
         "field": converted.field,
         "same": original.allows(converted),
         "original_value": _stored(original.value),
@@ -80,22 +101,25 @@ def row(name: str, original: Fact, converted: Fact) -> dict[str, Any]:
     }
 
 
-def _of_tables(original: tuple[float, ...], converted: tuple[float, ...]) -> list[str]:
-    """Each at the frequency where they differ most."""
+def _tables_in_words(original: tuple[float, ...], converted: tuple[float, ...]) -> tuple[str, str]:
+    """Two tables of RoPE factors, each by its value at the frequency where they differ most."""
     if len(original) != len(converted) or not original:
-        return [f"a table of {len(each)} frequencies" for each in (original, converted)]
+        return f"a table of {len(original)} frequencies", f"a table of {len(converted)} frequencies"
     gaps = [
-        abs(ours - theirs) if math.isfinite(theirs) else math.inf
-        for ours, theirs in zip(original, converted, strict=True)
+        abs(expected - actual) if math.isfinite(actual) else math.inf
+        for expected, actual in zip(original, converted, strict=True)
     ]
-    at = max(reversed(range(len(gaps))), key=gaps.__getitem__)
-    return [f"{each[at]:.5g} at frequency {at + 1} of {len(each)}" for each in (original, converted)]
+    worst = max(reversed(range(len(gaps))), key=gaps.__getitem__)
+    where = f"at frequency {worst + 1} of {len(original)}"
+    return f"{original[worst]:.5g} {where}", f"{converted[worst]:.5g} {where}"
 
 
 def _stored(value: Any) -> Any:
-    """JSON has no sets, no NaN and no infinity."""
-    if isinstance(value, frozenset | tuple):
-        return sorted(value) if isinstance(value, frozenset) else list(map(_stored, value))
+    """A fact's value as JSON, which has no sets, no NaN and no infinity."""
+    if isinstance(value, frozenset):
+        return sorted(value)
+    if isinstance(value, tuple):
+        return list(map(_stored, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -31,7 +31,9 @@ from inferdiff.models.text import CheckpointText, Text
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_SAFETENSORS = "model*.safetensors"
+_PICKLES = "pytorch_model*.bin"
+_WEIGHTS = (_SAFETENSORS, _PICKLES)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
 
 
@@ -55,7 +57,7 @@ class ModelFiles(Artifact):
         return self
 
     def facts(self, text: Text | None = None) -> Facts:
-        """Converters also take the special tokens from its ``text``."""
+        """Its facts. Converters also take the special tokens from its tokenizer, which ``text`` holds."""
         return checkpoint_facts(self.folder, getattr(text, "tokenizer", None))
 
     def facts_beside_files(self, original: Path) -> dict[str, tuple[Fact, Fact]]:
@@ -69,14 +71,16 @@ class ModelFiles(Artifact):
         return CheckpointText(self.name, self.folder) if has_tokenizer(self.folder) else Text()
 
     def chat_spec(self) -> ChatSpec | None:
-        if not isinstance(text := self.text(), CheckpointText):
+        text = self.text()
+        if not isinstance(text, CheckpointText):
             return None
-        if not (file := self.folder / "tokenizer.json").is_file():
+        file = self.folder / "tokenizer.json"
+        if not file.is_file():
             return ChatSpec(text.tokenizer, self.generation)
-        own = tokenizers.Tokenizer.from_file(str(file))
-        own.no_truncation()
-        own.no_padding()
-        return ChatSpec(text.tokenizer, self.generation, lambda each: own.encode(each, add_special_tokens=False).ids)
+        exact = tokenizers.Tokenizer.from_file(str(file))
+        exact.no_truncation()
+        exact.no_padding()
+        return ChatSpec(text.tokenizer, self.generation, lambda part: exact.encode(part, add_special_tokens=False).ids)
 
     @cached_property
     def generation(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class ModelFiles(Artifact):
         return () if original == self.folder else weights.held_weights(original, weights.stored_dtype(self.folder))
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
-        """Tied ones come under each of their names, since only one side may tie them."""
+        """Whether each tensor is the original's. A tied one comes under each name, as only one side may tie it."""
         dtype = coarser(weights.stored_dtype(self.folder), weights.stored_dtype(original.path))
         parameters = weights.load_whole(original.path).state_dict()
         for name, tensor in weights.load_whole(self.folder).state_dict().items():
@@ -99,7 +103,7 @@ class ModelFiles(Artifact):
 
     @cached_property
     def parts_beside_text(self) -> str:
-        """Those that a prompt of text does not run, in words."""
+        """The parts of the model that a prompt of text does not run, in words."""
         config = config_in(self.folder)
         has_vision = reads_images(config) or getattr(config, "vision_config", None)
         parts = {"vision tower": has_vision, "audio encoder": getattr(config, "audio_config", None)}
@@ -125,15 +129,17 @@ class ModelFiles(Artifact):
     def weights_hash(self) -> str:
         """A hash of the tensors, whatever shards they are in. It leaves out the config on purpose."""
         digests = {}
-        for path in self.folder.glob(_WEIGHTS[0]):
+        for path in self.folder.glob(_SAFETENSORS):
             with safe_open(path, framework="pt") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (not a dict)
                     data = tensors.get_tensor(key).reshape(-1).view(torch.uint8).numpy()
                     digests[key] = hashlib.sha256(data).hexdigest()
-        for path in () if digests else self.folder.glob(_WEIGHTS[1]):
-            with path.open("rb") as file:
-                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-        return hashlib.sha256("".join(f"{key} {digests[key]}\n" for key in sorted(digests)).encode()).hexdigest()
+        if not digests:
+            for path in self.folder.glob(_PICKLES):
+                with path.open("rb") as file:
+                    digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        listing = "".join(f"{key} {digests[key]}\n" for key in sorted(digests))
+        return hashlib.sha256(listing.encode()).hexdigest()
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -154,12 +160,11 @@ def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:
     elif not hub.CHECKPOINT.fullmatch(name):
         raise UsageError(f"There is no folder or file {name!r}. {KINDS}.")
     else:
-        folder, on_hub = (
-            hub.download(
-                name, ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", *["*.py"] * is_trusted()], advice=f"{KINDS}."
-            ),
-            True,
-        )
+        patterns = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
+        if is_trusted():
+            patterns.append("*.py")
+        folder = hub.download(name, patterns, advice=f"{KINDS}.")
+        on_hub = True
     remote = ignored_code(name, folder, generates=generates)
     generation.require_readable(name, folder)
     try:
@@ -182,7 +187,8 @@ def _tiny(name: str, scratch: Path) -> Path:
         close = difflib.get_close_matches(name.removeprefix("tiny:").lower(), (*MODEL_TYPES, *LLAMAS), n=1)
         advice = f"Did you mean tiny:{close[0]}?" if close else "Try tiny:llama, or tiny:llama@1 for other weights."
         raise UsageError(f"{name} names no text-generating model type of transformers. {advice}")
-    model_type, seed = match[1], int(match[2] or 0)
+    model_type = match[1]
+    seed = int(match[2] or 0)
     folder = scratch / f"{model_type}@{seed}"
     try:
         write_tiny(model_type, seed, folder)

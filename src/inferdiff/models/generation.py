@@ -16,15 +16,16 @@ from inferdiff.models.json_files import read_config
 FILE = "generation_config.json"
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _CHANGE_NO_TOKEN = ("_", "output_", "return_", "transformers_version", "use_cache", *_IDS)
+"""How the names of settings start that do not change which tokens are generated."""
 _HOW_IT_COMPUTES = {"cache_implementation", "cache_config", "compile_config", "disable_compile", "low_memory"}
 _LONGEST_VALUE = 30
 
 
 def require_readable(name: str, folder: Path) -> None:
-    """transformers takes a file that is no JSON for a missing one, and so loses its end tokens without a word."""
+    """Refuse damaged generation settings. transformers would take them for missing, and lose the end tokens."""
     stored = read_config(folder / FILE, name)
     for field in _IDS:
-        if any(type(each) is not int for each in ids_in(stored.get(field))):
+        if any(type(token) is not int for token in ids_in(stored.get(field))):
             raise UsageError(f"The {FILE} of {name} is broken: {field} is {_short(stored[field])}, not a token id.")
     try:
         GenerationConfig.from_dict(stored)
@@ -33,12 +34,14 @@ def require_readable(name: str, folder: Path) -> None:
 
 
 def ids_in(value: Any) -> list[Any]:
-    """A field of special tokens holds none, one or a list."""
-    return [] if value is None else value if isinstance(value, list) else [value]
+    """The ids in a field of special tokens, which holds none, one or a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def settings_in(folder: Path) -> dict[str, Any]:
-    """Without their own file, transformers reads them from the config."""
+    """A checkpoint's generation settings. Without their own file, transformers reads them from the config."""
     return dict(read_config(folder / _file_in(folder)))
 
 
@@ -47,8 +50,9 @@ def _file_in(folder: Path) -> str:
 
 
 def _unusual(folder: Path) -> dict[str, Any]:
-    """Those that change what ``generate`` gives, without the special tokens."""
-    known, usual = vars(GenerationConfig()), GenerationConfig._get_default_generation_params()
+    """The settings that change what ``generate`` gives, without the special tokens."""
+    known = vars(GenerationConfig())
+    usual = GenerationConfig._get_default_generation_params()
     return {
         name: value
         for name, value in settings_in(folder).items()
@@ -57,6 +61,7 @@ def _unusual(folder: Path) -> dict[str, Any]:
 
 
 def set_aside(folder: Path) -> str | None:
+    """The unusual settings in words, if there are any."""
     settings = [f"{name}={_short(value)}" for name, value in _unusual(folder).items()]
     return f"{_file_in(folder)}: {', '.join(settings)}" if settings else None
 

@@ -20,12 +20,13 @@ class GgmlFile(Artifact):
                 header = struct.unpack("<4x8i", file.read(36))
                 self.vocabulary, self.context = header[:2]
                 # The file names no architecture. The vocabulary's size follows the header, which GPT-J has one longer.
-                at = next((at for at in (6, 7) if self.vocabulary // 2 < header[at] <= self.vocabulary), None)
-                if at is None:
+                places = [index for index in (6, 7) if self.vocabulary // 2 < header[index] <= self.vocabulary]
+                if not places:
                     raise UsageError(f"{path} is a GGML file, but not of GPT-2, GPT-J or CodeGen.")
-                self.model_type = "gpt2" if at == 6 else "gptj"
-                file.seek(4 * (at + 2))
-                for _ in range(header[at]):
+                size_index = places[0]
+                self.model_type = "gpt2" if size_index == 6 else "gptj"
+                file.seek(4 * (size_index + 2))
+                for _ in range(header[size_index]):  # each token is its length and its bytes
                     file.seek(struct.unpack("<I", file.read(4))[0], 1)
             except struct.error as error:
                 raise UsageError(f"{path} is cut off.") from error

@@ -51,29 +51,36 @@ def gguf_file(name: str) -> Path | None:
     The name is ``owner/repo/file.gguf``, ``owner/repo:TAG`` as for llama.cpp, or ``hf.co/owner/repo[:TAG]`` as for
     Ollama. A tag is a type, such as Q4_K_M or UD-Q4_K_XL, or a file's name.
     """
-    found = _GGUF.fullmatch(name)
-    if not found or Path(name.partition("/")[0]).exists():
+    match = _GGUF.fullmatch(name)
+    if not match or Path(name.partition("/")[0]).exists():
         return None
-    tag, file = found["tag"], found["file"]
-    if found["host"] and not file and tag in (None, "latest"):
+    tag = match["tag"]
+    file = match["file"]
+    if match["host"] and not file and tag in (None, "latest"):
         tag = _DEFAULT_TYPE
     if not tag and not file:
         return None
     try:
-        return _downloaded(found["repository"], tag, file)
+        return _downloaded(match["repository"], tag, file)
     except UsageError as error:  # a mistyped path looks like a name on the hub
         raise UsageError(f"There is no folder or file {name!r}. {error}") from error
 
 
 @functools.cache
 def _downloaded(repository: str, tag: str | None, file: str | None) -> Path:
-    """Where several files fit, llama.cpp takes the first. A check of the wrong one would mislead, so it is refused."""
+    """The one GGUF file that has this tag or name, or the first of its parts.
+
+    Where several files fit, llama.cpp takes the first. A check of the wrong one would mislead, so that is refused.
+    """
     if tag and tag.endswith(".gguf"):
-        tag, file = None, tag
+        file = tag
     if file:
-        attempts, ignored = [[_PART.sub(r"-*-of-\1.gguf", glob.escape(file))]], ["*mmproj*"]
+        all_parts = _PART.sub(r"-*-of-\1.gguf", glob.escape(file))
+        attempts = [[all_parts]]
+        ignored = ["*mmproj*"]
     else:
-        attempts, ignored = _patterns_of(str(tag)), [f"*{word}*" for word in _NOT_THE_MODEL]
+        attempts = _patterns_of(str(tag))
+        ignored = [f"*{word}*" for word in _NOT_THE_MODEL]
     for patterns in attempts:
         folder = download(repository, patterns, ignored)
         cached = (path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf"))
@@ -87,10 +94,12 @@ def _downloaded(repository: str, tag: str | None, file: str | None) -> Path:
 
 
 def _patterns_of(tag: str) -> list[list[str]]:
-    """First for the files whose name ends with the tag, and then for those that have it anywhere as a whole word."""
+    """Two lists of patterns: for files whose name ends with the tag, and for those that have it as a whole word."""
     either_case = "".join(f"[{char.lower()}{char.upper()}]" for char in tag)
     starts = (either_case, f"*[-./]{either_case}")
-    return [[f"{start}{end}.gguf" for start in starts for end in ends] for ends in (("", "-0*-of-0*"), ("[-.]*",))]
+    at_the_end = [f"{start}{end}.gguf" for start in starts for end in ("", "-0*-of-0*")]
+    anywhere = [f"{start}[-.]*.gguf" for start in starts]
+    return [at_the_end, anywhere]
 
 
 def _fits(path: str, patterns: Sequence[str]) -> bool:

@@ -20,7 +20,7 @@ class Name:
         self.start: bytes | None = None
         """The first bytes, if it names a file."""
         self.files: set[str] = set()
-        """What it holds, if it names a folder."""
+        """The names of the files in it, if it names a folder."""
         if is_url(text):
             address_of(text)  # before any message can repeat a secret in it
         elif _HOST_AND_PORT.fullmatch(text) and not Path(text).exists():
@@ -28,7 +28,7 @@ class Name:
         self.path = hub.gguf_file(text) or user_path(text)
         try:
             if text and not is_url(text) and self.path.is_dir():
-                self.files = {each.name for each in self.path.iterdir()}
+                self.files = {path.name for path in self.path.iterdir()}
             elif not is_url(text) and self.path.is_file():
                 with self.path.open("rb") as file:
                     self.start = file.read(64)
@@ -36,7 +36,7 @@ class Name:
             raise UsageError(f"Cannot read {text}: {error.strerror}.") from error
 
     def why_no_model(self) -> str:
-        """Of a file that no engine takes for its own."""
+        """A message for a file that no engine takes for its own."""
         if not self.start:
             return f"{self.text} is empty."
         if self.start.startswith(b"version https://git-lfs"):

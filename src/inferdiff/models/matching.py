@@ -25,8 +25,10 @@ from inferdiff.models.artifact import same_values
 Shapes = Mapping[str, tuple[int, ...]]
 Read = Callable[[str], Floats]
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
-_LAYERS, _COLUMNS = 4, 512
-"""How many of them the matching looks at."""
+_LAYERS = 4
+"""How many layers the matching looks at."""
+_COLUMNS = 512
+"""How many columns of each matrix it looks at."""
 _ALIKE = 0.6
 """The least cosine between a row and its quantized self. One bit a weight keeps about 0.8."""
 _FORMS: tuple[Callable[[Floats], Floats], ...] = (lambda x: x, lambda x: x - 1, lambda x: np.log(-x))
@@ -34,6 +36,8 @@ _FORMS: tuple[Callable[[Floats], Floats], ...] = (lambda x: x, lambda x: x - 1, 
 
 
 class Place(Protocol):
+    """Where one of the original's parameters is in a converted file, and how to read it in the original's shape."""
+
     @property
     def name(self) -> str: ...
     def read(self, read: Read, original: Any) -> Floats: ...
@@ -51,6 +55,8 @@ class _Unquantized:
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
+    """The place of a matrix: which rows of which of the file's tensors it is made of."""
+
     pieces: tuple[tuple[str, bool], ...]
     """The file's tensors whose rows are put one below the other, each with whether it is transposed first."""
     rows: Ints
@@ -66,23 +72,24 @@ class Arrangement:
         return Arrangement(pieces, self.rows, self.transposed)
 
     def read(self, read: Read, original: Any) -> Floats:
-        """Rows that were trimmed are the ``original``'s."""
+        """The matrix in the original's shape. Rows that the converter has trimmed are taken from the ``original``."""
         stacked = _stacked([(read(name), turned) for name, turned in self.pieces], original.ndim)
         in_place = np.array_equal(self.rows, np.arange(stacked.shape[-2]))
         values = stacked if in_place else stacked[..., self.rows, :]
         values = np.ascontiguousarray(values.swapaxes(-1, -2) if self.transposed else values)
-        return (
-            np.concatenate([values, original[len(values) :].float().cpu().numpy()])
-            if len(values) < len(original)
-            else values
-        )
+        if len(values) >= len(original):
+            return values
+        trimmed = original[len(values) :].float().cpu().numpy()
+        return np.concatenate([values, trimmed])
 
 
 def layer_of(name: str) -> str | None:
-    return found[0] if (found := _LAYER.search(name)) else None
+    match = _LAYER.search(name)
+    return match[0] if match else None
 
 
 def _role_of(name: str) -> str:
+    """A tensor's name without its layer's number, which it shares with the same tensor of the other layers."""
     return _in_layer(name, "N")
 
 
@@ -94,28 +101,30 @@ def places(
     ``shapes`` are those of the file's tensors, of which each in ``arranged`` must be matched. ``named`` has the tensor
     that should hold a parameter, where its name tells.
     """
-    parameters = {name: each.data for name, each in model.named_parameters(remove_duplicate=False)}
+    parameters = {name: parameter.data for name, parameter in model.named_parameters(remove_duplicate=False)}
     whole = {name: stored for name, stored in named.items() if stored not in arranged}
-    found = _match(
-        {name: each for name, each in parameters.items() if name not in whole},
+    arrangements = _match(
+        {name: parameter for name, parameter in parameters.items() if name not in whole},
         {name: stored for name, stored in named.items() if name not in whole},
         {name: shapes[name] for name in arranged},
         functools.lru_cache(maxsize=2)(read),
     )
-    used = {name for arrangement in found.values() for name, _ in arrangement.pieces}
-    if unmatched := {named[name] for name in named.keys() - whole.keys() - found.keys()} | (arranged - used):
+    used = {name for arrangement in arrangements.values() for name, _ in arrangement.pieces}
+    without_a_place = named.keys() - whole.keys() - arrangements.keys()
+    unmatched = {named[name] for name in without_a_place} | (arranged - used)
+    if unmatched:
         raise NotRun(
             f"no arrangement of the original's weights gives {some(sorted(unmatched), 2)} in {file}. The file is "
             "damaged or made from other weights, or its converter changes these in a way that inferdiff does not know"
         )
-    return {**found, **_unquantized(parameters, whole, shapes, read)}
+    return {**arrangements, **_unquantized(parameters, whole, shapes, read)}
 
 
 def _unquantized(
     parameters: Mapping[str, Any], named: Mapping[str, str], shapes: Shapes, read: Read
 ) -> dict[str, Place]:
-    """A form that is right in one layer must be right in all."""
-    alike, found = defaultdict(list), dict[str, Place]()
+    """The places of the tensors that are stored whole. A form that is right in one layer must be right in all."""
+    alike = defaultdict(list)
     for name, stored in named.items():
         if math.prod(shapes[stored]) == parameters[name].numel():
             alike[_role_of(name)].append(name)
@@ -124,33 +133,43 @@ def _unquantized(
         values = _Unquantized(named[name], form).read(read, parameters[name])
         return same_values(values, parameters[name].float().cpu().numpy(), "bfloat16", 1e-6)
 
+    unquantized: dict[str, Place] = {}
     for names in alike.values():
-        if form := next((form for form in _FORMS if any(is_right(name, form) for name in names)), None):
-            found |= {name: _Unquantized(named[name], form) for name in names}
-    return found
+        for form in _FORMS:
+            if any(is_right(name, form) for name in names):
+                unquantized |= {name: _Unquantized(named[name], form) for name in names}
+                break
+    return unquantized
 
 
 def _match(
     parameters: Mapping[str, Any], named: Mapping[str, str], shapes: Shapes, read: Read
 ) -> dict[str, Arrangement]:
+    """The arrangement of each matrix that has one. Its own tensor is tried first, then the layer's unnamed ones too."""
     alike = defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.ndim in (2, 3):
             alike[_role_of(name), parameter.shape, _role_of(named.get(name, ""))].append(name)
-    found: dict[str, Arrangement] = {}
+    arrangements: dict[str, Arrangement] = {}
     for names in alike.values():
-        own = [named[names[0]]] if names[0] in named else []
-        others = [each for each in shapes.keys() - named.values() if layer_of(each) == layer_of(names[0])]
-        samples = {layer_of(name): parameters[name] for name in names[:: -(-len(names) // _LAYERS)]}
-        for pool in filter(None, (own, others and [*own, *sorted(others)])):
-            pool = [each for each in pool if _is_in_all(each, map(layer_of, names), shapes)]
-            if arrangement := _arrangement(samples, pool, shapes, read):
-                found |= {name: arrangement.in_layer(layer_of(name)) for name in names}
+        first = names[0]
+        layers = [layer_of(name) for name in names]
+        own = [named[first]] if first in named else []
+        unnamed = sorted(stored for stored in shapes.keys() - named.values() if layer_of(stored) == layer_of(first))
+        pools = [own] if own else []
+        if unnamed:
+            pools.append(own + unnamed)
+        stride = math.ceil(len(names) / _LAYERS)
+        samples = {layer_of(name): parameters[name] for name in names[::stride]}
+        for pool in pools:
+            in_all_layers = [stored for stored in pool if _is_in_all(stored, layers, shapes)]
+            if arrangement := _arrangement(samples, in_all_layers, shapes, read):
+                arrangements |= {name: arrangement.in_layer(layer_of(name)) for name in names}
                 break
-    return found
+    return arrangements
 
 
-def _is_in_all(name: str, layers: Any, shapes: Shapes) -> bool:
+def _is_in_all(name: str, layers: Sequence[str | None], shapes: Shapes) -> bool:
     return all(shapes.get(_in_layer(name, layer)) == shapes[name] for layer in layers)
 
 
@@ -167,34 +186,48 @@ def _stacked(pieces: Sequence[tuple[Floats, bool]], dimensions: int) -> Floats:
 def _arrangement(
     samples: Mapping[str | None, Any], pool: Collection[str], shapes: Shapes, read: Read
 ) -> Arrangement | None:
-    """``samples`` has the original's matrix in a few layers. Of experts, the first one is looked at."""
+    """How one matrix is made of the tensors in ``pool``, if it is.
+
+    ``samples`` has the original's matrix in a few layers. Of experts, the first one is looked at.
+    """
     shape = tuple(next(iter(samples.values())).shape)
 
     def corner(values: Any) -> Any:
         return (values[0] if len(shape) == 3 else values)[:, :_COLUMNS]
 
+    def stored_corner(name: str, turned: bool, layer: str | None) -> Any:
+        return corner(_stacked([(read(_in_layer(name, layer)), turned)], len(shape))).copy()
+
     for transposed in (False, True):
-        pieces = [
-            (name, turned)
-            for name in pool
-            for turned in (False, True)
-            if shapes[name][-1 - turned] == shape[-1 - transposed]
-            and (len(shape) == 2 or shapes[name][:-2] == shape[:1])
-        ]
+        pieces = _pieces_that_fit(pool, shapes, shape, transposed)
         if not pieces:
             continue
-        wanted = [corner(each.mT if transposed else each).float().cpu().numpy() for each in samples.values()]
-        parts = [
-            [corner(_stacked([(read(_in_layer(name, layer)), turned)], len(shape))).copy() for name, turned in pieces]
-            for layer in samples
-        ]
-        rows = _rows(wanted, [np.concatenate(each) for each in parts], len(parts[0][0]) if None in samples else None)
+        wanted = [corner(matrix.mT if transposed else matrix).float().cpu().numpy() for matrix in samples.values()]
+        by_layer = [[stored_corner(name, turned, layer) for name, turned in pieces] for layer in samples]
+        heights = [len(piece) for piece in by_layer[0]]
+        is_outside_the_layers = None in samples
+        stored = [np.concatenate(corners) for corners in by_layer]
+        rows = _rows(wanted, stored, heights[0] if is_outside_the_layers else None)
         if rows is not None:
-            owners = np.repeat(range(len(pieces)), [len(each) for each in parts[0]])
-            used = np.unique(owners[rows])
-            renumbered = np.cumsum(np.isin(owners, used)) - 1
-            return Arrangement(tuple(pieces[each] for each in used), renumbered[rows], transposed)
+            piece_of_row = np.repeat(range(len(pieces)), heights)
+            used = np.unique(piece_of_row[rows])
+            renumbered = np.cumsum(np.isin(piece_of_row, used)) - 1
+            return Arrangement(tuple(pieces[index] for index in used), renumbered[rows], transposed)
     return None
+
+
+def _pieces_that_fit(
+    pool: Collection[str], shapes: Shapes, shape: tuple[int, ...], transposed: bool
+) -> list[tuple[str, bool]]:
+    """The tensors whose rows are as long as those of a matrix of this shape, each with whether it is turned first."""
+    width = shape[-2] if transposed else shape[-1]
+    pieces = []
+    for name in pool:
+        for turned, axis in ((False, -1), (True, -2)):
+            has_its_experts = len(shape) == 2 or shapes[name][:-2] == shape[:1]
+            if shapes[name][axis] == width and has_its_experts:
+                pieces.append((name, turned))
+    return pieces
 
 
 def _rows(wanted: Sequence[Floats], stored: Sequence[Floats], first: int | None) -> Ints | None:
@@ -204,22 +237,32 @@ def _rows(wanted: Sequence[Floats], stored: Sequence[Floats], first: int | None)
         return in_place
     if first or len(wanted[0]) > len(stored[0]):
         return None
-    ours, theirs = (np.hstack([_unit(each) for each in side]) for side in (wanted, stored))
-    nearest = np.concatenate([(block @ theirs.T).argmax(-1) for block in np.array_split(ours, len(ours) // 1024 + 1)])
-    live = nearest[ours.any(-1)]
-    nearest[~ours.any(-1)] = np.abs(theirs).sum(-1).argmin()
-    return nearest if len(np.unique(live)) == len(live) and _fits(wanted, stored, nearest) else None
+    wanted_units = np.hstack([_unit(matrix) for matrix in wanted])
+    stored_units = np.hstack([_unit(matrix) for matrix in stored])
+    blocks = np.array_split(wanted_units, len(wanted_units) // 1024 + 1)
+    nearest = np.concatenate([(block @ stored_units.T).argmax(-1) for block in blocks])
+    is_zero = ~wanted_units.any(-1)
+    of_nonzero_rows = nearest[~is_zero]
+    nearest[is_zero] = np.abs(stored_units).sum(-1).argmin()
+    is_one_to_one = len(np.unique(of_nonzero_rows)) == len(of_nonzero_rows)
+    return nearest if is_one_to_one and _fits(wanted, stored, nearest) else None
 
 
 def _fits(wanted: Sequence[Floats], stored: Sequence[Floats], rows: Ints) -> bool:
-    """In one layer at least, since a fault may have spoiled the others. A scale must not have been folded in."""
-    for ours, theirs in ((each[: len(rows)], other[rows]) for each, other in zip(wanted, stored, strict=True)):
-        lengths = np.linalg.norm(ours, axis=-1)
-        cosines = (_unit(ours) * _unit(theirs)).sum(-1)[lengths > 0.1 * np.median(lengths)]
-        shared, own, other = (float(np.vdot(*pair)) for pair in ((ours, theirs), (ours, ours), (theirs, theirs)))
-        if not len(cosines) or ((cosines > _ALIKE).mean() > 0.98 and shared < 1.05 * own and shared < 1.05 * other):
-            return True
-    return False
+    """Whether these stored rows are the wanted ones in one layer at least. A fault may have spoiled the others."""
+    layers = zip(wanted, stored, strict=True)
+    return any(_are_alike(expected[: len(rows)], actual[rows]) for expected, actual in layers)
+
+
+def _are_alike(expected: Floats, actual: Floats) -> bool:
+    """Whether nearly all rows point the same way, and no scale has been folded in."""
+    lengths = np.linalg.norm(expected, axis=-1)
+    cosines = (_unit(expected) * _unit(actual)).sum(-1)[lengths > 0.1 * np.median(lengths)]
+    if not len(cosines):
+        return True
+    shared = float(np.vdot(expected, actual))
+    same_scale = all(shared < 1.05 * float(np.vdot(matrix, matrix)) for matrix in (expected, actual))
+    return bool((cosines > _ALIKE).mean() > 0.98) and same_scale
 
 
 def _unit(rows: Floats) -> Floats:

@@ -17,20 +17,20 @@ _WORKING_SHARE = 1.2
 
 def free_bytes(device: str) -> int:
     if device != "cpu":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached_by_torch
     free = int(psutil.virtual_memory().available)
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # in a container
-        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdecimal():
+        text = Path(limit).read_text().strip() if Path(limit).is_file() else ""
+        if text.isdecimal():
             free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free
 
 
 def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str | None:
-    needed, free = copies * needed_bytes(parameters, dtype), free_bytes(device)
+    """Why so many copies of a model do not fit on the device, if they do not."""
+    needed = copies * needed_bytes(parameters, dtype)
+    free = free_bytes(device)
     if needed <= free:
         return None
     return (
@@ -40,8 +40,9 @@ def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str 
 
 
 def needed_bytes(parameters: int, dtype: str) -> int:
-    """For one running copy. ``dtype`` may name a quantization, such as ``q4_k`` or ``int8_float16``."""
-    bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 16
+    """The memory of one running copy. ``dtype`` may name a quantization, such as ``q4_k`` or ``int8_float16``."""
+    number = re.search(r"\d+", dtype)
+    bits = int(number[0]) if number else 16
     scales = 0.5 if bits < 16 else 0.0
     return int(parameters * (bits + scales) / 8 * _WORKING_SHARE)
 
@@ -61,5 +62,5 @@ def reference_placement(parameters: int, device: str, dtype: str) -> dict[str, A
 
 
 def _fit_beside_engine(copies: int, parameters: int, device: str, dtype: str) -> bool:
-    """The engine has loaded its weights, and still needs its room to work."""
+    """Whether so many more copies fit. The engine has loaded its weights, and still needs its room to work."""
     return needed_bytes(parameters, dtype) * (copies + 1 - 1 / _WORKING_SHARE) <= free_bytes(device)

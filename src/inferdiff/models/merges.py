@@ -20,12 +20,14 @@ _OF_THE_TOKENIZER = ("*token*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.
 
 
 def merged(original: ModelFiles, adapter: Path, candidate: ModelFiles | None) -> ModelFiles:
-    """``candidate`` is the user's merge, if that is an unquantized checkpoint."""
-    lora, dtype = Lora(adapter), weights.stored_dtype(original.folder)
+    """The original with the adapter merged in. ``candidate`` is the user's merge, if that is unquantized."""
+    lora = Lora(adapter)
+    dtype = weights.stored_dtype(original.folder)
 
     def write(folder: Path) -> None:
         model = weights.load_whole(original.folder)
-        before, changed = model.state_dict(), dict(lora.merged(original.folder, {}))
+        before = model.state_dict()
+        changed = dict(lora.merged(original.folder, {}))
         if candidate:
             changed = dict(_rounded_as(candidate, changed, before, dtype))
         kept = ((name, _array(tensor)) for name, tensor in before.items() if name not in changed)
@@ -35,7 +37,9 @@ def merged(original: ModelFiles, adapter: Path, candidate: ModelFiles | None) ->
             for file in filter(Path.is_file, original.folder.glob(pattern)):
                 shutil.copyfile(file, folder / file.name)
 
-    folders = [original.folder, adapter, *([candidate.folder] if candidate else [])]
+    folders = [original.folder, adapter]
+    if candidate:
+        folders.append(candidate.folder)
     sources = [file for folder in folders for file in conversion.contents(folder)]
     folder = conversion.cached(original.name, "merged", "torch", sources, write)
     return ModelFiles(str(folder), folder, original.parameters)
@@ -48,7 +52,10 @@ def _array(tensor: torch.Tensor) -> Floats:
 def _rounded_as(
     candidate: ModelFiles, sums: dict[str, Floats], before: dict[str, torch.Tensor], dtype: str
 ) -> Iterator[tuple[str, Floats]]:
-    """Tools round the adapter's change, the sum or both. A tensor that is right up to that is taken as it is stored."""
+    """Each merged tensor as the candidate stores it, if that is right up to rounding, and otherwise the exact one.
+
+    Tools round the adapter's change, the sum or both.
+    """
     step = 2 * max(EPSILON[dtype], EPSILON[weights.stored_dtype(candidate.folder)])
     stored: dict[str, torch.Tensor] = weights.load_whole(candidate.folder).state_dict()
     for name, exact in sums.items():

@@ -17,8 +17,9 @@ _SHARD_BYTES = 200_000_000
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers loads. Mistral's own format and an adapter may lie beside them, with other names."""
-    if (single := folder / "model.safetensors").is_file():
+    """The files that transformers loads. Mistral's own format and an adapter may lie beside them, with other names."""
+    single = folder / "model.safetensors"
+    if single.is_file():
         return [single]
     listed = read_config(folder / "model.safetensors.index.json").get("weight_map")
     every = sorted(folder.glob("*.safetensors"))
@@ -35,17 +36,17 @@ class TensorFiles:
     @cached_property
     def files(self) -> dict[str, Path]:
         """Where each stored tensor is."""
-        found: dict[str, Path] = {}
+        files: dict[str, Path] = {}
         for path in weight_files(self.folder):
             try:
                 with safe_open(path, framework="pt") as tensors:
-                    found |= dict.fromkeys(tensors.keys(), path)
+                    files |= dict.fromkeys(tensors.keys(), path)
             except SafetensorError as error:
                 raise UsageError(f"{path} is cut off or damaged ({first_line(error)}).") from error
-        return found
+        return files
 
     def dtype_of(self, key: str) -> str:
-        """As safetensors names it, without reading the tensor."""
+        """A tensor's dtype as safetensors names it, without reading the tensor."""
         with safe_open(self.files[key], framework="pt") as tensors:
             return str(tensors.get_slice(key).get_dtype())
 
@@ -55,7 +56,7 @@ class TensorFiles:
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Any]]) -> None:
-    """As a checkpoint of transformers. No more than one shard is in memory."""
+    """Write tensors as the shards of a transformers checkpoint. No more than one shard is in memory."""
     from safetensors.torch import save_file
 
     places: dict[str, str] = {}
@@ -70,7 +71,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Any]]) -> None:
     for name, tensor in tensors:
         waiting[name] = tensor.contiguous()
         del tensor
-        if sum(each.nbytes for each in waiting.values()) > _SHARD_BYTES:
+        if sum(pending.nbytes for pending in waiting.values()) > _SHARD_BYTES:
             flush()
     if waiting:
         flush()

@@ -30,14 +30,29 @@ def parse_scheme(text: str) -> Scheme:
     name = text.lower()
     if not name.startswith(("gptq", "awq")):  # the registry knows which engine makes it, if any does
         return Scheme(name, name)
-    match = re.fullmatch(r"gptq([2348])((?:-(?:g(?:16|32|64|128|256|0)|act|asym|v2))*)|awq(4)(-g(?:32|64|128))?", name)
-    if not match:
-        raise UsageError(f"{text!r} is no quantization that inferdiff makes. Use {_FORMS}.")
-    parts = (match[2] or match[4] or "").split("-")
-    group = next((int(part[1:]) or -1 for part in parts if part.startswith("g")), 0)
-    if match[3]:
-        return Scheme(name, "awq", 4, group, symmetric=False)
-    return Scheme(name, "gptq", int(match[1]), group, "act" in parts, "asym" not in parts, "v2" in parts)
+    gptq = re.fullmatch(r"gptq([2348])((?:-(?:g(?:16|32|64|128|256|0)|act|asym|v2))*)", name)
+    if gptq:
+        options = gptq[2].split("-")
+        return Scheme(
+            name,
+            "gptq",
+            bits=int(gptq[1]),
+            group=_group(options),
+            act_order="act" in options,
+            symmetric="asym" not in options,
+            true_zeros="v2" in options,
+        )
+    if re.fullmatch(r"awq4(-g(32|64|128))?", name):
+        return Scheme(name, "awq", bits=4, group=_group(name.split("-")[1:]), symmetric=False)
+    raise UsageError(f"{text!r} is no quantization that inferdiff makes. Use {_FORMS}.")
+
+
+def _group(options: list[str]) -> int:
+    """The ``Scheme.group`` that an option such as ``g32`` asks for. ``g0`` means whole rows."""
+    for option in options:
+        if option.startswith("g"):
+            return int(option[1:]) or -1
+    return 0
 
 
 def split_name(model: str) -> tuple[str, Scheme | None]:

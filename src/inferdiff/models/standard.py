@@ -14,14 +14,18 @@ from inferdiff.core.trace import Ints
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text
 
-FILE, AUTO = "tokenizer.json", "AutoTokenizer"
+FILE = "tokenizer.json"
+AUTO = "AutoTokenizer"
 
 
 def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that a tokenizer puts before a prompt, and those after it."""
-    bare, framed = (tokenizer.encode(["a"], framed=framed)[0].tolist() for framed in (False, True))
-    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), len(framed))
-    return framed[:start], framed[start + len(bare) :]
+    bare = tokenizer.encode(["a"], framed=False)[0].tolist()
+    framed = tokenizer.encode(["a"], framed=True)[0].tolist()
+    for start in range(len(framed)):
+        if framed[start : start + len(bare)] == bare:
+            return framed[:start], framed[start + len(bare) :]
+    return framed, []
 
 
 class Standard:
@@ -31,11 +35,10 @@ class Standard:
         if self.name == AUTO and backend is None:
             raise NotRun(f"the original has no {FILE}, and transformers cannot make one")
         try:
-            source = (
-                (files.folder / FILE).read_text(encoding="utf-8")
-                if backend is None or self.name == FILE
-                else backend.to_str()
-            )
+            if backend is None or self.name == FILE:
+                source = (files.folder / FILE).read_text(encoding="utf-8")
+            else:
+                source = backend.to_str()
             self._tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:
             raise UsageError(f"Cannot load the {FILE} of {files.name} ({first_line(error)}).") from error
@@ -49,10 +52,10 @@ class Standard:
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[Ints]:
         encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=framed)
-        return [np.array(each.ids, dtype=np.int32) for each in encoded]
+        return [np.array(encoding.ids, dtype=np.int32) for encoding in encoded]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        return list(self._tokenizer.decode_batch([list(each) for each in sequences], skip_special_tokens=False))
+        return list(self._tokenizer.decode_batch([list(tokens) for tokens in sequences], skip_special_tokens=False))
 
     def words(self, text: str) -> int:
         """Into how many parts the pre-tokenizer splits a text before any merging."""
@@ -65,7 +68,8 @@ class Standard:
 
     def piece(self, token: int) -> str:
         """A token as people read it: its text, or its entry in the vocabulary if it is only a part of a character."""
-        entry, [text] = self._tokenizer.id_to_token(token), self.decode([[token]])
+        entry = self._tokenizer.id_to_token(token)
+        [text] = self.decode([[token]])
         if entry is None:
             return f"[{token}]"
         return str(entry).replace("\u2581", " ") if self.adds_a_space or "\ufffd" in text else text

@@ -27,7 +27,10 @@ _FOR_DRAFTS = re.compile(r"(^|\.)mtp[._]")
 
 
 def require_whole(folder: Path, model: Any, report: Mapping[str, Any]) -> None:
-    """``report`` is what ``from_pretrained`` returns beside the model, less what a class declares ignorable."""
+    """Raise ``UsageError`` unless the model holds its whole checkpoint, and nothing else.
+
+    ``report`` is what ``from_pretrained`` returns beside the model, less what a class declares ignorable.
+    """
     if mismatched := sorted(report["mismatched_keys"]):
         name, *shapes = [mismatched[0]] if isinstance(mismatched[0], str) else mismatched[0]  # some give only the name
         stored = f"has the shape {tuple(shapes[0])}" if shapes else "has another shape"
@@ -43,7 +46,7 @@ def require_whole(folder: Path, model: Any, report: Mapping[str, Any]) -> None:
 
 
 def require_used(folder: Path, model: Any, left_over: Iterable[str]) -> None:
-    """``left_over`` are the stored tensors that the model has no place for."""
+    """Raise ``UsageError`` if text needs any of ``left_over``: the stored tensors that the model has no place for."""
     if unused := sorted(name for name in left_over if not _is_spare(name, model)):
         raise UsageError(
             f"{folder} has stored weights that are unused: the model that its config.json describes has no place for "
@@ -58,14 +61,15 @@ def _is_spare(name: str, model: Any) -> bool:
     if _OLD_BUFFERS.search(name) or any(name == buffer for buffer, _ in model.named_buffers()):
         return True
     declared = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    if _OTHER_SENSES.search(name) or _FOR_DRAFTS.search(name) or any(re.search(each, name) for each in declared):
+    if _OTHER_SENSES.search(name) or _FOR_DRAFTS.search(name) or any(re.search(pattern, name) for pattern in declared):
         return True
-    drafting, layer = getattr(config, "num_nextn_predict_layers", 0), re.search(r"\blayers\.(\d+)\.", name)
+    drafting = getattr(config, "num_nextn_predict_layers", 0)
+    layer = re.search(r"\blayers\.(\d+)\.", name)
     return bool(drafting and layer and 0 <= int(layer[1]) - config.num_hidden_layers < drafting)
 
 
 def _shape(model: Any, name: str) -> tuple[int, ...]:
-    """A checkpoint's names may lack the model's prefix."""
+    """The shape of one of the model's tensors. A checkpoint's names may lack the model's prefix."""
     return next((tuple(tensor.shape) for own, tensor in model.state_dict().items() if own.endswith(name)), ())
 
 
@@ -77,19 +81,22 @@ def stores_two_tied_matrices(folder: Path, model: Any) -> bool | None:
     embedding = model.get_input_embeddings().weight
     if getattr(getattr(model, "lm_head", None), "weight", None) is not embedding:
         return None
-    own = next(name for name, each in model.named_parameters(remove_duplicate=False) if each is embedding)
-    stored, ending = TensorFiles(folder), ".".join(own.split(".")[-2:])
-    heads, embeddings = ([key for key in stored.files if key.endswith(end)] for end in (HEAD, ending))
+    parameters = model.named_parameters(remove_duplicate=False)
+    embedding_name = next(name for name, parameter in parameters if parameter is embedding)
+    ending = ".".join(embedding_name.split(".")[-2:])
+    stored = TensorFiles(folder)
+    heads = [key for key in stored.files if key.endswith(HEAD)]
+    embeddings = [key for key in stored.files if key.endswith(ending)]
     if not heads or not embeddings:
         return False
     head = stored.tensor(heads[0])
     if head.itemsize == 1:  # it is quantized
         return False
     candidates = (stored.tensor(key).to(head) for key in embeddings)
-    return not any(each.shape == head.shape and each.allclose(head, 0, 0, equal_nan=True) for each in candidates)
+    return not any(other.shape == head.shape and other.allclose(head, 0, 0, equal_nan=True) for other in candidates)
 
 
 def _has_lost_its_head(folder: Path, model: Any) -> bool:
-    """Where the config says so, transformers 4 ties the output layer to the embedding, whatever is stored for it."""
+    """Whether a stored output layer was dropped. Where the config ties it, transformers 4 ignores what is stored."""
     head = getattr(getattr(model, "lm_head", None), "weight", None)
     return head is not None and not head.is_meta and bool(stores_two_tied_matrices(folder, model))

@@ -33,7 +33,7 @@ class Text:
         return " ".join(map(str, tokens))
 
     def decode_prompt(self, tokens: Sequence[int]) -> str:
-        """It differs from ``decode`` where the encoder has a vocabulary of its own."""
+        """The text of a prompt. It differs from ``decode`` where the encoder has a vocabulary of its own."""
         return self.decode(tokens)
 
     def token_of(self, piece: str) -> int | None:
@@ -42,6 +42,8 @@ class Text:
 
 
 class CheckpointText(Text):
+    """The text of a model whose tokenizer transformers loads."""
+
     can_encode = reads_prose = True
 
     def __init__(self, name: str, folder: Path) -> None:

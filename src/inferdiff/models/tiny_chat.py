@@ -15,7 +15,8 @@ from inferdiff.resources import FIXTURES
 
 NAME = "chat"
 WEIGHTS = FIXTURES / "tiny_chat.safetensors"
-END_OF_TURN, END_OF_TEXT = "<|im_end|>", "<|endoftext|>"
+END_OF_TURN = "<|im_end|>"
+END_OF_TEXT = "<|endoftext|>"
 
 
 def untrained() -> tuple[Any, Any]:

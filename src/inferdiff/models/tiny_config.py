@@ -8,7 +8,9 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 128
-PAD, BOS, EOS = 0, 1, 2
+PAD = 0
+BOS = 1
+EOS = 2
 _LAYERS = 4
 
 CAUSAL = tuple(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -44,9 +46,12 @@ _SIZES = (
     (8320, "max_position_embeddings n_positions"),
 )
 _SMALL = {name: size for size, names in _SIZES for name in names.split()}
+"""The size that each field of a config gets, if the architecture has it."""
 _AT_MOST = {"depth": 1, "first_k_dense_replace": 1, "num_dense_layers": 1, "num_kv_shared_layers": 2}
 _AT_MOST |= {"n_group": 2, "num_expert_group": 2, "topk_group": 1, "index_num_heads": 2}
+"""Fields that are only lowered to these values, never raised."""
 _NEVER_NONE = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
+"""These get their size even if their default is ``None``."""
 
 _INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 2048, "compress_ratio": 4}
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
@@ -93,6 +98,7 @@ def tiny_config(model_type: str) -> Any:
 
 
 def _changes(config: Any, model_type: str) -> dict[str, Any]:
+    """The arguments that make a default config tiny."""
     default = config.to_dict()
     changes: dict[str, Any] = {
         name: size
@@ -102,7 +108,8 @@ def _changes(config: Any, model_type: str) -> dict[str, Any]:
     changes |= {name: most for name, most in _AT_MOST.items() if (default.get(name) or 0) > most}
     changes |= _layer_lists(default, changes) | _latent_attention(default)
     for name in config.sub_configs:
-        if (part := getattr(config, name)) is not None:
+        part = getattr(config, name)
+        if part is not None:
             changes[name] = type(part)(**_changes(part, part.model_type))
     changes |= {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     if config.is_encoder_decoder:
@@ -115,20 +122,20 @@ def _changes(config: Any, model_type: str) -> dict[str, Any]:
 
 
 def _layer_lists(default: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A list with an entry for each layer keeps each of its kinds, in turn."""
+    """The config's lists with an entry for each layer, cut to the tiny depth. Each keeps all its kinds, in turn."""
     depths = {default.get(name) for name in _DEPTHS.split()}
     lists = {}
     for name, values in default.items():
         if not isinstance(values, list) or not values or not (name == "layer_types" or len(values) in depths):
             continue
-        distinct = [each for index, each in enumerate(values) if each not in values[:index]]
+        distinct = [kind for index, kind in enumerate(values) if kind not in values[:index]]
         kinds = [changes[size] for size in changes if name in (size, f"{size}_per_layer")] or distinct
         lists[name] = [kinds[layer % len(kinds)] for layer in range(_LAYERS)]
     return lists
 
 
 def _latent_attention(default: dict[str, Any]) -> dict[str, Any]:
-    """Multi-head latent attention groups no heads, and a head's size is made of its parts."""
+    """The sizes of multi-head latent attention, which groups no heads, and makes a head's size of its parts."""
     if not default.get("kv_lora_rank"):
         return {}
     rotary = _SMALL["qk_rope_head_dim"] if default.get("qk_rope_head_dim") else 0

@@ -25,7 +25,7 @@ def is_url(name: str) -> bool:
 
 
 def address_of(name: str) -> Address:
-    """No message repeats the URL: it may hold a secret."""
+    """The parts of a server's URL. No message repeats the URL: it may hold a secret."""
     url, _, model = name.partition("#")
     key = api_key() or ""
     # A password may hold any character, so an @ counts wherever it is, but for the name of a model.
@@ -46,7 +46,7 @@ def address_of(name: str) -> Address:
 
 
 def api_key() -> str | None:
-    """Not OPENAI_API_KEY: that one is for one provider, and would go to whatever host is named."""
+    """The key for servers. OPENAI_API_KEY is not read: it is for one provider, and would go to any host named."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{KEY_VARIABLE} has a line break or another character that an HTTP header cannot hold.")

@@ -22,7 +22,7 @@ from inferdiff.models.stored_tensors import REPORTING, require_whole
 
 
 def parameters_of(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tied parameters come once."""
+    """A checkpoint's parameters with their names. Tied ones come once."""
     for name, parameter in load_whole(folder).named_parameters():
         yield name, parameter.data
 
@@ -40,7 +40,8 @@ def stored_dtype(folder: Path) -> str:
                 counts.update(tensors.get_slice(key).get_dtype() for key in tensors.keys())  # noqa: SIM118 (not a dict)
         except SafetensorError as error:
             raise UsageError(f"Cannot load the model: {path} ({first_line(error)}).") from error
-    return {"F16": "float16", "BF16": "bfloat16"}.get(max(counts, key=counts.__getitem__, default=""), "float32")
+    commonest = max(counts, key=counts.__getitem__, default="")
+    return {"F16": "float16", "BF16": "bfloat16"}.get(commonest, "float32")
 
 
 def held_weights(
@@ -54,10 +55,10 @@ def held_weights(
     if not stored and not computed and floats in ("float32", stored_dtype(folder)):
         return
     model = load_whole(folder)
-    words = model.get_input_embeddings().weight.shape
+    embedding_shape = model.get_input_embeddings().weight.shape
     for owner, module in model.named_modules(remove_duplicate=False):
         transposed = type(module).__name__ == "Conv1D"
-        embeds = isinstance(module, torch.nn.Embedding) and module.weight.shape == words
+        embeds = isinstance(module, torch.nn.Embedding) and module.weight.shape == embedding_shape
         is_matrix = transposed or embeds or isinstance(module, torch.nn.Linear)
         for name, parameter in module.named_parameters(owner, recurse=False):
             if not (is_matrix and parameter.ndim == 2):
@@ -66,21 +67,33 @@ def held_weights(
             values = parameter.data.T if transposed else parameter.data
             values = (values if stored else values.to(getattr(torch, floats))).float()
             for kind in dict.fromkeys(filter(None, (stored, computed))):
-                largest = values.abs().amax(dim=1, keepdim=True) if kind == "int8" else _largest_of_fused(model, owner)
-                # A division of tensors: `127 / largest` would multiply by a reciprocal, and round some ties otherwise.
-                scale = torch.full_like(largest, 127 if kind == "int8" else 1024) / largest.where(largest > 0, 1)
-                values = (values * scale).round() / scale
+                values = _as_integers(values, kind, model, owner)
             yield name, (values.T if transposed else values).contiguous().numpy()
 
 
+def _as_integers(values: torch.Tensor, kind: str, model: Any, owner: str) -> torch.Tensor:
+    """A matrix rounded to int8 with a scale for each row, or to int16 with one scale."""
+    if kind == "int8":
+        largest = values.abs().amax(dim=1, keepdim=True)
+        steps = 127
+    else:
+        largest = _largest_of_fused(model, owner)
+        steps = 1024
+    # A division of tensors: `127 / largest` would multiply by a reciprocal, and round some ties otherwise.
+    scale = torch.full_like(largest, steps) / largest.where(largest > 0, 1)
+    return (values * scale).round() / scale
+
+
 def _largest_of_fused(model: Any, owner: str) -> torch.Tensor:
-    """An int16 matrix has one scale, and CTranslate2 fuses the projections that read one input into one matrix."""
+    """The largest weight of a matrix and those fused with it. CTranslate2 fuses the projections that read one input."""
     parent, _, name = owner.rpartition(".")
     siblings = dict(model.get_submodule(parent).named_children())
-    crosses = parent.endswith(("encoder_attn", "EncDecAttention"))
-    groups = (("q_proj", "k_proj", "v_proj")[crosses:], ("q", "k", "v")[crosses:])
-    fused = next((group for group in groups if name in group), (name,))
-    return torch.stack([siblings[each].weight.data.abs().amax().float() for each in fused if each in siblings]).amax()
+    groups = [["q_proj", "k_proj", "v_proj"], ["q", "k", "v"]]
+    if parent.endswith(("encoder_attn", "EncDecAttention")):  # the queries of cross-attention read another input
+        groups = [group[1:] for group in groups]
+    fused = next((group for group in groups if name in group), [name])
+    largest = [siblings[member].weight.data.abs().amax().float() for member in fused if member in siblings]
+    return torch.stack(largest).amax()
 
 
 def skeleton(folder: Path) -> Any:
@@ -91,10 +104,15 @@ def skeleton(folder: Path) -> Any:
 
 
 def write_checkpoint(folder: Path, model: Any, held: Weights, dtype: str, beside: Path | None = None) -> None:
-    """``model`` needs no weights. ``beside`` is a checkpoint whose generation settings and code it gets."""
+    """Write the ``held`` weights as a checkpoint of ``model``, which needs no weights of its own.
+
+    It gets the generation settings and the code of the checkpoint ``beside``.
+    """
     kind = getattr(torch, dtype)
-    needed = sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False)) * kind.itemsize
-    if needed > (free := shutil.disk_usage(folder).free):
+    count = sum(parameter.numel() for _, parameter in model.named_parameters(remove_duplicate=False))
+    needed = count * kind.itemsize
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise NotRun(
             f"the dequantized weights need {needed / 1e9:,.1f} GB in {folder.parent}, which has {free / 1e9:,.1f} GB "
             "free. Set INFERDIFF_CACHE to a folder on a larger disk"
@@ -102,19 +120,21 @@ def write_checkpoint(folder: Path, model: Any, held: Weights, dtype: str, beside
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False
     model.config.save_pretrained(folder)
-    for file in (*beside.glob("generation_config.json"), *beside.glob("*.py")) if beside else ():
-        shutil.copyfile(file, folder / file.name)
+    if beside:
+        for file in (*beside.glob("generation_config.json"), *beside.glob("*.py")):
+            shutil.copyfile(file, folder / file.name)
 
     def stored(name: str, values: Floats) -> tuple[str, torch.Tensor]:
-        """Vectors stay as they are, since transformers keeps some of them in float32."""
-        return name, torch.from_numpy(values).to(
-            kind
-        ) if values.ndim > 1 and values.dtype.kind == "f" else torch.from_numpy(values)
+        """A matrix in the checkpoint's dtype. Vectors stay as they are, since transformers keeps some in float32."""
+        tensor = torch.from_numpy(values)
+        is_a_matrix = values.ndim > 1 and values.dtype.kind == "f"
+        return name, tensor.to(kind) if is_a_matrix else tensor
 
     write_shards(folder, itertools.starmap(stored, held))
 
 
 def load_whole(folder: Path) -> Any:
+    """A checkpoint's model on the CPU, in its stored dtype. Raises ``UsageError`` if any tensor does not fit."""
     try:
         config = config_in(folder)
         auto = auto_class(config)

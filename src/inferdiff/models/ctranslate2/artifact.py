@@ -11,6 +11,7 @@ import tokenizers
 
 from inferdiff.core.errors import NotInstalled, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES
+from inferdiff.core.trace import Floats
 from inferdiff.models import conversion, weights
 from inferdiff.models.artifact import Artifact, Weights, same_values
 from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
@@ -25,23 +26,27 @@ class Ct2Model(Ct2Folder, Artifact):
     def remedy(self, wrong: Mismatches) -> tuple[list[str], str]:
         if END_TOKENS not in wrong or len(wrong[END_TOKENS][0].value) < 2:
             return [], ""
-        said = "A CTranslate2 folder can name only one end token. Pass them all as end_token in each call."
-        return [END_TOKENS], said
+        advice = "A CTranslate2 folder can name only one end token. Pass them all as end_token in each call."
+        return [END_TOKENS], advice
 
     @property
     def size(self) -> int:
         return self.file.stat().st_size
 
     def facts_beside(self, text: Text) -> dict[str, tuple[Fact, Fact]]:
-        """CTranslate2 takes tokens as strings, so an entry in another place is another token to the weights."""
+        """The first entry of the vocabulary that is not in the tokenizer's place, as a pair of facts.
+
+        CTranslate2 takes tokens as strings, so an entry in another place is another token to the weights.
+        """
         if not isinstance(text, CheckpointText):
             return {}
-        said = ["in the tokenizer's order"] * 2
+        expected = actual = "in the tokenizer's order"
         for piece, token in sorted(text.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
             if token < len(self.target) and self.target[token] != piece:
-                said = [f"{piece!r} at {token}", f"{self.target[token]!r} at {token}"]
+                expected = f"{piece!r} at {token}"
+                actual = f"{self.target[token]!r} at {token}"
                 break
-        return {"vocabulary": (Fact(said[0], ""), Fact(said[1], "vocabulary.json"))}
+        return {"vocabulary": (Fact(expected, ""), Fact(actual, "vocabulary.json"))}
 
     def text(self) -> Text:
         return VocabularyText(self)
@@ -51,20 +56,27 @@ class Ct2Model(Ct2Folder, Artifact):
         return weights.held_weights(original, *self.storage(), computed)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
-        """Against a fresh conversion, which knows how each architecture's matrices are named and fused."""
+        """Whether each tensor is that of a fresh conversion, which knows how the matrices are named and fused."""
         fresh = Ct2Folder(to_ctranslate2(original.as_checkpoint()))
-        for name, variable in self.variables.items() if fresh.path != self.path else ():
+        if fresh.path == self.path:
+            return
+        for name, variable in self.variables.items():
             if name in fresh.variables:
-                stored, step = self.values(name), 0.0
-                if (scale := f"{name}_scale") in self.variables:
-                    steps = 1 / self.values(scale).reshape(-1, *[1] * (stored.ndim - 1))
-                    stored, step = stored * steps, float(np.abs(steps).max())
+                stored, step = self._dequantized_variable(name)
                 dtype = variable.dtype if variable.dtype in DTYPES else self.storage()[0]
                 yield name, same_values(stored, fresh.values(name), dtype, step)
 
+    def _dequantized_variable(self, name: str) -> tuple[Floats, float]:
+        """A variable's values, and the largest step between them if they are stored as integers."""
+        stored = self.values(name)
+        if f"{name}_scale" not in self.variables:
+            return stored, 0.0
+        steps = 1 / self.values(f"{name}_scale").reshape(-1, *[1] * (stored.ndim - 1))
+        return stored * steps, float(np.abs(steps).max())
+
 
 def to_ctranslate2(files: ModelFiles, quantization: str | None = None) -> Path:
-    """With CTranslate2's own converter, by default in the original's dtype: the engine can quantize as it loads."""
+    """Convert with CTranslate2's own converter, by default in the original's dtype: it can quantize as it loads."""
     try:
         from ctranslate2.converters import TransformersConverter
     except ImportError as error:
@@ -97,11 +109,13 @@ class VocabularyText(Text):
         self.control_ids = frozenset(map(folder.target.index, self.control_tokens))
         self._json = self._pieces = None
         models = [path for pattern in ("source.spm", "*.model", "*.spm") for path in sorted(folder.path.glob(pattern))]
+        file = folder.path / "tokenizer.json"
         try:
-            if (file := folder.path / "tokenizer.json").is_file():
+            if file.is_file():
                 self._json = tokenizers.Tokenizer.from_file(str(file))
             elif models:
-                self._pieces = _sentencepiece(file := models[0])
+                file = models[0]
+                self._pieces = _sentencepiece(file)
         except Exception as error:
             raise UsageError(f"Cannot load the tokenizer {file} ({first_line(error)}).") from error
         self.reads_prose = bool(self._json or self._pieces)

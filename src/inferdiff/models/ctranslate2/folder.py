@@ -26,18 +26,24 @@ _SCALINGS = {0: "linear", 1: "longrope", 2: "llama3"}
 
 
 def ids_of(vocabulary: list[str]) -> dict[str, int]:
-    """Of equal entries the first counts, as in the engine. Its converter pads T5's vocabulary with repeats."""
+    """The id of each entry. The first of equal ones counts, as in the engine: its converter pads T5's with repeats."""
     return {word: token for token, word in reversed(list(enumerate(vocabulary)))}
 
 
 def precision_of(compute_type: str) -> Precision:
-    integers, _, floats = compute_type.partition("_") if compute_type.startswith("int") else ("", "", compute_type)
+    """The number formats of a compute type, such as ``float16`` or ``int8_float16``."""
+    if not compute_type.startswith("int"):
+        return Precision.plain(compute_type or "float32")
+    integers, _, floats = compute_type.partition("_")
     floats = floats or "float32"
-    return Precision(floats, {"int8": "int8/row", "int16": "int16/fixed"}.get(integers, floats), floats)
+    activations = {"int8": "int8/row", "int16": "int16/fixed"}.get(integers, floats)
+    return Precision(floats, activations, floats)
 
 
 @dataclass(frozen=True)
 class Variable:
+    """One tensor of ``model.bin``. Its offset and size are in bytes."""
+
     shape: tuple[int, ...]
     dtype: str
     offset: int
@@ -69,7 +75,8 @@ class Ct2Folder:
         """The dtype that most floats are stored in, and that of the matrices if they are integers."""
         sizes: Counter[str] = Counter()
         for name, variable in self.variables.items():
-            sizes[variable.dtype] += 0 if not variable.shape or name.endswith("_scale") else variable.size
+            if variable.shape and not name.endswith("_scale"):
+                sizes[variable.dtype] += variable.size
         floats = max(("float32", "float16", "bfloat16"), key=sizes.__getitem__)
         return floats, next((dtype for dtype in ("int8", "int16") if sizes[dtype]), None)
 
@@ -81,17 +88,21 @@ class Ct2Folder:
 
     def with_values(self, changed: dict[str, Floats]) -> bytes:
         """The bytes of ``model.bin`` with some variables replaced, in float32."""
-        data, parts, done = memoryview(self.file.read_bytes()), [], 0
+        data = memoryview(self.file.read_bytes())
+        parts = []
+        done = 0
         for name in sorted(changed, key=lambda name: self.variables[name].offset):
-            variable, new = self.variables[name], changed[name].astype("<f4").tobytes()
-            parts += [data[done : variable.offset - 5], memoryview(struct.pack("<BI", 0, len(new)) + new)]
+            variable = self.variables[name]
+            values = changed[name].astype("<f4").tobytes()
+            header = struct.pack("<BI", DTYPES.index("float32"), len(values))  # it stands just before the values
+            parts += [data[done : variable.offset - len(header)], memoryview(header + values)]
             done = variable.offset + variable.size
         return b"".join([*parts, data[done:]])
 
     def context(self) -> int | None:
-        """Only a table of positions sets a limit."""
-        tables = [each.shape[0] for name, each in self.variables.items() if name.endswith("encodings/encodings")]
-        return min(tables, default=None)
+        """The longest sequence, if the model has a table of positions. Nothing else sets a limit."""
+        tables = [variable for name, variable in self.variables.items() if name.endswith("encodings/encodings")]
+        return min((table.shape[0] for table in tables), default=None)
 
     def token_id(self, role: str) -> int | None:
         token = self.config.get(f"{role}_token", {"bos": "<s>", "eos": "</s>"}.get(role))
@@ -101,53 +112,59 @@ class Ct2Folder:
         layers = {name.split("/")[1] for name in self.variables if name.startswith("decoder/layer_")}
         count = sum(layer.removeprefix("layer_").isdecimal() for layer in layers)
         name = "decoder/embeddings/weight"
-        found = {
+        known = {
             facts.KIND: facts.kind(self.encoder_decoder, "model.bin"),
             facts.LAYERS: Fact(count, "model.bin"),
             facts.EOS: Fact(self.token_id("eos"), "config.json: eos_token"),
             facts.END_TOKENS: Fact(frozenset({self.token_id("eos")} - {None}), "config.json: eos_token"),
         }
         if embeddings := self.variables.get(self._aliases.get(name, name)):
-            found[facts.VOCABULARY] = Fact(embeddings.shape[0], name)
+            known[facts.VOCABULARY] = Fact(embeddings.shape[0], name)
             if "decoder/project_in/weight" not in self.variables:
-                found[facts.HIDDEN] = Fact(embeddings.shape[1], name)
+                known[facts.HIDDEN] = Fact(embeddings.shape[1], name)
         if heads := self._scalar("decoder/num_heads"):
-            found[facts.HEADS] = Fact(int(heads), "decoder/num_heads")
-        epsilon, centred = self.config.get("layer_norm_epsilon"), any(n.endswith("/beta") for n in self.variables)
-        default = 1e-5 if centred else 1e-6
-        found[facts.EPSILON] = Fact(float(epsilon or default), "config.json: layer_norm_epsilon", epsilon is not None)
+            known[facts.HEADS] = Fact(int(heads), "decoder/num_heads")
+        epsilon = self.config.get("layer_norm_epsilon")
+        has_layer_norms = any(variable.endswith("/beta") for variable in self.variables)
+        default = 1e-5 if has_layer_norms else 1e-6
+        known[facts.EPSILON] = Fact(float(epsilon or default), "config.json: layer_norm_epsilon", epsilon is not None)
         attention = [f"decoder/layer_{layer}/self_attention" for layer in range(count)]
-        windows = [self._scalar(f"{scope}/sliding_window") for scope in ("decoder", *attention)]
-        found[facts.WINDOW] = Fact(int(max(each or 0 for each in windows)) or None, "sliding_window")
-        if bases := [self._scalar(f"{s}/rotary_base") or 1e4 for s in attention if self._has(f"{s}/rotary_dim")]:
-            distinct = sorted(set(bases))
-            found[facts.ROPE_BASE] = Fact(distinct[0] if len(distinct) == 1 else str(distinct), "rotary_base")
+        windows = [self._scalar(f"{scope}/sliding_window") or 0 for scope in ("decoder", *attention)]
+        known[facts.WINDOW] = Fact(int(max(windows)) or None, "sliding_window")
+        rotating = [scope for scope in attention if self._has(f"{scope}/rotary_dim")]
+        if rotating:
+            distinct = sorted({self._scalar(f"{scope}/rotary_base") or 1e4 for scope in rotating})
+            known[facts.ROPE_BASE] = Fact(distinct[0] if len(distinct) == 1 else str(distinct), "rotary_base")
             scaled = next((scope for scope in attention if self._has(f"{scope}/rotary_scaling_type")), attention[0])
-            found |= self._scaling_facts(scaled, found)
+            known |= self._scaling_facts(scaled, known)
         if context := self.context():
-            found[facts.CONTEXT] = Fact(context, "position_encodings")
-        return found
+            known[facts.CONTEXT] = Fact(context, "position_encodings")
+        return known
 
     def _scaling_facts(self, scope: str, known: Facts) -> Facts:
         def stated(name: str, default: float) -> float:
-            return default if (value := self._scalar(f"{scope}/{name}")) is None else value
+            value = self._scalar(f"{scope}/{name}")
+            return default if value is None else value
 
-        kind, factor = _SCALINGS.get(int(stated("rotary_scaling_type", -1))), stated("rotary_scaling_factor", 1)
-        found = {facts.ROPE_SCALING: Fact(facts.scaling(kind, factor), "rotary_scaling_type")}
+        kind = _SCALINGS.get(int(stated("rotary_scaling_type", -1)))
+        factor = stated("rotary_scaling_factor", 1)
+        scaling = {facts.ROPE_SCALING: Fact(facts.scaling(kind, factor), "rotary_scaling_type")}
         trained = stated("original_max_position_embeddings", 0)
         if kind == "llama3" and {facts.HIDDEN, facts.HEADS} <= known.keys():
             size = stated("rotary_dim", 0) or stated("head_dim", known[facts.HIDDEN].value // known[facts.HEADS].value)
-            low, high = stated("rotary_low_freq_factor", 1), stated("rotary_high_freq_factor", 4)
+            low = stated("rotary_low_freq_factor", 1)
+            high = stated("rotary_high_freq_factor", 4)
             factors = rope.llama3_factors(stated("rotary_base", 1e4), int(size), factor, low, high, trained)
             fields = "rotary_scaling_factor, rotary_low_freq_factor, rotary_high_freq_factor, "
-            found[facts.ROPE_FACTORS] = rope.table(factors, fields + "original_max_position_embeddings")
+            scaling[facts.ROPE_FACTORS] = rope.table(factors, fields + "original_max_position_embeddings")
         elif kind == "longrope":
-            found[facts.ROPE_CONTEXT] = Fact(int(trained), "original_max_position_embeddings")
+            scaling[facts.ROPE_CONTEXT] = Fact(int(trained), "original_max_position_embeddings")
             for name, length in ((facts.ROPE_FACTORS, "short"), (facts.ROPE_LONG_FACTORS, "long")):
                 field = f"rotary_scaling_{length}_factor"
-                if (stored := self._aliases.get(f"{scope}/{field}", f"{scope}/{field}")) in self.variables:
-                    found[name] = rope.table(self.values(stored), field, EPSILON[self.variables[stored].dtype])
-        return found
+                stored = self._aliases.get(f"{scope}/{field}", f"{scope}/{field}")
+                if stored in self.variables:
+                    scaling[name] = rope.table(self.values(stored), field, EPSILON[self.variables[stored].dtype])
+        return scaling
 
     def _has(self, name: str) -> bool:
         return name in self.variables or name in self._aliases
@@ -156,29 +173,42 @@ class Ct2Folder:
         return float(self.values(self._aliases.get(name, name)).item()) if self._has(name) else None
 
     def _read_index(self, file: BinaryIO) -> str:
+        """Read the variables and their aliases, and return the name of the model's spec."""
+
         def numbers(layout: str) -> tuple[int, ...]:
             return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
 
         def string() -> str:
-            return bytes(numbers(f"{numbers('H')[0]}B"))[:-1].decode()
+            [length] = numbers("H")
+            return bytes(numbers(f"{length}B"))[:-1].decode()  # it ends in a NUL
 
-        if not 4 <= numbers("I")[0] < 100:
+        [version] = numbers("I")
+        if not 4 <= version < 100:
             raise UsageError(f"{self.file} is not a CTranslate2 model, or is one from before CTranslate2 1.11.")
         spec = string()
-        for _ in range(numbers("II")[1]):
-            name, shape = string(), numbers(f"{numbers('B')[0]}I")
+        _revision, variable_count = numbers("II")
+        for _ in range(variable_count):
+            name = string()
+            [rank] = numbers("B")
+            shape = numbers(f"{rank}I")
             dtype, size = numbers("BI")
             self.variables[name] = Variable(shape, DTYPES[dtype], file.tell(), size)
             file.seek(size, 1)
-        self._aliases = dict((string(), string()) for _ in range(numbers("I")[0]))  # noqa: C402 (read in this order)
+        [alias_count] = numbers("I")
+        for _ in range(alias_count):
+            alias = string()
+            self._aliases[alias] = string()
         return spec
 
     def _vocabulary(self, side: str) -> list[str]:
-        for stem in ("shared_vocabulary", f"{side}_vocabulary") if self.encoder_decoder else ("vocabulary",):
-            if (path := self.path / f"{stem}.json").is_file():
-                return list(_json(path, list))
-            if (path := self.path / f"{stem}.txt").is_file():
-                text = path.read_bytes().decode(errors="replace")
+        stems = ("shared_vocabulary", f"{side}_vocabulary") if self.encoder_decoder else ("vocabulary",)
+        for stem in stems:
+            as_json = self.path / f"{stem}.json"
+            as_text = self.path / f"{stem}.txt"
+            if as_json.is_file():
+                return list(_json(as_json, list))
+            if as_text.is_file():
+                text = as_text.read_bytes().decode(errors="replace")
                 ending = "\r\n" if text.count("\r\n") == text.count("\n") else "\n"  # a token may end in a CR
                 return text.removesuffix(ending).split(ending)
         raise UsageError(f"{self.path} has no {side} vocabulary: {stem}.json is missing.")

@@ -43,12 +43,14 @@ def write_gguf(folder: Path, path: Path, dtype: str) -> None:
     config = config_in(folder)
     layout = Layout(config)
     for field, known in _ASSUMED.items():
-        if (value := getattr(config, field, known[0])) not in known:
+        value = getattr(config, field, known[0])
+        if value not in known:
             raise NotRun(f"a GGUF file cannot say {field}={value}")
     writer = gguf.GGUFWriter(path, layout.architecture, use_temp_file=True)
     _write_settings(writer, config, layout.architecture)
     write_vocabulary(writer, folder, config.vocab_size)
-    kind = gguf.GGMLQuantizationType[next(name for name, known in FLOAT_TYPES.items() if known == dtype)]
+    type_names = {float_type: name for name, float_type in FLOAT_TYPES.items()}
+    kind = gguf.GGMLQuantizationType[type_names[dtype]]
     for parameter, tensor in parameters_of(folder):
         place = layout.place(parameter)
         values = place.to_file(tensor.float().numpy())
@@ -67,7 +69,8 @@ def _write_settings(writer: gguf.GGUFWriter, config: Any, architecture: str) -> 
     implied = {"head_dim": head, "n_inner": 4 * config.hidden_size}
     for key, field in settings_of(architecture).items():
         value = getattr(config, field, None) or implied[field]
-        (writer.add_float32 if key.endswith("epsilon") else writer.add_uint32)(f"{architecture}.{key}", value)
+        add = writer.add_float32 if key.endswith("epsilon") else writer.add_uint32
+        add(f"{architecture}.{key}", value)
     if architecture == "gpt2":
         return
     rope = config.rope_parameters

@@ -17,10 +17,11 @@ from inferdiff.models import facts, rope
 from inferdiff.models.facts import Fact, Facts
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_FILE_TYPES: dict[Any, str] = {each.value: each.name.partition("_")[2] for each in gguf.LlamaFileType}
+_FILE_TYPES: dict[Any, str] = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
 _AT_ONCE = 4_000_000
-"""Weights that are dequantized in one piece. The library holds each piece several times."""
+"""How many weights are dequantized in one piece. The library holds each piece several times."""
 STAND_IN = "inferdiff.stand_in_vocabulary"
+"""The key by which a file that inferdiff wrote says that its vocabulary is not the model's."""
 _ROPE_TABLES = {facts.ROPE_FACTORS: "rope_factors_short.weight", facts.ROPE_LONG_FACTORS: "rope_factors_long.weight"}
 
 
@@ -47,7 +48,7 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, Any] = {}
-        """Without the arrays, whose sizes are in ``lengths``."""
+        """All values but the arrays, whose sizes are in ``lengths``."""
         self.lengths: dict[str, int] = {}
         self.tensors = {tensor.name: tensor for part in self._parts() for tensor in part.tensors}
         self._scales = self._take_scales()
@@ -59,36 +60,41 @@ class GgufFile:
     @property
     def activations(self) -> str:
         """The coarsest format that ggml rounds to before it multiplies by one of these matrices."""
-        looked_up = {"position_embd.weight", "token_embd.weight" if "output.weight" in self.tensors else ""}
-        types = {tensor.tensor_type for name, tensor in self.tensors.items() if name not in looked_up}
-        block = max((gguf.GGML_QUANT_SIZES[each][0] for each in types), default=1)
+        only_looked_up = {"position_embd.weight"}
+        if "output.weight" in self.tensors:
+            only_looked_up.add("token_embd.weight")
+        types = {tensor.tensor_type for name, tensor in self.tensors.items() if name not in only_looked_up}
+        block = max((gguf.GGML_QUANT_SIZES[kind][0] for kind in types), default=1)
         if block > 1:
             return "int8/256" if block == 256 else "int8"
-        return next((FLOAT_TYPES[name] for name in ("BF16", "F16") if name in {each.name for each in types}), "float32")
+        if gguf.GGMLQuantizationType.BF16 in types:
+            return "bfloat16"
+        return "float16" if gguf.GGMLQuantizationType.F16 in types else "float32"
 
     @property
     def dtype(self) -> str:
-        """As its maker named it, or else the type of most weights in the layers."""
+        """The file's type as its maker named it, or else the type of most weights in the layers."""
         stated = _FILE_TYPES.get(self.metadata.get("general.file_type"), "")
-        is_quantized = not self._inner.keys() <= FLOAT_TYPES.keys() and stated not in ("", *FLOAT_TYPES)
+        is_quantized = not self._weights_by_type.keys() <= FLOAT_TYPES.keys() and stated not in ("", *FLOAT_TYPES)
         return stated.lower() if is_quantized else self.commonest_type
 
     @property
     def commonest_type(self) -> str:
-        commonest = max(inner := self._inner, key=inner.__getitem__, default="F32")
+        counts = self._weights_by_type
+        commonest = max(counts, key=counts.__getitem__, default="F32")
         return FLOAT_TYPES.get(commonest, commonest.lower())
 
     @property
-    def _inner(self) -> Counter[str]:
+    def _weights_by_type(self) -> Counter[str]:
         """How many weights of the layers have each of the file's types."""
-        inner: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
-            inner[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
-        return inner
+            counts[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
+        return counts
 
     @property
     def layers(self) -> int:
-        """Without those that only predict further tokens, which the converter counts in."""
+        """The number of layers, without those that only predict further tokens, which the converter counts in."""
         return int(self.setting("block_count", 0) - self.setting("nextn_predict_layers", 0))
 
     @property
@@ -100,9 +106,11 @@ class GgufFile:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def values(self, name: str) -> Floats:
+        """One tensor, dequantized to float32."""
         tensor = self.tensors[name]
         values = np.empty(tuple(map(int, tensor.shape[::-1])), np.float32)
-        rows, stored = values.reshape(-1, values.shape[-1]), tensor.data.reshape(-1, tensor.data.shape[-1])
+        rows = values.reshape(-1, values.shape[-1])
+        stored = tensor.data.reshape(-1, tensor.data.shape[-1])
         step = max(1, _AT_ONCE // max(1, rows.shape[1]))
         try:
             for start in range(0, len(rows), step):
@@ -114,10 +122,10 @@ class GgufFile:
             raise NotRun(f"the gguf package cannot read tensors of type {tensor.tensor_type.name}") from error
 
     def facts(self) -> Facts:
-        """Of a vocabulary without weights, only the special tokens count."""
+        """The file's facts. Of a vocabulary without weights, only the special tokens count."""
         ids = {facts.BOS: "tokenizer.ggml.bos_token_id", facts.EOS: "tokenizer.ggml.eos_token_id"}
-        found = {name: Fact(self.metadata[key], key) for name, key in ids.items() if key in self.metadata}
-        return self._facts_of_the_weights() | found if self.tensors else found
+        special = {name: Fact(self.metadata[key], key) for name, key in ids.items() if key in self.metadata}
+        return self._facts_of_the_weights() | special if self.tensors else special
 
     def _facts_of_the_weights(self) -> Facts:
         rms = "attention.layer_norm_rms_epsilon"
@@ -130,26 +138,25 @@ class GgufFile:
             facts.EPSILON: rms if self.setting(rms) else "attention.layer_norm_epsilon",
             facts.WINDOW: "attention.sliding_window",
         }
-        found = {name: Fact(self.setting(key), f"{self.architecture}.{key}") for name, key in keys.items()}
-        found = {name: fact for name, fact in found.items() if fact.value}
+        known = {name: Fact(self.setting(key), f"{self.architecture}.{key}") for name, key in keys.items()}
+        known = {name: fact for name, fact in known.items() if fact.value}
         if self.setting("nextn_predict_layers"):
-            found[facts.LAYERS] = Fact(self.layers, f"{self.architecture}.block_count less nextn_predict_layers")
-        if self.setting(
-            "attention.key_length_mla"
-        ):  # latent attention is stored as one head, whatever the original has
-            found.pop(facts.KV_HEADS, None)
+            known[facts.LAYERS] = Fact(self.layers, f"{self.architecture}.block_count less nextn_predict_layers")
+        if self.setting("attention.key_length_mla"):
+            # Latent attention is stored as one head, whatever the original has.
+            known.pop(facts.KV_HEADS, None)
         if self.architecture == "llama":  # some other architectures have their window built into llama.cpp
-            found[facts.WINDOW] = Fact(None, "llama.cpp runs the llama architecture without one")
-        found[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
+            known[facts.WINDOW] = Fact(None, "llama.cpp runs the llama architecture without one")
+        known[facts.KIND] = facts.kind(any(name.startswith("dec.") for name in self.tensors), "the tensors")
         base = self.setting("rope.freq_base")
-        found[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
-        found |= self._scaling_facts()
+        known[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
+        known |= self._scaling_facts()
         if "token_embd.weight" in self.tensors:
-            found[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
-        return found
+            known[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
+        return known
 
     def _scaling_facts(self) -> Facts:
-        """llama.cpp divides each frequency by its entry in a table, and then by the scaling factor."""
+        """The facts of RoPE scaling. llama.cpp divides each frequency by its entry in a table, then by the factor."""
         prefix = f"{self.architecture}.rope.scaling"
 
         def stated(key: str, default: Any) -> Fact:
@@ -157,34 +164,43 @@ class GgufFile:
             return Fact(value or default, f"{prefix}.{key}", bool(value))
 
         kind = self.setting("rope.scaling.type", "linear")
-        factor = (kind != "none" and self.setting("rope.scaling.factor", self.setting("rope.scale_linear"))) or None
-        found = {}
-        for name, own in _ROPE_TABLES.items():
-            if tensor := next((each for each in ("rope_freqs.weight", own) if each in self.tensors), None):
-                found[name] = rope.table(self.values(tensor).ravel() * (factor or 1), tensor)
-        kind = "by frequency" if found else kind
-        found[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), prefix)
+        factor = None
+        if kind != "none":
+            factor = self.setting("rope.scaling.factor", self.setting("rope.scale_linear")) or None
+        scaling = {}
+        for name, own_table in _ROPE_TABLES.items():
+            tensor = "rope_freqs.weight" if "rope_freqs.weight" in self.tensors else own_table
+            if tensor in self.tensors:
+                scaling[name] = rope.table(self.values(tensor).ravel() * (factor or 1), tensor)
+        if scaling:
+            kind = "by frequency"
+        scaling[facts.ROPE_SCALING] = Fact(facts.scaling(kind, factor), prefix)
         attention = stated("attn_factor", 1.0)
         if kind in ("yarn", "by frequency"):
-            found[facts.ROPE_CONTEXT] = stated("original_context_length", self.setting("context_length"))
-            found[facts.YARN_ATTENTION if kind == "yarn" else facts.ROPE_ATTENTION] = attention
+            scaling[facts.ROPE_CONTEXT] = stated("original_context_length", self.setting("context_length"))
+            scaling[facts.YARN_ATTENTION if kind == "yarn" else facts.ROPE_ATTENTION] = attention
         if kind == "yarn":
-            found |= {name: stated(f"yarn_{key}", usual) for name, (key, usual) in rope.YARN_BETAS.items()}
+            scaling |= {name: stated(f"yarn_{key}", usual) for name, (key, usual) in rope.YARN_BETAS.items()}
             if self.setting("rope.scaling.yarn_attn_factor"):  # what llama.cpp does with it depends on the architecture
-                del found[facts.YARN_ATTENTION]
-        return found
+                del scaling[facts.YARN_ATTENTION]
+        return scaling
 
     def _take_scales(self) -> dict[str, Any]:
-        """An NVFP4 matrix has its second scale, and that of its inputs, in tensors beside it. They are no weights."""
-        found = {}
+        """Take the tensors beside each NVFP4 matrix out of ``tensors``, and return its second scale.
+
+        They hold that scale and the scale of its inputs, which are no weights.
+        """
+        scales = {}
         for name in [name for name, tensor in self.tensors.items() if tensor.tensor_type.name == "NVFP4"]:
             owner = name.removesuffix(".weight")
             self.tensors.pop(f"{owner}.input_scale", None)
-            if (scale := self.tensors.pop(f"{owner}.scale", None)) is not None:
-                found[name] = scale
-        return found
+            scale = self.tensors.pop(f"{owner}.scale", None)
+            if scale is not None:
+                scales[name] = scale
+        return scales
 
     def _parts(self) -> list[gguf.GGUFReader]:
+        """A reader for each file of the model. It also fills ``metadata`` and ``lengths``, from the first."""
         first = _read(self.path)
         for key, field in first.fields.items():
             if field.types[0] == gguf.GGUFValueType.ARRAY:
@@ -196,12 +212,11 @@ class GgufFile:
         count = self.metadata.get("split.count", 1)
         if count <= 1:
             return [first]
-        if self.metadata.get("split.no") or not (named := re.fullmatch(r"(.*)-00001-of-\d{5}\.gguf", self.path.name)):
+        named = re.fullmatch(r"(.*)-00001-of-\d{5}\.gguf", self.path.name)
+        if self.metadata.get("split.no") or not named:
             raise UsageError(f"{self.path} is a part of a split model. Name the first: ...-00001-of-{count:05}.gguf")
-        return [
-            first,
-            *(_read(self.path.with_name(f"{named[1]}-{n:05}-of-{count:05}.gguf")) for n in range(2, count + 1)),
-        ]
+        names = [f"{named[1]}-{number:05}-of-{count:05}.gguf" for number in range(2, count + 1)]
+        return [first, *(_read(self.path.with_name(name)) for name in names)]
 
 
 def _read(path: Path) -> gguf.GGUFReader:

@@ -32,6 +32,14 @@ _LLAMA = {
 }
 
 
+def architecture_named(name: str) -> gguf.MODEL_ARCH | None:
+    """The gguf package's constant for an architecture, if it knows the name."""
+    for architecture, its_name in gguf.MODEL_ARCH_NAMES.items():
+        if its_name == name:
+            return architecture
+    return None
+
+
 def settings_of(architecture: str) -> dict[str, str]:
     """From each key of the metadata to its field in the config."""
     return _COMMON | (_GPT2 if architecture == "gpt2" else _LLAMA)
@@ -50,7 +58,8 @@ class Placement:
         return self._moved(values, (2, -1))
 
     def read(self, read: Callable[[str], Floats], original: Any) -> Floats:
-        values, shape = read(self.name), tuple(original.shape)
+        values = read(self.name)
+        shape = tuple(original.shape)
         if values.shape != (shape[::-1] if self.transposed else shape):
             raise NotRun(f"{self.name} has the shape {values.shape}, where the model needs {shape}")
         return self._moved(values, (-1, 2))
@@ -62,10 +71,13 @@ class Placement:
 
 
 class Layout:
+    """The placement of each parameter, for a model type in ``ARCHITECTURES``."""
+
     def __init__(self, config: Any) -> None:
         self.architecture = ARCHITECTURES[config.model_type]
         self._config = config
-        known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        known = architecture_named(self.architecture)
+        assert known is not None
         self._names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
 
     def place(self, parameter: str) -> Placement:
@@ -73,8 +85,9 @@ class Layout:
         if name is None:
             raise NotRun(f"the GGUF layout of {self.architecture} has no place for {parameter}")
         if self.architecture == "gpt2":
-            return Placement(
-                name, transposed=name.startswith("blk.") and "norm" not in name and name.endswith("weight")
-            )
+            is_a_conv1d = name.startswith("blk.") and "norm" not in name and name.endswith("weight")
+            return Placement(name, transposed=is_a_conv1d)
+        if self.architecture != "llama":
+            return Placement(name)
         heads = {"attn_q": self._config.num_attention_heads, "attn_k": self._config.num_key_value_heads}
-        return Placement(name, heads=heads.get(name.split(".")[-2], 0) if self.architecture == "llama" else 0)
+        return Placement(name, heads=heads.get(name.split(".")[-2], 0))

@@ -9,14 +9,18 @@ import gguf
 from inferdiff.core.errors import NotRun
 from inferdiff.models import matching
 from inferdiff.models.gguf.file import GgufFile
-from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement
+from inferdiff.models.gguf.layout import ARCHITECTURES, Layout, Placement, architecture_named
 from inferdiff.models.matching import Place
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
 
 
 def places_in(file: GgufFile, model: Any) -> dict[str, Place]:
-    """``model`` needs its weights unless ``is_known``. An unquantized parameter of unknown form has no place."""
+    """The place of each parameter. An unquantized one of unknown form has none.
+
+    ``model`` needs its weights unless its layout ``is_known``.
+    """
     return known_places(file, model) if is_known(model.config) else _matched(file, model)
 
 
@@ -25,54 +29,69 @@ def is_known(config: Any) -> bool:
 
 
 def known_places(file: GgufFile, model: Any) -> dict[str, Place]:
-    """An output layer that the file lacks is its embedding."""
-    layout, found = Layout(model.config), dict[str, Place]()
+    """The place of each parameter in a known layout. An output layer that the file lacks is its embedding."""
+    layout = Layout(model.config)
+    places: dict[str, Place] = {}
     for name, _ in model.named_parameters(remove_duplicate=False):
         place = layout.place(name)
-        found[name] = place = Placement(EMBEDDING) if place.name == OUTPUT and OUTPUT not in file.tensors else place
+        if place.name == OUTPUT and OUTPUT not in file.tensors:
+            place = Placement(EMBEDDING)
         if place.name not in file.tensors:
             raise NotRun(f"{file.path.name} has no tensor {place.name}")
-    return found
+        places[name] = place
+    return places
 
 
 def names_in(file: GgufFile, model: Any) -> dict[str, str]:
     """The file's tensor for each parameter, where the gguf package knows its name."""
-    architecture = next((each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == file.architecture), None)
+    architecture = architecture_named(file.architecture)
     if architecture is None:
         raise NotRun(f"this release of the gguf package does not know {file.architecture}: pip install -U gguf")
-    known, found = gguf.get_tensor_name_map(architecture, file.setting("block_count", 0)), {}
-    prefix = f"{model.base_model_prefix}."
+    name_map = gguf.get_tensor_name_map(architecture, file.setting("block_count", 0))
+    tensors = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        plain = (
-            name.replace("language_model.", "")
-            .replace(".dt_bias", ".dt_proj.bias")
-            .replace("score_correction_bias", "score_correction.bias")
-        )
-        spellings = (
-            known.get_name(each, try_suffixes=(".weight", ".bias")) for each in (name, plain, name.removeprefix(prefix))
-        )
-        stored = (each + end for each in spellings if each for end in ("", ".weight"))
-        if own := next((each for each in stored if each in file.tensors), None):
-            found[name] = own
+        if tensor := _tensor_for(name, file, name_map, model.base_model_prefix):
+            tensors[name] = tensor
         elif parameter is model.get_input_embeddings().weight and EMBEDDING in file.tensors:
-            found[name] = EMBEDDING
+            tensors[name] = EMBEDDING
     if head := _head_of(model):
-        found[head] = OUTPUT if OUTPUT in file.tensors else EMBEDDING
-    return found
+        tensors[head] = OUTPUT if OUTPUT in file.tensors else EMBEDDING
+    return tensors
+
+
+def _tensor_for(parameter: str, file: GgufFile, name_map: gguf.TensorNameMap, prefix: str) -> str | None:
+    """The file's tensor for one parameter, under any spelling that the converter may have given its name."""
+    as_converted = (
+        parameter.replace("language_model.", "")
+        .replace(".dt_bias", ".dt_proj.bias")
+        .replace("score_correction_bias", "score_correction.bias")
+    )
+    for spelling in (parameter, as_converted, parameter.removeprefix(f"{prefix}.")):
+        mapped = name_map.get_name(spelling, try_suffixes=(".weight", ".bias"))
+        if not mapped:
+            continue
+        for tensor in (mapped, f"{mapped}.weight"):
+            if tensor in file.tensors:
+                return tensor
+    return None
 
 
 def _matched(file: GgufFile, model: Any) -> dict[str, Place]:
-    used = {name: each for name, each in file.tensors.items() if int(matching.layer_of(name) or 0) < file.layers}
+    """The place of each parameter in an unknown layout, from the values of the weights."""
+    used = {name: tensor for name, tensor in file.tensors.items() if int(matching.layer_of(name) or 0) < file.layers}
     shapes = {name: tuple(map(int, tensor.shape[::-1])) for name, tensor in used.items()}
     rounded = {name for name, tensor in used.items() if tensor.tensor_type.name != "F32"}
-    named, head = names_in(file, model), head_without_tensor(file, model)
-    if head is None:
-        return matching.places(model, named, shapes, rounded, file.values, file.path.name)
-    del named[head]
-    found = matching.places(model, named, shapes, rounded, file.values, file.path.name)
-    words = model.get_input_embeddings().weight
-    embedding = next(name for name, parameter in model.named_parameters() if parameter is words)
-    return found | {head: found[embedding]} if embedding in found else found
+    named = names_in(file, model)
+    head = head_without_tensor(file, model)
+    if head is not None:
+        del named[head]
+    places = matching.places(model, named, shapes, rounded, file.values, file.path.name)
+    if head is not None:
+        weight = model.get_input_embeddings().weight
+        embedding = next(name for name, parameter in model.named_parameters() if parameter is weight)
+        if embedding in places:
+            places[head] = places[embedding]
+    return places
 
 
 def head_without_tensor(file: GgufFile, model: Any) -> str | None:
@@ -82,5 +101,8 @@ def head_without_tensor(file: GgufFile, model: Any) -> str | None:
 
 
 def _head_of(model: Any) -> str | None:
-    layers = (name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    return next((f"{name}.weight" for name in layers), None)
+    """The name of the output layer's weight."""
+    for name, module in model.named_modules():
+        if module is model.get_output_embeddings():
+            return f"{name}.weight"
+    return None

@@ -52,25 +52,38 @@ class Gguf(GgufFile, Artifact):
             return Text()
 
     def chat_spec(self) -> ChatSpec | None:
-        if not isinstance(text := self.text(), GgufText):
+        text = self.text()
+        if not isinstance(text, GgufText):
             return None
         ends = [self.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         return ChatSpec(text.tokenizer, {"eos_token_id": ends})
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
-        """A 16-bit tensor is the original's, rounded. A quantized one can only be read from the file."""
-        types = self._types
-        if set(types.values()) <= FLOAT_TYPES.keys():
-            if self.dtype != "float32":
-                names = places.names_in(self, model := weights.load_whole(original))
-                for name, tensor in model.named_parameters():
-                    if tensor.ndim > 1 and types.get(names.get(name, "")) != "F32":
-                        yield name, weights.rounded(tensor.data, self.dtype)
+        """The weights that storing has changed. Quantized ones can only be read from the file."""
+        if not self._is_quantized:
+            yield from self._rounded_weights(original)
             return
-        model = (weights.skeleton if places.is_known(config_in(original)) else weights.load_whole)(original)
+        load = weights.skeleton if places.is_known(config_in(original)) else weights.load_whole
+        model = load(original)
+        types = self._types
         for name, place in places.places_in(self, model).items():
             if types[place.name] != "F32":
                 yield name, place.read(self.values, model.get_parameter(name).data)
+
+    @property
+    def _is_quantized(self) -> bool:
+        return not set(self._types.values()) <= FLOAT_TYPES.keys()
+
+    def _rounded_weights(self, original: Path) -> Weights:
+        """What a file of 16-bit floats should hold: the original's matrices, rounded."""
+        if self.dtype == "float32":
+            return
+        model = weights.load_whole(original)
+        names = places.names_in(self, model)
+        types = self._types
+        for name, tensor in model.named_parameters():
+            if tensor.ndim > 1 and types.get(names.get(name, "")) != "F32":
+                yield name, weights.rounded(tensor.data, self.dtype)
 
     def dequantized(self, dtype: str) -> Path:
         write = functools.partial(write_checkpoint, self)
@@ -82,9 +95,10 @@ class Gguf(GgufFile, Artifact):
             return transformers.AutoModelForCausalLM.from_config(_config(self), dtype=torch.float32)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
-        model, types = weights.load_whole(original.path), self._types
+        model = weights.load_whole(original.path)
+        types = self._types
         parameters = dict(model.named_parameters())
-        compared = FLOAT_TYPES.keys() if set(types.values()) <= FLOAT_TYPES.keys() else {"F32"}
+        compared = {"F32"} if self._is_quantized else FLOAT_TYPES.keys()
         for name, place in places.places_in(self, model).items():
             if name in parameters and types[place.name] in compared:
                 true = parameters[name].data
@@ -100,29 +114,32 @@ class Gguf(GgufFile, Artifact):
         return tensor
 
     def stored_weights(self, model: Any) -> StoredWeights:
-        found = places.places_in(self, model)
+        place_of = places.places_in(self, model)
 
         def values(name: str) -> torch.Tensor:
-            return torch.from_numpy(found[name].read(self.values, model.get_parameter(name).data.cpu()))
+            return torch.from_numpy(place_of[name].read(self.values, model.get_parameter(name).data.cpu()))
 
         def grid(name: str) -> Grid | None:
-            kind = self.tensors[found[name].name].tensor_type
+            kind = self.tensors[place_of[name].name].tensor_type
             if gguf.GGML_QUANT_SIZES[kind][0] == 1:
                 return None
             if kind.name == "NVFP4":
                 return Grid(4, 16, symmetric=True, mantissa=1)
             if kind.name.endswith("FP4"):
                 return Grid(4, 32, symmetric=True, mantissa=1, scales_by_twos=True)
-            if not (bits := re.match(r"I?Q(\d)", kind.name)):
+            bits = re.match(r"I?Q(\d)", kind.name)
+            if not bits:
                 raise NotRun(f"inferdiff does not know what {kind.name} should cost")
             return Grid(int(bits[1]), 32, symmetric=True)
 
-        left_out = [name for name, _ in model.named_parameters() if name not in found]
-        return StoredWeights(values, grid, lambda name: self._label(model, name, found[name].name), left_out=left_out)
+        left_out = [name for name, _ in model.named_parameters() if name not in place_of]
+        return StoredWeights(
+            values, grid, lambda name: self._label(model, name, place_of[name].name), left_out=left_out
+        )
 
 
 def open_gguf(path: Path) -> Gguf:
-    """Remembers the files that it has read, until they change."""
+    """Open a GGUF file. The last few are remembered until they change."""
     state = path.stat()
     return _opened(path, (state.st_ino, state.st_size, state.st_mtime_ns))
 
@@ -133,17 +150,19 @@ def _opened(path: Path, state: object) -> Gguf:
 
 
 def write_checkpoint(file: Gguf, folder: Path) -> None:
-    found = places.known_places(file, model := file.skeleton())
-    if unread := sorted(file.tensors.keys() - {place.name for place in found.values()} - {"rope_freqs.weight"}):
+    """Write a file's dequantized weights as a checkpoint of transformers, without an original."""
+    model = file.skeleton()
+    place_of = places.known_places(file, model)
+    if unread := sorted(file.tensors.keys() - {place.name for place in place_of.values()} - {"rope_freqs.weight"}):
         raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
-    held = ((name, place.read(file.values, model.get_parameter(name))) for name, place in found.items())
+    held = ((name, place.read(file.values, model.get_parameter(name))) for name, place in place_of.items())
     weights.write_checkpoint(folder, model, held, "float32")
 
 
 def _config(file: GgufFile) -> Any:
     if file.architecture not in ARCHITECTURES.values():
         raise NotRun(f"inferdiff does not know the GGUF layout of {file.architecture}, so {_NEEDS_ORIGINAL}")
-    fields = {field: value for key, field in settings_of(file.architecture).items() if (value := file.setting(key))}
+    fields = {field: file.setting(key) for key, field in settings_of(file.architecture).items() if file.setting(key)}
     try:
         fields |= {"vocab_size": int(file.tensors["token_embd.weight"].shape[1]), "tie_word_embeddings": False}
         if file.architecture != "gpt2":
@@ -160,14 +179,13 @@ def _rope(file: GgufFile, head: int, context: int) -> dict[str, Any]:
     kind = file.setting("rope.scaling.type", "linear")
     factor = file.setting("rope.scaling.factor", file.setting("rope.scale_linear", 1.0)) or 1.0
     by_frequency = "rope_freqs.weight" in file.tensors
-    if (
-        kind not in ("none", "linear")
-        or file.setting("rope.dimension_count", head) != head
-        or (by_frequency and factor != 1)
-    ):
+    rotates_a_part = file.setting("rope.dimension_count", head) != head
+    if kind not in ("none", "linear") or rotates_a_part or (by_frequency and factor != 1):
         raise NotRun(f"inferdiff does not know this kind of RoPE, so {_NEEDS_ORIGINAL}")
     if by_frequency:  # long RoPE with one table for all lengths divides each frequency by its own factor
         table = file.values("rope_freqs.weight").tolist()
         rope |= {"rope_type": "longrope", "short_factor": table, "long_factor": table, "factor": 1.0}
         return rope | {"attention_factor": 1.0, "original_max_position_embeddings": context}
-    return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
+    if kind == "linear" and factor != 1:
+        return rope | {"rope_type": "linear", "factor": factor}
+    return rope

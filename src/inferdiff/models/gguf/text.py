@@ -10,7 +10,10 @@ from inferdiff.models.text import CheckpointText
 
 
 class GgufText(CheckpointText):
-    """transformers may split a text otherwise than llama.cpp does. That changes no verdict: both sides get its ids."""
+    """A GGUF file's tokenizer, as transformers rebuilds it.
+
+    It may split a text otherwise than llama.cpp does. That changes no verdict: both sides get its ids.
+    """
 
     def __init__(self, path: Path) -> None:
         # from_pretrained would prefer a tokenizer.json or a template that lies beside the file.

@@ -24,7 +24,7 @@ _PRE_TOKENIZERS = {
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    """Byte-level BPE with a pre-tokenizer that llama.cpp has. Anything else gets a stand-in, marked as such."""
+    """Write a byte-level BPE whose pre-tokenizer llama.cpp has. Anything else gets a stand-in, marked as such."""
     file = folder / "tokenizer.json"
     tokenizer = json.loads(file.read_bytes()) if file.is_file() else {}
     pre = _PRE_TOKENIZERS.get(_splits(tokenizer.get("pre_tokenizer")))
@@ -38,7 +38,8 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     for added in tokenizer.get("added_tokens", ()):
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         entries[added["id"]] = added["content"], kind
-    pieces, kinds = zip(*(entries.get(n, (f"[PAD{n}]", gguf.TokenType.UNUSED)) for n in range(size)), strict=True)
+    padded = [entries.get(token, (f"[PAD{token}]", gguf.TokenType.UNUSED)) for token in range(size)]
+    pieces, kinds = zip(*padded, strict=True)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list(pieces)
@@ -48,10 +49,11 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def _splits(step: dict[str, Any] | None) -> tuple[str, ...]:
+    """The steps of a pre-tokenizer, as a key of ``_PRE_TOKENIZERS``. An unknown step is a question mark."""
     if not step:
         return ()
     if step["type"] == "Sequence":
-        return tuple(split for each in step["pretokenizers"] for split in _splits(each))
+        return tuple(split for part in step["pretokenizers"] for split in _splits(part))
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
         return ("ByteLevel",) if step.get("use_regex", True) else ()
     if step["type"] == "Split" and step["behavior"] == "Isolated":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import shlex
 from pathlib import Path
 
@@ -14,31 +13,47 @@ _PLAIN_NUMBERS = {
     **dict.fromkeys((facts.ROPE_BASE, facts.EPSILON), "float"),
     **dict.fromkeys((facts.CONTEXT, facts.WINDOW, facts.BOS, facts.EOS), "int"),
 }
-"""Each is one key of the file, and no tensor was laid out by it, as one is by the number of heads."""
+"""The facts that one key can correct, with its type. No tensor was laid out by them, as by the number of heads."""
 _MORE_END_TOKENS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
 def remedy(file: GgufFile, wrong: Mismatches) -> tuple[list[str], str]:
-    """The command comes last, so that it can be copied."""
-    overrides = {name: each for name, pair in wrong.items() if (each := _overrides(file, name, *pair))}
-    if not overrides:
+    """The facts that llama-quantize can correct, and a sentence that ends in its command, so that it can be copied."""
+    corrected = []
+    flags = []
+    for name, (expected, actual) in wrong.items():
+        if overrides := _overrides(file, name, expected, actual):
+            corrected.append(name)
+            for override in overrides:
+                flags += ["--override-kv", override]
+    if not corrected:
         return [], ""
-    source, flags = file.path.absolute(), (("--override-kv", one) for each in overrides.values() for one in each)
-    command = shlex.join(["llama-quantize", *itertools.chain(*flags), str(source), str(_unused_name(source)), "COPY"])
-    said = f"This writes a copy with the original's {' and '.join(overrides)}, and the same weights: {command}"
-    return list(overrides), said
+    source = file.path.absolute()
+    command = shlex.join(["llama-quantize", *flags, str(source), str(_unused_name(source)), "COPY"])
+    advice = f"This writes a copy with the original's {' and '.join(corrected)}, and the same weights: {command}"
+    return corrected, advice
 
 
-def _overrides(file: GgufFile, name: str, right: Fact, found: Fact) -> list[str]:
+def _overrides(file: GgufFile, name: str, expected: Fact, actual: Fact) -> list[str]:
+    """The values of ``--override-kv`` that correct one fact, if any do."""
     if name == facts.END_TOKENS:
-        free, missed = [key for key in _MORE_END_TOKENS if key not in file.metadata], sorted(right.value - found.value)
-        return [f"{key}=int:{token}" for key, token in zip(free, missed, strict=False) if len(missed) <= len(free)]
-    is_a_key = name in _PLAIN_NUMBERS and (found.field in file.metadata or not found.stated)
-    is_one_number = isinstance(right.value, int | float) and (name != facts.EOS or {*right.also} <= {right.value})
-    return [f"{found.field}={_PLAIN_NUMBERS[name]}:{right.value!r}"] if is_a_key and is_one_number else []
+        free_keys = [key for key in _MORE_END_TOKENS if key not in file.metadata]
+        missing = sorted(expected.value - actual.value)
+        if len(missing) > len(free_keys):
+            return []
+        return [f"{key}=int:{token}" for key, token in zip(free_keys, missing, strict=False)]
+    is_a_key = name in _PLAIN_NUMBERS and (actual.field in file.metadata or not actual.stated)
+    has_other_values = name == facts.EOS and not {*expected.also} <= {expected.value}
+    if is_a_key and isinstance(expected.value, int | float) and not has_other_values:
+        return [f"{actual.field}={_PLAIN_NUMBERS[name]}:{expected.value!r}"]
+    return []
 
 
 def _unused_name(source: Path) -> Path:
-    """llama-quantize overwrites its output without asking."""
-    names = (source.with_name(f"{source.stem}-mended{each if each > 1 else ''}.gguf") for each in itertools.count(1))
-    return next(name for name in names if not name.exists())
+    """A name for the copy that no file has. llama-quantize overwrites its output without asking."""
+    path = source.with_name(f"{source.stem}-mended.gguf")
+    number = 1
+    while path.exists():
+        number += 1
+        path = source.with_name(f"{source.stem}-mended{number}.gguf")
+    return path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,18 @@ _PLACES = (
 
 
 def quantization_of(folder: Path) -> dict[str, Any] | None:
+    """A checkpoint's quantization settings, wherever it keeps them. ``None`` if it is not quantized."""
     for name, *keys in _PLACES:
         try:
-            found = stored = parse((folder / name).read_bytes())
+            document = parse((folder / name).read_bytes())
         except (OSError, ValueError):
             continue
+        settings = document
         for key in keys:
-            found = found.get(key) if isinstance(found, dict) else None
-        if isinstance(found, dict):
-            is_of_mlx = name == "config.json" and "quantization" in stored  # it names no method
-            return {"quant_method": "MLX"} | found if is_of_mlx else found
+            settings = settings.get(key) if isinstance(settings, dict) else None
+        if isinstance(settings, dict):
+            is_of_mlx = name == "config.json" and "quantization" in document  # it names no method
+            return {"quant_method": "MLX"} | settings if is_of_mlx else settings
     return None
 
 
@@ -53,10 +56,24 @@ def gptq_weight(
 ) -> Floats:
     """The weight, with a row for each output."""
     levels = unpack(qweight.T, bits)
-    zeros = (unpack(qzeros, bits) + (not true_zeros)) % (1 << bits)
+    offset = 0 if true_zeros else 1  # the first format stores each zero point minus one
+    zeros = (unpack(qzeros, bits) + offset) % (1 << bits)
     if groups is None:
-        groups = np.arange(levels.shape[1]) // -(-levels.shape[1] // len(scales))
+        group_size = math.ceil(levels.shape[1] / len(scales))
+        groups = np.arange(levels.shape[1]) // group_size
     weight: Floats = (levels - zeros[groups].T) * scales[groups].T.astype(np.float32)
+    return weight
+
+
+def _awq_weight(qweight: Ints, qzeros: Ints, scales: Floats) -> Floats:
+    """The weight of AWQ's GEMM layout, with a row for each output."""
+
+    def in_order(words: Ints) -> Ints:
+        return unpack(words, 4).reshape(len(words), -1, 8)[..., _AWQ_ORDER]
+
+    levels = in_order(qweight)
+    grouped = levels.reshape(len(scales), -1, scales.shape[1]) - in_order(qzeros).reshape(len(scales), 1, -1)
+    weight: Floats = (grouped * scales[:, None]).reshape(len(levels), -1).T.astype(np.float32)
     return weight
 
 
@@ -67,10 +84,10 @@ class Packed(TensorFiles):
         self.bits = settings.get("bits", settings.get("w_bit", 0))
         layout = str(settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or "")
         known = {"gptq": ("", "gptq", "gptq_v2"), "awq": ("", "gemm")}
-        if layout.lower() not in known.get(self.method, ()) or self.bits not in (
-            (4,) if self.method == "awq" else (2, 3, 4, 8)
-        ):
-            what = " ".join(filter(None, [self.method, layout, f"in {self.bits} bits" * bool(self.bits)]))
+        known_bits = (4,) if self.method == "awq" else (2, 3, 4, 8)
+        if layout.lower() not in known.get(self.method, ()) or self.bits not in known_bits:
+            width = f"in {self.bits} bits" if self.bits else ""
+            what = " ".join(part for part in (self.method, layout, width) if part)
             raise UsageError(f"{name} is quantized as {what}. inferdiff reads GPTQ, and 4-bit AWQ in the GEMM layout.")
         self.true_zeros = layout == "gptq_v2"
         self.symmetric = self.method == "gptq" and bool(settings.get("sym", True))
@@ -85,11 +102,13 @@ class Packed(TensorFiles):
         owner = name.removesuffix(".weight")
         if f"{owner}.qweight" not in self.files:
             return None
-        rows = len(self._tensor(f"{owner}.qweight")) * (32 if self.method == "gptq" else self.bits) // self.bits
-        return int(-(-rows // len(self._tensor(f"{owner}.scales"))))
+        inputs = len(self._tensor(f"{owner}.qweight"))
+        if self.method == "gptq":  # it packs along the inputs, and AWQ along the outputs
+            inputs = inputs * 32 // self.bits
+        return math.ceil(inputs / len(self._tensor(f"{owner}.scales")))
 
     def values(self, name: str) -> Floats:
-        """A packed weight has a row for each output."""
+        """A parameter's values. A packed weight has a row for each output."""
         owner = name.removesuffix(".weight")
         if f"{owner}.qweight" not in self.files:
             values: Floats = self._tensor(name)
@@ -99,14 +118,11 @@ class Packed(TensorFiles):
             if self.method == "gptq":
                 groups = self._tensor(f"{owner}.g_idx") if f"{owner}.g_idx" in self.files else None
                 return gptq_weight(qweight, qzeros, scales, groups, self.bits, self.true_zeros)
-            levels, zeros = (unpack(each, 4).reshape(len(each), -1, 8)[..., _AWQ_ORDER] for each in (qweight, qzeros))
-            grouped = levels.reshape(len(scales), -1, scales.shape[1]) - zeros.reshape(len(scales), 1, -1)
-            weight: Floats = (grouped * scales[:, None]).reshape(len(levels), -1).T.astype(np.float32)
+            return _awq_weight(qweight, qzeros, scales)
         except (KeyError, ValueError, IndexError) as error:
             raise UsageError(
                 f"The packed tensors of {owner} in {self.folder} do not fit together ({first_line(error)})."
             ) from error
-        return weight
 
     def _tensor(self, key: str) -> Any:
         tensor = self.tensor(key)

@@ -22,32 +22,38 @@ class TorchAo(Reader):
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
-        said = json.dumps(settings)
-        if rounded := re.search(r"(Int8|Float8)(Dynamic|Static)Activation", said):
-            self.activations = (
-                "float8/row" if rounded[1] == "Float8" else "int8/tensor" if "PerTensor" in said else "int8/row"
-            )
+        as_text = json.dumps(settings)
+        rounding = re.search(r"(Int8|Float8)(Dynamic|Static)Activation", as_text)
+        if rounding and rounding[1] == "Float8":
+            self.activations = "float8/row"
+        elif rounding:
+            self.activations = "int8/tensor" if "PerTensor" in as_text else "int8/row"
 
     @cached_property
     def _metadata(self) -> dict[str, str]:
-        found: dict[str, str] = {}
+        metadata: dict[str, str] = {}
         for path in set(self.files.values()):
             with safe_open(path, framework="pt") as tensors:
-                found |= tensors.metadata() or {}
-        return found
+                metadata |= tensors.metadata() or {}
+        return metadata
 
     def name_of(self, key: str) -> str | None:
-        return f"{part[1]}.{part[2]}" if (part := _PART.fullmatch(key)) else key
+        part = _PART.fullmatch(key)
+        return f"{part[1]}.{part[2]}" if part else key
 
     def grid(self, name: str) -> Grid | None:
         if name in self.files:
             return None
         about = json.loads(self._metadata[name])
-        kind, block = about["_type"], about["_data"].get("block_size") or [1, 16]
-        narrow = re.search(r"int(\d)", json.dumps(about["_data"].get("target_dtype")))
-        bits = int(narrow[1]) if narrow else 4 if "4" in kind else 8
-        mantissa = 0 if kind.startswith("Int") else 3 if bits == 8 else 1
-        return Grid(bits, block[-1] if block[-2] == 1 else 0, True, mantissa)
+        kind = about["_type"]
+        block = about["_data"].get("block_size") or [1, 16]
+        group = block[-1] if block[-2] == 1 else 0
+        bits = 4 if "4" in kind else 8
+        if narrow := re.search(r"int(\d)", json.dumps(about["_data"].get("target_dtype"))):
+            bits = int(narrow[1])
+        if kind.startswith("Int"):
+            return Grid(bits, group, symmetric=True)
+        return Grid(bits, group, symmetric=True, mantissa=3 if bits == 8 else 1)
 
     def dequantize(self, name: str) -> torch.Tensor:
         from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict

@@ -38,7 +38,7 @@ class QuantizedCheckpoint(ModelFiles):
         }
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
-        """All of them: AWQ and SmoothQuant also change the norms."""
+        """All of its weights, since AWQ and SmoothQuant also change the norms."""
         model = weights.skeleton(original)
         stored = Parameters(model, self.reader)
         yield from ((name, values.numpy()) for name, values in stored)

@@ -19,8 +19,11 @@ class BitsAndBytes(Reader):
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
-        computed = str(settings.get("bnb_4bit_compute_dtype"))
-        self.activations = "int8/row" if settings.get("load_in_8bit") else computed if "16" in computed else None
+        compute_dtype = str(settings.get("bnb_4bit_compute_dtype"))
+        if settings.get("load_in_8bit"):
+            self.activations = "int8/row"
+        elif "16" in compute_dtype:
+            self.activations = compute_dtype
 
     def name_of(self, key: str) -> str | None:
         return None if _PARTS.search(key) else key

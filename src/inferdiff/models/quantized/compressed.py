@@ -14,7 +14,8 @@ from inferdiff.models.quantized.reader import Reader
 
 _PARTS = re.compile(r"\.((weight|input|output|[qkv])_(scale|global_scale|zero_point)|weight_(shape|g_idx))$")
 _MANTISSAS = {8: 3, 4: 1}
-_LARGEST_FLOAT8, _LARGEST_FLOAT4 = 448.0, 6.0
+_LARGEST_FLOAT8 = 448.0
+_LARGEST_FLOAT4 = 6.0
 
 
 class Compressed(Reader):
@@ -25,10 +26,8 @@ class Compressed(Reader):
         super().__init__(name, folder, settings)
         from compressed_tensors.quantization import QuantizationConfig
 
-        if (
-            settings.get("transform_config")
-            or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        ):
+        is_sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        if settings.get("transform_config") or is_sparse:
             raise UsageError(f"{name} has rotated or sparse weights, which inferdiff cannot read.")
         try:
             config = QuantizationConfig.model_validate(settings)
@@ -37,10 +36,10 @@ class Compressed(Reader):
         self._format = config.format
         self._schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
         inputs = [scheme.input_activations for scheme in self._schemes if scheme.input_activations]
-        for each in (*inputs, *(scheme.weights for scheme in self._schemes)):
-            if each.type != "int" and (each.type != "float" or each.num_bits not in _MANTISSAS):
-                raise UsageError(f"{name} has {each.num_bits}-bit {each.type} values, which inferdiff cannot judge.")
-        self.activations = _format_of(min(inputs, key=lambda each: (each.num_bits, each.type))) if inputs else None
+        for spec in (*inputs, *(scheme.weights for scheme in self._schemes)):
+            if spec.type != "int" and (spec.type != "float" or spec.num_bits not in _MANTISSAS):
+                raise UsageError(f"{name} has {spec.num_bits}-bit {spec.type} values, which inferdiff cannot judge.")
+        self.activations = _format_of(min(inputs, key=lambda spec: (spec.num_bits, spec.type))) if inputs else None
         self.cache = config.kv_cache_scheme and _format_of(config.kv_cache_scheme)
 
     def name_of(self, key: str) -> str | None:
@@ -57,7 +56,8 @@ class Compressed(Reader):
     def dequantize(self, name: str) -> torch.Tensor:
         from compressed_tensors.compressors import BaseCompressor
 
-        scheme, owner = self._scheme(name), name.removesuffix("weight")
+        scheme = self._scheme(name)
+        owner = name.removesuffix("weight")
         parts = {key.removeprefix(owner): self.tensor(key) for key in self.files if key.startswith(name)}
         if parts["weight_scale"].itemsize > 1:  # the library computes in the dtype of the scales
             parts["weight_scale"] = parts["weight_scale"].float()
@@ -66,26 +66,37 @@ class Compressed(Reader):
         return weight
 
     def input_limit(self, name: str) -> float:
-        inputs, owner = self._scheme(name).input_activations, name.removesuffix("weight")
+        inputs = self._scheme(name).input_activations
         if inputs is None:
             return 0.0
-        if (key := f"{owner}input_global_scale") in self.files:
-            return _LARGEST_FLOAT8 * _LARGEST_FLOAT4 / float(self.tensor(key).min())
-        if inputs.dynamic or (key := f"{owner}input_scale") not in self.files:
+        owner = name.removesuffix("weight")
+        global_scale = f"{owner}input_global_scale"
+        scale = f"{owner}input_scale"
+        if global_scale in self.files:
+            return _LARGEST_FLOAT8 * _LARGEST_FLOAT4 / float(self.tensor(global_scale).min())
+        if inputs.dynamic or scale not in self.files:
             return torch.inf
-        steps = _LARGEST_FLOAT8 if inputs.type == "float" else 2 ** (inputs.num_bits - inputs.symmetric) - 1
-        return float(self.tensor(key).max() * steps)
+        magnitude_bits = inputs.num_bits - 1 if inputs.symmetric else inputs.num_bits
+        steps = _LARGEST_FLOAT8 if inputs.type == "float" else 2**magnitude_bits - 1
+        return float(self.tensor(scale).max() * steps)
 
     def _scheme(self, name: str) -> Any:
-        """A target that names the module comes before one that names its class."""
+        """The scheme of a tensor. A target that names its module comes before one that names the module's class."""
         from compressed_tensors.utils.match import match_name
 
-        owner, kind = name.removesuffix(".weight"), "Embedding" if "embed" in name else "Linear"
-        named = (each for each in self._schemes if any(match_name(owner, target) for target in each.targets))
-        return next(named, None) or next((each for each in self._schemes if kind in each.targets), self._schemes[0])
+        owner = name.removesuffix(".weight")
+        for scheme in self._schemes:
+            if any(match_name(owner, target) for target in scheme.targets):
+                return scheme
+        module_class = "Embedding" if "embed" in name else "Linear"
+        for scheme in self._schemes:
+            if module_class in scheme.targets:
+                return scheme
+        return self._schemes[0]
 
 
 def _format_of(values: Any) -> str:
+    """The format of ``Precision`` that stands for one of the library's ``QuantizationArgs``."""
     if values.type == "float":
         return "float8/row" if values.num_bits == 8 else f"float4/{16 if values.group_size == 16 else 32}"
     if values.num_bits < 8:

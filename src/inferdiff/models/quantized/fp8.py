@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from inferdiff.models.artifact import Grid
@@ -10,6 +12,11 @@ from inferdiff.models.quantized.reader import Reader
 _SCALES = ("_scale_inv", "_scale")
 _INPUT_SCALES = ("input_scale", "activation_scale")
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
+
+
+def float_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Scales in float32. A scale that is stored as a byte is a power of two, with a bias of 127."""
+    return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
 
 
 class Fp8(Reader):
@@ -23,16 +30,17 @@ class Fp8(Reader):
         return Grid(8, 0, True, mantissa=3) if any(name + end in self.files for end in _SCALES) else None
 
     def dequantize(self, name: str) -> torch.Tensor:
-        """transformers' own function refuses a last block that is not whole, which these models have."""
-        stored, scales = self.tensor(name), self.tensor(next(name + e for e in _SCALES if name + e in self.files))
+        """The weight times its scales. transformers' own function refuses the partial last blocks of these models."""
+        stored = self.tensor(name)
+        scale_key = next(name + end for end in _SCALES if name + end in self.files)
         if not stored.is_floating_point():
             raise ValueError(f"it is stored as {stored.dtype}, and inferdiff reads only 8-bit floats here")
-        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        scales = float_scales(self.tensor(scale_key))
         block = self.settings.get("weight_block_size")
         if not block or scales.numel() == 1:
             scales = scales.reshape(*scales.shape, *[1] * (stored.ndim - scales.ndim))
         else:
-            needed = tuple(-(-size // each) for size, each in zip(stored.shape[-2:], block, strict=True))
+            needed = tuple(math.ceil(size / side) for size, side in zip(stored.shape[-2:], block, strict=True))
             if tuple(scales.shape[-2:]) != needed:
                 raise ValueError(f"its scales have the shape {tuple(scales.shape)}, and its blocks need {needed}")
             scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
@@ -41,5 +49,8 @@ class Fp8(Reader):
         return weight
 
     def input_limit(self, name: str) -> float:
-        keys = (key for end in _INPUT_SCALES if (key := name.removesuffix("weight") + end) in self.files)
-        return next((float(self.tensor(key).max()) * _LARGEST for key in keys), torch.inf)
+        for end in _INPUT_SCALES:
+            key = name.removesuffix("weight") + end
+            if key in self.files:
+                return float(self.tensor(key).max()) * _LARGEST
+        return torch.inf

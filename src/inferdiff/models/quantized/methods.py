@@ -31,26 +31,31 @@ _READERS = {
 
 
 def method_of(name: Name) -> str | None:
-    """``None`` unless it names a quantized checkpoint, here or on the hub."""
+    """The ``quant_method`` of a quantized checkpoint, here or on the hub. ``None`` for any other name."""
+    settings = None
     if name.files:
         settings = quantization_of(name.path)
-    else:
-        settings = _on_hub(name.text) if not name.path.exists() and hub.CHECKPOINT.fullmatch(name.text) else None
+    elif not name.path.exists() and hub.CHECKPOINT.fullmatch(name.text):
+        settings = _on_hub(name.text)
     return None if settings is None else _method(settings)
 
 
 def reader_of(name: str, folder: Path) -> Reader:
     settings = quantization_of(folder) or {}
-    if (method := _method(settings)) not in _READERS:
+    method = _method(settings)
+    if method not in _READERS:
         raise UsageError(f"{name} is quantized as {method}. inferdiff reads {', '.join(_READERS)} and GGUF.")
     reader: Reader = pkgutil.resolve_name(f"{__package__}.{_READERS[method]}")(name, folder, settings)
     return reader
 
 
 def _method(settings: dict[str, Any]) -> str:
-    """The earliest checkpoints of GPTQ, bitsandbytes and ModelOpt name none."""
-    unnamed = "bitsandbytes" if "load_in_8bit" in settings else "modelopt" if "quant_algo" in settings else "gptq"
-    return str(settings.get("quant_method", unnamed)).lower().removeprefix("intel/")
+    """The method of these settings. The earliest checkpoints of GPTQ, bitsandbytes and ModelOpt name none."""
+    if "quant_method" in settings:
+        return str(settings["quant_method"]).lower().removeprefix("intel/")
+    if "load_in_8bit" in settings:
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in settings else "gptq"
 
 
 @functools.cache

@@ -21,9 +21,10 @@ _FOLDED_NORMS = {
     "gate_proj": "post_attention",
     "up_proj": "post_attention",
 }
-
-
+"""For each projection, the norm before it, into which AWQ folds its scales."""
 _FOLDED_INTO = {"o_proj": "v_proj", "down_proj": "up_proj"}
+"""For the other projections, the projection before each, into whose rows AWQ folds its scales."""
+_FEEDS = {feeder: later for later, feeder in _FOLDED_INTO.items()}
 
 
 class PackedReader(Reader):
@@ -36,7 +37,8 @@ class PackedReader(Reader):
         return None if key.endswith(PARTS[1:]) else key.replace(".qweight", ".weight")
 
     def grid(self, name: str) -> Grid | None:
-        return Grid(self.packed.bits, group, self.packed.symmetric) if (group := self.packed.group(name)) else None
+        group = self.packed.group(name)
+        return Grid(self.packed.bits, group, self.packed.symmetric) if group else None
 
     def dequantize(self, name: str) -> torch.Tensor:
         return torch.from_numpy(self.packed.values(name))
@@ -48,13 +50,17 @@ class PackedReader(Reader):
 
 
 def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
-    """AWQ multiplies a matrix's columns by scales, and divides the norm or the rows that feed them by the same."""
+    """A reader like ``values``, with AWQ's scales taken out again.
+
+    AWQ multiplies a matrix's columns by scales, and divides the norm or the rows that feed them by the same.
+    """
 
     def original(name: str) -> torch.Tensor:
         weight: torch.Tensor = model.get_parameter(name).data.cpu()
         return weight
 
     def fitted(owner: str) -> torch.Tensor:
+        """The scale of each column of a matrix, by least squares against the original."""
         true = original(f"{owner}.weight")
         return (values(f"{owner}.weight") * true).sum(0) / true.square().sum(0).clamp(min=1e-30)
 
@@ -63,17 +69,17 @@ def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) ->
         block, _, kind = owner.rpartition(".")
         if kind.endswith("_layernorm"):  # it is checked through the matrices that it feeds
             return original(name)
-        result = values(name)
+        tensor = values(name)
         if part == "weight" and kind in _FOLDED_NORMS:
             norm = f"{block.rpartition('.')[0]}.{_FOLDED_NORMS[kind]}_layernorm.weight"
-            result = result * (values(norm) / original(norm)).nan_to_num(1, 1, 1)
+            tensor = tensor * (values(norm) / original(norm)).nan_to_num(1, 1, 1)
         if part == "weight" and kind in _FOLDED_INTO:
-            result = result / fitted(owner).clamp(min=1e-6)
-        if fed := next((later for later, feeder in _FOLDED_INTO.items() if feeder == kind), None):
-            scales = fitted(f"{block}.{fed}")
-            if len(scales) != len(result):  # several heads read one head of values
-                scales = scales.view(model.config.num_key_value_heads, len(scales) // len(result), -1).mean(1).flatten()
-            result = (result.T * scales).T if part == "weight" else result * scales
-        return result
+            tensor = tensor / fitted(owner).clamp(min=1e-6)
+        if kind in _FEEDS:
+            scales = fitted(f"{block}.{_FEEDS[kind]}")
+            if len(scales) != len(tensor):  # several heads read one head of values
+                scales = scales.view(model.config.num_key_value_heads, len(scales) // len(tensor), -1).mean(1).flatten()
+            tensor = (tensor.T * scales).T if part == "weight" else tensor * scales
+        return tensor
 
     return undone

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import core_model_loading as loading
@@ -18,57 +18,81 @@ from inferdiff.core.errors import NotRun, first_line
 from inferdiff.models.quantized.reader import Reader
 
 
+class _Join(NamedTuple):
+    """How one of transformers' rules makes parameters of several stored tensors."""
+
+    rule: Any
+    first_target: str
+    parts: list[tuple[str, str]]
+    """Each stored tensor, with the rule's pattern that it matches."""
+
+
 class Parameters:
+    """The dequantized parameters of a checkpoint, by their names in ``model``, which needs no weights."""
+
     def __init__(self, model: Any, reader: Reader) -> None:
-        """``model`` needs no weights."""
-        self._model, self._reader = model, reader
-        rules, known = get_model_conversion_mapping(model), model.state_dict()
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        joins = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        joins += _plain_experts() if any(name.endswith(".experts.gate_up_proj") for name in known) else []
-        by_pattern = {pattern: rule for rule in reversed(joins) for pattern in rule.source_patterns}
+        self._model = model
+        self._reader = reader
         self.sources: dict[str, list[str]] = {}
         """For each parameter, the stored tensors that it is made of."""
         self.unused: list[str] = []
-        self._joins: dict[str, tuple[Any, str, list[tuple[str, str]]]] = {}
-        for key in sorted(reader.names(), key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, joins, model.base_model_prefix, known)
-            if name not in known and key in known:
-                name, pattern = key, None
-            if name not in known:
+        self._joins: dict[str, _Join] = {}
+        self._find_sources()
+        self._share_sources_of_tied()
+
+    def _find_sources(self) -> None:
+        rules = get_model_conversion_mapping(self._model)
+        known = self._model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        if any(name.endswith(".experts.gate_up_proj") for name in known):
+            converters += _plain_experts()
+        by_pattern = {pattern: rule for rule in reversed(converters) for pattern in rule.source_patterns}
+        for key in sorted(self._reader.names(), key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, self._model.base_model_prefix, known)
+            if name in known and pattern:
+                self._add_to_join(name, key, pattern, by_pattern[pattern])
+            elif name in known:
+                self.sources.setdefault(name, []).append(key)
+            elif key in known:
+                self.sources.setdefault(key, []).append(key)
+            else:
                 self.unused.append(key)
-                continue
-            parts = self._joins[name][2] if name in self._joins else []
-            targets = by_pattern[pattern].target_patterns if pattern else [name]
-            for target in (name.replace(targets[0], each) for each in targets):  # several, where one is split
-                self.sources.setdefault(target, []).append(key)
-                if pattern:
-                    self._joins[target] = by_pattern[pattern], name, parts
-            parts += [(key, pattern)] if pattern else []
-        first: dict[int, str] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+
+    def _add_to_join(self, name: str, key: str, pattern: str, rule: Any) -> None:
+        parts = self._joins[name].parts if name in self._joins else []
+        parts.append((key, pattern))
+        for target_pattern in rule.target_patterns:  # several, where a tensor is split
+            target = name.replace(rule.target_patterns[0], target_pattern)
+            self.sources.setdefault(target, []).append(key)
+            self._joins[target] = _Join(rule, name, parts)
+
+    def _share_sources_of_tied(self) -> None:
+        """A tied parameter is stored once, under any one of its names."""
+        stored_name: dict[int, str] = {}
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
             if name in self.sources:
-                first.setdefault(id(parameter), name)
-        for name, parameter in model.named_parameters(remove_duplicate=False):  # a tied one is stored once
-            if name not in self.sources and id(parameter) in first:
-                self.sources[name] = self.sources[first[id(parameter)]]
+                stored_name.setdefault(id(parameter), name)
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            if name not in self.sources and id(parameter) in stored_name:
+                self.sources[name] = self.sources[stored_name[id(parameter)]]
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """With the stored buffers, such as a router's bias."""
+        """Each parameter with its values, and then the stored buffers, such as a router's bias."""
         parameters = [name for name, _ in self._model.named_parameters(remove_duplicate=False)]
         return ((name, self.value(name)) for name in dict.fromkeys([*parameters, *self.sources]))
 
     def value(self, name: str) -> torch.Tensor:
         if name not in self.sources:
             raise NotRun(f"inferdiff finds no tensor for {name} in the quantized checkpoint")
-        key, (owner, _, attribute) = self.sources[name][0], name.rpartition(".")
-        values, module = (
-            self._joined(name) if name in self._joins else self._reader.values(key),
-            self._model.get_submodule(owner),
-        )
+        key = self.sources[name][0]
+        values = self._joined(name) if name in self._joins else self._reader.values(key)
+        owner, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(owner)
         if type(module).__name__ == "Conv1D" and self._reader.grid(key):  # it was quantized as a linear layer
             values = values.T
-        if values.shape != (shape := getattr(module, attribute).shape):
+        shape = getattr(module, attribute).shape
+        if values.shape != shape:
             raise NotRun(f"{name} has the shape {tuple(values.shape)}, where the model needs {tuple(shape)}")
         return values.contiguous()
 
@@ -86,11 +110,10 @@ class Parameters:
 
 
 def _plain_experts() -> list[Any]:
-    """GPTQModel and llm-compressor store every model's experts under the names that Qwen has for them."""
-    merge, stored = loading.MergeModulelist(dim=0), ".experts.*.{}_proj.weight".format
+    """Rules for experts under Qwen's names, which is how GPTQModel and llm-compressor store those of every model."""
+    merge = loading.MergeModulelist(dim=0)
+    gate_and_up = [".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"]
     return [
-        loading.WeightConverter(
-            [stored("gate"), stored("up")], ".experts.gate_up_proj", [merge, loading.Concatenate(dim=1)]
-        ),
-        loading.WeightConverter(stored("down"), ".experts.down_proj", [merge]),
+        loading.WeightConverter(gate_and_up, ".experts.gate_up_proj", [merge, loading.Concatenate(dim=1)]),
+        loading.WeightConverter(".experts.*.down_proj.weight", ".experts.down_proj", [merge]),
     ]

@@ -15,7 +15,7 @@ from inferdiff.models.safetensor_files import TensorFiles
 
 
 class Reader(TensorFiles):
-    """A name is that of a tensor as an unquantized checkpoint would store it."""
+    """Reads one method's tensors. A ``key`` is a stored tensor's, a ``name`` what it would be called unquantized."""
 
     activations: str | None = None
     """What its runtimes round the inputs of the quantized matrices to."""
@@ -30,9 +30,11 @@ class Reader(TensorFiles):
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         """``settings`` are the checkpoint's ``quantization_config``."""
         super().__init__(folder)
-        self.name, self.settings = name, settings
+        self.name = name
+        self.settings = settings
         try:
-            self.library and importlib.import_module(self.library)
+            if self.library:
+                importlib.import_module(self.library)
         except ImportError as error:
             package = self.library.replace("_", "-")
             raise UsageError(f"{name} needs {package} ({first_line(error)}): pip install {package}") from error
@@ -42,7 +44,7 @@ class Reader(TensorFiles):
         raise NotImplementedError
 
     def grid(self, name: str) -> Grid | None:
-        """``None`` for a tensor that is not quantized."""
+        """The levels that a tensor's weights lie on. ``None`` if it is not quantized."""
         raise NotImplementedError
 
     def dequantize(self, name: str) -> torch.Tensor:

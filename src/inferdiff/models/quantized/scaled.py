@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from inferdiff.models.artifact import Grid
-from inferdiff.models.quantized.fp8 import Fp8
+from inferdiff.models.quantized.fp8 import Fp8, float_scales
 
 _E2M1 = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _FLOAT4_VALUES = torch.cat([_E2M1, -_E2M1])
@@ -26,19 +26,19 @@ class ScaledFloats(Fp8):
         return Grid(4, group, True, mantissa=1, scales_by_twos=scales.dtype == torch.uint8)
 
     def dequantize(self, name: str) -> torch.Tensor:
-        """The first of a byte's two weights is in its low bits. NVFP4 has a second scale for the whole matrix."""
+        """The weight times its scales. NVFP4 has a second scale for the whole matrix."""
         if not self._has_4_bits(name):
             return super().dequantize(name)
-        pairs, scales = self.tensor(name).long(), self.tensor(f"{name}_scale")
-        values = _FLOAT4_VALUES[torch.stack([pairs & 15, pairs >> 4], dim=-1)]
-        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-        if (second := f"{name}_scale_2") in self.files:
-            scales = scales * self.tensor(second).float()
+        pairs = self.tensor(name).long()
+        values = _FLOAT4_VALUES[torch.stack([pairs & 15, pairs >> 4], dim=-1)]  # the first of a pair is in the low bits
+        scales = float_scales(self.tensor(f"{name}_scale"))
+        if f"{name}_scale_2" in self.files:
+            scales = scales * self.tensor(f"{name}_scale_2").float()
         weight: torch.Tensor = (values.reshape(*scales.shape, -1) * scales[..., None]).flatten(-2)
         return weight
 
     def input_limit(self, name: str) -> float:
-        """The scale of NVFP4's inputs multiplies a scale of 8 bits, and that a value of 4."""
+        """Where inputs clip. The scale of NVFP4's inputs multiplies a scale of 8 bits, and that a value of 4."""
         return super().input_limit(name) * (float(_E2M1[-1]) if self._has_4_bits(name) else 1.0)
 
     def _has_4_bits(self, name: str) -> bool:
