@@ -27,7 +27,8 @@ class Cache:
     def extend(self, layer: int, keys: Array, values: Array) -> tuple[Array, Array]:
         if layer in self.layers:
             old_keys, old_values = self.layers[layer]
-            keys, values = np.concatenate([old_keys, keys], axis=2), np.concatenate([old_values, values], axis=2)
+            keys = np.concatenate([old_keys, keys], axis=2)
+            values = np.concatenate([old_values, values], axis=2)
         self.layers[layer] = keys, values
         return keys, values
 
@@ -54,7 +55,8 @@ class Llama:
         width = max(map(len, prompts))
         ids = np.array([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         real = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
-        cache, size = Cache.empty(len(prompts)), chunk or width
+        cache = Cache.empty(len(prompts))
+        size = chunk or width
         for start in range(0, width, size):
             hidden = self.forward(ids[:, start : start + size], real[:, start : start + size], cache)
         steps = [self.head(hidden[:, -1])]
@@ -66,7 +68,7 @@ class Llama:
         outputs = []
         for logits in np.stack(steps, axis=1):
             tokens = logits.argmax(axis=-1).tolist()
-            length = next((at + 1 for at, token in enumerate(tokens) if token in stop), len(tokens))
+            length = next((index + 1 for index, token in enumerate(tokens) if token in stop), len(tokens))
             outputs.append((tokens[:length], logits[:length]))
         return outputs
 
@@ -86,7 +88,8 @@ class Llama:
             normed = self._norm(hidden, f"{name}.input_layernorm")
             hidden = hidden + self._attention(normed, layer, positions, visible, cache)
             normed = self._norm(hidden, f"{name}.post_attention_layernorm")
-            gate, up = self._linear(normed, f"{name}.mlp.gate_proj"), self._linear(normed, f"{name}.mlp.up_proj")
+            gate = self._linear(normed, f"{name}.mlp.gate_proj")
+            up = self._linear(normed, f"{name}.mlp.up_proj")
             hidden = hidden + self._linear(gate * np.exp(-np.logaddexp(0, -gate)) * up, f"{name}.mlp.down_proj")
         return hidden
 
@@ -94,13 +97,16 @@ class Llama:
         return self._linear(self._norm(hidden, "model.norm"), "lm_head")
 
     def _attention(self, hidden: Array, layer: int, positions: Array, visible: Array, cache: Cache) -> Array:
-        name, (rows, length, _) = f"model.layers.{layer}.self_attn", hidden.shape
+        name = f"model.layers.{layer}.self_attn"
+        rows, length, _ = hidden.shape
         queries, keys, values = (
             self._linear(hidden, f"{name}.{part}_proj").reshape(rows, length, -1, self.head_size).swapaxes(1, 2)
             for part in "qkv"
         )
         keys, values = cache.extend(layer, self._rotate(keys, positions), values)
-        keys, values = (each.repeat(queries.shape[1] // each.shape[1], axis=1) for each in (keys, values))
+        group = queries.shape[1] // keys.shape[1]  # this many heads of queries share one of keys and values
+        keys = keys.repeat(group, axis=1)
+        values = values.repeat(group, axis=1)
         scores = self._rotate(queries, positions) @ keys.swapaxes(2, 3) * self.head_size**-0.5
         scores = np.where(visible[:, None], scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -109,7 +115,8 @@ class Llama:
 
     def _rotate(self, heads: Array, positions: Array) -> Array:
         angles = positions[:, None, :, None] * self.frequencies
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        cos = np.cos(angles).astype(np.float32)
+        sin = np.sin(angles).astype(np.float32)
         first, second = np.split(heads, 2, axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -124,12 +131,15 @@ class Llama:
 
 
 def _read_weights(folder: Path) -> dict[str, Array]:
-    if not (files := sorted(folder.glob("model*.safetensors"))):
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
         raise NotImplementedError("numpy-llama reads only safetensors")
     weights = {}
-    for name, tensor in (each for file in files for each in safetensors.deserialize(file.read_bytes())):
-        values: Array = np.frombuffer(tensor["data"], {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[tensor["dtype"]])
-        if tensor["dtype"] == "BF16":  # numpy has no such type: it is the upper half of a float32
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        weights[name] = values.astype(np.float32, copy=False).reshape(tensor["shape"])
+    for file in files:
+        for name, tensor in safetensors.deserialize(file.read_bytes()):
+            dtype = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[tensor["dtype"]]
+            values: Array = np.frombuffer(tensor["data"], dtype)
+            if tensor["dtype"] == "BF16":  # numpy has no such type: it is the upper half of a float32
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            weights[name] = values.astype(np.float32, copy=False).reshape(tensor["shape"])
     return weights
