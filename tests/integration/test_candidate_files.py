@@ -10,8 +10,8 @@ import transformers
 import converted
 from helpers import result_of, results_of, session_of, verdicts
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.tokenization.batches import Texts
 from inferdiff.checks.tokenization.samples import Sample
-from inferdiff.checks.tokenization.spaces import Texts
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.time_limit import TimeLimit
 from inferdiff.engines.quantized import compressed

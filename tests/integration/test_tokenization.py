@@ -12,7 +12,8 @@ from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.checks.tokenization.samples import drawn
 from inferdiff.cli import main
-from inferdiff.judge.strings import character_class, shrink
+from inferdiff.core.minimise import thinned_in_batches
+from inferdiff.judge.strings import character_class
 from records import stored
 
 CODE, AUTO = "ids_match[code]", "auto_tokenizer_matches_its_file"
@@ -190,7 +191,7 @@ def test_shrinking_and_naming_a_text():
     def first_failing(texts):
         return next((index for index, text in enumerate(texts) if "e\u0301" in text), None)
 
-    assert shrink("un cafe\u0301 noir, 2 sucres", first_failing) == "e\u0301"
+    assert thinned_in_batches("un cafe\u0301 noir, 2 sucres", first_failing) == "e\u0301"
     assert [character_class(text) for text in ("e\u0301", " 1", "\n ", "\U0001f6a2")] == [
         "combining marks",
         "digits",

@@ -6,7 +6,7 @@ the best value there too, so that nothing is lost if ``fails`` raises an error w
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 Items = TypeVar("Items", list[Any], tuple[Any, ...], str)
@@ -64,3 +64,21 @@ def thinned(items: Items, fails: Callable[[Items], bool], least: int = 1, *, kee
                 start += size
         size //= 2
     return items
+
+
+def thinned_in_batches(text: str, first_failing: Callable[[Sequence[str]], int | None]) -> str:
+    """A part of ``text`` that still fails, and from which no single character can go.
+
+    It does what ``thinned`` does for a tokenizer, which tries a hundred texts in the time of one.
+    ``first_failing`` gets all cuts of one length at once, and returns the index of the first that fails.
+    """
+    size = len(text) // 2
+    while size:
+        shorter = [*dict.fromkeys(text[:start] + text[start + size :] for start in range(0, len(text), size))]
+        index = first_failing(shorter)
+        if index is None:
+            size //= 2
+        else:
+            text = shorter[index]
+            size = min(size, len(text) // 2)
+    return text

@@ -1,8 +1,6 @@
-"""Shrink a text on which two tokenizers disagree, and say what kind of characters are left."""
+"""Say what kind of characters a text holds, on which two tokenizers disagree."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Sequence
 
 import regex
 
@@ -25,17 +23,3 @@ def character_class(text: str) -> str:
         if regex.search(pattern, text):
             return name
     return "whitespace"
-
-
-def shrink(text: str, first_failing: Callable[[Sequence[str]], int | None]) -> str:
-    """Cut out ever smaller parts for as long as what is left still fails. No single character of the result can go."""
-    size = len(text) // 2
-    while size:
-        shorter = [*dict.fromkeys(text[:start] + text[start + size :] for start in range(0, len(text), size))]
-        index = first_failing(shorter)
-        if index is None:
-            size //= 2
-        else:
-            text = shorter[index]
-            size = min(size, len(text) // 2)
-    return text

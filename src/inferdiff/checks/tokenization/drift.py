@@ -16,13 +16,16 @@ from inferdiff.models.standard import Standard
 
 _LARGE = 10_000
 """A vocabulary of this size that was learned on whole numbers has entries for some of them."""
-_SAMPLE, _MANY = 4000, 10
+_SAMPLED_ENTRIES = 4000
+_MANY = 10
+"""Fewer entries that are out of reach prove nothing."""
 
 
 class Drift:
     def __init__(self, standard: Standard, encode: Callable[[Sequence[str]], list[Ints]]) -> None:
         """``encode`` is the engine's."""
-        self._standard, self._encode = standard, encode
+        self._standard = standard
+        self._encode = encode
 
     def shown_by(self, text: str) -> str | None:
         """The evidence, if the engine reads this text as the vocabulary was trained to, and tokenizer.json does not."""
@@ -39,7 +42,7 @@ class Drift:
 
     @cached_property
     def _entries(self) -> list[str]:
-        """Those that are whole characters."""
+        """The texts of the vocabulary's entries that are whole characters."""
         standard = self._standard
         texts = standard.decode([[token] for token in range(standard.size) if token not in standard.added])
         return [text for text in texts if "\ufffd" not in text]
@@ -51,8 +54,8 @@ class Drift:
 
     @cached_property
     def _entry_out_of_reach(self) -> str | None:
-        """One of many that the engine reads whole, and that the pre-tokenizer of tokenizer.json cuts apart."""
-        sample = self._entries[:: 1 + len(self._entries) // _SAMPLE]
+        """One of many entries that the engine reads whole, and that the pre-tokenizer of tokenizer.json cuts apart."""
+        sample = self._entries[:: 1 + len(self._entries) // _SAMPLED_ENTRIES]
         cut = [entry for entry in sample if self._standard.words(entry) > 1]
         whole = [entry for entry, ids in zip(cut, self._encode(cut), strict=True) if len(ids) == 1] if cut else []
         return whole[0] if len(whole) >= max(_MANY, 0.9 * len(cut)) else None
