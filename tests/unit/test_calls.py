@@ -170,3 +170,8 @@ def test_a_conversation_shrinks_to_the_messages_that_the_fault_needs_and_keeps_i
     tools = [{"type": "function"}]
     smallest = ChatPrompt(messages, tools).shrink(lambda prompt: prompt.messages[0]["role"] == "system")
     assert smallest == ChatPrompt([{"role": "system", "content": "wo"}], tools)
+
+
+def test_a_method_that_is_no_call_cannot_be_reached():
+    with pytest.raises(AttributeError, match="Define a subclass of Call"):
+        Recorder(Fragile(bool)).fails(None)

@@ -21,6 +21,9 @@ from inferdiff.core.measure import Measure
 from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Tokens, Trace
 
+QUERIES = frozenset(("info", "beam_divisor", "chat_spec", "adviser", "hide_key", "recorded_scores", "end_sessions"))
+"""All that a check can reach of an engine apart from its calls. None of these sends a prompt to the model."""
+
 _MOST_TOKENS_OF_A_KEPT_RESULT = 32
 _MOST_KEPT_TOKENS = 256
 
@@ -59,8 +62,11 @@ class Recorder:
         """By the ``id`` of each output that is still alive."""
 
     def __getattr__(self, name: str) -> Any:
-        engines_own = getattr(self._engine, name)
-        return functools.partial(self._build_and_run, KINDS[name]) if name in KINDS else engines_own
+        if name in QUERIES:
+            return getattr(self._engine, name)
+        if name not in KINDS:
+            raise AttributeError(f"No call has the method {name!r}. Define a subclass of Call for it.")
+        return functools.partial(self._build_and_run, KINDS[name])
 
     def run(self, call: Call) -> Any:
         """Send a call to the engine, and note it as the origin of each output, or of the crash."""

@@ -31,18 +31,27 @@ _HUNG = 30.0
 
 
 class Diagnosis:
-    """The evidence holds a whole finding at every moment, so an error or Ctrl-C here costs only the diagnosis."""
+    """The steps that follow a finding.
+
+    The evidence holds a whole finding at every moment, so an error or Ctrl-C here costs only the diagnosis.
+    """
 
     def __init__(self, judge: Judge, shrink: Shrink, budget: Budget, seconds_to_find: float) -> None:
-        """It is of the evidence's finding. ``seconds_to_find`` is about what it costs to run its case again."""
+        """It diagnoses the evidence's finding. ``seconds_to_find`` is about what it costs to run its case again."""
         assert judge.evidence.finding
-        self._judge, self._evidence, self._aside = judge, judge.evidence, Judge(judge.subject, Evidence())
+        self._judge = judge
+        self._evidence = judge.evidence
+        self._aside = Judge(judge.subject, Evidence())
+        """Its records are thrown away, so that experiments add nothing to the result's counts."""
         self._first = self._finding = judge.evidence.finding
-        self._shrink, self._budget, self._seconds_to_find = shrink, budget, seconds_to_find
+        self._shrink = shrink
+        self._budget = budget
+        self._seconds_to_find = seconds_to_find
         self._modules: dict[Finding, dict[str, Any]] = {}
 
     def run(self, again: switches.Again) -> None:
-        subject, budget = self._judge.subject, self._budget
+        subject = self._judge.subject
+        budget = self._budget
         with subject.host.worker.limited(budget.seconds + _HUNG), np.errstate(all="ignore"):
             with self._step("Shrinking"):
                 self._adopt(self._shrunk())
@@ -73,14 +82,18 @@ class Diagnosis:
             self._evidence.note(f"{name} stopped: {error if isinstance(error, NotRun) else first_line(error)}")
 
     def _shrunk(self) -> Finding:
-        """Naming a module doubles the cost of a try. So each try names one only if the result had another."""
-        smallest = self._shrink(lambda found: same_fault(self._first, found))
+        """The finding of the smallest case that goes wrong in the same module as the first.
+
+        Naming a module doubles the cost of a try. So the tries name one only in a second round, after shrinking
+        without it has led to another module.
+        """
+        smallest = self._shrink(lambda smaller: same_fault(self._first, smaller))
         if smallest is self._first or self._seconds_to_find > self._budget.left / 3:
             return smallest
         module = self._module(self._first)
         if module is None or self._module(smallest) == module:
             return smallest
-        return self._shrink(lambda found: same_fault(self._first, found) and self._module(found) == module)
+        return self._shrink(lambda smaller: same_fault(self._first, smaller) and self._module(smaller) == module)
 
     def _adopt(self, finding: Finding) -> None:
         if finding is not self._first:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.evidence import Evidence
 from inferdiff.core.budget import Budget, budget_for
+from inferdiff.core.calls import TokenCall
 from inferdiff.core.errors import FATAL, Finding, NotApplicable, NoTime, NotRun, Undecided, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.questions import REFUSED
@@ -158,8 +159,10 @@ class CaseLoop:
         return findings
 
     def _shrunk(self, finding: Finding, same: Callable[[Finding], bool], budget: Budget) -> Finding:
+        is_localised = finding.origin is not None and isinstance(finding.origin.call, TokenCall)
+
         def attempt(case: Case) -> Finding | None:
-            budget.check(keeping=_FOR_LATER if finding.origin else 0.0)
+            budget.check(keeping=_FOR_LATER if is_localised else 0.0)
             findings = self.aside(case) or ()
             if any(smaller.kind in FATAL for smaller in findings):
                 budget.end()
