@@ -12,6 +12,7 @@ from inferdiff.checks import blame, loading
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.memo import Memo
+from inferdiff.checks.run_state import RunState
 from inferdiff.checks.sources import Sources
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.interfaces import Engine, Reference, Tokenizer
@@ -35,12 +36,13 @@ from inferdiff.models.artifact import Artifact
 from inferdiff.models.files import ModelFiles, has_tokenizer
 from inferdiff.models.lora import Lora, write_random
 from inferdiff.models.text import Text
+from inferdiff.worker.client import beside
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Beside:
+class _ReferenceSide:
     """What is loaded beside the engine, for the checks that compare its output."""
 
     reference: Reference | None
@@ -55,8 +57,16 @@ def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
 
 class Subject:
     def __init__(
-        self, target: Target, pairing: Pairing, options: Options, sources: Sources, prompts: list[PromptEntry] | None
+        self,
+        target: Target,
+        pairing: Pairing,
+        options: Options,
+        sources: Sources,
+        prompts: list[PromptEntry] | None,
+        run_state: RunState | None = None,
+        other_quantizations: Callable[[], list[Subject]] = list,
     ) -> None:
+        """``other_quantizations`` makes subjects of the run's other quantized models that have the same original."""
         self.target = target
         self.pairing = pairing
         self.plugin = pairing.plugin
@@ -65,10 +75,8 @@ class Subject:
         self.prompts = prompts
         self.dtype = target.dtype if target.dtype != ANY_DTYPE else (*pairing.dtypes, "float32")[0]
         self.effort = effort_of(pairing, options, sources.parameters, target.device, self.dtype)
-        self.shared: dict[object, Any] = {}
-        """Outlives the subject."""
-        self.peers: Callable[[], list[Subject]] = list
-        """Makes subjects of the other quantizations of the same original."""
+        self.run_state = run_state or RunState()
+        self.other_quantizations = other_quantizations
         self._memo = Memo()
         self._hosts: list[Host] = []
         self.host = self._new_host(options.python)
@@ -185,12 +193,12 @@ class Subject:
         """A sentence that every result of this engine must carry."""
         if self.target.dtype == ANY_DTYPE or isinstance(self.plugin, RunsOriginals):
             return None
-        return self.bare_engine.info.caveat
+        return self._adapter.info.caveat
 
     @property
     @_once
-    def bare_engine(self) -> Engine:
-        """The engine without a reference beside it."""
+    def _adapter(self) -> Engine:
+        """The engine itself. Checks reach it only through the recorder."""
         if reason := loading.too_large(self.sources, self.plugin, self.target.device, self.dtype):
             raise NotRun(f"the model is too large: {reason}")
         if facts.VOCABULARY in self.differences:
@@ -201,13 +209,17 @@ class Subject:
     @_once
     def recorder(self) -> Recorder:
         """The way to the engine. It loads no reference, so its ``info`` may lack what the original tells."""
-        return Recorder(self.bare_engine)
+        return Recorder(self._adapter)
 
     @property
     def engine(self) -> Engine:
         """The recorder, once the reference is loaded beside it."""
-        self._beside()
+        self._reference_side()
         return cast(Engine, self.recorder)
+
+    def apply_to_engine(self, function: str, *arguments: Any) -> Any:
+        """For a diagnosis: call ``module:function`` of the engines on the adapter, in the process that holds it."""
+        return beside(self._adapter, function, *arguments)
 
     @property
     def _load(self) -> Load:
@@ -225,7 +237,7 @@ class Subject:
 
     @property
     def reference(self) -> Reference:
-        reference = self._beside().reference
+        reference = self._reference_side().reference
         if reference is None:
             raise NotRun(f"there is no reference: {self.candidate.lacks_reference}")
         return reference
@@ -242,18 +254,18 @@ class Subject:
 
     @property
     def inputs(self) -> Inputs:
-        return self._beside().inputs
+        return self._reference_side().inputs
 
     @_once
-    def _beside(self) -> _Beside:
-        engine = self.bare_engine
+    def _reference_side(self) -> _ReferenceSide:
+        engine = self._adapter
         reference = None if self.candidate.lacks_reference else self.load_reference()
         if not isinstance(self.plugin, RunsOriginals):
             engine.info = loading.completed_info(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
         if reference is not None:
             loading.require_attention_to_input(reference, inputs)
-        return _Beside(reference, inputs)
+        return _ReferenceSide(reference, inputs)
 
 
 def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:

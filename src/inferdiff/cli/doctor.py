@@ -126,7 +126,7 @@ def _try_model(label: str, engine: str, device: str, python: str | None) -> None
 
         def outcomes(kernel: str | None, dtypes: Iterable[str]) -> str:
             settings = Greedy(2, attention=kernel)
-            return _outcomes(dtypes, lambda dtype: subject.in_dtype(dtype).bare_engine.generate([_PROMPT], settings))
+            return _outcomes(dtypes, lambda dtype: subject.in_dtype(dtype).recorder.generate([_PROMPT], settings))
 
         print(f"  {label}: {outcomes(None, pairing.dtypes)}", flush=True)
         for kernel in pairing.plugin.kernels:

@@ -12,7 +12,6 @@ from inferdiff.diagnose.needs import as_greedy
 from inferdiff.diagnose.shrinking import symptom
 from inferdiff.engines.mixins import HasTorchModules, LoadsInAnyDtype
 from inferdiff.judge.search import slow_search
-from inferdiff.worker.client import beside
 
 _CLEARLY = 3.0
 """A call agrees only if its errors are this many times smaller than the finding's. Less may be chance."""
@@ -55,8 +54,9 @@ class Experiments:
         if cache:
             result = recorder.run(call)
         else:
-            engine = judge.subject.bare_engine
-            result = beside(engine, "transformers.experiments:without_cache", call.method, call.arguments)
+            result = judge.subject.apply_to_engine(
+                "transformers.experiments:without_cache", call.method, call.arguments
+            )
         if self._finding.verdict == "crashed":
             return
         judge_call(judge, call, result)

@@ -55,9 +55,9 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
         return {}
     if origin.call.chosen.get("compiled"):  # hooks would be compiled too
         return {}
-    engine, call = subject.bare_engine, (origin.call.method, origin.call.arguments)
+    call = (origin.call.method, origin.call.arguments)
     if "traceback" in finding.details:
-        module = beside(engine, "transformers.experiments:crashing_module", *call, finding.kind)
+        module = subject.apply_to_engine("transformers.experiments:crashing_module", *call, finding.kind)
         return {"module": module} if module else {}
     if finding.kind not in _IN_THE_MODEL:
         return {}
@@ -66,7 +66,7 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
     layouts = subject.part("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
     row = origin.row if "prompts" in origin.call.arguments else 0
-    seen = beside(engine, "transformers.sketches:of_engine", *call, row, trace, layouts)
+    seen = subject.apply_to_engine("transformers.sketches:of_engine", *call, row, trace, layouts)
     if finding.kind == "routing":
         trace = _rerouted(trace, rescored, floor)
     truth, plain = beside(subject.reference, "transformers.sketches:of_reference", trace, layouts)
@@ -81,14 +81,15 @@ def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
         return {}
     if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
         return {"tensor": subject.sources.facts(candidate)[causes[0]].field}
-    key = ("tensors", subject.target.model, candidate.path)
-    if key not in subject.shared:
+    equal_tensors = subject.run_state.equal_tensors
+    key = (subject.target.model, candidate.path)
+    if key not in equal_tensors:
         if (seconds := subject.sources.parameters / _PARAMETERS_A_SECOND) > budget.seconds:
             judge.evidence.note(f"--diagnose {seconds + 1:.0f} would compare the file's tensors with the original's.")
             return {}
-        subject.shared[key] = {}  # a comparison that fails is not made again
-        subject.shared[key] = dict(candidate.compare_tensors(original))
-    compared = subject.shared[key]
+        equal_tensors[key] = {}  # a comparison that fails is not made again
+        equal_tensors[key] = dict(candidate.compare_tensors(original))
+    compared = equal_tensors[key]
     wrong = [name for name, same in compared.items() if not same]
     if len(wrong) > 1:
         listed = ", ".join([*wrong[:4], "..."] if len(wrong) > 4 else wrong)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from inferdiff import cache
 from inferdiff.checks.loading import too_large
+from inferdiff.checks.run_state import RunState
 from inferdiff.checks.sources import Sources
 from inferdiff.checks.subject import Subject, effort_of
 from inferdiff.checks.traffic import Sizes
@@ -40,7 +40,7 @@ class Loader:
         self._notes: list[str | None] = [file.note] if file else []
         self._sources: dict[str, Sources] = {}
         self._subject: Subject | None = None
-        self._shared: dict[object, Any] = {}
+        self._run_state = RunState()
         # Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have.
         self._find = functools.cache(lambda name, runs: resolve(name, self._scratch.path, generates=runs))
 
@@ -102,19 +102,21 @@ class Loader:
         """``peers`` are the quantized models whose loss the run measures."""
         if self._subject is None or self._subject.target != target:
             self._release()
-            self._subject = subject = self._make(target, pairing, runs_weights)
-            subject.shared = self._shared
-            subject.peers = lambda: [
-                peer
-                for other, its in peers.items()
-                if other != target and other.device == target.device
-                if (peer := self._make(other, its, True)).sources.original is subject.sources.original
-            ]
+            sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
+            others = functools.partial(self._other_quantizations, target, sources, peers)
+            self._subject = Subject(target, pairing, self._options, sources, self._prompts, self._run_state, others)
         return self._subject
 
-    def _make(self, target: Target, pairing: Pairing, runs_weights: bool) -> Subject:
-        sources = self.prepare(pairing, target.device, runs_weights=runs_weights)
-        return Subject(target, pairing, self._options, sources, self._prompts)
+    def _other_quantizations(self, target: Target, sources: Sources, peers: Mapping[Target, Pairing]) -> list[Subject]:
+        """New subjects for the peers that have the same original and device as the target."""
+        subjects = []
+        for peer, pairing in peers.items():
+            if peer == target or peer.device != target.device:
+                continue
+            peers_sources = self.prepare(pairing, peer.device, runs_weights=True)
+            if peers_sources.original is sources.original:
+                subjects.append(Subject(peer, pairing, self._options, peers_sources, self._prompts))
+        return subjects
 
     def close(self) -> None:
         if self._subject:

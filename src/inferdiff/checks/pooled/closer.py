@@ -13,8 +13,6 @@ from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding, NoTime, NotRun, Undecided
 
-_PLAIN_PATH = "the plain path's pooled verdict"
-
 
 def judge_the_plain_path(judge: Judge) -> None:
     """Judge many positions of plain decoding together. Later checks of the same subject rely on the outcome."""
@@ -22,15 +20,15 @@ def judge_the_plain_path(judge: Judge) -> None:
     try:
         pool_of(judge).conclude(names=subject.options.diagnose != 0)
     except Finding:
-        subject.shared[_PLAIN_PATH, subject.target] = False
+        subject.run_state.plain_decoding_agrees[subject.target] = False
         raise
-    subject.shared[_PLAIN_PATH, subject.target] = True
+    subject.run_state.plain_decoding_agrees[subject.target] = True
 
 
 def look_closer(judge: Judge) -> None:
     """For a check that is about to pass with unusual errors. Raises a finding, or ``Undecided`` if time runs out."""
     subject, evidence = judge.subject, judge.evidence
-    is_right = subject.shared.get((_PLAIN_PATH, subject.target))
+    is_right = subject.run_state.plain_decoding_agrees.get(subject.target)
     if is_right is False:
         raise NotRun("plain decoding fails already, so this check would only repeat that finding")
     aside = Judge(subject, Evidence(time_limit=evidence.time_limit))

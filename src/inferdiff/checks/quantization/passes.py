@@ -49,9 +49,9 @@ def shared_pass(
 ) -> tuple[Pass, Side]:
     """The pass over the corpus of this name, and the subject's part in it. Its peers take part unless ``alone``."""
     key = subject.sources.require_original().name, subject.target.device, corpus
-    passes: dict[Target, Pass] = subject.shared.setdefault(key, {})
+    passes: dict[Target, Pass] = subject.run_state.corpus_passes.setdefault(key, {})
     if subject.target not in passes:
-        peers = [] if alone else [peer for peer in subject.peers() if peer.target not in passes]
+        peers = [] if alone else [peer for peer in subject.other_quantizations() if peer.target not in passes]
         try:
             new_pass = _run(subject, peers, windows, generates)
         finally:
