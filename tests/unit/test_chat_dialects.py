@@ -29,7 +29,7 @@ def client_that_gets(answers):
 )
 def test_sglang_takes_a_seed_only_in_some_modes(release, settings, is_ignored):
     served = Served("", "", "model", SGLANG.kind, release)
-    assert bool(SGLANG.ignores_seeds(client_that_gets({"/server_info": settings}), served)) == is_ignored
+    assert bool(SGLANG.why_seeds_are_ignored(client_that_gets({"/server_info": settings}), served)) == is_ignored
 
 
 @pytest.mark.parametrize(("tokens", "is_right"), [((0, 1), True), ((1, 2), False), ((0, 0), False)])
@@ -45,7 +45,7 @@ def test_sglangs_repetition_penalty_counts_only_the_output(tokens, is_right):
 )
 def test_ollamas_safetensors_run_on_mlx_in_their_own_precision(level, quantization, dtype):
     client = client_that_gets({"/api/show": {"details": {"format": "safetensors", "quantization_level": level}}})
-    served = OLLAMA.described(client, Served("", "", "model", OLLAMA.kind), {})
+    served = OLLAMA.describe(client, Served("", "", "model", OLLAMA.kind), {})
     assert (served.quantization, served.dtype, dialect_of(served).traits.runs_ggml) == (quantization, dtype, False)
 
 

@@ -13,6 +13,7 @@ from inferdiff.core.options import Options
 from inferdiff.core.trace import Precision
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.dialects import DIALECTS, dialect_of
+from inferdiff.engines.server.dialects.mixins import TakesTokenIds
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.vllm.plugin import Vllm
@@ -35,8 +36,8 @@ class Pages:
 
 def described(card, **pages):
     client = Pages({f"/{path.replace('__', '/')}": page for path, page in pages.items()})
-    dialect = next(each for each in DIALECTS.values() if each.is_spoken(client, card))
-    return dialect.described(client, Served("URL", "URL", card["id"], dialect.kind), card)
+    dialect = next(each for each in DIALECTS.values() if each.recognises(client, card))
+    return dialect.describe(client, Served("URL", "URL", card["id"], dialect.kind), card)
 
 
 def sglang(**said):
@@ -54,7 +55,7 @@ def precision_of(served, options):
 
 
 def test_sglang_is_asked_for_an_adapter_after_its_base():
-    assert dialect_of(sglang()).with_lora(sglang(), "sql") == {"model": "base:sql"}
+    assert dialect_of(sglang()).adapter_fields(sglang(), "sql") == {"model": "base:sql"}
 
 
 def test_sglang_tells_its_float8(against_a_checkpoint):
@@ -146,7 +147,12 @@ def test_vllms_rust_front_end_gets_no_field_that_it_refuses():
 def test_openrouter_is_held_to_one_provider():
     cards, dialect = {"org/m": {"id": "org/m", "canonical_slug": "org/m-1"}}, DIALECTS["OpenRouter"]
     with pytest.raises(UsageError, match="--served-model org/m@PROVIDER"):
-        dialect.card_of(cards, "org/m")
-    served = described(dialect.card_of(cards, "org/m@deepinfra"))
+        dialect.card_for(cards, "org/m")
+    served = described(dialect.card_for(cards, "org/m@deepinfra"))
     body = dialect_of(served).request(served, Chat.of(QUESTION, ChatSettings(4, 5)))[1]
     assert (body["model"], body["provider"]) == ("org/m", {"only": ["deepinfra"], "allow_fallbacks": False})
+
+
+@pytest.mark.parametrize("kind", DIALECTS)
+def test_checks_are_told_that_a_server_takes_token_ids_if_its_dialect_spells_them(kind):
+    assert DIALECTS[kind].traits.takes_token_ids == isinstance(DIALECTS[kind], TakesTokenIds)

@@ -20,7 +20,7 @@ from inferdiff.engines.recorded.fields import Entry
 from inferdiff.engines.recorded.fields import Fields as Fields
 from inferdiff.engines.recorded.files import values_of
 from inferdiff.engines.recorded.layouts import Rollout, rollout_of, rows_of
-from inferdiff.engines.server.dialects.openai import Dialect
+from inferdiff.engines.server.dialects.base import Dialect
 from inferdiff.engines.server.served import Served
 
 FORMAT = 1

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from inferdiff.core.calls import Chat
 from inferdiff.core.errors import Finding
-from inferdiff.core.probe import Probe
 from inferdiff.core.prompt import ChatPrompt, Prompt, TextPrompt
 from inferdiff.core.sampler import Sampler
-from inferdiff.core.serving import Exchange, FittingPenalties, Shown
+from inferdiff.core.serving import Exchange, FittingPenalties
 from inferdiff.engines.server.advice import GivesAdvice
 from inferdiff.engines.server.connection import Connection
 from inferdiff.models.chat_spec import ChatSpec
@@ -29,25 +28,6 @@ def _size_of(prompt: Prompt, spec: ChatSpec | None) -> int:
     if isinstance(prompt, TextPrompt) and spec:
         return len(spec.encode(prompt.plain()))
     return len(prompt.plain())
-
-
-def rendered(connection: Connection, call: Chat) -> Shown[str] | None:
-    """The text that the server makes of a conversation, if it has a request that shows it."""
-    _, body = connection.request(call)
-    lookup = connection.rendering(body)
-    text = connection.text_shown(lookup)
-    if lookup is None or text is None:
-        return None
-    return Shown(text, Probe(lookup.path, lookup.body, keys=lookup.keys))
-
-
-def tokenized(connection: Connection, text: str) -> Shown[list[int]] | None:
-    """The ids that the server makes of a rendered prompt, if it has a request that shows them."""
-    lookup = connection.tokenizing(text)
-    ids = connection.ids_shown(lookup)
-    if lookup is None or ids is None:
-        return None
-    return Shown(ids, Probe(lookup.path, lookup.body, keys=lookup.keys))
 
 
 class ServerAdviser:

@@ -1,78 +1,73 @@
-"""Greedy completions on prompts of token ids: the request, its reply, and the trace that the judge gets."""
+"""Greedy completions for prompts of token ids: the request, its reply, and the trace that the judge gets."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from inferdiff.core.errors import Breach, Finding, NotRun, Refused
-from inferdiff.core.interfaces import forced_pass
 from inferdiff.core.responses import PromptScore, TokenLogprob
 from inferdiff.core.serving import TOP, Reply, require_known
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.engines.server import consistency, failures
 from inferdiff.engines.server.connection import Connection
-from inferdiff.engines.server.dialects.llamacpp import LISTED
-from inferdiff.engines.server.dialects.openai import COMPLETIONS, Body
-from inferdiff.engines.server.gaps import Output, fill_gaps
+from inferdiff.engines.server.dialects.base import COMPLETIONS, Body
+from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.replies import Completion
-from inferdiff.engines.server.token_replies import WithoutIds, read_completion
 from inferdiff.engines.server.transport import HttpReply
 from inferdiff.models.chat_spec import ChatSpec
 
-_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+NO_PROMPT_SCORES = "the server does not list the likeliest tokens at each position of a prompt"
 _LONGEST_REASON = 2000
-_TOP_IN_A_GAP = 20
-"""How many of the likeliest tokens are searched for one that a reply does not list."""
 _VARYING = ("prompt", "max_tokens", "cache_salt")
 """Requests that differ only in these fields use the same features."""
 
 
-class Completions:
-    """Sends greedy requests on token ids to one server, checks each reply, and turns it into a trace."""
+class Completions(ABC):
+    """Sends greedy requests to one server, checks each reply, and turns it into a trace.
+
+    ``TokenCompletions`` sends the prompt as token ids, and ``TextCompletions`` as text.
+    """
 
     path = COMPLETIONS
 
     def __init__(self, connection: Connection, precision: Precision, vocabulary: int) -> None:
+        self.connection = connection
         self.served = connection.served
         self.client = connection.client
-        self.dialect = connection.dialect
         self.traits = connection.traits
         self.precision = precision
         self.vocabulary = vocabulary
         self.read_spec: Callable[[], ChatSpec | None] = lambda: None
         """Gives what the model's own files say of its text."""
         self._unreported_failure = self.served.first_failure
-        self._answered_features = {_features_of(self.dialect.plain(self.served, [], 0))}
-        """The features of the requests that the server has answered. A plain one came before any check."""
+        self._answered_features: set[str] = set()
+        """The features of the requests that the server has answered."""
 
+    @abstractmethod
     def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> Body:
-        """A request that starts from an empty cache."""
-        body = self.dialect.plain(self.served, [*prompt, *settings.prefix], settings.new_tokens)
-        body |= self.dialect.cold(ends=bool(settings.end_tokens))
-        body |= self.client.workaround_fields(COMPLETIONS)
-        return body | _STREAMED if streamed else body
+        """The request for a prompt. It starts from an empty cache, if the server can be told to."""
+
+    @abstractmethod
+    def size(self, body: Body) -> int:
+        """The tokens of a request's prompt, and as many as it allows for the reply."""
 
     def shared_cache_fields(self, salt: str) -> Body:
         """The fields with which requests of one salt may share a cache."""
-        return {} if self.served.without_ids else self.dialect.sharing(salt)
+        return {}
 
     def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
         """The fields with which each request finds the cache of the one before, which is empty for the first."""
-        return self.dialect.in_a_row(salt, first=first)
-
-    def size(self, body: Body) -> int:
-        """The tokens of a request's prompt, and as many as it allows for the reply."""
-        return len(body["prompt"]) + int(body["max_tokens"])
+        return {}
 
     def send(self, body: Body) -> Completion:
         """Send a request and read its reply. It may be refused only for a new feature or its size: else it crashes."""
-        features = _features_of(body)
+        features = features_of(body)
         try:
             reply = self.client.ask(self.path, body, self.size(body))
             completion = self._read(reply, streamed=bool(body.get("stream")))
@@ -80,14 +75,12 @@ class Completions:
             if features in self._answered_features and not failures.is_for_its_size(refusal):
                 raise failures.without_cause(refusal) from None
             raise
-        except WithoutIds:  # the server's first reply had ids
-            raise failures.empty("token ids") from None
         self._answered_features.add(features)
         return completion
 
     def trace(self, prompt: Sequence[int], settings: Greedy, body: Body, completion: Completion, path: str) -> Reply:
         """The trace of a completion. One that contradicts its request or itself raises a finding."""
-        output = self._checked_output(body, settings, completion, path)
+        output = self._checked_output(body, completion, path)
         steps = _through_the_end_token(output.steps, settings.end_tokens)
         # A server has end tokens of its own.
         has_stopped_early = completion.choice.finish == "stop" and len(steps) < settings.new_tokens
@@ -100,7 +93,7 @@ class Completions:
             tuple(step.token_id for step in steps),
             settings,
             self.precision,
-            top=_as_arrays([step.top_by_id[:top_count] for step in steps]) if top_count else None,
+            top=as_arrays([step.top_by_id[:top_count] for step in steps]) if top_count else None,
             logprobs=np.array([step.logprob for step in steps]),
             path=f"{path}, some steps asked apart" if asked_apart else path,
             text=self.client.key.hidden_in(completion.choice.content),
@@ -109,43 +102,29 @@ class Completions:
         )
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
-        """The scores along given tokens, from vLLM's ``prompt_logprobs``. The last position is a generated token's."""
-        prompt, following, settings = forced_pass(tokens, scored, attention, False)
-        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
-        completion = self.send(body)
-        trace = self.trace(tokens, Greedy(1), body, completion, "prompt log-probabilities")
-        generated = completion.choice.logprobs[0]
-        prompt_rows = [_without_ranks(scores) for scores in completion.choice.prompt_logprobs]
-        top_rows = [row[:TOP] for row in (*prompt_rows, generated.top_by_id)]
-        if len(top_rows) != len(tokens) or min(map(len, top_rows)) < TOP:
-            raise NotRun("the server does not list the likeliest tokens at each position of a prompt")
-        self._require_known(token for row in top_rows for token, _ in row)
-        logprobs = [dict(row).get(token) for token, row in zip(tokens[1:], prompt_rows, strict=True)]
-        if None in logprobs:
-            raise failures.empty("log-probability for a token of its prompt")
-        logprobs.append(generated.logprob)
-        return replace(
-            trace,
-            prompt=prompt,
-            tokens=(*following[:-1], trace.tokens[0]),
-            settings=settings,
-            top=_as_arrays(top_rows[-len(following) :]),
-            logprobs=np.array(logprobs[-len(following) :]),
-            text="",
-        )
+        """The trace of a forced pass along these tokens, of which the last ``scored`` positions count."""
+        raise NotRun(NO_PROMPT_SCORES)
 
     def prompt_scores(self, tokens: Sequence[int]) -> list[list[PromptScore]]:
         """At each position but the first: the likeliest tokens and the prompt's own, with their scores and ranks."""
-        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
-        return self.send(body).choice.prompt_logprobs
+        raise NotRun(NO_PROMPT_SCORES)
 
     def _require_known(self, tokens: Iterable[int]) -> None:
         require_known(tokens, self.vocabulary, self.served.name)
 
+    @abstractmethod
     def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
-        return read_completion(self.client, reply, streamed=streamed)
+        """The completion in a reply, with its tokens named by their ids."""
 
-    def _checked_output(self, body: Body, settings: Greedy, completion: Completion, path: str) -> Output:
+    @abstractmethod
+    def _output_of(self, body: Body, completion: Completion) -> Output:
+        """The tokens of a completion, with any that further requests must find out."""
+
+    @abstractmethod
+    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
+        """Each way in which a completion contradicts its request or itself."""
+
+    def _checked_output(self, body: Body, completion: Completion, path: str) -> Output:
         """All tokens of a completion, of which there is at least one. Raises whatever is wrong with the reply."""
         if failure := self._unreported_failure:
             self._unreported_failure = None
@@ -155,11 +134,7 @@ class Completions:
         if choice.finish not in consistency.FINISHED and may_have_own_reasons:
             raise NotRun(f"the server's reply was cut off ({self.client.shown(choice.finish)})")
 
-        output = Output(choice.logprobs)
-        if self.traits.skips_partial_characters:
-            # A wrong count must not cost a request for each token that it claims.
-            generated = min(completion.response.new_tokens or 0, settings.new_tokens + 1)
-            output = fill_gaps(choice.logprobs, generated, functools.partial(self._ask_next_step, body))
+        output = self._output_of(body, completion)
         if not output.steps:  # the server's first reply had log-probabilities
             raise failures.empty("log-probabilities" if choice.content else "text")
         for step in output.steps:
@@ -174,10 +149,6 @@ class Completions:
             raise NotRun(f"the server changed the prompt: it counts {counted:,} tokens for {sent:,}")
         return output
 
-    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
-        case = consistency.Case(body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec())
-        return consistency.breaches(case)
-
     def _finding(self, breach: Breach, path: str) -> Finding:
         sentence = self.client.key.hidden_in(breach.sentence)
         sentence = "".join(filter(str.isprintable, sentence))[:_LONGEST_REASON]
@@ -186,20 +157,8 @@ class Completions:
         finding.details["caveat"] = ""  # no floor decides this
         return finding
 
-    def _ask_next_step(self, sent: Body, output: list[int]) -> TokenLogprob:
-        """The scores that follow a request's prompt and this output, with the same adapter.
 
-        The scores are those before sampling, so forcing a token that will be listed changes none.
-        """
-        body = self.dialect.plain(self.served, [*sent["prompt"], *output], 1) | {"logprobs": _TOP_IN_A_GAP} | LISTED
-        body |= {name: sent[name] for name in self.dialect.with_lora(self.served, "")}
-        steps = self.send(body).choice.logprobs
-        if not steps or not steps[0].top:
-            raise failures.empty("log-probabilities")
-        return steps[0]
-
-
-def _features_of(body: Body) -> str:
+def features_of(body: Body) -> str:
     """A key that is the same for requests which ask the same features of a server."""
     return json.dumps({name: None if name in _VARYING else value for name, value in body.items()}, sort_keys=True)
 
@@ -216,11 +175,7 @@ def _count_usable_scores(step: TokenLogprob) -> int:
     return sum(not score < consistency.UNDERFLOW for _, score in step.top_by_id[:TOP])
 
 
-def _without_ranks(scores: list[PromptScore]) -> list[tuple[int, float]]:
-    return [(token, logprob) for token, logprob, _ in scores]
-
-
-def _as_arrays(rows: list[list[tuple[int, float]]]) -> tuple[np.ndarray, np.ndarray]:
+def as_arrays(rows: list[list[tuple[int, float]]]) -> tuple[np.ndarray, np.ndarray]:
     """Rows of tokens with their scores, as one array of the ids and one of the scores."""
     pairs = np.array(rows)
     return pairs[..., 0].astype(np.int64), pairs[..., 1]

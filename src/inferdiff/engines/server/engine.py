@@ -14,6 +14,7 @@ from inferdiff.engines.server import assumptions, chatting, load, prefix_cache
 from inferdiff.engines.server.completions import Completions
 from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.token_completions import TokenCompletions
 from inferdiff.models.chat_spec import ChatSpec
 
 ANY_VOCABULARY = 1 << 19
@@ -23,13 +24,13 @@ ANY_VOCABULARY = 1 << 19
 class ServerEngine:
     """Each request on token ids starts from an empty cache, unless its call is about the cache."""
 
-    _completions_class = Completions
+    _completions_class: type[Completions] = TokenCompletions
 
     def __init__(
         self, served: Served, timeout: float, precision: Precision, vocabulary: int | None, caveat: str | None
     ) -> None:
         self.served = served
-        self.connection = Connection(served, timeout)
+        self.connection = Connection.open(served, timeout)
         self.client = self.connection.client
         vocabulary = vocabulary or served.vocabulary or ANY_VOCABULARY
         self.completions = self._completions_class(self.connection, precision, vocabulary)
@@ -124,10 +125,10 @@ class ServerEngine:
         return chatting.chat(self.connection, self.chat_spec(), Chat.of(prompt, settings))
 
     def render_prompt(self, prompt: Any, settings: ChatSettings) -> Shown[str] | None:
-        return chatting.rendered(self.connection, Chat.of(prompt, settings))
+        return self.connection.rendered(Chat.of(prompt, settings))
 
     def tokenize_prompt(self, text: str) -> Shown[list[int]] | None:
-        return chatting.tokenized(self.connection, text)
+        return self.connection.tokenized(text)
 
     # Queries
 

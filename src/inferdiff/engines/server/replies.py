@@ -15,7 +15,7 @@ from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.responses import FINISH_REASONS, ChatResponse, Choice
 from inferdiff.engines.server import failures, framing, schema
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import Dialect
+from inferdiff.engines.server.dialects.base import Dialect
 from inferdiff.engines.server.joining import join
 from inferdiff.engines.server.key import Key
 from inferdiff.engines.server.transport import HttpReply

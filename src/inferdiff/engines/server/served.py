@@ -11,20 +11,25 @@ from inferdiff.core.errors import Crash
 
 @dataclass(frozen=True)
 class Served:
-    """A number is ``None`` where the server does not say."""
+    """One model on one running server. A number is ``None`` where the server does not say."""
 
     name: str
+    """The URL as the user gave it."""
     root: str
+    """The URL before /v1."""
     model: str
+    """The server's name for the model."""
     kind: str
     """The name of its dialect."""
     release: str = ""
     context: int | None = None
     vocabulary: int | None = None
     hidden: int | None = None
+    """The model's hidden size."""
     bits: float | None = None
-    """For each weight, on average."""
+    """The size of a weight, on average."""
     slots: int | None = None
+    """How many requests it can work on at once."""
     dtype: str | None = None
     float8_cache: bool = False
     """Whether its KV cache has 8 bits, in a format that the floor of e4m3 covers."""
@@ -33,13 +38,13 @@ class Served:
     quantization: str | None = None
     """Its own name for the format of its weights, if it says that they are quantized."""
     on_a_gpu: bool = False
-    """Whether it is known to run on one."""
+    """Whether it is known to run on a GPU."""
     first_failure: Crash | None = None
-    """Of the request that comes before any check. The first check to get a reply has it as its finding."""
+    """The crash of the request before any check. The first check to get a reply has it as its finding."""
     without_ids: str | None = None
     """Why it cannot be checked on token ids, if it cannot."""
     scores_text: bool = False
-    """Whether it then still gives log-probabilities for a prompt of text."""
+    """Whether a server without ids still gives log-probabilities for a prompt of text."""
     defaults: tuple[tuple[str, float], ...] = ()
     """The sampling settings that it says a request gets which names none."""
     loras: tuple[str, ...] = ()
@@ -47,7 +52,7 @@ class Served:
 
 
 def with_cache_format(served: Served, name: str) -> Served:
-    """``name`` is a value of --kv-cache-dtype, in vLLM or SGLang."""
+    """``served`` with the format of its KV cache. ``name`` is a value of --kv-cache-dtype, in vLLM or SGLang."""
     if name in ("", "auto") or re.fullmatch(r"b?f(loat|p)?(16|32)", name):
         return served
     if re.match(r"(mx)?fp8|int8", name) and "e5m2" not in name:
@@ -55,11 +60,19 @@ def with_cache_format(served: Served, name: str) -> Served:
     return replace(served, coarse_cache=name)
 
 
-def within(document: Any, *keys: str) -> Any:
+def within(document: Any, *keys: str | int) -> Any:
     """The value under these nested keys of a JSON document, or ``None`` if it has another shape."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document
+
+
+def find_object(objects: Any, key: str, value: str) -> dict[str, Any]:
+    """The first object of a JSON list that has this value under this key. It is empty if there is none."""
+    for candidate in objects if isinstance(objects, list) else ():
+        if isinstance(candidate, dict) and candidate.get(key) == value:
+            return candidate
+    return {}
 
 
 def count(value: object) -> int | None:

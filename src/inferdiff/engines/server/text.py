@@ -24,7 +24,7 @@ class ServerText(Text):
         self._decoded = functools.lru_cache(maxsize=4096)(self._decode)
 
     def encode_text(self, text: str) -> list[int]:
-        fields = dialect_of(self._served).to_tokenize(text)
+        fields = dialect_of(self._served).tokenize_fields(text)
         reply = self._client.optional("/tokenize", {"model": self._served.model, **fields})
         tokens = as_token_ids(reply.get("tokens"))
         if tokens is None:

@@ -13,7 +13,7 @@ from inferdiff.core.sampler import Sampler
 from inferdiff.core.serving import Reply
 from inferdiff.core.trace import Greedy
 from inferdiff.engines.server.completions import Completions
-from inferdiff.engines.server.dialects.openai import Body
+from inferdiff.engines.server.dialects.base import Body
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.replies import Completion, read_response
 from inferdiff.engines.server.transport import HttpReply
@@ -31,7 +31,7 @@ class TextCompletions(Completions):
         neutral["temperature"] = 0
         text = self._as_text([*prompt, *settings.prefix])
         call = Chat(TextPrompt(text), ChatSettings(settings.new_tokens, top_logprobs=10, stream=streamed, **neutral))
-        self.path, body = self.dialect.request(self.served, call)
+        self.path, body = self.connection.request(call)
         return body
 
     def size(self, body: Body) -> int:
@@ -51,10 +51,13 @@ class TextCompletions(Completions):
         return replace(trace, body=body)
 
     def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
-        completion = read_response(self.client, self.dialect, reply, streamed=streamed)
+        completion = read_response(self.client, self.connection.dialect, reply, streamed=streamed)
         steps = [] if completion.response.lists_too_few else completion.choice.logprobs
         completion.choice.logprobs = _named_by_id(steps, self._spec.by_text)
         return completion
+
+    def _output_of(self, body: Body, completion: Completion) -> Output:
+        return Output(completion.choice.logprobs)
 
     def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
         """None: the steps are only those with a name, so they say nothing of the reply's text or counts."""

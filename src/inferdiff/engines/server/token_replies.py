@@ -12,7 +12,7 @@ from inferdiff.core.errors import NotRun
 from inferdiff.core.responses import Choice
 from inferdiff.engines.server import failures, framing, schema
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import COMPLETIONS, Body, Dialect
+from inferdiff.engines.server.dialects.base import COMPLETIONS, Body, Dialect
 from inferdiff.engines.server.joining import join
 from inferdiff.engines.server.replies import (
     Completion,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from inferdiff.engines.server.dialects.base import Dialect
 from inferdiff.engines.server.dialects.llamacpp import LlamaServer
 from inferdiff.engines.server.dialects.lmstudio import LmStudio, LmStudioOnMlx
 from inferdiff.engines.server.dialects.mlx import MlxServer
 from inferdiff.engines.server.dialects.ollama.dialect import Ollama, OllamaOnMlx
-from inferdiff.engines.server.dialects.openai import Dialect
+from inferdiff.engines.server.dialects.openai import AnyServer
 from inferdiff.engines.server.dialects.openrouter import OpenRouter
 from inferdiff.engines.server.dialects.sglang import Sglang
 from inferdiff.engines.server.dialects.tgi import Tgi
@@ -25,11 +26,11 @@ _ALL = (
     LmStudio(),
     LmStudioOnMlx(),
     OpenRouter(),
-    Dialect(),
+    AnyServer(),
 )
-"""The first that is spoken counts. The last takes any server."""
-DIALECTS = {each.kind: each for each in _ALL}
+"""The first that recognises a server counts. The last recognises any."""
+DIALECTS = {dialect.kind: dialect for dialect in _ALL}
 
 
 def dialect_of(served: Served) -> Dialect:
-    return DIALECTS.get(served.kind, DIALECTS[Dialect.kind])
+    return DIALECTS.get(served.kind, DIALECTS[AnyServer.kind])

@@ -11,14 +11,16 @@ from typing import Any
 from urllib.parse import quote
 
 from inferdiff.core.calls import Chat
+from inferdiff.core.probe import Probe
 from inferdiff.core.sampler import CUTS
 from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
 from inferdiff.engines.server.client import MODELS, Client
-from inferdiff.engines.server.dialects.openai import COMPLETIONS, Body, Dialect, Shown
+from inferdiff.engines.server.dialects.base import COMPLETIONS, Body, Card, Dialect
+from inferdiff.engines.server.dialects.mixins import ShowsPromptIds, ShowsRenderedPrompt, TakesAdapters, TakesTokenIds
 from inferdiff.engines.server.failures import Workaround
-from inferdiff.engines.server.served import Served, count, within
+from inferdiff.engines.server.served import Served, count, find_object, within
 
-LISTED = {"logit_bias": {"40": 1000}}
+FORCE_A_LISTED_TOKEN = {"logit_bias": {"40": 1000}}
 """Forces a token that is no part of a character in the usual vocabularies, so that its step is listed."""
 _INVALID_UTF8 = Workaround(
     "invalid-utf8",
@@ -30,8 +32,9 @@ _INVALID_UTF8 = Workaround(
 )
 
 
-class LlamaServer(Dialect):
-    kind, owner = "llama-server", "llamacpp"
+class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, ShowsPromptIds):
+    kind = "llama-server"
+    owner = "llamacpp"
     traits = ServerTraits(
         runs_ggml=True,
         sampler_settings=(*OPENAI_SETTINGS, "top_k", "min_p", "repetition_penalty"),
@@ -44,66 +47,79 @@ class LlamaServer(Dialect):
         adapter_cache_advice="Some builds of llama-server do so, unless they are started with --cache-ram 0.",
     )
     workarounds = (_INVALID_UTF8,)
-    first_request = LISTED
+    first_request_fields = FORCE_A_LISTED_TOKEN
     setting_names = {"repetition_penalty": "repeat_penalty"}
 
-    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
-        said = client.optional(f"/props?model={quote(served.model, safe='')}")
+    def describe(self, client: Client, served: Served, card: Card) -> Served:
+        props = client.optional(f"/props?model={quote(served.model, safe='')}")
         if "meta" not in card:  # a router describes a model only once a request has loaded it
-            listed = client.optional(MODELS).get("data")
-            cards = listed if isinstance(listed, list) else ()
-            card = next((each for each in cards if within(each, "id") == served.model), card)
-        size, weights, vocabulary, hidden, trained = (
-            count(within(card, "meta", name)) for name in ("size", "n_params", "n_vocab", "n_embd", "n_ctx_train")
-        )
-        slot = count(within(said, "default_generation_settings", "n_ctx"))
-        bits = 8 * size / weights if size and weights else None
-        own = ((name, within(said, "default_generation_settings", "params", name)) for name in CUTS)
+            card = find_object(client.optional(MODELS).get("data"), "id", served.model)
+        meta = card.get("meta")
+        size = count(within(meta, "size"))
+        parameters = count(within(meta, "n_params"))
+        bits = 8 * size / parameters if size and parameters else None
+        slot_size = count(within(props, "default_generation_settings", "n_ctx"))
         return replace(
             served,
-            defaults=tuple((name, round(value, 4)) for name, value in own if type(value) in (int, float)),
-            release=served.release or client.shown(said.get("build_info") or ""),
-            context=slot - 2 if slot else trained,  # it stops before the slot is full
-            vocabulary=vocabulary,
-            hidden=hidden,
+            defaults=_default_sampling(props),
+            release=served.release or client.shown(props.get("build_info") or ""),
+            # It stops before the slot is full.
+            context=slot_size - 2 if slot_size else count(within(meta, "n_ctx_train")),
+            vocabulary=count(within(meta, "n_vocab")),
+            hidden=count(within(meta, "n_embd")),
             bits=bits,
-            slots=count(said.get("total_slots")),
+            slots=count(props.get("total_slots")),
             dtype="float32" if bits and round(bits) == 32 else None,
         )
 
-    def _plainly(self, served: Served) -> Body:
-        """Its ignore_eos forbids the end tokens, which is no longer greedy."""
-        plain = {"samplers": ["temperature"], "mirostat": 0, "dynatemp_range": 0, "ignore_eos": False}
-        return plain | {"cache_prompt": False} | self.with_lora(served, "")
-
-    def cold(self, *, ends: bool) -> Body:
-        return {}
-
-    def sharing(self, salt: str) -> Body:
-        return {"cache_prompt": True}
-
-    def in_a_row(self, salt: str, *, first: bool) -> Body:
-        return {"id_slot": 0, "cache_prompt": not first}  # left to itself, it takes another slot for a short prefix
-
-    def with_lora(self, served: Served, name: str) -> Body:
-        """Unless told otherwise, it applies all that it has loaded."""
-        scales = [{"id": at, "scale": float(each == name)} for at, each in enumerate(served.loras)]
-        return {"lora": scales} if scales else {}
-
-    def lora_names(self, client: Client, cards: Mapping[str, Any], model: str) -> tuple[str, ...]:
-        listed = client.optional_value(f"/lora-adapters?model={quote(model, safe='')}")
-        paths = (within(each, "path") for each in listed) if isinstance(listed, list) else ()
-        return tuple(client.shown(PurePath(str(path)).stem) for path in paths)
-
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         path, body = super().request(served, call)
-        return path, body | self.with_lora(served, "")
+        return path, body | self._without_adapters(served)
 
-    def rendering(self, served: Served, body: Body) -> Shown:
-        return Shown("/apply-template", body, ("prompt",))
+    def own_greedy_fields(self, served: Served) -> Body:
+        """Its ignore_eos stays off: it forbids the end tokens, which is not greedy."""
+        sampling = {"samplers": ["temperature"], "mirostat": 0, "dynatemp_range": 0, "ignore_eos": False}
+        return sampling | {"cache_prompt": False} | self._without_adapters(served)
 
-    def tokenizing(self, served: Served, text: str) -> Shown:
-        return Shown("/tokenize", {"model": served.model, **self.to_tokenize(text)}, ("tokens",))
+    def cold_fields(self, *, stops_at_end_token: bool) -> Body:
+        return {}
 
-    def to_tokenize(self, text: str) -> Body:
+    def shared_cache_fields(self, salt: str) -> Body:
+        return {"cache_prompt": True}
+
+    def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
+        return {"id_slot": 0, "cache_prompt": not first}  # left to itself, it takes another slot for a short prefix
+
+    def adapter_names(self, client: Client, cards: Mapping[str, Card], model: str) -> tuple[str, ...]:
+        adapters = client.optional_value(f"/lora-adapters?model={quote(model, safe='')}")
+        if not isinstance(adapters, list):
+            return ()
+        paths = [PurePath(str(within(adapter, "path"))) for adapter in adapters]
+        return tuple(client.shown(path.stem) for path in paths)
+
+    def adapter_fields(self, served: Served, name: str) -> Body:
+        scales = [{"id": index, "scale": float(loaded == name)} for index, loaded in enumerate(served.loras)]
+        return {"lora": scales} if scales else {}
+
+    def _without_adapters(self, served: Served) -> Body:
+        """The fields that switch all adapters off. Without them, it applies all that it has loaded."""
+        return self.adapter_fields(served, "")
+
+    def rendering(self, served: Served, body: Body) -> Probe:
+        return Probe("/apply-template", body, keys=("prompt",))
+
+    def tokenizing(self, served: Served, text: str) -> Probe:
+        return Probe("/tokenize", {"model": served.model, **self.tokenize_fields(text)}, keys=("tokens",))
+
+    def tokenize_fields(self, text: str) -> Body:
         return {"content": text, "add_special": True}
+
+
+def _default_sampling(props: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
+    """The sampling settings that a request gets which names none."""
+    defaults = []
+    for name in CUTS:
+        value = within(props, "default_generation_settings", "params", name)
+        if type(value) in (int, float):
+            defaults.append((name, round(value, 4)))
+    return tuple(defaults)

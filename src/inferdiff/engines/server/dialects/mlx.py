@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from inferdiff.core.calls import Chat
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import Body, Dialect
+from inferdiff.engines.server.dialects.base import Body, Card, Dialect
 from inferdiff.engines.server.served import Served
 
 
@@ -24,10 +21,12 @@ class MlxServer(Dialect):
         has_raw_logprobs=False,
     )
 
-    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+    def recognises(self, client: Client, card: Card) -> bool:
         return card.keys() == {"id", "object", "created"} and "status" in client.optional("/health")
 
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
-        """With top_logprobs it would list one of the likeliest tokens in place of the one that it chose."""
+        """A request without top_logprobs, with which it would list a likely token in place of the chosen one."""
         path, body = super().request(served, call.changed(top_logprobs=0))
-        return path, body | ({"logprobs": True} if call.settings.top_logprobs else {})
+        if call.settings.top_logprobs:
+            body["logprobs"] = True
+        return path, body

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from inferdiff.core.calls import Chat
 from inferdiff.core.errors import UsageError
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import Body, Dialect
+from inferdiff.engines.server.dialects.base import Body, Card, Dialect
+from inferdiff.engines.server.dialects.mixins import ServesUnlistedModels
 from inferdiff.engines.server.served import Served
 
 
-class OpenRouter(Dialect):
+class OpenRouter(Dialect, ServesUnlistedModels):
     """A model is named ``MODEL@PROVIDER``, so that results tell its providers apart."""
 
     kind = "OpenRouter"
     traits = ServerTraits(takes_token_ids=False, takes_several_choices=False)
 
-    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+    def recognises(self, client: Client, card: Card) -> bool:
         return "canonical_slug" in card
 
-    def card_of(self, cards: Mapping[str, Any], wanted: str) -> dict[str, Any] | None:
+    def card_for(self, cards: Mapping[str, Card], wanted: str) -> Card | None:
         """Its list comes in pages, so a model need not be in it."""
         if not any("canonical_slug" in card for card in cards.values()):
             return None

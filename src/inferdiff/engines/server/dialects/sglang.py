@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from inferdiff.core.calls import Chat
 from inferdiff.core.options import DTYPES
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import OPENAI_SETTINGS, ServerTraits
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import Body, Dialect
+from inferdiff.engines.server.dialects.base import Body, Card, Dialect
+from inferdiff.engines.server.dialects.mixins import MayIgnoreSeeds, TakesAdapters, TakesTokenIds
 from inferdiff.engines.server.served import Served, with_cache_format
 
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in DTYPES}
 
 
-class Sglang(Dialect):
-    kind, owner = "SGLang", "sglang"
+class Sglang(Dialect, TakesTokenIds, TakesAdapters, MayIgnoreSeeds):
+    kind = "SGLang"
+    owner = "sglang"
     traits = ServerTraits(
         sampler_settings=(*OPENAI_SETTINGS, "top_k", "min_p", "repetition_penalty"),
         sampler_rules=(Rules(repetition_counts_prompt=False),),
@@ -30,30 +30,32 @@ class Sglang(Dialect):
         cache_report_flag="--enable-cache-report",
     )
 
-    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
-        said = client.optional("/server_info")
-        quantization = client.shown(said.get("quantization") or "")
+    def describe(self, client: Client, served: Served, card: Card) -> Served:
+        info = client.optional("/server_info")
+        quantization = client.shown(info.get("quantization") or "")
         served = replace(
-            super().described(client, served, card),
-            release=client.shown(said.get("version", "")),
-            dtype=_DTYPES.get(str(said.get("dtype"))),
+            super().describe(client, served, card),
+            release=client.shown(info.get("version", "")),
+            dtype=_DTYPES.get(str(info.get("dtype"))),
             quantization=None if quantization in ("", "unquant") else quantization,
         )
-        return with_cache_format(served, client.shown(said.get("kv_cache_dtype") or ""))
+        return with_cache_format(served, client.shown(info.get("kv_cache_dtype") or ""))
 
-    def with_lora(self, served: Served, name: str) -> Body:
-        """It answers a request that names the adapter alone from the base, without an error."""
+    def adapter_fields(self, served: Served, name: str) -> Body:
+        """The adapter follows its base model. A request that names it alone gets the base model, without an error."""
         return {"model": f"{served.model}:{name}"}
 
-    def ignores_seeds(self, client: Client, served: Served) -> str | None:
-        said = client.optional("/server_info")
-        takes_seeds = re.match(r"[1-9]", served.release) and not said.get("speculative_algorithm")
-        if takes_seeds or said.get("enable_deterministic_inference"):
+    def why_seeds_are_ignored(self, client: Client, served: Served) -> str | None:
+        info = client.optional("/server_info")
+        takes_seeds = re.match(r"[1-9]", served.release) and not info.get("speculative_algorithm")
+        if takes_seeds or info.get("enable_deterministic_inference"):
             return None
         return (
             "before 1.0, and under speculative decoding, SGLang takes a seed only with --enable-deterministic-inference"
         )
 
-    def _named(self, call: Chat) -> Body:
-        named = super()._named(call)
-        return named | {"top_k": -1} if named.get("top_k") == 0 else named
+    def sampling_fields(self, call: Chat) -> Body:
+        fields = super().sampling_fields(call)
+        if fields.get("top_k") == 0:
+            fields["top_k"] = -1  # its value for no limit
+        return fields

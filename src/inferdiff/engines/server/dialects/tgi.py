@@ -9,7 +9,7 @@ from typing import Any
 from inferdiff.core.calls import Chat
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.engines.server.client import Client
-from inferdiff.engines.server.dialects.openai import Body, Dialect
+from inferdiff.engines.server.dialects.base import Body, Card, Dialect
 from inferdiff.engines.server.served import Served, count
 
 _OWN_STOPS = ("eos_token", "stop_sequence")
@@ -25,22 +25,24 @@ class Tgi(Dialect):
         has_raw_logprobs=False,
     )
 
-    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+    def recognises(self, client: Client, card: Card) -> bool:
         return bool(card.get("owned_by") == card["id"]) and "router" in client.optional("/info")
 
-    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
-        said = client.optional("/info")
+    def describe(self, client: Client, served: Served, card: Card) -> Served:
+        info = client.optional("/info")
         return replace(
-            served, release=client.shown(said.get("version", "")), context=count(said.get("max_total_tokens"))
+            served, release=client.shown(info.get("version", "")), context=count(info.get("max_total_tokens"))
         )
 
-    def _named(self, call: Chat) -> Body:
-        """It refuses a top_p of 1, which is its default."""
-        return {name: value for name, value in super()._named(call).items() if (name, value) != ("top_p", 1)}
+    def sampling_fields(self, call: Chat) -> Body:
+        fields = super().sampling_fields(call)
+        if fields.get("top_p") == 1:
+            del fields["top_p"]  # it refuses this value, which is its default
+        return fields
 
-    def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+    def in_openai_shape(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         choices = [
             choice | {"finish_reason": "stop"} if choice.get("finish_reason") in _OWN_STOPS else choice
-            for choice in part.get("choices") or ()
+            for choice in document.get("choices") or ()
         ]
-        return {**part, "choices": choices}
+        return {**document, "choices": choices}

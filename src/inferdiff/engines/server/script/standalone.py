@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inferdiff.engines.scripts import Answer
-from inferdiff.engines.server.dialects.openai import COMPLETIONS as PATH
+from inferdiff.engines.server.dialects.base import COMPLETIONS as PATH
 from inferdiff.engines.server.script.chat_replies import answered_in
 from inferdiff.models.urls import KEY_VARIABLE
 

@@ -10,20 +10,23 @@ from typing import Any
 
 from inferdiff.core.calls import Chat
 from inferdiff.core.options import DTYPES
+from inferdiff.core.probe import Probe
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
 from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.dialects.base import CHAT, Body, Card, Dialect
+from inferdiff.engines.server.dialects.mixins import ShowsRenderedPrompt
 from inferdiff.engines.server.dialects.ollama.modelfile import PENALTY_NAMES, ModelfileAdviser
-from inferdiff.engines.server.dialects.openai import Body, Dialect, Shown
-from inferdiff.engines.server.served import Served, count, within
+from inferdiff.engines.server.served import Served, count, find_object, within
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-"""The coarsest first."""
+"""The float types of a GGUF file, the coarsest first."""
 _MLX_FORMATS = ("int4", "nvfp4", "mxfp4", "int8", "mxfp8")
 
 
-class Ollama(Dialect, ModelfileAdviser):
-    kind, engine = "Ollama", "ollama"
+class Ollama(Dialect, ShowsRenderedPrompt, ModelfileAdviser):
+    kind = "Ollama"
+    engine = "ollama"
     traits = ServerTraits(
         takes_token_ids=False,
         takes_several_choices=False,
@@ -38,40 +41,44 @@ class Ollama(Dialect, ModelfileAdviser):
     )
     setting_names = PENALTY_NAMES
 
-    def is_spoken(self, client: Client, card: Mapping[str, Any]) -> bool:
+    def recognises(self, client: Client, card: Card) -> bool:
         return ":" in card["id"] and "version" in client.optional("/api/version")
 
-    def described(self, client: Client, served: Served, card: Mapping[str, Any]) -> Served:
+    def describe(self, client: Client, served: Served, card: Card) -> Served:
         shown = client.optional("/api/show", {"model": served.model})
-        facts = {str(name).partition(".")[2]: value for name, value in dict(shown.get("model_info") or {}).items()}
-        loaded = (each for each in client.optional("/api/ps").get("models") or () if isinstance(each, dict))
-        context = next((count(each.get("context_length")) for each in loaded if each.get("name") == served.model), None)
-        bits, stored = _bits(shown.get("tensors") or ()), str(within(shown, "details", "quantization_level"))
-        types = {str(within(each, "type")) for each in shown.get("tensors") or ()} or {stored}
-        floats = next((dtype for name, dtype in _FLOATS.items() if name in types), None)
+        # Each name starts with the architecture, as in "llama.vocab_size".
+        sizes = {str(name).partition(".")[2]: value for name, value in dict(shown.get("model_info") or {}).items()}
+        loaded = find_object(client.optional("/api/ps").get("models"), "name", served.model)
+        context = count(loaded.get("context_length"))
+        tensors = shown.get("tensors") or ()
+        level = str(within(shown, "details", "quantization_level"))
+        tensor_types = {str(within(tensor, "type")) for tensor in tensors} or {level}
         served = replace(
             served,
             release=client.shown(client.optional("/api/version").get("version", "")),
             context=context and context - 1,
-            vocabulary=count(facts.get("vocab_size")),
-            hidden=count(facts.get("embedding_length")),
-            bits=bits,
-            dtype=floats if types <= _FLOATS.keys() else None,
+            vocabulary=count(sizes.get("vocab_size")),
+            hidden=count(sizes.get("embedding_length")),
+            bits=_bits_per_weight(tensors),
+            dtype=_coarsest_float(tensor_types),
         )
         if within(shown, "details", "format") == "safetensors":
-            stored = stored.lower()  # it lists no tensors, and names the coarsest weights or the checkpoint's dtype
-            dtype = stored if stored in DTYPES else None
-            quantization = stored if stored in _MLX_FORMATS else None
+            level = level.lower()  # it lists no tensors, and names the coarsest weights or the checkpoint's dtype
+            dtype = level if level in DTYPES else None
+            quantization = level if level in _MLX_FORMATS else None
             return replace(served, kind=OllamaOnMlx.kind, quantization=quantization, dtype=dtype)
         return served
 
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
+        """A request in OpenAI's API where that can hold the call, and else in Ollama's own."""
         if call.is_conversation and call.settings.sampling.keys() <= set(OPENAI_SETTINGS):
             return super().request(served, call)
         fields = call.openai_fields()
-        options = self._named(call) | {name: fields[name] for name in ("seed", "stop") if name in fields}
-        body = {"model": served.model, "stream": call.settings.stream, "truncate": False}
-        body |= {
+        options = self.sampling_fields(call) | {name: fields[name] for name in ("seed", "stop") if name in fields}
+        body = {
+            "model": served.model,
+            "stream": call.settings.stream,
+            "truncate": False,
             "logprobs": True,
             "top_logprobs": call.settings.top_logprobs,
             "options": options | {"num_predict": call.settings.max_tokens},
@@ -80,24 +87,26 @@ class Ollama(Dialect, ModelfileAdviser):
             return "/api/chat", body | {"messages": call.prompt.plain()["messages"]}
         return "/api/generate", body | {"prompt": call.prompt.plain(), "raw": True}
 
-    def in_openai_shape(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "done" not in part:
-            return part
-        content = within(part, "message", "content") or part.get("response")
-        said = {"content": content, "reasoning": within(part, "message", "thinking") or part.get("thinking")}
-        choice = {
-            "delta": said,
-            "finish_reason": part.get("done_reason"),
-            "logprobs": {"content": part.get("logprobs")},
+    def in_openai_shape(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "done" not in document:  # it comes from the endpoints of OpenAI's API
+            return document
+        delta = {
+            "content": within(document, "message", "content") or document.get("response"),
+            "reasoning": within(document, "message", "thinking") or document.get("thinking"),
         }
-        usage = {"prompt_tokens": part.get("prompt_eval_count"), "completion_tokens": part.get("eval_count")}
-        return {"choices": [choice], "usage": usage if part["done"] else None}
+        choice = {
+            "delta": delta,
+            "finish_reason": document.get("done_reason"),
+            "logprobs": {"content": document.get("logprobs") or None},
+        }
+        usage = {"prompt_tokens": document.get("prompt_eval_count"), "completion_tokens": document.get("eval_count")}
+        return {"choices": [choice], "usage": usage if document["done"] else None}
 
-    def rendering(self, served: Served, body: Body) -> Shown:
-        """A release without this field would answer the request, so it is asked for one token."""
-        asked: Body = {name: body[name] for name in ("model", "messages", "tools") if name in body}
-        asked |= {"_debug_render_only": True, "max_tokens": 1}
-        return Shown("/v1/chat/completions", asked, ("_debug_info", "rendered_template"))
+    def rendering(self, served: Served, body: Body) -> Probe:
+        """A release without ``_debug_render_only`` would answer the request, so it is asked for one token."""
+        request: Body = {name: body[name] for name in ("model", "messages", "tools") if name in body}
+        request |= {"_debug_render_only": True, "max_tokens": 1}
+        return Probe(CHAT, request, keys=("_debug_info", "rendered_template"))
 
 
 class OllamaOnMlx(Ollama):
@@ -107,13 +116,24 @@ class OllamaOnMlx(Ollama):
     traits = replace(Ollama.traits, runs_ggml=False, has_known_reply_fields=False)
 
 
-def _bits(tensors: Any) -> float | None:
+def _coarsest_float(tensor_types: set[str]) -> str | None:
+    """The dtype of a file with tensors of these types, or ``None`` if any of them is quantized."""
+    if not tensor_types <= _FLOATS.keys():
+        return None
+    return next(dtype for name, dtype in _FLOATS.items() if name in tensor_types)
+
+
+def _bits_per_weight(tensors: Any) -> float | None:
+    """The average over the tensors that /api/show lists, or ``None`` if that list has another shape."""
     import gguf
 
+    bits = 0.0
+    weights = 0.0
     with contextlib.suppress(LookupError, TypeError, ZeroDivisionError, OverflowError):
-        blocks = [gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[each["type"]]] for each in tensors]
-        sizes = [math.prod(map(float, each["shape"])) for each in tensors]
-        return float(
-            sum(8 * size * block[1] / block[0] for size, block in zip(sizes, blocks, strict=True)) / sum(sizes)
-        )
+        for tensor in tensors:
+            weights_in_a_block, bytes_in_a_block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor["type"]]]
+            size = math.prod(map(float, tensor["shape"]))
+            bits += 8 * size * bytes_in_a_block / weights_in_a_block
+            weights += size
+        return bits / weights
     return None

@@ -23,8 +23,9 @@ PENALTY_NAMES = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
-"""Each by its name in a ``Sampler``, and in Ollama."""
+"""Ollama's name for each penalty of a ``Sampler``."""
 _BUILT_IN_PENALTY = 1.1
+"""The repeat_penalty of a model whose Modelfile sets none."""
 _NO_TEMPLATE = "{{ .Prompt }}"
 _BUILT_IN_TEMPLATES = {
     *("3d8766305b70", "34ed3812a77d", "e3b2721cec51", "1c4b2e51cf10", "144e31793e9e", "cedc23829af0", "6811aaaa5e18"),
@@ -43,7 +44,7 @@ class Modelfile:
 
     @classmethod
     def of(cls, client: Client, served: Served) -> Modelfile | None:
-        """``None`` behind a gateway that hides it."""
+        """The Modelfile of a served model, or ``None`` behind a gateway that hides it."""
         shown = client.optional("/api/show", {"model": served.model})
         if "modelfile" not in shown:
             return None
@@ -61,13 +62,14 @@ class Modelfile:
 
     @property
     def runs_jinja(self) -> bool:
-        """From 0.30 on, a model without a Go template may get its file's own, in llama-server."""
+        """Whether its template is Jinja. From 0.30 on, a model without a Go template may get its GGUF file's own."""
         return "{%" in self.template
 
 
 class ModelfileAdviser(GivesAdvice):
     def on_template(self, finding: Finding, client: Client, served: Served, spec: ChatSpec, prompt: ChatPrompt) -> None:
-        if not (modelfile := Modelfile.of(client, served)):
+        modelfile = Modelfile.of(client, served)
+        if not modelfile:
             return
         if modelfile.adds_messages:
             finding.hint = "The Modelfile adds to each conversation. Check the model without SYSTEM and MESSAGE lines."
@@ -84,17 +86,20 @@ class ModelfileAdviser(GivesAdvice):
     def on_penalty(
         self, finding: Finding, client: Client, served: Served, own: Sampler, fitting: FittingPenalties | None
     ) -> None:
-        if not (modelfile := Modelfile.of(client, served)):
+        modelfile = Modelfile.of(client, served)
+        if not modelfile:
             super().on_penalty(finding, client, served, own, fitting)
             return
-        right = {theirs: getattr(own, ours) for ours, theirs in PENALTY_NAMES.items()} | {"repeat_last_n": 64}
+        right = {parameter: getattr(own, setting) for setting, parameter in PENALTY_NAMES.items()}
+        right["repeat_last_n"] = 64
         stated = {name: float(modelfile.parameters[name]) for name in right if name in modelfile.parameters}
         wrong = [name for name, value in stated.items() if value != right[name]]
         if wrong:
             settings = " and ".join(f"{name} {stated[name]:g}" for name in wrong)
             finding.hint = f"{finding.hint} The Modelfile sets {settings}."
         if "repeat_penalty" not in stated and own.repetition_penalty != _BUILT_IN_PENALTY:
-            if not wrong and (fitting is None or _BUILT_IN_PENALTY in fitting.get("repetition_penalty", ())):
+            built_in_fits = fitting is None or _BUILT_IN_PENALTY in fitting.get("repetition_penalty", ())
+            if built_in_fits and not wrong:
                 finding.tags.add("built-in-penalty")
             wrong.append("repeat_penalty")
         if wrong:
@@ -102,7 +107,8 @@ class ModelfileAdviser(GivesAdvice):
             finding.hint = f"{finding.hint} For the model's own penalties, the Modelfile needs {lines}."
 
     def on_truncation(self, finding: Finding, client: Client, served: Served) -> None:
-        if not (modelfile := Modelfile.of(client, served)):
+        modelfile = Modelfile.of(client, served)
+        if not modelfile:
             return
         if size := modelfile.parameters.get("num_ctx"):
             finding.hint = f"The Modelfile sets the context with `PARAMETER num_ctx {size}`. Raise that"
@@ -112,6 +118,7 @@ class ModelfileAdviser(GivesAdvice):
 
 
 def _right_template(spec: ChatSpec, prompt: ChatPrompt) -> str:
+    """The sentence that says how to get a TEMPLATE which gives the model's own prompts."""
     by_hand = "A Modelfile takes Go's syntax and no Jinja, so translate"
     if prompt.tools:
         return f"{by_hand} the part of the model's template that writes tools, their calls and their results."

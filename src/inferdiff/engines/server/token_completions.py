@@ -1,0 +1,123 @@
+"""Greedy completions from a server that takes a prompt of token ids, and names its tokens by their ids."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from inferdiff.core.errors import Breach, NotRun
+from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.responses import PromptScore, TokenLogprob
+from inferdiff.core.serving import TOP, Reply
+from inferdiff.core.trace import Greedy, Precision
+from inferdiff.engines.server import consistency, failures
+from inferdiff.engines.server.completions import NO_PROMPT_SCORES, Completions, as_arrays, features_of
+from inferdiff.engines.server.connection import Connection
+from inferdiff.engines.server.dialects.base import COMPLETIONS, Body
+from inferdiff.engines.server.dialects.llamacpp import FORCE_A_LISTED_TOKEN
+from inferdiff.engines.server.dialects.mixins import TakesTokenIds
+from inferdiff.engines.server.gaps import Output, fill_gaps
+from inferdiff.engines.server.replies import Completion
+from inferdiff.engines.server.token_replies import WithoutIds, read_completion
+from inferdiff.engines.server.transport import HttpReply
+
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_TOP_IN_A_GAP = 20
+"""How many of the likeliest tokens are searched for one that a reply does not list."""
+
+
+class TokenCompletions(Completions):
+    """Each reply is held to its request, itself and the model's tokenizer, before its scores are judged."""
+
+    def __init__(self, connection: Connection, precision: Precision, vocabulary: int) -> None:
+        super().__init__(connection, precision, vocabulary)
+        assert isinstance(connection.dialect, TakesTokenIds)
+        self._dialect = connection.dialect
+        # The server has answered a plain request before any check.
+        self._answered_features.add(features_of(self._dialect.greedy_request(self.served, [], 0)))
+
+    def body(self, prompt: Sequence[int], settings: Greedy, *, streamed: bool = False) -> Body:
+        body = self._dialect.greedy_request(self.served, [*prompt, *settings.prefix], settings.new_tokens)
+        body |= self._dialect.cold_fields(stops_at_end_token=bool(settings.end_tokens))
+        body |= self.client.workaround_fields(COMPLETIONS)
+        if streamed:
+            body |= _STREAMED
+        return body
+
+    def size(self, body: Body) -> int:
+        return len(body["prompt"]) + int(body["max_tokens"])
+
+    def shared_cache_fields(self, salt: str) -> Body:
+        return self._dialect.shared_cache_fields(salt)
+
+    def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
+        return self._dialect.in_a_row_fields(salt, first=first)
+
+    def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
+        """The scores along given tokens, from vLLM's ``prompt_logprobs``. The last position is a generated token's."""
+        prompt, following, settings = forced_pass(tokens, scored, attention, False)
+        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
+        completion = self.send(body)
+        trace = self.trace(tokens, Greedy(1), body, completion, "prompt log-probabilities")
+        generated = completion.choice.logprobs[0]
+        prompt_rows = [_without_ranks(scores) for scores in completion.choice.prompt_logprobs]
+        top_rows = [row[:TOP] for row in (*prompt_rows, generated.top_by_id)]
+        if len(top_rows) != len(tokens) or min(map(len, top_rows)) < TOP:
+            raise NotRun(NO_PROMPT_SCORES)
+        self._require_known(token for row in top_rows for token, _ in row)
+        logprobs = [dict(row).get(token) for token, row in zip(tokens[1:], prompt_rows, strict=True)]
+        if None in logprobs:
+            raise failures.empty("log-probability for a token of its prompt")
+        logprobs.append(generated.logprob)
+        return replace(
+            trace,
+            prompt=prompt,
+            tokens=(*following[:-1], trace.tokens[0]),
+            settings=settings,
+            top=as_arrays(top_rows[-len(following) :]),
+            logprobs=np.array(logprobs[-len(following) :]),
+            text="",
+        )
+
+    def prompt_scores(self, tokens: Sequence[int]) -> list[list[PromptScore]]:
+        body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
+        return self.send(body).choice.prompt_logprobs
+
+    def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
+        try:
+            return read_completion(self.client, reply, streamed=streamed)
+        except WithoutIds:  # the server's first reply had ids
+            raise failures.empty("token ids") from None
+
+    def _output_of(self, body: Body, completion: Completion) -> Output:
+        listed = completion.choice.logprobs
+        if not self.traits.skips_partial_characters:
+            return Output(listed)
+        # A wrong count must not cost a request for each token that it claims.
+        generated = min(completion.response.new_tokens or 0, body["max_tokens"] + 1)
+        return fill_gaps(listed, generated, functools.partial(self._ask_next_step, body))
+
+    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
+        case = consistency.Case(body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec())
+        return consistency.breaches(case)
+
+    def _ask_next_step(self, sent: Body, output: list[int]) -> TokenLogprob:
+        """The scores that llama-server gives after a request's prompt and this output, with the same adapter.
+
+        The scores are those before sampling, so forcing a token that will be listed changes none.
+        """
+        body = self._dialect.greedy_request(self.served, [*sent["prompt"], *output], 1)
+        body |= {"logprobs": _TOP_IN_A_GAP, **FORCE_A_LISTED_TOKEN}
+        if "lora" in sent:
+            body["lora"] = sent["lora"]
+        steps = self.send(body).choice.logprobs
+        if not steps or not steps[0].top:
+            raise failures.empty("log-probabilities")
+        return steps[0]
+
+
+def _without_ranks(scores: list[PromptScore]) -> list[tuple[int, float]]:
+    return [(token, logprob) for token, logprob, _ in scores]
