@@ -37,7 +37,7 @@ def words_of(tokenizer: Any) -> list[str]:
 
 
 def babble(words: list[str], chance: random.Random, count: int) -> str:
-    """Random words. The likeliest successor is the next in the list, so greedy decoding goes through them all."""
+    """Random words. The likeliest next word is the next in the list, so greedy decoding goes through them all."""
     position = 0
     chosen = []
     for _ in range(count):

@@ -32,7 +32,7 @@ PARENT = """
 import signal, sys, time
 from inferdiff.core.processes.child import Child
 signal.signal(signal.SIGINT, signal.default_int_handler)
-child = Child.start([sys.executable, "-c", sys.argv[1]], grace=float(sys.argv[2]))
+child = {}
 time.sleep(600)
 """
 
@@ -106,7 +106,8 @@ def test_what_a_child_leaves_behind_is_killed():
 @on_linux
 @pytest.mark.parametrize(("ending", "grace"), [(signal.SIGKILL, 0), (signal.SIGKILL, 3), (signal.SIGINT, 0)])
 def test_a_child_and_its_descendants_end_with_the_parent(ending, grace, tmp_path):
-    command = [sys.executable, "-c", PARENT, WITH_DESCENDANTS, str(grace)]
+    parent_code = PARENT.format(f"Child.start([sys.executable, '-c', sys.argv[1]], grace={grace})")
+    command = [sys.executable, "-c", parent_code, WITH_DESCENDANTS]
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as parent:
         try:
             processes = started_in(tmp_path)
@@ -114,6 +115,17 @@ def test_a_child_and_its_descendants_end_with_the_parent(ending, grace, tmp_path
             os.killpg(parent.pid, ending)
     assert eventually(lambda: not any(map(is_alive, processes)))
     assert (tmp_path / "report").exists() == (grace > 0)
+
+
+@on_linux
+def test_a_forked_child_and_its_descendants_end_with_the_parent(tmp_path):
+    parent_code = PARENT.format("Child.fork(exec, sys.argv[1], {})")
+    with subprocess.Popen([sys.executable, "-c", parent_code, WITH_DESCENDANTS], cwd=tmp_path) as parent:
+        try:
+            processes = started_in(tmp_path)
+        finally:
+            parent.kill()
+    assert eventually(lambda: not any(map(is_alive, processes)))
 
 
 def test_a_channel_carries_more_than_its_buffer_and_tells_silence_from_death():
