@@ -18,6 +18,7 @@ import urllib3
 from helpers import session_of
 from inferdiff.checks import subject
 from inferdiff.engines.server import retries
+from records import python
 from serving import proxy
 
 pytestmark = pytest.mark.slow
@@ -189,3 +190,20 @@ def test_a_field_that_is_always_wrong_is_one_finding(bpe_server):
         ("pass", None),
         ("pass", None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "field"),
+    [
+        ('"total_tokens":', '"total_tokens":1', "total_tokens"),
+        ('"prompt_tokens":', '"prompt_tokens":1', "prompt_tokens"),
+        ('"finish_reason":"length"', '"finish_reason":"other"', "finish"),
+        ('"text":"', '"text":"x', "content"),
+    ],
+)
+def test_the_script_of_a_wrong_field_looks_at_that_field(right, wrong, field, bpe_server, tmp_path):
+    with proxy(bpe_server.url, lambda exchange: exchange.forward(lambda text: text.replace(right, wrong))) as url:
+        session = session_of(url, CHECK, reference="tiny:bpe", dtype=None, out=tmp_path)
+        [result] = session.summary.results
+        exit_codes = [python("-I", tmp_path / result.repro, server).returncode for server in (url, bpe_server.url)]
+    assert (result.details["probe"]["field"], exit_codes) == (field, [1, 0])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.core.errors import Breach, Finding, NotRun, Refused
+from inferdiff.core.errors import NotRun, Refused
 from inferdiff.core.responses import PromptScore, TokenLogprob
 from inferdiff.core.serving import TOP, Reply, require_known
 from inferdiff.core.trace import Greedy, Precision
@@ -23,7 +23,6 @@ from inferdiff.engines.server.transport import HttpReply
 from inferdiff.models.chat_spec import ChatSpec
 
 NO_PROMPT_SCORES = "the server does not list the likeliest tokens at each position of a prompt"
-_LONGEST_REASON = 2000
 _VARYING = ("prompt", "max_tokens", "cache_salt")
 """Requests that differ only in these fields use the same features."""
 
@@ -121,8 +120,8 @@ class Completions(ABC):
         """The tokens of a completion, with any that further requests must find out."""
 
     @abstractmethod
-    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
-        """Each way in which a completion contradicts its request or itself."""
+    def _require_consistent(self, body: Body, completion: Completion, output: Output, path: str) -> None:
+        """Raise a finding if a completion contradicts its request or itself."""
 
     def _checked_output(self, body: Body, completion: Completion, path: str) -> Output:
         """All tokens of a completion, of which there is at least one. Raises whatever is wrong with the reply."""
@@ -140,22 +139,12 @@ class Completions(ABC):
         for step in output.steps:
             self._require_known([step.token_id, *dict(step.top_by_id)])
 
-        for breach in self._breaches(body, completion, output):
-            if breach.tag not in self.client.reported:
-                raise self._finding(breach, path)
+        self._require_consistent(body, completion, output, path)
         counted = completion.response.prompt_tokens
         sent = len(body["prompt"])
         if counted not in (None, sent):
             raise NotRun(f"the server changed the prompt: it counts {counted:,} tokens for {sent:,}")
         return output
-
-    def _finding(self, breach: Breach, path: str) -> Finding:
-        sentence = self.client.key.hidden_in(breach.sentence)
-        sentence = "".join(filter(str.isprintable, sentence))[:_LONGEST_REASON]
-        finding = Finding("reply", Breach(breach.tag, sentence), f"A request on token ids ({path}): ")
-        finding.hint = "Other replies may have the same fault. Later checks do not repeat it, and judge their scores."
-        finding.details["caveat"] = ""  # no floor decides this
-        return finding
 
 
 def features_of(body: Body) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from inferdiff.core.calls import Chat, ChatSettings
-from inferdiff.core.errors import Breach, NoOutput, NotRun
+from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.prompt import TextPrompt
 from inferdiff.core.responses import TokenLogprob
 from inferdiff.core.sampler import Sampler
@@ -59,9 +59,8 @@ class TextCompletions(Completions):
     def _output_of(self, body: Body, completion: Completion) -> Output:
         return Output(completion.choice.logprobs)
 
-    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
-        """None: the steps are only those with a name, so they say nothing of the reply's text or counts."""
-        return ()
+    def _require_consistent(self, body: Body, completion: Completion, output: Output, path: str) -> None:
+        """Nothing is checked: the steps are only those with a name, so they say nothing of the text or the counts."""
 
     @property
     def _spec(self) -> ChatSpec:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.core.errors import Breach, NotRun
+from inferdiff.core.errors import Breach, Finding, NotRun
 from inferdiff.core.interfaces import forced_pass
+from inferdiff.core.probe import PROBE, Probe
 from inferdiff.core.responses import PromptScore, TokenLogprob
 from inferdiff.core.serving import TOP, Reply
 from inferdiff.core.trace import Greedy, Precision
@@ -25,6 +26,9 @@ from inferdiff.engines.server.token_replies import WithoutIds, read_completion
 from inferdiff.engines.server.transport import HttpReply
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_ON_THEIR_OWN = ("alone", "streamed")
+"""The paths on which no other request is under way, so that a script can send one again."""
+_LONGEST_REASON = 2000
 _TOP_IN_A_GAP = 20
 """How many of the likeliest tokens are searched for one that a reply does not list."""
 
@@ -100,9 +104,41 @@ class TokenCompletions(Completions):
         generated = min(completion.response.new_tokens or 0, body["max_tokens"] + 1)
         return fill_gaps(listed, generated, functools.partial(self._ask_next_step, body))
 
-    def _breaches(self, body: Body, completion: Completion, output: Output) -> Iterable[Breach]:
+    def _require_consistent(self, body: Body, completion: Completion, output: Output, path: str) -> None:
         case = consistency.Case(body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec())
-        return consistency.breaches(case)
+        for tag, contradiction in consistency.contradictions(case):
+            if tag in self.client.reported:
+                continue
+            finding = self._finding(tag, contradiction.sentence, path)
+            is_on_its_own = path in _ON_THEIR_OWN and not completion.cached_tokens
+            if contradiction.field and is_on_its_own:
+                probe = self._probe(body, case, contradiction.field)
+                if probe:
+                    finding.details[PROBE] = probe.to_json()
+            raise finding
+
+    def _finding(self, tag: str, sentence: str, path: str) -> Finding:
+        printable = "".join(filter(str.isprintable, self.client.key.hidden_in(sentence)))
+        finding = Finding("reply", Breach(tag, printable[:_LONGEST_REASON]), f"A request on token ids ({path}): ")
+        finding.hint = "Other replies may have the same fault. Later checks do not repeat it, and judge their scores."
+        finding.details["caveat"] = ""  # no floor decides this
+        return finding
+
+    def _probe(self, body: Body, case: consistency.Case, field: str) -> Probe | None:
+        """How a script sees that this field is wrong, if it can tell that from one reply."""
+        response = case.completion.response
+        actual = response.observed(field)
+        if field == "prompt_tokens":
+            return Probe(self.path, body, field, right=[len(case.prompt)])
+        if field == "total_tokens":
+            # Only a whole output confirms the count of new tokens, so that the sum is what is wrong.
+            return Probe(self.path, body, field, wrong=actual) if actual is None or case.output.is_whole else None
+        # The other fields follow from the tokens. If some of those were lost, the field itself may be right.
+        has_all_tokens = case.output.is_whole and len(case.output.steps) == case.max_tokens
+        holds_the_key = isinstance(actual, str) and self.client.key.hidden_in(actual) != actual
+        if not has_all_tokens or not self.traits.lists_top_ids or holds_the_key:
+            return None
+        return Probe(self.path, body, field, wrong=actual, given={"names": response.observed("names")})
 
     def _ask_next_step(self, sent: Body, output: list[int]) -> TokenLogprob:
         """The scores that llama-server gives after a request's prompt and this output, with the same adapter.
