@@ -9,7 +9,8 @@ import transformers
 import converted
 from helpers import result_of, results_of, verdicts
 from inferdiff.core.errors import UsageError
-from inferdiff.inputs.texts import list_texts, passages, read_parallel
+from inferdiff.inputs.parallel_text import read_parallel
+from inferdiff.inputs.texts import list_texts, passages
 from inferdiff.models.tiny import write_tiny
 from records import refusal
 

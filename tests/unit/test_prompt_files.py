@@ -60,6 +60,7 @@ def test_tables(table, encoding, tmp_path):
         ("p.jsonl", b'```json\n"fine"\n```', "line 1 is not JSON: it is a Markdown fence"),
         ("p.jsonl", b'"fine"\n// more\n', "line 2 is not JSON: JSON has no comments"),
         ("p.json", b'["fine",\n]', "comma"),
+        ("p.json", b'{"columns": ["prompt", "prompt"], "data": [["a", "b"]]}', "two columns of one name"),
         ("p.jsonl", b"{'prompt': 'Hi'}", "as Python prints them"),
         ("p.yaml", b"&loop [*loop]", "as YAML"),
         ("p.csv", b"question,text\na,b\n", "line 1 has both 'question' and 'text'"),
@@ -131,6 +132,11 @@ def test_files_as_people_save_them(name, text, tmp_path):
 @pytest.mark.parametrize("line", ["Prompt, please", "Question\tWhat is two and two?", "text,input", "prompt"])
 def test_a_line_of_text_is_no_header(line, tmp_path):
     assert [prompt.content for prompt in read(tmp_path, "p.txt", f"{line}\nHi").prompts] == [line, "Hi"]
+
+
+def test_a_null_among_numbers_stays_a_null(tmp_path):
+    with pytest.raises(UsageError, match="entry 2 has both"):
+        read(tmp_path, "p.json", {"prompt": {"0": "Hi", "1": "Bye"}, "messages": {"1": 1.5, "0": None}})
 
 
 def test_a_quoted_cell_of_a_tsv_may_hold_code(tmp_path):

@@ -18,8 +18,8 @@ from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Greedy, Tokens, Trace
 from inferdiff.core.words import plural
 from inferdiff.inputs.draws import tokens_fit
+from inferdiff.inputs.parallel_text import read_parallel
 from inferdiff.inputs.prompts import PromptEntry
-from inferdiff.inputs.texts import read_parallel
 from inferdiff.judge.exact import first_difference
 from inferdiff.models.text import CheckpointText
 

@@ -10,7 +10,7 @@ def user(text: str) -> Message:
 
 
 PORT = "Troms\u00f8 \u6e2f \U0001f6a2"
-"""Its characters have two, three and four bytes, so most vocabularies split some of them over several tokens."""
+"""A name whose characters have two, three and four bytes, so most vocabularies split some over several tokens."""
 ARGUMENTS = {"port": PORT}
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "enum": [PORT]}}, "required": ["port"]}
 TOOL_NAME = "next_ferry"
@@ -37,7 +37,7 @@ OPEN_QUESTIONS = [
         "Write a long poem about fog.",
     )
 ]
-"""They have many good answers, so sampling has room, and a reply does not end at once."""
+"""Questions with many good answers, so that sampling has room, and a reply does not end at once."""
 
 CONVERSATIONS = [
     [OPEN_QUESTIONS[0]],

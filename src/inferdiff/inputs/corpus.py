@@ -19,12 +19,15 @@ from inferdiff.models.text import Text
 WINDOW = 512
 _SHORTEST = 32
 _BLOCK = 100_000
-"""Characters that are tokenized at once."""
+"""How many characters are tokenized at once."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """The first half is context. The model is scored on each token after the middle one, as in llama-perplexity."""
+    """A stretch of a document on which a model's loss is measured.
+
+    The first half is context. The model is scored on each token after the middle one, as in llama-perplexity.
+    """
 
     document: str
     tokens: Tokens
@@ -39,10 +42,13 @@ class Window:
 
 
 class Cutter:
+    """Cuts files into windows of ``length`` tokens, each of which starts as the model's own texts do."""
+
     def __init__(self, files: ModelFiles, text: Text, length: int) -> None:
         if not text.can_encode:
             raise NotRun("the original has no tokenizer, so it cannot read text")
-        self.standard, self._length = Standard(files, text), length
+        self.standard = Standard(files, text)
+        self._length = length
         self.opening: Tokens = tuple(frame_of(self.standard)[0])
 
     def text(self, paths: Sequence[Path]) -> Iterator[Window]:
@@ -57,26 +63,30 @@ class Cutter:
         files = list_texts([folder]) if folder else _library(lambda index: (index % 4 == 0) == calibration)
         random.Random(seed).shuffle(files)
         for rank in itertools.count():
-            longer = []
+            with_more = []
             for file in files:
                 # The first window of a file is mostly its licence and imports, so it comes last.
-                start = list(itertools.islice(self._windows(file), rank + 2))
-                if rank < len(start):
-                    yield start[rank + 1] if rank + 1 < len(start) else start[0]
-                    longer += [file] * (rank + 1 < len(start))
-            if not (files := longer):
+                windows = list(itertools.islice(self._windows(file), rank + 2))
+                if len(windows) == rank + 2:
+                    yield windows[-1]
+                    with_more.append(file)
+                elif len(windows) == rank + 1:
+                    yield windows[0]
+            files = with_more
+            if not files:
                 return
 
     def _windows(self, file: Path) -> Iterator[Window]:
-        """A rest that does not fill a window is dropped, unless it is the whole file."""
+        """The windows of a file. A rest that does not fill one is dropped, unless it is the whole file."""
         tokens: list[int] = list(self.opening)
-        whole = True
+        has_filled_one = False
         for _, block in passages(file, _BLOCK):
             tokens += self.standard.encode([block])[0].tolist()
             while len(tokens) >= self._length:
                 yield Window(str(file), (*self.opening, *tokens[len(self.opening) : self._length]))
-                tokens, whole = tokens[self._length :], False
-        if whole and len(tokens) >= _SHORTEST:
+                tokens = tokens[self._length :]
+                has_filled_one = True
+        if not has_filled_one and len(tokens) >= _SHORTEST:
             yield Window(str(file), tuple(tokens))
 
 
@@ -85,7 +95,8 @@ def sequences_for(text: Text, vocabulary: int, length: int, seed: int) -> Iterat
     draw = random.Random(seed)
     files = _library(lambda _: True) if text.reads_prose and vocabulary > 1000 else []
     for file in draw.sample(files, len(files)):
-        source, size = file.read_text(encoding="utf-8", errors="replace"), 8 * length
+        source = file.read_text(encoding="utf-8", errors="replace")
+        size = 8 * length  # in characters
         if len(source) > 2 * size:
             start = source.rfind("\n", 0, draw.randrange(size, len(source) - size)) + 1
             yield [token for token in text.encode_text(source[start : start + size]) if token < vocabulary][:length]
@@ -95,8 +106,9 @@ def sequences_for(text: Text, vocabulary: int, length: int, seed: int) -> Iterat
 
 
 def _library(keeps: Callable[[int], bool]) -> list[Path]:
+    """Source files of Python's standard library. ``keeps`` chooses among them by their index."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
-    folders = [root, *(each for each in root.iterdir() if each.is_dir() and each.name not in left_out)]
+    folders = [root, *(path for path in root.iterdir() if path.is_dir() and path.name not in left_out)]
     files = sorted(file for folder in folders for file in folder.glob("*.py"))
     return [file for index, file in enumerate(files) if keeps(index)]

@@ -18,6 +18,8 @@ LONG = 275
 
 @dataclass(frozen=True)
 class Draw:
+    """The values that one argument of a check takes, for the model that ``Inputs`` describes."""
+
     fixed: Callable[[Inputs], Sequence[Any]]
     """Values that always run. With a handful of cases, chance alone would miss what the check exists for."""
     strategy: Callable[[Inputs], st.SearchStrategy[Any]] | None = None
@@ -25,7 +27,10 @@ class Draw:
 
 
 def drawing_only(count: int, **more: Any) -> hypothesis.settings:
-    """Hypothesis only draws. Its shrinking knows no budget, and cannot start from a fixed case or a user's prompt."""
+    """Settings under which Hypothesis draws and does not shrink.
+
+    Its shrinking knows no budget, and cannot start from a fixed case or a user's prompt.
+    """
     return hypothesis.settings(
         max_examples=count,
         deadline=None,
@@ -39,14 +44,16 @@ def drawing_only(count: int, **more: Any) -> hypothesis.settings:
 
 
 def drawn(strategy: st.SearchStrategy[T], count: int, seed: int | str) -> list[T]:
-    found: list[T] = []
+    """Up to ``count`` values of a strategy, which the seed decides."""
+    values: list[T] = []
 
     def keep(value: T) -> None:
-        found.append(value)
+        values.append(value)
 
     if count:
-        hypothesis.seed(seed)(drawing_only(count)(hypothesis.given(strategy)(keep)))()
-    return found
+        test = drawing_only(count)(hypothesis.given(strategy)(keep))
+        hypothesis.seed(seed)(test)()
+    return values
 
 
 def simplest(strategy: st.SearchStrategy[T]) -> T:
@@ -57,14 +64,15 @@ def tokens_fit(value: Any, inputs: Inputs) -> bool:
     """Whether the model can take each list of token ids in a stored value."""
     if not isinstance(value, list):
         return True
-    if value and all(isinstance(each, list) for each in value):
-        return all(tokens_fit(each, inputs) for each in value)
+    if value and all(isinstance(row, list) for row in value):
+        return all(tokens_fit(row, inputs) for row in value)
     size = inputs.info.source_vocabulary or inputs.info.vocabulary
-    known = all(type(each) is int and 0 <= each < size for each in value)
-    return known and 0 < len(value) <= inputs.context - inputs.new_tokens
+    are_known = all(type(token) is int and 0 <= token < size for token in value)
+    return are_known and 0 < len(value) <= inputs.context - inputs.new_tokens
 
 
 def _stretches(inputs: Inputs, lengths: st.SearchStrategy[int]) -> st.SearchStrategy[list[int]]:
+    """Prompts of these lengths, from any place in the corpus."""
     return st.builds(inputs.prompt, lengths, st.integers(0, CORPUS_LENGTH))
 
 
@@ -81,7 +89,12 @@ def prompts(shortest: int = 1) -> Draw:
 
 
 def typical_prompts() -> Draw:
-    return Draw(lambda inputs: [inputs.prompt(len(_typical(inputs)), 50 * at) for at in range(inputs.effort.searches)])
+    """One prompt of the typical length for each search that the profile makes."""
+
+    def fixed(inputs: Inputs) -> list[list[int]]:
+        return [inputs.prompt(len(_typical(inputs)), 50 * index) for index in range(inputs.effort.searches)]
+
+    return Draw(fixed)
 
 
 def _rows(inputs: Inputs, count: int) -> list[list[int]]:
@@ -92,21 +105,21 @@ def _rows(inputs: Inputs, count: int) -> list[list[int]]:
     return rows[:count]
 
 
-def _lists(fewest: int, most: int | None = None) -> Callable[[Inputs], st.SearchStrategy[list[list[int]]]]:
+def _batches(fewest: int, most: int | None = None) -> Callable[[Inputs], st.SearchStrategy[list[list[int]]]]:
     return lambda inputs: st.lists(_prompts(inputs), min_size=fewest, max_size=most or inputs.effort.batch)
 
 
 def batches(fewest: int) -> Draw:
-    return Draw(lambda inputs: [_rows(inputs, 3)], _lists(fewest))
+    return Draw(lambda inputs: [_rows(inputs, 3)], _batches(fewest))
 
 
 def tall_batches() -> Draw:
-    """The fixed one reaches rows that a kernel leaves to its second tile."""
-    return Draw(lambda inputs: [_rows(inputs, inputs.effort.rows)], _lists(2))
+    """Batches, of which the fixed one reaches rows that a kernel leaves to its second tile."""
+    return Draw(lambda inputs: [_rows(inputs, inputs.effort.rows)], _batches(2))
 
 
 def paged_batches() -> Draw:
-    """More rows than run at once. Two are longer than a page of the cache, and start alike."""
+    """A batch with more rows than run at once. Two are longer than a page of the cache, and start alike."""
 
     def fixed(inputs: Inputs) -> list[list[list[int]]]:
         long = inputs.prompt(min(45, inputs.longest // 2), 800)
@@ -116,15 +129,15 @@ def paged_batches() -> Draw:
 
 
 def searched_batches() -> Draw:
-    """With two prompts, a beam can be taken for one of the other prompt."""
-    return Draw(lambda inputs: [_rows(inputs, 3)[1 : 1 + inputs.effort.searches]], _lists(1, 2))
+    """Batches for beam search. With two prompts, a beam can be taken for one of the other prompt."""
+    return Draw(lambda inputs: [_rows(inputs, 3)[1 : 1 + inputs.effort.searches]], _batches(1, 2))
 
 
 def natural_prompts() -> Draw:
     """The user's prompts, or the packaged ones, and long stretches of text under the nightly profile."""
 
     def fixed(inputs: Inputs) -> list[list[int]]:
-        chosen = inputs.natural[: None if inputs.has_own_prompts else inputs.effort.packaged_prompts]
+        chosen = inputs.natural if inputs.has_own_prompts else inputs.natural[: inputs.effort.packaged_prompts]
         room = inputs.longest - inputs.new_tokens
         return chosen + [inputs.prompt(min(length, room)) for length in inputs.effort.long_prompts]
 
@@ -139,6 +152,7 @@ def ladder_prompts() -> Draw:
 
 
 def _blocks(inputs: Inputs) -> list[int]:
+    """The block sizes of attention kernels that fit into the model's context."""
     fitting = [size for size in inputs.effort.block_sizes if size + inputs.new_tokens < inputs.longest]
     return fitting or [inputs.longest // 2]
 
@@ -170,7 +184,7 @@ def before_blocks() -> Draw:
 
 
 def passages() -> Draw:
-    """Long enough that a wrong position shows, and that an engine takes its path for large batches."""
+    """Prompts so long that a wrong position shows, and that an engine takes its path for large batches."""
 
     def longest(inputs: Inputs) -> int:
         return min(256, inputs.longest)
@@ -181,15 +195,15 @@ def passages() -> Draw:
     )
 
 
-def _long(inputs: Inputs) -> int:
-    """It leaves room for an output."""
+def _long_length(inputs: Inputs) -> int:
+    """The length of a long prompt, which leaves room for an output."""
     return max(1, min(LONG, inputs.longest - 2 * inputs.new_tokens - inputs.prompt_length))
 
 
 def long_prompts() -> Draw:
     return Draw(
-        lambda inputs: [inputs.prompt(_long(inputs))],
-        lambda inputs: _stretches(inputs, st.integers(min(33, _long(inputs)), _long(inputs))),
+        lambda inputs: [inputs.prompt(_long_length(inputs))],
+        lambda inputs: _stretches(inputs, st.integers(min(33, _long_length(inputs)), _long_length(inputs))),
     )
 
 
@@ -207,9 +221,10 @@ def copying_prompts() -> Draw:
 
 
 def crowds() -> Draw:
-    """With a long prompt, so that a server reads one while it decodes the others."""
+    """Prompts to send at once. One is long, so that a server reads it while it decodes the others."""
     return Draw(
-        lambda inputs: [[*_rows(inputs, inputs.effort.rows), inputs.prompt(_long(inputs) // 2 + 1, 800)]], _lists(2)
+        lambda inputs: [[*_rows(inputs, inputs.effort.rows), inputs.prompt(_long_length(inputs) // 2 + 1, 800)]],
+        _batches(2),
     )
 
 
@@ -217,7 +232,7 @@ def streamed_prompts() -> Draw:
     """The ends of natural prompts: their scripts have characters of several tokens, which a stream must join."""
 
     def fixed(inputs: Inputs) -> list[list[int]]:
-        return [prompt[-_long(inputs) :] for prompt in inputs.natural[:8]]
+        return [prompt[-_long_length(inputs) :] for prompt in inputs.natural[:8]]
 
     return Draw(fixed, _prompts)
 
@@ -231,13 +246,18 @@ def integers(least: int, most: int, *, fixed: Sequence[int]) -> Draw:
 
 
 def choices(*values: Any, fixed: Sequence[Any]) -> Draw:
-    """The first value is the plainest, and shrinking moves towards it."""
+    """One of these values. The first is the plainest, and shrinking moves towards it."""
     return Draw(lambda inputs: fixed, lambda inputs: st.sampled_from(values))
 
 
 def last_if_lean(draw: Draw) -> Draw:
-    """For a draw whose last fixed value takes every path that the others take."""
-    return Draw(lambda inputs: draw.fixed(inputs)[-1 if inputs.effort.lean else 0 :], draw.strategy)
+    """Under a lean effort, keeps only the last fixed value. That one must take every path that the others take."""
+
+    def fixed(inputs: Inputs) -> Sequence[Any]:
+        values = draw.fixed(inputs)
+        return values[-1:] if inputs.effort.lean else values
+
+    return Draw(fixed, draw.strategy)
 
 
 def length_penalties(*, fixed: Sequence[float]) -> Draw:

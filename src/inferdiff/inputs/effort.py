@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from inferdiff.core.budget import SMALL
 from inferdiff.core.options import DTYPES, Options
@@ -11,7 +10,7 @@ from inferdiff.core.options import DTYPES, Options
 
 @dataclass(frozen=True)
 class Effort:
-    """The defaults are the quick profile on a small model."""
+    """The sizes and counts of the checks' inputs. The defaults are the quick profile on a small model."""
 
     draws: int = 2
     """Cases that Hypothesis draws, after a check's fixed ones."""
@@ -20,7 +19,7 @@ class Effort:
     batch: int = 3
     """The most rows of a drawn batch."""
     rows: int = 9
-    """Of the fixed batch. Kernels work on 4, 8 or 16 rows at a time."""
+    """The rows of the fixed batch. Kernels work on 4, 8 or 16 rows at a time."""
     searches: int = 2
     """Prompts in the fixed batch of beam searches, and for long outputs."""
     width: int = 6
@@ -39,21 +38,21 @@ class Effort:
     calls: int = 8
     """The most steps in one drawn order of calls."""
     windows: int | None = 12
-    """Of text, for the loss of a quantization."""
+    """How many windows of text the loss of a quantization is measured on."""
     texts: int = 200
     """Texts that Hypothesis draws for a tokenizer."""
     pooled: tuple[int, int] = (16, 64)
     """The fewest and the most sequences whose positions are judged together."""
     pooled_in_float32: int = 2
-    """Against so low a floor, a few show as much."""
+    """Replaces ``pooled`` in float32. Against so low a floor, a few sequences show as much."""
     pooled_length: int = 128
     probes_layers: bool = True
     """Whether a bias is also sought in each half of the layers. Each sequence then takes seven more passes."""
     long_context: int = 2200
-    """Past 2,048, where float16 no longer holds each position."""
+    """The tokens of a long prompt. That is past 2,048, where float16 no longer holds each position."""
     long_output: int = 400
     sampled_rows: int = 16
-    """Of a batch that is sampled from."""
+    """The rows of a batch that is sampled from."""
     sampled_length: int = 16
     steps_in_batches: int | None = None
     """Replaces ``new_tokens`` where several rows or beams run at once."""
@@ -79,9 +78,6 @@ _QUICK_LARGE = Effort(
     long_output=140,
     sampled_rows=8,
 )
-_LEAN: dict[str, Any] = {"lean": True, "draws": 0, "ladder_prompt": 4, "ladder_length": 4}
-_LEAN |= {"sampled_rows": 16, "sampled_length": 8}
-"""For a large model on a CPU. docs/reference/measurements.md says what these cuts cost."""
 _NIGHTLY_SMALL = Effort(
     draws=40,
     new_tokens=24,
@@ -123,24 +119,55 @@ _SWEEP = Effort(
 
 
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
-    small = parameters < SMALL
+    """The effort for a model with so many parameters. Checks that the user names are postponed less."""
+    is_small = parameters < SMALL
     if options.profile == "sweep":
-        return _SWEEP if options.checks else replace(_SWEEP, postponed=(*_SWEEP.postponed, "long", "forms"))
+        return _SWEEP if options.checks else _postponing(_SWEEP, "long", "forms")
     if options.profile == "nightly":
-        effort = _NIGHTLY_SMALL if small else _NIGHTLY_LARGE
+        effort = _NIGHTLY_SMALL if is_small else _NIGHTLY_LARGE
         return replace(effort, long_context=_LONGEST_ON_A_CPU) if device == "cpu" else effort
-    effort = _QUICK_SMALL if small else _QUICK_LARGE
     if device != "cpu":
-        return effort
-    postponed = ("flex",) if options.checks else ("flex", "compiled", *["long"] * (not small))
-    effort = replace(effort, probes_layers=small, long_context=Effort.long_context)
-    if not small and not options.checks:
-        effort = replace(effort, **_LEAN, rows=5, steps_in_batches=4 if dtype == "float32" else None)
+        return _QUICK_SMALL if is_small else _QUICK_LARGE
+    effort = _quick_on_a_cpu(options, dtype, is_small=is_small)
     # Most CPUs emulate 16-bit arithmetic, and its high floor shows less. So float32 gets most of the time, if it runs.
     if dtype == "float32" or "float32" not in (options.dtypes or DTYPES):
-        return replace(effort, packaged_prompts=3 if small else None, postponed=postponed)
-    unnamed = ("ladder", "exhaustive", "pooled", "long", *["grammars"] * (not options.names("constrained")))
-    effort = replace(effort, draws=0, rows=3, searches=1, postponed=postponed + (() if options.checks else unnamed))
-    if small:
+        return replace(effort, packaged_prompts=3 if is_small else None)
+    return _beside_float32(effort, options, is_small=is_small)
+
+
+def _quick_on_a_cpu(options: Options, dtype: str, *, is_small: bool) -> Effort:
+    effort = _QUICK_SMALL if is_small else _QUICK_LARGE
+    effort = replace(effort, probes_layers=is_small, long_context=Effort.long_context, postponed=("flex",))
+    if options.checks:
+        return effort
+    effort = _postponing(effort, "compiled")
+    if is_small:
+        return effort
+    # docs/reference/measurements.md says what these cuts for a large model cost.
+    return replace(
+        _postponing(effort, "long"),
+        lean=True,
+        draws=0,
+        rows=5,
+        ladder_prompt=4,
+        ladder_length=4,
+        sampled_rows=16,
+        sampled_length=8,
+        steps_in_batches=4 if dtype == "float32" else None,
+    )
+
+
+def _beside_float32(effort: Effort, options: Options, *, is_small: bool) -> Effort:
+    """The smaller effort of another dtype on a CPU, in a run that also has float32."""
+    effort = replace(effort, draws=0, rows=3, searches=1)
+    if not options.checks:
+        effort = _postponing(effort, "ladder", "exhaustive", "pooled", "long")
+        if not options.names("constrained"):
+            effort = _postponing(effort, "grammars")
+    if is_small:
         return replace(effort, new_tokens=8, block_sizes=(32, 128), packaged_prompts=1)
     return replace(effort, block_sizes=(32,), packaged_prompts=2)
+
+
+def _postponing(effort: Effort, *paths: str) -> Effort:
+    return replace(effort, postponed=(*effort.postponed, *paths))

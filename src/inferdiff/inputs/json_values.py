@@ -12,7 +12,7 @@ from inferdiff.core.errors import UsageError
 
 
 def parsed(text: str, where: str) -> Any:
-    """Bad syntax stays a ``JSONDecodeError``, since the caller knows whether the text had to be JSON."""
+    """The value of a JSON text. Bad syntax stays a ``JSONDecodeError``: the caller knows whether it had to be JSON."""
     try:
         return parse(text)
     except BeyondLimits as error:
@@ -20,7 +20,7 @@ def parsed(text: str, where: str) -> Any:
 
 
 def why_not_json(error: json.JSONDecodeError) -> str:
-    """The parser's own words, unless it stopped at something that people often leave in a file."""
+    """Why a text is not JSON: the parser's words, unless it stopped at what people often leave in a file."""
     rest = error.doc[error.pos :]
     if rest.startswith("```"):
         return "it is a Markdown fence. Delete the lines with ```"
@@ -55,7 +55,7 @@ def messages_in(cell: str, where: str) -> list[Any] | None:
 
 
 def require_storable(value: Any, where: str) -> None:
-    """A prompt goes to tokenizers, workers and stored results, which take only Unicode."""
+    """Refuses a lone surrogate. A prompt goes to tokenizers, workers and stored results, which take only Unicode."""
     try:
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:

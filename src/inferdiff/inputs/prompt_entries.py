@@ -1,4 +1,4 @@
-"""One entry of a prompt file, be it a row or a JSON value: its prompt, and the fields that are and are not in it."""
+"""Read one entry of a prompt file, be it a row or a JSON value: its prompt, and which fields went into that."""
 
 from __future__ import annotations
 
@@ -13,69 +13,97 @@ from inferdiff.inputs.field_names import Ranks, best_names, listed, plain_name, 
 from inferdiff.inputs.json_values import require_storable, unpacked
 
 _FORMS = 'a string, {"prompt": "..."} or {"messages": [{"role": "...", "content": "..."}]}'
-_REQUESTS = ("body", "params")
-"""Where a batch of OpenAI's and of Anthropic's holds a request."""
+_REQUEST_KEYS = ("body", "params")
+"""Where a line of a batch file holds its request: OpenAI's, and Anthropic's."""
 _SYSTEM = ("system", "systemprompt", "systemmessage")
 _TOOLS = ("tool", "function")
 
 
 @dataclass
-class Entry:
+class Reading:
+    """What has been read of one entry, and what has not. The run's summary tells the user of both."""
+
     where: str
     content: str | list[Message] = ""
     tools: Tools | None = None
     used: list[str] = field(default_factory=list)
+    """The names of the fields that reach the model."""
     unused: list[str] = field(default_factory=list)
     parts_left_out: list[str] = field(default_factory=list)
+    """The types of the parts of messages that are not text."""
     answer_left_out: bool = False
+    """Whether the conversation ended with an answer, which is for the model to give."""
 
 
-def read_entry(value: Any, where: str, ranks: Ranks, shared: dict[str, Any]) -> Entry:
-    """``shared`` holds the fields that stand beside the list of entries, and so apply to each."""
-    entry, own, within = Entry(where), value if isinstance(value, dict) else {}, ""
-    if not best_names(own, ranks) and (request := next((n for n in _REQUESTS if isinstance(own.get(n), dict)), None)):
-        entry.unused = [name for name in own if name != request and _is_set(own[name])]
-        own, within = own[request], f"{request}."
+def read_entry(entry: Any, where: str, ranks: Ranks, shared: dict[str, Any]) -> Reading:
+    """Reads an entry. ``shared`` holds the fields that stand beside the list of entries, and so apply to each."""
+    reading = Reading(where)
+    own = entry if isinstance(entry, dict) else {}
+    request_key = _key_of_request(own, ranks)
+    if request_key:
+        reading.unused = [name for name in own if name != request_key and _is_set(own[name])]
+        own = own[request_key]
+
+    def full_name(name: str) -> str:
+        return f"{request_key}.{name}" if request_key and name in own else name
+
     fields = shared | own
-    if isinstance(value, dict):
-        _take_prompt(entry, own, ranks, is_request=bool(within))
+    if isinstance(entry, dict):
+        _take_prompt(reading, own, ranks, is_request=bool(request_key))
     else:
-        entry.content = _content(entry, value, "")
-    _take_context(entry, fields, is_request=bool(within))
-    entry.unused += [within * (n in own) + n for n in fields if n not in entry.used and _is_set(fields[n])]
-    entry.used = [within * (name in own) + name for name in entry.used]
-    require_storable([entry.content, entry.tools], where)
-    return entry
+        reading.content = _content(reading, entry, "")
+    _take_context(reading, fields, is_request=bool(request_key))
+    reading.unused += [full_name(name) for name in fields if name not in reading.used and _is_set(fields[name])]
+    reading.used = [full_name(name) for name in reading.used]
+    require_storable([reading.content, reading.tools], where)
+    return reading
 
 
-def _take_prompt(entry: Entry, fields: dict[str, Any], ranks: Ranks, *, is_request: bool) -> None:
-    where = entry.where
+def _key_of_request(fields: dict[str, Any], ranks: Ranks) -> str | None:
+    """The key under which the entry holds a request, if it is a line of a batch file."""
+    if best_names(fields, ranks):
+        return None
+    return next((key for key in _REQUEST_KEYS if isinstance(fields.get(key), dict)), None)
+
+
+def _take_prompt(reading: Reading, fields: dict[str, Any], ranks: Ranks, *, is_request: bool) -> None:
+    """Sets the content from the field that holds the prompt. In a request, "instructions" is the system prompt."""
+    where = reading.where
     names = best_names((name for name in fields if not (is_request and name == "instructions")), ranks)
     if not names:
         has = f"It has {listed(fields) or 'no fields'}"
         raise UsageError(f'{where} is not a prompt. {has}. Name the field of the prompt "prompt" or "messages".')
-    plain = {plain_name(name): name for name in names}
-    if len(plain) == len(names) and plain.keys() - {"text"} == {"instruction", "input"}:  # Alpaca
-        entry.used = [plain["instruction"], plain["input"]]
-        texts = [_string(fields[name], name, where) for name in entry.used if _is_set(fields[name])]
-        entry.content = [{"role": "user", "content": _content(entry, "\n\n".join(texts), "")}]
+    spelt = {plain_name(name): name for name in names}
+    is_alpaca = len(spelt) == len(names) and spelt.keys() - {"text"} == {"instruction", "input"}
+    if is_alpaca:
+        reading.used = [spelt["instruction"], spelt["input"]]
+        texts = [_string(fields[name], name, where) for name in reading.used if _is_set(fields[name])]
+        reading.content = [{"role": "user", "content": _content(reading, "\n\n".join(texts), "")}]
         return
     names = [name for name in names if fields[name] is not None] or names[:1]
-    if len(names) == 2 and plain.keys() == {"prompt", "message"}:  # data sets repeat the first question as "prompt"
-        prompt, turns = fields[plain["prompt"]], fields[plain["message"]]
-        if isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("content") == prompt for turn in turns):
-            names = [plain["message"]]
+    has_both_forms = len(names) == 2 and spelt.keys() == {"prompt", "message"}
+    if has_both_forms and _is_a_turn_of(fields[spelt["prompt"]], fields[spelt["message"]]):
+        names = [spelt["message"]]
     if len(names) > 1:
         both = f"{quoted(names[0])} and {quoted(names[1])}"
-        advice = "Keep one" if "message" in plain else 'Name one of them, and only one, "prompt"'
+        advice = "Keep one" if "message" in spelt else 'Name one of them, and only one, "prompt"'
         raise UsageError(f"{where} has both {both}, among {listed(fields)}. {advice}.")
-    entry.used, entry.content = names, _content(entry, fields[names[0]], names[0])
-    if is_request and plain_name(names[0]) == "input":
-        entry.content = _as_messages(entry.content)
+    [name] = names
+    reading.used = [name]
+    reading.content = _content(reading, fields[name], name)
+    if is_request and plain_name(name) == "input":
+        reading.content = _as_messages(reading.content)
 
 
-def _content(entry: Entry, value: Any, name: str) -> str | list[Message]:
-    where, plain = entry.where, plain_name(name)
+def _is_a_turn_of(prompt: Any, turns: Any) -> bool:
+    """Whether a prompt only repeats a message. Data sets repeat the first question as "prompt"."""
+    return isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("content") == prompt for turn in turns)
+
+
+def _content(reading: Reading, value: Any, name: str) -> str | list[Message]:
+    """The text or the messages in the field ``name``. The name is empty for an entry that is itself the prompt."""
+    where = reading.where
+    plain = plain_name(name)
     if plain in ("message", "conversation") and isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']""", value):
         value = unpacked(value, where)
         if isinstance(value, str):
@@ -86,34 +114,55 @@ def _content(entry: Entry, value: Any, name: str) -> str | list[Message]:
         return value
     if not isinstance(value, list) or not isinstance(value[0], dict):
         raise UsageError(f"{where} is not a prompt. Each entry is {_FORMS}.")
-    messages = read_messages(value, where, entry.parts_left_out)
-    if plain == "conversation" or (value[0].get("from") and "role" not in value[0]):  # ShareGPT records the answer too
-        asked = max((at for at, each in enumerate(messages, 1) if each["role"] in ("user", "tool")), default=None)
-        entry.answer_left_out = asked is not None and asked < len(messages)
-        return messages[:asked]
+    messages = read_messages(value, where, reading.parts_left_out)
+    is_sharegpt = plain == "conversation" or (value[0].get("from") and "role" not in value[0])
+    questions = [number for number, message in enumerate(messages, 1) if message["role"] in ("user", "tool")]
+    if is_sharegpt and questions:  # that format records the answer too
+        reading.answer_left_out = questions[-1] < len(messages)
+        return messages[: questions[-1]]
     return messages
 
 
-def _take_context(entry: Entry, fields: dict[str, Any], *, is_request: bool) -> None:
-    """A system prompt, earlier turns and tools make a conversation of a text. Of another shape, they are not used."""
-    where, system, history = entry.where, list[Message](), list[Message]()
+def _take_context(reading: Reading, fields: dict[str, Any], *, is_request: bool) -> None:
+    """Adds a system prompt, earlier turns and tools, which make a conversation of a text.
+
+    A field that has one of their names and another shape is not used.
+    """
+    where = reading.where
+    system: list[Message] = []
+    history: list[Message] = []
     for name, value in fields.items():
-        plain = "system" if is_request and name == "instructions" else plain_name(name)
         if not _is_set(value):
             continue
+        plain = "system" if is_request and name == "instructions" else plain_name(name)
+        is_used = False
         if plain in _SYSTEM and not system and (isinstance(value, str) or _is_list_of(dict, value)):
-            system = [{"role": "system", "content": text_of(value, f"{where}, {quoted(name)}", entry.parts_left_out)}]
-        elif plain in _TOOLS and not entry.tools and (tools := read_tools(value, where)):
-            entry.tools = tools
-        elif plain == "history" and not history and _are_pairs(pairs := unpacked(value, where)):
-            turns = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
-            history = [{"role": role, "content": said} for turn in turns for role, said in turn]
-        else:
-            continue
-        entry.used.append(name)
-    if system or history or entry.tools:
-        messages = _as_messages(entry.content)
-        entry.content = [*(system if system != messages[:1] else ()), *history, *messages]
+            content = text_of(value, f"{where}, {quoted(name)}", reading.parts_left_out)
+            system = [{"role": "system", "content": content}]
+            is_used = True
+        elif plain in _TOOLS and not reading.tools:
+            reading.tools = read_tools(value, where) or None
+            is_used = bool(reading.tools)
+        elif plain == "history" and not history:
+            history = _messages_of_history(unpacked(value, where))
+            is_used = bool(history)
+        if is_used:
+            reading.used.append(name)
+    if system or history or reading.tools:
+        messages = _as_messages(reading.content)
+        if system == messages[:1]:
+            system = []
+        reading.content = [*system, *history, *messages]
+
+
+def _messages_of_history(pairs: Any) -> list[Message]:
+    """The messages in pairs of a question and its answer. There are none in a value of another shape."""
+    if not _is_list_of(list, pairs) or not all(len(pair) == 2 and _is_list_of(str, pair) for pair in pairs):
+        return []
+    messages = []
+    for question, answer in pairs:
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return messages
 
 
 def _as_messages(content: str | list[Message]) -> list[Message]:
@@ -131,8 +180,4 @@ def _is_set(value: Any) -> bool:
 
 
 def _is_list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, kind) for each in value)
-
-
-def _are_pairs(value: Any) -> bool:
-    return _is_list_of(list, value) and all(len(pair) == 2 and _is_list_of(str, pair) for pair in value)
+    return isinstance(value, list) and bool(value) and all(isinstance(element, kind) for element in value)

@@ -12,7 +12,7 @@ from hypothesis.internal.conjecture import providers
 
 @contextlib.contextmanager
 def seed_alone() -> Iterator[None]:
-    """Hypothesis also draws the constants of whichever local modules are imported, which differ between workers.
+    """Keeps Hypothesis from drawing the constants of whichever local modules are imported: workers differ in those.
 
     Only private names turn that off. They are used here alone, and pyproject.toml admits the releases that have them.
     """

@@ -16,6 +16,8 @@ CORPUS_LENGTH = 4096
 
 
 class Inputs:
+    """The token ids that checks build their cases from, and the lengths that one model can take."""
+
     def __init__(self, info: EngineInfo, text: Text, effort: Effort, seed: int, own: list[PromptEntry] | None) -> None:
         self.info = info
         self.effort = effort
@@ -35,13 +37,14 @@ class Inputs:
         shuffled = random.Random(seed).choices(ordinary, k=CORPUS_LENGTH)
         room = self.context - effort.new_tokens
         if text.reads_prose:
-            packaged = [self.encode(text, prompt)[: max(room, 1)] for prompt in read_prompts(PACKAGED)]
+            packaged = [self.encode(text, entry)[: max(room, 1)] for entry in read_prompts(PACKAGED)]
         else:
             packaged = [random.Random(index).choices(ordinary, k=self.prompt_length) for index in range(3)]
-        self.natural = [self.encode(text, prompt, room) for prompt in own] if own else packaged
+        self.natural = [self.encode(text, entry, room) for entry in own] if own else packaged
         """The user's prompts or else the packaged ones, as token ids."""
         if not text.reads_prose:
-            self._opening, self._corpus = [], shuffled
+            self._opening: list[int] = []
+            self._corpus = shuffled
             return
         # Some models are unstable without their opening token, and all are calmer on text than on noise.
         self._opening = list(itertools.takewhile(text.control_ids.__contains__, text.encode("a")[:-1]))
@@ -59,17 +62,21 @@ class Inputs:
         return [self._corpus[(start + index) % len(self._corpus)] for index in range(length)]
 
     def prompt(self, length: int, offset: int = 0) -> list[int]:
+        """A stretch of the corpus that starts with the model's opening tokens."""
         return (self._opening + self.tokens(length, offset))[:length]
 
     def postpone(self, path: str, why: str, how: str = "--profile nightly runs it") -> None:
+        """Raises ``NotRun`` if the profile leaves this slow path out."""
         if path in self.effort.postponed:
             raise NotRun(f"{why}: {how}")
 
-    def encode(self, text: Text, prompt: PromptEntry, room: int | None = None) -> list[int]:
-        tokens = encoding.encode(text, prompt, self.context, room)
-        if max(tokens) >= (size := self.info.source_vocabulary or self.info.vocabulary):
+    def encode(self, text: Text, entry: PromptEntry, room: int | None = None) -> list[int]:
+        """The token ids of a prompt. Refuses one that is longer than ``room``, or has an id that the model lacks."""
+        tokens = encoding.encode(text, entry, self.context, room)
+        size = self.info.source_vocabulary or self.info.vocabulary
+        if max(tokens) >= size:
             raise UsageError(
-                f"{prompt.where}: the tokenizer gives id {max(tokens)}, but the model has only "
+                f"{entry.where}: the tokenizer gives id {max(tokens)}, but the model has only "
                 f"{size} tokens. Do they belong together?"
             )
         return tokens

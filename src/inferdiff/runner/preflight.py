@@ -8,7 +8,8 @@ from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
-from inferdiff.inputs.texts import list_texts, read_parallel
+from inferdiff.inputs.parallel_text import read_parallel
+from inferdiff.inputs.texts import list_texts
 from inferdiff.settings.known import PACKAGED, read_issues
 
 

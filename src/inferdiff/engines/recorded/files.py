@@ -13,7 +13,7 @@ from typing import Any
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.inputs.json_values import why_not_json
-from inferdiff.inputs.prompt_tables import parquet_rows
+from inferdiff.inputs.parquet import parquet_rows
 from inferdiff.models.kinds import Name
 from inferdiff.text_files import read_bytes, read_text
 
