@@ -16,7 +16,7 @@ from typing import Any
 
 from inferdiff.core.calls import Call, Generate, Search
 from inferdiff.core.calls.base import KINDS
-from inferdiff.core.errors import Crash, NoTime
+from inferdiff.core.errors import Finding, NoTime
 from inferdiff.core.measure import Measure
 from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Tokens, Trace
@@ -75,8 +75,8 @@ class Recorder:
         call = self._simplified(call)
         try:
             result = call.run(self._engine)
-        except Crash as crash:
-            crash.origin = Origin(call)
+        except Finding as finding:  # a crash, or a reply that contradicts itself
+            finding.origin = Origin(call)
             raise
         for row, outputs in enumerate(call.rows(result)):
             for output in outputs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace
@@ -55,15 +55,17 @@ class Calls(CaseSpace):
             return attempt({REQUEST: changed.simplified(smaller.get(SETTINGS, {})).to_json()})
 
         case = {name: call.arguments[name] for name in call.prompt_fields}
-        inputs = self._judge.subject.inputs
-        return smallest(finding, case, attempt_as_a_call, inputs, prompts=dict.fromkeys(case, 1), values={})
+        subject = self._judge.subject
+        return smallest(
+            finding, case, attempt_as_a_call, lambda: subject.inputs, prompts=dict.fromkeys(case, 1), values={}
+        )
 
 
 def smallest(
     finding: Finding,
     case: Case,
     attempt: Attempt,
-    inputs: Inputs,
+    inputs: Callable[[], Inputs],
     *,
     prompts: Mapping[str, int],
     values: Mapping[str, Any],
@@ -75,6 +77,9 @@ def smallest(
     return shrinker.finding
 
 
-def other_tokens(inputs: Inputs, count: int, variant: int = 0) -> list[int]:
-    """Token ids that no check starts from, to tell whether a fault needs its own tokens or only their number."""
-    return inputs.prompt(count, 700 + 111 * variant)
+def other_tokens(inputs: Callable[[], Inputs], count: int, variant: int = 0) -> list[int]:
+    """Token ids that no check starts from, to tell whether a fault needs its own tokens or only their number.
+
+    ``inputs`` is a function because it loads the reference, which a finding on text or a conversation may not have.
+    """
+    return inputs().prompt(count, 700 + 111 * variant)

@@ -15,7 +15,7 @@ from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Call, Score
 from inferdiff.core.errors import Finding, NotRun, first_line
-from inferdiff.core.prompt import TokenPrompt
+from inferdiff.core.prompt import ChatPrompt, TokenPrompt
 from inferdiff.core.words import plural
 from inferdiff.diagnose import localising, switches
 from inferdiff.diagnose.calls import other_tokens
@@ -65,7 +65,7 @@ class Diagnosis:
             if finding.origin and has_a_promise(finding.origin.call) and finding.kind != "drift":
                 with self._step("Trying other settings"):
                     shows = Experiments(subject, finding, budget).shows
-                    others = functools.partial(other_tokens, subject.inputs)
+                    others = functools.partial(other_tokens, lambda: subject.inputs)
                     needs = Needs(finding.origin, self._first.origin.call, shows, others)
                     if sentence := needs.sentence(subject.dtype):
                         finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
@@ -117,10 +117,14 @@ class Diagnosis:
 
 
 def _described(call: Call) -> str:
-    """As in "Greedy(new_tokens=10) on 24 + 7 tokens"."""
-    if not call.all_prompts:
+    """A call in a few words, as in "Greedy(new_tokens=10) on 24 + 7 tokens"."""
+    prompts = call.all_prompts
+    if not prompts:
         return str(call)
     what = "one pass" if isinstance(call, Score) else getattr(call, "settings", type(call).__name__)
-    prompts = call.all_prompts
     lengths = [f"{len(prompt):,}" for prompt in prompts if isinstance(prompt, TokenPrompt)]
-    return f"{what} on {' + '.join(lengths)} tokens" if lengths else f"{what} on {plural(len(prompts), 'prompt')}"
+    if lengths:
+        return f"{what} on {' + '.join(lengths)} tokens"
+    if isinstance(prompts[0], ChatPrompt):
+        return f"a conversation of {plural(len(prompts[0].messages), 'message')}"
+    return f"a text of {plural(len(prompts[0].plain()), 'character')}"

@@ -110,7 +110,7 @@ class Arguments(CaseSpace):
                 values[name] = least
             else:
                 prompts[name] = len(least[0] if isinstance(least[0], list) else least)
-        return smallest(finding, finding.input, attempt, self._inputs, prompts=prompts, values=values)
+        return smallest(finding, finding.input, attempt, lambda: self._inputs, prompts=prompts, values=values)
 
 
 def _distinct(cases: Iterable[Case]) -> list[Case]:
