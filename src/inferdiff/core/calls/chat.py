@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from inferdiff.core.calls.base import Call
 from inferdiff.core.prompt import ChatPrompt, Prompt, Tools
 from inferdiff.core.sampler import Sampler
 from inferdiff.core.settings import Settings
-
-_SAMPLER_FIELDS = {sampler_field.name for sampler_field in fields(Sampler)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,8 @@ class ChatSettings(Settings):
     @property
     def sampling(self) -> dict[str, Any]:
         """The settings of a ``Sampler`` that the request names, by their names there."""
-        return {name: value for name, value in vars(self).items() if name in _SAMPLER_FIELDS and value is not None}
+        values = {name: getattr(self, name) for name in self.declared() if name in Sampler.declared()}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
