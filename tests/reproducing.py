@@ -2,11 +2,26 @@
 
 import atexit
 import functools
+import os
+import re
+import shlex
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 from forking import Forks
 from inferdiff.diagnose import reproduce
+from inferdiff.report.folder import write_reproducer
+from inferdiff.report.summary import Summary
+from inferdiff.report.terminal import format_summary
+
+SHORT = 60
+"""The lines that nine scripts in ten keep to. A test whose script is one of the rest says so with ``most_lines``."""
+_WITHOUT_INFERDIFF = """
+import sys
+sys.modules.update(dict.fromkeys(["inferdiff", *(name for name in sys.modules if name.startswith("inferdiff."))]))
+"""
 
 
 @functools.cache
@@ -15,17 +30,53 @@ def forks():
     return started
 
 
-def script_of(result, folder):
+def script_of(result, folder, most_lines=SHORT):
+    """Writes the finding's files as a run does. Its script must be standalone, short and tidy."""
     assert result.is_finding, result.reason
-    script, report = reproduce.texts(result)
-    assert "inferdiff import" not in script, script
-    assert script in report
-    (file := folder / "script.py").write_text(script)
-    return file
+    write_reproducer(result, folder, reproduce.reproducer)
+    script = folder / result.repro
+    require_readable(script, most_lines)
+    report = (folder / result.bug_report).read_text()
+    for file in (script, *script.parent.glob(f"{script.stem}.*json")):
+        assert file.read_text() in report
+    return script
+
+
+def require_readable(script, most_lines=SHORT):
+    """The lines that name a model's path or a shell command are as long as they need to be."""
+    text = script.read_text()
+    assert "This script needs inferdiff" not in text, text
+    assert len(text.splitlines()) <= most_lines, text
+    assert all(len(line) <= 120 or line.startswith(("MODEL = ", "# ")) for line in text.splitlines()), text
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F,E7,E9,W", script]
+    linted = subprocess.run(lint, capture_output=True, text=True)
+    assert linted.returncode == 0, linted.stdout + linted.stderr
+
+
+def command_of(result, folder, most_lines=SHORT):
+    """Writes the finding's files, and returns the command for its script as the terminal prints it."""
+    script_of(result, folder, most_lines)
+    return command_in(format_summary(Summary([result]), folder, folder / "index.html"))
+
+
+def command_in(printed):
+    [command] = re.findall("Reproduce: (.*)", printed)
+    return command
+
+
+def shell_exits(code, command, *arguments, first=""):
+    """Asserts how a printed command ends in the shell, and returns its output. ``first`` runs as Python starts."""
+    with tempfile.TemporaryDirectory() as site:
+        Path(site, "sitecustomize.py").write_text(first + _WITHOUT_INFERDIFF)
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))}
+        line = f"{command} {shlex.join(map(str, arguments))}"
+        run = subprocess.run(line, shell=True, env=variables, capture_output=True, text=True, errors="replace")
+    assert run.returncode == code, run.stdout + run.stderr
+    return run.stdout + run.stderr
 
 
 def exits(code, script, *arguments, first="", python=None):
-    """Asserts how a script ends, and returns what it prints. Without a ``python`` of its own it runs in a fork."""
+    """Asserts how a script ends, and returns what it prints. Without a ``python``, it runs in a quick fork."""
     if python:
         run = subprocess.run([python, script, *arguments], capture_output=True, text=True)
         ended, output = run.returncode, run.stdout + run.stderr

@@ -14,6 +14,7 @@ from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
 from inferdiff.inputs import chats
 from inferdiff.models import lora
 from records import python, stored
+from reproducing import command_of, shell_exits
 from request_faults import BEFORE_A_SERVER, editing
 from serving import chat_file, chat_server, llama_server, proxy
 
@@ -45,12 +46,16 @@ def test_a_healthy_server_passes_and_gets_no_more_than_was_stated(server, capfd)
 
 
 @pytest.mark.parametrize("name", BEFORE_A_SERVER)
-def test_a_planted_fault_is_found(name, server):
+def test_a_planted_fault_is_found_and_its_script_shows_it(name, server, tmp_path):
     tamper, check, kind, says = BEFORE_A_SERVER[name]
     with proxy(server.url, tamper) as url:
         result = result_of(url, check, **COMPARED)
-    assert (result.verdict, result.kind) == ("diverged", kind), result.reason
-    assert says in f"{result.reason} {result.hint}"
+        assert (result.verdict, result.kind) == ("diverged", kind), result.reason
+        assert says in f"{result.reason} {result.hint}"
+        if "probe" in result.details:
+            command = command_of(result, tmp_path)
+            assert "Traceback" not in shell_exits(1, command)
+            shell_exits(0, command, server.url)
 
 
 def with_settings(file, folder, **settings):

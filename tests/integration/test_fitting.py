@@ -108,22 +108,20 @@ def test_a_bias_cannot_be_restated_for_the_flash_kernel():
     assert (result.verdict, result.kind, "adds a bias" in result.reason) == ("not-run", "not-applicable", True)
 
 
-def test_a_script_for_cuda_restates_its_calls_too(tmp_path):
-    """Its text is that of a finding on a GPU, and it runs on the CPU with the limits of a CUDA kernel."""
+def test_a_script_for_cuda_names_its_kernel(tmp_path):
+    """Its text is that of a finding on a GPU, and it runs on the CPU."""
     plant = faults.kernel_drops_the_key_after_a_block
     result = result_of("tiny:llama", "prefill_equals_eager[flash]", plant=plant, diagnose=0)
     script = script_of(replace(result, device="cuda"), tmp_path)
-    text = script.read_text().replace('"cuda"', '"cpu"').replace("'cuda'", '"cpu"')
-    script.write_text(
-        text.replace("is_cuda:\n        return True", 'is_cuda:\n        return not options.get("enable_gqa")')
-    )
-    refusing = """
-import torch
-attend = torch.nn.functional.scaled_dot_product_attention
-def picky(*tensors, enable_gqa=False, **options):
-    assert not enable_gqa
-    return attend(*tensors, **options)
-torch.nn.functional.scaled_dot_product_attention = picky
-"""
-    exits(1, script, first=refusing + planting(plant))
-    exits(0, script, first=refusing)
+    assert "SDPBackend.FLASH_ATTENTION" in script.read_text()
+    script.write_text(script.read_text().replace('"cuda"', '"cpu"'))
+    exits(1, script, first=planting(plant))
+    exits(0, script)
+
+
+def test_a_finding_in_restated_calls_gets_a_script_that_replays_it(tmp_path):
+    """Left as transformers makes them, the calls would not reach the kernel."""
+    with as_on_cuda(takes_no_mask):
+        options = {"plant": faults.returns_nan, "diagnose": 0, "out": tmp_path}
+        result = result_of("tiny:llama", "padding_equals_eager[flash]", **options)
+    assert "the kernel takes its calls of attention only as" in (tmp_path / result.repro).read_text()

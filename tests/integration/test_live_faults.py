@@ -6,7 +6,7 @@ import transformers
 from inferdiff import replay
 from inferdiff.cli import main
 from records import ROOT, stored
-from reproducing import exits
+from reproducing import command_in, exits, require_readable, shell_exits
 
 pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="these are faults of one release")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="th
         ("mamba", "chunked_prefill_equals_whole", "beam_scores_survive_rescoring", "lost between chunks"),
     ],
 )
-def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path, capsys, python_with):
+def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path, capsys, tiny_folder):
     arguments = ["--check", wrong, "--check", right, "--dtype", "float32", "--device", "cpu", "--out", str(tmp_path)]
     assert main(["check", f"tiny:{model}", *arguments]) == 1
     results = {result["check"]: result for result in stored(tmp_path)}
@@ -27,10 +27,10 @@ def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path,
     assert f"DIVERGED  decoding/{wrong}  tiny:{model}" in printed
     assert hint in printed
 
-    script = printed.partition("Reproduce: ")[2].splitlines()[0].split()[-1]
-    without_inferdiff = python_with("import sys\nsys.modules['inferdiff'] = None")
-    assert "rounding explains" in exits(1, script, python=without_inferdiff)
-    exits(0, script, "tiny:llama")
+    script = tmp_path / results[wrong]["repro"]
+    require_readable(script)
+    assert "rounding explains" in shell_exits(1, command_in(printed))
+    exits(0, script, tiny_folder("llama"))
     assert (tmp_path / results[wrong]["repro"]).read_text() in (tmp_path / results[wrong]["bug_report"]).read_text()
     assert [replay(results[wrong]), replay(results[wrong] | {"model": "tiny:llama"})] == [1, 0]
 

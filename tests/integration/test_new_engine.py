@@ -1,12 +1,14 @@
 """A new engine with a format of its own is one folder and one line of the registry."""
 
 import os
+import shlex
 import shutil
 
 import pytest
 
 from inferdiff.models.files import resolve
 from records import ROOT, python, stored
+from reproducing import command_in, require_readable, shell_exits
 
 BATCH = "padded_batch_equals_alone"
 
@@ -51,7 +53,8 @@ def test_it_gets_checks_shrinking_and_a_script(home):
     assert sorted(map(len, results[BATCH]["input"]["prompts"])) == [1, 2]
 
     script = home / "out" / results[BATCH]["repro"]
-    assert "inferdiff import" not in script.read_text()
-    assert run(home, script).returncode == 1
+    require_readable(script)
+    command = f"cd {shlex.quote(str(home))} && PYTHONPATH=$PYTHONPATH:library {command_in(checked.stdout)}"
+    shell_exits(1, command)
     library.write_text(healthy)
-    assert run(home, script).returncode == 0
+    shell_exits(0, command)

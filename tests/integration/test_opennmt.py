@@ -18,7 +18,7 @@ from inferdiff.judge.floor import log_softmax, measure_floor
 from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
 from inferdiff.worker.client import Worker
 from records import stored
-from reproducing import exits, script_of
+from reproducing import command_of, shell_exits
 
 pytestmark = pytest.mark.slow
 
@@ -127,14 +127,15 @@ def test_a_causal_encoder_under_flash_attention_is_red(
         return python_with(FLASH_LOADS.format(str(folder)), request.getfixturevalue(interpreter))
 
     options = {"dtype": dtype, "parallel": parallel, "diagnose": 0}
-    results = results_of(toys[name], DECODING[0], *FLASH, python=(faulty := python(-1e4)), **options)
+    results = results_of(toys[name], DECODING[0], *FLASH, python=python(-1e4), **options)
     assert verdicts(results) == {DECODING[0]: "pass"} | dict.fromkeys(FLASH, "diverged")
     assert "the fault is in the flash kernel" in results[FLASH[1]].hint
-    exits(1, script := script_of(results[FLASH[0]], tmp_path), python=faulty)
+    command = command_of(results[FLASH[0]], tmp_path)
+    shell_exits(1, command)
 
     healthy = python(0)  # the same changes to the folder, but no token is hidden
     assert verdicts(results_of(toys[name], *FLASH, python=healthy, **options)) == dict.fromkeys(FLASH, "pass")
-    exits(0, script, python=healthy)
+    shell_exits(0, command)
 
 
 @pytest.mark.parametrize(("model", "dtype"), [("t5", "float32"), ("t5", "int8"), ("relative", "float32")])

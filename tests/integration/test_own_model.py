@@ -18,7 +18,7 @@ from helpers import result_of, session_of
 from inferdiff.cli import main
 from records import refusal, stored
 from releases import transformers_at
-from reproducing import exits, script_of
+from reproducing import command_of, shell_exits
 
 PROMPTS, METADATA, CONFIG = "prompts_match_the_reference", "metadata_match_the_original", "config_is_loaded_as_written"
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -198,5 +198,6 @@ def test_auto_tokenizer_must_decode_as_its_file(tiny_folder, monkeypatch):
     assert result.kind == "text"
     stripping = "import transformers\nown = transformers.TokenizersBackend\nreal = own._decode\n"
     stripping += "own._decode = lambda *given, **more: real(*given, **more).strip()\n"
-    exits(1, script := script_of(result, folder.parent), first=stripping)
-    exits(0, script)
+    command = command_of(result, folder.parent)
+    shell_exits(1, command, first=stripping)
+    shell_exits(0, command)

@@ -1,6 +1,7 @@
-"""The scripts of findings in other engines, in tokenizers and in Outlines: red with the fault, and green without."""
+"""The printed commands of findings in other engines, tokenizers and Outlines: red with the fault, green without."""
 
 import copy
+import shlex
 from importlib import metadata
 
 import ctranslate2
@@ -11,7 +12,7 @@ from outlines.backends import outlines_core
 import converted
 import faults
 from helpers import result_of, results_of
-from reproducing import exits, script_of
+from reproducing import command_of, exits, script_of, shell_exits
 
 PROMPTS = "prompts_match_the_reference"
 QUICK = {"diagnose": 0}
@@ -39,39 +40,87 @@ ctranslate2.Generator.generate_batch = faulty
 """
 
 
+NO_TORCH = "import sys\nsys.modules['torch'] = sys.modules['transformers'] = None\n"
+"""CTranslate2 starts sooner without them, and a script for one of its folders must not need them."""
+IN_CTRANSLATE2 = """
+import ctranslate2
+real, calls = ctranslate2.Generator.generate_batch, {{}}
+def faulty(model, prompts, **options):
+    calls[model] = calls.get(model, 0) + 1
+    {}
+    return real(model, prompts, **options)
+ctranslate2.Generator.generate_batch = faulty
+"""
+
+
 @pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="a fault of one release")
-def test_ctranslate2_against_transformers(tmp_path):
+def test_a_script_converts_the_model_as_inferdiff_did(tmp_path):
     script = script_of(result_of("tiny:mistral", PROMPTS, engines=["ctranslate2"], **QUICK), tmp_path)
-    exits(1, script)
-    exits(0, script, "tiny:llama")
+    assert "TransformersConverter" in script.read_text()
+    assert "Traceback" not in exits(1, script)
 
 
-def test_a_wrongly_converted_ctranslate2_folder(tiny_folder, tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_a_wrongly_converted_ctranslate2_folder(model_type, tiny_folder, tmp_path):
+    original = tiny_folder(model_type)
+    if model_type == "llama":
+        change, checks = {"rotary_base": lambda base: base / 500}, ["metadata", PROMPTS, "reused_prefix"]
+    else:
+        change, checks = {"relative_attention_bias": lambda bias: bias * 2}, [PROMPTS, "prefill_equals"]
+    wrong = converted.ctranslate2_of(original, tmp_path / "wrong", **change)
+    right = converted.ctranslate2_of(original, tmp_path / "right")
+    results = results_of(wrong, *checks, "beam_scores", reference=str(original), **QUICK).values()
+    findings = [result for result in results if result.is_finding]
+    assert {finding.kind for finding in findings} >= {"scores", "beam-score"}
+    for finding in findings:
+        command = command_of(finding, tmp_path)
+        assert "Traceback" not in shell_exits(1, command, first=NO_TORCH)
+        shell_exits(0, command, right, first=NO_TORCH)
+        shell_exits(2, command, tmp_path / "missing", first=NO_TORCH)
+
+
+@pytest.mark.parametrize(
+    ("check", "kind", "fault"),
+    [
+        ("call_order", "state", "prompts = [[*prompt, *prompt[: calls[model] - 1]] for prompt in prompts]"),
+        (PROMPTS, "rule", "options['max_length'] += 1"),
+        ("beam_scores", "crash:IndexError", "[][options['beam_size']] if options['beam_size'] > 1 else None"),
+        (
+            "chunked_prefill",
+            "scores",
+            "options['repetition_penalty'] = 9 if options['include_prompt_in_result'] else 1",
+        ),
+    ],
+    ids=["state", "rule", "crash", "chunks"],
+)
+def test_a_fault_in_ctranslate2(check, kind, fault, tiny_folder, tmp_path, python_with):
     original = tiny_folder()
-    wrong = converted.ctranslate2_of(original, tmp_path / "wrong", "int8", rotary_base=lambda base: base / 500)
-    right = converted.ctranslate2_of(original, tmp_path / "right", "int8")
-    for result in results_of(wrong, "metadata", PROMPTS, reference=str(original), **QUICK).values():
-        script = script_of(result, tmp_path)
-        assert "import transformers" not in script.read_text()
-        exits(1, script)
-        exits(0, script, right)
-        exits(2, script, tmp_path / "missing")
+    folder = converted.ctranslate2_of(original, tmp_path / "ct2")
+    faulty = python_with(NO_TORCH + IN_CTRANSLATE2.format(fault))
+    result = result_of(folder, check, reference=str(original), python=faulty, **QUICK)
+    assert result.kind == kind, result.reason
+    command = command_of(result, tmp_path, most_lines=75 if kind == "state" else 60)
+    shell_exits(1, command)
+    assert python_with(NO_TORCH) == faulty  # the same interpreter, mended
+    shell_exits(0, command)
 
 
 def test_a_death_or_a_hang_of_the_engine(tiny_folder, tmp_path, python_with):
     folder, faulty = converted.ctranslate2_of(tiny_folder(), tmp_path / "ct2"), python_with(ON_A_STATIC_PROMPT)
     death = result_of(folder, "reused_prefix", python=faulty, **QUICK)
-    script = script_of(death, tmp_path)
-    assert death.details["python"] == faulty
-    no_torch = "import sys\nsys.modules['torch'] = sys.modules['transformers'] = None\n"  # it starts sooner
-    exits(1, script, python=python_with(no_torch + ON_A_STATIC_PROMPT))
-    exits(0, script, python=python_with(no_torch))
-    exits(2, script, tmp_path / "missing", python=python_with(no_torch))
-
     hang = copy.deepcopy(death)
     hang.kind, hang.run["timeout"] = "crash:timeout", 0.5
-    hanging = python_with(no_torch + ON_A_STATIC_PROMPT.replace("os.abort()", "__import__('time').sleep(60)"))
-    exits(1, script_of(hang, tmp_path), python=hanging)
+    commands = command_of(death, tmp_path), command_of(hang, tmp_path)
+    assert shlex.split(commands[0])[0] == faulty
+
+    python_with(NO_TORCH + ON_A_STATIC_PROMPT)
+    shell_exits(1, commands[0])
+    python_with(NO_TORCH + ON_A_STATIC_PROMPT.replace("os.abort()", "__import__('time').sleep(60)"))
+    shell_exits(1, commands[1])
+    python_with(NO_TORCH)
+    for command in commands:
+        shell_exits(0, command)
+        shell_exits(2, command, tmp_path / "missing")
 
 
 @pytest.mark.slow
@@ -90,10 +139,10 @@ def test_llama_cpp_alone(fault, tmp_path):
     result = result_of(
         options.pop("model"), *fault.checks, dtype=None if "reference" in options else "float32", **options | QUICK
     )
-    script = script_of(result, tmp_path)
-    exits(1, script, python=result.details["python"])
+    command = command_of(result, tmp_path)
+    assert "Traceback" not in shell_exits(1, command)
     fault.stage(scratch, True)
-    exits(0, script, python=result.details["python"])
+    shell_exits(0, command)
 
 
 @pytest.mark.slow
@@ -111,18 +160,18 @@ def test_a_wrongly_converted_gguf_file(tiny_folder, tmp_path, llama_python):
     results = results_of(wrong, *checks, reference=str(original), dtype=None, **QUICK)
     assert len(results) == len(checks)
     for result in results.values():
-        script = script_of(result, tmp_path)
-        exits(1, script, python=result.details.get("python"))
-        exits(0, script, right, python=result.details.get("python"))
+        command = command_of(result, tmp_path)
+        assert "Traceback" not in shell_exits(1, command)
+        shell_exits(0, command, right)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="a fault of one release")
 def test_auto_tokenizer(tmp_path):
     without_weights = converted.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model")
-    script = script_of(result_of(without_weights, "auto_tokenizer_matches"), tmp_path)
-    exits(1, script)
-    exits(0, script, "openai-community/gpt2")
+    command = command_of(result_of(without_weights, "auto_tokenizer_matches"), tmp_path)
+    shell_exits(1, command)
+    shell_exits(0, command, "openai-community/gpt2")
 
 
 def test_ctransformers(tiny_folder, tmp_path):
@@ -140,8 +189,9 @@ ctransformers.LLM.detokenize = lambda self, ids: own.decode(ids, False)
 ctransformers.LLM.__call__ = lambda self, *_, **__: [own.decode(list(self.generate()), False)]
 """
     for result in results.values():
-        exits(1, script := script_of(result, tmp_path))
-        exits(0, script, first=repaired)
+        command = command_of(result, tmp_path)
+        assert "Traceback" not in shell_exits(1, command)
+        shell_exits(0, command, first=repaired)
 
 
 @pytest.mark.parametrize(
@@ -159,14 +209,14 @@ def test_outlines(check, kind, fault, tmp_path, monkeypatch):
     exec(fault, {})
     result = result_of("tiny:llama", check, **QUICK)
     assert result.kind == kind
-    script = script_of(result, tmp_path)
-    exits(1, script, first=fault)
-    exits(0, script)
+    command = command_of(result, tmp_path)
+    assert "Traceback" not in shell_exits(1, command, first=fault)
+    shell_exits(0, command)
 
 
 @pytest.mark.skipif(metadata.version("outlines_core") != "0.2.14", reason="a fault of one release")
 def test_a_choice_that_outlines_cannot_reach(tmp_path):
     script = script_of(result_of("tiny:llama", "[prefix]"), tmp_path)
     assert "stops after 'no'" in exits(1, script)
-    script.write_text(script.read_text().replace('CONSTRAINT = ["no", "none"]', 'CONSTRAINT = ["no", "yes"]'))
+    script.write_text(script.read_text().replace('constraint = ["no", "none"]', 'constraint = ["no"]'))
     exits(0, script)

@@ -1,6 +1,8 @@
 """The real llama-server, against transformers. Faults come from its own flags, or from a proxy before it."""
 
+import os
 import re
+import subprocess
 import threading
 import time
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.plugin.launch import run_suites
 from records import python, stored
+from reproducing import command_of, require_readable, shell_exits
 from serving import llama_server, proxy, tiny_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
@@ -60,14 +63,21 @@ def test_a_wrong_rope_base_diverges(bpe_file):
         assert set(verdicts(results_of(wrong.url, PROMPTS, LONG, **WITH_BPE)).values()) == {"diverged"}
 
 
+def reply_to_the_curl_line(script):
+    [line] = re.findall("# Request: (.*)", script.read_text())
+    variables = os.environ | {"no_proxy": "127.0.0.1"}
+    return subprocess.run(line, shell=True, cwd=script.parent, env=variables, capture_output=True, text=True).stdout
+
+
 def test_a_finding_is_shrunk_and_its_script_tells_two_servers_apart(server, served_file, tmp_path):
     with llama_server(served_file, "--rope-freq-base", 9000) as wrong:
         result = result_of(wrong.url, LONG, **COMPARED | {"diagnose": 600, "out": tmp_path})
         assert (result.verdict, result.kind) == ("diverged", "scores")
         assert len(result.input["prompt"]) < 275
         script, [finding] = tmp_path / result.repro, stored(tmp_path)
-        assert "import inferdiff" not in script.read_text()
+        require_readable(script)
         assert [python("-I", script, *url).returncode for url in ([], [server.url])] == [1, 0]
+        assert '"logprobs"' in reply_to_the_curl_line(script)
         assert [inferdiff.replay(finding | {"model": each.url}) for each in (wrong, server)] == [1, 0]
     assert (python("-I", script).returncode, inferdiff.replay(finding)) == (2, 2)
 
@@ -165,7 +175,10 @@ def test_the_diagnosis_and_script_of_a_stale_prefix(server, tmp_path):
     with proxy(server.url, keeps_a_stale_prefix) as url:
         result = result_of(url, CACHED, **COMPARED | {"diagnose": 600, "out": tmp_path})
         assert "needs a reused prefix" in result.diagnosis["needs"]
-        assert [python("-I", tmp_path / result.repro, each).returncode for each in (url, server.url)] == [1, 0]
+        assert reply_to_the_curl_line(tmp_path / result.repro).count('"choices"') == 2
+        command = command_of(result, tmp_path)
+        shell_exits(1, command)
+        shell_exits(0, command, server.url)
 
 
 def test_a_path_that_was_not_seen_is_not_run(server):
@@ -247,4 +260,6 @@ def test_an_error_on_a_valid_request_is_a_crash(server, tmp_path):
     with proxy(server.url, fails_on_long_prompts) as url:
         result = result_of(url, LONG, **COMPARED | {"out": tmp_path})
         assert (result.verdict, result.kind, "no room" in result.reason) == ("crashed", "crash:HTTP500", True)
-        assert [python("-I", tmp_path / result.repro, each).returncode for each in (url, server.url)] == [1, 0]
+        command = command_of(result, tmp_path)
+        shell_exits(1, command)
+        shell_exits(0, command, server.url)

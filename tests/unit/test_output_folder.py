@@ -11,6 +11,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.results import read_results
 from inferdiff.report.folder import OutputFolder, make_way
 from inferdiff.report.history import earlier_results
+from inferdiff.report.repro import Reproducer
 from inferdiff.runner.earlier import earlier_inputs
 from records import a_result, python
 from reporting import finding, on, write
@@ -87,6 +88,10 @@ def test_the_note_of_an_empty_shard_does_not_outlive_its_run(tmp_path):
     assert not files(tmp_path)
 
 
+def with_its_data(result, script):
+    return Reproducer("script", {f"{script.stem}.json": "{}"}, bug_report="bug report")
+
+
 def test_only_what_inferdiff_wrote_is_moved(tmp_path):
     write(tmp_path / "first", named := finding())
     (out := tmp_path / "out").joinpath("repro").mkdir(parents=True)
@@ -94,13 +99,14 @@ def test_only_what_inferdiff_wrote_is_moved(tmp_path):
     for name in names:
         (out / name).write_text("mine")
     for _ in range(2):
-        output = OutputFolder(out, lambda result: ("script", "bug report"))
+        output = OutputFolder(out, with_its_data)
         output.add(finding())
         output.close()
     make_way(out)
     assert {name: text for name, text in files(out).items() if "earlier" not in name} == dict.fromkeys(names, b"mine")
     archives = [*(out / "earlier").iterdir()]
     assert [(each / read_results(each)[0][0].bug_report).read_text() for each in archives] == ["bug report"] * 2
+    assert [len(list(archive.glob("repro/*.json"))) for archive in archives] == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["results.jsonl", "index.html", "empty-shard.txt", "repro", "earlier"])

@@ -50,7 +50,7 @@ def test_users_text_stays_text(tmp_path):
     assert "\x1b" not in format_summary(summary, tmp_path, tmp_path)
 
     [script] = (tmp_path / "repro").iterdir()
-    [stored_finding] = [node.value for node in ast.parse(script.read_text()).body if isinstance(node, ast.Assign)]
+    [stored_finding] = [node.value for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.Assign)]
     assert ast.literal_eval(stored_finding)["input"] == {"prompt": HOSTILE}
 
 

@@ -53,9 +53,10 @@ def test_results_without_records_open_whole_and_keep_their_exit_code(name, exit_
 
 
 @each_run
-def test_a_stored_finding_gives_a_script_that_replays_it(run):
+def test_a_stored_finding_gives_a_script_that_replays_it(run, tmp_path):
     for result in read_results(run)[0]:
-        script, bug_report = reproduce.texts(result)
+        written = reproduce.reproducer(result, tmp_path / "script.py")
+        script, bug_report = written.script, written.bug_report
         compile(script, "script", "exec")
         assert "replay(FINDING)" in script
         assert script.strip() in bug_report

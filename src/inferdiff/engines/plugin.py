@@ -76,7 +76,7 @@ class EnginePlugin(ABC):
     sample = "tiny:llama"
     """The model that ``inferdiff doctor`` tries."""
     script = ""
-    """The module with its part of a standalone script. Without one, a finding gets a script that replays it."""
+    """The package with the templates of its scripts (see ``scripts.py``). Without one, a script replays its finding."""
 
     formats: tuple[str, ...]
     """The formats that it takes, its own first."""

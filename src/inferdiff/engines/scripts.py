@@ -1,43 +1,70 @@
-"""An engine's part of a finding's standalone script.
+"""An engine's part of a finding's script: a folder of Jinja templates, which its plug-in names as ``script``.
 
-The least that an engine needs is one module, which its plug-in names as ``script``::
+A script is three templates in a row, each a file ``NAME.py.j2`` of plain Python:
 
-    import my_engine
+1. ``model`` loads the model whose path is in ``MODEL``.
+2. The template that has the name of the call's ``method`` makes the call. ``call`` holds its arguments, and ``row`` is
+   the index of the prompt that went wrong. It leaves its output in the variables that the assertion reads.
+3. The assertion exits 0 or 1. Those that all engines share are in ``script_templates/``.
 
-    def generate(path: str, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Answer]:
-        model = my_engine.load(path)
-        return [model.greedy([*prompt, *settings.prefix], settings.new_tokens) for prompt in prompts]
+========================================  ======================================================================
+A greedy call or one pass leaves          ``tokens``, and ``logits`` with a row for each token or ``logprobs``
+A beam search leaves                      ``beams``, a list of tokens for each beam, and their ``scores``
+Any other call leaves                     ``actual``, which is compared with the finding's ``expected_output``
+========================================  ======================================================================
 
-Each function is named for a method of a request and takes that method's arguments, after the path of the model. It
-returns an ``Answer`` for each prompt, turn or ending; ``prefill`` gives one in a list, and ``search`` the ``Beams`` of
-each prompt. A finding from a method that has no function gets a script that replays it. inferdiff never imports this
-module: it copies the function's source into the script, with all that it uses from its own package or from inferdiff,
-and judges the answer against scores that it pins. Such code must run under Python 3.10.
+``{{ value }}`` writes a Python literal, so no user's text can become code. ``{{ value | data("name") }}`` moves a long
+value to the JSON file beside the script, and ``{{ value | code }}`` writes a name. Imports may stand anywhere: they
+move to the top. A finding whose call has no template gets a script that replays it through inferdiff.
 
-An engine that needs more defines a subclass of ``Part`` named ``Script`` in that module, which is then imported.
+An engine that needs more than templates defines a subclass of ``Script``, named ``Script``, in that package.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from inferdiff.core.calls import Call
-from inferdiff.core.failures import engine_call
-from inferdiff.core.results import Result
-from inferdiff.core.trace import Beam, Rescored, Trace
-from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, Symbol, argument, call, symbol
+from inferdiff.core.errors import Finding
+from inferdiff.core.trace import Rescored, Trace
 from inferdiff.judge.floor import Floor
 
-Answer = tuple[Sequence[int], Any]
-"""The new tokens, and for each a row of logits, its own log-probability, or a mapping of ids to log-probabilities."""
-Beams = list[tuple[Sequence[int], Any, float]]
-"""Answers, whose scores may be ``None``, each with its log-probability over its length to the length penalty."""
-Facts = dict[str, Any]
-"""What a script must know beside its finding. It travels in the result, as JSON."""
+SUFFIX = ".py.j2"
+_SHARED_TEMPLATES = Path(__file__).with_name("script_templates")
+
+
+class NeedsInferdiff(Exception):
+    """No standalone script can show this finding. The message completes "This script needs inferdiff, because"."""
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """The last part of a script, which tells whether the bug is there."""
+
+    template: str
+    expected: dict[str, Any] = field(default_factory=dict)
+    """JSON data, which the template reads as ``expected``."""
+    fits_any_model: bool = False
+    """Whether it holds no values that are right for one model only."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a script does. It travels in the finding's result, so it is all JSON data."""
+
+    method: str
+    """The template that makes the call."""
+    arguments: dict[str, Any]
+    assertion: Assertion | None
+    """``None`` for a crash, where the call itself is the test."""
+    row: int = 0
+    setup: str | None = "model"
+    """The template that comes before the call."""
 
 
 @dataclass(frozen=True)
@@ -49,102 +76,58 @@ class Loaded:
     file: Any
     """The artifact that the engine runs."""
     original: Any
-    """The checkpoint that they are compared with, if there is one."""
+    """The checkpoint that it is compared with, if there is one."""
     is_made: bool
-    """Whether inferdiff converted or quantized the files, for an engine in its own interpreter."""
+    """Whether inferdiff converted or quantized the file, for an engine in its own interpreter."""
     release: str | None
     text: Callable[[], Any]
     engine: Callable[[], Any]
     rescore: Callable[[Trace], tuple[Rescored, Floor]]
-    """For as many of the tokens as one pass of the reference can follow."""
-    has: Callable[[str], bool]
-    """Whether the engine's interpreter has a package."""
+    """The reference's scores and their noise floor, for as many of the tokens as one pass can follow."""
 
 
-class Part:
-    """Says which functions a script calls, and with what. It runs where the engine may not be installed."""
+class Script:
+    """What an engine's templates need to know. It runs in inferdiff's own process, which may lack the engine."""
 
-    functions = ""
-    """The module of the functions that are copied."""
-    takes = "a path"
+    model_argument = "a path"
+    """What ``MODEL`` is, for the script's line on its usage."""
     settings: tuple[str, ...] | None = None
-    """The decoding settings that its functions know, unless they pass on all. Any other needs a replay."""
-    tells_its_crash = False
-    """Whether ``own_verdict`` itself tells the reported crash from other failures."""
+    """The settings that its templates pass on, unless that is all. A call with any other gets no standalone script."""
     imports_the_engine = True
-    """Whether a script must run under the engine's interpreter."""
+    """Whether its scripts must run under the engine's interpreter."""
 
-    def __init__(self, result: Result, facts: Facts, dtype: str) -> None:
-        self.result, self.facts, self.dtype = result, facts, dtype
-        self.has_values = bool(facts.get("pinned") or facts.get("expected"))
-        """Whether the script holds expected values, which suit only one model."""
+    def __init__(self, folder: Path) -> None:
+        subclasses = [cls for cls in type(self).__mro__ if cls not in (Script, object)]
+        inherited = [Path(inspect.getfile(cls)).parent for cls in subclasses]
+        self.folders = list(dict.fromkeys([folder, *inherited, _SHARED_TEMPLATES]))
+        """Where a template is looked for. A subclass of another engine's ``Script`` also gets its templates."""
 
-    @classmethod
-    def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        """Adds to ``file`` and ``original``, which are names. ``live`` says that ``reference`` is a fair other side."""
+    @staticmethod
+    def of(package: str) -> Script:
+        """The script part in the package of this dotted name."""
+        module = importlib.import_module(package)
+        script_class: type[Script] = getattr(module, "Script", Script)
+        return script_class(Path(inspect.getfile(module)).parent)
+
+    def has_template(self, name: str) -> bool:
+        return any((folder / f"{name}{SUFFIX}").is_file() for folder in self.folders)
+
+    def model_of(self, loaded: Loaded) -> Any:
+        """The artifact that ``MODEL`` names, or ``None`` if the script loads no model."""
+        return loaded.file
+
+    def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
+        """JSON data, which the templates read as ``engine``. Raises ``NeedsInferdiff`` if they cannot do the steps."""
         return {}
 
-    @classmethod
-    def field(cls, name: str, stated: str, file: Any) -> str | None:
-        """The one field that states a fact of the metadata. The function ``fields(path)`` reads it in the script."""
+    def own_steps(self, loaded: Loaded, finding: Finding) -> Steps | None:
+        """The steps for a finding that this engine shows in a way of its own."""
         return None
 
-    @property
-    def usage(self) -> str | None:
-        """The script's arguments, if it takes any."""
-        if self.has_values and self.facts["file"].startswith("tiny:"):
-            return None
-        return f"[MODEL], where MODEL is {self.takes}{' of the same model' * self.has_values}"
-
-    @property
-    def needs_an_argument(self) -> bool:
-        """Whether what the finding ran on is gone with the run. Without an argument, the script then replays it."""
+    def has_a_plain_pass(self, loaded: Loaded, call: Call) -> bool:
+        """Whether the script can compute the reference itself, in ``plain_logits`` and ``plain_beams``."""
         return False
 
-    @property
-    def path(self) -> Named:
-        return argument("MODEL", self.facts["file"]) if self.usage else Named("MODEL", self.facts["file"])
-
-    @property
-    def stand_ins(self) -> dict[Symbol, Symbol]:
-        """Definitions that a script replaces. It shows the engine's own errors, not what inferdiff makes of them."""
-        return {symbol(engine_call): symbol(unguarded)}
-
-    def function(self, name: str, /, *arguments: Any, **keywords: Any) -> Code:
-        return call(f"{self.functions}:{name}", *arguments, **keywords)
-
-    def load(self, request: Call | None) -> Any:
-        """What the functions get as their first argument. There is no request for an order of calls."""
-        return self.path
-
-    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
-        """``arguments`` are those of the request, as the script names them."""
-        return self.function(request.method, model, *arguments)
-
-    def session_step(self, model: Any, step: Mapping[str, Any]) -> Code:
-        """A call of a session that has no result, by the function ``change``, ``abandon``, ``fail`` or ``reset``."""
-        arguments = (value for name, value in step.items() if name != "call")
-        return self.function({"set": "change"}.get(step["call"], step["call"]), model, *arguments)
-
-    def searched(self, settings: Beam) -> Beam:
-        """The settings, with the rule by which this engine stops a search."""
-        return settings
-
-    def reference(self) -> Code:
-        """The original as a torch model with eager kernels."""
-        raise NeedsInferdiff("only inferdiff's own reference shows it on this path")
-
-    def constrainer(self, *, compiles: bool) -> Code:
-        raise NeedsInferdiff("its engine's script does not drive Outlines")
-
-    def own_verdict(self) -> Code | None:
-        """Whether the bug is there, for a finding that only this engine can have."""
+    def field_of(self, fact: str, stated_in: str, file: Any) -> str | None:
+        """The one field of the file that states a fact of the metadata, as the template ``metadata`` names it."""
         return None
-
-
-def unguarded(*description: Any) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
-
-
-def absolute(path: str) -> Path:
-    return Path(path).absolute()

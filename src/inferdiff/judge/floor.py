@@ -116,13 +116,22 @@ def unexplained(rescored: Rescored, floor: Floor) -> Breach | str | None:
             f"The model's logits are not finite in {dtype}, even in an eager pass. In higher precision they are.",
         )
     share = float(np.median(floor.logits / np.maximum(_size(rescored.truth), 1.0)))
-    explained = coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
-    if share > min(explained, calibration.FLOOR_SHARE):
+    if share > _largest_share(rescored):
         return (
             f"With eager attention and no KV cache, {dtype} moves the logits by {share:.2g} of their size, "
             f"which is more than rounding to {dtype} explains."
         )
     return None
+
+
+def largest_rounding_error(rescored: Rescored) -> float:
+    """The largest error of a typical row of logits that ``unexplained`` still takes for rounding."""
+    return _largest_share(rescored) * float(np.median(np.maximum(_size(rescored.truth), 1.0)))
+
+
+def _largest_share(rescored: Rescored) -> float:
+    explained = coarsest(rescored.precision) * (calibration.FLOOR_ULPS + rescored.length)
+    return min(explained, calibration.FLOOR_SHARE)
 
 
 def _masked(logits: Floats) -> np.typing.NDArray[np.bool_]:

@@ -33,7 +33,7 @@ def measures(trace: Trace, rescored: Rescored, floor: Floor) -> Iterator[Measure
     if isinstance(trace.settings, Greedy):
         yield _choice(trace, truth, chosen, floor)
     if trace.score is not None and trace.logprobs is not None:
-        yield _own_sum(trace.score * trace.divisor, trace.logprobs, floor)
+        yield own_sum(trace.score * trace.divisor, trace.logprobs, floor)
     if trace.routes is not None and rescored.routers:
         yield _routing(rescored, floor)
 
@@ -104,7 +104,7 @@ def _beam_score(reported: float, total: float, floor: Floor) -> Measure:
     return measure("beam-score", error, floor.of_sum(total), floor, what)
 
 
-def _own_sum(reported: float, logprobs: Floats, floor: Floor) -> Measure:
+def own_sum(reported: float, logprobs: Floats, floor: Floor) -> Measure:
     """A beam's score against the engine's own terms. It is a sum in float32 whatever the dtype, so it must be close."""
     total = float(logprobs.sum(dtype=np.float64))
     noise = len(logprobs) * EPSILON["float32"] * max(abs(total), calibration.ASSUMED_LOGIT) + float(floor.softmax.sum())

@@ -198,7 +198,7 @@ class Session(Run):
             job = [*map(collection.identity, self._selection.job)]
             self._replacement = ReplacementProcess(self.options, self._earlier, job)
         try:
-            self._record_with_facts(item, result)
+            self._record_with_facts(item, result, error)
         except UsageError as unwritable:
             self.stop(unwritable)
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
@@ -259,11 +259,12 @@ class Session(Run):
         issue = self._acceptance.issue_of(check, model_type, finding, self._run_so_far()["environment"])
         return issue is not None and self._diagnosed.setdefault((check["model"], issue.id), item) is not item
 
-    def _record_with_facts(self, item: pytest.Item, result: Result) -> None:
+    def _record_with_facts(self, item: pytest.Item, result: Result, error: BaseException | None) -> None:
         """Gathering what its script needs can run the engine again. Ctrl-C meanwhile must not cost the finding."""
         try:
             if result.is_finding and self.options.replay is None:
-                gathering.add_facts(result, self._subject)
+                evidence = item.stash.get(_EVIDENCE, Evidence())
+                gathering.add_facts(result, error if isinstance(error, Finding) else evidence.finding, self._subject)
             if result.is_finding and self._server:
                 self._server.note_reported(result.details.get("signs", ()))
         finally:
@@ -288,7 +289,7 @@ class Session(Run):
             if item.nodeid not in self._done and (evidence := item.stash.get(_EVIDENCE, None)):
                 result = self._result_of(item, KeyboardInterrupt())
                 if evidence.finding or evidence.compared or result.details.get(SENT, {}).get("requests"):
-                    self._record_with_facts(item, result)
+                    self._record_with_facts(item, result, None)
 
     def _finish(self, session: pytest.Session) -> None:
         if not self._relay:

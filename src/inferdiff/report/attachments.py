@@ -1,4 +1,4 @@
-"""The scripts and bug reports that travel inside the page."""
+"""The scripts, their data files and the bug reports that travel inside the page."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from inferdiff.core.results import Result
 from inferdiff.report import repro
 
 _ROOM = 2_000_000
-"""For all files together. A line costs its characters the first time, and one each time that it comes again."""
+"""Characters, for all files. A line costs its length the first time, and one each time that it comes again."""
 _GONE = "its own script was not beside the results when this page was built"
 
 
@@ -24,11 +24,12 @@ class Attachment(NamedTuple):
 
 
 class Attachments:
-    """Scripts share most of their lines, and a bug report repeats its script, so each line is kept once."""
+    """The files of a page. Scripts share many lines, and a bug report repeats its script, so each is kept once."""
 
     def __init__(self, findings: Iterable[Result], folder: Path) -> None:
         """Where there is no room for all, the first of ``findings`` get it."""
-        self._folder, self._room = folder, _ROOM
+        self._folder = folder
+        self._room = _ROOM
         self._lines: dict[str, int] = {}
         self._files: list[list[int]] = []
         self._attached = {id(finding): self._attach(finding) for finding in findings}
@@ -38,30 +39,43 @@ class Attachments:
 
     def text(self, number: int) -> str:
         lines = list(self._lines)
-        return "\n".join(lines[each] for each in self._files[number])
+        return "\n".join(lines[index] for index in self._files[number])
 
     def stored(self) -> dict[str, Any]:
         return {"lines": list(self._lines), "files": self._files}
 
     def _attach(self, finding: Result) -> list[Attachment]:
-        attached = []
-        if path := finding.repro:
-            if (text := self._read(path, ".py")) is not None:
-                attached.append(self._add("Script", path, text))
-            else:
-                attached.append(
-                    self._add("Script", path, repro.script(finding, _GONE), f"It needs inferdiff: {_GONE}.")
-                )
-        if path := finding.bug_report:
-            if (text := self._read(path, ".md")) is not None:
-                attached.append(self._add("Bug report", path, text))
-            else:
-                note = "It was not beside the results when this page was built."
-                attached.append(Attachment("Bug report", PurePath(path).name, note=note))
+        attached = self._script_with_its_data(finding, finding.repro) if finding.repro else []
+        if finding.bug_report:
+            attached.append(self._file("Bug report", finding.bug_report, ".md"))
         return attached
 
+    def _script_with_its_data(self, finding: Result, path: str) -> list[Attachment]:
+        script = self._read(path, ".py")
+        if script is None:
+            return [self._add("Script", path, repro.replaying(finding, _GONE).script, f"It needs inferdiff: {_GONE}.")]
+        folder = PurePath(path).parent
+        data_files = [name for name in repro.files_of(finding) if name.endswith(".json")]
+        models = [str(folder / name) for name in repro.files_of(finding) if name not in data_files]
+        note = f"It loads the tiny model in {' and '.join(models)}, which this page does not hold." if models else ""
+        attached = [self._add("Script", path, script, note)]
+        for name in data_files:
+            attached.append(self._file("Data", str(folder / name), ".json", "Save it beside the script."))
+        return attached
+
+    def _file(self, label: str, path: str, suffix: str, note: str = "") -> Attachment:
+        text = self._read(path, suffix)
+        if text is None:
+            return Attachment(
+                label, PurePath(path).name, note="It was not beside the results when this page was built."
+            )
+        return self._add(label, path, text, note)
+
     def _read(self, path: str, suffix: str) -> str | None:
-        """Results may come from someone else, and the page is made to be sent: they cannot name just any file."""
+        """The text of a file in a folder ``repro``, or ``None``.
+
+        Results may come from someone else, and the page is made to be sent. So they cannot name just any file.
+        """
         try:
             file = Path(os.path.realpath(os.path.normpath(self._folder.absolute() / path)))
             if file.parent.name != "repro" or file.suffix != suffix or not file.is_file():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -19,7 +19,8 @@ from inferdiff.report import repro
 
 REPORT_NAME = "index.html"
 REPORT_MARK = '<meta name="generator" content="inferdiff">'
-_REPRO, _LOCK = "repro", ".inferdiff.lock"
+_REPRO = "repro"
+_LOCK = ".inferdiff.lock"
 _OURS = {
     REPORT_NAME: (re.escape(REPORT_MARK), "an inferdiff report"),
     FILE_NAME: (r'\A(\s*\{\s*"format":\s*\d+,\s*"suite":|\Z)', "a file of inferdiff's results"),
@@ -28,16 +29,20 @@ _OURS = {
 """The files that a run writes: what shows near the start of each that it is one, and what it is called."""
 _EXPORT = r'\A(<\?xml[^>]*>\s*<testsuites name="inferdiff"|## inferdiff: |"suite","check","model","reference",)'
 
-Texts = Callable[[Result], tuple[str, str | None]]
-"""Gives a finding's script, and its bug report if it has one."""
+Reproduce = Callable[[Result, Path], repro.Reproducer]
+"""Gives what to write for a finding, whose script is to be this file."""
+
+
+def _replay(result: Result, script: Path) -> repro.Reproducer:
+    return repro.replaying(result, stem=script.stem)
 
 
 class OutputFolder:
     """Takes results as they come. Whatever is left of the run before moves to ``earlier/`` when the first arrives."""
 
-    def __init__(self, path: Path, texts: Texts = lambda result: (repro.script(result), None)) -> None:
+    def __init__(self, path: Path, reproduce: Reproduce = _replay) -> None:
         self.path = path
-        self._texts = texts
+        self._reproduce = reproduce
         self.results: list[Result] = []
         prepare(path)
         with writing(path):
@@ -56,13 +61,13 @@ class OutputFolder:
             if not self.results:
                 _put_away(self.path)
             if result.is_finding:
-                self._write_texts(result)
+                write_reproducer(result, self.path, self._reproduce)
             with (self.path / FILE_NAME).open("a", encoding="utf-8") as file:
                 file.write(result.to_line())
         self.results.append(result)
 
     def leave_empty(self, why: str) -> None:
-        """For a shard without checks. An earlier run's results must not pass for this one's."""
+        """Note that this shard has no check. An earlier run's results must not pass for its own."""
         with writing(self.path):
             _put_away(self.path)
             (self.path / EMPTY_NAME).write_text(f"{why}\n", encoding="utf-8")
@@ -70,14 +75,20 @@ class OutputFolder:
     def close(self) -> None:
         self._lock.release()
 
-    def _write_texts(self, result: Result) -> None:
-        script, report = self._texts(result)
-        file = _unused(self.path / _REPRO, repro.script_name(result), ".py", ".md")
-        file.write_text(script, encoding="utf-8", errors="backslashreplace")
-        result.repro, result.bug_report = f"repro/{file.name}", None
-        if report is not None:
-            file.with_suffix(".md").write_text(report, encoding="utf-8", errors="backslashreplace")
-            result.bug_report = f"repro/{file.stem}.md"
+
+def write_reproducer(result: Result, path: Path, reproduce: Reproduce) -> None:
+    """Write a finding's script, data files and bug report into the output folder, and name them in the result."""
+    script = _unused(path / _REPRO, repro.script_name(result), ".py")
+    written = reproduce(result, script)
+    texts = {script.name: written.script, **written.data_files}
+    result.repro = f"{_REPRO}/{script.name}"
+    result.bug_report = None
+    if written.bug_report is not None:
+        texts[f"{script.stem}.md"] = written.bug_report
+        result.bug_report = f"{_REPRO}/{script.stem}.md"
+    for name, text in texts.items():
+        script.with_name(name).write_text(text, encoding="utf-8", errors="backslashreplace")
+    result.details = result.details | {repro.PYTHON: written.python or sys.executable, repro.FILES: written.files}
 
 
 def make_way(path: Path) -> str | None:
@@ -102,12 +113,15 @@ def prepare(path: Path) -> None:
 
 
 def is_export(file: Path) -> bool:
-    """Whether it is JUnit, Markdown or CSV that inferdiff wrote."""
+    """Whether the file is JUnit, Markdown or CSV that inferdiff wrote."""
     return _starts_like(file, _EXPORT)
 
 
 def _put_away(path: Path) -> str | None:
-    """Only what inferdiff wrote. The results go last: after a kill, the next run finds the rest by them."""
+    """Move what inferdiff wrote to ``earlier/``, and say so.
+
+    The results go last: after a kill, the next run finds the rest by them.
+    """
     _require_ours(path, *_OURS)
     (path / EMPTY_NAME).unlink(missing_ok=True)
     own = [name for name in (REPORT_NAME, FILE_NAME) if (path / name).exists()]
@@ -121,18 +135,25 @@ def _put_away(path: Path) -> str | None:
         (archive / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).rename(archive / name)
     if scripts:
-        with contextlib.suppress(OSError):  # it holds files of the user's
-            (path / _REPRO).rmdir()
-    return f"The run before has moved to {archive}{', with ' * bool(exports)}{', '.join(exports)}."
+        for folder in (path / _REPRO / repro.MODELS, path / _REPRO):
+            with contextlib.suppress(OSError):  # it holds files of the user's
+                folder.rmdir()
+    with_exports = f", with {', '.join(exports)}" if exports else ""
+    return f"The run before has moved to {archive}{with_exports}."
 
 
 def _scripts(path: Path) -> list[str]:
-    """Those files in ``repro/`` that the folder's results name."""
-    if (path / _REPRO).is_dir():
-        with contextlib.suppress(UsageError):
-            named = {name for result in read_results(path)[0] for name in (result.repro, result.bug_report)}
-            return [name for file in (path / _REPRO).iterdir() if (name := f"{_REPRO}/{file.name}") in named]
-    return []
+    """Those files and tiny models in ``repro/`` that the folder's results name."""
+    if not (path / _REPRO).is_dir():
+        return []
+    named: set[str | None] = set()
+    with contextlib.suppress(UsageError):
+        for result in read_results(path)[0]:
+            named |= {result.repro, result.bug_report}
+            named |= {f"{_REPRO}/{name}" for name in repro.files_of(result)}
+    present = [*path.glob(f"{_REPRO}/*.*"), *path.glob(f"{_REPRO}/{repro.MODELS}/*")]
+    names = [file.relative_to(path).as_posix() for file in present]
+    return [name for name in names if name in named]
 
 
 def _require_ours(path: Path, *names: str) -> None:
@@ -162,9 +183,13 @@ def writing(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write results to {path}: {cause}.") from error
 
 
-def _unused(folder: Path, stem: str, suffix: str = "", *beside: str) -> Path:
-    """The name is free with each of the suffixes."""
+def _unused(folder: Path, stem: str, suffix: str = "") -> Path:
+    """A path in the folder whose stem no file has, with any suffix. A number is added to ``stem`` if need be."""
     folder.mkdir(exist_ok=True)
-    stems = (f"{stem}{'' if count == 1 else f'-{count}'}" for count in itertools.count(1))
-    free = (each for each in stems if not any(os.path.lexists(folder / f"{each}{end}") for end in (suffix, *beside)))
-    return folder / f"{next(free)}{suffix}"
+    taken = {name.partition(".")[0] for name in os.listdir(folder)}  # noqa: PTH208 (only the names)
+    free = stem
+    count = 1
+    while free in taken:
+        count += 1
+        free = f"{stem}-{count}"
+    return folder / f"{free}{suffix}"

@@ -19,7 +19,7 @@ from inferdiff.core.failures import raised
 from inferdiff.core.options import SUITES
 from inferdiff.core.results import Result
 from inferdiff.core.words import plural, some
-from inferdiff.report import batch, loss_tables, matrix, outputs, plots, tables, terminal
+from inferdiff.report import batch, loss_tables, matrix, outputs, plots, repro, tables, terminal
 from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
@@ -120,6 +120,7 @@ def _template() -> jinja2.Template:
         "Status": Status,
         "SUITES": SUITES,
         "tables": tables,
+        "repro": repro,
         "terminal": terminal,
     }
     environment.tests["ladder"] = tables.is_a_ladder

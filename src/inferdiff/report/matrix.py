@@ -14,8 +14,9 @@ from inferdiff.report import batch, markup, tables
 from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status, run_name
+from inferdiff.report.repro import command
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import command, known_issue, location
+from inferdiff.report.terminal import known_issue, location
 
 LOOKS = {
     "diverged": ("\u2260", "diverged"),

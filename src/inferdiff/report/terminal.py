@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import METADATA, Quantized, quantized_models
 from inferdiff.report.next_step import next_step
+from inferdiff.report.repro import command
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 
 _IN_FULL = 8
@@ -193,11 +193,6 @@ def _files(result: Result, folder: Path | None) -> list[str | None]:
         result.bug_report and f"Bug report: {os.path.normpath(folder / result.bug_report)}",
         result.repro and f"Reproduce: {command(result, folder)}",
     ]
-
-
-def command(result: Result, folder: Path = Path()) -> str:
-    """The command that runs a finding's script."""
-    return shlex.join([result.details.get("python", "python"), os.path.normpath(folder / (result.repro or ""))])
 
 
 def paragraph(*lines: str | None) -> str:

@@ -20,7 +20,7 @@ class ResultWriter:
     def __init__(self, options: Options, started: datetime) -> None:
         self._options = options
         self._acceptance = Acceptance(options)
-        self._folder = OutputFolder(options.out, reproduce.texts)
+        self._folder = OutputFolder(options.out, reproduce.reproducer)
         self._run = {
             "id": f"{started.astimezone(UTC):%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:6]}",
             "started": started.isoformat(timespec="seconds"),

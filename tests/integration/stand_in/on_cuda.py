@@ -27,7 +27,6 @@ from inferdiff.core.target import Target
 from inferdiff.core.trace import Forced, Precision, Trace
 from inferdiff.engines.registry import RECIPES
 from inferdiff.engines.transformers import loading
-from inferdiff.engines.transformers.script import standalone
 from inferdiff.models import memory
 from inferdiff.plugin.collection import TARGET
 from inferdiff.reference import weight_errors
@@ -163,18 +162,15 @@ def test_the_script_of_a_finding_runs_the_hub_kernels_and_no_tf32(monkeypatch, t
     monkeypatch.setenv(local_kernels.WRONG, "rope")
     script = script_of(result_of("tiny:llama", HUB, **ON_CUDA), tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script)])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # so that it is put back
     monkeypatch.setenv("TRITON_F32_DEFAULT", "tf32")
     for wrong, code in (("rope", 1), ("none", 0)):
         monkeypatch.setenv(local_kernels.WRONG, wrong)
+        torch.backends.cuda.matmul.allow_tf32 = True  # as a library may leave it
         with pytest.raises(SystemExit) as ended:
             runpy.run_path(str(script), run_name="__main__")
         assert (ended.value.code, os.environ["TRITON_F32_DEFAULT"]) == (code, "ieee")
-
-
-def test_a_script_turns_tf32_off_for_matrix_products(tiny_folder):
-    torch.backends.cuda.matmul.allow_tf32 = True  # as a library may leave it
-    standalone.load(tiny_folder(), "cuda", "float32")
-    assert not torch.backends.cuda.matmul.allow_tf32
+        assert not torch.backends.cuda.matmul.allow_tf32
 
 
 @pytest.mark.parametrize(("device", "builds"), [("cpu", ["llamacpp"]), ("cuda", ["llamacpp", "llamacpp-cuda"])])

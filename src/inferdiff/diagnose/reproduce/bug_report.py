@@ -7,34 +7,47 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from inferdiff.core.results import Result
-from inferdiff.diagnose.reproduce.literals import literal
-from inferdiff.diagnose.reproduce.scripts import KEY, title
+from inferdiff.diagnose.reproduce.rendering import KEY, title
+from inferdiff.report import repro
 from inferdiff.report.exports import backticks
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$|#]|(?<![^\W_])_|_(?![^\W_])")
 _OWN_TOOLS = ("hypothesis",)
+_SHOWN_DETAILS = {
+    "prompt": "Prompt",
+    "expected": "Expected output",
+    "output": "Actual output",
+    "traceback": "Traceback",
+    "stderr": "Standard error",
+}
 
 
-def bug_report(result: Result, script: str, *, standalone: bool) -> str:
-    return "\n\n".join(_blocks(result, script, standalone)) + "\n"
+def bug_report(result: Result, written: repro.Reproducer, script_name: str) -> str:
+    blocks = [f"# {_text(title(result))}", *_what_happens(result)]
+    if causes := _listed(_causes(result)):
+        blocks.append(f"## Where it goes wrong\n\n{causes}")
+    blocks += _to_reproduce(result, written, script_name)
+    blocks.append(f"## Versions\n\n{_listed(_versions(result))}")
+    return "\n\n".join(blocks) + "\n"
 
 
-def _blocks(result: Result, script: str, standalone: bool) -> Iterator[str]:
-    details, diagnosis, known = result.details, result.diagnosis, result.known
-    yield f"# {_text(title(result))}"
+def _what_happens(result: Result) -> Iterator[str]:
     yield "## What happens"
     if result.promise:
         yield f"**Expected.** {_text(result.promise)}"
     yield f"**Actual.** {_text(result.reason)}"
-    shown = {"prompt": "Prompt", "expected": "Expected output", "output": "Actual output"}
-    for key, label in (shown | {"traceback": "Traceback", "stderr": "Standard error"}).items():
-        if details.get(key):
-            yield f"{label}:\n\n{_fenced(_visible(str(details[key])), 'text')}"
+    for key, label in _SHOWN_DETAILS.items():
+        if result.details.get(key):
+            yield f"{label}:\n\n{_fenced(_visible(str(result.details[key])), 'text')}"
+
+
+def _causes(result: Result) -> dict[str, str | None]:
+    details, diagnosis, known = result.details, result.diagnosis, result.known
     position = diagnosis.get("position")
-    causes = {
+    return {
         "Call": details.get("call") and _code(details["call"]),
         "What matters": _text(diagnosis.get("needs", "")),
-        "First wrong output token": position is not None and str(position + 1),
+        "First wrong output token": None if position is None else str(position + 1),
         "First wrong module": diagnosis.get("module") and _code(diagnosis["module"]),
         "Wrong tensor or field": diagnosis.get("tensor") and _code(diagnosis["tensor"]),
         "Hint": _text(result.hint or ""),
@@ -42,26 +55,38 @@ def _blocks(result: Result, script: str, standalone: bool) -> Iterator[str]:
         "Workaround": _text(known.get("workaround", "")),
         "Caveat": _text(details.get("caveat", "")),
     }
-    if listed := _listed(causes):
-        yield f"## Where it goes wrong\n\n{listed}"
+
+
+def _to_reproduce(result: Result, written: repro.Reproducer, script_name: str) -> Iterator[str]:
     yield "## To reproduce"
-    needs = "does not need inferdiff, which found this" if standalone else "needs inferdiff, which found this"
-    yield f"The script exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot tell. It {needs}."
-    if standalone and (files := [path for path in _files(result) if literal(path) in script]):
-        yield f"It reads {' and '.join(map(_code, files))}, which this report does not include."
-    yield _fenced(script, "python")
+    needs = "needs inferdiff" if written.is_a_replay else "does not need inferdiff"
+    exits = "The script exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot tell."
+    yield f"{exits} It {needs}, which found this."
+    if model := _model_files(result, written):
+        yield f"It reads {_code(model)}, which this report does not include."
+    yield _fenced(_visible(repro.command_for(written.python, script_name), kept=""), "sh")
+    yield f"{_code(script_name)}:\n\n{_fenced(written.script, 'python')}"
+    for name, text in written.data_files.items():
+        yield f"{_code(name)}, beside the script:\n\n{_fenced(text, 'json')}"
+
+
+def _model_files(result: Result, written: repro.Reproducer) -> str | None:
+    """The path of the model that the script loads, unless that is on the hub."""
+    if written.is_a_replay:
+        return None
+    if written.tiny_model:
+        return written.tiny_model.place
+    model = result.details[KEY]["model"]
+    return str(model["name"]) if model and PurePath(model["name"]).is_absolute() else None
+
+
+def _versions(result: Result) -> dict[str, str | None]:
     setting = {"model": result.model, "original": result.reference, "device": result.device, "dtype": result.dtype}
-    environment = {name: value for name, value in result.run.get("environment", {}).items() if name not in _OWN_TOOLS}
-    versions = {_text(name): value and _code(str(value)) for name, value in (setting | environment).items()}
-    yield f"## Versions\n\n{_listed(versions)}"
+    packages = {name: release for name, release in result.run.get("environment", {}).items() if name not in _OWN_TOOLS}
+    return {_text(name): version and _code(str(version)) for name, version in (setting | packages).items()}
 
 
-def _files(result: Result) -> list[str]:
-    named = dict.fromkeys(result.details[KEY].get(role) for role in ("file", "original"))
-    return [name for name in named if name and PurePath(name).is_absolute()]
-
-
-def _listed(values: dict[str, object] | dict[str, str]) -> str:
+def _listed(values: dict[str, str | None]) -> str:
     return "\n".join(f"- {label}: {value}" for label, value in values.items() if value)
 
 
@@ -70,12 +95,13 @@ def _visible(text: str, kept: str = "\n\t") -> str:
 
 
 def _text(text: str) -> str:
-    """For the middle of a line."""
+    """The text with its markup escaped, for the middle of a line."""
     return _MARKUP.sub(r"\\\g<0>", _visible(text, kept=""))
 
 
 def _code(text: str) -> str:
-    ticks, padding = backticks(text, 1), " " * ("`" in text)
+    ticks = backticks(text, 1)
+    padding = " " if "`" in text else ""
     return f"{ticks}{padding}{_visible(text, kept='')}{padding}{ticks}"
 
 

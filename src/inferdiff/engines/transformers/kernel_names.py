@@ -18,6 +18,8 @@ class Package(NamedTuple):
 
 BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION"}
 """The members of torch's ``SDPBackend``."""
+RESTATED = "calls restated to suit the kernel"
+"""In the path of a trace for which ``fitting.py`` had to change a call of attention."""
 PACKAGES = {
     "flash_attn": Package(
         "flash_attention_2", "flash-attn", "pip install flash-attn --no-build-isolation", "flash_attn", "flash_attn::"

@@ -18,7 +18,7 @@ from transformers import modeling_utils
 from inferdiff.core.errors import NotApplicable, NotRun, first_line
 from inferdiff.core.kernels import HUB
 from inferdiff.engines.transformers import compiling, fitting, hub_kernels, releases
-from inferdiff.engines.transformers.kernel_names import BACKENDS, PACKAGES, implementation_of
+from inferdiff.engines.transformers.kernel_names import BACKENDS, PACKAGES, RESTATED, implementation_of
 from inferdiff.engines.transformers.loading import NO_ATTENTION, has_attention
 
 
@@ -120,7 +120,7 @@ class _SdpaWitness(TorchFunctionMode):
         call = named | kwargs
         takes = functools.partial(fitting.cuda_takes, self._kernel)
         if not takes(**call):
-            self._proof.add("calls restated to suit the kernel")
+            self._proof.add(RESTATED)
         return fitting.fitted(functools.partial(self._attend, func), takes, **call)
 
     def _attend(self, func: Callable[..., Any], *tensors: Any, **options: Any) -> Any:

@@ -1,61 +1,57 @@
-"""llama.cpp's part of a standalone script."""
+"""What the templates of llama.cpp's scripts need to know of a call: how the adapter loads the model for it."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from inferdiff.core.calls import Call
-from inferdiff.engines.expressions import Named
+from inferdiff.core.errors import Finding
+from inferdiff.engines import scripts
 from inferdiff.engines.llamacpp import session
-from inferdiff.engines.scripts import Part
+from inferdiff.engines.scripts import Loaded, Steps
 from inferdiff.models import facts
 
 _CONTEXT_STEP = 1024
+_CACHE_TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 
 
-class Script(Part):
-    functions = f"{__name__}.standalone"
-    takes = "a GGUF file"
+class Script(scripts.Script):
+    model_argument = "a GGUF file"
     settings = (
-        "new_tokens",
-        "end_tokens",
-        "prefix",
-        "attention",
-        "cache",
-        "chunk",
-        "micro_chunk",
-        "draft",
-        "draft_tokens",
+        *("new_tokens", "end_tokens", "prefix", "attention", "cache", "scored"),
+        *("chunk", "micro_chunk", "draft", "draft_tokens"),
     )
 
-    @classmethod
-    def field(cls, name: str, stated: str, file: Any) -> str | None:
-        return stated if stated in file.metadata or name == facts.ROPE_BASE else None
-
-    def load(self, request: Call | None) -> Any:
-        settings = request.chosen if request else {}
+    def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
+        arguments = steps.arguments
+        if "steps" in arguments:
+            options = {"n_ctx": session.CONTEXT, "n_batch": session.BATCH, "n_ubatch": session.BATCH}
+            return {"options": options, "cache_type": "F32"}
+        settings = arguments.get("settings", arguments)
         # Flash attention casts a float32 cache to float16, and a quantized cache of values needs it.
-        flash = settings.get("attention") == "flash" or settings.get("cache", "").startswith("q")
-        options: dict[str, Any] = {"n_ctx": session.CONTEXT, "n_batch": session.BATCH, "n_ubatch": session.BATCH}
-        if request:
-            length = _count(request.to_json()) + settings.get("new_tokens", 0) * len(
-                request.arguments.get("turns", [0])
-            )
-            options = {"n_ctx": (length // _CONTEXT_STEP + 1) * _CONTEXT_STEP, "flash_attn": flash}
+        flash = settings.get("attention") == "flash" or (settings.get("cache") or "").startswith("q")
+        cache = settings.get("cache") or ("float16" if flash else "float32")
+        options = {"n_ctx": _context_for(arguments), "flash_attn": flash}
         if chunk := settings.get("chunk"):
-            options |= {"n_batch": chunk, "n_ubatch": settings.get("micro_chunk", chunk)}
-        if "draft" in settings or "scored" in settings:
+            options |= {"n_batch": chunk, "n_ubatch": settings["micro_chunk"] or chunk}
+        if settings.get("draft") or "scored" in settings:
             options["logits_all"] = True
-        kind, _, index = self.result.device.partition(":")
-        on_a_gpu = {"n_gpu_layers": -1, "split_mode": 0, "main_gpu": int(index or 0)}
-        options |= {"offload_kqv": False, "op_offload": False} if kind == "cpu" else on_a_gpu
-        cache = settings.get("cache", "float16" if flash else "float32")
-        drafts = settings.get("draft_tokens", 0) if "draft" in settings else 0
-        loading = self.function("load", self.path, cache, drafts, Named("OPTIONS", options))
-        return loading.assuming(f"{self.functions}:load", drafts=drafts)
+        return {"options": options, "cache_type": _CACHE_TYPES.get(cache)}
+
+    def field_of(self, fact: str, stated_in: str, file: Any) -> str | None:
+        return stated_in if stated_in in file.metadata or fact == facts.ROPE_BASE else None
 
 
-def _count(value: Any) -> int:
-    """At least the number of tokens in a request."""
-    value = list(value.values()) if isinstance(value, dict) else value
-    return sum(map(_count, value)) if isinstance(value, list) else 1
+def _context_for(arguments: Mapping[str, Any]) -> int:
+    """A context that has room for all of a call's prompts and answers."""
+    new_tokens: int = arguments.get("settings", {}).get("new_tokens", 0)
+    answers = len(arguments["turns"]) if "turns" in arguments else 1
+    length = _count_values(arguments) + answers * new_tokens
+    return (length // _CONTEXT_STEP + 1) * _CONTEXT_STEP
+
+
+def _count_values(data: Any) -> int:
+    """How many plain values nested data hold. For a call, that is at least the number of its tokens."""
+    if isinstance(data, Mapping):
+        return _count_values(list(data.values()))
+    return sum(map(_count_values, data)) if isinstance(data, list | tuple) else 1

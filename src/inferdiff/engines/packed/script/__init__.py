@@ -1,34 +1,33 @@
-"""The part of GPTQModel and auto-gptq in a standalone script. Once loaded, their models are transformers' own."""
+"""The scripts of GPTQModel and auto-gptq. Once loaded, their models are transformers' own, and so are the templates."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from inferdiff.core.calls import Call
-from inferdiff.core.results import Result
-from inferdiff.engines.expressions import Named, call
-from inferdiff.engines.scripts import Facts, Loaded
+from packaging.version import Version
+
+from inferdiff.core.errors import Finding
+from inferdiff.engines.scripts import Loaded, Steps
 from inferdiff.engines.transformers import script
 from inferdiff.models.packed.layout import quantization_of
 
+_SETTINGS = ("bits", "group_size", "desc_act", "sym")
+
 
 class Script(script.Script):
-    @classmethod
-    def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        packed, stored = loaded.file.reader.packed, quantization_of(loaded.file.folder) or {}
-        return {
+    model_argument = "a quantized folder"
+
+    def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
+        packed = loaded.file.reader.packed
+        stored = quantization_of(loaded.file.folder) or {}
+        first_file = next(iter(packed.files.values()))
+        return super().facts(loaded, finding, steps) | {
+            "library": loaded.plugin.name,
             "method": packed.method,
-            "settings": {name: stored[name] for name in ("bits", "group_size", "desc_act", "sym") if name in stored},
-            "stem": next(iter(packed.files.values())).stem.partition("-0000")[0],
+            "quantization": {name: stored[name] for name in _SETTINGS if name in stored},
+            "basename": first_file.stem.partition("-0000")[0],
         }
 
-    def __init__(self, result: Result, facts: Facts, dtype: str) -> None:
-        super().__init__(result, facts, dtype)
-        self.takes = "a GPTQ or AWQ folder" if result.engine == "gptqmodel" else "a GPTQ folder"
-
-    def load(self, request: Call | None) -> Any:
-        where = self.path, self.result.device, self.dtype
-        if self.result.engine == "gptqmodel":
-            return call(f"{__name__}.standalone:load_gptqmodel", *where, self.facts["method"])
-        settings = Named("QUANTIZATION", self.facts["settings"])
-        return call(f"{__name__}.standalone:load_autogptq", *where, settings, self.facts["stem"])
+    def _release(self, loaded: Loaded) -> Version | None:
+        """auto-gptq runs only with transformers 4. ``loaded.release`` is that of the quantization library."""
+        return None if loaded.plugin.name == "gptqmodel" else Version("4")

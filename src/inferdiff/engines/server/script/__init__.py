@@ -1,105 +1,111 @@
-"""A server's part of a standalone script: the requests to send, and what a right server answers."""
+"""A server's script: the requests to send, and what a right server answers. It needs nothing but Python."""
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from inferdiff.core.calls import Call
-from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.calls import Call, Crowd, Stream, TokenCall
+from inferdiff.core.errors import HANG, Crash, Finding, NotRun, UsageError
 from inferdiff.core.probe import PROBE
-from inferdiff.core.results import Result
 from inferdiff.core.serving import Reply
-from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, argument, call
-from inferdiff.engines.mixins import StartsServer
-from inferdiff.engines.scripts import Facts, Loaded, Part
-from inferdiff.engines.server.script import standalone
-from inferdiff.engines.server.started import MODEL
+from inferdiff.engines import scripts
+from inferdiff.engines.scripts import Assertion, Loaded, NeedsInferdiff, Steps
+from inferdiff.engines.server.started import MODEL, Command, Started
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models.urls import KEY_VARIABLE
 
+_COMPLETIONS = "/v1/completions"
 _LIKELIEST = 3
+_OF_THIS_RUN = ("PATH", "HOME", "OLLAMA_MODELS")
+"""Variables of a launch command that name this machine's folders, and do not change what the server computes."""
 
 
-class Script(Part):
-    tells_its_crash = True
+class Script(scripts.Script):
     imports_the_engine = False
 
-    @classmethod
-    def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        found = {"url": loaded.plugin.served.root, "ours": isinstance(loaded.plugin, StartsServer)}
-        if PROBE in result.details:
-            return found
-        if loaded.plugin.served.without_ids:
-            raise NeedsInferdiff("its server names tokens by their text")
-        if not result.request or not (result.kind in ("scores", "choice") or result.verdict == "crashed"):
-            raise NeedsInferdiff("it is not about the scores of one reply")
-        request, row = Call.from_json(result.request), result.request.get("row") or 0
-        found["at_once"] = request.method == "crowd"
-        if result.verdict == "crashed":
-            if "prompts" not in request.arguments:
-                raise NeedsInferdiff("its requests build on each other")
-            return found | {"bodies": loaded.engine().bodies(**request.arguments, streamed=request.method == "stream")}
-        try:
-            replies: list[Reply] = request.run(loaded.engine())
-        except (NotRun, UsageError) as reason:
-            raise NeedsInferdiff(f"asking again failed ({reason})") from reason
-        bodies = [each.body for each in (replies if found["at_once"] else replies[: row + 1])]
-        return found | {
-            "bodies": bodies,
-            "pinned": _pinned(loaded, replies[row]) | {"row": row, "source": "a precise pass of the original"},
+    def model_of(self, loaded: Loaded) -> None:
+        return None
+
+    def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
+        launched = loaded.plugin.launched if isinstance(loaded.plugin, Started) else None
+        return {
+            "url": loaded.plugin.served.root,
+            "launch": launched and _as_a_shell_line(launched),
+            "model_name": MODEL,
+            "key_variable": KEY_VARIABLE,
         }
 
-    @property
-    def usage(self) -> str:
-        if self.facts.get("ours"):
-            own = f"[URL], of a server that runs the same model under the name {MODEL!r}"
-            return f"{own}. Without a URL the script needs inferdiff, which starts such a server"
-        return f"[URL], with the API key, if any, in {KEY_VARIABLE}"
-
-    @property
-    def needs_an_argument(self) -> bool:
-        return bool(self.facts.get("ours"))
-
-    @property
-    def path(self) -> Named:
-        return argument("URL", self.facts["url"])
-
-    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
-        return call(standalone.answers_in, self._replies)
-
-    def own_verdict(self) -> Code | None:
-        if probe := self.result.details.get(PROBE):
-            judged = standalone.fails if self.result.verdict == "crashed" else standalone.shows
-            return call(judged, self.path, Named("PROBE", probe, "The request, and what to look for in its reply."))
-        return call(standalone.has_failed, self._replies) if self.result.verdict == "crashed" else None
-
-    @property
-    def _replies(self) -> Named:
-        at_once = self.facts["at_once"]
-        sent = call(standalone.send, self.path, Named("REQUESTS", self.facts["bodies"]), at_once=at_once)
-        return Named("replies", sent.assuming(standalone.send, at_once=at_once))
+    def own_steps(self, loaded: Loaded, finding: Finding) -> Steps | None:
+        failure = Assertion("server_error", {"hangs": finding.kind == HANG}) if isinstance(finding, Crash) else None
+        if probe := finding.details.get(PROBE):
+            expected = {name: value for name, value in probe.items() if name not in ("path", "body")}
+            return _steps(probe["path"], [probe["body"]], failure or Assertion("probe", expected))
+        call = finding.origin and finding.origin.call
+        if not isinstance(call, TokenCall):
+            return None
+        if loaded.plugin.served.without_ids:
+            raise NeedsInferdiff("its server names tokens by their text")
+        at_once = isinstance(call, Crowd)
+        if failure:
+            if "prompts" not in call.arguments:
+                raise NeedsInferdiff("its requests build on each other")
+            bodies = loaded.engine().bodies(**call.arguments, streamed=isinstance(call, Stream))
+            return _steps(_COMPLETIONS, bodies, failure, at_once=at_once)
+        if finding.kind not in ("scores", "choice"):
+            raise NeedsInferdiff("it is not about the scores of one reply")
+        row = finding.origin.row or 0
+        replies = _asked_again(call, loaded)
+        bodies = [reply.body for reply in (replies if at_once else replies[: row + 1])]
+        return _steps(_COMPLETIONS, bodies, _first_wrong_step(replies[row], loaded), row, at_once=at_once)
 
 
-def _pinned(loaded: Loaded, reply: Reply) -> Facts:
+def _steps(path: str, bodies: Sequence[Any], assertion: Assertion, row: int = 0, *, at_once: bool = False) -> Steps:
+    return Steps("requests", {"path": path, "bodies": bodies, "at_once": at_once}, assertion, row, setup=None)
+
+
+def _as_a_shell_line(command: Command) -> str:
+    variables = [f"{name}={shlex.quote(text)}" for name, text in command.variables.items() if name not in _OF_THIS_RUN]
+    return " ".join([*variables, shlex.join(command.words)])
+
+
+def _asked_again(call: Call, loaded: Loaded) -> list[Reply]:
+    """A finding keeps only the reply that was wrong, and a script also sends the requests around it."""
+    try:
+        return [reply for [reply] in call.rows(call.run(loaded.engine()))]
+    except (NotRun, UsageError) as reason:
+        raise NeedsInferdiff(f"asking again failed ({reason})") from reason
+
+
+def _first_wrong_step(reply: Reply, loaded: Loaded) -> Assertion:
     """The first listed step that is wrong beyond doubt, if a right server would get there too."""
+    if "prompt_logprobs" in reply.body:
+        raise NeedsInferdiff("it is about the scores of a prompt")
     rescored, floor = loaded.rescore(reply)
     assert reply.logprobs is not None
     ids, scores = reply.top or (np.array(reply.tokens)[:, None], reply.logprobs[:, None])
-    limit = floor.limit("token/worst")
     listed: list[int] = []
     for step, truth in enumerate(log_softmax(rescored.truth)):
-        allowed = float(f"{limit * floor.logprob[step]:.2g}")
+        best = int(truth.argmax())
+        tolerance = float(f"{floor.limit('token/worst') * floor.logprob[step]:.2g}")
         if step not in reply.asked_apart:
             # llama-server would not list the right token if that left a character open.
-            shows = not loaded.text().decode([*reply.tokens[:step], int(truth.argmax())]).endswith("\ufffd")
-            if shows and not np.abs(scores[step] - truth[ids[step]]).max() <= allowed:
-                named = dict.fromkeys([*np.argsort(-truth)[:_LIKELIEST].tolist(), *ids[step].tolist()])
-                expected = [[token, round(float(truth[token]), 6)] for token in named]
-                return {"step": len(listed), "before": listed, "expected": expected, "allowed": allowed, "limit": limit}
+            would_be_listed = not loaded.text().decode([*reply.tokens[:step], best]).endswith("\ufffd")
+            error = np.abs(scores[step] - truth[ids[step]]).max()
+            if would_be_listed and not error <= tolerance:
+                tokens = list(dict.fromkeys([*np.argsort(-truth)[:_LIKELIEST].tolist(), *ids[step].tolist()]))
+                expected = {
+                    "before": listed,
+                    "logprobs": [[token, round(float(truth[token]), 6)] for token in tokens],
+                    "tolerance": tolerance,
+                    "lists_content": loaded.engine().traits.skips_fragments,
+                    "lists_top_ids": reply.top is not None,
+                }
+                return Assertion("listed_scores", expected)
             listed.append(reply.tokens[step])
-        if reply.tokens[step] != truth.argmax():
+        if reply.tokens[step] != best:
             break
     raise NeedsInferdiff("no single score of the reply is wrong beyond doubt")

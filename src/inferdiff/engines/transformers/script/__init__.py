@@ -1,112 +1,119 @@
-"""transformers' part of a standalone script."""
+"""What the templates of transformers' scripts need to know of a model and a call."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from inferdiff.core.calls import Call
+from inferdiff.core.errors import Finding
 from inferdiff.core.kernels import HUB
-from inferdiff.core.results import Result
-from inferdiff.core.trace import Greedy
-from inferdiff.engines.expressions import Code, Named, NeedsInferdiff, Symbol, call, later, symbol
-from inferdiff.engines.scripts import Facts, Loaded, Part, unguarded
-from inferdiff.engines.transformers import calls, constraining, failures, releases
-from inferdiff.engines.transformers.kernel_names import BACKENDS, implementation_of
-from inferdiff.engines.transformers.script import checkpoints, recipe, standalone
-
-_CHARACTERS = 200
-"""The largest vocabulary that a script writes out."""
-_OWN_TOKENIZER = "the tokenizer is a part of inferdiff"
+from inferdiff.engines import scripts
+from inferdiff.engines.scripts import Loaded, NeedsInferdiff, Steps
+from inferdiff.engines.transformers.kernel_names import BACKENDS, RESTATED, implementation_of
 
 
-class Script(Part):
-    functions = standalone.__name__
+class Script(scripts.Script):
+    model_argument = "a folder or a hub id"
+    settings = (
+        *("new_tokens", "end_tokens", "prefix", "attention", "cache", "scored"),
+        *("chunk", "draft", "draft_tokens", "compiled"),
+        *("width", "length_penalty", "early_stopping", "allowed"),
+    )
 
-    @classmethod
-    def gather(cls, result: Result, loaded: Loaded) -> Facts:
-        if result.suite == "tokenization":
-            if not result.check.startswith("auto_tokenizer"):
-                raise NeedsInferdiff("it compares the tokenizers of two folders")
-            if loaded.original.name.startswith("tiny:"):
-                raise NeedsInferdiff(_OWN_TOKENIZER)
+    def has_a_plain_pass(self, loaded: Loaded, call: Call) -> bool:
+        """A plain pass is no fair reference for other weights than the original's, or for a cache in 8 bits."""
+        return loaded.file is loaded.original and call.chosen.get("cache") != "float8"
+
+    def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
+        if steps.setup == "auto_tokenizer":
             return {}
-        is_original, arguments = loaded.file is loaded.original, result.request.get("arguments", {})
-        live = is_original and arguments.get("settings", {}).get("cache") != "float8"
-        facts: Facts = {"encoder_decoder": loaded.file.encoder_decoder, "live": live}
-        if loaded.file.name.startswith("tiny:"):
-            if not is_original:
-                raise NeedsInferdiff("it compares a tiny model with another")
-            facts["tiny"] = tiny = recipe_of(loaded.original)
-            facts["file"] = facts["original"] = f"tiny:{tiny['type']}"
-            if result.suite == "constrained":
-                ordinary = sorted({*range(len(loaded.text().tokenizer))} - loaded.text().control_ids)
-                facts["characters"] = "".join(loaded.text().tokenizer.convert_ids_to_tokens(ordinary))
-                if len(facts["characters"]) > _CHARACTERS:
-                    raise NeedsInferdiff(_OWN_TOKENIZER)
+        trace = finding.origin.trace
+        if trace and RESTATED in trace.path:
+            raise NeedsInferdiff("the kernel takes its calls of attention only as inferdiff restates them")
+        settings = steps.arguments.get("settings", steps.arguments)
+        facts = _model_facts(loaded.file.folder, self._release(loaded)) | _kernel_facts(settings.get("attention"))
+        facts["has_experts"] = bool(trace and trace.routes)
+        if "settings" in steps.arguments and "prompts" in steps.arguments:
+            facts["batch"] = _batch(steps.arguments["prompts"], settings["prefix"], facts)
+        if "constraint" in steps.arguments:
+            facts["tokenizer_class"] = _tokenizer_class(loaded.file.folder)
         return facts
 
-    def __init__(self, result: Result, facts: Facts, dtype: str) -> None:
-        if result.suite == "tokenization":  # the script reads what it expects from the model's own files
-            facts = facts | {"file": facts["original"], "expected": None}
-        super().__init__(result, facts, dtype)
-        self.takes = what_it_takes(facts)
-        self.checkpoint = checkpoint_of(self.path, facts, facts.get("characters"))
-
-    @property
-    def stand_ins(self) -> dict[Symbol, Symbol]:
-        return super().stand_ins | {symbol(failures.engine_call): symbol(unguarded)}
-
-    def load(self, request: Call | None) -> Any:
-        kernel = request and request.chosen.get("attention")
-        chosen = {"attn_implementation": implementation_of(kernel)} if kernel else {}
-        model = call(standalone.load, self.checkpoint, self.result.device, self.dtype, **chosen)
-        return call(standalone.with_hub_kernels, model) if kernel == HUB else model
-
-    def call(self, model: Any, request: Call, arguments: Sequence[Any]) -> Code:
-        made, kernel = super().call(model, request, arguments), request.chosen.get("attention")
-        if settings := request.arguments.get("settings"):
-            made = made.assuming(calls.arguments, settings=settings)
-            made = made.assuming(releases.cache_arguments, kind=settings.cache)
-        if kernel in BACKENDS:
-            made = call(standalone.on_backend, BACKENDS[kernel], later(made))
-            return made if self.result.device == "cpu" else call(standalone.fitted_to, kernel, later(made))
-        return made
-
-    def session_step(self, model: Any, step: Mapping[str, Any]) -> Code:
-        return super().session_step(model, step).assuming(calls.arguments, settings=Greedy(1))
-
-    def reference(self) -> Code:
-        return eager(self.checkpoint, self.result.device, self.dtype)
-
-    def constrainer(self, *, compiles: bool) -> Code:
-        folder = call(checkpoints.tokenizer_folder, self.checkpoint)
-        return call(constraining.Constrainer, Named("model", self.load(None)), folder, compiles=compiles)
-
-    def own_verdict(self) -> Code | None:
-        if self.result.suite != "tokenization":
-            return None
-        if self.result.kind == "text":
-            return call(standalone.decodes_unlike_its_file, self.path, Named("IDS", self.facts["given"]))
-        return call(standalone.differs_from_its_file, self.path, Named("TEXTS", self.facts["given"]))
+    def _release(self, loaded: Loaded) -> Version | None:
+        """The release of transformers that showed the finding, unless that is inferdiff's own."""
+        return Version(loaded.release) if loaded.release else None
 
 
-def recipe_of(original: Any) -> Facts:
-    return recipe.recipe(original.folder, int(original.name.partition("@")[2] or 0))
+def _model_facts(folder: Path, release: Version | None) -> dict[str, Any]:
+    """The same choices as the adapter makes. ``releases.py`` says why older releases need other arguments."""
+    import transformers
+
+    from inferdiff.engines.transformers.releases import decoder_config
+    from inferdiff.models.classes import auto_class, config_in
+
+    config = config_in(folder)
+    auto = auto_class(config)
+    if (folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    else:
+        generation = transformers.GenerationConfig.from_model_config(config)
+    vocabulary = decoder_config(config).vocab_size
+    pad = generation.pad_token_id
+    starts = (generation.decoder_start_token_id, generation.bos_token_id, 0)
+    parameters = inspect.signature(auto._model_mapping[type(config)].forward).parameters
+    release = release or Version(transformers.__version__)
+    return {
+        "auto_class": auto.__name__,
+        "encoder_decoder": config.is_encoder_decoder,
+        "vocabulary": vocabulary,
+        "pad": pad if isinstance(pad, int) and 0 <= pad < vocabulary else 0,
+        "decoder_start": next(token for token in starts if token is not None),
+        "cache_argument": "cache_params" if "cache_params" in parameters else "past_key_values",
+        "is_release_4": release.major < 5,
+        "drafts_need_an_end": release < Version("5.27"),
+    }
 
 
-def what_it_takes(facts: Facts) -> str:
-    return "a folder, a hub id or tiny:<model_type>" if "tiny" in facts else "a folder or a hub id"
+def _kernel_facts(kernel: str | None) -> dict[str, Any]:
+    return {
+        "attention": kernel and implementation_of(kernel),
+        "backend": BACKENDS.get(kernel or ""),
+        "hub_kernels": kernel == HUB,
+    }
 
 
-def checkpoint_of(name: Named, facts: Facts, characters: str | None = None) -> Named:
-    """What transformers loads. With ``characters``, a tiny model gets a tokenizer of those."""
-    if "tiny" not in facts:
-        return name
-    pieces = Named("CHARACTERS", characters) if characters else characters
-    built = call(checkpoints.built, name, Named("TINY", facts["tiny"]), pieces)
-    return Named("checkpoint", built.assuming(checkpoints.built, characters=characters))
+def _tokenizer_class(folder: Path) -> str:
+    """AutoTokenizer would go by the model's type, where the folder names no tokenizer of a model."""
+    config = folder / "tokenizer_config.json"
+    named = json.loads(config.read_bytes()).get("tokenizer_class") if config.is_file() else None
+    return "PreTrainedTokenizerFast" if named in ("TokenizersBackend", "PreTrainedTokenizerFast") else "AutoTokenizer"
 
 
-def eager(checkpoint: Named, device: str, dtype: str) -> Code:
-    return call(standalone.load, checkpoint, device, dtype, attn_implementation="eager", experts_implementation="eager")
+def _batch(prompts: list[list[int]], prefix: list[int], facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The padded inputs of ``generate``. An encoder's are padded on the right, and a decoder's on the left."""
+    has_encoder, pad = facts["encoder_decoder"], facts["pad"]
+    rows = prompts if has_encoder else [prompt + prefix for prompt in prompts]
+    width = max(map(len, rows))
+    input_ids = []
+    mask = []
+    for row in rows:
+        missing = width - len(row)
+        if has_encoder:
+            input_ids.append(row + [pad] * missing)
+            mask.append([1] * len(row) + [0] * missing)
+        else:
+            input_ids.append([pad] * missing + row)
+            mask.append([0] * missing + [1] * len(row))
+    # Without a mask, generate hides each pad token. Some recurrent models of transformers 4 refuse one.
+    needs_a_mask = any(pad in row for row in input_ids)
+    return {
+        "input_ids": input_ids,
+        "attention_mask": mask if needs_a_mask else None,
+        "start": 1 + len(prefix) if has_encoder else width,
+    }

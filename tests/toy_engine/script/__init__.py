@@ -1,0 +1,1 @@
+"""The templates of the toy engine's scripts."""

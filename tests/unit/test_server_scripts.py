@@ -1,0 +1,139 @@
+"""A server's script reads each field of a reply, whole or streamed, and tells right from wrong."""
+
+import http.server
+import json
+import threading
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
+
+from inferdiff.core.errors import Crash, Finding
+from inferdiff.diagnose.reproduce import rendering
+from inferdiff.engines.server.started import Command, Started
+from records import a_result
+from reproducing import command_of, shell_exits
+
+HOSTILE = "'; touch planted #\n$(touch planted)\"\\"
+LISTED = [{"token": "token_id:7", "logprob": -0.5}, {"id": 9, "token": "b", "logprob": -1.0}]
+USAGE = {"prompt_tokens": 11, "completion_tokens": 2, "total_tokens": 13}
+CALL = {"id": "call_1", "type": "function", "function": {"name": "find", "arguments": '{"a": 1}'}}
+MESSAGE = {"role": "assistant", "content": HOSTILE, "reasoning_content": "hm", "tool_calls": [CALL]}
+OF_THE_PROMPT = {"prompt_token_ids": [1, 2], "prompt_text": "Hi"}
+CHOICE = {"index": 0, "finish_reason": "stop", "token_ids": [7, 9], "logprobs": {"content": LISTED}}
+WHOLE = {"choices": [CHOICE | {"message": MESSAGE}], "usage": USAGE, **OF_THE_PROMPT}
+FIRST_PART = CALL | {"index": 0, "function": {"name": "find", "arguments": '{"a"'}}
+DELTAS = [
+    {"role": "assistant", "reasoning_content": "hm", "content": HOSTILE[:5], "tool_calls": [FIRST_PART]},
+    {"content": HOSTILE[5:], "tool_calls": [{"index": 0, "function": {"arguments": ": 1}"}}]},
+]
+CHUNKS = [
+    {"choices": [{"index": 0, "delta": DELTAS[0]}], **OF_THE_PROMPT},
+    {"choices": [CHOICE | {"delta": DELTAS[1]}]},
+    {"choices": [], "usage": USAGE},
+]
+FIELDS = {
+    "content": HOSTILE,
+    "reasoning": "hm",
+    "role": "assistant",
+    "finish": "stop",
+    "names": [7, 9],
+    "tokens": [7, 9],
+    "indexes": [0],
+    "calls": [["find", '{"a": 1}']],
+    "call_id": ["call_1"],
+    "call_type": ["function"],
+    "call_index": [0],
+    "prompt_ids": [1, 2],
+    "prompt_text": "Hi",
+    "prompt_tokens": 11,
+    "new_tokens": 2,
+    "total_tokens": 13,
+}
+
+
+class Canned(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.authorization = self.headers["Authorization"]
+        self.send_response(body.get("status", 200))
+        self.end_headers()
+        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in CHUNKS) + "data: [DONE]\n\n"
+        self.wfile.write((events if body.get("stream") else json.dumps(WHOLE)).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def server():
+    with http.server.HTTPServer(("127.0.0.1", 0), Canned) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        running.url = f"http://127.0.0.1:{running.server_port}"
+        yield running
+        running.shutdown()
+
+
+def result_with(url, body, *, finding=None, plugin=None, **probe):
+    finding = finding or Finding("stop", "Something is wrong.")
+    finding.details["probe"] = {"path": "/v1/chat/completions", "body": {"messages": []} | body, **probe}
+    plugin = plugin or SimpleNamespace()
+    plugin.served = SimpleNamespace(root=url)
+    script, loaded = rendering.script_for("server"), SimpleNamespace(plugin=plugin)
+    steps = script.own_steps(loaded, finding)
+    facts = {"steps": asdict(steps), "engine": script.facts(loaded, finding, steps), "model": None}
+    details = {rendering.KEY: facts | {"version": rendering.VERSION}}
+    return a_result(engine="server", verdict=finding.verdict, kind=finding.kind, details=details)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("field", FIELDS)
+def test_each_field_is_read(field, stream, server, tmp_path):
+    for code, verdict in ((1, {"wrong": FIELDS[field]}), (0, {"right": [FIELDS[field]]})):
+        result = result_with(server.url, {"stream": stream}, field=field, **verdict)
+        assert "Traceback" not in shell_exits(code, command_of(result, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("code", "body", "probe"),
+    [
+        (1, {}, {"field": "prompt_tokens", "least": 12}),
+        (0, {}, {"field": "prompt_tokens", "least": 11}),
+        (0, {"status": 400}, {"field": "prompt_tokens", "least": 12}),
+        (2, {"status": 503}, {"field": "prompt_tokens", "least": 12}),
+        (1, {}, {"field": "names", "starts": [7, 9]}),
+        (0, {}, {"field": "names", "starts": [7, 8]}),
+        (2, {}, {"field": "names", "starts": [6, 9]}),
+        (1, {}, {"keys": ["usage", "total_tokens"], "right": [12]}),
+        (1, {}, {"field": "finish", "right": ["length"], "given": {"names": [7, 9]}}),
+        (2, {}, {"field": "finish", "right": ["length"], "given": {"names": [7]}}),
+        (2, {"status": 400}, {"field": "finish", "right": ["length"]}),
+    ],
+)
+def test_each_way_to_tell(code, body, probe, server, tmp_path):
+    shell_exits(code, command_of(result_with(server.url, body, **probe), tmp_path))
+
+
+@pytest.mark.parametrize(("status", "code"), [(500, 1), (200, 0), (401, 2)])
+def test_a_crash_is_told_from_a_refusal(status, code, server, tmp_path):
+    result = result_with(server.url, {"status": status}, finding=Crash("crash:HTTP500", "It fails."))
+    shell_exits(code, command_of(result, tmp_path))
+
+
+def test_the_key_comes_from_its_variable_and_is_written_nowhere(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERDIFF_API_KEY", " sk-secret\n")
+    command = command_of(result_with(server.url, {"status": 401}, field="finish", wrong="stop"), tmp_path)
+    output = shell_exits(2, command)
+    assert server.authorization == "Bearer sk-secret"
+    assert "sk-secret" not in output + "".join(file.read_text() for file in tmp_path.glob("repro/*"))
+
+
+def test_the_launch_command_stays_a_comment(server, tmp_path):
+    plugin = type("Launched", (Started,), dict.fromkeys(Started.__abstractmethods__))()
+    plugin.launched = Command(["serve", "--name", HOSTILE], {"THREADS": "2 4", "PATH": "/private"})
+    result = result_with(server.url, {}, plugin=plugin, field="finish", wrong="stop")
+    command = command_of(result, tmp_path)
+    script = tmp_path / result.repro
+    [line] = [line for line in script.read_text().splitlines() if "touch planted" in line]
+    assert line.startswith("# Launch:  THREADS='2 4' serve --name '")
+    shell_exits(1, command, server.url)
