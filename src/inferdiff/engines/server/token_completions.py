@@ -110,8 +110,8 @@ class TokenCompletions(Completions):
             if tag in self.client.reported:
                 continue
             finding = self._finding(tag, contradiction.sentence, path)
-            is_on_its_own = path in _ON_THEIR_OWN and not completion.cached_tokens
-            if contradiction.field and is_on_its_own:
+            may_be_cached = body.get("cache_prompt") or completion.response.cached_tokens
+            if contradiction.field and path in _ON_THEIR_OWN and not may_be_cached:
                 probe = self._probe(body, case, contradiction.field)
                 if probe:
                     finding.details[PROBE] = probe.to_json()
