@@ -29,7 +29,7 @@ def _reference_of(subject: Subject) -> TransformersEngine:
         engine._adopt(model, str(model.dtype).removeprefix("torch."))
         return engine
 
-    return subject.part("usual reference", load)
+    return subject.memo.get("usual reference", load)
 
 
 def _answer(subject: Subject, trace: Trace, answers: Answers) -> Trace | None:

@@ -77,7 +77,7 @@ def name_the_strength(judge: Judge, finding: Finding, trace: Trace) -> None:
         return lora_strength.search(adapter, trace, known, subject.load_reference, agrees)
 
     with contextlib.suppress(NotRun):
-        scaled = subject.part("strength of the adapter", search)  # one search serves all findings
+        scaled = subject.memo.get("strength of the adapter", search)  # one search serves all findings
         if scaled and agrees(scaled.reference):
             lora_strength.explain(finding, adapter, scaled.strength)
 

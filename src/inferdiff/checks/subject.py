@@ -52,7 +52,7 @@ class _ReferenceSide:
 
 def _once(load: Callable[[Subject], T]) -> Callable[[Subject], T]:
     """Runs a method only once for each subject."""
-    return functools.wraps(load)(lambda subject: subject.part(load.__name__, lambda: load(subject)))
+    return functools.wraps(load)(lambda subject: subject._parts.get(load.__name__, lambda: load(subject)))
 
 
 class Subject:
@@ -77,7 +77,9 @@ class Subject:
         self.effort = effort_of(pairing, options, sources.parameters, target.device, self.dtype)
         self.run_state = run_state or RunState()
         self.other_quantizations = other_quantizations
-        self._memo = Memo()
+        self.memo = Memo()
+        """Where checks keep what is slow to make, for as long as this subject is loaded."""
+        self._parts = Memo()
         self._hosts: list[Host] = []
         self.host = self._new_host(options.python)
 
@@ -85,9 +87,6 @@ class Subject:
         host = self.plugin.host(python, self.options.timeout, self.target.device)
         self._hosts.append(host)
         return host
-
-    def part(self, name: str, load: Callable[[], T]) -> T:
-        return self._memo.get(name, load)
 
     def in_dtype(self, dtype: str) -> Subject:
         """The same model in another dtype, loaded beside this one in the same worker."""
@@ -98,10 +97,11 @@ class Subject:
             other._hosts = self._hosts
             return other
 
-        return self.part(f"in {dtype}", make)
+        return self._parts.get(f"in {dtype}", make)
 
     def close(self) -> None:
-        self._memo.clear()
+        self.memo.clear()
+        self._parts.clear()
         for host in self._hosts:
             host.close()
 

@@ -64,7 +64,7 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     trace = judge.comparable(origin.trace)
     rescored, floor = _rescored(subject, trace)
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
-    layouts = subject.part("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
+    layouts = subject.memo.get("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
     row = origin.row if "prompts" in origin.call.arguments else 0
     seen = subject.apply_to_engine("transformers.sketches:of_engine", *call, row, trace, layouts)
     if finding.kind == "routing":

@@ -17,7 +17,7 @@ _A_QUESTION = [{"role": "user", "content": "Which ferry leaves first?"}]
 def steps(method: str, finding: Finding, subject: Subject) -> Steps:
     """``method`` is what the check asked of the tokenizer."""
     original = subject.sources.require_original()
-    standard = subject.part("standard", lambda: Standard(original, subject.sources.text))
+    standard = subject.memo.get("standard", lambda: Standard(original, subject.sources.text))
     case = finding.input or {}
     expected: dict[str, Any]
     if method == "chat_template":

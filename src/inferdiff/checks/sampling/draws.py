@@ -180,7 +180,7 @@ class ServerSource(Source):
                 return len({self.outputs({"temperature": 1.0}, None)[0] for _ in range(PROBES)}) == 1
             return False
 
-        is_fixed = self.judge.subject.part("has a fixed seed", repeats_itself)
+        is_fixed = self.judge.subject.memo.get("has a fixed seed", repeats_itself)
         if is_fixed:
             self.judge.evidence.note("Without a seed the server repeats its reply, so each request had a seed.")
         return is_fixed

@@ -115,7 +115,7 @@ class Mode:
 
     def _plain_output(self) -> Tokens:
         """What this way of decoding gives for the first prompt without any option. All checks share it."""
-        outputs: dict[str, Tokens] = self._judge.subject.part("outputs without options", dict)
+        outputs: dict[str, Tokens] = self._judge.subject.memo.get("outputs without options", dict)
         key = f"{self._name} {self._prompts}"
         if key not in outputs:
             try:

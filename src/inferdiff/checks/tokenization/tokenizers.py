@@ -46,7 +46,7 @@ class Tokenizers:
         self._evidence = evidence
         self.original = subject.sources.require_original()
         self.original_text = subject.sources.text
-        self.standard = subject.part("standard", lambda: Standard(self.original, self.original_text))
+        self.standard = subject.memo.get("standard", lambda: Standard(self.original, self.original_text))
         self.is_a_folder = FOLDER_TOKENIZER in subject.pairing.offers
         self.title = "AutoTokenizer on the candidate" if self.is_a_folder else subject.plugin.title
         """How findings name the candidate's tokenizer."""
@@ -74,12 +74,12 @@ class Tokenizers:
         """
         if not self.is_a_folder:
             return None
-        return self._subject.part("original as loaded", lambda: self._subject.tokenizer_in(self.original.folder))
+        return self._subject.memo.get("original as loaded", lambda: self._subject.tokenizer_in(self.original.folder))
 
     def model(self) -> Reference:
         """The original's weights, which show what other ids do to predictions."""
         device = self._subject.target.device
-        return self._subject.part("weights", lambda: predictions.load_model(self.original, device))
+        return self._subject.memo.get("weights", lambda: predictions.load_model(self.original, device))
 
     def candidate_encoder(self) -> Encoder:
         encode: Batched = self.candidate.encode
@@ -128,7 +128,7 @@ class Tokenizers:
 
     def _packaged_samples(self, kind: str) -> list[Sample]:
         subject = self._subject
-        return subject.part(
+        return subject.memo.get(
             f"{kind} texts", lambda: samples.packaged(kind, self.standard, subject.effort.texts, subject.options.seed)
         )
 

@@ -17,7 +17,7 @@ class _Stop(Exception):
     pass
 
 
-class _Leaving:
+class _Stopper:
     """Both a streamer whose reader goes away, and a logits processor that fails, after two steps."""
 
     def __init__(self) -> None:
@@ -49,10 +49,10 @@ class TransformersSession(Session):
         setattr(self._engine.model.generation_config, name, value)
 
     def abandon(self, prompt: Sequence[int]) -> None:
-        self._stopped(prompt, streamer=_Leaving())
+        self._stopped(prompt, streamer=_Stopper())
 
     def fail(self, prompt: Sequence[int]) -> None:
-        self._stopped(prompt, logits_processor=[_Leaving()])
+        self._stopped(prompt, logits_processor=[_Stopper()])
 
     def _stopped(self, prompt: Sequence[int], **stopper: Any) -> None:
         with contextlib.suppress(_Stop):
