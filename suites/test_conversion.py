@@ -23,4 +23,4 @@ def test_metadata_match_the_original(judge: Judge) -> None:
 @cases()
 def test_tensors_match_the_original(judge: Judge) -> None:
     """Exact: each unquantized tensor is the original's, up to the dtype that it is stored in."""
-    tensors.same_tensors(judge.subject, judge.evidence)
+    tensors.same_tensors(judge.subject.sources, judge.subject.candidate, judge.evidence)

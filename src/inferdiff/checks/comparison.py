@@ -29,6 +29,8 @@ _TIED_EXPERTS = "the engine does not show its routing, and a tie between experts
 
 
 class Sides(Protocol):
+    """The two sides of a comparison, and what it takes to describe their outputs."""
+
     @property
     def recorder(self) -> Recorder: ...
     @property
@@ -43,7 +45,7 @@ class Comparison:
     """An engine, its reference, and the evidence so far."""
 
     aspect = Aspect.SCORES
-    """What its comparisons are recorded as."""
+    """What the evidence counts its comparisons of scores as."""
 
     def __init__(self, sides: Sides, evidence: Evidence) -> None:
         self.sides = sides
@@ -114,23 +116,26 @@ class Comparison:
             router_gaps.append(gap)
             return log_softmax(logits)
 
-        found = search(step, settings, lambda length: self.sides.recorder.beam_divisor(length, settings))
-        theirs, ours = {beam.tokens for beam in beams}, dict(found.beams)
-        if theirs == ours.keys():
-            self.evidence.record(Aspect.TOKENS, Against.MODEL, sum(map(len, theirs)))
+        outcome = search(step, settings, lambda length: self.sides.recorder.beam_divisor(length, settings))
+        actual = {beam.tokens for beam in beams}
+        expected = dict(outcome.beams)
+        if actual == expected.keys():
+            self.evidence.record(Aspect.TOKENS, Against.MODEL, sum(map(len, actual)))
             return
         _, floor = self.rescore(best)
         # The best beam's floor, stretched to the longest sequence that the search considered.
         noise = floor.of_sum((best.score or 0.0) * best.divisor) * settings.new_tokens / len(best.tokens)
         routed_by_a_tie = not settings.allowed and min(router_gaps) < calibration.ROUTER_TIE_ULPS * EPSILON["float32"]
-        if found.closest <= floor.limit("choice") * noise or routed_by_a_tie:
+        if outcome.closest <= floor.limit("choice") * noise or routed_by_a_tie:
             raise NotRun("two beams score so alike that rounding decides which is kept")
-        missing = [tokens for tokens in ours if tokens not in theirs]
-        extra = [beam for beam in beams if beam.tokens not in ours]
-        parts = [f"The engine's {len(theirs)} beams are not the {len(ours)} that {name} finds."]
-        parts += [f"It lacks {list(tokens)}, which scores {ours[tokens]:.4f}." for tokens in missing[:1]]
-        parts += [f"It has {list(beam.tokens)}, which scores {beam.score:.4f}." for beam in extra[:1]]
-        raise self.finding("search", " ".join(parts), (extra or beams)[0], expected=next(iter(missing), None))
+        missing = next((tokens for tokens in expected if tokens not in actual), None)
+        extra = next((beam for beam in beams if beam.tokens not in expected), None)
+        reason = f"The engine's {len(actual)} beams are not the {len(expected)} that {name} finds."
+        if missing is not None:
+            reason += f" It lacks {list(missing)}, which scores {expected[missing]:.4f}."
+        if extra is not None:
+            reason += f" It has {list(extra.tokens)}, which scores {extra.score:.4f}."
+        raise self.finding("search", reason, extra or best, expected=missing)
 
     def note_crossing(self, trace: Trace) -> None:
         """Measure, without judging it, how far decoding across a RoPE switch is from one pass."""
@@ -148,7 +153,8 @@ class Comparison:
             if finding.kind in IN_THE_SCORES:
                 traces = []
                 try:
-                    traces, origin = list(control()), finding.origin
+                    traces = list(control())
+                    origin = finding.origin
                     # Another prompt's greedy output may have its own fault.
                     if origin and isinstance(origin.call, Search):
                         traces = [traces[origin.row]]
@@ -161,7 +167,7 @@ class Comparison:
             raise
 
     def builds_on(self, control: Generate, name: str) -> None:
-        """Where the path below the one under test is wrong already, its own check has the finding."""
+        """Raises ``NotRun`` if ``control``, the path below the one under test, is wrong. Its own check reports that."""
         try:
             Comparison(self.sides, Evidence()).equal_up_to_rounding(self.sides.recorder.recent_or_run(control))
         except Finding as finding:
@@ -170,7 +176,7 @@ class Comparison:
             raise NotRun(f"{name} fails already, so this check would only repeat that finding") from finding
 
     def rescore(self, trace: Trace, of: Trace | None = None) -> tuple[Rescored, Floor]:
-        """``of`` is the whole trace, where only its head is rescored."""
+        """The reference's logits for a trace, and its noise floor. If it is only a head, ``of`` is the whole trace."""
         rescored = self.sides.reference.rescore(trace)
         with np.errstate(invalid="ignore", over="ignore"):
             floor = measure_floor(rescored)
@@ -197,17 +203,17 @@ class Comparison:
         expected: Sequence[int] | None = None,
         label: str = "",
     ) -> Finding:
-        """``expected`` is what the other side produced, if it produced other tokens."""
-        found = Finding(kind, what, label)
-        descriptions.add_output(found, self.sides.text, trace, expected)
-        self.explain(found, trace)
+        """The finding of a wrong trace. ``expected`` is what the other side produced, if it produced other tokens."""
+        finding = Finding(kind, what, label)
+        descriptions.add_output(finding, self.sides.text, trace, expected)
+        self.explain(finding, trace)
         if origin := self.sides.recorder.origin_of(trace):
-            found.origin = replace(
-                origin, measure=found.measure, expected=None if expected is None else tuple(expected)
-            )
-            if len(prompts := origin.call.arguments.get("prompts", ())) > 1:
-                found.details["batch"] = [self.sides.text.decode_prompt(prompt) for prompt in prompts]
-        return found
+            expected_tokens = None if expected is None else tuple(expected)
+            finding.origin = replace(origin, measure=finding.measure, expected=expected_tokens)
+            prompts = origin.call.arguments.get("prompts", ())
+            if len(prompts) > 1:
+                finding.details["batch"] = [self.sides.text.decode_prompt(prompt) for prompt in prompts]
+        return finding
 
     def explain(self, finding: Finding, trace: Trace) -> None:
         """Add what the model's files tell of the cause, where there are any."""
@@ -224,7 +230,8 @@ class Comparison:
         if wrong := [measure for measure in measures if measure.exceeded]:
             if trace.routes is None and rounding.routed_by_a_tie(rescored, floor):
                 beyond = rounding.measures(comparable, rescored, self.floor_with_flips(comparable))
-                if not (wrong := [measure for measure in beyond if measure.exceeded]):
+                wrong = [measure for measure in beyond if measure.exceeded]
+                if not wrong:
                     raise NotRun(_TIED_EXPERTS)
             # The reference takes the trace's side at every tie, so it shares any loop that follows from one.
             left_at = next((measure.position for measure in wrong if measure.kind == "choice"), None)
@@ -262,9 +269,11 @@ class Comparison:
 
     def continued(self, trace: Trace, position: int) -> Tokens:
         """The reference's own greedy output, from where the trace left it."""
-        tokens, settings = trace.tokens[:position], trace.settings
+        tokens = trace.tokens[:position]
+        settings = trace.settings
         while len(tokens) < settings.new_tokens and not set(tokens[-1:]) & set(settings.end_tokens):
-            tokens += (int(self.sides.reference.next_logits(trace.prompt, [tokens], settings)[0].argmax()),)
+            logits, _ = self.sides.reference.next_logits(trace.prompt, [tokens], settings)
+            tokens += (int(logits.argmax()),)
         return tokens
 
     def _log(self, trace: Trace) -> None:

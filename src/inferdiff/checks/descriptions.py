@@ -14,10 +14,11 @@ from inferdiff.judge.repetition import Repetition, measure_repetition, new_flags
 from inferdiff.models.text import Text
 
 _SHOWN_PROMPT = 240
-"""Characters, from the end."""
+"""How many of a prompt's last characters are shown."""
 
 
 def generation(text: Text, trace: Trace) -> dict[str, Any]:
+    """A trace's row in the log of generations."""
     return {
         "prompt": _prompt(text, trace),
         "text": text.decode(trace.tokens),
@@ -28,6 +29,7 @@ def generation(text: Text, trace: Trace) -> dict[str, Any]:
 
 
 def add_output(finding: Finding, text: Text, trace: Trace, expected: Sequence[int] | None) -> None:
+    """Add the prompt and the output to a finding, and remark on an output that is degenerate unlike the expected."""
     finding.details |= {
         "call": f"{trace.settings} on a prompt of {plural(len(trace.prompt), 'token')}",
         "prompt": _prompt(text, trace),

@@ -26,7 +26,7 @@ class Pinned:
     tokens: list[int]
     top_tokens: list[list[int]]
     top_logprobs: list[list[float]]
-    """From the truth, so they hold on any device."""
+    """They are the truth's, so they hold on any device."""
     floor: list[float]
     text: dict[str, Any] | None = None
     """The prompt's ``content`` and ``tools``, and the ``ids`` that the engine's own tokenizer made of them."""
@@ -45,7 +45,7 @@ class Golden:
 
 
 def file_name(files: ModelFiles, dtype: str) -> str:
-    """A folder goes by its last name, so that its goldens are still found after it has moved."""
+    """The name of a model's golden. A folder goes by its last name, so its goldens are found after it has moved."""
     is_folder = not files.on_hub and not files.name.startswith("tiny:")
     name = files.folder.resolve().name if is_folder else files.name
     return re.sub(r"[^\w.@-]+", "--", name) + f".{dtype}.json"
@@ -54,7 +54,8 @@ def file_name(files: ModelFiles, dtype: str) -> str:
 def read_golden(path: Path) -> Golden:
     try:
         stored = parse(path.read_text(encoding="utf-8-sig"))
-        if (version := stored["format"]) > FORMAT:
+        version = stored["format"]
+        if version > FORMAT:
             raise UsageError(f"{path} has format {version}; this inferdiff reads up to {FORMAT}. Upgrade it.")
         golden = Golden(**stored | {"cases": [Pinned(**case) for case in stored["cases"]]})
         if not golden.cases or not all(map(_is_whole, golden.cases)):
@@ -67,10 +68,14 @@ def read_golden(path: Path) -> Golden:
 
 
 def _is_whole(case: Pinned) -> bool:
-    ids, logprobs, floor = (np.array(rows, dtype=float) for rows in (case.top_tokens, case.top_logprobs, case.floor))
-    shaped = ids.ndim == 2 and ids.shape == logprobs.shape and floor.shape == (len(ids),) == (len(case.tokens),)
-    shaped &= case.text is None or case.text.keys() == {"content", "tools", "ids"}
-    return bool(case.prompt and shaped and np.isfinite(logprobs).all() and np.isfinite(floor).all() and floor.min() > 0)
+    ids = np.array(case.top_tokens, dtype=float)
+    logprobs = np.array(case.top_logprobs, dtype=float)
+    floor = np.array(case.floor, dtype=float)
+    has_each_step = ids.ndim == 2 and ids.shape == logprobs.shape and floor.shape == (len(ids),) == (len(case.tokens),)
+    has_a_whole_text = case.text is None or case.text.keys() == {"content", "tools", "ids"}
+    if not (case.prompt and has_each_step and has_a_whole_text):
+        return False
+    return bool(np.isfinite(logprobs).all() and np.isfinite(floor).all() and floor.min() > 0)
 
 
 def write_golden(golden: Golden, path: Path) -> None:

@@ -21,10 +21,15 @@ from inferdiff.judge.floor import log_softmax
 from inferdiff.resources import FIXTURES
 
 DEFAULT_FOLDER = Path("goldens")
-_TOKENS, _TOP, _PACKAGED_PROMPTS = 8, 5, 2
+_NEW_TOKENS = 8
+_TOP = 5
+"""How many of the likeliest tokens are pinned at each step."""
+_PACKAGED_PROMPTS = 2
 
 
 class Goldens:
+    """The golden of one model and dtype: the user's own, or else a packaged one."""
+
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._subject = subject = judge.subject
@@ -35,15 +40,10 @@ class Goldens:
 
     def record(self) -> None:
         """Pin today's output. An engine that diverges from its reference is not pinned."""
-        subject, inputs = self._subject, self._subject.inputs
-        texts = subject.prompts or (read_prompts(PACKAGED) if subject.text.reads_prose else ())
-        prompts = list(itertools.zip_longest(inputs.natural, texts))[: None if subject.prompts else _PACKAGED_PROMPTS]
-        if self._own.exists():
-            stored = read_golden(self._own)
-            prompts = prompts if subject.prompts else [(case.prompt, _prompt_of(case)) for case in stored.cases]
-        cases = [self._pin(*each) for each in prompts]
-        target, now = subject.target, self._environment(cases)
-        golden = Golden(target.model, target.dtype, target.device, self._files.weights_hash, now, cases)
+        cases = [self._pin(ids, entry) for ids, entry in self._prompts_to_pin()]
+        target = self._subject.target
+        weights = self._files.weights_hash
+        golden = Golden(target.model, target.dtype, target.device, weights, self._environment(cases), cases)
         write_golden(golden, self._own)
         self._judge.evidence.note(f"Recorded {self._own}; this run had nothing earlier to compare with.")
 
@@ -55,9 +55,8 @@ class Goldens:
         if golden.weights != self._files.weights_hash:
             if path != self._own:
                 raise NotRun("the packaged golden is of other weights: record your own with --update-goldens")
-            raise self._with_changes(
-                golden, Finding("weights", f"The weights are not those that {path} was recorded with.")
-            )
+            finding = Finding("weights", f"The weights are not those that {path} was recorded with.")
+            raise self._with_changes(golden, finding)
         self._note_unpinned(golden)
         for case in golden.cases:
             try:
@@ -69,8 +68,19 @@ class Goldens:
             except Finding as finding:
                 yield finding
 
+    def _prompts_to_pin(self) -> list[tuple[list[int], PromptEntry | None]]:
+        """The user's prompts, or else the stored golden's, or else packaged ones. Each has its ids and any text."""
+        subject = self._subject
+        stored = read_golden(self._own) if self._own.exists() else None  # a damaged or newer file is not replaced
+        if subject.prompts:
+            return list(itertools.zip_longest(subject.inputs.natural, subject.prompts))
+        if stored:
+            return [(case.prompt, _prompt_of(case)) for case in stored.cases]
+        texts = read_prompts(PACKAGED) if subject.text.reads_prose else []
+        return list(itertools.zip_longest(subject.inputs.natural, texts))[:_PACKAGED_PROMPTS]
+
     def _note_unpinned(self, golden: Golden) -> None:
-        """A golden says nothing of the user's prompts that it was not recorded with."""
+        """Note the user's prompts that the golden was not recorded with, since it says nothing of them."""
         pinned = [case.text["content"] if case.text else case.prompt for case in golden.cases]
         given = zip(self._subject.prompts or (), self._subject.inputs.natural, strict=False)
         if count := sum(prompt.content not in pinned and ids not in pinned for prompt, ids in given):
@@ -79,25 +89,31 @@ class Goldens:
             self._judge.evidence.note(f"{count:,} of your prompts are not in the golden.")
 
     def _environment(self, cases: Sequence[Pinned]) -> dict[str, str]:
-        """Of the interpreter that the engine runs in."""
+        """The releases in the engine's interpreter, and its tokenizer if any case has a text."""
         subject = self._subject
-        found = (
-            subject.host.build("inferdiff.worker.probe:Environment").info if subject.options.python else environment()
-        )
-        return found | ({"tokenizer": self._subject.auto_tokenizer.info} if any(case.text for case in cases) else {})
+        if subject.options.python:
+            releases = dict(subject.host.build("inferdiff.worker.probe:Environment").info)
+        else:
+            releases = dict(environment())
+        if any(case.text for case in cases):
+            releases["tokenizer"] = subject.auto_tokenizer.info
+        return releases
 
     def _compare_ids(self, case: Pinned, golden: Golden) -> None:
-        """Every other comparison gives both sides the same ids, so only this one sees the tokenizer change."""
+        """The prompt's text gets the pinned ids. Every other comparison gives both sides the same ids."""
         if not case.text:
             return
-        then, now = case.text["ids"], self._subject.auto_tokenizer.prompt(case.text["content"], case.text["tools"])
-        if (at := exact.first_difference(now, then)) is not None:
+        expected = case.text["ids"]
+        actual = self._subject.auto_tokenizer.prompt(case.text["content"], case.text["tools"])
+        start = exact.first_difference(actual, expected)
+        if start is not None:
+            end = start + 4
             finding = Finding(
                 "ids",
-                f"The same prompt now gets other ids than in the golden: from token {at + 1} on, {now[at : at + 4]} "
-                f"in place of {then[at : at + 4]}.",
+                f"The same prompt now gets other ids than in the golden: from token {start + 1} on, "
+                f"{actual[start:end]} in place of {expected[start:end]}.",
             )
-            finding.details["prompt"] = self._subject.text.decode(then[: at + 4])[-240:]
+            finding.details["prompt"] = self._subject.text.decode(expected[:end])[-240:]
             raise self._with_changes(golden, finding)
 
     def _generate(self, prompt: list[int], count: int) -> Trace:
@@ -108,51 +124,66 @@ class Goldens:
     def _forced(self, prompt: list[int], tokens: list[int]) -> Trace:
         return Trace(tuple(prompt), tuple(tokens), Forced(len(tokens)), Precision.plain(self._subject.target.dtype))
 
-    def _pin(self, prompt: list[int], text: PromptEntry | None) -> Pinned:
-        tokens = list(self._generate(prompt, _TOKENS).tokens)
+    def _pin(self, prompt: list[int], entry: PromptEntry | None) -> Pinned:
+        tokens = list(self._generate(prompt, _NEW_TOKENS).tokens)
         rescored, floor = self._judge.rescore(self._forced(prompt, tokens))
         truth = log_softmax(rescored.truth)
         top = np.argsort(-truth, axis=-1)[:, :_TOP]
         logprobs = np.take_along_axis(truth, top, -1).round(10)
-        floors, said = [float(f"{each:.3g}") for each in floor.token], None
-        if text:
-            said = {
-                "content": text.content,
-                "tools": text.tools,
-                "ids": self._subject.auto_tokenizer.prompt(text.content, text.tools),
-            }
-        return Pinned(prompt, tokens, top.tolist(), logprobs.tolist(), floors, said)
+        floors = [float(f"{noise:.3g}") for noise in floor.token]
+        text = None
+        if entry:
+            ids = self._subject.auto_tokenizer.prompt(entry.content, entry.tools)
+            text = {"content": entry.content, "tools": entry.tools, "ids": ids}
+        return Pinned(prompt, tokens, top.tolist(), logprobs.tolist(), floors, text)
 
     def _compare(self, case: Pinned, golden: Golden) -> None:
         """The truth equals the pinned truth, and the engine equals the truth. So the engine equals the golden."""
-        judge, forced, pinned_floor = self._judge, self._forced(case.prompt, case.tokens), np.array(case.floor)
+        judge = self._judge
         today = self._generate(case.prompt, len(case.tokens))
-        rescored, floor = judge.rescore(forced)
-        pinned = replace(floor, token=pinned_floor, softmax=np.zeros_like(pinned_floor))
-        ids, logprobs = np.array(case.top_tokens), np.array(case.top_logprobs)
-        found = list(rounding.of_top_tokens(ids, logprobs, log_softmax(rescored.truth), pinned))
-        if golden.device.partition(":")[0] == self._subject.target.device.partition(":")[0]:
-            now, then = float(np.median(floor.token)), float(np.median(pinned_floor))
+        rescored, floor = judge.rescore(self._forced(case.prompt, case.tokens))
+        pinned_noise = np.array(case.floor)
+        pinned_floor = replace(floor, token=pinned_noise, softmax=np.zeros_like(pinned_noise))
+        ids = np.array(case.top_tokens)
+        logprobs = np.array(case.top_logprobs)
+        measures = list(rounding.of_top_tokens(ids, logprobs, log_softmax(rescored.truth), pinned_floor))
+        if _kind_of(golden.device) == _kind_of(self._subject.target.device):
+            now = float(np.median(floor.token))
+            then = float(np.median(pinned_noise))
             what = f"The rounding error of an eager pass has grown from {then:.2g} to {now:.2g}."
-            found.append(rounding.measure("floor-growth", now, then, floor, what))
-        for measure in found:
+            measures.append(rounding.measure("floor-growth", now, then, floor, what))
+        for measure in measures:
             judge.evidence.saw(replace(measure, kind=f"golden/{measure.kind}"))
             if measure.exceeded:
                 reason = f"The engine agrees with its reference, but both differ from the recorded golden. {measure}"
                 raise self._with_changes(golden, judge.finding("drift", reason, today, expected=case.tokens))
-        if (at := exact.first_difference(today.tokens, case.tokens)) is not None:
-            judge.evidence.note(f"One text differs from the golden after a tie at token {at + 1}.")
+        parting = exact.first_difference(today.tokens, case.tokens)
+        if parting is not None:
+            judge.evidence.note(f"One text differs from the golden after a tie at token {parting + 1}.")
 
     def _with_changes(self, golden: Golden, finding: Finding) -> Finding:
-        now, then = self._environment(golden.cases), golden.environment
-        changes = [f"{name} {was} is now {now.get(name)}" for name, was in then.items() if was != now.get(name)]
-        since = f"Since it was recorded: {'; '.join(changes)}." if changes else "The environment is unchanged."
+        """The finding, with a hint on what has changed in the environment since the golden was recorded."""
+        now = self._environment(golden.cases)
+        changes = [
+            f"{name} {was} is now {now.get(name)}" for name, was in golden.environment.items() if was != now.get(name)
+        ]
+        if changes:
+            hint = f"Since it was recorded: {'; '.join(changes)}."
+        elif golden.format == 1:
+            hint = "No package has changed since it was recorded."
+        else:
+            hint = "The environment is unchanged."
         if golden.format == 1:
-            since = since if changes else "No package has changed since it was recorded."
-            since += " If it was recorded with --python, then it names the run's releases, and not that interpreter's."
-        look = " The weights are the same; the config may not be." * (finding.kind == "drift")
-        finding.hint = f"{since}{look} If the change is intended, run with --update-goldens."
+            hint += " If it was recorded with --python, then it names the run's releases, and not that interpreter's."
+        if finding.kind == "drift":
+            hint += " The weights are the same; the config may not be."
+        finding.hint = f"{hint} If the change is intended, run with --update-goldens."
         return finding
+
+
+def _kind_of(device: str) -> str:
+    """The device without its number, as "cuda" for "cuda:1"."""
+    return device.partition(":")[0]
 
 
 def _prompt_of(case: Pinned) -> PromptEntry | None:

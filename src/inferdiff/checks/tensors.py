@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.subject import Subject
+from inferdiff.checks.sources import Sources
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.words import plural, some
 from inferdiff.models import facts, memory
+from inferdiff.models.artifact import Artifact
 
 
-def same_tensors(subject: Subject, evidence: Evidence) -> None:
-    sources = subject.sources
+def same_tensors(sources: Sources, candidate: Artifact, evidence: Evidence) -> None:
     original = sources.require_original()
     if sources.merged_adapter and not sources.given.as_checkpoint():
         raise NotApplicable("a merge rounds its sums in a way that a converted file does not record")
-    if facts.VOCABULARY in subject.differences or subject.trimmed_vocabulary:
+    if facts.VOCABULARY in sources.differences(candidate) or sources.trimmed_vocabulary(candidate):
         raise NotRun("the two vocabularies differ in size")
     if reason := memory.too_large(sources.parameters, "cpu", "bfloat16"):
         raise NotRun(f"the model is too large: {reason}")

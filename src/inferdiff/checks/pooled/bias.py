@@ -14,14 +14,17 @@ from inferdiff.core.trace import Floats
 from inferdiff.judge import calibration
 from inferdiff.judge.regression import Slope, slope
 
-_STEPS = {suspects.EPSILON: 1.0}
 _STEP = 0.02
-"""In the logarithm of a setting. It is small enough to be linear, and far above the truth's own rounding."""
+"""By how much the logarithm of a setting is changed, to find the direction in which that moves the scores.
+
+It is small enough to be linear, and far above the truth's own rounding.
+"""
+_LARGER_STEPS = {suspects.EPSILON: 1.0}
 
 
 @dataclass(frozen=True)
 class Bias:
-    """Slopes along one direction. For a setting, they are in the logarithm of its factor."""
+    """How the errors slope along one direction. For a setting, the slopes are in the logarithm of its factor."""
 
     engine: Slope
     floor: Slope
@@ -29,11 +32,14 @@ class Bias:
 
     @property
     def excess(self) -> float:
-        """How far the engine's lies beyond all that rounding could give."""
-        own = calibration.FLOOR_BIAS * self.floor.value
-        return max(self.engine.value - max(own, 0), min(own, 0) - self.engine.value) - self.harmless
+        """How far the engine's slope lies beyond all that rounding could give."""
+        of_rounding = calibration.FLOOR_BIAS * self.floor.value
+        above = self.engine.value - max(of_rounding, 0)
+        below = min(of_rounding, 0) - self.engine.value
+        return max(above, below) - self.harmless
 
     def is_beyond(self, z: float) -> bool:
+        """Whether the excess is more than ``z`` standard errors."""
         return self.excess > self.engine.reach(z)
 
     @property
@@ -43,32 +49,42 @@ class Bias:
         return least + self.engine.reach(calibration.BIAS_Z) + self.engine.error
 
 
-def direction(table: Table, name: str, at: float = 1.0, beside: Changes | None = None) -> Floats:
-    """In which the scores move with the logarithm of a setting's factor, near the factor ``at``."""
-    step, beside = _STEPS.get(name, _STEP), dict(beside or {})
-    here = beside if at == 1 else {name: at} | beside
-    return table.moved(here, {name: at * math.exp(step)} | beside) / step
+def direction(table: Table, name: str, factor: float = 1.0, beside: Changes | None = None) -> Floats:
+    """How the scores move with the logarithm of a setting's factor, near ``factor``. ``beside`` are other changes."""
+    step = _LARGER_STEPS.get(name, _STEP)
+    others = dict(beside or {})
+    here = others if factor == 1 else {name: factor} | others
+    return table.moved(here, {name: factor * math.exp(step)} | others) / step
 
 
 def along(table: Table, moves: Floats, harmless: float, left: Floats | None = None) -> Bias:
-    """``left`` takes the place of the engine's error."""
+    """The bias in the direction ``moves``. If ``left`` is given, it takes the place of the engine's error."""
     errors = table.left({})
     engine = slope(errors[ENGINE] if left is None else left, moves[ENGINE], table.groups)
     return Bias(engine, slope(errors[FLOOR], moves[FLOOR], table.groups), harmless)
 
 
-def of_setting(table: Table, name: str, rounded: Sequence[str], *, truncates: bool) -> Bias:
-    """Directions overlap, so only that part of this one counts which the ``rounded`` settings do not share."""
-    harmless = calibration.HARMLESS_TRUNCATION if truncates else calibration.HARMLESS_CHANGE
-    harmless = calibration.HARMLESS_CHANGE_OF_FEW if table.is_of_few else harmless
-    others = [direction(table, each) for each in rounded]
+def towards_setting(table: Table, name: str, rounded: Sequence[str], *, truncates: bool) -> Bias:
+    """The bias in the direction of a setting.
+
+    Directions overlap, so only that part of this one counts which the ``rounded`` settings do not share.
+    """
+    if table.is_of_few:
+        harmless = calibration.HARMLESS_CHANGE_OF_FEW
+    elif truncates:
+        harmless = calibration.HARMLESS_TRUNCATION
+    else:
+        harmless = calibration.HARMLESS_CHANGE
+    others = [direction(table, other) for other in rounded]
     moves = apart(direction(table, name), others)
-    shares = [abs(slope(each[ENGINE], moves[ENGINE], table.groups).value) for each in others]
-    own = calibration.HARMLESS_MULTIPLES.get(suspects.DECOYS.get(name, (name,))[0], 1.0)
-    return along(table, moves, harmless * max([own, *shares]))
+    shares = [abs(slope(other[ENGINE], moves[ENGINE], table.groups).value) for other in others]
+    setting = suspects.DECOYS[name][0] if name in suspects.DECOYS else name
+    own_multiple = calibration.HARMLESS_MULTIPLES.get(setting, 1.0)
+    return along(table, moves, harmless * max([own_multiple, *shares]))
 
 
 def apart(moves: Floats, others: Sequence[Floats]) -> Floats:
+    """The part of a direction that no combination of the other directions gives."""
     if not others:
         return moves
     basis = np.stack(others, axis=-1)
@@ -78,4 +94,5 @@ def apart(moves: Floats, others: Sequence[Floats]) -> Floats:
 
 def offset(table: Table) -> Bias:
     """A shift of all log-probabilities alike, in multiples of the floor."""
-    return along(table, np.ones_like(table.left({})), calibration.HARMLESS_OFFSET * (1 + 3 * table.is_of_few))
+    harmless = calibration.HARMLESS_OFFSET * (4 if table.is_of_few else 1)
+    return along(table, np.ones_like(table.left({})), harmless)

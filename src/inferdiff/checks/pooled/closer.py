@@ -26,8 +26,12 @@ def judge_the_plain_path(judge: Judge) -> None:
 
 
 def look_closer(judge: Judge) -> None:
-    """For a check that is about to pass with unusual errors. Raises a finding, or ``Undecided`` if time runs out."""
-    subject, evidence = judge.subject, judge.evidence
+    """Look for a bias in a check that is about to pass with unusual errors.
+
+    Raises a finding, or ``Undecided`` if time runs out.
+    """
+    subject = judge.subject
+    evidence = judge.evidence
     is_right = subject.run_state.plain_decoding_agrees.get(subject.target)
     if is_right is False:
         raise NotRun("plain decoding fails already, so this check would only repeat that finding")

@@ -5,29 +5,41 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from inferdiff.checks.pooled.pool import Pool
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import NoOutput, NoTime, NotRun
+from inferdiff.core.interfaces import Engine
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.core.trace import Greedy, Trace
 from inferdiff.inputs.corpus import sequences_for
+from inferdiff.inputs.effort import Effort
 
 _LEAST = 16
-"""Sequences. With fewer, the interval of a bias is too wide."""
-_CONTEXT = 4
-"""Tokens that are not scored, since hardly any setting moves the first ones."""
+"""The sequences at the first look. With fewer, the interval of a bias is too wide."""
+_UNSCORED = 4
+"""The first tokens of a pass are not scored, since hardly any setting moves them."""
 _FOR_A_CAUSE = 4
-"""Sequences that give a good estimate of a grossly wrong setting. Each costs a dozen passes to find it."""
-_SHARE = 0.35
-"""Of the time that is left, when time is short and nothing looks wrong."""
+"""So many sequences give a good estimate of a grossly wrong setting. Each costs a dozen passes to find it."""
+_SHARE_OF_THE_TIME = 0.35
+"""How much of the time that is left it may take, when time is short and nothing looks wrong."""
 
 
 def pool_of(judge: Judge) -> Pool:
-    subject, pool = judge.subject, Pool(judge, judge.subject.plugin.title)
+    """A pool that is filled from the engine's plain path."""
+    subject = judge.subject
+    pool = Pool(judge, subject.plugin.title)
+    effort = subject.effort
+    length = min(effort.pooled_length, subject.inputs.longest - 1)
+    sequences = sequences_for(subject.text, subject.inputs.vocabulary, length, subject.options.seed)
+    traces = _traces(
+        subject.engine,
+        itertools.islice(sequences, 2 * effort.pooled[1]),
+        has_one_pass="one_pass" in subject.pairing.offers,
+    )
     try:
-        _fill(pool, subject, judge.evidence.time_limit)
+        _fill(pool, traces, effort, judge.evidence.time_limit)
     except NoTime:
         if not pool.samples:
             raise
@@ -41,35 +53,37 @@ def pool_of(judge: Judge) -> Pool:
     return pool
 
 
-def _fill(pool: Pool, subject: Subject, limit: TimeLimit) -> None:
-    effort, wanted = subject.effort, _LEAST
-    start, share = time.time(), _SHARE * limit.seconds_left
-    traces = _traces(subject, min(effort.pooled_length, subject.inputs.longest - 1))
+def _fill(pool: Pool, traces: Iterable[Trace], effort: Effort, limit: TimeLimit) -> None:
+    """Add traces until the verdict is clear, which is asked each time that their number has doubled."""
+    fewest, most = effort.pooled
+    next_look = _LEAST
+    start = time.time()
+    own_seconds = _SHARE_OF_THE_TIME * limit.seconds_left
     for count, trace in enumerate(traces, start=1):
         pool.add(trace)
         limit.enforce()
         if pool.samples[0].floor.is_fine and count >= effort.pooled_in_float32:
             return
-        if count == wanted:
-            if count >= effort.pooled[1] or (count >= effort.pooled[0] and pool.is_clear):
+        if count == next_look:
+            if count >= most or (count >= fewest and pool.is_clear):
                 return
-            wanted *= 2
+            next_look *= 2
         if limit.is_short():
-            is_suspicious, spent = pool.is_suspicious, time.time() - start
-            if pool.is_plainly_wrong and (count >= _FOR_A_CAUSE or spent > share / _FOR_A_CAUSE):
+            is_suspicious = pool.is_suspicious
+            spent = time.time() - start
+            if pool.is_plainly_wrong and (count >= _FOR_A_CAUSE or spent > own_seconds / _FOR_A_CAUSE):
                 return  # the rest of the time goes to naming the cause
-            seconds_left = limit.seconds_left if is_suspicious else share - spent
+            seconds_left = limit.seconds_left if is_suspicious else own_seconds - spent
             if spent / count > seconds_left:
                 raise NoTime(NO_TIME_LEFT)
 
 
-def _traces(subject: Subject, length: int) -> Iterator[Trace]:
-    """One pass gives a score at every position, so an engine generates only if it has no such pass."""
-    sequences = sequences_for(subject.text, subject.inputs.vocabulary, length, subject.options.seed)
-    for tokens in itertools.islice(sequences, 2 * subject.effort.pooled[1]):
-        if "one_pass" in subject.pairing.offers:
-            yield subject.engine.prefill(tokens, max(1, len(tokens) - _CONTEXT), None)
+def _traces(engine: Engine, sequences: Iterable[Sequence[int]], *, has_one_pass: bool) -> Iterator[Trace]:
+    """The engine's scores for the sequences. It generates only if it has no pass that scores every position."""
+    for tokens in sequences:
+        if has_one_pass:
+            yield engine.prefill(tokens, max(1, len(tokens) - _UNSCORED), None)
         else:
-            given = len(tokens) // 2
+            half = len(tokens) // 2
             with contextlib.suppress(NoOutput):
-                yield from (each for each in subject.engine.generate([tokens[:given]], Greedy(given)) if each.tokens)
+                yield from (trace for trace in engine.generate([tokens[:half]], Greedy(half)) if trace.tokens)

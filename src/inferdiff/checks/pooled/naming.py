@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,29 +24,47 @@ _CONTINUOUS = {
     suspects.ATTENTION_SCALE: (0.5, 2.0, 8.0),
     suspects.EPSILON: (0.1, 10.0, 1000.0),
 }
-"""Each with the factors from which the fit of a large error may start."""
-_FILTERS = [{suspects.TOP_K: each} for each in (5, 10, 20, 40, 50, 64, 100)]
-_FILTERS += [{suspects.TOP_P: each} for each in (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)]  # type: ignore[dict-item]
-_SCREENED, _FITS, _FINALISTS = 4, 6, 2
-_LARGE, _AT_THE_FLOOR, _NEARLY_ALL = 2.0, 2.0, 0.03
-"""In multiples of the floor's own error: an error that need not be linear, and one that is explained. Far above the
-floor, a fit may instead leave this share of the error."""
+"""The settings that can have any value, each with the factors from which the fit of a large error may start."""
+_FILTERS: list[dict[str, float]] = [
+    *({suspects.TOP_K: top_k} for top_k in (5, 10, 20, 40, 50, 64, 100)),
+    *({suspects.TOP_P: top_p} for top_p in (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)),
+]
+_SCREENED = 4
+"""The sequences on which all suspects of a large error are tried."""
+_FINALISTS = 2
+"""The suspects that then get a full fit."""
+_ROUNDS = 6
+"""The most steps of a full fit, after its first."""
+
+# Sizes of an error, in multiples of the floor's own error
 _FAINT = 1.15
-"""In the same unit: an error whose curvature the noise hides."""
+"""An error whose curvature the noise hides."""
 _CLEAR = 1.4
-"""In the same unit: an error that is clearly above that of a healthy run."""
+"""An error that is clearly above that of a healthy run."""
+_LARGE = 2.0
+"""An error that need not be linear in the setting."""
+_AT_THE_FLOOR = 2.0
+"""An error that a fit may leave, and still explain it."""
+
+_NEARLY_ALL = 0.03
+"""Far above the floor, a fit may instead leave this share of the error."""
 _LEANS = 3.3
-_ROUGH, _LINEAR = 0.005, 0.08
-"""For an estimate that is no better than the first, the scores follow a change of the second in a straight line."""
+"""The standard errors by which the rest of an error must lean towards another setting, to refute a suspect."""
+_ROUGH = 0.005
+"""A standard error, in the logarithm of a factor, above which an estimate is rough."""
+_LINEAR = 0.08
+"""As far as a rough estimate can tell, the scores follow so large a change of that logarithm in a straight line."""
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A suspect: the setting ``name``, with the changes under which the truth comes closest to the engine."""
+
     name: str
     changes: Changes
     misfit: float
     interval: tuple[float, float] | None = None
-    """Of the factor, at 95% and widened by its rounding. A setting that takes only some values has none."""
+    """The factor's interval at 95%, widened by its rounding. A setting that takes only some values has none."""
     left: Floats | None = None
     """The error that a fit leaves."""
 
@@ -55,34 +72,60 @@ class Explanation:
     def factor(self) -> float:
         return self.changes[self.name]
 
+    @property
+    def beside(self) -> dict[str, float]:
+        """The changes of other settings, such as a top-k beside a temperature."""
+        return {name: value for name, value in self.changes.items() if name != self.name}
+
 
 def explain(table: Table, settings: Mapping[str, float], *, is_in_a_hurry: bool = False) -> Explanation | None:
-    """``settings`` are the model's own. In a hurry, a short cut is tried before all suspects are."""
+    """The one setting that explains the table's error, if there is one.
+
+    ``settings`` are the model's own. In a hurry, a short cut is tried before all suspects are.
+    """
     errors = table.left({})
-    size, usual = (float(np.median(sizes(errors[side]))) for side in (ENGINE, FLOOR))
+    size = _typical_size(errors[ENGINE])
+    usual = _typical_size(errors[FLOOR])
     names = [suspects.TEMPERATURE, *(name for name in _CONTINUOUS if name in settings)]
     is_large = size > _LARGE * usual
-    few = table.first(_SCREENED) if is_large else table
-    if is_in_a_hurry and size > _CLEAR * usual and (found := _by_the_nearest_slope(few, names)):
-        return found
-    fitted = [_fit(few, _start(few, name, is_large), rounds=int(is_large)) for name in names]
-    tried = list(_fixed(few, settings, is_large=is_large))
-    tried += [_fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0} | each)) for each in _FILTERS]
-    for at, each in enumerate(tried):
-        if each.interval and is_large:  # compare it with the others on the same sequences
-            tried[at] = replace(each, misfit=misfit(few.left(each.changes)[ENGINE]))
-    # A filter always fits a little of the noise, so it must do clearly better than the temperature alone.
-    finalists = sorted([*fitted, *(each for each in tried if each.misfit < 0.9 * fitted[0].misfit)], key=_misfit)
-    best = min((_refit(few, each, size < _FAINT * usual) for each in finalists[:_FINALISTS]), key=_misfit)
-    best = _refit(table, best, False) if is_large else best
+    screened = table.first(_SCREENED) if is_large else table
+    if is_in_a_hurry and size > _CLEAR * usual and (by_short_cut := _by_the_nearest_slope(screened, names)):
+        return by_short_cut
+
+    finalists = _ranked_suspects(table, screened, names, settings, is_large=is_large)[:_FINALISTS]
+    is_faint = size < _FAINT * usual
+    best = min((_refit(screened, finalist, is_faint=is_faint) for finalist in finalists), key=_misfit)
+    if is_large:
+        best = _refit(table, best, is_faint=False)
+
     left = table.left(best.changes)[ENGINE] if best.left is None else best.left
-    rest = float(np.median(sizes(left)))
+    rest = _typical_size(left)
     if rest <= _NEARLY_ALL * size:
         return best
     if rest > _AT_THE_FLOOR * usual or best.misfit >= misfit(errors[ENGINE]):
         return None
-    others = [name for name in (*names, *suspects.DECOYS) if name != best.name and name in (*settings, *names)]
-    return None if best.interval and rest > size / _LARGE and _still_leans(table, best, left, others) else best
+    rivals = [name for name in (*names, *suspects.DECOYS) if name != best.name and name in (*settings, *names)]
+    if best.interval and rest > size / _LARGE and _still_leans(table, best, left, rivals):
+        return None
+    return best
+
+
+def _ranked_suspects(
+    table: Table, screened: Table, names: list[str], settings: Mapping[str, float], *, is_large: bool
+) -> list[Explanation]:
+    """A first estimate for each suspect, the best first. They are compared on ``screened``, a part of ``table``."""
+    rounds = 1 if is_large else 0
+    continuous = [_fit(screened, _start(screened, name, is_large=is_large), rounds=rounds) for name in names]
+    others = list(_discrete(screened, settings, is_large=is_large))
+    for filter_ in _FILTERS:
+        filtered = _fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0} | filter_))
+        if is_large:  # compare it with the others on the same sequences
+            filtered = replace(filtered, misfit=misfit(screened.left(filtered.changes)[ENGINE]))
+        others.append(filtered)
+    # A filter always fits a little of the noise, so it must do clearly better than the temperature alone.
+    temperature = continuous[0]
+    clearly_better = [suspect for suspect in others if suspect.misfit < 0.9 * temperature.misfit]
+    return sorted([*continuous, *clearly_better], key=_misfit)
 
 
 def _by_the_nearest_slope(table: Table, names: list[str]) -> Explanation | None:
@@ -93,9 +136,13 @@ def _by_the_nearest_slope(table: Table, names: list[str]) -> Explanation | None:
     nearest = min((_fit(table, _tried(table, name, {name: 1.0}), rounds=0) for name in names), key=_misfit)
     best = _fit(table, nearest)
     assert best.left is not None
-    rest, usual = (float(np.median(sizes(errors))) for errors in (best.left, table.left({})[FLOOR]))
+    leaves_only_noise = _typical_size(best.left) <= _FAINT * _typical_size(table.left({})[FLOOR])
     rivals = [name for name in names if name != best.name]
-    return best if rest <= _FAINT * usual and not _still_leans(table, best, best.left, rivals) else None
+    return best if leaves_only_noise and not _still_leans(table, best, best.left, rivals) else None
+
+
+def _typical_size(errors: Floats) -> float:
+    return float(np.median(sizes(errors)))
 
 
 def _misfit(explanation: Explanation) -> float:
@@ -103,6 +150,7 @@ def _misfit(explanation: Explanation) -> float:
 
 
 def _tried(table: Table, name: str, changes: Changes) -> Explanation:
+    """The suspect with exactly these changes, without a fit."""
     return Explanation(name, changes, misfit(table.left(_without_neutral(changes))[ENGINE]))
 
 
@@ -110,57 +158,70 @@ def _without_neutral(changes: Changes) -> Changes:
     return {name: value for name, value in changes.items() if value != 1 or name not in _CONTINUOUS}
 
 
-def _start(table: Table, name: str, is_large: bool) -> Explanation:
-    factors = (1.0, *_CONTINUOUS[name] * is_large)
+def _start(table: Table, name: str, *, is_large: bool) -> Explanation:
+    """The best factor for a fit to start from."""
+    factors = (1.0, *_CONTINUOUS[name]) if is_large else (1.0,)
     return min((_tried(table, name, {name: factor}) for factor in factors), key=_misfit)
 
 
-def _fixed(table: Table, settings: Mapping[str, float], *, is_large: bool) -> Iterator[Explanation]:
-    """The settings that are either right or grossly wrong."""
+def _discrete(table: Table, settings: Mapping[str, float], *, is_large: bool) -> Iterator[Explanation]:
+    """The suspects that are either right or grossly wrong, at each value that engines are known to give them."""
     window = settings.get(suspects.WINDOW, 1)
-    values = {
+    wrong_values = {
         suspects.ATTENTION_CAP: [0.0],
         suspects.FINAL_CAP: [0.0],
         suspects.WINDOW: [0.0, 0.5, 2.0, 1 - 1 / window, 1 + 1 / window],
     }
-    values = {name: each for name, each in values.items() if name in settings}
-    values |= {name: [-1.0, 1.0] for name in (suspects.SHIFT, suspects.BOS) if is_large}
-    for name, value in itertools.chain(*(itertools.product([name], each) for name, each in values.items())):
-        with contextlib.suppress(NotRun):
-            yield _tried(table, name, {name: value})
+    wrong_values = {name: values for name, values in wrong_values.items() if name in settings}
+    if is_large:
+        wrong_values |= {suspects.SHIFT: [-1.0, 1.0], suspects.BOS: [-1.0, 1.0]}
+    for name, values in wrong_values.items():
+        for value in values:
+            with contextlib.suppress(NotRun):
+                yield _tried(table, name, {name: value})
 
 
-def _refit(table: Table, start: Explanation, is_faint: bool) -> Explanation:
-    if start.interval and is_faint and abs(math.log(start.factor)) < _LINEAR:
+def _refit(table: Table, start: Explanation, *, is_faint: bool) -> Explanation:
+    """A finalist's full fit on this table. For a faint error, the first estimate is as good as any."""
+    if not start.interval:
+        return _tried(table, start.name, start.changes)
+    if is_faint and abs(math.log(start.factor)) < _LINEAR:
         return start
-    return _fit(table, start) if start.interval else _tried(table, start.name, start.changes)
+    return _fit(table, start)
 
 
-def _fit(table: Table, start: Explanation, rounds: int = _FITS) -> Explanation:
+def _fit(table: Table, start: Explanation, rounds: int = _ROUNDS) -> Explanation:
     """Newton's method on the logarithm of the factor. With no further rounds, the misfit is that of a straight line."""
-    name, at = start.name, start.factor
-    beside = {other: value for other, value in start.changes.items() if other != name}
-    for number in itertools.count():
-        moves = bias.direction(table, name, at, beside)
-        left = table.left(_without_neutral({name: at} | beside))[ENGINE]
+    name = start.name
+    factor = start.factor
+    for _ in range(1 + rounds):
+        moves = bias.direction(table, name, factor, start.beside)
+        left = table.left(_without_neutral({name: factor} | start.beside))[ENGINE]
         step = slope(left, moves[ENGINE], table.groups)
         change = float(np.clip(step.value, -1, 1))
-        at, left = at * math.exp(change), left - change * moves[ENGINE]
-        if number >= rounds or abs(change) < max(step.error, 1e-4, _LINEAR * (step.error > _ROUGH)):
+        factor *= math.exp(change)
+        left = left - change * moves[ENGINE]
+        negligible = max(step.error, _LINEAR if step.error > _ROUGH else 1e-4)
+        if abs(change) < negligible:
             break
     # Noise has a bias of its own. The floor shows it, and the engine has it in proportion to its noise.
     floor = table.left({})[FLOOR]
-    own = slope(floor, moves[FLOOR], table.groups)
-    share = min(1.0, (float(np.median(sizes(left))) / max(float(np.median(sizes(floor))), 1e-9)) ** 2)
-    noise = float(np.clip(share * own.value, -0.1, 0.1))
+    floors_slope = slope(floor, moves[FLOOR], table.groups)
+    share = min(1.0, (_typical_size(left) / max(_typical_size(floor), 1e-9)) ** 2)
+    noise = float(np.clip(share * floors_slope.value, -0.1, 0.1))
     reach = min(step.reach(1.96) + abs(noise) + calibration.HARMLESS_CHANGE, 10.0)
-    return Explanation(name, {name: at} | beside, misfit(left), (at * math.exp(-reach), at * math.exp(reach)), left)
+    interval = factor * math.exp(-reach), factor * math.exp(reach)
+    return Explanation(name, {name: factor} | start.beside, misfit(left), interval, left)
 
 
-def _still_leans(table: Table, best: Explanation, left: Floats, others: list[str]) -> bool:
-    """Directions overlap, so another fault can pass for a suspect. What the suspect leaves then points elsewhere."""
+def _still_leans(table: Table, best: Explanation, left: Floats, rivals: list[str]) -> bool:
+    """Whether the error that a suspect leaves points to a rival.
+
+    Directions overlap, so another fault can pass for the suspect.
+    """
     own = bias.direction(table, best.name)
-    for name in others:
-        if bias.along(table, bias.apart(bias.direction(table, name), [own]), 0.0, left).is_beyond(_LEANS):
+    for name in rivals:
+        apart = bias.apart(bias.direction(table, name), [own])
+        if bias.along(table, apart, 0.0, left).is_beyond(_LEANS):
             return True
     return False

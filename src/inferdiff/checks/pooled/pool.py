@@ -12,8 +12,8 @@ from typing import cast
 import numpy as np
 
 from inferdiff.checks.comparison import Comparison
-from inferdiff.checks.pooled import bias, naming, wording
-from inferdiff.checks.pooled.bias import Bias
+from inferdiff.checks.pooled import naming, wording
+from inferdiff.checks.pooled.bias import Bias, offset, towards_setting
 from inferdiff.checks.pooled.samples import ENGINE, Sample, Table, sample_of
 from inferdiff.core import suspects, tags
 from inferdiff.core.budget import Budget, OutOfTime
@@ -28,21 +28,30 @@ from inferdiff.judge import calibration, rounding
 from inferdiff.judge.regression import sizes
 
 PROBED = 8192
-"""Positions. Those beyond count for the size, the worst position and the offset, but cost no further passes."""
+"""The positions on which other settings are tried.
+
+Those beyond count for the size, the worst position and the offset, but cost no further passes.
+"""
 _ALWAYS = (suspects.TEMPERATURE, suspects.ROPE_BASE, suspects.ATTENTION_SCALE)
-"""Are tested in every run. The others are tried only on a finding, unless passes are cheap."""
+"""The settings whose bias every run tests."""
 _THOROUGH = (suspects.EPSILON, *suspects.DECOYS)
-_MANY = 200
-_SUGGESTIVE, _SUSPICIOUS = 1.0, 3.3
-"""Standard errors by which a bias lies beyond what is harmless. The first asks for more positions. Without time for
-those, the second leaves the run without a verdict."""
+"""The settings that are tried only on a finding, unless passes are cheap."""
+_OFFSET = ""
+"""Stands among the names of settings for a shift of all log-probabilities alike."""
+_MANY_POSITIONS = 200
+"""From so many on, the median error is held to the tighter limit of a pool."""
+_SUGGESTIVE = 1.0
+"""A bias that is so many standard errors beyond what is harmless asks for more positions."""
+_SUSPICIOUS = 3.3
+"""Without time for more positions, a bias that is so many standard errors beyond leaves the run without a verdict."""
 
 
 class _WithinBudget:
     """A reference that starts no pass with other settings once the budget is spent."""
 
     def __init__(self, reference: Reference, budget: Budget) -> None:
-        self._reference, self._budget = reference, budget
+        self._reference = reference
+        self._budget = budget
 
     def altered(self, trace: Trace, name: str, value: float, rows: Ints, ids: Ints) -> Floats:
         self._budget.check()
@@ -50,38 +59,47 @@ class _WithinBudget:
 
 
 class Pool:
+    """Many sequences judged together, which shows errors that are too small for any one of them."""
+
     def __init__(self, judge: Comparison, who: str = "The engine") -> None:
-        self._judge, self._who = judge, who
+        """``who`` is how a finding's hint names the engine."""
+        self._judge = judge
+        self._who = who
         self.samples: list[Sample] = []
         self.positions = 0
         self.was_cut_short = False
         """Whether ``--minutes`` ended the gathering."""
 
     def add(self, trace: Trace, kept: Ints | None = None, name: str = "") -> None:
-        """``kept`` are the positions to judge, if not all."""
-        self.samples.append(sample := sample_of(self._judge, trace, kept, name, ranks=self.positions < PROBED))
+        """Rescore a trace and keep a sample of it. ``kept`` are the positions to judge, if not all."""
+        sample = sample_of(self._judge, trace, kept, name, ranks=self.positions < PROBED)
+        self.samples.append(sample)
         self.positions += len(sample.kept)
 
     @property
     def is_clear(self) -> bool:
         """Whether more positions would hardly change the verdict."""
-        if any(each.exceeded for each in self._measures()):
+        if self._exceeds_a_limit:
             return True
         biases = self._biases()
-        if self._leans(biases):
+        if _any_is_a_fault(biases):
             return True
-        suggestive = any(each.excess > _SUGGESTIVE * each.engine.error for each in biases.values())
-        return not suggestive and not self._is_unusual
+        is_suggestive = any(bias.excess > _SUGGESTIVE * bias.engine.error for bias in biases.values())
+        return not is_suggestive and not self._is_unusual
 
     @property
     def is_suspicious(self) -> bool:
         """Whether the error is of a size, or leans to a degree, that healthy runs do not reach."""
-        return self._is_unusual or any(each.is_beyond(_SUSPICIOUS) for each in self._biases().values())
+        return self._is_unusual or any(bias.is_beyond(_SUSPICIOUS) for bias in self._biases().values())
 
     @property
     def is_plainly_wrong(self) -> bool:
         """Whether the error is so large that the few sequences so far are enough for a finding."""
-        return any(each.exceeded for each in self._measures()) or (self._is_unusual and self._leans(self._biases()))
+        return self._exceeds_a_limit or (self._is_unusual and _any_is_a_fault(self._biases()))
+
+    @property
+    def _exceeds_a_limit(self) -> bool:
+        return any(measure.exceeded for measure in self._measures())
 
     @property
     def _is_unusual(self) -> bool:
@@ -90,114 +108,136 @@ class Pool:
 
     def record(self) -> list[Measure]:
         """Put the positions and the size of their errors into the evidence. This takes no pass of the reference."""
-        evidence, measures = self._judge.evidence, list(self._measures())
+        evidence = self._judge.evidence
+        typical, worst = self._measures()
         evidence.cases = len(self.samples)
         evidence.record(Aspect.SCORES, Against.MODEL, self.positions)
-        evidence.paths |= dict.fromkeys(each.trace.path for each in self.samples)
-        for measure in measures:
-            evidence.saw(measure)
-        evidence.visible_errors.append(measures[0].limit * measures[0].floor)
-        return measures
+        evidence.paths |= dict.fromkeys(sample.trace.path for sample in self.samples)
+        evidence.saw(typical)
+        evidence.saw(worst)
+        evidence.visible_errors.append(typical.limit * typical.floor)
+        return [typical, worst]
 
     def conclude(self, *, names: bool = True) -> None:
         """Raises a finding, with its cause if it ``names`` one. Otherwise the evidence says what would have shown."""
-        evidence, measures = self._judge.evidence, self.record()
-        wrong = next((each for each in measures if each.exceeded), None)
-        biases = {} if wrong else self._biases()
-        evidence.details["pooled"] = {"visible": {name: short(each.visible) for name, each in biases.items() if name}}
-        if wrong:
-            raise self._finding(wrong, names)
-        if self._leans(biases):
-            raise self._finding(None, names)
+        evidence = self._judge.evidence
+        measures = self.record()
+        exceeded = next((measure for measure in measures if measure.exceeded), None)
+        biases = {} if exceeded else self._biases()
+        visible = {name: bias.visible for name, bias in biases.items() if name != _OFFSET}
+        evidence.details["pooled"] = {"visible": {name: short(slope) for name, slope in visible.items()}}
+        if exceeded or _any_is_a_fault(biases):
+            raise self._finding(exceeded, names=names)
         if self.was_cut_short and self.is_suspicious:
             raise Undecided.of_size(measures[0].multiple)
-        visible = {name: math.expm1(each.visible) for name, each in biases.items() if name and each.visible < 1}
-        changes = ", ".join(f"{share:.1%} in the {name}" for name, share in visible.items() if name in _ALWAYS)
-        evidence.summary = f"Over {plural(self.positions, 'position')}, the error is that of rounding. "
-        evidence.summary += evidence.what_would_show + f" So would a change of {changes}." * bool(changes)
+        summary = f"Over {plural(self.positions, 'position')}, the error is that of rounding. "
+        summary += evidence.what_would_show
+        changes = [
+            f"{math.expm1(slope):.1%} in the {name}" for name, slope in visible.items() if name in _ALWAYS and slope < 1
+        ]
+        if changes:
+            summary += f" So would a change of {', '.join(changes)}."
+        evidence.summary = summary
 
     def require_no_bias(self) -> None:
-        """For sequences that have each been judged on their own."""
-        if self.samples and self._leans(self._biases()):
-            raise self._finding(None, True)
+        """Judge only the bias, for sequences whose errors have each been judged on their own."""
+        if self.samples and _any_is_a_fault(self._biases()):
+            raise self._finding(None, names=True)
 
-    @staticmethod
-    def _leans(biases: dict[str, Bias]) -> bool:
-        return any(each.is_beyond(calibration.BIAS_Z) for each in biases.values())
+    @property
+    def _probed(self) -> list[Sample]:
+        """The samples on which other settings can be tried."""
+        return [sample for sample in self.samples if sample.ranked]
 
-    def _table(self, *, probed: bool = False) -> Table:
-        return Table((each for each in self.samples if each.ranked or not probed), self._judge.sides.reference)
+    def _table(self, samples: list[Sample]) -> Table:
+        return Table(samples, self._judge.sides.reference)
 
     @cached_property
     def _settings(self) -> dict[str, float]:
+        """The settings that the reference can change, with the model's own values."""
         with contextlib.suppress(NotRun):
             return self._judge.sides.reference.settings()
         return {}
 
     def _biases(self) -> dict[str, Bias]:
-        """The offset has no name. In float32 the size alone shows far smaller faults than are harmless here."""
+        """The offset, and the bias towards each setting by its name.
+
+        There are none in float32, where the size of the error alone shows far smaller faults than are harmless here.
+        """
         if self.samples[0].floor.is_fine:
             return {}
-        found, probed = {"": bias.offset(self._table())}, self._table(probed=True)
         inputs = self._judge.sides.inputs
-        for name in (*_ALWAYS, *_THOROUGH * inputs.effort.probes_layers):
+        biases = {_OFFSET: offset(self._table(self.samples))}
+        probed = self._table(self._probed)
+        names = (*_ALWAYS, *_THOROUGH) if inputs.effort.probes_layers else _ALWAYS
+        for name in names:
             if name == suspects.TEMPERATURE or name in self._settings:
-                rounded = [each for each in _ALWAYS if each in found and name in _THOROUGH]
+                rounded = [other for other in _ALWAYS if other in biases] if name in _THOROUGH else []
                 with contextlib.suppress(NotRun):
-                    found[name] = bias.of_setting(probed, name, rounded, truncates=inputs.info.truncates)
-        return found
+                    biases[name] = towards_setting(probed, name, rounded, truncates=inputs.info.truncates)
+        return biases
 
     def _measures(self) -> Iterator[Measure]:
-        """The typical position, and the worst."""
-        table, floor = self._table(), self.samples[0].floor
-        multiples, noise = sizes(table.left({})[ENGINE]), table.noise[:, 0]
-        evidence = "top-k" if self.samples[0].ids.shape[-1] > 1 else "token"
-        typical, usual = float(np.median(multiples)), float(np.median(noise))
-        size, kind = typical * usual, "pooled/size" if len(multiples) >= _MANY else f"{evidence}/median"
+        """The error at the typical position, and then at the worst."""
+        table = self._table(self.samples)
+        floor = self.samples[0].floor
+        multiples = sizes(table.left({})[ENGINE])
+        usual_noise = float(np.median(table.noise[:, 0]))
+        size = float(np.median(multiples)) * usual_noise
+        scores_kind = "top-k" if self.samples[0].ids.shape[-1] > 1 else "token"
+        kind = "pooled/size" if len(multiples) >= _MANY_POSITIONS else f"{scores_kind}/median"
         what = f"Over {len(multiples):,} positions, the log-probabilities are off by a median of {size:.2g}."
-        yield rounding.measure(kind, size, usual, floor, what)
-        limit = rounding.limit_of_the_worst(floor.limit(f"{evidence}/worst"), len(multiples))
-        worst = [self._worst(number, limit) for number in range(len(self.samples))]
-        unseen = max(each.unseen or 0.0 for each in worst)
-        yield replace(max(worst, key=lambda each: each.multiple), unseen=unseen)
+        yield rounding.measure(kind, size, usual_noise, floor, what)
+        limit = rounding.limit_of_the_worst(floor.limit(f"{scores_kind}/worst"), len(multiples))
+        worst_of_each = [self._worst(index, limit) for index in range(len(self.samples))]
+        unseen = max(measure.unseen or 0.0 for measure in worst_of_each)
+        yield replace(max(worst_of_each, key=lambda measure: measure.multiple), unseen=unseen)
 
-    def _worst(self, number: int, limit: float) -> Measure:
-        sample = self.samples[number]
+    def _worst(self, index: int, limit: float) -> Measure:
+        """The error at the worst position of one sample."""
+        sample = self.samples[index]
         errors = np.nan_to_num(sizes((sample.scores - sample.truth)[ENGINE]), nan=np.inf, posinf=np.inf)
         noise = sample.noise[:, 0]
         if sample.routes and np.isfinite(errors).all() and (errors > limit * noise).any():
             sample.flips = sample.flips or self._judge.floor_with_flips(sample.trace)
             noise = sample.flips.logprob[sample.kept]
-        at = int((errors / noise).argmax())
-        where = f"token {sample.kept[at] + 1} of {sample.name or f'sequence {number + 1:,}'}"
-        what = f"The log-probabilities are off by {errors[at]:.2g} at {where}."
+        worst = int((errors / noise).argmax())
+        sequence = sample.name or f"sequence {index + 1:,}"
+        what = f"The log-probabilities are off by {errors[worst]:.2g} at token {sample.kept[worst] + 1} of {sequence}."
         unseen = None if sample.routes else float((limit * noise + errors).max())
-        return Measure("pooled/worst", float(errors[at] / noise[at]), limit, float(noise[at]), what, None, unseen)
+        multiple = float(errors[worst] / noise[worst])
+        return Measure("pooled/worst", multiple, limit, float(noise[worst]), what, None, unseen)
 
-    def _finding(self, what: Measure | None, names: bool) -> Finding:
-        """Without a measure, it is of a bias."""
-        over = f"Over {plural(self.positions, 'position')}"
-        finding = Finding("scores", what or f"{over}, the log-probabilities have a bias that rounding does not give.")
+    def _finding(self, exceeded: Measure | None, *, names: bool) -> Finding:
+        """The finding of a measure that exceeds its limit or, without one, of a bias."""
+        positions = plural(self.positions, "position")
+        of_a_bias = f"Over {positions}, the log-probabilities have a bias that rounding does not give."
+        finding = Finding("scores", exceeded or of_a_bias)
         finding.tags.add(tags.POOLED)
         self._judge.explain(finding, self.samples[0].trace)
-        if not names or "not-finite" in finding.tags:
-            return finding
+        if names and "not-finite" not in finding.tags:
+            self._name_the_cause(finding)
+        return finding
+
+    def _name_the_cause(self, finding: Finding) -> None:
         limit = self._judge.evidence.time_limit
-        budget = Budget(limit.seconds_for_a_cause)
-        probed = (sample for sample in self.samples if sample.ranked)
-        table = Table(probed, cast(Reference, _WithinBudget(self._judge.sides.reference, budget)))
+        reference = _WithinBudget(self._judge.sides.reference, Budget(limit.seconds_for_a_cause))
+        table = Table(self._probed, cast(Reference, reference))
         try:
-            found = naming.explain(table, self._settings, is_in_a_hurry=limit.is_short())
+            explanation = naming.explain(table, self._settings, is_in_a_hurry=limit.is_short())
         except OutOfTime:
             finding.hint = "--minutes left no time to look for the cause. A longer run tries the usual ones."
-            return finding
+            return
         except NotRun as reason:
             finding.hint = f"The usual causes could not be tried: {reason}."
-            return finding
-        if found:
-            settings = self._settings | {suspects.TEMPERATURE: self.samples[0].trace.temperature}
-            finding.hint = wording.sentence(self._who, found, settings)
-            finding.diagnosis["suspect"] = wording.stored(self._table(probed=True), found, settings)
-        else:
+            return
+        if explanation is None:
             finding.hint = "No single wrong setting, such as the RoPE base or a temperature, explains the error."
-        return finding
+            return
+        settings = self._settings | {suspects.TEMPERATURE: self.samples[0].trace.temperature}
+        finding.hint = wording.sentence(self._who, explanation, settings)
+        finding.diagnosis["suspect"] = wording.stored(self._table(self._probed), explanation, settings)
+
+
+def _any_is_a_fault(biases: dict[str, Bias]) -> bool:
+    return any(bias.is_beyond(calibration.BIAS_Z) for bias in biases.values())

@@ -22,42 +22,56 @@ _BY_SIGN = {
 }
 
 
-def sentence(who: str, found: Explanation, settings: Mapping[str, float]) -> str:
-    name, own = found.name, settings.get(found.name, 1.0)
-    if said := _BY_SIGN.get((name, int(found.factor))):
-        return f"{who} {said}."
-    if not found.factor:
+def sentence(who: str, explanation: Explanation, settings: Mapping[str, float]) -> str:
+    """``who`` names the engine, and ``settings`` are the model's own."""
+    name = explanation.name
+    own = settings.get(name, 1.0)
+    if behaviour := _BY_SIGN.get((name, int(explanation.factor))):
+        return f"{who} {behaviour}."
+    if not explanation.factor:
         return f"{who} behaves as if it had no {name}; the model's is {_number(own)}."
-    digits = 6
-    if found.interval:
-        low, high = found.interval
-        digits = int(np.clip(1 - math.floor(math.log10(max((high - low) / found.factor, 1e-4))), 2, 5))
-    value = _number(own * found.factor, digits)
-    value += f" ({' to '.join(_number(own * each, digits) for each in found.interval)})" if found.interval else ""
+    estimate = _estimate(explanation, own)
     if name != suspects.TEMPERATURE:
-        return f"{who} behaves as if its {name} were {value}; the model's is {_number(own)}."
-    steps = [f"{each}={setting:g}" for each, setting in found.changes.items() if each != name]
-    is_neutral = steps and found.interval and abs(found.factor - 1) < 0.02
-    steps = steps if is_neutral else [f"a temperature of {value}", *steps]
+        return f"{who} behaves as if its {name} were {estimate}; the model's is {_number(own)}."
+    steps = [f"{other}={value:g}" for other, value in explanation.beside.items()]
+    is_only_a_filter = steps and explanation.interval and abs(explanation.factor - 1) < 0.02
+    if not is_only_a_filter:
+        steps.insert(0, f"a temperature of {estimate}")
     expected = "the model's own" if own == 1 else f"those after a temperature of {own:g}"
     return f"{who} gives the scores after {' and '.join(steps)}, and not {expected}."
 
 
-def stored(table: Table, found: Explanation, settings: Mapping[str, float]) -> dict[str, Any]:
-    """``points`` has, for groups of scores, how far the explanation would move them and how far they are off."""
-    own = settings.get(found.name, 1.0)
+def stored(table: Table, explanation: Explanation, settings: Mapping[str, float]) -> dict[str, Any]:
+    """The explanation as a result keeps it.
+
+    ``points`` has, for groups of scores, how far the explanation would move them and how far they are off.
+    """
+    own = settings.get(explanation.name, 1.0)
     errors = table.left({})[ENGINE]
-    left = table.left(found.changes)[ENGINE] if found.left is None else found.left
-    expected, seen = ((each * table.noise).ravel() for each in (errors - left, errors))
-    bins = np.array_split(np.argsort(expected), min(_BINS, len(expected)))
+    left = table.left(explanation.changes)[ENGINE] if explanation.left is None else explanation.left
+    predicted = ((errors - left) * table.noise).ravel()
+    seen = (errors * table.noise).ravel()
+    groups = np.array_split(np.argsort(predicted), min(_BINS, len(predicted)))
     return {
-        "name": found.name,
+        "name": explanation.name,
         "model": own,
-        "estimate": own * found.factor,
-        "interval": found.interval and [own * each for each in found.interval],
-        "beside": {name: value for name, value in found.changes.items() if name != found.name},
-        "points": [[short(float(np.median(side[each]))) for side in (expected, seen)] for each in bins],
+        "estimate": own * explanation.factor,
+        "interval": explanation.interval and [own * factor for factor in explanation.interval],
+        "beside": explanation.beside,
+        "points": [[short(float(np.median(side[group]))) for side in (predicted, seen)] for group in groups],
     }
+
+
+def _estimate(explanation: Explanation, own: float) -> str:
+    """The setting's estimated value and its interval, with as many digits as that interval justifies."""
+    if not explanation.interval:
+        return _number(own * explanation.factor)
+    low, high = explanation.interval
+    relative_width = max((high - low) / explanation.factor, 1e-4)
+    digits = int(np.clip(1 - math.floor(math.log10(relative_width)), 2, 5))
+    return (
+        f"{_number(own * explanation.factor, digits)} ({_number(own * low, digits)} to {_number(own * high, digits)})"
+    )
 
 
 def _number(value: float, digits: int = 6) -> str:
