@@ -6,14 +6,17 @@ import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sacrebleu.metrics import CHRF
 
 from inferdiff.checks import descriptions
 from inferdiff.checks.case_space import Case, CaseSpace
+from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.interfaces import Engine
 from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Greedy, Tokens, Trace
 from inferdiff.core.words import plural
@@ -21,7 +24,7 @@ from inferdiff.inputs.draws import tokens_fit
 from inferdiff.inputs.parallel_text import read_parallel
 from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.judge.exact import first_difference
-from inferdiff.models.text import CheckpointText
+from inferdiff.models.text import CheckpointText, Text
 
 _BATCH = 4
 _SHOWN = 5
@@ -29,7 +32,10 @@ _SHOWN = 5
 
 @dataclass
 class Translations(CaseSpace):
-    """The one fixed case is the whole parallel text. A finding stores its batch, as ``prompts`` and ``prefix``."""
+    """Sentences to translate. The one fixed case is empty, and stands for the whole parallel text.
+
+    A finding stores its batch, as ``prompts`` and ``prefix``.
+    """
 
     judge: Judge
     kernel: str | None
@@ -43,13 +49,16 @@ class Translations(CaseSpace):
 
     def run(self, case: Case) -> Iterator[Finding]:
         judge = self.judge
-        batches, targets = ([case], []) if case else _batches(judge)
+        batches = [case]
+        targets: list[str] = []
+        if not case:
+            batches, targets = _batches(judge)
         outputs: list[tuple[Trace, Tokens]] = []
         for batch in batches:
             if judge.evidence.is_enough() and judge.evidence.time_is_up():
                 judge.evidence.note(f"{NO_TIME_LEFT} for more than {plural(judge.evidence.cases, 'sentence')}.")
                 break
-            for trace in _translate(judge, self.kernel, **batch):
+            for trace in _translate(judge.subject.engine, judge.subject.inputs.context, self.kernel, **batch):
                 judge.evidence.cases += 1
                 try:
                     judge.equal_up_to_rounding([trace])
@@ -68,13 +77,15 @@ def _batches(judge: Judge) -> tuple[list[Case], list[str]]:
     if not subject.options.parallel:
         raise NotRun("the stored finding holds no sentences")
     pairs = read_parallel(*subject.options.parallel)
-    if len(chosen := pairs[: subject.effort.sentences]) < len(pairs):
+    chosen = pairs[: subject.effort.sentences]
+    if len(chosen) < len(pairs):
         judge.evidence.note(
             f"Translated the first {len(chosen)} of {len(pairs):,} sentences; --profile nightly takes all."
         )
-    template, inputs = subject.options.source_template, subject.inputs
+    template = subject.options.source_template
+    inputs = subject.inputs
     sentences = (PromptEntry.of(template.replace("{}", str(source.content)), source.where) for source, _ in chosen)
-    with _languages(judge) as prefix:
+    with _languages(subject.text, subject.options.parallel) as prefix:
         prompts = [inputs.encode(subject.text, sentence, inputs.context - inputs.new_tokens) for sentence in sentences]
     size = _BATCH if "batches" in subject.pairing.offers else 1
     batches = [{"prompts": prompts[start : start + size], "prefix": prefix} for start in range(0, len(prompts), size)]
@@ -82,10 +93,12 @@ def _batches(judge: Judge) -> tuple[list[Case], list[str]]:
 
 
 @contextlib.contextmanager
-def _languages(judge: Judge) -> Iterator[list[int]]:
-    """Models such as NLLB have a token for each language, with the name that Flores-200 gives its file."""
-    text = judge.subject.text
-    source, target = (path.name.partition(".")[0] for path in judge.subject.options.parallel)
+def _languages(text: Text, files: Sequence[Path]) -> Iterator[list[int]]:
+    """Have the tokenizer mark the source's language meanwhile, and yield the tokens that start each translation.
+
+    Models such as NLLB have a token for each language, with the name that Flores-200 gives its file.
+    """
+    source, target = (path.name.partition(".")[0] for path in files)
     token = text.token_of(target) if "_" in target else None
     with contextlib.ExitStack() as stack:
         if "_" in source and isinstance(text, CheckpointText) and text.token_of(source) is not None:
@@ -94,9 +107,11 @@ def _languages(judge: Judge) -> Iterator[list[int]]:
         yield [] if token is None else [token]
 
 
-def _translate(judge: Judge, kernel: str | None, prompts: list[list[int]], prefix: list[int]) -> list[Trace]:
-    engine, longest = judge.subject.engine, max(map(len, prompts))
-    room = judge.subject.inputs.context - len(prefix) - (1 if engine.info.encoder_decoder else longest)
+def _translate(
+    engine: Engine, context: int, kernel: str | None, prompts: list[list[int]], prefix: list[int]
+) -> list[Trace]:
+    longest = max(map(len, prompts))
+    room = context - len(prefix) - (1 if engine.info.encoder_decoder else longest)
     settings = Greedy(min(2 * longest + 8, room), engine.info.end_tokens, tuple(prefix), attention=kernel)
     try:
         return engine.generate(prompts, settings)
@@ -105,35 +120,40 @@ def _translate(judge: Judge, kernel: str | None, prompts: list[list[int]], prefi
         raise
 
 
-def _reference_output(judge: Judge, trace: Trace) -> Tokens:
+def _reference_output(judge: Comparison, trace: Trace) -> Tokens:
     """The reference's own greedy output. It is the engine's up to the first token that the reference would not pick."""
-    best = judge.subject.reference.rescore(trace).truth.argmax(axis=-1).tolist() if trace.tokens else []
+    best = judge.sides.reference.rescore(trace).truth.argmax(axis=-1).tolist() if trace.tokens else []
     parted = first_difference(trace.tokens, best)
     return judge.continued(trace, len(trace.tokens) if parted is None else parted)
 
 
-def _figures(judge: Judge, outputs: Sequence[tuple[Trace, Tokens]], targets: list[str]) -> dict[str, Any]:
-    text, metric = judge.subject.text, CHRF()
+def _figures(judge: Comparison, outputs: Sequence[tuple[Trace, Tokens]], targets: list[str]) -> dict[str, Any]:
+    """chrF and repetition for both sides. ``outputs`` has the engine's trace and the reference's tokens of each."""
+    text = judge.sides.text
+    metric = CHRF()
 
     def sentence(trace: Trace, tokens: Tokens) -> str:
         whole = text.decode([token for token in tokens if token not in trace.settings.end_tokens]).strip()
-        return whole if judge.subject.engine.info.encoder_decoder else whole.partition("\n")[0]
+        return whole if judge.sides.inputs.info.encoder_decoder else whole.partition("\n")[0]
 
-    sides, said = [], []
-    for name, side in (("engine", [(trace, trace.tokens) for trace, _ in outputs]), ("reference", outputs)):
-        said.append([sentence(*each) for each in side])
-        signs = [descriptions.repetition(text, *each) for each in side]
+    outputs_by_side = {"engine": [(trace, trace.tokens) for trace, _ in outputs], "reference": outputs}
+    sentences = {}
+    sides = []
+    for name, own_outputs in outputs_by_side.items():
+        sentences[name] = [sentence(trace, tokens) for trace, tokens in own_outputs]
+        repetitions = [descriptions.repetition(text, trace, tokens) for trace, tokens in own_outputs]
         sides.append(
             {
                 "name": name,
-                "chrf": round(metric.corpus_score(said[-1], [targets]).score, 2),
-                "degenerate": sum(bool(each.flags) for each in signs),
-                "repeated_ngrams": round(statistics.mean(each.repeated_ngrams for each in signs), 3),
+                "chrf": round(metric.corpus_score(sentences[name], [targets]).score, 2),
+                "degenerate": sum(bool(repetition.flags) for repetition in repetitions),
+                "repeated_ngrams": round(statistics.mean(repetition.repeated_ngrams for repetition in repetitions), 3),
             }
         )
-    rows = zip(targets, *said, strict=True)
     differing = [
-        {"target": target, "engine": ours, "reference": theirs} for target, ours, theirs in rows if ours != theirs
+        {"target": target, "engine": actual, "reference": expected}
+        for target, actual, expected in zip(targets, sentences["engine"], sentences["reference"], strict=True)
+        if actual != expected
     ]
     return {
         "sentences": len(targets),

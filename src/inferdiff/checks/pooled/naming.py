@@ -25,10 +25,10 @@ _CONTINUOUS = {
     suspects.EPSILON: (0.1, 10.0, 1000.0),
 }
 """The settings that can have any value, each with the factors from which the fit of a large error may start."""
-_FILTERS: list[dict[str, float]] = [
-    *({suspects.TOP_K: top_k} for top_k in (5, 10, 20, 40, 50, 64, 100)),
-    *({suspects.TOP_P: top_p} for top_p in (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)),
-]
+_TOP_KS = (5, 10, 20, 40, 50, 64, 100)
+_TOP_PS = (0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
+_FILTERS: list[Changes] = [{suspects.TOP_K: top_k} for top_k in _TOP_KS]
+_FILTERS += [{suspects.TOP_P: top_p} for top_p in _TOP_PS]
 _SCREENED = 4
 """The sequences on which all suspects of a large error are tried."""
 _FINALISTS = 2
@@ -118,7 +118,7 @@ def _ranked_suspects(
     continuous = [_fit(screened, _start(screened, name, is_large=is_large), rounds=rounds) for name in names]
     others = list(_discrete(screened, settings, is_large=is_large))
     for filter_ in _FILTERS:
-        filtered = _fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0} | filter_))
+        filtered = _fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0, **filter_}))
         if is_large:  # compare it with the others on the same sequences
             filtered = replace(filtered, misfit=misfit(screened.left(filtered.changes)[ENGINE]))
         others.append(filtered)

@@ -69,9 +69,8 @@ def _estimate(explanation: Explanation, own: float) -> str:
     low, high = explanation.interval
     relative_width = max((high - low) / explanation.factor, 1e-4)
     digits = int(np.clip(1 - math.floor(math.log10(relative_width)), 2, 5))
-    return (
-        f"{_number(own * explanation.factor, digits)} ({_number(own * low, digits)} to {_number(own * high, digits)})"
-    )
+    interval = f"{_number(own * low, digits)} to {_number(own * high, digits)}"
+    return f"{_number(own * explanation.factor, digits)} ({interval})"
 
 
 def _number(value: float, digits: int = 6) -> str:

@@ -22,8 +22,11 @@ class Column:
 
 
 class Entry:
+    """The fields of one sequence. It remembers which were read, so that a result can name the others."""
+
     def __init__(self, where: str, fields: Fields) -> None:
-        self.where, self._fields = where, fields
+        self.where = where
+        self._fields = fields
         self._read: set[str] = set()
 
     def has(self, name: str) -> bool:
@@ -35,7 +38,8 @@ class Entry:
 
     def first(self, names: Sequence[str]) -> str:
         """The first of these fields that is set, or else the first that is null."""
-        if present := [name for name in names if self.has(name)] or [name for name in names if name in self._fields]:
+        present = [name for name in names if self.has(name)] or [name for name in names if name in self._fields]
+        if present:
             return present[0]
         own = ", ".join([*map(str, self._fields)][:20]) or "none"
         raise UsageError(f"{self.where} has none of {', '.join(names)}. Its fields are {own}.")
@@ -52,6 +56,7 @@ class Entry:
         return Column(name, [*map(int, values)])
 
     def as_long(self, name: str, values: Any, other: Column) -> Column:
+        """``values`` as a column, if it is a list that is as long as ``other``."""
         if not isinstance(values, list) or len(values) != len(other.values):
             has = f"has {len(values):,} entries" if isinstance(values, list) else "is no list"
             raise self.error(f"{name} {has}, and {other.name} has {len(other.values):,}")
@@ -83,7 +88,7 @@ def plain(value: Any) -> Any:
 
 
 def is_an_id(value: Any) -> bool:
-    """A table with gaps, or a tensor of floats, writes the id 7 as 7.0."""
+    """Whether it is a token id. A table with gaps, or a tensor of floats, writes the id 7 as 7.0."""
     return type(value) in (int, float) and 0 <= value < 1 << 31 and value == int(value)
 
 

@@ -19,8 +19,10 @@ _MASKS = ("completion_mask", "response_mask", "tool_mask", "env_mask", "loss_mas
 
 @dataclass(frozen=True)
 class Rollout:
+    """One sequence, whichever layout it had."""
+
     prompt: list[int]
-    """Without padding."""
+    """The prompt's ids, without padding."""
     tokens: Column
     scores: Column
     written: list[bool]
@@ -36,7 +38,7 @@ def rollout_of(entry: Entry) -> Rollout:
 
 
 def rows_of(where: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
-    """A batch has a list or a tensor in each field, with one row for each sequence."""
+    """The fields of each sequence, with its place. A batch has a list or a tensor of rows in each field."""
     columns = {name: plain(fields.get(name)) for name in (*_TOKENS, *(marks[0] for marks in _WHOLE_SEQUENCES))}
     count = next((len(rows) for rows in columns.values() if _is_a_table(rows)), 0)
     prompts = [plain(fields[name]) for name in _PROMPT if fields.get(name) is not None]
@@ -52,6 +54,7 @@ def _is_a_table(value: Any) -> bool:
 
 
 def _cell(where: str, name: str, rows: Any, row: int, count: int) -> Any:
+    """What the field ``name`` holds for one row of a batch of ``count``."""
     if not isinstance(rows, list | tuple) and not getattr(rows, "ndim", 0):
         return rows  # it holds for the whole batch
     if len(rows) == count:
@@ -64,18 +67,21 @@ def _cell(where: str, name: str, rows: Any, row: int, count: int) -> Any:
 
 
 def _prompt_and_output(entry: Entry) -> Rollout:
-    """vLLM, SGLang, TRL and verl keep the two apart."""
-    prompt, tokens = entry.ids(entry.first(_PROMPT)), _output(entry)
+    """The layout of vLLM, SGLang, TRL and verl, which keep prompt and output apart."""
+    prompt = entry.ids(entry.first(_PROMPT))
+    tokens = _output(entry)
     if (prompt.name, tokens.name) == ("input_ids", "responses"):  # verl's are the whole sequence
         prompt, ending = _split(entry, prompt, len(tokens.values))
         if ending.values != tokens.values:
             raise entry.error("input_ids does not end with responses")
-    masks, prompt_masks = _masks(entry, tokens), []
+    masks = _masks(entry, tokens)
+    prompt_masks = []
     if entry.has("prompt_mask"):
         prompt_masks.append(entry.mask("prompt_mask", prompt))
     if entry.has("attention_mask"):
-        length, given = len(prompt.values), entry.get("attention_mask")
-        if isinstance(given, list) and len(given) == length:
+        length = len(prompt.values)
+        attention_mask = entry.get("attention_mask")
+        if isinstance(attention_mask, list) and len(attention_mask) == length:
             prompt_masks.append(entry.mask("attention_mask", prompt))
         else:
             whole = entry.mask("attention_mask", Column("the whole sequence", prompt.values + tokens.values))
@@ -86,8 +92,9 @@ def _prompt_and_output(entry: Entry) -> Rollout:
 
 
 def _slime_sample(entry: Entry) -> Rollout:
-    """``tokens`` ends with the response, which the log-probabilities and the mask cover."""
-    if not is_an_id(length := entry.get("response_length")):
+    """slime's layout. ``tokens`` ends with the response, which the log-probabilities and the mask cover."""
+    length = entry.get("response_length")
+    if not is_an_id(length):
         raise entry.error(f"response_length is {shown(length)}, which is no count of tokens")
     prompt, tokens = _split(entry, entry.ids("tokens"), int(length))
     return Rollout(prompt.values, tokens, _scores(entry, tokens), _in_all(_masks(entry, tokens), tokens))
@@ -95,16 +102,19 @@ def _slime_sample(entry: Entry) -> Rollout:
 
 def _openrlhf_experience(entry: Entry) -> Rollout:
     """``action_mask`` and the log-probabilities cover the end of ``sequences``, usually all but its first token."""
-    whole, actions = entry.ids("sequences"), entry.get("action_mask")
+    whole = entry.ids("sequences")
+    actions = entry.get("action_mask")
     _, ending = _split(entry, whole, len(actions) if isinstance(actions, list) else 0)
-    written, scores = entry.mask("action_mask", ending), _scores(entry, ending)
+    written = entry.mask("action_mask", ending)
+    scores = _scores(entry, ending)
     real = entry.mask("attention_mask", whole) if entry.has("attention_mask") else [True] * len(whole.values)
     return _from_the_first_action(whole, real, scores, written)
 
 
 def _openrlhf_agent_output(entry: Entry) -> Rollout:
     """``action_ranges`` says which of ``observation_tokens`` the model wrote. Each token has a log-probability."""
-    whole, ranges = entry.ids("observation_tokens"), entry.get("action_ranges")
+    whole = entry.ids("observation_tokens")
+    ranges = entry.get("action_ranges")
     written = [False] * len(whole.values)
     for pair in ranges if isinstance(ranges, list) else [ranges]:
         is_a_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_an_id, pair))
@@ -134,14 +144,17 @@ def _from_the_first_action(whole: Column, real: list[bool], scores: Column, writ
 
 def _split(entry: Entry, whole: Column, length: int) -> tuple[Column, Column]:
     """The prompt, and the last ``length`` tokens."""
-    if (start := len(whole.values) - length) < 0:
+    start = len(whole.values) - length
+    if start < 0:
         raise entry.error(f"{whole.name} has {len(whole.values):,} entries, fewer than the response's {length:,}")
     return Column(whole.name, whole.values[:start]), Column("the response", whole.values[start:])
 
 
 def _output(entry: Entry) -> Column:
-    if not any(map(entry.has, _TOKENS)) and isinstance(triples := entry.get(_TRIPLES), list):
-        ids = [item[1] if isinstance(item, list | tuple) and item[1:] else None for item in triples]
+    """The output's ids. SGLang may give them only within its triples of score, id and text."""
+    if not any(map(entry.has, _TOKENS)) and isinstance(entry.get(_TRIPLES), list):
+        triples = entry.get(_TRIPLES)
+        ids = [triple[1] if isinstance(triple, list | tuple) and len(triple) > 1 else None for triple in triples]
         return entry.as_ids(_TRIPLES, ids)
     return entry.ids(entry.first(_TOKENS))
 
@@ -158,16 +171,17 @@ def _scores(entry: Entry, tokens: Column) -> Column:
 
 
 def _as_in_a_chat(entry: Entry, completion: dict[str, Any]) -> Any:
-    """A completion has a list for each field, and a chat has an object for each token."""
-    own, tables = completion.get("token_logprobs", []), completion.get("top_logprobs")
-    if not tables or not isinstance(own, list):
-        return own
-    tables = entry.as_long("top_logprobs", tables, Column("token_logprobs", own)).values
-    return [{"logprob": score, "top_logprobs": _as_objects(table)} for score, table in zip(own, tables, strict=True)]
+    """A completion's log-probabilities, which have a list for each field, as a chat's: an object for each token."""
+    scores = completion.get("token_logprobs", [])
+    tables = completion.get("top_logprobs")
+    if not tables or not isinstance(scores, list):
+        return scores
+    tables = entry.as_long("top_logprobs", tables, Column("token_logprobs", scores)).values
+    return [{"logprob": score, "top_logprobs": _as_objects(table)} for score, table in zip(scores, tables, strict=True)]
 
 
 def _as_objects(table: Any) -> Any:
-    """Here a key is a token's text, even if it is all digits."""
+    """A completion's table of scores as a chat's list. A key is a token's text, even if it is all digits."""
     return [{"token": text, "logprob": score} for text, score in table.items()] if isinstance(table, dict) else table
 
 
@@ -176,4 +190,5 @@ def _masks(entry: Entry, tokens: Column) -> list[list[bool]]:
 
 
 def _in_all(masks: list[list[bool]], tokens: Column) -> list[bool]:
+    """For each token, whether every mask keeps it."""
     return [*map(all, zip(*masks, strict=True))] if masks else [True] * len(tokens.values)

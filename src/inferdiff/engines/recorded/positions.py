@@ -18,7 +18,8 @@ def own_score(value: Any, token: int) -> float | None:
     if isinstance(value, list | tuple) and value:
         return _first_in_a_list(value, token)
     if _is_a_table(value):
-        if (score := dict(listed(value)).get(token)) is None:
+        score = dict(listed(value)).get(token)
+        if score is None:
             raise ValueError(f"the chosen id {token} is not among those that it lists")
         return score
     number = value["logprob"] if isinstance(value, dict) else value
@@ -71,6 +72,7 @@ def _null_as_nan(score: Any) -> Any:
 
 
 def _is_a_table(value: Any) -> bool:
+    """Whether it maps ids to scores, as vLLM's does, and is not one token's object."""
     return isinstance(value, dict) and "logprob" not in value
 
 
@@ -82,12 +84,14 @@ def _listed_token(item: Any) -> tuple[int | None, float]:
     if "id" in item:
         return _id(item["id"]), _number(item)
     text = str(item.get("token"))
-    return _id(text) if text.startswith(_BY_ID) else None, _number(item)
+    token = _id(text) if text.startswith(_BY_ID) else None
+    return token, _number(item)
 
 
 def _id(value: Any) -> int:
     digits = value.removeprefix(_BY_ID) if isinstance(value, str) else ""
-    if not is_an_id(number := int(digits) if digits.isdecimal() else value):
+    number = int(digits) if digits.isdecimal() else value
+    if not is_an_id(number):
         raise ValueError(f"{shown(value)} is no token id")
     return int(number)
 

@@ -20,8 +20,11 @@ _LENGTH = 64
 
 def entries_of(served: Served, sequences: int, timeout: float, seed: int = 0) -> Iterator[dict[str, Any]]:
     engine = ServerEngine(served, timeout, Precision.plain("float32"), None, None)  # no floor is measured here
-    length, text = min(_LENGTH, (served.context or 1 << 20) // 2), text_of_server(served, timeout)
-    prompts = sequences_for(text, served.vocabulary or (1 << 31 if text.reads_prose else 100), length, seed)
+    length = min(_LENGTH, served.context // 2) if served.context else _LENGTH
+    text = text_of_server(served, timeout)
+    # Where the size of the vocabulary is unknown, any id of a real text will do, but drawn ids must be low.
+    vocabulary = served.vocabulary or (1 << 31 if text.reads_prose else 100)
+    prompts = sequences_for(text, vocabulary, length, seed)
     for prompt in itertools.islice(prompts, sequences):
         [reply] = engine.generate([prompt], Greedy(length))
         assert reply.logprobs is not None
