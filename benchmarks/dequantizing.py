@@ -16,6 +16,7 @@ _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
 def write(folder: Path) -> None:
+    """Writes the original and its two quantizations."""
     import torch
     import transformers
 
@@ -27,13 +28,12 @@ def write(folder: Path) -> None:
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "original")
     for name in ("q4_0", "w4a16"):
         scheme = parse_scheme(name)
-        (folder / name).symlink_to(
-            maker_of(scheme).quantize(resolve(str(folder / "original"), folder), scheme, "cpu", None).path
-        )
+        quantized = maker_of(scheme).quantize(resolve(str(folder / "original"), folder), scheme, "cpu", None)
+        (folder / name).symlink_to(quantized.path)
 
 
 def prepare(model: Path) -> None:
-    """As for a server whose reference is this model, where there is no memory to spare for a second copy."""
+    """Loads this model as a server's reference, where there is no memory to spare for a second copy."""
     from inferdiff.engines.registry import owner_of
     from inferdiff.models.files import resolve
     from inferdiff.models.kinds import Name
@@ -65,4 +65,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"--write": write, "--prepare": prepare}.get(sys.argv[1], main)(Path(sys.argv[-1]).absolute())
+    # Each step runs in a process of its own, so that its peak memory is its own.
+    steps = {"--write": write, "--prepare": prepare}
+    step = steps.get(sys.argv[1], main)
+    step(Path(sys.argv[-1]).absolute())

@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import functools
 import gc
-import importlib
 import itertools
 import json
 import sys
@@ -25,21 +24,22 @@ from unittest import mock
 import usual_answers
 import usual_rules
 from detection_tables import OURS, summarise
+from from_tests import import_from_tests
 from inferdiff.core.options import DTYPES, PROFILES
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.runner import writer
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-faults, helpers = map(importlib.import_module, ("faults", "helpers"))
+faults = import_from_tests("faults")
+helpers = import_from_tests("helpers")
 
 DENSE = "qwen2 gemma2 phi olmo2 granite cohere2 starcoder2 stablelm falcon opt bloom gptj glm4 smollm3 lfm2"
 EXPERTS = "qwen2_moe olmoe granitemoe phimoe deepseek_v3 gpt_oss glm4_moe"
 ENCODER_DECODER = "mt5 mbart marian pegasus"
 HELD_OUT = f"{DENSE} {EXPERTS} {ENCODER_DECODER}".split()
-"""None of these, and none of the seeds, is one that scripts/calibrate.py uses."""
+"""The healthy architectures. None of them, and none of the seeds, is one that scripts/calibrate.py uses."""
 SEEDS = tuple(range(33, 41))
-"""The usual rules run on the first alone: generating with the reference is a third of the time."""
+"""The usual rules run on the first seed alone, since generating with the reference is a third of the time."""
 
 _RULED = ("decoding/", "attention/", "golden/", "runtime_equals_dequantized")
 """The checks that end in a comparison of two outputs, for which one rule can take the place of another."""
@@ -70,14 +70,22 @@ def _judged(fault: Any, *checks: str, **options: Any) -> list[Result]:
 
 
 def _watched(fault: Any, *checks: str, healthy: bool = False, **options: Any) -> list[Result]:
-    """A golden stands for stored output, so for that check alone the reference never has the fault."""
+    """Runs the checks under the usual rules, in place of the judge.
+
+    A golden stands for stored output, so for that check alone the reference never has the fault.
+    """
+    with_faulty_reference: Sequence[str] = ()
+    with_healthy_reference: Sequence[str] = checks
+    if fault.shared and not healthy:
+        with_faulty_reference = [check for check in checks if "golden" not in check]
+        with_healthy_reference = [check for check in checks if "golden" in check and "transformers" in fault.engines]
     results = []
-    pinned = [check for check in checks if "golden" in check and "transformers" in fault.engines]
-    live = [check for check in checks if "golden" not in check]
-    for names, shares in ((live, True), (pinned, False)) if fault.shared and not healthy else ((checks, False),):
-        with usual_answers.applied(_answers[fault.model, fault.stage, shares and fault.name], judged=False):
-            reference = {} if shares else {"plant_in_reference": None}
-            results += _judged(fault, *names, healthy=healthy, **options, **reference) if names else []
+    if with_faulty_reference:
+        with usual_answers.applied(_answers[fault.model, fault.stage, fault.name], judged=False):
+            results += _judged(fault, *with_faulty_reference, healthy=healthy, **options)
+    if with_healthy_reference:
+        with usual_answers.applied(_answers[fault.model, fault.stage, None], judged=False):
+            results += _judged(fault, *with_healthy_reference, healthy=healthy, plant_in_reference=None, **options)
     return results
 
 
@@ -92,35 +100,40 @@ def our_finding(fault: Any, **options: Any) -> Result | None:
                 # Under the nightly profile a healthy check takes minutes, so it gets the finding's input alone.
                 replay = result.input if options.get("profile") == "nightly" else None
                 healthy = _without(fault, _judged, result.check, engines=[result.engine], replay=replay, **options)
-                if any(_where(each) == _where(result) and each.verdict == "pass" for each in healthy):
+                if any(_where(control) == _where(result) and control.verdict == "pass" for control in healthy):
                     return result
     return None
 
 
 def measure_fault(fault: Any, profile: str, dtype: str) -> Row:
-    found = our_finding(fault, profile=profile, dtype=dtype)
-    facts = {"fault": fault.name, "profile": profile, "dtype": dtype, "by": found and _where(found)}
-    facts["held_out"] = fault.name in faults.HELD_OUT
-    if found and (found.verdict == "crashed" or not any(text in found.name for text in _RULED)):
-        return facts | {"caught": [OURS, *usual_rules.RULES]}  # no rule decides this, so each gets the credit
-    return facts | {"caught": [OURS] if found else []}
+    """Whether inferdiff catches a fault, and by which check."""
+    finding = our_finding(fault, profile=profile, dtype=dtype)
+    row = {"fault": fault.name, "profile": profile, "dtype": dtype, "held_out": fault.name in faults.HELD_OUT}
+    if finding is None:
+        return row | {"by": None, "caught": []}
+    caught = [OURS]
+    if finding.verdict == "crashed" or not any(text in finding.name for text in _RULED):
+        caught += usual_rules.RULES  # no rule decides this, so each gets the credit
+    return row | {"by": _where(finding), "caught": caught}
 
 
 def measure_rules(fault: Any, dtype: str) -> Row:
-    """A rule catches a fault if a check's traces break it, and that check's traces on the healthy model do not."""
+    """Which of the usual rules catch a fault: a check's traces break them, and on the healthy model do not."""
     caught: set[str] = set()
     if fault.verdict == "diverged" and fault.finding not in _UNRULED:
-        healthy = [each for each in _without(fault, _watched, *_RULED, dtype=dtype) if "rules" in each.details]
-        silent = {_where(each): set(usual_rules.RULES) - set(each.details["rules"]) for each in healthy}
-        for likely in (True, False):
-            left = (each for each in healthy if (each.check in fault.checks) == likely)
-            names = [each.name for each in left if silent[_where(each)] - caught]
+        healthy = [result for result in _without(fault, _watched, *_RULED, dtype=dtype) if "rules" in result.details]
+        silent = {_where(result): set(usual_rules.RULES) - set(result.details["rules"]) for result in healthy}
+        likely = [result for result in healthy if result.check in fault.checks]
+        others = [result for result in healthy if result.check not in fault.checks]
+        for controls in (likely, others):
+            names = [control.name for control in controls if silent[_where(control)] - caught]
             for result in _watched(fault, *names, dtype=dtype):
                 caught |= silent.get(_where(result), set()).intersection(result.details.get("rules", ()))
     return {"fault": fault.name, "profile": "quick", "dtype": dtype, "caught": sorted(caught)}
 
 
 def measure_healthy(architecture: str, seed: int, profile: str, *checks: str, ruled: bool) -> Row:
+    """The results of a healthy model. If ``ruled``, each also lists the usual rules that it breaks."""
     with usual_answers.applied({}, judged=True) if ruled else contextlib.nullcontext():
         options = {"suites": ("decoding", "attention", "state"), "seed": seed, "diagnose": 0, "dtype": None}
         session = helpers.session_of(f"tiny:{architecture}@{seed}", *checks, profile=profile, **options)
@@ -142,9 +155,11 @@ def measure_healthy(architecture: str, seed: int, profile: str, *checks: str, ru
 
 
 def measurements(seeds: Sequence[int], effort: str) -> Iterator[tuple[str, Callable[[], Row]]]:
+    """Yields the name of each measurement, and the function that makes it."""
+
     def planted(dtype: str) -> list[Any]:
-        """The dtype of another engine's fault is that of its file."""
-        return [each for each in faults.CATALOGUE.values() if dtype == "float32" or each.engines == ["transformers"]]
+        """The faults for this dtype. That of another engine's fault is fixed by its file, so it counts once."""
+        return [fault for fault in faults.CATALOGUE.values() if dtype == "float32" or fault.engines == ["transformers"]]
 
     for profile, dtype in (("quick", "float32"), ("nightly", "float32"), ("quick", "bfloat16"), ("quick", "float16")):
         for fault in planted(dtype):
@@ -171,8 +186,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("reports/detection.jsonl"))
     given = parser.parse_args()
     chosen = {
-        name: each
-        for name, each in measurements(given.seeds, given.profile)
+        name: measure
+        for name, measure in measurements(given.seeds, given.profile)
         if any(text in name for text in given.only or [""])
     }
     if not chosen:

@@ -12,7 +12,7 @@ from usual_rules import RULES
 
 OURS = "inferdiff"
 _TARGETS = {"quick": 0.95, "nightly": 1.0}
-"""In float32."""
+"""The share of faults that each profile is to catch in float32."""
 _LOSSY = "[float8]"
 """Nobody expects a quantized cache to meet the usual rules, so they are not blamed for it."""
 
@@ -20,23 +20,32 @@ Row = dict[str, Any]
 
 
 def summarise(rows: Sequence[Row]) -> tuple[str, bool]:
-    """The text, and whether the targets are met."""
-    faults, models = [row for row in rows if "fault" in row], [row for row in rows if "results" in row]
+    """The text of the figures, and whether the targets are met."""
+    faults = [row for row in rows if "fault" in row and not row.get("held_out")]
+    held_out = [row for row in rows if row.get("held_out")]
+    models = [row for row in rows if "results" in row]
     results = [
         result | {"model": row["name"], "experts": row["experts"]} for row in models for result in row["results"]
     ]
-    ran = [each for each in results if each["verdict"] in ("pass", "diverged", "crashed")]
-    healthy = [each for each in ran if not each["known"]]
-    apart, faults = ([row for row in faults if row.get("held_out", False) == held] for held in (True, False))
+    counted = [result for result in results if _counts(result)]
     lines, met = _rates([row for row in faults if "by" in row])
-    lines += ["", "Held out:", *_rates(apart)[0]] if apart else []
-    lines += _findings(models, results, healthy) if models else []
-    lines += ["", *_comparison([row for row in faults if row["profile"] == "quick"], healthy)]
-    return "\n".join(lines), met and all(each["verdict"] == "pass" for each in healthy)
+    if held_out:
+        lines += ["", "Held out:", *_rates(held_out)[0]]
+    if models:
+        lines += _findings(models, results, counted)
+    lines += ["", *_comparison([row for row in faults if row["profile"] == "quick"], counted)]
+    return "\n".join(lines), met and all(result["verdict"] == "pass" for result in counted)
+
+
+def _counts(result: Row) -> bool:
+    """Whether a healthy model's result has a verdict that no known issue explains."""
+    return result["verdict"] in ("pass", "diverged", "crashed") and not result["known"]
 
 
 def _rates(faults: Sequence[Row]) -> tuple[list[str], bool]:
-    lines, met = [], True
+    """The share of faults that is caught in each profile and dtype, and whether the targets are met."""
+    lines = []
+    met = True
     for profile, dtype in dict.fromkeys((row["profile"], row["dtype"]) for row in faults):
         alike = [row for row in faults if (row["profile"], row["dtype"]) == (profile, dtype)]
         missed = [row["fault"] for row in alike if OURS not in row["caught"]]
@@ -47,37 +56,38 @@ def _rates(faults: Sequence[Row]) -> tuple[list[str], bool]:
     return lines, met
 
 
-def _findings(models: Sequence[Row], results: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
+def _findings(models: Sequence[Row], results: Sequence[Row], counted: Sequence[Row]) -> list[str]:
+    """What the healthy models gave: how many results count, each false alarm, and the pass nearest to a limit."""
     architectures = len({row["architecture"] for row in models if row["results"]})
     lines = [
         "",
-        f"{len(healthy):,} results of {architectures} healthy architectures ran, "
-        f"{sum(each['experts'] for each in healthy):,} of them with experts.",
+        f"{len(counted):,} results of {architectures} healthy architectures ran, "
+        f"{sum(result['experts'] for result in counted):,} of them with experts.",
         *(f"  excluded {row['name']}: {row['error']}" for row in models if row["error"]),
     ]
-    left_out = Counter(
-        each["known"] or each["verdict"]
-        for each in results
-        if each["known"] or each["verdict"] not in ("pass", "diverged", "crashed")
-    )
+    left_out = Counter(result["known"] or result["verdict"] for result in results if not _counts(result))
     lines += [f"  not counted, {reason}: {count:,}" for reason, count in left_out.items()]
-    for each in healthy:
-        if each["verdict"] != "pass":
-            lines.append(f"  UNEXPLAINED {each['model']} {each['dtype']} {each['check']}: {each['reason']}")
-    shares = [
-        (
-            multiple / LIMITS[kind.replace("pooled/worst", "top-k/worst")][each["dtype"] != "float32"],
-            f"{kind}, {each['model']} {each['dtype']} {each['check']}",
-        )
-        for each in healthy
-        if each["verdict"] == "pass" and _LOSSY not in each["check"]
-        for kind, multiple in each["multiples"].items()
-    ]
-    return lines + [f"  nearest to a limit: {share:.0%} of it ({where})" for share, where in sorted(shares)[-1:]]
+    shares_of_limits = []
+    for result in counted:
+        where = f"{result['model']} {result['dtype']} {result['check']}"
+        if result["verdict"] != "pass":
+            lines.append(f"  UNEXPLAINED {where}: {result['reason']}")
+        elif _LOSSY not in result["check"]:
+            for kind, multiple in result["multiples"].items():
+                shares_of_limits.append((multiple / _limit(kind, result["dtype"]), f"{kind}, {where}"))
+    if shares_of_limits:
+        share, where = max(shares_of_limits)
+        lines.append(f"  nearest to a limit: {share:.0%} of it ({where})")
+    return lines
 
 
-def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
-    """A column stands only where the usual rules were measured too."""
+def _limit(kind: str, dtype: str) -> float:
+    in_float32, in_16_bits = LIMITS[kind.replace("pooled/worst", "top-k/worst")]
+    return in_float32 if dtype == "float32" else in_16_bits
+
+
+def _comparison(faults: Sequence[Row], counted: Sequence[Row]) -> list[str]:
+    """The table of inferdiff against the usual rules. A column stands only where those were measured too."""
     columns: dict[str, list[set[str]]] = {}
     for dtype in DTYPES:
         caught: dict[str, set[str]] = {}
@@ -87,7 +97,8 @@ def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
         if ruled := [caught[row["fault"]] for row in alike if "by" not in row]:
             columns[f"Caught, {dtype} ({len(ruled)})"] = ruled
     for dtype in DTYPES:
-        if alarms := [_alarms(each) for each in healthy if each["dtype"] == dtype and each["rules"] is not None]:
+        alarms = [_alarms(result) for result in counted if result["dtype"] == dtype and result["rules"] is not None]
+        if alarms:
             columns[f"False alarms, {dtype} ({len(alarms):,})"] = alarms
     table = [["Rule", *columns], ["---"] * (1 + len(columns))]
     for rule in (OURS, *RULES):
@@ -96,5 +107,8 @@ def _comparison(faults: Sequence[Row], healthy: Sequence[Row]) -> list[str]:
 
 
 def _alarms(result: Row) -> set[str]:
-    ours = set() if result["verdict"] == "pass" else {OURS}
-    return ours if _LOSSY in result["check"] else ours.union(result["rules"])
+    """The rules that raise an alarm on a healthy result, with inferdiff among them if it does."""
+    alarms = set() if _LOSSY in result["check"] else set(result["rules"])
+    if result["verdict"] != "pass":
+        alarms.add(OURS)
+    return alarms

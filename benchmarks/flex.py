@@ -25,8 +25,9 @@ import torch
 from torch._dynamo.convert_frame import register_bytecode_hook
 
 from inferdiff.checks import subject
+from inferdiff.core.options import Options
 from inferdiff.engines.transformers import kernels
-from inferdiff.inputs.effort import effort_for
+from inferdiff.inputs.effort import Effort, effort_for
 from inferdiff.resources import SUITES
 from inferdiff.runner import turns
 
@@ -46,13 +47,15 @@ def _only_capturing() -> Iterator[None]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
-    device, compiled, start = parser.parse_args().device, Counter[str](), time.monotonic()
+    device = parser.parse_args().device
+    compiled = Counter[str]()
+    start = time.monotonic()
 
     def count(code: CodeType, new_code: CodeType) -> None:
         compiled[code.co_name] += 1
 
-    def as_on_a_gpu(*arguments: Any) -> Any:
-        return effort_for(arguments[0], arguments[1], "cuda", arguments[3])
+    def as_on_a_gpu(options: Options, parameters: int, device: str, dtype: str) -> Effort:
+        return effort_for(options, parameters, "cuda", dtype)
 
     with (
         tempfile.TemporaryDirectory() as out,
@@ -63,7 +66,8 @@ def main() -> int:
     ):
         options = [f"--inferdiff-device={device}", f"--inferdiff-out={out}", "--inferdiff-diagnose=0"]
         code = pytest.main([str(SUITES), "-k", "flex", "-q", "--disable-warnings", *options])
-    flex, masks = compiled["flex_attention"], compiled["create_block_mask"]
+    flex = compiled["flex_attention"]
+    masks = compiled["create_block_mask"]
     print(f"{flex} compilations of flex attention, of at most {TARGET}, and {masks} of its block mask.")
     print(f"The checks took {time.monotonic() - start:.0f} s, and pytest's exit code was {int(code)}.")
     return int(bool(code) or not 0 < flex <= TARGET)

@@ -27,7 +27,8 @@ class Ending(NamedTuple):
 
 class Forks:
     def __init__(self) -> None:
-        command, pipe = [sys.executable, __file__], subprocess.PIPE
+        command = [sys.executable, __file__]
+        pipe = subprocess.PIPE
         self._server = subprocess.Popen(command, env=os.environ | _NO_THREADS, stdin=pipe, stdout=pipe, text=True)
 
     def run(self, script: Path, *arguments: str | Path, first: str = "") -> Ending:
@@ -41,10 +42,11 @@ class Forks:
 
 
 def _run(first: str, *argv: str) -> int:
+    """Runs a script in this process, in which inferdiff then cannot be imported. Returns its exit code."""
     sys.argv = list(argv)
     exec(first, {})
-    ours = ["inferdiff", *(name for name in sys.modules if name.startswith("inferdiff."))]
-    sys.modules.update(dict.fromkeys(ours))  # type: ignore[arg-type]
+    blocked = ["inferdiff", *(name for name in sys.modules if name.startswith("inferdiff."))]
+    sys.modules.update(dict.fromkeys(blocked))  # type: ignore[arg-type]
     try:
         try:
             runpy.run_path(argv[0], run_name="__main__")
@@ -76,7 +78,8 @@ def _serve() -> None:
     _warm_up()
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+", errors="replace") as output:
-            if not (child := os.fork()):
+            child = os.fork()
+            if child == 0:
                 code = _NOT_STARTED
                 try:
                     for stream in (1, 2):

@@ -10,22 +10,21 @@ from __future__ import annotations
 
 import functools
 import gc
-import importlib
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from from_tests import import_from_tests
 from inferdiff.core.budget import SMALL
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.inputs import effort
 from inferdiff.runner import writer
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-faults, helpers = map(importlib.import_module, ("faults", "helpers"))
+faults = import_from_tests("faults")
+helpers = import_from_tests("helpers")
 
 
 @functools.cache
@@ -33,20 +32,25 @@ def healthy(model: str, dtype: str | None) -> tuple[float, set[tuple[str, str]]]
     """The seconds of a run, and the checks that pass in it."""
     start = time.monotonic()
     results = helpers.session_of(model, dtype=dtype, diagnose=0).summary.results
-    return time.monotonic() - start, {(each.check, each.dtype) for each in results if each.verdict == "pass"}
+    passing = {(result.check, result.dtype) for result in results if result.verdict == "pass"}
+    return time.monotonic() - start, passing
 
 
 def catches(fault: Any, dtype: str | None, **options: Any) -> bool:
-    passing, results = healthy(fault.model, dtype)[1], faults.run(fault, dtype=dtype, diagnose=0, **options)
-    return any(each.verdict == fault.verdict and (each.check, each.dtype) in passing for each in results)
+    _, passing = healthy(fault.model, dtype)
+    results = faults.run(fault, dtype=dtype, diagnose=0, **options)
+    return any(result.verdict == fault.verdict and (result.check, result.dtype) in passing for result in results)
 
 
 def in_a_fifth(planted: list[Any]) -> Iterator[bool]:
-    return (catches(fault, None, minutes=healthy(fault.model, None)[0] / 60 / 5) for fault in planted)
+    """Whether each fault is caught in a fifth of the time that its model's healthy run takes."""
+    for fault in planted:
+        seconds, _ = healthy(fault.model, None)
+        yield catches(fault, None, minutes=seconds / 60 / 5)
 
 
 def as_large(planted: list[Any]) -> Iterator[bool]:
-    """Its own checks run alone, but as if nobody had named them."""
+    """Whether each fault is caught with a large model's effort. Its own checks run, as if nobody had named them."""
     whole = effort.effort_for
 
     def large(options: Any, parameters: int, *where: str) -> effort.Effort:
@@ -54,18 +58,18 @@ def as_large(planted: list[Any]) -> Iterator[bool]:
 
     with mock.patch("inferdiff.checks.subject.effort_for", large):
         for fault in planted:
-            yield any(each.verdict == fault.verdict for each in faults.run(fault, *fault.checks, diagnose=0))
+            yield any(result.verdict == fault.verdict for result in faults.run(fault, *fault.checks, diagnose=0))
 
 
 def main(part: str) -> None:
-    planted = [each for each in faults.CATALOGUE.values() if each.engines == ["transformers"]]
+    planted = [fault for fault in faults.CATALOGUE.values() if fault.engines == ["transformers"]]
     gc.freeze()
     with (
         mock.patch.object(writer, "write_report", lambda _, folder: folder),
         mock.patch.object(gathering, "add_facts"),
     ):
         caught = list({"minutes": in_a_fifth, "large": as_large}[part](planted))
-    missed = [fault.name for fault, found in zip(planted, caught, strict=True) if not found]
+    missed = [fault.name for fault, is_caught in zip(planted, caught, strict=True) if not is_caught]
     print(f"Caught {sum(caught)} of {len(planted)}. Missed: {', '.join(missed) or 'none'}.")
 
 

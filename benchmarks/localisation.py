@@ -8,14 +8,11 @@ Exit code 1 means that the module, or a part of its layer, is named for less tha
 from __future__ import annotations
 
 import argparse
-import importlib
-import sys
-from pathlib import Path
 
+from from_tests import import_from_tests
 from inferdiff.diagnose.layers import layer_of
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-faults = importlib.import_module("faults")
+faults = import_from_tests("faults")
 
 TARGET = 0.9
 

@@ -39,31 +39,33 @@ COLUMNS = (
 )
 
 
-def theirs(whole: Path, small: Path, text: Path, windows: int) -> tuple[list[str], float]:
-    tool, logits = (
-        environments.set_up("llamacpp", RECIPES["llamacpp"]).with_name("llama-perplexity"),
-        text.with_name("logits"),
-    )
+def by_llama_perplexity(whole: Path, small: Path, text: Path, windows: int) -> tuple[list[str], float]:
+    """The cells of its row, and its seconds."""
+    tool = environments.set_up("llamacpp", RECIPES["llamacpp"]).with_name("llama-perplexity")
+    logits = text.with_name("logits")
     common = ["-f", text, "-c", WINDOW, "-b", WINDOW, "--chunks", windows, "-t", psutil.cpu_count(), "--no-escape"]
     first = measure(tool, "-m", whole, *common, "--kl-divergence-base", logits)
     second = measure(tool, "-m", small, *common, "--kl-divergence-base", logits, "--kl-divergence")
     cells = []
     for name in (r"Mean +KLD", r"Mean PPL\(Q\)", r"Mean PPL\(Q\)/PPL\(base\)"):
-        if not (found := re.search(rf"{name} *: *(\S+) ± *(\S+)", second.output)):
+        figure = re.search(rf"{name} *: *(\S+) ± *(\S+)", second.output)
+        if not figure:
             raise SystemExit(f"llama-perplexity failed:\n{second.output[-2000:]}")
-        cells.append(f"{float(found[1]):.4f} ± {float(found[2]):.4f}")
-    seconds, peak = first.seconds + second.seconds, max(first.peak, second.peak)
+        cells.append(f"{float(figure[1]):.4f} ± {float(figure[2]):.4f}")
+    seconds = first.seconds + second.seconds
+    peak = max(first.peak, second.peak)
     return [*cells, f"{seconds:.0f}", f"{peak:.2f}", f"{logits.stat().st_size / 1e9:.2f}"], seconds
 
 
-def ours(original: Path, small: Path, text: Path, windows: int, their_seconds: float) -> list[str]:
+def by_inferdiff(original: Path, small: Path, text: Path, windows: int, their_seconds: float) -> list[str]:
+    """The cells of its row. ``their_seconds`` are those of llama-perplexity."""
     out = text.with_name("out")
     chosen = ["--check", "loss_on_text", "--text", text, "--windows", windows, "--device", "cpu", "--out", out]
     run = measure(sys.executable, "-m", "inferdiff", "compare", original, small, *chosen)
     loss = json.loads((out / "results.jsonl").read_text())["details"]["loss"]
     figures = loss["figures"]["kl"]["value"], loss["perplexities"][1], loss["figures"]["perplexity"]["value"]
     seconds = f"{run.seconds:.0f} ({run.seconds / their_seconds:.2f} times)"
-    return [*(f"{each:.4f}" for each in figures), seconds, f"{run.peak:.2f}", "none"]
+    return [*(f"{figure:.4f}" for figure in figures), seconds, f"{run.peak:.2f}", "none"]
 
 
 def main() -> None:
@@ -73,16 +75,19 @@ def main() -> None:
     parser.add_argument("--windows", type=int, nargs="+", default=[8, 80])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        files, text = resolve(given.model, Path(scratch)), Path(scratch, "text.txt")
+        files = resolve(given.model, Path(scratch))
+        text = Path(scratch, "text.txt")
         files.fetch_weights()
-        small = maker_of(parsed := parse_scheme(given.scheme)).quantize(files, parsed, "cpu", None)
+        scheme = parse_scheme(given.scheme)
+        small = maker_of(scheme).quantize(files, scheme, "cpu", None)
         assert isinstance(small, GgufFile)
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         for windows in given.windows:
             write_corpus(text, windows * WINDOW * 8 / 1e6)  # a token has fewer than 8 characters
-            cells, seconds = theirs(to_gguf(files, "float32"), small.path, text, windows)
+            cells, seconds = by_llama_perplexity(to_gguf(files, "float32"), small.path, text, windows)
             print(f"| {windows} | llama-perplexity | {' | '.join(cells)} |", flush=True)
-            print(f"| {windows} | inferdiff | {' | '.join(ours(files.folder, small.path, text, windows, seconds))} |")
+            cells = by_inferdiff(files.folder, small.path, text, windows, seconds)
+            print(f"| {windows} | inferdiff | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -23,24 +23,26 @@ class Run:
 
 
 def measure(*command: object) -> Run:
-    """Exit code 1 is a finding, and so no failure of the run."""
-    words, start, peak = [*map(str, command)], time.perf_counter(), 0
+    """Runs a command, and watches its time and memory. Exit code 1 is a finding, and so no failure of the run."""
+    words = [str(word) for word in command]
+    start = time.perf_counter()
+    peak = 0
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         with psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT) as run:
             while run.poll() is None:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children()]))
+                    peak = max(peak, sum(process.memory_info().rss for process in [run, *run.children()]))
                 time.sleep(0.1)
         seconds = time.perf_counter() - start
         output.seek(0)
-        said = output.read()
+        printed = output.read()
     if run.returncode not in (0, 1):
-        raise SystemExit(f"This failed: {' '.join(words)}\n{said[-2000:]}")
-    return Run(seconds, peak / 1e9, said)
+        raise SystemExit(f"This failed: {' '.join(words)}\n{printed[-2000:]}")
+    return Run(seconds, peak / 1e9, printed)
 
 
 def write_corpus(path: Path, megabytes: float) -> None:
-    """The source of the running Python's standard library."""
+    """Writes so much text, from the source of the running Python's standard library."""
     sources = sorted(p for p in Path(sysconfig.get_path("stdlib")).rglob("*.py") if "site-packages" not in p.parts)
     with path.open("w", encoding="utf-8") as corpus:
         for source in itertools.takewhile(lambda _: corpus.tell() < megabytes * 1e6, itertools.cycle(sources)):

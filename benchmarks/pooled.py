@@ -35,7 +35,7 @@ _PROMPT, _OUTPUT = 16, 250
 
 
 def write_scores(name: str, positions: int, file: Path) -> None:
-    """The top five log-probabilities of the model in bfloat16, on text."""
+    """Records the top five log-probabilities of the model in bfloat16, on text."""
     files = resolve(name, file.parent)
     files.fetch_weights()
     model = load(files.folder, "cpu", "bfloat16")
@@ -44,19 +44,22 @@ def write_scores(name: str, positions: int, file: Path) -> None:
         while positions > 0:
             tokens = next(texts)
             rows = model(torch.tensor([tokens])).logits[0, _PROMPT - 1 : -1].float().log_softmax(-1)
-            scores, ids = (each.tolist() for each in rows.topk(5))
-            entry = {"prompt_token_ids": tokens[:_PROMPT], "token_ids": tokens[_PROMPT:]}
+            scores, ids = (tensor.tolist() for tensor in rows.topk(5))
+            entry: dict[str, Any] = {"prompt_token_ids": tokens[:_PROMPT], "token_ids": tokens[_PROMPT:]}
             entry |= {"logprobs": rows[range(len(rows)), tokens[_PROMPT:]].tolist()}
-            print(json.dumps(entry | {"top_logprobs": [*map(dict, map(zip, ids, scores))]}), file=lines)
+            entry |= {"top_logprobs": [dict(zip(*top, strict=True)) for top in zip(ids, scores, strict=True)]}
+            print(json.dumps(entry), file=lines)
             positions -= len(rows)
 
 
 def judge(name: str, file: str) -> None:
-    """In a process of its own. Prints the check's result, and the seconds that the reference's passes took."""
-    spent, forward = [], TransformersReference._forward
+    """Prints the check's result, and the seconds that the reference's passes took. It runs in a process of its own."""
+    spent = []
+    forward = TransformersReference._forward
 
     def timed(*arguments: Any, **more: Any) -> torch.Tensor:
-        start, logits = time.perf_counter(), forward(*arguments, **more)
+        start = time.perf_counter()
+        logits = forward(*arguments, **more)
         spent.append(time.perf_counter() - start)
         return logits
 
@@ -72,14 +75,15 @@ class Peak(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.most, self._live = 0, dict[StorageWeakRef, int]()
+        self.most = 0
+        self._live: dict[StorageWeakRef, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        given = {each.untyped_storage().data_ptr() for each in tree_leaves(args) if torch.is_tensor(each)}
-        made = (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each))
+        given = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(args) if torch.is_tensor(leaf)}
+        made = (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf))
         self._live = {key: size for key, size in self._live.items() if not key.expired()}
-        self._live |= {StorageWeakRef(each): each.nbytes() for each in made if each.data_ptr() not in given}
+        self._live |= {StorageWeakRef(storage): storage.nbytes() for storage in made if storage.data_ptr() not in given}
         self.most = max(self.most, sum(self._live.values()))
         return result
 
@@ -96,13 +100,15 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--positions", type=int, default=10_000, help="of the smaller file")
     parser.add_argument("--judge", metavar="FILE", help=argparse.SUPPRESS)
-    given, runs = parser.parse_args(), []
+    given = parser.parse_args()
     if given.judge:
         judge(given.model, given.judge)
         return 0
+    runs = []
     with tempfile.TemporaryDirectory() as scratch, quiet(), mock.patch.dict("os.environ", INFERDIFF_PASSES_MB="0"):
         for positions in (given.positions, 10 * given.positions):
-            write_scores(given.model, positions, file := Path(scratch, "scores.jsonl"))
+            file = Path(scratch, "scores.jsonl")
+            write_scores(given.model, positions, file)
             run = measure(sys.executable, __file__, "--model", given.model, "--judge", file)
             runs.append(json.loads(run.output.splitlines()[-1]) | {"peak": run.peak})
             print("{verdict} in {all:.0f} s and {peak:.2f} GB. {reason}".format(**runs[-1]), flush=True)
@@ -112,14 +118,12 @@ def main() -> int:
             "Judging against the reference's passes": (few["all"] / few["passes"], 1.3),
             "Time for ten times the positions": (many["all"] / few["all"], 11),
             "Memory for ten times the positions": (many["peak"] / few["peak"], 1.2),
-            "The reference's memory at 16,000 tokens against 2,000": (
-                long / short,
-                10,
-            ),
+            "The reference's memory at 16,000 tokens against 2,000": (long / short, 10),
         }
     for name, (ratio, most) in ratios.items():
         print(f"{name}: {ratio:.2f}; at most {most}: {'met' if ratio <= most else 'MISSED'}")
-    return int(any(ratio > most for ratio, most in ratios.values()) or any(each["verdict"] != "pass" for each in runs))
+    is_met = all(ratio <= most for ratio, most in ratios.values())
+    return 0 if is_met and few["verdict"] == many["verdict"] == "pass" else 1
 
 
 if __name__ == "__main__":

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from from_tests import import_from_tests
 from inferdiff.cli.releases import installing
 from inferdiff.cli.releases.bisecting import under_release
 from inferdiff.cli.releases.findings import Trial, trial
@@ -23,7 +22,7 @@ PACKAGED = FIXTURES / "release_pairs.toml"
 
 @dataclass(frozen=True)
 class Pair:
-    """The packaged file describes each field."""
+    """A release that has a bug, the one that fixed it, and the check that shows it. The packaged file has details."""
 
     name: str
     package: str
@@ -38,7 +37,7 @@ class Pair:
     dtype: str = "float32"
 
     def run(self, release: str) -> Trial:
-        """The whole check under the quick profile, as a user would run it. No stored input leads it to the bug."""
+        """Runs the whole check under the quick profile, as a user would. No stored input leads it to the bug."""
         suite, _, check = self.check.partition("/")
         if self.engine == "server":
             return self._served(release)
@@ -52,26 +51,28 @@ class Pair:
         )
 
     def _served(self, release: str) -> Trial:
-        """A build of llama-server from conda-forge, under the model's own template."""
-        sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-        serving, (suite, _, check) = importlib.import_module("serving"), self.check.partition("/")
+        """Runs the check on a build of llama-server from conda-forge, under the model's own template."""
+        serving = import_from_tests("serving")
+        suite, _, check = self.check.partition("/")
         with tempfile.TemporaryDirectory() as folder:
-            file, program = serving.chat_file(Path(folder)), serving.program_of(self.package, release)
+            file = serving.chat_file(Path(folder))
+            program = serving.program_of(self.package, release)
             with serving.llama_server(file, "--jinja", program=program) as server:
                 return trial(Options([server.url], self.model, [suite], [self.check], device="cpu"), check, self.kind)
 
 
 def read_pairs(names: Sequence[str] = (), path: Path = PACKAGED) -> list[Pair]:
-    """Those with these names, or all."""
+    """The pairs with these names, or all."""
     stored = read_toml(path)
     require_format(stored, FORMAT, str(path), needed=True)
+    stored_fields = [field for field in fields(Pair) if field.name != "name"]
     pairs = {}
     for name, table in stored.get("pair", {}).items():
         where = f"The pair {name!r} of {path}"
-        refuse_unknown(table, [each.name for each in fields(Pair)[1:]], where)
-        for each in fields(Pair)[1:]:
-            if not isinstance(table.get(each.name, MISSING if each.default is MISSING else ""), str):
-                raise UsageError(f"{where} needs its {each.name}, in quotes.")
+        refuse_unknown(table, [field.name for field in stored_fields], where)
+        for field in stored_fields:
+            if not isinstance(table.get(field.name, field.default), str):
+                raise UsageError(f"{where} needs its {field.name}, in quotes.")
         pairs[name] = Pair(name, **table)
     if unknown := [name for name in names if name not in pairs]:
         raise UsageError(f"There is no pair {unknown[0]!r}. The pairs are {', '.join(pairs)}.")

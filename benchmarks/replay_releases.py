@@ -33,13 +33,15 @@ def main() -> int:
     print(ROW.format("Pair", "Package", "With the bug", "With the fix", "Check"), flush=True)
     outcomes = []
     for pair in pairs:
-        before, after = pair.run(pair.red), pair.run(pair.green)
+        before = pair.run(pair.red)
+        after = pair.run(pair.green)
         gc.freeze()  # the collector would otherwise walk all of torch and transformers again and again
         outcomes.append((before, after))
         cells = f"{pair.red} {WORDS[before.outcome]}", f"{pair.green} {WORDS[after.outcome]}"
         print(ROW.format(pair.name, pair.package, *cells, f"{pair.check} on {pair.model}"))
-        for release, trial in ((pair.red, before), (pair.green, after))[: 2 - as_expected(before, after)]:
-            print(f"    {release}: {printable(trial.reason)}", flush=True)
+        print(f"    {pair.red}: {printable(before.reason)}", flush=True)
+        if not as_expected(before, after):
+            print(f"    {pair.green}: {printable(after.reason)}", flush=True)
     print(
         f"\n{sum(as_expected(*both) for both in outcomes)} of {len(pairs)} were red before the fix and green after it."
     )

@@ -23,7 +23,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from browsing import chromium
+from from_tests import import_from_tests
 from inferdiff.core.results import FILE_NAME, Result, read_results
 from measuring import measure
 
@@ -33,19 +33,24 @@ DRAWN = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def results(count: int, day: int) -> Iterator[Result]:
+    """The results of one day's run, made up from the stored ones."""
     stored, _ = read_results(ROOT / "tests/stored/format-1")
     draw = random.Random(day)
     run = stored[0].run | {"id": f"day-{day}", "started": f"2026-01-{day + 1:02}T03:00:00+00:00", "planned": count}
     targets = ((model, dtype) for model in itertools.count() for dtype in ("float32", "float16", "bfloat16"))
-    for (model, dtype), real in itertools.islice(((each, real) for each in targets for real in stored), count):
-        texts = [each | {"text": text(draw, 16), "prompt": draw.choice(WORDS) * 6} for each in real.generations]
+    planned = ((model, dtype, real) for model, dtype in targets for real in stored)
+    for model, dtype, real in itertools.islice(planned, count):
+        texts = [output | {"text": text(draw, 16), "prompt": draw.choice(WORDS) * 6} for output in real.generations]
         result = replace(real, model=f"lab/model-{model}", dtype=dtype, generations=texts, run=run)
-        if real.is_finding and random.Random(f"{model} {real.check} {day * (model % 5 == 0)}").random() < 0.045:
+        # The findings of every fifth model change from day to day, and the others' stay.
+        seed = f"{model} {real.check} {day if model % 5 == 0 else 0}"
+        if real.is_finding and random.Random(seed).random() < 0.045:
             yield diagnosed(result, model, draw)
         elif real.verdict == "not-run":
             yield result
         else:
-            positions, error = draw.randrange(20, 400), 10 ** draw.uniform(-6, -1)
+            positions = draw.randrange(20, 400)
+            error = 10 ** draw.uniform(-6, -1)
             reason = f"{positions} positions in 6 cases agree. An error of {error:.2g} in the logits would have shown."
             multiples: dict[str, float | None] = {kind: round(draw.uniform(0.5, 3), 3) for kind in real.multiples}
             passed = replace(result, verdict="pass", reason=reason, multiples=multiples, sensitivity=error)
@@ -68,7 +73,9 @@ def diagnosed(finding: Result, model: int, draw: random.Random) -> Result:
     first = draw.randrange(len(modules))
     diagnosis = {"needs": "Needs the cache; any dtype.", "position": 3, "module": modules[first], "limit": 40}
     diagnosis |= {"by_position": curve(10, 3), "output": side(), "expected": side()}
-    diagnosis["by_layer"] = [{"module": m, "multiple": x} for m, x in zip(modules, curve(48, first), strict=True)]
+    diagnosis["by_layer"] = [
+        {"module": module, "multiple": multiple} for module, multiple in zip(modules, curve(48, first), strict=True)
+    ]
     known = {"id": f"issue-{model % 30}", "status": "fault", "cause": text(random.Random(model % 30), 20)}
     if model % 3:
         return replace(finding, diagnosis=diagnosis)
@@ -76,16 +83,17 @@ def diagnosed(finding: Result, model: int, draw: random.Random) -> Result:
 
 
 def seconds_in_browser(page: Path) -> tuple[float, float, float]:
-    """Until a filter has been applied, the CPU time of that in the page's process, and then to open a cell."""
-    with chromium() as browser:
+    """The seconds until a filter has been applied, their CPU time in the page's process, and those to open a cell."""
+    with import_from_tests("browsing").chromium() as browser:
         tab = browser.new_page(offline=True)
-        (devtools := tab.context.new_cdp_session(tab)).send("Performance.enable")
+        devtools = tab.context.new_cdp_session(tab)
+        devtools.send("Performance.enable")
         start = time.perf_counter()
         tab.goto(page.as_uri())
         tab.select_option("[name=verdict]", "pass")
         tab.evaluate(DRAWN)
         usable = time.perf_counter()
-        metrics = {each["name"]: each["value"] for each in devtools.send("Performance.getMetrics")["metrics"]}
+        metrics = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
         tab.evaluate("document.querySelector('#matrix td.pass').click()")
         tab.wait_for_selector("dialog[open]")
         return usable - start, metrics["ProcessTime"], time.perf_counter() - usable
@@ -99,7 +107,8 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(given.keep or scratch).resolve()
-        files, findings = [out / f"day-{day}" / FILE_NAME for day in range(given.runs)], 0
+        files = [out / f"day-{day}" / FILE_NAME for day in range(given.runs)]
+        findings = 0
         for day, file in enumerate(files):
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("w") as lines:
@@ -107,13 +116,15 @@ def main() -> None:
                     lines.write(json.dumps({"format": 1, **vars(result)}) + "\n")
                     findings += result.is_finding
         start = time.perf_counter()
-        for line in (line for file in files for line in file.read_text().splitlines()):
-            json.loads(line)
+        for file in files:
+            for line in file.read_text().splitlines():
+                json.loads(line)
         parsing = time.perf_counter() - start
         built = measure(sys.executable, "-m", "inferdiff", "report", *files, "--out", out)
         cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         usable, drawing, opening = seconds_in_browser(out / "index.html")
-        stored, size = (sum(file.stat().st_size for file in each) / 1e6 for each in (files, [out / "index.html"]))
+        stored = sum(file.stat().st_size for file in files) / 1e6
+        size = (out / "index.html").stat().st_size / 1e6
         print(f"Results: {given.results:,}, {findings:,} of them findings, {stored:.0f} MB")
         print(f"Building: {built.seconds:.1f} s ({cpu:.1f} s of CPU, {built.peak:.2f} GB), ", end="")
         print(f"{built.seconds / parsing:.1f} times the {parsing:.1f} s of parsing")

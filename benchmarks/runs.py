@@ -18,8 +18,9 @@ import time
 from pathlib import Path
 
 MODELS = ["tiny:llama", "tiny:t5", "tiny:mixtral", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-TINY_BUDGET, REAL_BUDGET = (30, 1.5), (300, 4.0)
-"""Seconds and GB, on two cores."""
+# The budgets are seconds and GB, on two cores.
+TINY_BUDGET = (30, 1.5)
+REAL_BUDGET = (300, 4.0)
 
 FETCH = """
 import pathlib, sys
@@ -58,10 +59,18 @@ def main() -> None:
             if fetched.returncode:
                 raise SystemExit(fetched.stderr.splitlines()[-1])
             check = ("-m", "inferdiff", "check", model, "--device", "cpu", "--out", str(Path(scratch, "out")))
-            runs = [(measure(*check), measure("-c", BARE, fetched.stdout.strip())[0]) for _ in range(given.repeats)]
-        seconds = statistics.median(time for (time, _), _ in runs)
-        ratio = statistics.median(time / bare for (time, _), bare in runs)
-        peak = max(memory for (_, memory), _ in runs)
+            times = []
+            ratios = []
+            peaks = []
+            for _repeat in range(given.repeats):
+                seconds, peak = measure(*check)
+                bare_seconds, _ = measure("-c", BARE, fetched.stdout.strip())
+                times.append(seconds)
+                ratios.append(seconds / bare_seconds)
+                peaks.append(peak)
+        seconds = statistics.median(times)
+        ratio = statistics.median(ratios)
+        peak = max(peaks)
         most_seconds, most_memory = TINY_BUDGET if model.startswith("tiny:") else REAL_BUDGET
         cells = (
             f"{seconds:.0f}",

@@ -25,7 +25,7 @@ from inferdiff.engines.server.transport import Transport
 from inferdiff.reference.truth import TransformersReference
 
 LEAST = 0.8
-_THEIRS = {
+_TIMED = {
     Transport: ("send",),
     Process: ("start",),
     TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed"),
@@ -33,10 +33,11 @@ _THEIRS = {
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
-    """Requests overlap, and each second counts once."""
+    """The seconds that these spans cover. Requests overlap, and each second counts once."""
     total = reached = 0.0
     for start, end in sorted(spans):
-        total, reached = total + max(0.0, end - max(start, reached)), max(reached, end)
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
     return total
 
 
@@ -55,7 +56,7 @@ def main() -> int:
         return run
 
     with contextlib.ExitStack() as stack:
-        for owner, names in _THEIRS.items():
+        for owner, names in _TIMED.items():
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         out = stack.enter_context(tempfile.TemporaryDirectory())

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib
 import itertools
 import os
 import subprocess
@@ -21,20 +20,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from from_tests import import_from_tests
 from inferdiff.core.results import read_results
 from inferdiff.core.suspects import ROPE_BASE
 from inferdiff.runner import machine
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-converted, serving = map(importlib.import_module, ("converted", "serving"))
+converted = import_from_tests("converted")
+serving = import_from_tests("serving")
 
-MODEL, MINUTES, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 1, 1.25
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINUTES = 1
+MOST = 1.25
+"""The longest that a run may take, as a multiple of its budget."""
 SERVERS = {"healthy": [], "halved base": ["--rope-freq-base", 50_000]}
 
 
 def quantized(folder: Path) -> Path:
     original = converted.from_hub(MODEL, folder / "original", weights=True)
-    whole, file = converted.gguf_of(original, folder / "whole.gguf"), folder / "model.gguf"
+    whole = converted.gguf_of(original, folder / "whole.gguf")
+    file = folder / "model.gguf"
     quantizer = converted.worker("llamacpp").with_name("llama-quantize")
     subprocess.run([quantizer, whole, file, "Q8_0"], check=True, capture_output=True)
     return file
@@ -42,7 +46,7 @@ def quantized(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def server(file: Path, flags: list[Any], slowdown: float) -> Iterator[str]:
-    """Yields its URL."""
+    """Starts llama-server, behind a proxy if it is to be slower. Yields its URL."""
 
     def slowly(exchange: Any) -> Any:
         start = time.monotonic()
@@ -61,7 +65,8 @@ def server(file: Path, flags: list[Any], slowdown: float) -> Iterator[str]:
 def measure(file: Path, url: str, seed: int, *, is_healthy: bool) -> tuple[str, bool]:
     """A line on one run, which starts with an empty cache, and whether the run met its targets."""
     with tempfile.TemporaryDirectory() as folder:
-        out, variables = Path(folder, "out"), os.environ | {"INFERDIFF_CACHE": str(Path(folder, "cache"))}
+        out = Path(folder, "out")
+        variables = os.environ | {"INFERDIFF_CACHE": str(Path(folder, "cache"))}
         flags = [f"--minutes={MINUTES}", f"--seed={seed}", "--device=cpu", f"--out={out}"]
         command = [sys.executable, "-m", "inferdiff", "compare", str(file), url, *flags]
         start = time.monotonic()
@@ -69,7 +74,8 @@ def measure(file: Path, url: str, seed: int, *, is_healthy: bool) -> tuple[str, 
         ratio = (time.monotonic() - start) / (60 * MINUTES)
         results, _ = read_results(out)
     suspects = [result.diagnosis["suspect"] for result in results if result.diagnosis.get("suspect")]
-    is_right = exit_code == 0 if is_healthy else exit_code == 1 and [each["name"] for each in suspects] == [ROPE_BASE]
+    names_the_fault = exit_code == 1 and [suspect["name"] for suspect in suspects] == [ROPE_BASE]
+    is_right = exit_code == 0 if is_healthy else names_the_fault
     verdicts = sum(result.has_a_verdict for result in results)
     named = "".join(f", {suspect['name']} {suspect['estimate']:,.0f}" for suspect in suspects)
     return f"exit {exit_code}, {ratio:.2f} of the budget, {verdicts} verdicts{named}", is_right and ratio <= MOST
@@ -79,7 +85,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6))
     parser.add_argument("--slowdowns", type=float, nargs="+", default=[1, 10])
-    given, missed = parser.parse_args(), 0
+    given = parser.parse_args()
+    missed = 0
     with tempfile.TemporaryDirectory() as folder:
         file = quantized(Path(folder))
         for slowdown, (name, flags), seed in itertools.product(given.slowdowns, SERVERS.items(), given.seeds):

@@ -47,8 +47,12 @@ class Figure:
         return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
 
     def __str__(self) -> str:
-        bounds = [f"at {name} {bound:g}" for name in ("least", "most") if (bound := getattr(self, name))]
-        target = f"{bounds[0]}: {'met' if self.met else 'MISSED'}" if bounds else "none"
+        verdict = "met" if self.met else "MISSED"
+        target = "none"
+        if self.least:
+            target = f"at least {self.least:g}: {verdict}"
+        elif self.most:
+            target = f"at most {self.most:g}: {verdict}"
         return f"| {self.what} | {self.value:.2f} | {target} | {self.behind} |"
 
 
@@ -61,11 +65,13 @@ class Sampled:
 
 
 def sampled(model: str, out: Path, *flags: object, profiles: bool = False) -> Sampled:
-    """A profile is kept in the memory of the run, so a run whose memory counts has none."""
+    """Checks a model under time_shares.py. A profile takes memory, so a run whose memory counts has none."""
     file = out.with_suffix(".json")
-    command = [Path(__file__).with_name("time_shares.py"), file, *["--profile"] * profiles, "check", model]
+    profiling = ["--profile"] if profiles else []
+    command = [Path(__file__).with_name("time_shares.py"), file, *profiling, "check", model]
     run = measure(sys.executable, *command, "--device", "cpu", "--out", out, *flags)
-    ended, stored = time.time(), json.loads(file.read_text())
+    ended = time.time()
+    stored = json.loads(file.read_text())
     if stored["started"] is None:
         raise SystemExit(f"No check began on {model}:\n{run.output[-2000:]}")
     run = replace(run, seconds=run.seconds - stored["counting"])
@@ -97,19 +103,24 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
     transformers.logging.disable_progress_bar()
     options = Options(models=[given.model], device="cpu")
-    loader, [pairing] = Loader(options), plan(options)
+    loader = Loader(options)
+    [pairing] = plan(options)
     for dtype in DTYPES:
         subject = loader.load(Target(given.model, pairing.engine, "cpu", dtype), pairing, {}, runs_weights=True)
-        engine, generating, judged = subject.engine, [], []
+        engine = subject.engine
+        generating = []
+        judged = []
         for turn in range(1 + given.repeats):  # each with a prompt of its own, which the reference cannot remember
-            prompt, start = subject.inputs.prompt(16, 20 * turn), time.perf_counter()
+            prompt = subject.inputs.prompt(16, 20 * turn)
+            start = time.perf_counter()
             traces = engine.generate([prompt], Greedy(NEW_TOKENS))
             generating.append(time.perf_counter() - start)
             Judge(subject, Evidence()).equal_up_to_rounding(traces)
             judged.append(time.perf_counter() - start - generating[-1])
-        own, again = statistics.median(judged[1:]), statistics.median(generating[1:])  # the first turn warms up
-        what, behind = f"Judging over generating, {dtype}", f"{own:.2f} s and {again:.2f} s"
-        yield Figure(what, own / again, behind, most=0.5)
+        to_judge = statistics.median(judged[1:])  # the first turn warms up
+        to_generate = statistics.median(generating[1:])
+        behind = f"{to_judge:.2f} s and {to_generate:.2f} s"
+        yield Figure(f"Judging over generating, {dtype}", to_judge / to_generate, behind, most=0.5)
     loader.close()
 
 
@@ -117,14 +128,16 @@ def workers(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     from inferdiff.cli.sweep.running import model_types
 
     every = model_types([])
-    types, seconds, ran = every[:: given.every], [], []
+    types = every[:: given.every]
+    seconds = []
+    ran = []
     for number in (1, 2):
         out = scratch / str(number)
         with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}):
             seconds.append(
                 measure(*_COMMAND, "sweep", *types, "--device", "cpu", "--workers", number, "--out", out).seconds
             )
-        ran.append({(each.model, each.check) for each in results_in(out) if each.verdict != "not-run"})
+        ran.append({(result.model, result.check) for result in results_in(out) if result.verdict != "not-run"})
     if ran[0] != ran[1]:
         raise SystemExit(f"The two sweeps did not run the same checks: {sorted(ran[0] ^ ran[1])}")
     behind = f"{seconds[0]:.0f} s and {seconds[1]:.0f} s for {len(types)} of {len(every)} model types"
@@ -133,22 +146,26 @@ def workers(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 def write_prompts(path: Path, size: int) -> None:
     """Distinct prompts of twelve words, from the packaged ones."""
-    words = [word for each in read_prompts(PACKAGED) if isinstance(each.content, str) for word in each.content.split()]
+    words = " ".join(entry.content for entry in read_prompts(PACKAGED) if isinstance(entry.content, str)).split()
     lines = (" ".join(random.Random(number).choices(words, k=12)) for number in range(size))
     path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def tenfold(model: str, fewer: int, scratch: Path) -> Iterator[Figure]:
+    """How time and memory grow with ten times as many prompts."""
     runs = []
     for turn, size in enumerate((fewer, 10 * fewer, fewer)):  # the short run twice, since a machine's speed drifts
-        file, out = scratch / f"{size}.txt", scratch / str(turn)
+        file = scratch / f"{size}.txt"
+        out = scratch / str(turn)
         write_prompts(file, size)
         runs.append(sampled(model, out, "--prompts", file, "--dtype", "float32", "--check", "prompts_match"))
         [result] = results_in(out)
         if (result.verdict, result.cases) != ("pass", size):
             raise SystemExit(f"{result.cases} of {size} prompts ran on {model}: {result.reason}")
-    (before, large, after), what = runs, f"{10 * fewer:,} prompts over {fewer:,}, {model.rpartition('/')[2]}"
-    seconds, peak = (before.working + after.working) / 2, (before.run.peak + after.run.peak) / 2
+    before, large, after = runs
+    what = f"{10 * fewer:,} prompts over {fewer:,}, {model.rpartition('/')[2]}"
+    seconds = (before.working + after.working) / 2
+    peak = (before.run.peak + after.run.peak) / 2
     behind = f"{large.working:.0f} s and {seconds:.0f} s after start-up"
     yield Figure(f"Time of {what}", large.working / seconds, behind, most=11)
     files = (scratch / "1" / name for name in ("results.jsonl", "index.html"))
@@ -174,7 +191,8 @@ def help_text(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
             times.append(time.perf_counter() - start)
         return statistics.median(times)
 
-    own, bare = seconds(*_COMMAND, "--help"), seconds(sys.executable, "-c", "pass")
+    own = seconds(*_COMMAND, "--help")
+    bare = seconds(sys.executable, "-c", "pass")
     yield Figure("Seconds of `inferdiff --help`", own, f"{own / bare:.0f} times an empty run of Python", most=0.5)
 
 

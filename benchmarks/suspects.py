@@ -9,14 +9,12 @@ change, or a fault that is no suspect is blamed on one.
 from __future__ import annotations
 
 import argparse
-import importlib
-import sys
-from pathlib import Path
 
+from from_tests import import_from_tests
 from inferdiff.core import suspects
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-helpers, slight = map(importlib.import_module, ("helpers", "slight"))
+helpers = import_from_tests("helpers")
+slight = import_from_tests("slight")
 
 FAULTS = {
     "healthy": (None, None, 1.0),
@@ -26,6 +24,7 @@ FAULTS = {
     "one MLP x 1.2": (slight.one_mlp(1.2), None, 1.0),
     "one attention scale x 1.2": (slight.attention_scale(1.2, layers=slice(2, 3)), None, 1.0),
 }
+"""For each: what plants it, the suspect that is to be named, and the factor that is to be estimated."""
 
 
 def main() -> int:
@@ -34,7 +33,8 @@ def main() -> int:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", action="append", metavar="TEXT", help="only faults whose name contains this")
-    given, met = parser.parse_args(), True
+    given = parser.parse_args()
+    met = True
     for name, (plant, suspect, factor) in FAULTS.items():
         if any(text in name for text in given.only or [""]):
             result = helpers.result_of(given.model, "pooled_scores", plant=plant, dtype=given.dtype, seed=given.seed)

@@ -27,7 +27,9 @@ from pyinstrument.frame_info import ATTRIBUTE_MARKER_LINE_NUMBER
 from inferdiff import cli
 from inferdiff.plugin.run import Run
 
-CANDIDATE, REFERENCE, OURS = "candidate", "reference", "inferdiff"
+CANDIDATE = "candidate"
+REFERENCE = "reference"
+OURS = "inferdiff"
 _INTERVAL = 0.005
 _MODES = ("__torch_function__", "__torch_dispatch__")
 _FOLDERS = {
@@ -38,6 +40,8 @@ _FOLDERS = {
 
 
 class _Place(NamedTuple):
+    """What one frame of a stack is."""
+
     is_ours: bool
     is_engine_call: bool
     is_reference: bool
@@ -47,9 +51,12 @@ class _Place(NamedTuple):
 
 def owner(stack: Sequence[str]) -> str:
     """Whose time a stack of pyinstrument is: an engine's only below one of its calls, with none of ours further in."""
-    places = [*map(_place, reversed(stack))]
-    ours = next((at for at, place in enumerate(places) if place.is_ours), None)
-    if ours is None or not any(each.is_engine_call for each in (places if places[ours].hands_on else places[:ours])):
+    places = [_place(entry) for entry in reversed(stack)]
+    depth_of_ours = next((depth for depth, place in enumerate(places) if place.is_ours), None)
+    if depth_of_ours is None:
+        return OURS
+    deciding = places if places[depth_of_ours].hands_on else places[:depth_of_ours]
+    if not any(place.is_engine_call for place in deciding):
         return OURS
     return REFERENCE if any(place.is_reference for place in places) else CANDIDATE
 
@@ -57,7 +64,8 @@ def owner(stack: Sequence[str]) -> str:
 @functools.cache
 def _place(entry: str) -> _Place:
     frame = Frame(entry)
-    file, name = Path(frame.file_path or ""), frame.function
+    file = Path(frame.file_path or "")
+    name = frame.function
     package = next((package for package, folder in _FOLDERS.items() if file.is_relative_to(folder)), None)
     if package == "transformers":
         is_call = name in ("generate", "forward") or (name, file.name) == ("from_pretrained", "modeling_utils.py")
@@ -70,8 +78,10 @@ def _place(entry: str) -> _Place:
 
 
 def main(file: str, *arguments: str) -> int:
-    profiles, profiler = arguments[0] == "--profile", Profiler(_INTERVAL, async_mode="disabled")
-    started, announce = None, Run.pytest_runtest_logstart
+    profiles = arguments[0] == "--profile"
+    profiler = Profiler(_INTERVAL, async_mode="disabled")
+    started = None
+    announce = Run.pytest_runtest_logstart
 
     def start_once(self: Run, nodeid: str) -> None:
         nonlocal started
@@ -82,8 +92,9 @@ def main(file: str, *arguments: str) -> int:
         announce(self, nodeid)
 
     with mock.patch.object(Run, "pytest_runtest_logstart", start_once):
-        code = cli.main(arguments[profiles:])
-    ended, seconds = time.time(), dict.fromkeys((CANDIDATE, REFERENCE, OURS), 0.0)
+        code = cli.main(arguments[1:] if profiles else arguments)
+    ended = time.time()
+    seconds = dict.fromkeys((CANDIDATE, REFERENCE, OURS), 0.0)
     for stack, duration in profiler.stop().frame_records if profiler.is_running else ():
         seconds[owner(stack)] += duration
     Path(file).write_text(json.dumps({"started": started, "seconds": seconds, "counting": time.time() - ended}))

@@ -37,13 +37,15 @@ print(time.perf_counter() - start)
 
 
 def alone(folder: Path, file: Path, corpus: Path) -> float:
+    """The seconds that the two tokenizers take for the corpus by themselves."""
     texts = [text for _, text in passages(corpus)]
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     start = time.perf_counter()
     for first in range(0, len(texts), 32):
         tokenizer.encode_batch_fast(texts[first : first + 32], add_special_tokens=False)
     seconds = time.perf_counter() - start
-    (listed := corpus.with_suffix(".json")).write_text(json.dumps(texts))
+    listed = corpus.with_suffix(".json")
+    listed.write_text(json.dumps(texts))
     python = CATALOG["llamacpp"].host(None, 600).worker.python
     return seconds + float(
         subprocess.run([python, "-c", LLAMA_CPP, file, listed], capture_output=True, check=True).stdout
@@ -51,7 +53,7 @@ def alone(folder: Path, file: Path, corpus: Path) -> float:
 
 
 def suite(folder: Path, file: Path, corpus: Path) -> tuple[float, float]:
-    """Seconds, and the peak GB of the run and its worker together."""
+    """The suite's seconds, and the peak GB of the run and its worker together."""
     out = corpus.with_name("out")
     command = ["-m", "inferdiff", "compare", folder, file, "--suite", "tokenization", "--text", corpus, "--out", out]
     peak = measure(sys.executable, *command).peak
@@ -67,11 +69,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = resolve(given.model, Path(scratch))
         files.fetch_weights()
-        file, corpus = to_gguf(files, "float16"), Path(scratch, "corpus.txt")
+        file = to_gguf(files, "float16")
+        corpus = Path(scratch, "corpus.txt")
         print("| MB of text | Tokenizers alone, s | Suite, s | Ratio | Peak GB |\n|---|---|---|---|---|")
         for megabytes in given.megabytes:
             write_corpus(corpus, megabytes)
-            bare, (seconds, peak) = alone(files.folder, file, corpus), suite(files.folder, file, corpus)
+            bare = alone(files.folder, file, corpus)
+            seconds, peak = suite(files.folder, file, corpus)
             print(f"| {megabytes:g} | {bare:.1f} | {seconds:.1f} | {seconds / bare:.2f} | {peak:.2f} |", flush=True)
 
 

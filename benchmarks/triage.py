@@ -16,7 +16,9 @@ from typing import Any
 import torch
 import transformers
 
-PROMPT, SHORT, STEPS = [*range(20, 53, 3), 9, 77], [40, 41], 10
+PROMPT = [*range(20, 53, 3), 9, 77]
+SHORT = [40, 41]
+STEPS = 10
 Row = tuple[list[int], list[int], torch.Tensor]
 """A prompt, what followed it, and the log-probabilities of its last tokens."""
 
@@ -24,11 +26,14 @@ Row = tuple[list[int], list[int], torch.Tensor]
 def generate(
     model: Any, prompts: list[list[int]], start: list[int] | None = None, **settings: Any
 ) -> tuple[list[Row], Any]:
-    encoded, width = model.config.is_encoder_decoder, max(map(len, prompts))
+    """The rows that ``generate`` gives, and its cache. ``start`` is what the output starts with."""
+    encoded = model.config.is_encoder_decoder
+    width = max(map(len, prompts))
     pad = torch.nn.utils.rnn.pad_sequence
     rows = [torch.tensor(prompt + ([] if encoded else start or [])) for prompt in prompts]
     side = "right" if encoded else "left"
-    ids, mask = (pad(each, True, padding_side=side) for each in (rows, [*map(torch.ones_like, rows)]))
+    ids = pad(rows, batch_first=True, padding_side=side)
+    mask = pad([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
     if encoded and start:
         settings["decoder_input_ids"] = torch.tensor([[1, *start]])
         settings["decoder_attention_mask"] = torch.ones_like(settings["decoder_input_ids"])
@@ -81,6 +86,7 @@ def load(folder: str, **settings: Any) -> Any:
 
 
 def error(plain: Any, prompt: list[int], tokens: list[int], reported: torch.Tensor) -> float:
+    """How far the reported log-probabilities are from those of a plain pass, at most."""
     inputs = {"input_ids": [prompt + tokens[:-1]]}
     if plain.config.is_encoder_decoder:
         inputs = {"input_ids": [prompt], "decoder_input_ids": [[1, *tokens[:-1]]]}
@@ -100,13 +106,15 @@ def main() -> int:
     wrong = False
     for folder in given.folders:
         print(folder)
-        for name in given.probe or [*PROBES][:-1]:
+        for name in given.probe or [name for name in PROBES if name != "float8"]:
             try:
                 rows = PROBES[name](load(folder))
                 worst = max(error(load(folder, attn_implementation="eager"), *row) for row in rows)
-                right, outcome = worst <= 1e-3, f"{worst:.1g}"
+                right = worst <= 1e-3
+                outcome = f"{worst:.1g}"
             except Exception as raised:
-                right, outcome = False, f"{type(raised).__name__}: {str(raised).partition(chr(10))[0]}"
+                right = False
+                outcome = f"{type(raised).__name__}: {str(raised).partition(chr(10))[0]}"
             wrong |= not right
             print(f"  {name:10}{'ok   ' if right else 'WRONG'} {outcome}", flush=True)
     return int(wrong)

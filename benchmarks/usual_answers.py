@@ -25,7 +25,8 @@ Answers = dict[object, Trace | None]
 
 def _reference_of(subject: Subject) -> TransformersEngine:
     def load() -> TransformersEngine:
-        engine, model = TransformersEngine.__new__(TransformersEngine), twin(vars(subject.reference)["model"])
+        engine = TransformersEngine.__new__(TransformersEngine)
+        model = twin(vars(subject.reference)["model"])
         engine._adopt(model, str(model.dtype).removeprefix("torch."))
         return engine
 
@@ -34,7 +35,8 @@ def _reference_of(subject: Subject) -> TransformersEngine:
 
 def _answer(subject: Subject, trace: Trace, answers: Answers) -> Trace | None:
     """What the reference gives for the same request, on its plainest path."""
-    asked, fed = trace.settings, trace.prompt
+    asked = trace.settings
+    fed = trace.prompt
     if isinstance(asked, Forced):
         fed += () if subject.engine.info.encoder_decoder else trace.tokens[:-1]
     elif isinstance(asked, Beam):
@@ -42,8 +44,10 @@ def _answer(subject: Subject, trace: Trace, answers: Answers) -> Trace | None:
         asked = replace(asked, attention=None, cache=None, early_stopping=stopping)
     else:
         asked = Greedy(asked.new_tokens, asked.end_tokens, asked.prefix)
-    if (key := (subject.target.engine, subject.dtype, fed, asked)) not in answers:
-        reference, answers[key] = _reference_of(subject), None
+    key = (subject.target.engine, subject.dtype, fed, asked)
+    if key not in answers:
+        reference = _reference_of(subject)
+        answers[key] = None
         with contextlib.suppress(Crash, NotRun):
             if isinstance(asked, Beam):
                 answers[key] = reference.search([fed], asked)[0][0]
@@ -66,7 +70,7 @@ _COMPARED: dict[str, Callable[[Any], Sequence[Trace]]] = {
 
 @contextlib.contextmanager
 def applied(answers: Answers, *, judged: bool) -> Iterator[None]:
-    """Each result lists the rules that its traces break in ``details["rules"]``.
+    """Within it, each result lists the usual rules that its traces break in ``details["rules"]``.
 
     ``answers`` keeps the reference's outputs, for runs with the same reference. Unless ``judged``, the judge asserts
     nothing: a check ends at its first finding, and the other rules would never see its later cases.
@@ -79,7 +83,7 @@ def applied(answers: Answers, *, judged: bool) -> Iterator[None]:
         def both(judge: Judge, given: Any, *more: Any) -> None:
             subject = judge.subject
             rows = [(trace, _answer(subject, trace, answers)) for trace in _COMPARED[name](given)]
-            pairs = [(ours, theirs) for ours, theirs in rows if theirs]
+            pairs = [(actual, expected) for actual, expected in rows if expected]
             dtype = pairs[0][1].precision.weights if pairs else "float32"
             broken = broken_rules(pairs, dtype, raw=subject.target.engine == "transformers")
             judge.evidence.details["rules"] = sorted(broken.union(judge.evidence.details.get("rules", ())))

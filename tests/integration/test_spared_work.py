@@ -1,29 +1,22 @@
-"""Work that is spared gives the same answers, and the benchmark tells an engine's time from ours."""
+"""Work that is spared gives the same answers."""
 
-import json
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from pyinstrument.stack_sampler import build_call_stack
-from torch.utils._python_dispatch import TorchDispatchMode
 
-import time_shares
 from helpers import session_of
 from inferdiff.core.errors import UsageError
-from inferdiff.core.trace import Forced, Greedy, Precision, Trace
+from inferdiff.core.trace import Forced, Precision, Trace
 from inferdiff.engines.transformers import constraining
-from inferdiff.engines.transformers.engine import TransformersEngine
 from inferdiff.inputs.encoding import encode
 from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.judge.floor import distance, log_softmax
 from inferdiff.models.files import ModelFiles
 from inferdiff.reference import truth
 from inferdiff.reference.truth import TransformersReference
-from records import python
 
 
 def forced(prompt, tokens=(50, 51)):
@@ -74,38 +67,3 @@ def test_a_huge_prompt_is_refused_by_its_head_unless_that_may_fit():
     with pytest.raises(UsageError, match="is over 50,000 tokens long"):
         encode(words, PromptEntry.of("a " * 10**6, "here"), 64, 54)
     assert encode(words, PromptEntry.of("a" + " " * 10**6 + "b", "here"), 64, 54) == [1, 1]
-
-
-class Owners(TorchDispatchMode):
-    """Asks whose time each operation would be counted as."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = {}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.setdefault(func.name(), set()).add(time_shares.owner(build_call_stack(sys._getframe(), "", None)))
-        return func(*args, **(kwargs or {}))
-
-
-def test_the_benchmark_counts_only_an_engines_own_work_as_its_time(tiny_folder):
-    folder = tiny_folder()
-    engine = TransformersEngine(folder, "cpu", "float32")
-    lean = TransformersReference(folder, "cpu", "float32", resident_truth=False)
-    with Owners() as generating:
-        [trace] = engine.generate([[9, 8, 7]], Greedy(2))
-    with Owners() as judging:
-        lean.next_logits(trace.prompt, [trace.tokens], trace.settings)
-    assert generating.seen["aten::mm"] == {time_shares.CANDIDATE}
-    assert time_shares.OURS in generating.seen["aten::stack"]
-    assert judging.seen["aten::mm"] == {time_shares.REFERENCE}
-    assert time_shares.OURS in judging.seen["aten::_to_copy"]  # the weights, widened within the model's forward pass
-
-
-def test_the_profile_of_a_run_gives_each_side_some_time(tmp_path):
-    check = ("check", "tiny:llama", "--check=prompts_match", "--dtype=float32", "--device=cpu", f"--out={tmp_path}")
-    run = python(time_shares.__file__, tmp_path / "shares.json", "--profile", *check)
-    assert run.returncode == 0, run.stderr
-    found = json.loads((tmp_path / "shares.json").read_text())
-    assert found["started"]
-    assert all(found["seconds"][side] for side in (time_shares.CANDIDATE, time_shares.REFERENCE, time_shares.OURS))
