@@ -3,9 +3,11 @@
 import pytest
 
 from inferdiff.report.causes import by_cause
+from inferdiff.report.loss import Quantized
 from inferdiff.report.safe_paths import safe_paths
+from inferdiff.report.tables import is_a_ladder
 from records import a_result
-from reporting import finding
+from reporting import finding, generation
 
 
 def wrong_scores(check, *signs, dtype="float32", **settings):
@@ -32,3 +34,44 @@ def test_a_feature_joins_the_plain_paths_finding_only_if_it_adds_nothing(sign, c
 def test_a_path_is_safe_only_if_it_would_have_shown_the_fault(passed, signs, is_safe):
     said = safe_paths([wrong_scores("plain", *signs, dtype="float16"), a_result(dtype="int8", positions=8, **passed)])
     assert said == ["For tiny:llama in transformers on cpu, int8 is right as far as tested; avoid float16."] * is_safe
+
+
+@pytest.mark.parametrize(
+    ("check", "records_its_cache", "is_of_caches"),
+    [("any_name", True, True), ("cache_equals_no_cache", False, True), ("any_name", False, False)],
+    ids=["recorded", "stored without the record", "a variant of something else"],
+)
+def test_a_cache_is_a_path_where_the_result_says_so(check, records_its_cache, is_of_caches):
+    wrong = wrong_scores(f"{check}[static]", "needs-feature")
+    right = a_result(check=f"{check}[dynamic]", positions=8, sensitivity=0.01)
+    if records_its_cache:
+        wrong.details["cache"] = "static"
+        right.details["cache"] = "dynamic"
+    advice = " ".join(safe_paths([wrong, right]))
+    assert ("the dynamic cache is right as far as tested; avoid the static cache" in advice) == is_of_caches
+
+
+def compared(what):
+    return [{"what": what, "against": "the reference model", "count": 40}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "runtime", "weights"),
+    [
+        ({"compared": compared("positions")}, "right", "not checked"),
+        ({"compared": compared("tensors")}, "not checked", "right"),
+        ({"compared": compared("positions of loss")}, "not checked", "not checked"),
+        ({"compared": compared("positions"), "verdict": "diverged"}, "bug", "not checked"),
+        ({"compared": compared("tensors"), "verdict": "diverged"}, "not checked", "bug"),
+        ({"compared": compared("positions of loss"), "verdict": "diverged"}, "not checked", "not checked"),
+        ({"verdict": "crashed"}, "bug", "not checked"),
+    ],
+)
+def test_a_part_of_a_quantized_model_is_judged_by_what_was_compared(fields, runtime, weights):
+    verdicts = Quantized([a_result(suite="quantization", **fields)]).verdicts
+    assert (verdicts["runtime"], verdicts["weights"]) == (runtime, weights)
+
+
+@pytest.mark.parametrize(("widths", "expected"), [((1, 5, 100), True), ((2, 4), False), ((None, 1), False)])
+def test_a_ladder_goes_from_one_beam_to_more(widths, expected):
+    assert is_a_ladder(a_result(generations=[generation("text", width) for width in widths])) == expected

@@ -92,11 +92,6 @@ class Packed(TensorFiles):
         self.true_zeros = layout == "gptq_v2"
         self.symmetric = self.method == "gptq" and bool(settings.get("sym", True))
 
-    def names(self) -> list[str]:
-        """The parameters that it holds, packed or not."""
-        named = (key.replace(".qweight", ".weight") for key in self.files if not key.endswith(PARTS[1:]))
-        return sorted(set(named))
-
     def group(self, name: str) -> int | None:
         """How many weights of a parameter share a scale, if it is packed."""
         owner = name.removesuffix(".weight")
