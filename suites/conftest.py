@@ -5,9 +5,9 @@ from __future__ import annotations
 import pytest
 
 from inferdiff.plugin import roles
-from inferdiff.plugin.fixtures import engine, inputs, judge
+from inferdiff.plugin.fixtures import baseline, engine, inputs, judge
 
-__all__ = ["engine", "inputs", "judge"]
+__all__ = ["baseline", "engine", "inputs", "judge"]
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_server_that_does_not_survive_hanging_up_is_awaited(server):
     with proxy(server.url, answers_after_the_deadline) as url:
         engine = engine_of(url)
         deadline = time.time() + 1
-        with mock.patch.object(engine, "traits", ServerTraits(survives_hanging_up=False)):
+        with mock.patch.object(engine, "info", replace(engine.info, traits=ServerTraits(survives_hanging_up=False))):
             engine.stop_at(deadline)
         assert len(engine.generate([PROMPT], Greedy(2))[0].tokens) == 2
 

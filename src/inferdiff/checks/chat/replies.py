@@ -22,4 +22,4 @@ def require_all_choices(turn: Turn) -> None:
     given = len(turn.response.choices)
     if given != asked:
         finding = Finding("choices", f"A request for {plural(asked, 'choice')} gets {given}, and no error.")
-        raise turn.as_its_origin(finding, turn.probe("indexes", right=[list(range(asked))]))
+        raise turn.with_origin(finding, turn.probe("indexes", right=[list(range(asked))]))

@@ -43,5 +43,5 @@ def findings(turn: Turn) -> Iterator[Finding]:
         except NotRun as reason:
             evidence.note(f"The stage '{name}' was not always checked: {str(reason).rstrip('.')}.")
         except Finding as finding:
-            yield turn.as_its_origin(finding)
+            yield turn.with_origin(finding)
     evidence.record(Aspect.REPLIES, Against.REQUEST)  # its fields, which every reply has

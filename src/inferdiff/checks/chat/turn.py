@@ -141,10 +141,10 @@ class Turn:
         finding.details["prompt"] = _clipped(self.prompt.text or "")
         finding.details["output"] = self.output.parsed_text
         finding.details["caveat"] = ""  # no floor decides a stage
-        return self.as_its_origin(finding, probe)
+        return self.with_origin(finding, probe)
 
-    def as_its_origin(self, finding: Finding, probe: Probe | None = None) -> Finding:
-        """Note this request as the one that shows the finding."""
+    def with_origin(self, finding: Finding, probe: Probe | None = None) -> Finding:
+        """The finding, with this request noted as the one that shows it."""
         if finding.origin is None and self.origin:
             finding.origin = replace(self.origin, measure=finding.measure)
         if probe and probe.path.startswith(_PATHS_THAT_SCRIPTS_READ):

@@ -59,7 +59,7 @@ def _other_text(text: str, agreed: Tokens, best: int, turn: Turn, spec: ChatSpec
     finding = Finding("text", reason)
     finding.hint = "The server shows no log-probabilities, so its template, weights or sampler may be the cause."
     finding.details |= {"output": text, "expected": _spelled((*agreed, best), spec)}
-    return turn.as_its_origin(finding, turn.wrong_field("content"))
+    return turn.with_origin(finding, turn.wrong_field("content"))
 
 
 def _require_an_end_after(tokens: Tokens, turn: Turn, spec: ChatSpec) -> None:

@@ -96,13 +96,13 @@ class ServerEngine:
     def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
         if self.served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
-        return self._load.crowd(prompts, settings)
+        return self._concurrent.crowd(prompts, settings)
 
     def schedule(self, requests: Sequence[ScheduledRequest]) -> ScheduleReplies:
-        return self._load.schedule(requests)
+        return self._concurrent.schedule(requests)
 
     def send_alone(self, request: ScheduledRequest) -> Reply:
-        return self._load.send_alone(request)
+        return self._concurrent.send_alone(request)
 
     def with_lora(
         self, folder: Path, prompts: Sequence[Sequence[int]], adapted: Sequence[bool], settings: Greedy
@@ -113,11 +113,11 @@ class ServerEngine:
             names = ", ".join(map(self.client.shown, self.info.loras))
             loaded = f"{names}, and none has the folder's name" if self.info.loras else "none"
             raise NotRun(f"of LoRA adapters, the server has loaded {loaded}")
-        return self._load.with_adapters(prompts, [name if has_it else None for has_it in adapted], settings)
+        return self._concurrent.with_adapters(prompts, [name if has_it else None for has_it in adapted], settings)
 
     @property
-    def _load(self) -> load.Load:
-        return load.Load(self.connection, self.completions, self.info.context)
+    def _concurrent(self) -> load.ConcurrentRequests:
+        return load.ConcurrentRequests(self.connection, self.completions, self.info.context)
 
     # As users ask
 

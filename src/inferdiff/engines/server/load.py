@@ -33,7 +33,7 @@ class _Answered:
     completion: Completion
 
 
-class Load:
+class ConcurrentRequests:
     """Sends several requests at once, and tells from their replies whether the server worked on them together."""
 
     def __init__(self, connection: Connection, completions: Completions, context: int | None) -> None:

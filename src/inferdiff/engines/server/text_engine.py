@@ -12,6 +12,8 @@ from inferdiff.engines.server.text_completions import TextCompletions
 
 
 class TextEngine(ServerEngine):
+    """Its prompts of token ids are sent as the text that they spell."""
+
     _completions_class = TextCompletions
 
     def reuse(self, shared: Sequence[int], endings: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
