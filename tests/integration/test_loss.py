@@ -17,6 +17,7 @@ from inferdiff.checks.quantization import passes
 from inferdiff.cli import main
 from inferdiff.judge import loss
 from inferdiff.judge.intervals import mean_of, quantile_of, share_of
+from inferdiff.report.loss import Quantized
 from records import ROOT, refusal, stored
 
 RUNTIME, WEIGHTS = "runtime_equals_dequantized", "weights_lose_only_their_bits"
@@ -81,7 +82,9 @@ def test_wrong_metadata_that_rounded_activations_hide(tiny_folder, tmp_path, int
 def test_slightly_wrong_scales_in_a_ctranslate2_folder(tiny_folder, tmp_path):
     wrong = {"layer_1__ffn__linear_1__weight_scale": lambda scales: scales * np.float32(1.01)}
     folder = converted.ctranslate2_of(original := tiny_folder("bpe"), tmp_path / "ct2", "int8", **wrong)
-    assert result_of(folder, WEIGHTS, reference=str(original), dtype="int8").verdict == "diverged"
+    result = result_of(folder, WEIGHTS, reference=str(original), dtype="int8")
+    assert result.verdict == "diverged"
+    assert Quantized([result]).verdicts["weights"] == "bug"
 
 
 @pytest.mark.slow

@@ -60,6 +60,7 @@ def compared(what):
     [
         ({"compared": compared("positions")}, "right", "not checked"),
         ({"compared": compared("tensors")}, "not checked", "right"),
+        ({"compared": compared("positions in float32")}, "not checked", "right"),
         ({"compared": compared("positions of loss")}, "not checked", "not checked"),
         ({"compared": compared("positions"), "verdict": "diverged"}, "bug", "not checked"),
         ({"compared": compared("tensors"), "verdict": "diverged"}, "not checked", "bug"),

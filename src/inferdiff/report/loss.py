@@ -130,7 +130,7 @@ def _part_checked(result: Result) -> str | None:
     aspects = {record["what"] for record in result.compared}
     if result.suite != "quantization" or Aspect.LOSS in aspects or _measures_loss(result):
         return None
-    if Aspect.WEIGHTS in aspects:
+    if Aspect.WEIGHTS in aspects or Aspect.FLOAT32_SCORES in aspects:
         return WEIGHTS
     ran_the_engine = aspects or result.request or result.verdict == "crashed"
     return RUNTIME if ran_the_engine else None
