@@ -34,8 +34,6 @@ def as_merged(judge: Judge, prompts: Sequence[Sequence[int]], adapted: Sequence[
 def _rows_score_as_their_models(judge: Judge, call: GenerateWithLora, traces: Sequence[Trace]) -> None:
     """A row that asks for the adapter scores as the merged weights do, and any other as the base does."""
     subject = judge.subject
-    if not subject.lora or subject.lora.folder.absolute() != call.folder:
-        raise NotRun("the call is for another adapter than this run's")
     references = {True: subject.merged_reference, False: subject.reference}
     rows = list(zip(traces, call.adapted, strict=True))
     for number, (trace, is_adapted) in enumerate(rows, start=1):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace
 from inferdiff.checks.promises import has_a_promise, judge_call
 from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Call
-from inferdiff.core.errors import Finding
+from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.prompt import TokenPrompt
 from inferdiff.diagnose.shrinking import SETTINGS, Shrinker
 from inferdiff.inputs.draws import tokens_fit
@@ -40,7 +41,7 @@ class Calls(CaseSpace):
         return all(tokens_fit(prompt.plain(), self._judge.subject.inputs) for prompt in token_prompts)
 
     def run(self, case: Case) -> None:
-        call = Call.from_json(case[REQUEST])
+        call = Call.from_json(case[REQUEST]).relocated(self._folder_of)
         judge_call(self._judge, call, self._judge.subject.recorder.run(call))
 
     def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding | None:
@@ -59,6 +60,13 @@ class Calls(CaseSpace):
         return smallest(
             finding, case, attempt_as_a_call, lambda: subject.inputs, prompts=dict.fromkeys(case, 1), values={}
         )
+
+    def _folder_of(self, what: Literal["tokenizer", "adapter"]) -> Path:
+        subject = self._judge.subject
+        files = subject.lora if what == "adapter" else subject.sources.checkpoint
+        if files is None:
+            raise NotRun(f"the stored call needs the model's {what}, and this run has none")
+        return files.folder.absolute()
 
 
 def smallest(

@@ -8,12 +8,15 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
 from inferdiff.core.prompt import Prompt
 from inferdiff.core.settings import Setting, Settings
+
+FolderOf = Callable[[Literal["tokenizer", "adapter"]], Path]
+"""Gives the folder in which a run has its model's tokenizer or its LoRA adapter."""
 
 KINDS: dict[str, type[Call]] = {}
 """Every kind of call, by the name of its method."""
@@ -140,6 +143,10 @@ class Call:
 
     def to_json(self) -> dict[str, Any]:
         return {"method": self.method, "arguments": _to_json(self.arguments)}
+
+    def relocated(self, folder_of: FolderOf) -> Self:
+        """The call with this run's folders, in place of those of the run that stored it, which may be gone."""
+        return self
 
     @staticmethod
     def from_json(stored: Any) -> Call:

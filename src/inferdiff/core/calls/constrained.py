@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from inferdiff.core.calls.base import Call
+from inferdiff.core.calls.base import Call, FolderOf
 from inferdiff.core.prompt import TextPrompt
 from inferdiff.core.trace import Constraint, Tokens
 
@@ -19,6 +19,9 @@ class OutlinesCall(Call):
     """The folder of the tokenizer that Outlines gets."""
     compiles: bool
     """Whether Outlines may compile its masking kernel, which takes half a minute on a CPU."""
+
+    def relocated(self, folder_of: FolderOf) -> Self:
+        return replace(self, tokenizer=folder_of("tokenizer"))
 
 
 @dataclass(frozen=True)

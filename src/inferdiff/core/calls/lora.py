@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
-from inferdiff.core.calls.base import Call
+from inferdiff.core.calls.base import Call, FolderOf
 from inferdiff.core.prompt import TokenPrompt
 from inferdiff.core.trace import Greedy
 
@@ -25,3 +26,6 @@ class GenerateWithLora(Call):
     def __post_init__(self) -> None:
         if len(self.adapted) != len(self.prompts):
             raise ValueError("each prompt must say whether it asks for the adapter")
+
+    def relocated(self, folder_of: FolderOf) -> Self:
+        return replace(self, folder=folder_of("adapter"))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from inferdiff.core.calls.base import Call
+from inferdiff.core.calls.base import Call, FolderOf
 from inferdiff.core.prompt import TokenPrompt
 from inferdiff.core.sampler import Sampler, StopStrings
 from inferdiff.core.trace import Beam, Decoding, Greedy
@@ -46,6 +46,11 @@ class DecodeWithOptions(_Picking):
     options: Sampler | None
     """With ``None`` the call names none, and those of the checkpoint's generation_config.json apply."""
     stop: StopStrings | None = None
+
+    def relocated(self, folder_of: FolderOf) -> Self:
+        if self.stop is None:
+            return self
+        return replace(self, stop=StopStrings(self.stop.strings, folder_of("tokenizer")))
 
 
 @dataclass(frozen=True)
