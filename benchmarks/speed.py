@@ -95,7 +95,7 @@ def judging(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     import transformers
 
     from inferdiff.checks.evidence import Evidence
-    from inferdiff.checks.subject import Judge
+    from inferdiff.checks.judge import Judge
     from inferdiff.core.target import Target
     from inferdiff.core.trace import Greedy
     from inferdiff.runner.loader import Loader

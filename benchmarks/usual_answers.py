@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Crash, NotRun
 from inferdiff.core.trace import Beam, Forced, Greedy, Trace
 from inferdiff.engines.transformers.engine import TransformersEngine

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pytest
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.kernels import HUB
 from inferdiff.core.trace import Greedy

@@ -16,7 +16,7 @@ from inferdiff.checks.chat import (
     tool_requests,
     truncation,
 )
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.traffic import Sizes, at_most
 from inferdiff.core.errors import Finding
 from inferdiff.inputs import chats

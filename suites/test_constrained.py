@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from inferdiff.checks.constrained import Constraints
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.trace import Constraint
 from inferdiff.inputs import draws
 from inferdiff.plugin.declarations import costs, needs, one_dtype

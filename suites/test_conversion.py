@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inferdiff.checks import metadata, tensors
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.plugin.declarations import costs, needs, one_dtype, weightless
 from inferdiff.runner.cases import cases
 

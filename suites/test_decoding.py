@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from inferdiff.checks import config, packing
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled import recorded
 from inferdiff.checks.pooled.closer import judge_the_plain_path
-from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import at_most, of_pooling
 from inferdiff.core.calls import Generate, Search
 from inferdiff.core.errors import NotRun

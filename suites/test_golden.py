@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from inferdiff.checks.goldens import Goldens
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.errors import Finding
 from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, reads
 from inferdiff.runner.cases import cases

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from inferdiff.checks import lora
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.traffic import at_most
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.trace import Greedy

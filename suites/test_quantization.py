@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from inferdiff.checks import metadata
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.quantization import weights
 from inferdiff.checks.quantization.cost import Cost, measured
-from inferdiff.checks.subject import Judge
 from inferdiff.core.interfaces import Engine
 from inferdiff.inputs import draws
 from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, reads

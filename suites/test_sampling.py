@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pytest
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.sampling import seeds, settings, unnamed
 from inferdiff.checks.sampling.draws import LENGTH, MOST_ROUNDS, PROBES, ROUNDS, LocalSource, ServerSource, source_of
 from inferdiff.checks.sampling.options import ALL_OPTIONS, MODES, OPTIONS, Mode
-from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import at_most
 from inferdiff.inputs import draws
 from inferdiff.plugin.declarations import costs, needs, one_dtype, sends, slow_path

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from inferdiff.checks import prompt_scores, schedules, serving
 from inferdiff.checks.baseline import as_the_baseline, decoding_as_prefill
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.schedules import Schedules
-from inferdiff.checks.subject import Judge
 from inferdiff.checks.traffic import Sizes, at_most
 from inferdiff.core.listed_scores import Baseline
 from inferdiff.core.serving import Server

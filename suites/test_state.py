@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.state.orders import CallOrders
-from inferdiff.checks.subject import Judge
 from inferdiff.plugin.declarations import costs, needs, one_dtype
 from inferdiff.runner.cases import run_cases
 

@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.tokenization import decoding, files, ids, special_tokens, templates
 from inferdiff.checks.tokenization.samples import PACKAGED
 from inferdiff.checks.tokenization.tokenizers import Tokenizers

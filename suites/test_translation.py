@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.translation import Translations
 from inferdiff.plugin.declarations import compares_output, costs, needs, reads, slow_kernel, variants
 from inferdiff.runner.cases import run_cases

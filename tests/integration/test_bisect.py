@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from helpers import result_of
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.cli import main
 from inferdiff.cli.releases import installing
 from inferdiff.core.errors import UsageError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS, Against, Aspect
 from inferdiff.core.errors import Finding, NotRun, UsageError

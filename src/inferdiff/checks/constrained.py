@@ -10,8 +10,8 @@ from typing import Any
 import jsonschema
 
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import FirstBanned, GenerateConstrained
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import ExpectedOutput, Finding, NotApplicable, NotRun

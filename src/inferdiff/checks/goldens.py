@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from inferdiff.checks.golden_files import Golden, Pinned, file_name, read_golden, write_golden
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.questions import REFUSED
 from inferdiff.core.trace import Forced, Greedy, Precision, Trace

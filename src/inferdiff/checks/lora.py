@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from inferdiff.checks import lora_strength
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import GenerateWithLora
 from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
 from inferdiff.core.interfaces import Reference

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.errors import Finding, NotApplicable
 from inferdiff.core.interfaces import TakesForms
 from inferdiff.core.trace import Greedy

@@ -7,8 +7,8 @@ from typing import cast
 
 import numpy as np
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import ScorePrompt
 from inferdiff.core.errors import Finding
 from inferdiff.core.serving import PromptScores, Server

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from inferdiff.checks import lora
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, shortened
 from inferdiff.checks.comparison import Comparison
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Schedule, ScheduledRequest
 from inferdiff.core.errors import Finding, NotRun

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import IN_THE_SCORES, Breach, Finding
 from inferdiff.core.serving import MOVED_IN_THE_CACHE, Reply

@@ -8,20 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from inferdiff.checks import blame, loading
-from inferdiff.checks.comparison import Comparison
-from inferdiff.checks.evidence import Evidence
+from inferdiff.checks import loading
 from inferdiff.checks.memo import Memo
 from inferdiff.checks.run_state import RunState
 from inferdiff.checks.sources import Sources
-from inferdiff.core.errors import Finding, NotApplicable, NotRun
+from inferdiff.core.errors import NotApplicable, NotRun
 from inferdiff.core.interfaces import Engine, Reference, Tokenizer
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
-from inferdiff.core.questions import LEFT_OUT, SET_ASIDE, SKIPPED
 from inferdiff.core.recorder import Recorder
 from inferdiff.core.target import ANY_DTYPE, Target
-from inferdiff.core.trace import Trace
 from inferdiff.engines import registry
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER
 from inferdiff.engines.hosts import Host
@@ -33,7 +29,7 @@ from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.models import conversion, facts
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.files import ModelFiles, has_tokenizer
+from inferdiff.models.files import has_tokenizer
 from inferdiff.models.lora import Lora, write_random
 from inferdiff.models.text import Text
 from inferdiff.worker.client import beside
@@ -279,27 +275,3 @@ def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, 
     if "float32" in pairing.dtypes:
         return effort
     return replace(effort, postponed=tuple(path for path in effort.postponed if path != "pooled"))
-
-
-class Judge(Comparison):
-    """The comparison of a run's subject, which is a check's ``judge``."""
-
-    def __init__(self, subject: Subject, evidence: Evidence) -> None:
-        super().__init__(subject, evidence)
-        self.subject = subject
-        if files := subject.sources.given.as_checkpoint() or subject.sources.original:
-            _note_what_is_left_out(evidence, files, runs_weights=subject.target.dtype != ANY_DTYPE)
-
-    def explain(self, finding: Finding, trace: Trace) -> None:
-        blame.of_scores(finding, self.subject, trace)
-
-
-def _note_what_is_left_out(evidence: Evidence, files: ModelFiles, *, runs_weights: bool) -> None:
-    """Record the parts of a checkpoint that no check covers, so that a pass does not claim them."""
-    if runs_weights and files.set_aside:
-        evidence.details[SET_ASIDE] = files.set_aside
-    if remote_code := files.remote_code(generates=runs_weights):
-        evidence.details[LEFT_OUT] = remote_code
-    if runs_weights and files.parts_beside_text:
-        evidence.details[SKIPPED] = files.parts_beside_text
-        evidence.note(f"Only the model's path for text is checked, without its {files.parts_beside_text}.")

@@ -14,7 +14,7 @@ from sacrebleu.metrics import CHRF
 from inferdiff.checks import descriptions
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.time_limit import NO_TIME_LEFT

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import has_a_promise, judge_call
-from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Call
 from inferdiff.core.errors import Finding, NotRun

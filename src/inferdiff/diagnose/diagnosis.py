@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import has_a_promise
-from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Call, Score
 from inferdiff.core.errors import Finding, NotRun, first_line

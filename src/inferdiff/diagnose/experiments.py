@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import judge_call
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.subject import Subject
 from inferdiff.core.budget import SMALL, Budget
 from inferdiff.core.calls import Call, Generate, Search
 from inferdiff.core.errors import FATAL, IN_THE_SCORES, Finding, NotRun, UsageError

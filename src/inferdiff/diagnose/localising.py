@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.subject import Subject
 from inferdiff.core.budget import Budget
 from inferdiff.core.calls import Converse, Generate, Reuse, Score, Search
 from inferdiff.core.errors import IN_THE_SCORES, Finding

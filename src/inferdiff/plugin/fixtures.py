@@ -9,7 +9,7 @@ import pytest
 from inferdiff.plugin.run import PLUGIN_NAME
 
 if TYPE_CHECKING:  # the controller of pytest-xdist loads this too, and needs no torch
-    from inferdiff.checks.subject import Judge
+    from inferdiff.checks.judge import Judge
     from inferdiff.core.interfaces import Engine
     from inferdiff.core.listed_scores import Baseline
     from inferdiff.core.target import Target

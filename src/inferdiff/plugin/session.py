@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import pytest
 
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, TENSOR_TYPE, Result

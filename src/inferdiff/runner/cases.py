@@ -10,8 +10,8 @@ from typing import Any
 from hypothesis import strategies as st
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, OneCase
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.closer import look_closer
-from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
 from inferdiff.diagnose.calls import Calls, smallest

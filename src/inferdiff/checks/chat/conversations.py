@@ -8,7 +8,7 @@ from typing import Any
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.chat import stages
 from inferdiff.checks.chat.turn import chat_spec, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.compared import MIN_POSITIONS, OUTPUT
 from inferdiff.core.errors import Finding, NotApplicable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from inferdiff.checks.chat.scores import allowed_between_requests
 from inferdiff.checks.chat.traces import trace_of
 from inferdiff.checks.chat.turn import Turn, asking, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from inferdiff.checks.chat.turn import Turn, asking, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import NotRun

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from inferdiff.checks.chat import greedy, json_mode, stages, stop_strings, stopping, streams, tool_requests
 from inferdiff.checks.chat.replies import require_all_choices
 from inferdiff.checks.chat.turn import Turn
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import Chat
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from inferdiff.checks.chat.replies import record_reply
 from inferdiff.checks.chat.turn import Turn, asking, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.inputs import chats

@@ -9,7 +9,7 @@ import numpy as np
 from inferdiff.checks.chat.replies import record_reply
 from inferdiff.checks.chat.traces import trace_with_tokens
 from inferdiff.checks.chat.turn import Turn, asking, chat_spec, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against
 from inferdiff.core.errors import Finding, NotRun

@@ -10,7 +10,7 @@ from inferdiff.checks.chat import conversations, parsing, scores, streamed_logpr
 from inferdiff.checks.chat.call_text import canonical, object_in
 from inferdiff.checks.chat.conversations import Conversations
 from inferdiff.checks.chat.turn import Turn, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.serving import TOP

@@ -6,7 +6,7 @@ import contextlib
 
 from inferdiff.checks.chat import conversations, parsing, stopping, tool_calls
 from inferdiff.checks.chat.turn import Turn, asking, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.errors import NotRun
 from inferdiff.core.serving import TOP

@@ -5,7 +5,7 @@ from __future__ import annotations
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace
 from inferdiff.checks.chat.replies import record_reply
 from inferdiff.checks.chat.turn import Turn, asking, chat_spec, recorded_server, require_template, send
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import FATAL, Crash, Finding, NotRun, Refused

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from inferdiff.checks.chat.output import Output
 from inferdiff.checks.chat.served_prompt import ServedPrompt, expected_prompt
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import Finding, NotApplicable, NotRun, Refused
 from inferdiff.core.probe import PROBE, Probe

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from inferdiff.checks.expectations import constraints, metadata, scores, sessions, tokenizers
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Call, InSession, TokenCall
 from inferdiff.core.calls.constrained import OutlinesCall
 from inferdiff.core.errors import Crash, Finding

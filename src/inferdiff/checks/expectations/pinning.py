@@ -6,7 +6,7 @@ import numpy as np
 
 from inferdiff.checks.golden_files import file_name, read_golden
 from inferdiff.checks.goldens import DEFAULT_FOLDER
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Generate
 from inferdiff.core.trace import Floats, Forced, Greedy, Ints, Rescored, Trace
 from inferdiff.engines.scripts import Assertion, NeedsInferdiff

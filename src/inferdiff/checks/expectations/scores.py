@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from inferdiff.checks.expectations import pinning
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Call, Converse, Generate, Reuse, Search
 from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from inferdiff.checks.subject import Judge
+from inferdiff.checks.judge import Judge
 from inferdiff.core.calls import Generate, InSession
 from inferdiff.core.errors import Crash, Finding
 from inferdiff.core.trace import Greedy

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.gathering import pool_of
 from inferdiff.checks.pooled.pool import Pool
-from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import Finding, NoTime, NotRun, Undecided
 
 

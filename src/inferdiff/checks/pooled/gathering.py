@@ -7,8 +7,8 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.pool import Pool
-from inferdiff.checks.subject import Judge
 from inferdiff.core.errors import NoOutput, NoTime, NotRun
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit

@@ -11,9 +11,9 @@ import numpy as np
 
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.pooled.samples import ENGINE, FLOOR, Sample
-from inferdiff.checks.subject import Judge
 from inferdiff.core import suspects
 from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.errors import Finding, NotRun

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.case_space import Case, OneCase
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.quantization import budget, passes
 from inferdiff.checks.quantization.completions import Completions, Lines
 from inferdiff.checks.quantization.passes import Pass, Side
-from inferdiff.checks.subject import Judge
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.time_limit import NO_TIME_LEFT

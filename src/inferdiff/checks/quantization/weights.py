@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from inferdiff.checks.evidence import Evidence, finite
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.subject import Subject
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.failures import out_of_memory

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import DecodeWithOptions, SearchWithOptions
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun

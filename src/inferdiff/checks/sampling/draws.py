@@ -11,8 +11,8 @@ from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.replies import require_all_choices
 from inferdiff.checks.chat.traces import drawn_of
 from inferdiff.checks.chat.turn import chat_spec, recorded_server, send
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.sampling.options import Mode
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import Chat, ChatSettings, Sample
 from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.prompt import ChatPrompt, Prompt, TextPrompt, TokenPrompt

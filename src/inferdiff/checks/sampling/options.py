@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.sampling import applied
-from inferdiff.checks.subject import Judge
 from inferdiff.core.calls import DecodeWithOptions, GenerateWithOptions, SearchWithOptions
 from inferdiff.core.errors import FATAL, Crash, Finding, NotApplicable, NotRun
 from inferdiff.core.sampler import Drawn, Sampler, StopStrings

@@ -12,8 +12,8 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, shortened
+from inferdiff.checks.judge import Judge
 from inferdiff.checks.state.differences import AgainstFresh
-from inferdiff.checks.subject import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.calls import InSession
 from inferdiff.core.compared import Against, Aspect

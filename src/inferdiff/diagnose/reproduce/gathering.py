@@ -9,7 +9,8 @@ from typing import Any
 
 from inferdiff.checks import expectations
 from inferdiff.checks.evidence import Evidence
-from inferdiff.checks.subject import Judge, Subject
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, first_line
 from inferdiff.core.results import Result
 from inferdiff.diagnose.reproduce.rendering import KEY, VERSION, script_for
