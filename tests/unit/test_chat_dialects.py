@@ -15,7 +15,7 @@ OLLAMA, SGLANG = DIALECTS["Ollama"], DIALECTS["SGLang"]
 
 
 def client_that_gets(answers):
-    return SimpleNamespace(optional=lambda path, body=None: answers.get(path, {}), shown=str)
+    return SimpleNamespace(optional_object=lambda path, body=None: answers.get(path, {}), sanitize=str)
 
 
 @pytest.mark.parametrize(

@@ -41,23 +41,23 @@ PIECES = re.findall(".{1,5}", KEY)
 )
 def test_an_echo_is_hidden(echo, monkeypatch):
     monkeypatch.setenv("INFERDIFF_API_KEY", KEY)
-    shown = Client("http://127.0.0.1", 1).shown(message_of({"error": {"message": f"Wrong: {echo} is no good"}}))
+    shown = Client("http://127.0.0.1", 1).sanitize(message_of({"error": {"message": f"Wrong: {echo} is no good"}}))
     assert re.fullmatch(r"Wrong: (ending in )?(\W*\[key\]( and then)?)+\W* is no good", shown), shown
 
 
 def test_pieces_with_words_between_them_are_hidden():
     said = json.dumps({f"part{at}": piece for at, piece in enumerate(re.findall("[A-Za-z0-9]{4}", KEY))})
-    assert not [piece for piece in json.loads(said).values() if piece in Key(KEY).hidden_in(said)]
+    assert not [piece for piece in json.loads(said).values() if piece in Key(KEY).redact(said)]
 
 
 @pytest.mark.parametrize("key", [KEY, "token-abc123", "EMPTY", ""])
 def test_other_words_stay_as_they_are(key):
     said = "The task-queue is empty: token 123 of 4,096 tokens... CUDA out of memory (abc)."
-    assert Key(key).hidden_in(said) == said
+    assert Key(key).redact(said) == said
 
 
 def test_a_short_key_is_hidden_whole():
-    assert Key("a/b1").hidden_in("a/b1 or a%2Fb1") == "[key] or [key]"
+    assert Key("a/b1").redact("a/b1 or a%2Fb1") == "[key] or [key]"
 
 
 def test_a_model_may_share_a_word_with_the_key():
@@ -71,7 +71,7 @@ def test_a_model_may_share_a_word_with_the_key():
 )
 def test_an_encoded_echo_is_hidden(encode, before):
     echo = encode(f"{before}{KEY} was refused".encode()).decode().strip()
-    shown = Key(KEY).hidden_in(f"Wrong: {echo} is no good")
+    shown = Key(KEY).redact(f"Wrong: {echo} is no good")
     assert shown.startswith("Wrong: ")
     assert shown.endswith(" is no good")
     assert "[key]" in shown
@@ -81,4 +81,4 @@ def test_an_encoded_echo_is_hidden(encode, before):
 
 def test_other_encoded_words_stay_as_they_are():
     said = base64.b64encode(b"The task queue is empty, and this is no key.").decode()
-    assert Key(KEY).hidden_in(said) == said
+    assert Key(KEY).redact(said) == said

@@ -27,10 +27,10 @@ class Pages:
     def __init__(self, pages):
         self._pages = pages
 
-    def optional(self, path):
+    def optional_object(self, path):
         return self._pages.get(path, {})
 
-    def shown(self, said):
+    def sanitize(self, said):
         return str(said)
 
 

@@ -47,7 +47,9 @@ class Client:
         self._timeout = timeout
         self._workarounds = workarounds
         self._transport = Transport(root, secret)
-        self._retries = Retries(self._transport, timeout, self.shown, is_up=lambda: bool(self.optional(MODELS)))
+        self._retries = Retries(
+            self._transport, timeout, self.sanitize, is_up=lambda: bool(self.optional_object(MODELS))
+        )
         self._smallest_answered: dict[str, _Request] = {}
         """For each path, the smallest request that the server has answered."""
         self._timed_out_paths: set[str] = set()
@@ -62,7 +64,7 @@ class Client:
         """
         self._transport.deadline = Deadline(math.inf if deadline is None else deadline, may_hang_up)
 
-    def ask(self, path: str, body: dict[str, Any] | None = None, tokens: int = 0) -> HttpReply:
+    def send(self, path: str, body: dict[str, Any] | None = None, tokens: int = 0) -> HttpReply:
         """Send a request, with retries. ``tokens`` is its size, for the run's count of its traffic.
 
         Returns any reply but those that say to come back later, or that the key or the address is wrong.
@@ -88,12 +90,12 @@ class Client:
             self._smallest_answered[path] = _Request(body, tokens)
         return reply
 
-    def optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def optional_object(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """The JSON object of an endpoint that a server may lack or a gateway may hide. It is empty if none comes."""
-        document = self.optional_value(path, body)
+        document = self.optional_json(path, body)
         return document if isinstance(document, dict) else {}
 
-    def optional_value(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def optional_json(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Any JSON of an endpoint that a server may lack, or ``None``. The request is sent once, and not counted."""
         if path in self._timed_out_paths:
             return None
@@ -114,7 +116,7 @@ class Client:
 
     def failure(self, status: int, message: str) -> Exception:
         """What to raise for an error that came in place of a completion."""
-        error = failures.classify(status, message, self.shown(message))
+        error = failures.classify(status, message, self.sanitize(message))
         if isinstance(error, NotRun):
             return self._outage() or error
         for workaround in self._workarounds:
@@ -137,9 +139,9 @@ class Client:
                 fields |= workaround.fields
         return fields
 
-    def shown(self, words: object) -> str:
+    def sanitize(self, words: object) -> str:
         """Words of the server, fit for a result or a terminal: one short, printable line without the API key."""
-        without_key = self.key.hidden_in(str(words)[: failures.LONGEST_MESSAGE])
+        without_key = self.key.redact(str(words)[: failures.LONGEST_MESSAGE])
         one_line = " ".join(without_key.split())
         return "".join(filter(str.isprintable, one_line))[:_LONGEST_SHOWN]
 
@@ -149,9 +151,9 @@ class Client:
             advice = "It refuses the key in" if self._has_a_key else "Put its API key in"
             raise UsageError(f"{self.root} answers {reply.status}. {advice} {KEY_VARIABLE}.")
         if reply.status == 402:
-            raise UsageError(f"{self.root} asks for payment (402): {self.shown(reply.error_message).rstrip('.')}.")
+            raise UsageError(f"{self.root} asks for payment (402): {self.sanitize(reply.error_message).rstrip('.')}.")
         if 300 <= reply.status < 400:
-            location = self.shown(reply.headers.get("Location", "nowhere"))
+            location = self.sanitize(reply.headers.get("Location", "nowhere"))
             without_secrets = re.sub(r"(?<=//)[^/]*@|[?#].*", "", location)
             raise UsageError(
                 f"{self.root} redirects to {without_secrets}. No redirect is followed: name the server itself."
@@ -160,9 +162,9 @@ class Client:
     def _outage(self) -> UsageError | None:
         """Repeat answered requests. A server that refuses those too lacks no feature: it has stopped serving."""
         for path, request in list(self._smallest_answered.items()):
-            reply = self.ask(path, request.body, request.tokens)
+            reply = self.send(path, request.body, request.tokens)
             if not reply.is_a_success:
-                message = self.shown(reply.error_message).rstrip(".")
+                message = self.sanitize(reply.error_message).rstrip(".")
                 self._why_gone = (
                     f"{self.root} now refuses a request that it answered before ({reply.status}): {message}."
                 )

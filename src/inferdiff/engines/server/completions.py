@@ -68,7 +68,7 @@ class Completions(ABC):
         """Send a request and read its reply. It may be refused only for a new feature or its size: else it crashes."""
         features = features_of(body)
         try:
-            reply = self.client.ask(self.path, body, self.size(body))
+            reply = self.client.send(self.path, body, self.size(body))
             completion = self._read(reply, streamed=bool(body.get("stream")))
         except Refused as refusal:
             if features in self._answered_features and not failures.is_for_its_size(refusal):
@@ -95,7 +95,7 @@ class Completions(ABC):
             top=as_arrays([step.top_by_id[:top_count] for step in steps]) if top_count else None,
             logprobs=np.array([step.logprob for step in steps]),
             path=f"{path}, some steps asked apart" if asked_apart else path,
-            text=self.client.key.hidden_in(completion.choice.content),
+            text=self.client.key.redact(completion.choice.content),
             asked_apart=asked_apart,
             body=body,
         )
@@ -131,7 +131,7 @@ class Completions(ABC):
         choice = completion.choice
         may_have_own_reasons = not self.traits.lists_usage_and_end_token
         if choice.finish not in consistency.FINISHED and may_have_own_reasons:
-            raise NotRun(f"the server's reply was cut off ({self.client.shown(choice.finish)})")
+            raise NotRun(f"the server's reply was cut off ({self.client.sanitize(choice.finish)})")
 
         output = self._output_of(body, completion)
         if not output.steps:  # the server's first reply had log-probabilities

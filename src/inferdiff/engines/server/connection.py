@@ -56,7 +56,7 @@ class Connection:
             return None
         probe = self.dialect.rendering(self.served, body)
         text = self._look_up(probe)
-        return Shown(self.client.key.hidden_in(text), probe) if isinstance(text, str) else None
+        return Shown(self.client.key.redact(text), probe) if isinstance(text, str) else None
 
     def tokenized(self, text: str) -> Shown[list[int]] | None:
         """The ids that the server makes of a rendered prompt, if it has a request that shows them."""
@@ -67,13 +67,13 @@ class Connection:
         return None if ids is None else Shown(ids, probe)
 
     def _look_up(self, probe: Probe) -> Any:
-        return within(self.client.optional(probe.path, probe.body), *probe.keys)
+        return within(self.client.optional_object(probe.path, probe.body), *probe.keys)
 
     def exchange(self, call: Chat, prompt_tokens: int = 0) -> Exchange:
         """Send a call and read its response. ``prompt_tokens`` is about how long the prompt is, to count traffic."""
         path, body = self.request(call)
         try:
-            reply = self.client.ask(path, body, prompt_tokens + call.settings.max_tokens * call.settings.choices)
+            reply = self.client.send(path, body, prompt_tokens + call.settings.max_tokens * call.settings.choices)
             completion = read_response(self.client, self.dialect, reply, streamed=call.settings.stream)
             return Exchange(path, body, completion.response)
         except Crash as crash:
@@ -82,7 +82,7 @@ class Connection:
 
     def send_unread(self, path: str, body: Body, tokens: int) -> None:
         """Send a request whose reply is not judged. Only an error status raises."""
-        reply = self.client.ask(path, body, tokens)
+        reply = self.client.send(path, body, tokens)
         if reply.status >= 400:
             raise self.client.failure(reply.status, reply.error_message)
 

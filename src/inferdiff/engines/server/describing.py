@@ -61,7 +61,7 @@ def with_ids(name: str, timeout: float) -> Served:
 
 def _list_models(client: Client) -> dict[str, Card]:
     """The cards at /v1/models, by the names of their models."""
-    reply = client.ask(MODELS)
+    reply = client.send(MODELS)
     cards = within(reply.json(), "data")
     if reply.status != 200 or not isinstance(cards, list):
         what = "no list of models" if reply.status == 200 else f"status {reply.status}"
@@ -79,7 +79,7 @@ def _choose_model(client: Client, cards: dict[str, Card], wanted: str | None) ->
         return card
     if not cards:
         raise UsageError(f"{client.root} serves no model.")
-    names = [client.shown(name) for name in list(cards)[:_MOST_NAMES_SHOWN]]
+    names = [client.sanitize(name) for name in list(cards)[:_MOST_NAMES_SHOWN]]
     if len(cards) > len(names):
         names.append("...")
     trouble = "serves several models" if wanted is None else f"does not serve {wanted}"
@@ -119,7 +119,7 @@ def _try_token_ids(client: Client, served: Served) -> Served:
         raise NotRun("it gives no log-probabilities")
     _require_raw_logprobs(client, completion.choice.logprobs[0])
     if any(part.listed_tokens for part in completion.choice_parts):  # llama-server's shape, also behind a gateway
-        release = client.shown(completion.chunks[0].system_fingerprint or "")
+        release = client.sanitize(completion.chunks[0].system_fingerprint or "")
         return replace(served, kind=LlamaServer.kind, release=release)
     return served
 

@@ -110,7 +110,7 @@ class ServerEngine:
         """All requests at once, and only the ``adapted`` ones with the server's copy of the adapter."""
         name = self.info.lora_name(folder)
         if name is None:
-            names = ", ".join(map(self.client.shown, self.info.loras))
+            names = ", ".join(map(self.client.sanitize, self.info.loras))
             loaded = f"{names}, and none has the folder's name" if self.info.loras else "none"
             raise NotRun(f"of LoRA adapters, the server has loaded {loaded}")
         return self._concurrent.with_adapters(prompts, [name if has_it else None for has_it in adapted], settings)
@@ -139,4 +139,4 @@ class ServerEngine:
         return chatting.ServerAdviser(self.connection, self.chat_spec())
 
     def hide_key(self, text: str) -> str:
-        return self.client.key.hidden_in(text)
+        return self.client.key.redact(text)

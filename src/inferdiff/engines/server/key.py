@@ -40,7 +40,7 @@ class Key:
         self._letters, _ = _letters_of(key)
         self._encoded_runs = _encoded_runs(key.encode()) if key else {}
 
-    def hidden_in(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """The text with ``HIDDEN`` in place of each echo of the key."""
         text = _with_spans_hidden(text, self._encoded_echoes(text))
         if len(self._letters) >= _TELLING:

@@ -41,7 +41,7 @@ class Process:
             raise NotRun(f"{self._title} did not start: {command[0]}: {error.strerror}") from error
         deadline = time.monotonic() + self._patience
         client = Client(self.url, 2)
-        while client.optional_value(MODELS) is None:
+        while client.optional_json(MODELS) is None:
             if self._child.wait(0.1):
                 raise NotRun(f"{self._title} did not start: {self._first_error()}")
             if time.monotonic() > deadline:

@@ -66,7 +66,7 @@ def read_response(client: Client, dialect: Dialect, reply: HttpReply, *, streame
         _require_no_loop(choice, dialect)
         require_finished(client, choice)
         if choice.finish not in FINISH_REASONS:
-            choice.finish = client.shown(choice.finish)
+            choice.finish = client.sanitize(choice.finish)
             if not dialect.traits.has_known_reply_fields:  # a server of an unknown kind may have reasons of its own
                 raise client.refusal(f"the server's reply was cut off ({choice.finish})")
     if streamed:
@@ -132,18 +132,18 @@ def _require_no_loop(choice: Choice, dialect: Dialect) -> None:
 
 
 def _hide_key(response: ChatResponse, key: Key) -> None:
-    hide = key.hidden_in
-    response.prompt_text = response.prompt_text and hide(response.prompt_text)
+    redact = key.redact
+    response.prompt_text = response.prompt_text and redact(response.prompt_text)
     for choice in response.choices:
-        choice.content = hide(choice.content)
-        choice.reasoning = hide(choice.reasoning)
-        choice.role = choice.role and hide(choice.role)
+        choice.content = redact(choice.content)
+        choice.reasoning = redact(choice.reasoning)
+        choice.role = choice.role and redact(choice.role)
         for call in choice.tool_calls:
-            call.name = hide(call.name)
-            call.arguments = hide(call.arguments)
-            call.id = call.id and hide(call.id)
-            call.type = call.type and hide(call.type)
+            call.name = redact(call.name)
+            call.arguments = redact(call.arguments)
+            call.id = call.id and redact(call.id)
+            call.type = call.type and redact(call.type)
         for position, step in enumerate(choice.logprobs):
-            token = hide(step.token) if isinstance(step.token, str) else step.token
-            texts = {token_id: hide(text) for token_id, text in step.texts.items()}
+            token = redact(step.token) if isinstance(step.token, str) else step.token
+            texts = {token_id: redact(text) for token_id, text in step.texts.items()}
             choice.logprobs[position] = replace(step, token=token, texts=texts)

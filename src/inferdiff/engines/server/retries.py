@@ -60,16 +60,16 @@ class _Setback:
 class Retries:
     """Sends requests to one server with bounded retries.
 
-    ``shown`` makes the server's words fit for a message. ``is_up`` tells whether the server still lists its models.
+    ``sanitize`` makes the server's words fit for a message. ``is_up`` tells whether the server still lists its models.
     """
 
     def __init__(
-        self, transport: Transport, timeout: float, shown: Callable[[object], str], is_up: Callable[[], bool]
+        self, transport: Transport, timeout: float, sanitize: Callable[[object], str], is_up: Callable[[], bool]
     ) -> None:
         self._transport = transport
         self._root = transport.root
         self._timeout = timeout
-        self._shown = shown
+        self._sanitize = sanitize
         self._is_up = is_up
         self._lasting_statuses: set[int] = set()
         """Statuses that waiting did not end, while the server was up. They get fewer attempts from then on."""
@@ -109,7 +109,7 @@ class Retries:
             history.was_cut_off = True
         route = " through the proxy" if self._transport.uses_a_proxy else ""
         reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
-        message = f"Cannot reach {self._root}{route}: {self._shown(reason).rstrip('.')}."
+        message = f"Cannot reach {self._root}{route}: {self._sanitize(reason).rstrip('.')}."
         max_attempts = 1 if isinstance(cause, TimeoutError) else _ATTEMPTS
         return _Setback(message, history.next_pause, max_attempts)
 
@@ -118,7 +118,7 @@ class Retries:
         pause = max(history.next_pause, retry_after)
         message = (
             f"{self._root} still answers {reply.status} after {history.waited:.0f} s, and the next try would be "
-            f"{pause:.0f} s later: {self._shown(reply.error_message).rstrip('.')}."
+            f"{pause:.0f} s later: {self._sanitize(reply.error_message).rstrip('.')}."
         )
         is_away = retry_after or reply.status in failures.GATEWAY_STATUSES or failures.is_busy(reply.error_message)
         if is_away or reply.status < 500:

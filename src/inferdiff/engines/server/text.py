@@ -25,7 +25,7 @@ class ServerText(Text):
 
     def encode_text(self, text: str) -> list[int]:
         fields = dialect_of(self._served).tokenize_fields(text)
-        reply = self._client.optional("/tokenize", {"model": self._served.model, **fields})
+        reply = self._client.optional_object("/tokenize", {"model": self._served.model, **fields})
         tokens = as_token_ids(reply.get("tokens"))
         if tokens is None:
             raise NotRun("the server does not tokenize")
@@ -35,10 +35,10 @@ class ServerText(Text):
         return self._decoded(tuple(map(int, tokens))) if len(tokens) else ""
 
     def _decode(self, tokens: tuple[int, ...]) -> str:
-        reply = self._client.optional("/detokenize", {"model": self._served.model, "tokens": tokens})
+        reply = self._client.optional_object("/detokenize", {"model": self._served.model, "tokens": tokens})
         for field in ("content", "prompt", "text"):  # each kind of server has its own name for it
             if isinstance(reply.get(field), str):
-                return self._client.key.hidden_in(reply[field])
+                return self._client.key.redact(reply[field])
         return super().decode(tokens)
 
 

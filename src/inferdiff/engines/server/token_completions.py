@@ -118,7 +118,7 @@ class TokenCompletions(Completions):
             raise finding
 
     def _finding(self, tag: str, sentence: str, path: str) -> Finding:
-        printable = "".join(filter(str.isprintable, self.client.key.hidden_in(sentence)))
+        printable = "".join(filter(str.isprintable, self.client.key.redact(sentence)))
         finding = Finding("reply", Breach(tag, printable[:_LONGEST_REASON]), f"A request on token ids ({path}): ")
         finding.hint = "Other replies may have the same fault. Later checks do not repeat it, and judge their scores."
         finding.details["caveat"] = ""  # no floor decides this
@@ -135,7 +135,7 @@ class TokenCompletions(Completions):
             return Probe(self.path, body, field, wrong=actual) if actual is None or case.output.is_whole else None
         # The other fields follow from the tokens. If some of those were lost, the field itself may be right.
         has_all_tokens = case.output.is_whole and len(case.output.steps) == case.max_tokens
-        holds_the_key = isinstance(actual, str) and self.client.key.hidden_in(actual) != actual
+        holds_the_key = isinstance(actual, str) and self.client.key.redact(actual) != actual
         if not has_all_tokens or not self.traits.lists_top_ids or holds_the_key:
             return None
         return Probe(self.path, body, field, wrong=actual, given={"names": response.observed("names")})

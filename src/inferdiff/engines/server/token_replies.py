@@ -35,7 +35,7 @@ class WithoutIds(NotRun):
 
 def complete(client: Client, body: Body) -> Completion:
     """Send one request on token ids, and read its reply."""
-    reply = client.ask(COMPLETIONS, body, len(body["prompt"]) + body.get("max_tokens", 0))
+    reply = client.send(COMPLETIONS, body, len(body["prompt"]) + body.get("max_tokens", 0))
     return read_completion(client, reply, streamed=bool(body.get("stream")))
 
 

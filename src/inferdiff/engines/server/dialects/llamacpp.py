@@ -51,9 +51,9 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
     setting_names = {"repetition_penalty": "repeat_penalty"}
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        props = client.optional(f"/props?model={quote(served.model, safe='')}")
+        props = client.optional_object(f"/props?model={quote(served.model, safe='')}")
         if "meta" not in card:  # a router describes a model only once a request has loaded it
-            card = find_object(client.optional(MODELS).get("data"), "id", served.model)
+            card = find_object(client.optional_object(MODELS).get("data"), "id", served.model)
         meta = card.get("meta")
         size = count(within(meta, "size"))
         parameters = count(within(meta, "n_params"))
@@ -62,7 +62,7 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
         return replace(
             served,
             defaults=_default_sampling(props),
-            release=served.release or client.shown(props.get("build_info") or ""),
+            release=served.release or client.sanitize(props.get("build_info") or ""),
             # It stops before the slot is full.
             context=slot_size - 2 if slot_size else count(within(meta, "n_ctx_train")),
             vocabulary=count(within(meta, "n_vocab")),
@@ -91,11 +91,11 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
         return {"id_slot": 0, "cache_prompt": not first}  # left to itself, it takes another slot for a short prefix
 
     def adapter_names(self, client: Client, cards: Mapping[str, Card], model: str) -> tuple[str, ...]:
-        adapters = client.optional_value(f"/lora-adapters?model={quote(model, safe='')}")
+        adapters = client.optional_json(f"/lora-adapters?model={quote(model, safe='')}")
         if not isinstance(adapters, list):
             return ()
         paths = [PurePath(str(within(adapter, "path"))) for adapter in adapters]
-        return tuple(client.shown(path.stem) for path in paths)
+        return tuple(client.sanitize(path.stem) for path in paths)
 
     def adapter_fields(self, served: Served, name: str) -> Body:
         scales = [{"id": index, "scale": float(loaded == name)} for index, loaded in enumerate(served.loras)]

@@ -25,7 +25,7 @@ class LmStudio(Dialect, TakesTokenIds):
         return bool(_own_card(client, card["id"]).get("compatibility_type") == self._format)
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        stored = client.shown(_own_card(client, served.model).get("quantization") or "")
+        stored = client.sanitize(_own_card(client, served.model).get("quantization") or "")
         dtype = _FLOATS.get(stored.lower())
         return replace(served, dtype=dtype, quantization=None if dtype else stored or None)
 
@@ -38,4 +38,4 @@ class LmStudioOnMlx(LmStudio):
 
 def _own_card(client: Client, model: str) -> dict[str, Any]:
     """The model's card in LM Studio's own API, which says more than the one at /v1/models."""
-    return find_object(client.optional("/api/v0/models").get("data"), "id", model)
+    return find_object(client.optional_object("/api/v0/models").get("data"), "id", model)

@@ -22,7 +22,7 @@ class MlxServer(Dialect):
     )
 
     def recognises(self, client: Client, card: Card) -> bool:
-        return card.keys() == {"id", "object", "created"} and "status" in client.optional("/health")
+        return card.keys() == {"id", "object", "created"} and "status" in client.optional_object("/health")
 
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         """A request without top_logprobs, with which it would list a likely token in place of the chosen one."""

@@ -31,22 +31,22 @@ class Sglang(Dialect, TakesTokenIds, TakesAdapters, MayIgnoreSeeds):
     )
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        info = client.optional("/server_info")
-        quantization = client.shown(info.get("quantization") or "")
+        info = client.optional_object("/server_info")
+        quantization = client.sanitize(info.get("quantization") or "")
         served = replace(
             super().describe(client, served, card),
-            release=client.shown(info.get("version", "")),
+            release=client.sanitize(info.get("version", "")),
             dtype=_DTYPES.get(str(info.get("dtype"))),
             quantization=None if quantization in ("", "unquant") else quantization,
         )
-        return with_cache_format(served, client.shown(info.get("kv_cache_dtype") or ""))
+        return with_cache_format(served, client.sanitize(info.get("kv_cache_dtype") or ""))
 
     def adapter_fields(self, served: Served, name: str) -> Body:
         """The adapter follows its base model. A request that names it alone gets the base model, without an error."""
         return {"model": f"{served.model}:{name}"}
 
     def why_seeds_are_ignored(self, client: Client, served: Served) -> str | None:
-        info = client.optional("/server_info")
+        info = client.optional_object("/server_info")
         takes_seeds = re.match(r"[1-9]", served.release) and not info.get("speculative_algorithm")
         if takes_seeds or info.get("enable_deterministic_inference"):
             return None

@@ -26,12 +26,12 @@ class Tgi(Dialect):
     )
 
     def recognises(self, client: Client, card: Card) -> bool:
-        return bool(card.get("owned_by") == card["id"]) and "router" in client.optional("/info")
+        return bool(card.get("owned_by") == card["id"]) and "router" in client.optional_object("/info")
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        info = client.optional("/info")
+        info = client.optional_object("/info")
         return replace(
-            served, release=client.shown(info.get("version", "")), context=count(info.get("max_total_tokens"))
+            served, release=client.sanitize(info.get("version", "")), context=count(info.get("max_total_tokens"))
         )
 
     def sampling_fields(self, call: Chat) -> Body:

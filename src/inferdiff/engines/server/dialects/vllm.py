@@ -28,7 +28,7 @@ class Vllm(Dialect, TakesTokenIds, TakesAdapters):
     evidence_fields = dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), True)
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        release = client.shown(client.optional("/version").get("version", ""))
+        release = client.sanitize(client.optional_object("/version").get("version", ""))
         return replace(super().describe(client, served, card), release=release)
 
     def truncates(self, dtype: str) -> bool:

@@ -42,20 +42,20 @@ class Ollama(Dialect, ShowsRenderedPrompt, ModelfileAdviser):
     setting_names = PENALTY_NAMES
 
     def recognises(self, client: Client, card: Card) -> bool:
-        return ":" in card["id"] and "version" in client.optional("/api/version")
+        return ":" in card["id"] and "version" in client.optional_object("/api/version")
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        shown = client.optional("/api/show", {"model": served.model})
+        shown = client.optional_object("/api/show", {"model": served.model})
         # Each name starts with the architecture, as in "llama.vocab_size".
         sizes = {str(name).partition(".")[2]: value for name, value in dict(shown.get("model_info") or {}).items()}
-        loaded = find_object(client.optional("/api/ps").get("models"), "name", served.model)
+        loaded = find_object(client.optional_object("/api/ps").get("models"), "name", served.model)
         context = count(loaded.get("context_length"))
         tensors = shown.get("tensors") or ()
         level = str(within(shown, "details", "quantization_level"))
         tensor_types = {str(within(tensor, "type")) for tensor in tensors} or {level}
         served = replace(
             served,
-            release=client.shown(client.optional("/api/version").get("version", "")),
+            release=client.sanitize(client.optional_object("/api/version").get("version", "")),
             context=context and context - 1,
             vocabulary=count(sizes.get("vocab_size")),
             hidden=count(sizes.get("embedding_length")),

@@ -45,7 +45,7 @@ class Modelfile:
     @classmethod
     def of(cls, client: Client, served: Served) -> Modelfile | None:
         """The Modelfile of a served model, or ``None`` behind a gateway that hides it."""
-        shown = client.optional("/api/show", {"model": served.model})
+        shown = client.optional_object("/api/show", {"model": served.model})
         if "modelfile" not in shown:
             return None
         return cls(
