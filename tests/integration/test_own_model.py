@@ -170,7 +170,7 @@ def test_a_rope_base_that_a_release_does_not_read_is_a_finding(tiny_folder):
 
 
 @pytest.mark.slow
-def test_chunked_prefill_is_judged_on_transformers_4(python_with):
+def test_chunked_prefill_is_judged_on_transformers_4(python_with, tmp_path):
     python, options = transformers_at("4.57.6"), {"profile": "sweep", "diagnose": 0}
     healthy = result_of("tiny:llama", "chunked_prefill", python=python, **options)
     assert (healthy.verdict, healthy.positions > 0) == ("pass", True)
@@ -187,6 +187,10 @@ GenerationMixin._prefill_chunking = faulty
 """
     planted = result_of("tiny:llama", "chunked_prefill", python=python_with(forgetful, python), **options)
     assert planted.verdict == "diverged"
+    command = command_of(planted, tmp_path)
+    shell_exits(1, command)
+    python_with("", python)
+    shell_exits(0, command)
 
 
 def test_auto_tokenizer_must_decode_as_its_file(tiny_folder, monkeypatch):

@@ -20,6 +20,7 @@ from inferdiff.models.quantized.artifact import QuantizedCheckpoint
 from inferdiff.models.schemes import parse_scheme
 from inferdiff.models.weights import load_whole
 from records import ROOT, refusal
+from reproducing import command_of, shell_exits
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 RUNTIME, WEIGHTS, STATE = "runtime_equals_dequantized", "weights_lose_only_their_bits", "call_order_changes_nothing"
@@ -119,6 +120,26 @@ def test_a_fault_in_reading_it_is_a_bug_of_the_runtime(fault, checkpoint, autogp
     faulty = python_with(packing.in_the_runtime(fault), autogptq)
     results = results_of(checkpoint, RUNTIME, WEIGHTS, reference="tiny:bpe", engines=["autogptq"], python=faulty)
     assert verdicts(results) == {RUNTIME: "diverged", WEIGHTS: "pass"}
+
+
+def test_the_script_of_a_fault_in_auto_gptq(checkpoint, autogptq, python_with, tmp_path):
+    faulty = python_with(packing.in_the_runtime(packing.one_layers_scales_wrong), autogptq)
+    result = result_of(checkpoint, RUNTIME, reference="tiny:bpe", engines=["autogptq"], python=faulty, diagnose=0)
+    command = command_of(result, tmp_path)
+    shell_exits(1, command)
+    python_with("", autogptq)
+    shell_exits(0, command)
+
+
+def test_the_script_of_a_fault_in_gptqmodel(checkpoint, python_with, tmp_path):
+    wrong_activation = "import torch\ntorch.nn.functional.silu = lambda values, inplace=False: values.relu()\n"
+    gptqmodel = str(converted.worker("gptqmodel"))
+    faulty = python_with(wrong_activation, gptqmodel)
+    result = result_of(checkpoint, RUNTIME, reference="tiny:bpe", engines=["gptqmodel"], python=faulty, diagnose=0)
+    command = command_of(result, tmp_path)
+    shell_exits(1, command)
+    python_with("", gptqmodel)
+    shell_exits(0, command)
 
 
 def test_undoing_the_scales_of_awq_hides_no_fault(tmp_path):

@@ -145,6 +145,41 @@ def test_llama_cpp_alone(fault, tmp_path):
     shell_exits(0, command)
 
 
+IN_LLAMA_CPP = """
+import llama_cpp
+real = llama_cpp.Llama.eval
+def faulty(self, tokens):
+    self.calls = getattr(self, "calls", 0) + 1
+    {}
+    real(self, tokens)
+llama_cpp.Llama.eval = faulty
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "kind", "fault"),
+    [
+        (PROMPTS, "scores", "tokens = [*tokens[:-1], 9]"),
+        ("prefill_equals", "scores", "tokens = [9, *tokens[1:]]"),
+        ("chunked_prefill", "scores", "tokens = [9, *tokens[1:]] if self.n_batch < len(tokens) else tokens"),
+        ("[lookup]", "scores", "tokens = [9, *tokens[1:]] if self.draft_model and not self.n_tokens else tokens"),
+        ("call_order", "state", "tokens = [*tokens[:-1], 9] if self.calls > 4 else tokens"),
+        (PROMPTS, "crash:IndexError", "[][len(tokens)]"),
+    ],
+    ids=["greedy", "one pass", "chunks", "drafts", "state", "crash"],
+)
+def test_a_fault_in_llama_cpp(check, kind, fault, python_with, llama_python, tmp_path):
+    faulty = python_with(IN_LLAMA_CPP.format(fault), llama_python)
+    results = results_of("tiny:llama", check, engines=["llamacpp"], python=faulty, **QUICK).values()
+    finding = next(result for result in results if result.is_finding)
+    assert finding.kind == kind, finding.reason
+    command = command_of(finding, tmp_path, most_lines=85 if kind == "state" else 60)
+    shell_exits(1, command)
+    python_with("", llama_python)
+    shell_exits(0, command)
+
+
 @pytest.mark.slow
 def test_a_wrongly_converted_gguf_file(tiny_folder, tmp_path, llama_python):
     original = tiny_folder("bpe")

@@ -5,6 +5,7 @@ An assertion is used only if the finding's own trace fails it. So a script canno
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -42,6 +43,18 @@ def call_and_assertion(finding: Finding, judge: Judge, has_a_plain_pass: bool) -
         return call, row, exact
     if finding.kind == "floor":
         return call, row, _of_a_ruined_pass(trace, judge.sides.reference.rescore(trace), has_a_plain_pass)
+    if isinstance(call, Converse) and row and not has_a_plain_pass:
+        # Expected values for a turn hold only if a right engine gives the same answers before it.
+        for earlier_row, earlier_trace in enumerate(judge.sides.recorder.run(call)[:row]):
+            shorter = _without_later_rows(call, earlier_row)
+            with contextlib.suppress(NeedsInferdiff):
+                return _of_wrong_scores(shorter, earlier_row, earlier_trace, judge, has_a_plain_pass)
+    return _of_wrong_scores(call, row, trace, judge, has_a_plain_pass)
+
+
+def _of_wrong_scores(
+    call: Call, row: int, trace: Trace, judge: Judge, has_a_plain_pass: bool
+) -> tuple[Call, int, Assertion]:
     comparable = judge.comparable(trace)
     if comparable is not trace:
         if not isinstance(call, Generate):
@@ -172,8 +185,8 @@ def _totals_of_right_beams(prompt: Tokens, settings: Beam, judge: Judge) -> dict
     def step(outputs: Sequence[Tokens]) -> Floats:
         return log_softmax(reference.next_logits(prompt, outputs, settings)[0])
 
-    found = slow_search(step, settings, lambda length: judge.sides.recorder.beam_divisor(length, settings))
-    beams = [tokens for tokens, _ in found.beams]
+    search = slow_search(step, settings, lambda length: judge.sides.recorder.beam_divisor(length, settings))
+    beams = [tokens for tokens, _ in search.beams]
     return dict(zip(beams, map(float, reference.totals(prompt, beams, settings)), strict=True))
 
 

@@ -18,6 +18,8 @@ from inferdiff.engines.registry import BUILT_IN
 
 @dataclass(frozen=True)
 class Change:
+    """The two neighbouring releases, of those that could be tested, between which a finding came or went."""
+
     package: str
     before: Version
     after: Version
@@ -39,20 +41,22 @@ class Change:
 def recorded(run: dict[str, object], package: str) -> str | None:
     """The release of a package that a run had."""
     environment = run.get("environment")
-    name = next((name for name, plugin in BUILT_IN.items() if package in plugin.packages[:1]), package)
-    found = environment.get(name) if isinstance(environment, dict) else None
-    return found if isinstance(found, str) else None
+    engines = [name for name, plugin in BUILT_IN.items() if package in plugin.packages[:1]]
+    name = engines[0] if engines else package  # an engine's own package is recorded under the engine's name
+    release = environment.get(name) if isinstance(environment, dict) else None
+    return release if isinstance(release, str) else None
 
 
 def under_release(
     package: str, release: Version, needed: Sequence[str], beside: Sequence[Requirement], run: Callable[[str], Trial]
 ) -> Trial:
-    """``run`` takes the interpreter that has the release."""
+    """Install a release, and try the finding under it. ``run`` takes the interpreter that has the release."""
     try:
         python = installing.install(package, release, needed, beside)
     except UsageError as error:
         lines = str(error).splitlines()
-        return Trial("skip", f"it does not install: {next((e for e in lines if e.startswith('ERROR')), lines[-1])}")
+        errors = [line for line in lines if line.startswith("ERROR")]
+        return Trial("skip", f"it does not install: {errors[0] if errors else lines[-1]}")
     trial = run(str(python))
     # Only an engine's own package is recorded as the worker has it.
     if trial.outcome != "skip" and trial.result and package == installing.packages_of(trial.result.engine, "")[0]:
@@ -65,15 +69,17 @@ def under_release(
 def search(
     package: str, good: Version, bad: Version, releases: Iterable[Version], test: Callable[[Version], Trial]
 ) -> Change:
-    """Both ends are tested first: if one is not as claimed, any answer would be wrong."""
+    """Bisect the releases between two. Both ends are tested first: if one is not as claimed, no answer holds."""
     for release, claimed in ((bad, "bad"), (good, "good")):
-        if (trial := test(release)).outcome == "skip":
+        trial = test(release)
+        if trial.outcome == "skip":
             raise UsageError(f"{package} {release} cannot be tested, so name another with --{claimed}.")
         if trial.outcome != claimed:
             what = "does not show" if claimed == "bad" else "also shows"
             raise UsageError(f"{package} {release} {what} the finding. Name another --{claimed} or --package.")
     oldest, newest = sorted((good, bad))
-    ordered = [oldest, *sorted({each for each in releases if oldest < each < newest}), newest]
-    answers = {"good": newest == good, "bad": newest == bad, "skip": None}
-    before, after = boundary(len(ordered), lambda index: answers[test(ordered[index]).outcome])
+    between = {release for release in releases if oldest < release < newest}
+    ordered = [oldest, *sorted(between), newest]
+    is_like_the_newest = {"good": newest == good, "bad": newest == bad, "skip": None}
+    before, after = boundary(len(ordered), lambda index: is_like_the_newest[test(ordered[index]).outcome])
     return Change(package, ordered[before], ordered[after], ordered[before + 1 : after], fixed=newest == good)

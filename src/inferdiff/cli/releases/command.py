@@ -46,15 +46,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def refusal_code(arguments: Sequence[str]) -> int:
-    """``git bisect run`` takes the usual 2 for a bad commit, and stops at 128."""
+    """The exit code for bad input. ``git bisect run`` takes the usual 2 for a bad commit, and stops at 128."""
     return _ABORT if [*arguments[:1]] == ["bisect"] and "--test" in arguments else 2
 
 
 def run(parsed: argparse.Namespace) -> int:
     from inferdiff.cli.releases import findings
 
-    if parsed.test and (given := [flag for name, flag in _SEARCH_FLAGS.items() if getattr(parsed, name) is not None]):
-        raise UsageError(f"--test tries one environment as it is, so it takes no --{given[0]}.")
+    search_flags = [flag for name, flag in _SEARCH_FLAGS.items() if getattr(parsed, name) is not None]
+    if parsed.test and search_flags:
+        raise UsageError(f"--test tries one environment as it is, so it takes no --{search_flags[0]}.")
     if parsed.inferdiff_python and not parsed.test:
         raise UsageError("--python needs --test: a search makes an environment for each release.")
     finding = findings.choose(parsed.results, parsed.finding)
@@ -79,14 +80,16 @@ def _search(finding: Result, parsed: argparse.Namespace) -> int:
 
     needed = installing.packages_of(finding.engine, finding.suite)
     package = needed[0] if parsed.package is None else installing.package_name(parsed.package)
-    beside = [installing.requirement(each) for each in parsed.beside or ()]
-    if any(installing.package_name(each.name) == package for each in beside):
+    beside = [installing.requirement(pin) for pin in parsed.beside or ()]
+    if any(installing.package_name(requirement.name) == package for requirement in beside):
         raise UsageError(f"--with cannot pin {package}, which is the package to vary.")
     if parsed.good is None:
         raise UsageError(f"Name a release of {package} without the finding, older or newer: --good VERSION.")
-    if (named := bisecting.recorded(finding.run, package) if parsed.bad is None else parsed.bad) is None:
+    bad_release = bisecting.recorded(finding.run, package) if parsed.bad is None else parsed.bad
+    if bad_release is None:
         raise UsageError(f"The results do not say which {package} showed the finding: add --bad VERSION.")
-    good, bad = installing.version(parsed.good), installing.version(named)
+    good = installing.version(parsed.good)
+    bad = installing.version(bad_release)
     if good == bad:
         raise UsageError(f"{package} {good} cannot be both the good and the bad release.")
     releases = [*map(installing.version, parsed.releases)] if parsed.releases else installing.published(package)
@@ -98,7 +101,7 @@ def _search(finding: Result, parsed: argparse.Namespace) -> int:
         return trial
 
     change = bisecting.search(package, good, bad, releases, test)
-    print(f"{change}{' Only the releases that you named were tried.' * bool(parsed.releases)}")
+    print(f"{change} Only the releases that you named were tried." if parsed.releases else change)
     return _SKIP if change.skipped else 0
 
 

@@ -19,6 +19,8 @@ _LISTED = 12
 
 @dataclass(frozen=True)
 class Trial:
+    """What one try of a finding gave, in the words of ``git bisect``."""
+
     outcome: Literal["good", "bad", "skip"]
     reason: str
     result: Result | None = None
@@ -31,22 +33,26 @@ def label(result: Result) -> str:
 def choose(path: Path, wanted: Sequence[str]) -> Result:
     """The one finding whose label has each of the texts. Of one finding in several dtypes, the most precise."""
     results, _ = read_results(path)
-    if not (findings := [result for result in results if result.is_finding]):
+    findings = [result for result in results if result.is_finding]
+    if not findings:
         raise UsageError(f"{path} holds no finding.")
-    matching = [each for each in findings if all(text in label(each) for text in wanted)]
+    matching = [finding for finding in findings if all(text in label(finding) for text in wanted)]
     # Whole words come first, so that tiny:mamba can be chosen beside tiny:mamba2.
     for text in wanted:
-        matching = [each for each in matching if text in (each.check, *label(each).split())] or matching
-    if len({(each.name, each.model, each.engine, each.device) for each in matching}) == 1:
-        return min(matching, key=lambda each: each.dtype != "float32")
-    labels = list(dict.fromkeys(printable(label(each)) for each in matching or findings))
-    more = [f"and {len(labels) - _LISTED:,} more"] * (len(labels) > _LISTED)
+        as_a_word = [finding for finding in matching if text in (finding.check, *label(finding).split())]
+        matching = as_a_word or matching
+    if len({(finding.name, finding.model, finding.engine, finding.device) for finding in matching}) == 1:
+        return min(matching, key=lambda finding: finding.dtype != "float32")
+    labels = list(dict.fromkeys(printable(label(finding)) for finding in matching or findings))
     trouble = "Several findings match" if matching else f"No finding matches {' and '.join(map(repr, wanted))}"
-    raise UsageError("\n  ".join([f"{trouble}. Choose one with --finding TEXT:", *labels[:_LISTED], *more]))
+    lines = [f"{trouble}. Choose one with --finding TEXT:", *labels[:_LISTED]]
+    if len(labels) > _LISTED:
+        lines.append(f"and {len(labels) - _LISTED:,} more")
+    raise UsageError("\n  ".join(lines))
 
 
 def options_of(finding: Mapping[str, Any]) -> Options:
-    """The run of one check on the input that a finding stored."""
+    """The options that run one check on the input that a finding stored."""
     run = finding.get("run", {})
     return Options(
         models=[finding["model"]],
@@ -70,7 +76,7 @@ def options_of(finding: Mapping[str, Any]) -> Options:
 
 
 def summary_of(options: Options) -> Summary:
-    """Run without diagnosis, and keep no files."""
+    """The summary of a run with these options, which makes no diagnosis and keeps no files."""
     from inferdiff.plugin.launch import run_suites
 
     with Scratch() as scratch:
@@ -83,7 +89,10 @@ def summary_of(options: Options) -> Summary:
 
 
 def trial(options: Options, check: str, kind: str | None) -> Trial:
-    """Good only if the check passed, and bad only if it found this kind of fault: another may hide the one sought."""
+    """Run one check, and say how it went.
+
+    It is good only if the check passed, and bad only if it found this kind of fault: another may hide the one sought.
+    """
     try:
         results = [result for result in summary_of(options).results if result.check == check]
     except UsageError as error:

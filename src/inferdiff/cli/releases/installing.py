@@ -34,10 +34,11 @@ def version(text: str) -> Version:
 
 
 def requirement(text: str) -> Requirement:
-    """A name with bounds. pip would take anything else for an option, a file or an address."""
+    """Parse a package's name with bounds. pip would take anything else for an option, a file or an address."""
     try:
         parsed = Requirement(text)
-        if parsed.specifier and not parsed.marker and all(each.operator != "===" for each in parsed.specifier):
+        takes_any_text = any(bound.operator == "===" for bound in parsed.specifier)
+        if parsed.specifier and not parsed.marker and not takes_any_text:
             return parsed
     except InvalidRequirement:
         pass
@@ -51,7 +52,8 @@ def packages_of(engine: str, suite: str) -> tuple[str, ...]:
             f"inferdiff cannot install releases of the engine {engine!r}. Install one yourself, and try it with "
             "`inferdiff bisect --test --python EXE`."
         )
-    return ("outlines",) * (suite == "constrained") + BUILT_IN[engine].packages
+    packages = BUILT_IN[engine].packages
+    return ("outlines", *packages) if suite == "constrained" else packages
 
 
 def published(package: str) -> list[Version]:
@@ -60,12 +62,12 @@ def published(package: str) -> list[Version]:
     try:
         run = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_LISTING_SECONDS)
     except subprocess.TimeoutExpired:
-        said = f"no answer in {_LISTING_SECONDS} s"
+        cause = f"no answer in {_LISTING_SECONDS} s"
     else:
         if listed := re.search(r"^Available versions: (.+)$", run.stdout, re.MULTILINE):
-            return sorted(Version(each) for each in listed[1].split(", ") if _is_version(each))
-        said = run.stderr.strip().rpartition("\n")[2]
-    raise UsageError(f"pip lists no release of {package} ({said}). --release names them yourself.")
+            return sorted(Version(text) for text in listed[1].split(", ") if _is_version(text))
+        cause = run.stderr.strip().rpartition("\n")[2]
+    raise UsageError(f"pip lists no release of {package} ({cause}). --release names them yourself.")
 
 
 def _is_version(text: str) -> bool:
@@ -78,7 +80,7 @@ def _is_version(text: str) -> bool:
 
 def install(package: str, release: Version, needed: Sequence[str], beside: Sequence[Requirement] = ()) -> Path:
     """The interpreter of a cached environment with this release. The rest of ``needed`` is inferdiff's own."""
-    pinned = {package, *(canonicalize_name(each.name) for each in beside)}
+    pinned = {package, *(canonicalize_name(pin.name) for pin in beside)}
     others = [name for name in needed if name not in pinned]
     # Compiling every module would take longer than the rest of the installation, and a worker imports few.
     arguments = ("--no-compile", f"{package}=={release}", *map(str, beside), *(f"{name}>=0" for name in others))

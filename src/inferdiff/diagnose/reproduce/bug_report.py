@@ -42,7 +42,8 @@ def _what_happens(result: Result) -> Iterator[str]:
 
 
 def _causes(result: Result) -> dict[str, str | None]:
-    details, diagnosis, known = result.details, result.diagnosis, result.known
+    details = result.details
+    diagnosis = result.diagnosis
     position = diagnosis.get("position")
     return {
         "Call": details.get("call") and _code(details["call"]),
@@ -51,8 +52,8 @@ def _causes(result: Result) -> dict[str, str | None]:
         "First wrong module": diagnosis.get("module") and _code(diagnosis["module"]),
         "Wrong tensor or field": diagnosis.get("tensor") and _code(diagnosis["tensor"]),
         "Hint": _text(result.hint or ""),
-        "Known cause": _text(known.get("cause", "")),
-        "Workaround": _text(known.get("workaround", "")),
+        "Known cause": _text(result.known.get("cause", "")),
+        "Workaround": _text(result.known.get("workaround", "")),
         "Caveat": _text(details.get("caveat", "")),
     }
 

@@ -101,7 +101,7 @@ def _first_wrong_step(reply: Reply, loaded: Loaded) -> Assertion:
                     "before": listed,
                     "logprobs": [[token, round(float(truth[token]), 6)] for token in tokens],
                     "tolerance": tolerance,
-                    "lists_content": loaded.engine().traits.skips_fragments,
+                    "lists_content": loaded.engine().info.traits.skips_partial_characters,
                     "lists_top_ids": reply.top is not None,
                 }
                 return Assertion("listed_scores", expected)

@@ -97,7 +97,8 @@ def _tokenizer_class(folder: Path) -> str:
 
 def _batch(prompts: list[list[int]], prefix: list[int], facts: Mapping[str, Any]) -> dict[str, Any]:
     """The padded inputs of ``generate``. An encoder's are padded on the right, and a decoder's on the left."""
-    has_encoder, pad = facts["encoder_decoder"], facts["pad"]
+    has_encoder = facts["encoder_decoder"]
+    pad = facts["pad"]
     rows = prompts if has_encoder else [prompt + prefix for prompt in prompts]
     width = max(map(len, rows))
     input_ids = []
