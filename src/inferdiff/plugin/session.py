@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.core.results import INTERNAL_ERROR, SENT, SERVED_BY, TENSOR_TYPE, Result
+from inferdiff.core.results import SENT, SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
@@ -29,10 +29,10 @@ from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.logs import quiet
 from inferdiff.plugin import calling, collection
 from inferdiff.plugin.check_process import RanElsewhere, ReplacementProcess
+from inferdiff.plugin.outcomes import show_result
 from inferdiff.plugin.planning import make_plan
 from inferdiff.plugin.run import Plan, Progress, Run
 from inferdiff.plugin.selection import Selection
-from inferdiff.report.terminal import format_finding
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.runner.loader import Loader
@@ -60,8 +60,9 @@ class Session(Run):
     ) -> None:
         super().__init__(options, on_progress)
         self._relay = relay
-        reads = earlier is None and options.replay is None and not relay
-        self._earlier = earlier_inputs(options.out) if reads else earlier or {}
+        if earlier is None and options.replay is None and not relay:
+            earlier = earlier_inputs(options.out)
+        self._earlier = earlier or {}
         self._selection = Selection(options)
         self._workers = 1
         self._subject: Subject | None = None
@@ -72,7 +73,7 @@ class Session(Run):
 
     @cached_property
     def _groups(self) -> list[list[pytest.Item]]:
-        """Each runs in one process."""
+        """The checks in groups, each of which runs in one process."""
         return self._selection.grouped(self._workers)
 
     @cached_property
@@ -96,52 +97,54 @@ class Session(Run):
         return plugin if isinstance(plugin, Serves) else None
 
     def judge_for(self, item: pytest.Item) -> Judge:
+        """The ``judge`` fixture of a check, with its model loaded. Raises ``NotRun`` if the check is not to run."""
         target = collection.target_of(item)
         assert target is not None
+        check = collection.identity(item)
         if self._replacement:
             self._subject = None  # a finding comes with its facts
-            raise RanElsewhere(self._replacement.run(collection.identity(item)))
+            raise RanElsewhere(self._replacement.run(check))
         if reason := missing_device(target.device):
             raise NotRun(reason)
-        check = collection.identity(item)
         declaration = collection.declared(item)
         is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
         if not is_needed and not self._pace.has_time_for(collection.cost_of(item, self.options)):
             raise NoTime(NO_TIME_LEFT)
-        pairing = self._selection.pairing_of(target)
         if target.dtype != "float32" and declaration.float32_only:
-            raise NotRun(declaration.float32_only + ("" if pairing.quantized else ": add --dtype float32"))
-        self._subject = subject = self._loader.load(
-            target, pairing, self._peers[item], runs_weights=target.model in self._selection.with_weights
-        )
-        if subject.release:
-            self._releases[target.engine] = subject.release
-        if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
-            self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
-        for capability in declaration.needs if target.dtype != ANY_DTYPE else ():
-            if capability != "quantized" and (reason := subject.engine.info.lacks.get(capability)):
-                raise NotApplicable(reason)
+            advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
+            raise NotRun(declaration.float32_only + advice)
+        subject = self._load(item, target)
+        _require_capabilities(subject, declaration.needs)
         if not self._selection.turns.get(item, True):
             raise NotRun(NO_TURN)
         if slow := declaration.slow_path:
             subject.inputs.postpone(slow.name, slow.why, slow.how)
+        return Judge(subject, self._new_evidence(item, subject, is_needed=is_needed))
+
+    def _load(self, item: pytest.Item, target: Target) -> Subject:
+        pairing = self._selection.pairing_of(target)
+        runs_weights = target.model in self._selection.with_weights
+        self._subject = subject = self._loader.load(target, pairing, self._peers[item], runs_weights=runs_weights)
+        if subject.release:
+            self._releases[target.engine] = subject.release
+        if causes := [name for name in subject.differences if name in IN_THE_LOGITS]:
+            self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
+        return subject
+
+    def _new_evidence(self, item: pytest.Item, subject: Subject, *, is_needed: bool) -> Evidence:
         evidence = item.stash.setdefault(_EVIDENCE, Evidence())
         evidence.one_case = item in self._selection.turns
         evidence.time_limit = self._time_limit(subject, is_needed=is_needed)
-        evidence.earlier = self._earlier.get(key_of(check), [])
+        evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
         if self.options.profile == "sweep" and self.options.diagnose is None:
             evidence.repeats = partial(self._repeats, item, subject.sources.model_type)
-        if subject.sources.model_type:
-            evidence.details["model_type"] = subject.sources.model_type
-        if target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
-            evidence.details[TENSOR_TYPE] = tensor_type
-        if isinstance(subject.plugin, Serves) and (behind := subject.plugin.served_by()):
-            evidence.details[SERVED_BY], self._releases[behind[0]] = behind
-        if subject.caveat:
-            evidence.note(subject.caveat)
-            evidence.details["caveat"] = subject.caveat
-        return Judge(subject, evidence)
+        if self._server and (served_by := self._server.served_by()):
+            engine, release = served_by
+            evidence.details[SERVED_BY] = engine
+            self._releases[engine] = release
+        _describe(subject, evidence)
+        return evidence
 
     def _time_limit(self, subject: Subject, *, is_needed: bool) -> TimeLimit:
         """A check that the run needs may go on past the limit, until it has enough evidence for a verdict."""
@@ -193,27 +196,20 @@ class Session(Run):
             return (yield)
         if isinstance(error, UsageError):
             self.stop(error)
+        finding = error if isinstance(error, Finding) else item.stash.get(_EVIDENCE, Evidence()).finding
         result = error.result if isinstance(error, RanElsewhere) else self._result_of(item, error)
-        result.seconds, result.run = round(call.duration + self._loading.get(item.nodeid, 0.0), 3), self._run_of(result)
+        result.seconds = round(call.duration + self._loading.get(item.nodeid, 0.0), 3)
+        result.run = self._run_of(result)
         if not self._replacement and (result.kind == POISONED or sticky_cuda_error()):
             job = [*map(collection.identity, self._selection.job)]
             self._replacement = ReplacementProcess(self.options, self._earlier, job)
         try:
-            self._record_with_facts(item, result, error)
+            self._record_with_facts(item, result, finding)
         except UsageError as unwritable:
             self.stop(unwritable)
         call.excinfo = None  # pytest would spend its time on a traceback that nobody is shown
         report = yield
-        if result.accepted:
-            report.outcome, report.longrepr = "skipped", format_finding(result)
-            report.wasxfail = f"accepted: {result.known['id']}"
-        elif result.is_finding:
-            report.outcome, report.longrepr = "failed", format_finding(result)
-        elif result.kind == INTERNAL_ERROR:
-            report.outcome, report.longrepr = "failed", _encodable(f"{result.reason}\n{result.details['traceback']}")
-        elif result.verdict == "not-run":
-            report.outcome = "skipped"
-            report.longrepr = str(item.path), item.location[1] or 0, _encodable(result.reason)
+        show_result(report, item, result)
         return report
 
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
@@ -256,16 +252,16 @@ class Session(Run):
         return self._acceptance.accepts(issue)
 
     def _repeats(self, item: pytest.Item, model_type: str | None, finding: Finding) -> bool:
+        """Whether another check has already diagnosed a finding of the same known issue in this model."""
         check = collection.identity(item)
         issue = self._acceptance.issue_of(check, model_type, finding, self._run_so_far()["environment"])
         return issue is not None and self._diagnosed.setdefault((check["model"], issue.id), item) is not item
 
-    def _record_with_facts(self, item: pytest.Item, result: Result, error: BaseException | None) -> None:
-        """Gathering what its script needs can run the engine again. Ctrl-C meanwhile must not cost the finding."""
+    def _record_with_facts(self, item: pytest.Item, result: Result, finding: Finding | None) -> None:
+        """Record a result with what its script needs. That can run the engine, and Ctrl-C must not cost the finding."""
         try:
             if result.is_finding and self.options.replay is None:
-                evidence = item.stash.get(_EVIDENCE, Evidence())
-                gathering.add_facts(result, error if isinstance(error, Finding) else evidence.finding, self._subject)
+                gathering.add_facts(result, finding, self._subject)
             if result.is_finding and self._server:
                 self._server.note_reported(result.details.get("signs", ()))
         finally:
@@ -290,7 +286,7 @@ class Session(Run):
             if item.nodeid not in self._done and (evidence := item.stash.get(_EVIDENCE, None)):
                 result = self._result_of(item, KeyboardInterrupt())
                 if evidence.finding or evidence.compared or result.details.get(SENT, {}).get("requests"):
-                    self._record_with_facts(item, result, None)
+                    self._record_with_facts(item, result, evidence.finding)
 
     def _finish(self, session: pytest.Session) -> None:
         if not self._relay:
@@ -306,6 +302,21 @@ class Session(Run):
             self._loader.close()
 
 
-def _encodable(text: str) -> str:
-    """xdist cannot send a report that names a file whose name is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:
+    """Raise ``NotApplicable`` if the loaded model lacks what its engine offers for other models."""
+    if subject.target.dtype == ANY_DTYPE:
+        return
+    for capability in needs:
+        if capability != "quantized" and (reason := subject.engine.info.lacks.get(capability)):
+            raise NotApplicable(reason)
+
+
+def _describe(subject: Subject, evidence: Evidence) -> None:
+    """Add the facts of the model that known issues match on, and the engine's caveat."""
+    if subject.sources.model_type:
+        evidence.details["model_type"] = subject.sources.model_type
+    if subject.target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
+        evidence.details[TENSOR_TYPE] = tensor_type
+    if subject.caveat:
+        evidence.note(subject.caveat)
+        evidence.details["caveat"] = subject.caveat
