@@ -73,7 +73,7 @@ def in_a_key(dtype: str) -> str:
 
 @dataclass
 class Result:
-    """The outcome of one check on one target. docs/reference/files.md describes each field.
+    """The outcome of one check on one target. docs/reference/results.md describes each field.
 
     A new field needs a default, so that stored results still open.
     """

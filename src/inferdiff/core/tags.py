@@ -1,6 +1,6 @@
 """Tags say what is known of a finding's cause. Reports group by them, and known issues match on them.
 
-Results and files of known issues store the tags under the key ``signs``. docs/reference/files.md lists all of them.
+Results and files of known issues store the tags under the key ``signs``. docs/reference/results.md lists all of them.
 """
 
 from collections.abc import Mapping
