@@ -1,6 +1,7 @@
 """A finding of sampling, LoRA, Outlines or a session stores its call, and a call with a promise replays by itself."""
 
 import pytest
+import transformers
 from outlines.backends.outlines_core import OutlinesCoreLogitsProcessor
 
 import faults
@@ -38,6 +39,17 @@ def test_the_shrunk_call_fails_by_itself_until_the_fault_is_gone(check, plant, m
         faulty = result_of("tiny:llama", check, plant=plant, replay=stored_input, diagnose=0, **SUITES)
         healthy = result_of("tiny:llama", check, replay=stored_input, diagnose=0, **SUITES)
         assert (faulty.kind, healthy.verdict) == (result.kind, "pass"), healthy.reason
+
+
+def test_a_crash_on_stop_strings_shrinks_to_an_input_that_passes_once_it_is_fixed():
+    def refuse(real, criteria, ids, scores, **more):
+        raise RuntimeError("planted")
+
+    check = "stop_strings_end_the_output[alone]"
+    plant = faults.replacing(transformers.StopStringCriteria, "__call__", refuse)
+    result = result_of("tiny:llama", check, plant=plant, diagnose=600)
+    assert (result.verdict, "settings" in result.input) == ("crashed", False)
+    assert result_of("tiny:llama", check, replay=result.input).verdict == "pass"
 
 
 def test_the_call_of_a_session_holds_the_whole_order():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from inferdiff.core import minimise
-from inferdiff.core.calls import Search, every_setting
+from inferdiff.core.calls import every_setting
 from inferdiff.core.errors import Finding
 from inferdiff.core.prompt import Prompt, TokenPrompt
 
@@ -141,9 +141,7 @@ class Shrinker:
         if self.finding.origin is None:
             return {}
         call = self.finding.origin.call
-        if isinstance(call, Search) and call.settings.allowed:
-            return {}  # an exhaustive search is only right at the width that its other settings call for
-        return dict(call.chosen)
+        return {} if call.keeps_its_settings else dict(call.chosen)
 
     def _lower_setting(self, name: str, count: int) -> None:
         origin = self.finding.origin

@@ -111,6 +111,11 @@ class Call:
         values = {name: getattr(holder, name) for name in self.declared}
         return {name: value for name, value in values.items() if value != self.declared[name].neutral}
 
+    @property
+    def keeps_its_settings(self) -> bool:
+        """Whether shrinking must leave all settings alone, since the call can be judged only with these."""
+        return False
+
     def dropping(self, name: str) -> dict[str, Any]:
         """The changes that switch a setting off: its neutral value, and those of the settings that build on it."""
         changes = {name: _to_json(self.declared[name].neutral)}

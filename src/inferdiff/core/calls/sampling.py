@@ -47,6 +47,11 @@ class DecodeWithOptions(_Picking):
     """With ``None`` the call names none, and those of the checkpoint's generation_config.json apply."""
     stop: StopStrings | None = None
 
+    @property
+    def keeps_its_settings(self) -> bool:
+        """Once a fault is fixed, its call must still get as far as the stop string, and have an end token to pad."""
+        return self.stop is not None
+
     def relocated(self, folder_of: FolderOf) -> Self:
         if self.stop is None:
             return self

@@ -32,6 +32,11 @@ class Search(TokenCall):
     prompts: tuple[TokenPrompt, ...]
     settings: Beam
 
+    @property
+    def keeps_its_settings(self) -> bool:
+        """An exhaustive search is only right at the width that its other settings call for."""
+        return bool(self.settings.allowed)
+
     def rows(self, result: Any) -> list[list[Any]]:
         return list(result)
 
