@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from forking import Forks
+from from_tests import import_from_tests
 from inferdiff.core.results import read_results
 from inferdiff.models.files import resolve
 
@@ -48,7 +48,7 @@ def print_lengths(scripts: Sequence[Path]) -> None:
 def run_all(scripts: Sequence[Path], *, also_healthy: bool) -> Counter[str]:
     """Counts the exit codes, and prints each script that ends otherwise than it should."""
     counts: Counter[str] = Counter()
-    with contextlib.closing(Forks()) as forks, tempfile.TemporaryDirectory() as scratch:
+    with contextlib.closing(import_from_tests("forking").Forks()) as forks, tempfile.TemporaryDirectory() as scratch:
         healthy = {name: resolve(f"tiny:{name}", Path(scratch)).folder for name in ("llama", "t5") if also_healthy}
         for script in scripts:
             text = script.read_text("utf-8")
