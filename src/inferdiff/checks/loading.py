@@ -14,7 +14,7 @@ from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.trace import Floats, Forced
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.mixins import HasOwnReference, RunsLocally, RunsOriginals
+from inferdiff.engines.mixins import RunsLocally, RunsOriginals
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
@@ -43,8 +43,9 @@ def load_reference(
     plugin: EnginePlugin, load: Load, sources: Sources, new_host: Callable[[], Host], lora: Lora | None
 ) -> Reference:
     """The original's model, with its weights as the candidate should hold them, and any adapter merged in."""
-    if isinstance(plugin, HasOwnReference) and load.original is None:
-        return plugin.own_reference(load, new_host)
+    own_reference = plugin.own_reference(load, new_host)
+    if own_reference is not None:
+        return own_reference
     dtype = plugin.reference_dtype(load.dtype, load.artifact)
     placement = memory.reference_placement(sources.parameters, load.device, dtype)
     folder = load.original.folder.absolute() if load.original else load.artifact.dequantized(dtype)

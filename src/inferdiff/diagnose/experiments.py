@@ -11,7 +11,7 @@ from inferdiff.core.calls import Call, Generate, Search
 from inferdiff.core.errors import FATAL, IN_THE_SCORES, Finding, NotRun, UsageError
 from inferdiff.diagnose.needs import as_greedy
 from inferdiff.diagnose.shrinking import symptom
-from inferdiff.engines.mixins import HasTorchModules, LoadsInAnyDtype
+from inferdiff.engines.mixins import HasTorchModules
 from inferdiff.judge.search import slow_search
 
 _CLEARLY = 3.0
@@ -28,7 +28,7 @@ class Experiments:
         """Whether the call shows the fault. ``None`` if it did not run, failed in another way, or came close."""
         self._budget.check()
         subject = self._subject
-        if dtype and (subject.sources.parameters >= SMALL or not isinstance(subject.plugin, LoadsInAnyDtype)):
+        if dtype and (subject.sources.parameters >= SMALL or not subject.plugin.loads_in_any_dtype):
             return None
         if not cache and not isinstance(subject.plugin, HasTorchModules):
             return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.interfaces import Engine, EngineInfo, Reference, Tokenizer
+from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
@@ -104,10 +104,6 @@ class RunsLocally(EnginePlugin):
         return engine
 
 
-class LoadsInAnyDtype(RunsLocally):
-    """Can load the same files in another dtype, which a diagnosis may try."""
-
-
 class HasTorchModules(RunsLocally):
     """Runs a torch model with the modules that the reference has, so a diagnosis can compare them one by one."""
 
@@ -136,6 +132,8 @@ class RunsOriginals(HasTorchModules, OwnsFormat):
 
 
 class HasTokenizer(RunsLocally):
+    """Has a tokenizer of its own, which is compared with the original's."""
+
     tokenizer: str
     """``module:class`` of its ``Tokenizer``, which is built in a worker."""
 
@@ -150,20 +148,6 @@ class ReadsOwnText(HasTokenizer):
     @abstractmethod
     def own_text(self, artifact: Artifact, tokenizer: Callable[[], Tokenizer]) -> Text | None:
         """The model's text, or ``None`` if its files have no real tokenizer."""
-
-
-class HasOwnReference(RunsLocally):
-    """Supplies the reference for a model without an original, which transformers cannot run."""
-
-    @abstractmethod
-    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference:
-        """``new_host`` gives a worker with the default interpreter, whichever the user has named."""
-
-
-class KnowsFailingInputs(EnginePlugin):
-    @abstractmethod
-    def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
-        """A tag and its sentence, if a finding's input is of a kind that this engine is known to fail on."""
 
 
 # Engines that answer from elsewhere

@@ -9,12 +9,12 @@ from __future__ import annotations
 import importlib.util
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from inferdiff.core.interfaces import Engine
+from inferdiff.core.interfaces import Engine, EngineInfo, Reference
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.engines.hosts import Host
 from inferdiff.models.artifact import Artifact, Weights
@@ -83,6 +83,8 @@ class EnginePlugin(ABC):
     offers: frozenset[str]
     """Its capabilities, which capabilities.py explains."""
     dtypes: tuple[str, ...] = DTYPES
+    loads_in_any_dtype = False
+    """Whether it can load the same files in another dtype, which a diagnosis may try."""
     kernels: tuple[str, ...] = ()
     """Its attention kernels. Some checks run once for each, and so for each kind of cache and of speculative draft."""
     caches: tuple[str, ...] = ()
@@ -121,6 +123,13 @@ class EnginePlugin(ABC):
     @abstractmethod
     def load_engine(self, load: Load) -> Engine: ...
 
+    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference | None:
+        """The reference for a model that transformers cannot run, or ``None`` if transformers is the reference.
+
+        ``new_host`` gives a worker with the default interpreter, whichever the user has named.
+        """
+        return None
+
     def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
         """The dtype in which the reference runs beside the engine's ``dtype``."""
         return dtype
@@ -128,3 +137,7 @@ class EnginePlugin(ABC):
     def held_weights(self, load: Load) -> Weights:
         """What the reference takes in place of the original's weights: those that the engine should hold."""
         return load.artifact.held_weights(load.original.folder, load.dtype) if load.original else ()
+
+    def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
+        """A tag and its sentence, if a finding's input is of a kind that this engine is known to fail on."""
+        return None

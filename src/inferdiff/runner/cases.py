@@ -17,7 +17,6 @@ from inferdiff.core.errors import Finding
 from inferdiff.diagnose.calls import Calls, smallest
 from inferdiff.diagnose.diagnosis import Diagnosis, Shrink
 from inferdiff.diagnose.shrinking import SETTINGS, are_simplifications
-from inferdiff.engines.mixins import KnowsFailingInputs
 from inferdiff.inputs.draws import Draw, drawn, simplest, tokens_fit
 from inferdiff.runner.loop import CaseLoop
 
@@ -94,8 +93,7 @@ class Arguments(CaseSpace):
             with self._subject.recorder.simplifying(case.get(SETTINGS, {})):
                 self._check(**{name: case[name] for name in self._draws})
         except Finding as finding:
-            plugin = self._subject.plugin
-            if isinstance(plugin, KnowsFailingInputs) and (remark := plugin.remark(case, self._inputs.info)):
+            if remark := self._subject.plugin.remark(case, self._inputs.info):
                 finding.remark(*remark)
             raise
 

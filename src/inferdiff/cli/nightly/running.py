@@ -55,7 +55,8 @@ class Runner:
             pinned_results, reason = self._run(pinned_part, seed, name.replace(part.name, pinned_part.name, 1))
             by_key = {result.key: result for result in pinned_results}
             results = [by_key.get(result.key, result) if result.verdict == "not-run" else result for result in results]
-        reason = reason or _idleness(part.purposes(declarations.readers().meant["prompts"]), results)
+        main_checks = declarations.readers().meant["prompts"]  # they compare the output for the user's prompts
+        reason = reason or _idleness(part.purposes(main_checks), results)
         return [*results, blocked(part, reason)] if reason else results
 
     def _run(self, part: Part, seed: int, name: str) -> tuple[list[Result], str | None]:

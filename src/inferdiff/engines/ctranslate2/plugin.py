@@ -13,15 +13,7 @@ from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES, Options
 from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.mixins import (
-    Converts,
-    Find,
-    HasOwnReference,
-    HasPinnedBuilds,
-    KnowsFailingInputs,
-    LoadsInAnyDtype,
-    Quantizes,
-)
+from inferdiff.engines.mixins import Converts, Find, HasPinnedBuilds, Quantizes, RunsLocally
 from inferdiff.engines.plugin import CHECKPOINT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.ctranslate2.folder import Ct2Folder, precision_of
@@ -40,7 +32,7 @@ _PLAIN_MKL = {"MKL_CBWR": "COMPATIBLE"}
 """On an Intel CPU without VNNI, only MKL's slow kernels do not overflow."""
 
 
-class CTranslate2(LoadsInAnyDtype, Converts, Quantizes, HasOwnReference, KnowsFailingInputs, HasPinnedBuilds):
+class CTranslate2(RunsLocally, Converts, Quantizes, HasPinnedBuilds):
     name = module = "ctranslate2"
     title = "CTranslate2"
     install = "pip install ctranslate2 sentencepiece"
@@ -52,6 +44,7 @@ class CTranslate2(LoadsInAnyDtype, Converts, Quantizes, HasOwnReference, KnowsFa
     adapter = "inferdiff.engines.ctranslate2.engine:CTranslate2Engine"
     script = "inferdiff.engines.ctranslate2.script"
     dtypes = (*DTYPES, *INTEGER_DTYPES)
+    loads_in_any_dtype = True
     kernels = ("flash",)
     caches = ("dynamic",)
     quantizes = ("int8",)
@@ -100,7 +93,10 @@ class CTranslate2(LoadsInAnyDtype, Converts, Quantizes, HasOwnReference, KnowsFa
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         return self.convert(files, scheme.name, scheme.name)
 
-    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference:
+    def own_reference(self, load: Load, new_host: Callable[[], Host]) -> Reference | None:
+        """Without an original, the reference is the engine's own plainest path."""
+        if load.original:
+            return None
         host = new_host() if load.options.python and self.is_installed() else load.host
         factory = "inferdiff.engines.ctranslate2.reference:PlainestPath"
         return host.build_reference(factory, load.artifact.path.absolute(), load.device, load.dtype)

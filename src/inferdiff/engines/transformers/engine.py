@@ -118,7 +118,7 @@ class TransformersEngine(HasSessions):
         choices: int = 1,
         stop: StopStrings | None = None,
     ) -> list[Drawn]:
-        """Decode under a sampler, or without one under the checkpoint's own settings, but never sampling."""
+        """Decode under a sampler. Without one, the checkpoint's own penalties and bans apply, but not its sampling."""
         own = None if sampler else copy.deepcopy(self._own_settings)
         more: dict[str, Any] = {"output_logits": True, "output_scores": True, "pad_token_id": self._pad}
         if own and not isinstance(settings, Beam):

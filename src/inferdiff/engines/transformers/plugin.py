@@ -12,7 +12,7 @@ from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.engines.capabilities import capabilities, lora_if_asked
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.mixins import Find, HasTokenizer, LoadsInAnyDtype, RunsOriginals
+from inferdiff.engines.mixins import Find, HasTokenizer, RunsOriginals
 from inferdiff.engines.plugin import CHECKPOINT, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
@@ -20,7 +20,7 @@ from inferdiff.models.kinds import Name
 INSTALL_OUTLINES = "pip install outlines"
 
 
-class Transformers(RunsOriginals, HasTokenizer, LoadsInAnyDtype):
+class Transformers(RunsOriginals, HasTokenizer):
     name = title = module = "transformers"
     install = "pip install torch transformers"
     packages = ("transformers", "torch")
@@ -32,6 +32,7 @@ class Transformers(RunsOriginals, HasTokenizer, LoadsInAnyDtype):
     adapter = "inferdiff.engines.transformers.engine:TransformersEngine"
     tokenizer = "inferdiff.engines.transformers.tokenizer:AutoTokenizerSide"
     script = "inferdiff.engines.transformers.script"
+    loads_in_any_dtype = True
     kernels = ("flash", "efficient", "cudnn", "flex", "flash_attn", "flash_attn_3", "flash_attn_4", HUB)
     caches = ("dynamic", "static", "offloaded", "offloaded_static", "float8")
     drafts = ("assistant", "lookup")
