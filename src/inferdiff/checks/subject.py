@@ -32,7 +32,7 @@ from inferdiff.models.artifact import Artifact
 from inferdiff.models.files import has_tokenizer
 from inferdiff.models.lora import Lora, write_random
 from inferdiff.models.text import Text
-from inferdiff.worker.client import beside
+from inferdiff.worker.client import apply_to
 
 T = TypeVar("T")
 
@@ -215,7 +215,7 @@ class Subject:
 
     def apply_to_engine(self, function: str, *arguments: Any) -> Any:
         """For a diagnosis: call ``module:function`` of the engines on the adapter, in the process that holds it."""
-        return beside(self._adapter, function, *arguments)
+        return apply_to(self._adapter, function, *arguments)
 
     @property
     def _load(self) -> Load:

@@ -20,7 +20,7 @@ from inferdiff.engines.mixins import HasTorchModules
 from inferdiff.judge import rounding
 from inferdiff.judge.floor import Floor, measure_floor
 from inferdiff.models.facts import IN_THE_LOGITS
-from inferdiff.worker.client import beside
+from inferdiff.worker.client import apply_to
 
 _IN_THE_MODEL = (*IN_THE_SCORES, "routing", "floor")
 _PARAMETERS_A_SECOND = 20_000_000
@@ -65,12 +65,12 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     trace = judge.comparable(origin.trace)
     rescored, floor = _rescored(subject, trace)
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
-    layouts = subject.memo.get("layouts", lambda: beside(subject.reference, "transformers.sketches:layouts"))
+    layouts = subject.memo.get("layouts", lambda: apply_to(subject.reference, "transformers.sketches:layouts"))
     row = origin.row if "prompts" in origin.call.arguments else 0
     seen = subject.apply_to_engine("transformers.sketches:of_engine", *call, row, trace, layouts)
     if finding.kind == "routing":
         trace = _rerouted(trace, rescored, floor)
-    truth, plain = beside(subject.reference, "transformers.sketches:of_reference", trace, layouts)
+    truth, plain = apply_to(subject.reference, "transformers.sketches:of_reference", trace, layouts)
     return layers.Layers(layouts, layers.multiples(seen, truth, plain, trace.precision.weights), floor).diagnosis()
 
 

@@ -37,7 +37,7 @@ serve(int(sys.argv[2]))
 """
 
 
-def beside(adapter: Any, function: str, *arguments: Any) -> Any:
+def apply_to(adapter: Any, function: str, *arguments: Any) -> Any:
     """Call ``module:function`` of this package's engines on an adapter, in whichever process that lives."""
     if hasattr(adapter, APPLY):  # only a proxy has every method
         return getattr(adapter, APPLY)(f"inferdiff.engines.{function}", *arguments)
