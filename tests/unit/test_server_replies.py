@@ -148,3 +148,32 @@ def test_a_score_that_is_not_finite_reaches_the_judge(score):
 
 def test_an_empty_list_may_come_as_an_empty_object():
     assert of_chat(EVENTS + 'data: {"choices": {}}\n\n').content == "éé"
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"delta": {"content": "a"}, "logprobs": []},
+        {"delta": {"content": "a"}, "message": {}},
+        {"delta": {"content": "a", "reasoning": [], "tool_calls": [{"function": {"arguments": {}}}]}},
+        {"delta": {"content": []}, "text": "a"},
+        {"delta": [], "text": "a"},
+        {"text": "a", "logprobs": {"tokens": [7], "token_logprobs": []}},
+    ],
+    ids=json.dumps,
+)
+def test_a_field_that_holds_nothing_is_no_crash(choice):
+    chunk = {"choices": [choice | {"finish_reason": "stop"}], "usage": []}
+    assert of_chat(f"data: {json.dumps(chunk)}\n\n").content == "a"
+
+
+def test_a_token_may_be_named_like_a_field():
+    scores = {"tokens": ["content"], "token_logprobs": [0], "top_logprobs": [{"content": 0}]}
+    chunk = {"choices": [{"text": "content", "logprobs": scores, "finish_reason": "stop"}]}
+    assert of_chat(f"data: {json.dumps(chunk)}\n\n").logprobs[0].top == [("content", 0.0)]
+
+
+def test_one_document_of_an_unknown_content_type_is_no_stream():
+    reply = sent_as(CHUNKS[-1], "application/octet-stream")
+    with pytest.raises(NotRun, match="did not stream"):
+        read_completion(Client("http://127.0.0.1", 1), reply, streamed=True)

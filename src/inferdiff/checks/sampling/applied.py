@@ -114,7 +114,7 @@ def _follows(options: Sampler, padded_sequence: Drawn, *, is_a_beam: bool) -> in
     if wrong_choices.size:
         raise Finding("processor", f"{under}, token {wrong_choices[0] + 1} is not the best that is allowed.")
 
-    has_ended = sequence.tokens[-1] in _end_tokens(sequence)
+    has_ended = length > 0 and sequence.tokens[-1] in _end_tokens(sequence)
     if length > sequence.longest or (length < sequence.longest and not has_ended):
         raise Finding("length", f"{under}, there are {length} tokens, not {sequence.longest}.")
     return length

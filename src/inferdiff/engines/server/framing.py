@@ -17,7 +17,9 @@ _START_OF_EVENTS = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|error|id|retry|):
 _BETWEEN_JSON_LINES = re.compile(rb"\}\r?\n\{")
 _FOREIGN_EVENT = re.compile(rb"(?m)^data:(?![ \t]*(\{|(null|\[DONE\])?[ \t\r]*$)).*\n")
 """An event that is not empty, not a JSON object, and not the mark of the stream's end."""
-_LIST_FIELDS = ("choices", "tool_calls", "content", "bytes", "top_logprobs", "token_ids")
+_LIST_FIELDS = ("choices", "tool_calls", "bytes", "tokens", "token_logprobs", "top_logprobs", "token_ids")
+_OBJECT_FIELDS = ("message", "delta", "logprobs", "function", "usage", "prompt_tokens_details")
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "name", "arguments")
 
 
 def documents(reply: HttpReply) -> Iterator[tuple[float, Any]]:
@@ -35,13 +37,17 @@ def documents(reply: HttpReply) -> Iterator[tuple[float, Any]]:
         yield reply.received, _parse_document(_decode(body))
 
 
+def declares_events(reply: HttpReply) -> bool:
+    return "event-stream" in reply.content_type
+
+
 def require_declared_framing(reply: HttpReply, *, streamed: bool) -> None:
     """Raise a crash unless the body is what the request and the content type promise: events, or one document."""
     body = reply.body
     if not body.strip():
         return
     has_events = bool(_START_OF_EVENTS.match(body))
-    if streamed and "event-stream" in reply.content_type:
+    if streamed and declares_events(reply):
         if not has_events or _FOREIGN_EVENT.search(body):
             raise failures.unreadable()
         if body.endswith(b"}"):  # a client drops such an event
@@ -86,14 +92,20 @@ def _parse_document(text: str) -> Any:
 
 def _loads(text: str) -> Any:
     """Python's own parser reads the NaN and Infinity that some servers send, which msgspec's refuses."""
-    return json.loads(text, object_hook=_with_empty_lists)
+    return json.loads(text, object_hook=_with_empty_fields_mended)
 
 
-def _with_empty_lists(document: dict[str, Any]) -> dict[str, Any]:
-    """A gateway in a language such as Lua, which has one type for both, writes an empty list as ``{}``."""
+def _with_empty_fields_mended(document: dict[str, Any]) -> dict[str, Any]:
+    """The object with each empty field as ``schema`` expects it, whether that came as ``[]`` or as ``{}``.
+
+    A gateway in Lua or PHP has one type for both, and a server may write either where it has nothing to say.
+    """
     for field in _LIST_FIELDS:
         if document.get(field) == {}:
             document[field] = []
+    for field in (*_OBJECT_FIELDS, *_TEXT_FIELDS):
+        if document.get(field) in ([], {}):
+            document[field] = None
     return document
 
 

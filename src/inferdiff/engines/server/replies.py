@@ -20,6 +20,7 @@ from inferdiff.engines.server.joining import join
 from inferdiff.engines.server.key import Key
 from inferdiff.engines.server.transport import HttpReply
 
+NOT_STREAMED = "the server did not stream its reply"
 _UNFINISHED = (None, "abort", "error")
 
 
@@ -69,8 +70,8 @@ def read_response(client: Client, dialect: Dialect, reply: HttpReply, *, streame
             choice.finish = client.sanitize(choice.finish)
             if not dialect.traits.has_known_reply_fields:  # a server of an unknown kind may have reasons of its own
                 raise client.refusal(f"the server's reply was cut off ({choice.finish})")
-    if streamed:
-        require_a_stream(reply, chunks)
+    if streamed and len(chunks) < 2 and "stream" not in reply.content_type:
+        raise NotRun(NOT_STREAMED)
     _hide_key(response, client.key)
     return Completion(response, chunks, timing)
 
@@ -109,11 +110,6 @@ def require_finished(client: Client, choice: Choice) -> None:
         raise failures.cut(choice.finish or "it names no reason")
     if choice.finish == "content_filter":
         raise client.refusal("the server's reply was cut off (content_filter)")
-
-
-def require_a_stream(reply: HttpReply, chunks: list[schema.Chunk]) -> None:
-    if len(chunks) < 2 and "stream" not in reply.content_type:
-        raise NotRun("the server did not stream its reply")
 
 
 def _lists_a_token(chunk: schema.Chunk) -> bool:

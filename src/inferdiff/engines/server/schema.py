@@ -33,7 +33,8 @@ class Logprobs(Struct):
     """Either ``content``, or the three parallel lists of the completions endpoint."""
 
     content: list[ChosenToken] | None = None
-    tokens: list[str] | None = None
+    tokens: list[Any] | None = None
+    """Their texts. They are read only where ``token_logprobs`` has a score."""
     token_logprobs: list[Logprob] | None = None
     top_logprobs: list[dict[str, Logprob] | None] | None = None
 

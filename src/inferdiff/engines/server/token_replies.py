@@ -15,10 +15,10 @@ from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.base import COMPLETIONS, Body, Dialect
 from inferdiff.engines.server.joining import join
 from inferdiff.engines.server.replies import (
+    NOT_STREAMED,
     Completion,
     malformed_is_a_crash,
     read_chunks,
-    require_a_stream,
     require_finished,
 )
 from inferdiff.engines.server.transport import HttpReply
@@ -56,8 +56,8 @@ def read_completion(client: Client, reply: HttpReply, *, streamed: bool) -> Comp
     require_finished(client, completion.choice)
     if not completion.choice.content and _must_have_text(completion, streamed=streamed):
         raise failures.empty("text")
-    if streamed:
-        require_a_stream(reply, chunks)
+    if streamed and not framing.declares_events(reply):
+        raise NotRun(NOT_STREAMED)
     if timings and response.prompt_tokens is not None:
         busy = (timings.prompt_ms + timings.predicted_ms) / 1000
         cached_tokens = response.prompt_tokens - timings.prompt_n
