@@ -98,5 +98,6 @@ def test_a_probe_keeps_a_wrong_value_of_none():
 @pytest.mark.parametrize(("adds_a_first_space", "expected"), [(True, None), (False, 1)])
 def test_a_token_that_may_have_lost_its_space_is_not_named(adds_a_first_space, expected):
     spec = SimpleNamespace(by_text={"sea": 1, " sea": 2, "ing": 3}, adds_a_first_space=adds_a_first_space)
-    output = Output(ChatResponse(), Choice(), spec, ServerTraits(decodes_tokens_alone=True))
+    server = SimpleNamespace(traits=ServerTraits(decodes_tokens_alone=True))
+    output = Output(ChatResponse(), Choice(), spec, server)
     assert (output.id_of("sea"), output.id_of("ing")) == (expected, 3)

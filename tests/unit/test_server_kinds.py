@@ -13,9 +13,9 @@ from inferdiff.core.options import Options
 from inferdiff.core.trace import Precision
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.dialects import DIALECTS, dialect_of
-from inferdiff.engines.server.dialects.mixins import TakesTokenIds
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.text_engine import TextEngine
 from inferdiff.engines.vllm.plugin import Vllm
 
 QUESTION = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -154,5 +154,7 @@ def test_openrouter_is_held_to_one_provider():
 
 
 @pytest.mark.parametrize("kind", DIALECTS)
-def test_checks_are_told_that_a_server_takes_token_ids_if_its_dialect_spells_them(kind):
-    assert DIALECTS[kind].traits.takes_token_ids == isinstance(DIALECTS[kind], TakesTokenIds)
+def test_checks_are_told_which_kinds_take_only_text(kind):
+    served = Served("URL", "URL", "model", kind, without_ids="it takes none")
+    info = TextEngine(served, 1, Precision.plain("float32"), None, None).info
+    assert info.is_of_a_text_only_kind == (kind in ("Ollama", "Ollama on MLX", "TGI", "mlx_lm.server", "OpenRouter"))

@@ -16,8 +16,6 @@ TEMPERATURE_LAST = Rules(("top_k", "top_p", "min_p", "temperature"), window=64, 
 class ServerTraits:
     """What a kind of server is known to do. The defaults assume nothing but OpenAI's API."""
 
-    takes_token_ids: bool = True
-    """Whether a prompt may be a list of token ids."""
     takes_several_choices: bool = True
     """Whether a request may ask for several completions, with ``n``."""
     scores_prompts: bool = False

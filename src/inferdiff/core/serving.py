@@ -41,6 +41,9 @@ class ServerInfo(EngineInfo):
     """The context that the server itself reports. ``context`` may be the model's."""
     stated_vocabulary: int | None
     takes_only_text: bool
+    """Whether this server cannot be checked on token ids, for whatever reason."""
+    is_of_a_text_only_kind: bool
+    """Whether no server of its kind takes token ids. Such a one may drop a token from its list without a mark."""
     stated_defaults: Mapping[str, float]
     """The sampling settings that it says a request gets which names none."""
     loras: tuple[str, ...]

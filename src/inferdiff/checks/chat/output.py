@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from inferdiff.core.responses import ChatResponse, Choice
-from inferdiff.core.server_traits import ServerTraits
+from inferdiff.core.serving import ServerInfo
 from inferdiff.core.trace import Tokens
 from inferdiff.models.chat_spec import ChatSpec
 
@@ -17,11 +17,12 @@ UNDERFLOW = -80.0
 class Output:
     """A reply names each token by its id or by its text, and some servers leave tokens out."""
 
-    def __init__(self, response: ChatResponse, choice: Choice, spec: ChatSpec | None, traits: ServerTraits) -> None:
+    def __init__(self, response: ChatResponse, choice: Choice, spec: ChatSpec | None, server: ServerInfo) -> None:
         self._response = response
         self._choice = choice
         self._spec = spec
-        self._traits = traits
+        self._server = server
+        self._traits = server.traits
 
     # Its tokens
 
@@ -53,7 +54,7 @@ class Output:
     @property
     def _has_unmarked_gaps(self) -> bool:
         response = self._response
-        return len(response.choices) == 1 and response.lists_too_few and not self._traits.takes_token_ids
+        return len(response.choices) == 1 and response.lists_too_few and self._server.is_of_a_text_only_kind
 
     def _follows_a_gap(self, token: int, raw_bytes: bytes) -> bool:
         """Whether a listed token also has the bytes of tokens before it that are not listed."""

@@ -89,7 +89,7 @@ class Turn:
         self.traits = self.server.info.traits
         self.spec = chat_spec(judge)
         self.prompt = ServedPrompt(self.server, self.spec, call, self.response)
-        self.output = Output(self.response, self.choice, self.spec, self.traits)
+        self.output = Output(self.response, self.choice, self.spec, self.server.info)
 
     def all_choices(self) -> list[Turn]:
         """This turn once for each choice of its response. They share what the server has shown of the prompt."""

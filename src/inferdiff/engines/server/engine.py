@@ -13,6 +13,7 @@ from inferdiff.core.trace import Greedy, Precision
 from inferdiff.engines.server import assumptions, chatting, load, prefix_cache
 from inferdiff.engines.server.completions import Completions
 from inferdiff.engines.server.connection import Connection
+from inferdiff.engines.server.dialects.mixins import TakesTokenIds
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.token_completions import TokenCompletions
 from inferdiff.models.chat_spec import ChatSpec
@@ -50,6 +51,7 @@ class ServerEngine:
             stated_context=served.context,
             stated_vocabulary=served.vocabulary,
             takes_only_text=bool(served.without_ids),
+            is_of_a_text_only_kind=not isinstance(self.connection.dialect, TakesTokenIds),
             stated_defaults=dict(served.defaults),
             loras=served.loras,
         )

@@ -13,7 +13,6 @@ from inferdiff.engines.server.served import Served
 class MlxServer(Dialect):
     kind = "mlx_lm.server"
     traits = ServerTraits(
-        takes_token_ids=False,
         takes_several_choices=False,
         # It also has penalties, but they look back at 20 tokens only.
         sampler_settings=("temperature", "top_p", "top_k", "min_p", "logit_bias"),

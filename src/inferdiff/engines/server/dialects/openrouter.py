@@ -17,7 +17,7 @@ class OpenRouter(Dialect, ServesUnlistedModels):
     """A model is named ``MODEL@PROVIDER``, so that results tell its providers apart."""
 
     kind = "OpenRouter"
-    traits = ServerTraits(takes_token_ids=False, takes_several_choices=False)
+    traits = ServerTraits(takes_several_choices=False)
 
     def recognises(self, client: Client, card: Card) -> bool:
         return "canonical_slug" in card

@@ -18,7 +18,6 @@ _OWN_STOPS = ("eos_token", "stop_sequence")
 class Tgi(Dialect):
     kind = "TGI"
     traits = ServerTraits(
-        takes_token_ids=False,
         takes_several_choices=False,
         # It ignores logit_bias, and its penalties are not OpenAI's.
         sampler_settings=("temperature", "top_p"),

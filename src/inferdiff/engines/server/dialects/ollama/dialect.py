@@ -28,7 +28,6 @@ class Ollama(Dialect, ShowsRenderedPrompt, ModelfileAdviser):
     kind = "Ollama"
     engine = "ollama"
     traits = ServerTraits(
-        takes_token_ids=False,
         takes_several_choices=False,
         runs_ggml=True,
         sampler_settings=("temperature", "top_k", "top_p", "min_p", *PENALTY_NAMES),
