@@ -5,13 +5,17 @@ import json
 import socketserver
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import Crash, NotRun, UsageError
-from inferdiff.engines.server import retries
+from inferdiff.engines.server import chatting, retries
 from inferdiff.engines.server.client import Client
+from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.describing import describe
+from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.token_replies import complete
 
 SCORES = {"tokens": ["token_id:7"], "token_logprobs": [-0.5]}
@@ -188,3 +192,25 @@ def test_a_reply_that_trickles_obeys_the_timeout(answer):
         with pytest.raises(UsageError, match=r"within 0\.6 s\. See --timeout"):
             complete(Client(url, 0.6), {"prompt": [5]})
         assert time.monotonic() - start < 4
+
+
+A_KEY = "sk-Qz7wXv9KpJ4mRw8NbH2c"
+
+
+def test_an_adapter_that_is_named_after_the_key_is_refused(monkeypatch):
+    monkeypatch.setenv("INFERDIFF_API_KEY", A_KEY)
+    cards = [{"id": "tiny", "owned_by": "vllm"}, {"id": f"sql-{A_KEY}", "parent": "tiny"}]
+    with answering(GOOD, models=reply({"data": cards})) as url, pytest.raises(UsageError, match="adapter") as refusal:
+        describe(url, 30)
+    assert A_KEY not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("served_prompt", "is_kept"), [("Hello", True), (f"Bearer {A_KEY} Hello", False)])
+def test_ids_of_a_prompt_that_spell_the_key_reach_no_check(served_prompt, is_kept, monkeypatch):
+    monkeypatch.setenv("INFERDIFF_API_KEY", A_KEY)
+    spec = SimpleNamespace(encode=lambda text: list(text.encode()), decode=lambda ids: bytes(ids).decode())
+    ids = spec.encode(served_prompt)
+    with answering(reply(choosing() | {"prompt_token_ids": ids})) as url:
+        connection = Connection.open(Served(url, url, "tiny", "vLLM"), 30)
+        exchange = chatting.chat(connection, spec, Chat.of("Hello", ChatSettings(1)))
+    assert exchange.response.prompt_ids == (ids if is_kept else None)

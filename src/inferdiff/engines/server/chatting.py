@@ -9,14 +9,24 @@ from inferdiff.core.sampler import Sampler
 from inferdiff.core.serving import Exchange, FittingPenalties
 from inferdiff.engines.server.advice import GivesAdvice
 from inferdiff.engines.server.connection import Connection
+from inferdiff.engines.server.key import Key
 from inferdiff.models.chat_spec import ChatSpec
 
 _CHARACTERS_A_TOKEN = 3
 
 
 def chat(connection: Connection, spec: ChatSpec | None, call: Chat) -> Exchange:
-    """A conversation that the model's own template refuses is not sent: an error for it would be no fault."""
-    return connection.exchange(call, _size_of(call.prompt, spec))
+    """Send a call. A conversation that the model's own template refuses is not sent: an error would be no fault."""
+    exchange = connection.exchange(call, _size_of(call.prompt, spec))
+    response = exchange.response
+    if spec and response.prompt_ids and _adds_the_key(spec.decode(response.prompt_ids), call, connection.client.key):
+        response.prompt_ids = None  # checks decode these ids, and send them again in calls that a result stores
+    return exchange
+
+
+def _adds_the_key(served_prompt: str, call: Chat, key: Key) -> bool:
+    """Whether the server has put the API key into a prompt. A long text may have the words of a made-up key anyway."""
+    return key.is_mostly_in(served_prompt) and not key.is_mostly_in(str(call.prompt.plain()))
 
 
 def _size_of(prompt: Prompt, spec: ChatSpec | None) -> int:

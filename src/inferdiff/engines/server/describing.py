@@ -48,6 +48,8 @@ def describe(name: str, timeout: float) -> Served:
     served = dialect.describe(client, served, card)
     if isinstance(dialect, TakesAdapters):
         served = replace(served, loras=dialect.adapter_names(client, cards, served.model))
+    if any(map(client.key.is_mostly_in, served.loras)):
+        raise UsageError(f"The name of an adapter at {client.root} holds the API key, and results would store it.")
     return served
 
 
