@@ -149,6 +149,8 @@ def test_a_call_is_stored_whole(call):
         {"method": "generate", "arguments": {"prompts": [[5]]}},
         {"method": "generate", "arguments": {"prompts": ["text"], "settings": {"new_tokens": 1}}},
         {"method": "generate", "arguments": {"prompts": [[1.5]], "settings": {"new_tokens": 1}}},
+        {"method": "generate", "arguments": {"prompts": [[5]], "settings": {"new_tokens": 1, "levitation": True}}},
+        {"method": "generate", "arguments": {"prompts": [[5]], "settings": {"new_tokens": 1, "width": 3}}},
         {"method": "prefill", "arguments": {"tokens": [5], "scored": "two"}},
     ],
 )

@@ -159,7 +159,13 @@ class Call:
         envelope = msgspec.convert(stored, _Stored)
         if envelope.method not in KINDS:
             raise ValueError(f"there is no call named {envelope.method!r}")
-        return msgspec.convert(envelope.arguments, KINDS[envelope.method], dec_hook=_from_json)
+        call = msgspec.convert(envelope.arguments, KINDS[envelope.method], dec_hook=_from_json)
+        # msgspec skips unknown keys. A call that has lost a setting could pass although its fault is still there.
+        if hasattr(call, "settings"):
+            unknown = envelope.arguments["settings"].keys() - call.declared.keys() - {"type"}
+            if unknown:
+                raise ValueError(f"{envelope.method} has no setting named {min(unknown)!r}")
+        return call
 
 
 @dataclass
