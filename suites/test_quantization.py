@@ -5,7 +5,7 @@ from __future__ import annotations
 from inferdiff.checks import metadata
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.quantization import weights
-from inferdiff.checks.quantization.cost import Cost, measured
+from inferdiff.checks.quantization.cost import Loss, measured
 from inferdiff.core.interfaces import Engine
 from inferdiff.inputs import draws
 from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, reads
@@ -29,7 +29,7 @@ def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[i
 @cases()
 def test_weights_lose_only_their_bits(judge: Judge) -> None:
     """Lossy: no layer's output is much further from the original's than round-to-nearest puts it. More is a bug."""
-    weights.are_honest(judge)
+    weights.are_honest(judge.subject, judge.evidence)
 
 
 @costs(50, rank=930)
@@ -37,11 +37,11 @@ def test_weights_lose_only_their_bits(judge: Judge) -> None:
 @also_reads("code")
 def test_loss_on_text(judge: Judge) -> None:
     """Lossy: KL, top-1 flips and perplexity against the 16-bit model stay within your budget."""
-    run_cases(judge, measured(judge, Cost.on_text))
+    run_cases(judge, measured(judge.subject, judge.evidence, Loss.on_text))
 
 
 @costs(50, rank=940)
 @reads("code")
 def test_loss_on_code_completions(judge: Judge) -> None:
     """Lossy: first-line exact match on source code drops by no more than your budget."""
-    run_cases(judge, measured(judge, Cost.on_code))
+    run_cases(judge, measured(judge.subject, judge.evidence, Loss.on_code))

@@ -21,6 +21,7 @@ _EARLY = "end token that is ordinary text"
 
 
 def same_metadata(subject: Subject, evidence: Evidence) -> None:
+    """Raises a finding if the candidate's files state a setting otherwise than the original's."""
     expected, actual = _facts_of_both(subject, evidence)
     rows = [facts.row(name, fact, actual[name]) for name, fact in expected.items() if name in actual]
     if not rows:

@@ -1,6 +1,6 @@
-"""The two searches that all shrinking is made of: for the lowest count, and for the shortest sequence.
+"""The searches that all shrinking is made of: for the lowest count, and for the shortest sequence.
 
-Each takes a function ``fails``, which runs a smaller value and says whether the fault still shows. The caller keeps
+Most take a function ``fails``, which runs a smaller value and says whether the fault still shows. The caller keeps
 the best value there too, so that nothing is lost if ``fails`` raises an error when time is up.
 """
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.subject import Subject
 from inferdiff.core.budget import Budget
 from inferdiff.core.calls import Converse, Generate, Reuse, Score, Search
 from inferdiff.core.errors import IN_THE_SCORES, Finding
+from inferdiff.core.interfaces import Reference
 from inferdiff.core.recorder import Origin
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
@@ -34,7 +34,7 @@ def in_tokens(judge: Judge, finding: Finding) -> dict[str, Any]:
         return {}
     subject = judge.subject
     trace = judge.comparable(origin.trace)
-    rescored, floor = _rescored(subject, trace)
+    rescored, floor = _rescored(subject.reference, trace)
     diagnosis = positions.by_position(origin, trace, rescored, floor)
     position = diagnosis.get("position", 0)
     expected = origin.expected or trace.tokens
@@ -63,7 +63,7 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
     if finding.kind not in _IN_THE_MODEL:
         return {}
     trace = judge.comparable(origin.trace)
-    rescored, floor = _rescored(subject, trace)
+    rescored, floor = _rescored(subject.reference, trace)
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)
     layouts = subject.memo.get("layouts", lambda: apply_to(subject.reference, "transformers.sketches:layouts"))
     row = origin.row if "prompts" in origin.call.arguments else 0
@@ -98,9 +98,9 @@ def in_files(judge: Judge, finding: Finding, budget: Budget) -> dict[str, Any]:
     return {"tensor": wrong[0]} if 0 < len(wrong) <= len(compared) / 3 else {}  # more is another model
 
 
-def _rescored(subject: Subject, trace: Trace) -> tuple[Rescored, Floor]:
+def _rescored(reference: Reference, trace: Trace) -> tuple[Rescored, Floor]:
     """The reference's scores and their floor. Unlike the judge, it raises no finding about the floor itself."""
-    rescored = subject.reference.rescore(trace)
+    rescored = reference.rescore(trace)
     return rescored, measure_floor(rescored)
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from inferdiff.checks.case_space import Case, OneCase
-from inferdiff.checks.judge import Judge
+from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.quantization import budget, passes
 from inferdiff.checks.quantization.completions import Completions, Lines
 from inferdiff.checks.quantization.passes import Pass, Side
+from inferdiff.checks.subject import Subject
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.time_limit import NO_TIME_LEFT
@@ -38,24 +39,24 @@ _MARGIN = 1.5
 """A round takes this multiple of the windows that are estimated to decide the budget."""
 
 
-def measured(judge: Judge, measure: Callable[[Cost], int | None]) -> OneCase:
+def measured(subject: Subject, evidence: Evidence, measure: Callable[[Loss], int | None]) -> OneCase:
     """A measurement as a check. Its one case is what the user asked for: the corpus, how much of it, and the budget."""
-    options = judge.subject.options
+    options = subject.options
     asked = {
         "texts": [str(path.absolute()) for path in options.texts],
         "code": options.code and str(options.code.absolute()),
         "windows": options.windows,
         "budget": dict(options.budget),
     }
-    return OneCase(lambda case: Cost(judge, case).decide(measure), asked)
+    return OneCase(lambda case: Loss(subject, evidence, case).decide(measure), asked)
 
 
-class Cost:
+class Loss:
     """Measures a quantized model against its original, on as many windows as it takes to decide the budget."""
 
-    def __init__(self, judge: Judge, asked: Case) -> None:
-        self._subject = subject = judge.subject
-        self._evidence = judge.evidence
+    def __init__(self, subject: Subject, evidence: Evidence, asked: Case) -> None:
+        self._subject = subject
+        self._evidence = evidence
         self._asked = asked
         self._original = subject.sources.require_original()
         if self._original.encoder_decoder:
@@ -66,7 +67,7 @@ class Cost:
         self._cutter = Cutter(self._original, subject.sources.text, min(WINDOW, subject.context or WINDOW))
         self._completions = Completions(self._cutter)
 
-    def decide(self, measure: Callable[[Cost], int | None]) -> None:
+    def decide(self, measure: Callable[[Loss], int | None]) -> None:
         """Run ``measure`` in rounds. It returns how many windows would decide a budget that it left open."""
         needed = measure(self)
         if self._asked["windows"] or not self._first_count:

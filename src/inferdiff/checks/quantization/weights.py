@@ -28,16 +28,16 @@ _LISTED = 8
 """How many of the worst tensors a result keeps."""
 
 
-def are_honest(judge: Judge) -> None:
-    subject = judge.subject
+def are_honest(subject: Subject, evidence: Evidence) -> None:
+    """Raises a finding if the candidate's weights are further from the original's than their bits explain."""
     original = subject.sources.require_original()
     if subject.candidate.only_rounds:
-        _are_rounded_to_nearest(subject, judge.evidence)
+        _are_rounded_to_nearest(subject, evidence)
         return
     # This loads the engine and its reference. They come first, since the other checks need them.
     tokens = subject.inputs.prompt(min(_TOKENS, subject.inputs.longest))
     errors = _measure_where_it_fits(original, subject.candidate, subject.target.device, tokens)
-    _lose_only_their_bits(errors, judge.evidence)
+    _lose_only_their_bits(errors, evidence)
 
 
 def _lose_only_their_bits(errors: WeightErrors, evidence: Evidence) -> None:

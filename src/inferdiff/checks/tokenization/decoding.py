@@ -17,7 +17,7 @@ from inferdiff.core.results import TOKENIZER_CALL
 from inferdiff.core.words import plural
 
 _TIDIED_SPACES = re.compile(r" +(?=[?!.,']|n't)|(?<=') +")
-"""The spaces that llama.cpp drops when it decodes a whole sequence, as clean_up_tokenization.batches does."""
+"""The spaces that llama.cpp drops when it decodes a whole sequence, as clean_up_tokenization_spaces does."""
 
 
 def of_the_candidate(tokenizers: Tokenizers, evidence: Evidence, method: str, samples: Iterable[Sample]) -> Texts:
