@@ -1,13 +1,18 @@
 """Which findings share a cause, and which paths are called safe."""
 
+from pathlib import Path
+
 import pytest
 
+from inferdiff.core.calls import Chat, ChatSettings, GenerateInForm, GenerateWithLora, Score, ScorePrompt
+from inferdiff.core.trace import Greedy
 from inferdiff.report.causes import by_cause
+from inferdiff.report.html import write_report
 from inferdiff.report.loss import Quantized
 from inferdiff.report.safe_paths import safe_paths
 from inferdiff.report.tables import is_a_ladder
 from records import a_result
-from reporting import finding, generation
+from reporting import finding, generation, write
 
 
 def wrong_scores(check, *signs, dtype="float32", **settings):
@@ -19,6 +24,41 @@ def wrong_scores(check, *signs, dtype="float32", **settings):
 @pytest.mark.parametrize(("sign", "causes"), [("without-feature", 1), ("needs-feature", 2), ("second-fault", 2)])
 def test_a_feature_joins_the_plain_paths_finding_only_if_it_adds_nothing(sign, causes):
     assert len(by_cause([wrong_scores("plain"), wrong_scores("chunks", sign, chunk=2)])) == causes
+
+
+def wrong_in(call, check="another", **fields):
+    return finding(check=check, kind="scores", request=call.to_json(), details={"signs": []}, **fields)
+
+
+@pytest.mark.parametrize(
+    ("call", "causes"),
+    [
+        (Score.of([5, 6], 1), 1),
+        (Chat.of("Hello", ChatSettings(4)), 1),
+        (GenerateInForm.of("continuous", [[5]], Greedy(1)), 2),
+        (GenerateWithLora.of(Path("adapter"), [[5]], (True,), Greedy(1)), 2),
+        (ScorePrompt.of([5, 6]), 2),
+    ],
+    ids=lambda value: getattr(value, "method", None),
+)
+def test_only_a_plain_call_joins_the_plain_paths_finding_without_a_control(call, causes):
+    assert len(by_cause([wrong_scores("plain"), wrong_in(call)])) == causes
+
+
+def test_two_forms_of_a_prompt_are_two_causes_even_in_one_module():
+    findings = [
+        wrong_in(GenerateInForm.of(form, [[5]], Greedy(1)), form, diagnosis={"module": "layers.0.self_attn"})
+        for form in ("embeddings", "continuous")
+    ]
+    assert len(by_cause(findings)) == 2
+
+
+def test_a_call_of_a_later_release_is_a_cause_of_its_own_and_is_shown(tmp_path):
+    request = {"method": "transcribe", "arguments": {"settings": "fast", "prompts": 3}, "row": None}
+    later = finding(check="sound", kind="scores", reason="It mishears.", request=request)
+    summary = write(tmp_path, wrong_scores("plain"), later)
+    assert len(summary.findings) == 2
+    assert "It mishears." in write_report(summary, tmp_path).read_text()
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ IN_MLP, IN_NORM = {"diagnosis": {"module": "layers.0.mlp"}}, {"diagnosis": {"mod
 
 
 def called(prompts=1, **settings):
-    return IN_MLP | {"request": {"arguments": {"prompts": [[1]] * prompts, "settings": settings}}}
+    method = "search" if "width" in settings else "generate"
+    return IN_MLP | {"request": {"method": method, "arguments": {"prompts": [[1]] * prompts, "settings": settings}}}
 
 
 OUTPUT = {"details": {"prompt": "a", "tokens": [1, 2]}}

@@ -10,9 +10,10 @@ from inferdiff.core.target import ANY_DTYPE
 
 REFUSED = "refused"
 """In a result's details: how many of the check's cases reached no verdict, and why the first did not."""
-SET_ASIDE, LEFT_OUT = "set_aside", "left_out"
-"""In a result's details, as two keys: the checkpoint's settings that no check applies, and why what ran is not the
-model that the user has."""
+SET_ASIDE = "set_aside"
+"""In a result's details: the checkpoint's settings that no check applies."""
+LEFT_OUT = "left_out"
+"""In a result's details: why what ran is not the model that the user has."""
 FILE_COVERAGE = "file_coverage"
 """In a result's details, for recorded scores: sentences on how much of the file was judged, and what was left out."""
 SKIPPED = "skipped_parts"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from inferdiff.core import tags
-from inferdiff.core.calls import every_setting
+from inferdiff.core.calls.base import KINDS
 from inferdiff.core.errors import IN_THE_SCORES
 from inferdiff.core.failures import raised
 from inferdiff.core.results import Result
@@ -19,8 +19,8 @@ _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](torch|numpy)[/\\]")
 _STAGES_WITH_ONE_CAUSE = ("template", "prompt-ids", "prompt", "sampler", "truncation")
 """Findings at one of these stages of a request share a cause. Many things can go wrong in stopping or parsing."""
-_FEATURE_METHODS = ("converse", "reuse", "crowd", "stream", "with_lora", "schedule")
-"""The calls that are a feature in themselves, whatever their settings."""
+_CHOICES_OF_A_PATH = ("cache", "attention", "form")
+"""Arguments and settings of which each value is a feature of its own."""
 _TAGS_OF_A_CONTROL = {tags.WITHOUT_FEATURE, *tags.OF_THE_FEATURE, "several-end-tokens"}
 """These say how a check's control run went, and not what is wrong with the output."""
 
@@ -132,7 +132,8 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain_mark: Hashable)
     yield "", _in_any_dtype(finding)
     subject = finding.model, finding.reference, finding.engine
     if finding.diagnosis.get("module"):
-        contained = [sorted(trigger) for trigger in triggers if trigger <= _trigger(finding)]
+        own_trigger = _trigger(finding)
+        contained = [sorted(trigger) for trigger in triggers if trigger <= own_trigger]
         plainest = min(contained, key=lambda features: (len(features), features))
         yield "the same first wrong module", (_place(finding), *plainest)
     tensor = finding.diagnosis.get("tensor")
@@ -204,7 +205,9 @@ def _marks_of_the_plain_path(findings: list[Result]) -> dict[int, Hashable]:
 def _may_be_on_the_plain_path(finding: Result) -> bool:
     if finding.kind not in IN_THE_SCORES or finding.known or finding.tags & tags.OF_THE_FEATURE:
         return False
-    return bool(finding.request or finding.tags & {tags.POOLED, tags.WITHOUT_FEATURE} or finding.suite == "chat")
+    if finding.request or finding.tags & {tags.POOLED, tags.WITHOUT_FEATURE}:
+        return True
+    return finding.suite == "chat"  # earlier releases stored a chat's finding without its request
 
 
 def _place(finding: Result) -> Hashable:
@@ -214,16 +217,22 @@ def _place(finding: Result) -> Hashable:
 
 def _trigger(finding: Result) -> frozenset[str]:
     """The features that are left in the smallest failing call."""
+    method = finding.request.get("method")
+    if not isinstance(method, str):
+        return frozenset()
+    if method not in KINDS:  # a later release has stored it, so its arguments may mean anything
+        return frozenset({method})
+    kind = KINDS[method]
     arguments = finding.request.get("arguments", {})
     settings = arguments.get("settings") or {}
-    features = {name for name, setting in every_setting().items() if setting.path and settings.get(name)}
+    features = {name for name, setting in kind.declared_settings().items() if setting.path and settings.get(name)}
+    if not kind.is_plain:
+        features.add(method)
     if settings.get("width", 1) > 1:
         features.add("beams")
     if len(arguments.get("prompts", ())) > 1:
         features.add("batch")
-    if finding.request.get("method") in _FEATURE_METHODS:
-        features.add(finding.request["method"])
-    for name in ("cache", "attention"):
+    for name in _CHOICES_OF_A_PATH:
         if choice := (arguments | settings).get(name):
             features.add(f"{name} {choice}")
     return frozenset(features)

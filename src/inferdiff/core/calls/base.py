@@ -33,6 +33,9 @@ class Call:
 
     method: ClassVar[str]
     """The engine's method. Results store the call under this name, so it must never change."""
+    is_plain: ClassVar[bool] = False
+    """Whether it takes the engine's ordinary path, unless a setting selects another. Any other call is a feature in
+    itself, and a report keeps its wrong scores apart from those of the ordinary path."""
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):

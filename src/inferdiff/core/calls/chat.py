@@ -49,6 +49,7 @@ class Chat(Call):
     """
 
     method = "chat"
+    is_plain = True
     prompt: Prompt
     settings: ChatSettings
 

@@ -49,6 +49,7 @@ class SendAlone(Call):
     """The control for one request of a schedule: by itself, whole, greedy and from an empty cache."""
 
     method = "send_alone"
+    is_plain = True
     request: ScheduledRequest
 
 

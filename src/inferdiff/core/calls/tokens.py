@@ -20,6 +20,7 @@ class Generate(TokenCall):
     """Greedy decoding of the prompts in one batch."""
 
     method = "generate"
+    is_plain = True
     prompts: tuple[TokenPrompt, ...]
     settings: Greedy
 
@@ -29,6 +30,7 @@ class Search(TokenCall):
     """Beam search. Its outputs for a prompt are the beams, the best first."""
 
     method = "search"
+    is_plain = True
     prompts: tuple[TokenPrompt, ...]
     settings: Beam
 
@@ -46,6 +48,7 @@ class Score(TokenCall):
     """One pass over the tokens, which gives the scores of the last ``scored`` positions."""
 
     method = "prefill"
+    is_plain = True
     tokens: TokenPrompt
     scored: int = field(default=0, metadata={"least": 1})
     attention: str | None = None
