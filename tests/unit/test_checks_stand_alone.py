@@ -54,6 +54,11 @@ def test_no_check_imports_an_engines_folder():
     assert places(imports_of_an_engine, [*PACKAGE.glob("checks/**/*.py"), *SUITES]) == {}
 
 
+@pytest.mark.parametrize("folder", ["runner", "plugin"])
+def test_what_runs_the_checks_imports_no_engines_folder(folder):
+    assert places(imports_of_an_engine, (PACKAGE / folder).rglob("*.py")) == {}
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine, Tokenizer
+from inferdiff.core.listed_scores import Baseline
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
@@ -179,6 +180,14 @@ class HasNoFiles(RunsElsewhere, OwnsFormat):
     @abstractmethod
     def check_files(self, artifact: Artifact, reference: str | None) -> None:
         """Refuse files that cannot be what it runs."""
+
+
+class OpensBaselines(RunsElsewhere):
+    """Reads the scores that stand in for a model, in a run whose reference is a server or a file."""
+
+    @abstractmethod
+    def open_baseline(self, options: Options) -> Baseline:
+        """The baseline that ``options.reference`` names. Nothing is read or sent before a check asks for it."""
 
 
 class Serves(RunsElsewhere):

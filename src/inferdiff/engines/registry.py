@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.engines.mixins import HasPinnedBuilds, OwnsFormat, Quantizes, RunsOriginals
+from inferdiff.engines.mixins import HasPinnedBuilds, OpensBaselines, OwnsFormat, Quantizes, RunsOriginals
 from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.engines.third_party.plugin import ThirdParty
 from inferdiff.models.kinds import Name
@@ -41,6 +41,8 @@ _PLUGINS: list[EnginePlugin] = [pkgutil.resolve_name(f"{__package__}.{line}")() 
 BUILT_IN = {plugin.name: plugin for plugin in _PLUGINS}
 DEFAULT = cast(RunsOriginals, _PLUGINS[0])
 """Runs every model that no other plug-in owns."""
+BASELINES = next(plugin for plugin in _PLUGINS if isinstance(plugin, OpensBaselines))
+"""Opens the server or the file of scores that a run names in place of a model."""
 PINNED = {plugin.name: plugin for plugin in _PLUGINS if isinstance(plugin, HasPinnedBuilds)}
 RECIPES = {name: recipe for plugin in PINNED.values() for name, recipe in plugin.recipes.items()}
 _ADDED: dict[str, EnginePlugin] = {}

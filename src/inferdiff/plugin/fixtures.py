@@ -39,7 +39,6 @@ def inputs(judge: Judge) -> Inputs:
 @pytest.fixture
 def baseline(judge: Judge) -> Baseline:
     """The server or the recorded scores that the run names in place of a model."""
-    from inferdiff.engines.recorded.baseline import RecordedBaseline
+    from inferdiff.engines import registry  # late: the controller of pytest-xdist needs no engine
 
-    options = judge.subject.options
-    return RecordedBaseline(str(options.reference), options.timeout, options.seed)
+    return registry.BASELINES.open_baseline(judge.subject.options)

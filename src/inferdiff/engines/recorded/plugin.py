@@ -7,9 +7,11 @@ from typing import Self, cast
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine, EngineInfo
+from inferdiff.core.listed_scores import Baseline
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
 from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.mixins import OpensBaselines
 from inferdiff.engines.plugin import Load, Support
 from inferdiff.engines.recorded.engine import RecordedEngine
 from inferdiff.engines.recorded.files import holds_scores
@@ -22,7 +24,7 @@ from inferdiff.models import facts
 from inferdiff.models.kinds import Name
 
 
-class Recorded(RunsItsReference):
+class Recorded(RunsItsReference, OpensBaselines):
     name = "recorded"
     title = "The recorded engine"
     install = "checked from a file: inferdiff compare MODEL SCORES.jsonl"
@@ -58,6 +60,11 @@ class Recorded(RunsItsReference):
 
     def support_for(self, model: str, options: Options) -> Support:
         return Support(self._dtypes(), self.offers)
+
+    def open_baseline(self, options: Options) -> Baseline:
+        from inferdiff.engines.recorded.baseline import RecordedBaseline  # late: it imports torch
+
+        return RecordedBaseline(str(options.reference), options.timeout, options.seed)
 
     def load_engine(self, load: Load) -> Engine:
         values = {name: fact.value for name, fact in load.artifact.facts().items()}
