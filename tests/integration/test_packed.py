@@ -135,7 +135,7 @@ def test_the_script_of_a_fault_in_gptqmodel(checkpoint, python_with, tmp_path):
     wrong_activation = "import torch\ntorch.nn.functional.silu = lambda values, inplace=False: values.relu()\n"
     gptqmodel = str(converted.worker("gptqmodel"))
     faulty = python_with(wrong_activation, gptqmodel)
-    result = result_of(checkpoint, RUNTIME, reference="tiny:bpe", engines=["gptqmodel"], python=faulty, diagnose=0)
+    result = result_of(checkpoint, RUNTIME, reference="tiny:bpe", dtype=None, python=faulty, diagnose=0)
     command = command_of(result, tmp_path)
     shell_exits(1, command)
     python_with("", gptqmodel)

@@ -84,6 +84,13 @@ def test_a_script_with_its_own_reference_takes_another_model(tiny_folder, tmp_pa
     exits(0, script, tiny_folder("qwen2"))
 
 
+def test_a_tolerance_holds_in_16_bits_on_a_mixture_of_experts(tmp_path):
+    fault = faults.padding_is_attended
+    script = script_of(result_of("tiny:mixtral", "padded_batch", plant=fault, dtype="bfloat16", diagnose=0), tmp_path)
+    exits(1, script, first=planting(fault))
+    exits(0, script)
+
+
 def test_a_pass_that_is_not_finite_in_its_own_dtype(tmp_path):
     def overflows(engine):
         engine.model.lm_head.register_forward_hook(

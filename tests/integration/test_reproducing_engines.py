@@ -1,6 +1,7 @@
 """The printed commands of findings in other engines, tokenizers and Outlines: red with the fault, green without."""
 
 import copy
+import os
 import shlex
 from importlib import metadata
 
@@ -54,10 +55,21 @@ ctranslate2.Generator.generate_batch = faulty
 
 
 @pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="a fault of one release")
-def test_a_script_converts_the_model_as_inferdiff_did(tmp_path):
+def test_a_real_fault_of_ctranslate2(tmp_path):
     script = script_of(result_of("tiny:mistral", PROMPTS, engines=["ctranslate2"], **QUICK), tmp_path)
-    assert "TransformersConverter" in script.read_text()
     assert "Traceback" not in exits(1, script)
+
+
+def test_a_script_converts_the_model_as_inferdiff_did(tmp_path, monkeypatch):
+    fault = IN_CTRANSLATE2.format("prompts = [[*prompt, prompt[0]] for prompt in prompts]")
+    (tmp_path / "sitecustomize.py").write_text(NO_TORCH + fault)
+    with monkeypatch.context() as in_the_worker:
+        in_the_worker.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        result = result_of("tiny:llama", PROMPTS, engines=["ctranslate2"], **QUICK)
+    script = script_of(result, tmp_path)
+    assert "TransformersConverter" in script.read_text()
+    assert "Traceback" not in exits(1, script, first=fault)
+    exits(0, script)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
@@ -99,7 +111,7 @@ def test_a_fault_in_ctranslate2(check, kind, fault, tiny_folder, tmp_path, pytho
     faulty = python_with(NO_TORCH + IN_CTRANSLATE2.format(fault))
     result = result_of(folder, check, reference=str(original), python=faulty, **QUICK)
     assert result.kind == kind, result.reason
-    command = command_of(result, tmp_path, most_lines=75 if kind == "state" else 60)
+    command = command_of(result, tmp_path, most_lines=70 if kind == "state" else 60)
     shell_exits(1, command)
     assert python_with(NO_TORCH) == faulty  # the same interpreter, mended
     shell_exits(0, command)
@@ -154,6 +166,10 @@ def faulty(self, tokens):
     real(self, tokens)
 llama_cpp.Llama.eval = faulty
 """
+SQUEEZED_POSITIONS = """
+import functools, llama_cpp
+llama_cpp.Llama.__init__ = functools.partialmethod(llama_cpp.Llama.__init__, rope_freq_scale=0.5)
+"""
 
 
 @pytest.mark.slow
@@ -161,7 +177,7 @@ llama_cpp.Llama.eval = faulty
     ("check", "kind", "fault"),
     [
         (PROMPTS, "scores", "tokens = [*tokens[:-1], 9]"),
-        ("prefill_equals", "scores", "tokens = [9, *tokens[1:]]"),
+        ("prefill_equals", "scores", None),
         ("chunked_prefill", "scores", "tokens = [9, *tokens[1:]] if self.n_batch < len(tokens) else tokens"),
         ("[lookup]", "scores", "tokens = [9, *tokens[1:]] if self.draft_model and not self.n_tokens else tokens"),
         ("call_order", "state", "tokens = [*tokens[:-1], 9] if self.calls > 4 else tokens"),
@@ -170,11 +186,11 @@ llama_cpp.Llama.eval = faulty
     ids=["greedy", "one pass", "chunks", "drafts", "state", "crash"],
 )
 def test_a_fault_in_llama_cpp(check, kind, fault, python_with, llama_python, tmp_path):
-    faulty = python_with(IN_LLAMA_CPP.format(fault), llama_python)
+    faulty = python_with(IN_LLAMA_CPP.format(fault) if fault else SQUEEZED_POSITIONS, llama_python)
     results = results_of("tiny:llama", check, engines=["llamacpp"], python=faulty, **QUICK).values()
     finding = next(result for result in results if result.is_finding)
     assert finding.kind == kind, finding.reason
-    command = command_of(finding, tmp_path, most_lines=85 if kind == "state" else 60)
+    command = command_of(finding, tmp_path, most_lines=70 if kind == "state" else 60)
     shell_exits(1, command)
     python_with("", llama_python)
     shell_exits(0, command)

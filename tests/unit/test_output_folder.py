@@ -9,6 +9,7 @@ from inferdiff.cli import main
 from inferdiff.cli.nightly.folders import locked_folders
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import read_results
+from inferdiff.report.attachments import Attachments
 from inferdiff.report.folder import OutputFolder, make_way
 from inferdiff.report.history import earlier_results
 from inferdiff.report.repro import Reproducer
@@ -193,3 +194,16 @@ def test_a_file_of_settings_without_the_table_is_refused(tmp_path, monkeypatch, 
     monkeypatch.setenv("INFERDIFF_SETTINGS", "inferdiff.toml")
     assert main(["check", "tiny:llama"]) == 2
     assert "has no table [tool.inferdiff]" in capsys.readouterr().err
+
+
+def test_the_page_holds_a_scripts_data_file_and_no_file_from_elsewhere(tmp_path):
+    (tmp_path / "private.json").write_text('"private"')
+    output = OutputFolder(tmp_path, with_its_data)
+    output.add(result := finding())
+    output.close()
+    result.details["script_files"] += ["../private.json", "models/tiny_llama"]
+    page_files = Attachments([result], tmp_path)
+    script, data, private, _ = page_files.of(result)
+    assert "repro/models/tiny_llama" in script.note
+    assert (data.name, page_files.text(data.number)) == (script.name.replace(".py", ".json"), "{}")
+    assert private.number is None

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import re
 import threading
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from inferdiff.core.errors import Crash, Finding
 from inferdiff.diagnose.reproduce import rendering
 from inferdiff.engines.server.started import Command, Started
 from records import a_result
-from reproducing import command_of, shell_exits
+from reproducing import command_of, script_of, shell_exits
 
 HOSTILE = "'; touch planted #\n$(touch planted)\"\\"
 LISTED = [{"token": "token_id:7", "logprob": -0.5}, {"id": 9, "token": "b", "logprob": -1.0}]
@@ -118,6 +119,21 @@ def test_each_way_to_tell(code, body, probe, server, tmp_path):
 def test_a_crash_is_told_from_a_refusal(status, code, server, tmp_path):
     result = result_with(server.url, {"status": status}, finding=Crash("crash:HTTP500", "It fails."))
     shell_exits(code, command_of(result, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("right", "words"),
+    [
+        (["stop"], 'be "stop".'),
+        (["stop", "length"], 'be one of ["stop", "length"].'),
+        (["x" * 99], '.json has under "right".'),
+    ],
+)
+def test_the_head_names_the_wrong_field_and_its_right_value(right, words, server, tmp_path):
+    script = script_of(result_with(server.url, {}, field="finish", right=right), tmp_path)
+    [line] = re.findall("# Wrong: +(.*)", script.read_text())
+    assert line.startswith("choices[0].finish_reason. It should ")
+    assert line.endswith(words)
 
 
 def test_the_key_comes_from_its_variable_and_is_written_nowhere(server, tmp_path, monkeypatch):

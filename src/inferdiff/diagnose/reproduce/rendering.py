@@ -120,6 +120,7 @@ class _Templates:
         )
         self._jinja.filters |= {
             "data": self._inline_or_set_aside,
+            "mention": self._inline_or_its_place,
             "file": self._in_a_file_of_its_own,
             "code": lambda text: Markup(source.name(text)),
             "comment": lambda text: Markup(source.printable(text)),
@@ -145,6 +146,13 @@ class _Templates:
         if self.data.setdefault(name, content) != content:
             raise ValueError(f"two values are named {name!r}")
         return Markup(f"DATA[{source.literal(name)}]")
+
+    def _inline_or_its_place(self, content: Any, name: str) -> Markup:
+        """For a comment: a short value itself, or else where ``data`` puts it under this name."""
+        inline = source.literal(content)
+        if len(inline) <= _LONGEST_LITERAL:
+            return Markup(inline)
+        return Markup(f"what {self._stem}.json has under {source.literal(name)}")
 
     def _in_a_file_of_its_own(self, content: Any, label: str) -> str:
         """Returns the file's name. It is for what another program reads too, such as the body of a request."""
