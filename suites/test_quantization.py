@@ -7,6 +7,7 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.quantization import weights
 from inferdiff.checks.quantization.cost import Loss, measured
 from inferdiff.core.interfaces import Engine
+from inferdiff.core.results import PART
 from inferdiff.inputs import draws
 from inferdiff.plugin.declarations import also_reads, compares_output, costs, needs, reads
 from inferdiff.runner.cases import cases, run_cases
@@ -22,6 +23,7 @@ SCORED_POSITIONS = 64
 @cases(tokens=draws.passages())
 def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[int]) -> None:
     """Up to rounding: the runtime gives what the reference gives on the dequantized weights. More is a bug."""
+    judge.evidence.details[PART] = "runtime"
     judge.equal_up_to_rounding([engine.prefill(tokens, SCORED_POSITIONS, None)])
 
 
@@ -29,6 +31,7 @@ def test_runtime_equals_dequantized(engine: Engine, judge: Judge, tokens: list[i
 @cases()
 def test_weights_lose_only_their_bits(judge: Judge) -> None:
     """Lossy: no layer's output is much further from the original's than round-to-nearest puts it. More is a bug."""
+    judge.evidence.details[PART] = "weights"
     weights.are_honest(judge.subject, judge.evidence)
 
 

@@ -113,7 +113,6 @@ Process("It", free_port(), pathlib.Path({str(tmp_path / "log")!r}), 60).start(["
 
 
 def test_a_server_that_does_not_start_says_why(tmp_path):
+    code = "print('WARNING This can cause OSError: Too many open files', flush=True); raise ValueError('no such head')"
     with pytest.raises(NotRun, match="It did not start: ValueError: no such head"):
-        Process("It", free_port(), tmp_path / "log", 60).start(
-            [sys.executable, "-c", "raise ValueError('no such head')"], {}
-        )
+        Process("It", free_port(), tmp_path / "log", 60).start([sys.executable, "-c", code], {})

@@ -91,24 +91,18 @@ def test_a_cache_is_a_path_where_the_result_says_so(check, records_its_cache, is
     assert ("the dynamic cache is right as far as tested; avoid the static cache" in advice) == is_of_caches
 
 
-def compared(what):
-    return [{"what": what, "against": "the reference model", "count": 40}]
-
-
 @pytest.mark.parametrize(
     ("fields", "runtime", "weights"),
     [
-        ({"compared": compared("positions")}, "right", "not checked"),
-        ({"compared": compared("tensors")}, "not checked", "right"),
-        ({"compared": compared("positions in float32")}, "not checked", "right"),
-        ({"compared": compared("positions of loss")}, "not checked", "not checked"),
-        ({"compared": compared("positions"), "verdict": "diverged"}, "bug", "not checked"),
-        ({"compared": compared("tensors"), "verdict": "diverged"}, "not checked", "bug"),
-        ({"compared": compared("positions of loss"), "verdict": "diverged"}, "not checked", "not checked"),
-        ({"verdict": "crashed"}, "bug", "not checked"),
+        ({"details": {"part": "runtime"}}, "right", "not checked"),
+        ({"details": {"part": "weights"}}, "not checked", "right"),
+        ({"details": {"part": "runtime"}, "verdict": "diverged"}, "bug", "not checked"),
+        ({"details": {"part": "weights"}, "verdict": "crashed"}, "not checked", "bug"),
+        ({"check": "weights_lose_only_their_bits", "verdict": "diverged"}, "not checked", "bug"),  # as it was stored
+        ({"check": "loss_on_text", "verdict": "crashed"}, "not checked", "not checked"),
     ],
 )
-def test_a_part_of_a_quantized_model_is_judged_by_what_was_compared(fields, runtime, weights):
+def test_a_part_of_a_quantized_model_is_judged_by_its_own_check(fields, runtime, weights):
     verdicts = Quantized([a_result(suite="quantization", **fields)]).verdicts
     assert (verdicts["runtime"], verdicts["weights"]) == (runtime, weights)
 

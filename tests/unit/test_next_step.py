@@ -24,6 +24,8 @@ KNOWN = {"id": "leak", "workaround": "Pad on the right."}
         ({"suite": "golden", "kind": "drift"}, "--update-goldens"),
         ({"details": {"signs": [tags.WRONG_METADATA]}}, "Correct the fields"),
         ({"details": {"signs": [tags.NEEDS_FEATURE]}}, "Do without this feature"),
+        ({"kind": "stop", "diagnosis": {"stage": "stop"}}, "end tokens and stop strings"),
+        ({"kind": "parsed-reply", "diagnosis": {"stage": "parsed-reply"}}, "parser of this model"),
         ({"diagnosis": {"suspect": "RoPE base"}}, "Look for that setting"),
     ],
 )

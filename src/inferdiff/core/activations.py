@@ -16,7 +16,7 @@ class Visit(NamedTuple):
     encoder: bool
 
 
-class Probe(NamedTuple):
+class Site(NamedTuple):
     """One tensor of a pass: the input or an output of one call of a module."""
 
     visit: Visit
@@ -26,7 +26,7 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """How the tensor at a probe holds its tokens."""
+    """How the tensor at a site holds its tokens."""
 
     axes: tuple[int | str, ...]
     """Each axis is a fixed size, ``rows``, ``tokens``, or ``flat`` for both in one. Empty if any is none of these."""
@@ -39,7 +39,7 @@ class Layout:
     """Whether it may hold only the last tokens, as logits do."""
 
 
-Layouts = dict[Probe, Layout]
-"""The layout of each probe, in the order of execution."""
-Sketches = dict[Probe, Floats]
+Layouts = dict[Site, Layout]
+"""The layout of each site, in the order of execution."""
+Sketches = dict[Site, Floats]
 """For each token, a few random projections of its values, which keep distances. NaN where it was not seen."""

@@ -1,6 +1,7 @@
 """Bring results that an earlier release stored up to the present format.
 
-Such a result may lack the records of what was compared, or its kind of cache. Both are inferred from its check's name.
+Such a result may lack the records of what was compared, its kind of cache, or its part of a quantized model. These are
+inferred from its check's name.
 The names here are those in stored files: they stay as they are when a check is renamed.
 """
 
@@ -25,6 +26,7 @@ _ASPECT_OF_CHECK = {
     "loss_on_text": Aspect.LOSS,
     "loss_on_code_completions": Aspect.LOSS,
 }
+_PART_OF_CHECK = {"runtime_equals_dequantized": "runtime", "weights_lose_only_their_bits": "weights"}
 
 
 def inferred_records(stored: Mapping[str, Any]) -> list[Compared]:
@@ -59,3 +61,8 @@ def inferred_cache(check: str) -> str | None:
     """The kind of cache that a result is about, which older results hold only in the name of their check."""
     name, _, variant = check.removesuffix("]").partition("[")
     return variant if name == "cache_equals_no_cache" else None
+
+
+def inferred_part(check: str) -> str | None:
+    """The part of a quantized model that a result judges, which older results hold only in the name of their check."""
+    return _PART_OF_CHECK.get(check)

@@ -15,7 +15,7 @@ from typing import Any
 from inferdiff.core.compared import MIN_POSITIONS, OUTPUT, Compared, is_a_record
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError
-from inferdiff.core.migrations import inferred_cache, inferred_records
+from inferdiff.core.migrations import inferred_cache, inferred_part, inferred_records
 from inferdiff.core.questions import Question
 
 FORMAT = 1
@@ -54,6 +54,9 @@ TOKENIZER_CALL = "tokenizer_call"
 
 CACHE = "cache"
 """In a result's details: the kind of cache that its check is about."""
+
+PART = "part"
+"""In a result's details: the part of a quantized model that its check judges, ``runtime`` or ``weights``."""
 
 TENSOR_TYPE = "tensor_type"
 """In a result's details: the type of most of a file's weights, which may not be the file's dtype."""
@@ -140,6 +143,11 @@ class Result:
     def cache(self) -> str | None:
         """The kind of cache that the check is about, if it is about one."""
         return self.details.get(CACHE) or inferred_cache(self.check)
+
+    @property
+    def part(self) -> str | None:
+        """The part of a quantized model that the check judges, if it judges one."""
+        return self.details.get(PART) or inferred_part(self.check)
 
     @property
     def name(self) -> str:

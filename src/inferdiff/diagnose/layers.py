@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from inferdiff.core.activations import Layouts, Probe, Sketches, Visit
+from inferdiff.core.activations import Layouts, Site, Sketches, Visit
 from inferdiff.core.recorder import short
 from inferdiff.core.trace import Floats
 from inferdiff.judge.floor import EPSILON, Floor
@@ -19,45 +19,43 @@ _CALM = 0.25
 """Below this share of the limit, a module's output shows that nothing went wrong inside it."""
 
 
-def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Probe, Floats]:
-    """For each probe and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
-    by_probe = {}
+def multiples(engine: Sketches, truth: Sketches, plain: Sketches, dtype: str) -> dict[Site, Floats]:
+    """For each site and token, the engine's error as a multiple of the floor there. NaN where it was not seen."""
+    by_site = {}
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        for probe in engine.keys() & truth.keys() & plain.keys():
-            error = np.linalg.norm(engine[probe] - truth[probe], axis=-1)
-            noise = np.linalg.norm(plain[probe] - truth[probe], axis=-1)
+        for site in engine.keys() & truth.keys() & plain.keys():
+            error = np.linalg.norm(engine[site] - truth[site], axis=-1)
+            noise = np.linalg.norm(plain[site] - truth[site], axis=-1)
             noise = np.where(np.isfinite(noise), noise, 0.0)
-            least = EPSILON[dtype] / 2 * np.linalg.norm(truth[probe], axis=-1)
+            least = EPSILON[dtype] / 2 * np.linalg.norm(truth[site], axis=-1)
             floor = np.maximum(np.maximum(noise, np.median(noise)), least + np.finfo(np.float32).tiny)
-            by_token = np.where(np.isinf(engine[probe]).any(axis=-1), np.inf, error / floor)
+            by_token = np.where(np.isinf(engine[site]).any(axis=-1), np.inf, error / floor)
             if not np.isnan(by_token).all():
-                by_probe[probe] = by_token
-    return by_probe
+                by_site[site] = by_token
+    return by_site
 
 
 class Layers:
     """Finds the module at fault from the multiples that ``multiples`` has measured."""
 
-    def __init__(self, layouts: Layouts, measured: dict[Probe, Floats], floor: Floor) -> None:
+    def __init__(self, layouts: Layouts, measured: dict[Site, Floats], floor: Floor) -> None:
         self._layouts = layouts
         self._measured = measured
-        self._worst = {probe: float(np.nanmax(measured[probe])) for probe in layouts if probe in measured}
+        self._worst = {site: float(np.nanmax(measured[site])) for site in layouts if site in measured}
         self._limit = floor.limit("logits/worst")
         self._lower_limit = floor.limit("logits/median")
         self._outputs: dict[Visit, float] = defaultdict(float)
-        for probe, worst in self._worst.items():
-            if probe.output is not None:
-                self._outputs[probe.visit] = max(self._outputs[probe.visit], worst)
-        self._probes = [
-            probe for probe, worst in self._worst.items() if worst <= self._lower_limit or self._spreads(probe)
-        ]
+        for site, worst in self._worst.items():
+            if site.output is not None:
+                self._outputs[site.visit] = max(self._outputs[site.visit], worst)
+        self._sites = [site for site, worst in self._worst.items() if worst <= self._lower_limit or self._spreads(site)]
 
     def diagnosis(self) -> dict[str, Any]:
         """The ``module`` at fault, if one stands out, and the error ``by_layer`` for the report's plot."""
         culprit = self._culprit(self._limit) or self._culprit(self._lower_limit)
         named = culprit.module if culprit else ""
         shown: dict[str, Visit] = {}
-        for visit in dict.fromkeys(probe.visit for probe in self._probes if probe.output is not None):
+        for visit in dict.fromkeys(site.visit for site in self._sites if site.output is not None):
             if visit == culprit or (visit.module != named and self._is_shown(visit.module, named)):
                 shown.setdefault(visit.module, visit)
         by_layer = [
@@ -68,20 +66,20 @@ class Layers:
     def _culprit(self, limit: float) -> Visit | None:
         """The module where the error first passes ``limit``, if it jumps there and does not creep up to it."""
         before = 1.0
-        for probe in self._probes:
-            if (worst := self._worst[probe]) > limit:
-                return self._blamed(probe, limit) if worst > _JUMP * before else None
+        for site in self._sites:
+            if (worst := self._worst[site]) > limit:
+                return self._blamed(site, limit) if worst > _JUMP * before else None
             before = max(before, worst)
         return None
 
-    def _blamed(self, probe: Probe, limit: float) -> Visit | None:
+    def _blamed(self, site: Site, limit: float) -> Visit | None:
         """The innermost module that was seen to get a right input. A wrong input is the work of the caller."""
-        wrong = self._measured[probe] > limit
-        suspects = list(self._layouts[probe].callers)
-        if probe.output is not None:
-            suspects.append(probe.visit)
+        wrong = self._measured[site] > limit
+        suspects = list(self._layouts[site].callers)
+        if site.output is not None:
+            suspects.append(site.visit)
         for visit in reversed(suspects):
-            given = Probe(visit, None)
+            given = Site(visit, None)
             if given not in self._layouts:  # token ids
                 return visit
             seen = self._measured.get(given)
@@ -89,14 +87,14 @@ class Layers:
                 return visit
         return None
 
-    def _spreads(self, probe: Probe) -> bool:
-        """Whether the error at a probe also shows in what follows it, as a fault's does.
+    def _spreads(self, site: Site) -> bool:
+        """Whether the error at a site also shows in what follows it, as a fault's does.
 
         Two paths may rightly differ in what they keep inside a module.
         """
-        after = [visit for visit in self._layouts[probe].callers if visit in self._outputs]
-        if not layer_of(probe.visit.module):
-            later = list(self._worst)[list(self._worst).index(probe) :]
+        after = [visit for visit in self._layouts[site].callers if visit in self._outputs]
+        if not layer_of(site.visit.module):
+            later = list(self._worst)[list(self._worst).index(site) :]
             later_layers = [other.visit for other in later if other.output == 0 and _is_layer(other.visit.module)]
             after += later_layers[:1]
         return all(self._outputs[visit] > _CALM * self._limit for visit in after)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from inferdiff.core.compared import Against
 from inferdiff.core.options import SUITES
 from inferdiff.core.questions import FILE_COVERAGE, LEFT_OUT, REFUSED, SET_ASIDE, SKIPPED, Question
 from inferdiff.core.results import ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Result
@@ -23,6 +24,7 @@ _NEEDS = {
     "lora": "--lora, or --suite lora",
     "translation": "--parallel",
 }
+_NEEDS_BESIDE_A_BASELINE = dict.fromkeys(("serving", "chat"), "a run without a baseline")
 _NEVER = "images, sound, and the quality of the answers"
 
 
@@ -147,8 +149,8 @@ def _areas(results: Sequence[Result], without_check: set[str]) -> Iterator[tuple
     yield "Checked", [f"{suite} ({decided[suite]:,} of {total[suite]:,})" for suite in SUITES if decided[suite]]
     yield "Selected, but no check ran", [suite for suite in SUITES if total[suite] and not decided[suite]]
     yield "Not selected", [suite for suite in SUITES if suite not in total and suite not in inapplicable]
-    yield "No check for this model and engine", [_with_its_needs(suite) for suite in SUITES if suite in inapplicable]
-
-
-def _with_its_needs(suite: str) -> str:
-    return f"{suite} (needs {_NEEDS[suite]})" if suite in _NEEDS else suite
+    has_a_baseline = any(record["against"] == Against.BASELINE for result in results for record in result.compared)
+    needs = _NEEDS | _NEEDS_BESIDE_A_BASELINE if has_a_baseline else _NEEDS
+    without = [suite for suite in SUITES if suite in inapplicable]
+    without = [f"{suite} (needs {needs[suite]})" if suite in needs else suite for suite in without]
+    yield "No check for this model and engine", without

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from inferdiff.core import tags
-from inferdiff.core.compared import Aspect
 from inferdiff.core.results import INTERNAL_ERROR, INTERRUPTED, UNDECIDED, Result
 from inferdiff.core.words import some
 
@@ -124,16 +123,8 @@ def _leaves_it_open(result: Result) -> bool:
 
 
 def _part_checked(result: Result) -> str | None:
-    """The part of a quantized model that a result is the own check of, going by what it compared."""
-    if result.suite == "conversion":
-        return METADATA
-    aspects = {record["what"] for record in result.compared}
-    if result.suite != "quantization" or Aspect.LOSS in aspects or _measures_loss(result):
-        return None
-    if Aspect.WEIGHTS in aspects or Aspect.FLOAT32_SCORES in aspects:
-        return WEIGHTS
-    ran_the_engine = aspects or result.request or result.verdict == "crashed"
-    return RUNTIME if ran_the_engine else None
+    """The part of a quantized model that a result is the own check of."""
+    return METADATA if result.suite == "conversion" else result.part
 
 
 def which_to_ship(models: Sequence[Quantized]) -> str | None:

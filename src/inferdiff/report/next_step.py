@@ -19,6 +19,12 @@ _BY_KIND = {
     ),
     "template": "Give the engine the model's own chat template, and check again.",
 }
+_BY_STAGE = {
+    "truncation": "Give the server a longer context, or make it refuse a prompt that does not fit, and check again.",
+    "stop": f"Compare the served end tokens and stop strings with the model's. If they agree, {_UPSTREAM}.",
+    "parsed-reply": f"Check that the server runs the tool or reasoning parser of this model. If it does, {_UPSTREAM}.",
+}
+"""For a chat finding, by the stage at which its request goes wrong."""
 _BY_SUITE = {
     "golden": "Find what has changed since the golden was recorded. If that was intended, add --update-goldens.",
     "tokenization": "Until the tokenizer is fixed, decode with the model's tokenizer.json.",
@@ -44,6 +50,8 @@ def next_step(result: Result) -> str | None:
         return _BY_KIND["metadata"]
     if tags.ADAPTER_STRENGTH in finding_tags:
         return "Correct the adapter's scale in the files or the options that the engine loads, and check again."
+    if (stage := result.diagnosis.get("stage")) in _BY_STAGE:
+        return _BY_STAGE[stage]
     if result.diagnosis.get("suspect"):
         return "Look for that setting in the engine's options and in the files that it loaded."
     if tags.NEEDS_FEATURE in finding_tags or result.diagnosis.get("features"):

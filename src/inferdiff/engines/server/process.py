@@ -14,6 +14,8 @@ from inferdiff.engines.server.client import MODELS, Client
 
 LOOPBACK = "127.0.0.1"
 _ERROR = re.compile(r"\b(\w*Error|error): .*|Value error, .*")
+_WARNING = re.compile(r"\bwarn(ing)?\b|Warning:", re.IGNORECASE)
+"""A warning may quote an error that has not happened, as vLLM's about the limit of open files does."""
 
 
 def free_port() -> int:
@@ -57,6 +59,6 @@ class Process:
         lines = self._log.read_text(errors="replace").strip().splitlines() or ["it gave no reason"]
         for line in lines:
             error = _ERROR.search(line)
-            if error and "Import" not in error[0]:
+            if error and "Import" not in error[0] and not _WARNING.search(line[: error.start()]):
                 return error[0][:300]
         return lines[-1][:300]

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from inferdiff.core.activations import Layout, Layouts, Probe, Sketches
+from inferdiff.core.activations import Layout, Layouts, Site, Sketches
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats, Trace
 from inferdiff.engines.transformers.loading import decoder_start
@@ -37,13 +37,13 @@ def layouts(reference: Any) -> Layouts:
     first, second = (_shapes(reference, *sizes) for sizes in _PROBES)
     head = reference.model.get_output_embeddings()
     heads = {"", *(name for name, module in reference.model.named_modules() if module is head)}
-    by_probe = {}
-    for probe, (shape, callers, seen) in first.items():
-        pairs = list(itertools.zip_longest(shape, second[probe][0])) if probe in second else []
+    by_site = {}
+    for site, (shape, callers, seen) in first.items():
+        pairs = list(itertools.zip_longest(shape, second[site][0])) if site in second else []
         of_source = any(pair in _SOURCE_AXES for pair in pairs)
-        module = probe.visit.module
-        by_probe[probe] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
-    return by_probe
+        module = site.visit.module
+        by_site[site] = Layout(_axes(pairs), of_source, callers, seen.visits[module], module in heads)
+    return by_site
 
 
 def of_reference(reference: Any, trace: Trace, known: Layouts) -> tuple[Sketches, Sketches]:
@@ -95,13 +95,13 @@ def of_engine(engine: Any, method: str, arguments: dict[str, Any], row: int, tra
     raise NotRun("the engine did not feed the same tokens again")
 
 
-def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Probe, Any]:
-    """For each probe in one pass of these sizes: its tensor's shape, the modules that called it, and the pass."""
+def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Site, Any]:
+    """For each site in one pass of these sizes: its tensor's shape, the modules that called it, and the pass."""
     model = reference.model
-    shapes: dict[Probe, Any] = {}
+    shapes: dict[Site, Any] = {}
 
-    def keep(probe: Probe, value: torch.Tensor, seen: Seen) -> None:
-        shapes[probe] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
+    def keep(site: Site, value: torch.Tensor, seen: Seen) -> None:
+        shapes[site] = tuple(value.shape), tuple(watcher.inside[:-1]), seen
 
     prompt, rest = (source, tokens - 1) if model.config.is_encoder_decoder else (tokens, 0)
     watcher = Watcher(model, keep)
@@ -120,9 +120,9 @@ def _axes(pairs: Sequence[tuple[int, int]]) -> tuple[int | str, ...]:
     return tuple(filter(None, named))
 
 
-def _sketch(known: Layouts, source: int, probe: Probe, value: torch.Tensor, seen: Seen) -> Floats | None:
+def _sketch(known: Layouts, source: int, site: Site, value: torch.Tensor, seen: Seen) -> Floats | None:
     """A tensor as rows by tokens by random projections, if it has the layout that the reference's has."""
-    layout = known.get(probe)
+    layout = known.get(site)
     if layout is None or not layout.axes or len(layout.axes) != value.ndim:
         return None
     sizes = dict(zip(layout.axes, value.shape, strict=True))
@@ -179,15 +179,15 @@ def _joined(pieces: Sequence[Piece], known: Layouts, length: int, source: int) -
     """The sketches of a whole sequence, put together from its passes. A position that none has fed is NaN."""
     joined: Sketches = {}
     for seen, row, start, count in pieces:
-        for probe, sketch in seen.values.items():
-            layout = known[probe]
-            if seen.visits[probe.visit.module] != layout.visits or 1 < len(sketch) <= row:
+        for site, sketch in seen.values.items():
+            layout = known[site]
+            if seen.visits[site.visit.module] != layout.visits or 1 < len(sketch) <= row:
                 continue
             own = sketch[row if len(sketch) > 1 else 0]
             if layout.of_source or seen.encoder:
-                joined.setdefault(probe, own[:source])
+                joined.setdefault(site, own[:source])
                 continue
             first = start + len(seen.ids[0]) - len(own)
             positions = np.arange(max(first, 0), start + count)
-            joined.setdefault(probe, np.full((length, _WIDTH), np.nan))[positions] = own[positions - first]
+            joined.setdefault(site, np.full((length, _WIDTH), np.nan))[positions] = own[positions - first]
     return joined

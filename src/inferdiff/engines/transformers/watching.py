@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from inferdiff.core.activations import Probe, Visit
+from inferdiff.core.activations import Site, Visit
 from inferdiff.engines.transformers import releases
 
 
@@ -21,12 +21,12 @@ class Seen:
     encoder: bool
     ids: list[list[int]] = field(default_factory=list)
     cached: int = 0
-    values: dict[Probe, Any] = field(default_factory=dict)
+    values: dict[Site, Any] = field(default_factory=dict)
     visits: Counter[str] = field(default_factory=Counter)
 
 
 class Watcher:
-    def __init__(self, model: Any, keep: Callable[[Probe, torch.Tensor, Seen], Any], *, rewinds: bool = False) -> None:
+    def __init__(self, model: Any, keep: Callable[[Site, torch.Tensor, Seen], Any], *, rewinds: bool = False) -> None:
         """``keep`` gives what to remember of a tensor, or ``None``. ``rewinds`` asks the cache for its length."""
         self._model = model
         self._encoder = model.get_encoder() if model.config.is_encoder_decoder else None
@@ -76,11 +76,11 @@ class Watcher:
     def _note(self, output: int | None, value: Any) -> None:
         with torch._C.DisableTorchFunction():  # the reference rounds or widens all that it sees
             if isinstance(value, torch.Tensor) and value.is_floating_point():
-                probe = Probe(self.inside[-1], output)
+                site = Site(self.inside[-1], output)
                 seen = self._open[-1]
-                kept = self._keep(probe, value, seen)
+                kept = self._keep(site, value, seen)
                 if kept is not None:
-                    seen.values[probe] = kept
+                    seen.values[site] = kept
 
 
 def _parts_of(output: Any) -> Iterable[Any]:
