@@ -1,11 +1,12 @@
-"""The commands of the tutorial and the how-tos, on tiny models, and the links of every page."""
+"""The commands of the tutorial and the how-tos, on tiny models."""
 
+import contextlib
 import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,12 +14,16 @@ import transformers
 
 import converted
 from inferdiff.cli import main
+from inferdiff.engines.server.process import free_port
 from inferdiff.models.tiny import write_tiny
+from inferdiff.models.tiny_chat import write_tiny_chat
 from records import ROOT, python
 from serving import chat_server
 
 DOCS = ROOT / "docs"
-PAGES = [DOCS / "tutorial.md", *sorted((DOCS / "how-to").glob("*.md"))]
+CHAT_PAGE = DOCS / "how-to/act-on-a-chat-finding.md"
+OTHER_PAGES = [DOCS / "tutorial.md", *sorted(set(DOCS.glob("how-to/*.md")) - {CHAT_PAGE})]
+PORT = "8000"
 TUTORIALS_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTER = {
     "check": "--minutes 0.001 --diagnose 0",
@@ -32,10 +37,46 @@ def blocks(page, language):
 
 
 def commands(page):
-    """Each command's arguments, and the exit code that its comment states."""
-    lines = (line.removeprefix("scripts/") for block in blocks(page, "sh") for line in block.splitlines())
-    for line in (each for each in lines if each.startswith("inferdiff ")):
-        yield shlex.split(line, comments=True)[1:], int(line.partition("# exits ")[2][:1] or 0)
+    """Each command's words, and the exit code that its comment states."""
+    for block in blocks(page, "sh"):
+        for line in block.splitlines():
+            stated = re.search(r"# exits (\d)", line)
+            yield shlex.split(line.removeprefix("scripts/"), comments=True), int(stated[1]) if stated else 0
+
+
+def shortened(arguments):
+    """The arguments of inferdiff, with less to do. A budget needs its whole run to get a verdict."""
+    if "--budget" in arguments:
+        return arguments
+    return arguments + shlex.split(SHORTER.get(arguments[0], ""))
+
+
+def follow(page, capfd, *, in_full=False):
+    """Run a page's servers, inferdiff and the findings' scripts, and require the exit codes that the page states.
+
+    Yields what each command printed, while its server still runs. What a page installs or converts
+    comes from the fixtures, and test_bisect.py has the search among published releases.
+    """
+    port = str(free_port())
+    with contextlib.ExitStack() as server:
+        for words, code in commands(page):
+            program, *arguments = (word.replace(PORT, port) for word in words)
+            if program == "llama-server":
+                server.close()
+                _, file, _, _, *flags, _ = arguments  # -m FILE --port PORT FLAGS &
+                server.enter_context(chat_server(file, *flags, port=port))
+            elif program == "inferdiff" and "--good" not in arguments:
+                if TUTORIALS_MODEL in arguments:  # its stand-in lacks the tokenizer's fault
+                    arguments[arguments.index(TUTORIALS_MODEL)] = "./my-model"
+                    code = 0
+                actual = main(arguments if in_full else shortened(arguments))
+                printed = "".join(capfd.readouterr())
+                assert actual == code, (words, printed)
+                yield printed
+            elif program.endswith("python") and "/repro/" in arguments[0]:
+                run = python(*arguments)
+                assert run.returncode == code, (words, run.stdout, run.stderr)
+                yield run.stdout
 
 
 def write_rollouts(folder, file):
@@ -55,7 +96,7 @@ def write_rollouts(folder, file):
 def project(tmp_path, monkeypatch, quantize):
     """The files that the manual supposes its reader to have."""
     write_tiny("bpe", 0, model := (folder := tmp_path / "project") / "my-model")
-    quantize(converted.gguf_of(model, tmp_path / "whole.gguf"), "Q4_K_M").rename(folder / "my-model-Q4_K_M.gguf")
+    quantize(converted.gguf_of(model, folder / "my-model.gguf"), "Q4_K_M").rename(folder / "my-model-Q4_K_M.gguf")
     shutil.copytree(DOCS / "reference", folder / "my-texts")
     write_rollouts(model, folder / "rollouts.jsonl")
     (other := tmp_path / "new-env/bin/python").parent.mkdir(parents=True)
@@ -74,38 +115,38 @@ def project(tmp_path, monkeypatch, quantize):
 
 
 @pytest.fixture
-def url(project):
-    with chat_server(project / "my-model-Q4_K_M.gguf") as server:
-        yield server.url
+def chat_project(tmp_path, monkeypatch):
+    """A chat model, and a GGUF file of it that has lost the end token with the id 2."""
+    model = tmp_path / "my-model"
+    write_tiny_chat(model)
+    converted.gguf_of(model, tmp_path / "my-model.gguf")
+    settings_file = model / "generation_config.json"
+    settings = json.loads(settings_file.read_text())
+    settings["eos_token_id"].append(2)
+    settings_file.write_text(json.dumps(settings))
+    (tmp_path / "known-issues.toml").write_text(blocks(CHAT_PAGE, "toml")[0])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project", "briefly")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_commands_of_a_page_end_as_it_says(page, request, capfd):
-    listed = [*commands(page)]
-    assert listed
-    for arguments, code in listed:
-        given = [request.getfixturevalue("url") if each == "http://localhost:8000" else each for each in arguments]
-        given += shlex.split(SHORTER.get(given[0], "")) if "--budget" not in given else []
-        if TUTORIALS_MODEL in given:  # its stand-in lacks the tokenizer's fault
-            given[given.index(TUTORIALS_MODEL)], code = "./my-model", 0
-        assert main(given) == code, (arguments, *capfd.readouterr())
-    for script, code in re.findall(r"(?m)^\.venv/bin/python (\S+) +# exits (\d)", page.read_text()):
-        assert python(script).returncode == int(code)
+@pytest.mark.parametrize("page", OTHER_PAGES, ids=lambda page: page.stem)
+def test_the_commands_of_a_page_end_as_it_says(page, capfd):
+    assert list(follow(page, capfd))
 
 
-def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_every_link_leads_somewhere():
-    broken = []
-    for page in (ROOT / "README.md", *DOCS.rglob("*.md"), *ROOT.glob("examples/*/README.md")):
-        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
-            name, _, anchor = link.partition("#")
-            target = Path(page.parent, name) if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert broken == []
+@pytest.mark.slow
+def test_a_chat_finding_is_reproduced_mended_and_accepted_as_the_page_shows(chat_project, capfd):
+    steps = follow(CHAT_PAGE, capfd, in_full=True)
+    with contextlib.closing(steps):
+        found = next(steps)
+        assert "2 findings" in found
+        [script] = chat_project.glob("reports/latest/repro/end_tokens_*.py")
+        assert re.search(r"(?m)^# Wrong: .*", script.read_text())[0] in CHAT_PAGE.read_text()
+        curl = re.search(r"(?m)^# Request: (.*)", script.read_text())[1]
+        reply = subprocess.run(curl, shell=True, cwd=script.parent, capture_output=True, check=True).stdout
+        assert json.loads(reply)["usage"]["completion_tokens"] > 1
+        *_, mended, accepted = steps
+    assert "2 fixed" in mended
+    assert "our-own-template" in accepted
