@@ -4,11 +4,14 @@ import atexit
 import functools
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import pytest
 
 from forking import Forks
 from inferdiff.diagnose import reproduce
@@ -59,20 +62,39 @@ def command_of(result, folder, most_lines=SHORT):
     return command_in(format_summary(Summary([result]), folder, folder / "index.html"))
 
 
+def replay_command_of(result, folder):
+    """The same for a finding whose script has inferdiff replay it, by design and not because of an error."""
+    assert result.is_finding, result.reason
+    write_reproducer(result, folder, reproduce.reproducer)
+    text = (folder / result.repro).read_text()
+    assert "This script needs inferdiff" in text, text
+    assert not re.search(r"failed[\s#]+\(", text), text
+    return command_in(format_summary(Summary([result]), folder, folder / "index.html"))
+
+
 def command_in(printed):
     [command] = re.findall("Reproduce: (.*)", printed)
     return command
 
 
-def shell_exits(code, command, *arguments, first=""):
+def shell_exits(code, command, *arguments, first="", has_inferdiff=False):
     """Asserts how a printed command ends in the shell, and returns its output. ``first`` runs as Python starts."""
     with tempfile.TemporaryDirectory() as site:
-        Path(site, "sitecustomize.py").write_text(first + _WITHOUT_INFERDIFF)
+        Path(site, "sitecustomize.py").write_text(first if has_inferdiff else first + _WITHOUT_INFERDIFF)
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))}
         line = f"{command} {shlex.join(map(str, arguments))}"
         run = subprocess.run(line, shell=True, env=variables, capture_output=True, text=True, errors="replace")
     assert run.returncode == code, run.stdout + run.stderr
     return run.stdout + run.stderr
+
+
+def replay_exits(code, command):
+    """Asserts how a printed command ends that names this interpreter. It runs in this process, which is quicker."""
+    python, script = shlex.split(command)
+    assert python == sys.executable
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(script, run_name="__main__")
+    assert ended.value.code == code
 
 
 def exits(code, script, *arguments, first="", python=None):

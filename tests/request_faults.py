@@ -226,3 +226,10 @@ def bos_is_added_to_the_template(exchange):
     if exchange.path != "/tokenize":
         return None
     return exchange.forward(lambda text: json.dumps({"tokens": [1, *json.loads(text)["tokens"]]}))
+
+
+@in_a_proxy(STAGES, "prompt")
+def system_messages_are_dropped_by_a_server_that_shows_no_prompt(exchange):
+    if exchange.path == "/apply-template":
+        return 404, "", {}
+    return changing("messages", lambda messages: [turn for turn in messages if turn["role"] != "system"])(exchange)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import shutil
 import sys
 import tomllib
@@ -15,6 +14,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.engines import registry
 from inferdiff.settings.known import read_issues
 from records import ROOT, python, refusal, stored
+from reproducing import replay_command_of, shell_exits
 
 EXAMPLE = "from numpy_llama.adapter import *\n\nclass Mine(NumpyLlama):\n"
 ISSUE = """format = 1
@@ -89,11 +89,10 @@ def test_a_fault_in_the_example_diverges_and_replays_until_it_is_fixed(example, 
     assert "needs a batch with padding" in finding.diagnosis["needs"]
     script = tmp_path / "out" / finding.repro
     assert "its engine is driven through an adapter" in script.read_text()
-    for code in (1, 0):
-        with pytest.raises(SystemExit) as stop:
-            runpy.run_path(str(script))
-        assert stop.value.code == code
-        engine.write_text(right)
+    command = replay_command_of(finding, tmp_path)
+    shell_exits(1, command, has_inferdiff=True)
+    engine.write_text(right)
+    shell_exits(0, command, has_inferdiff=True)
 
 
 def test_compare_holds_an_adapter_against_the_original(install, tiny_folder):

@@ -11,10 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import inferdiff
 from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
+from inferdiff.engines.server.process import free_port
 from inferdiff.inputs import chats
 from inferdiff.models import lora
 from records import python, stored
-from reproducing import command_of, shell_exits
+from reproducing import command_of, replay_command_of, replay_exits, shell_exits
 from request_faults import BEFORE_A_SERVER, editing
 from serving import chat_file, chat_server, llama_server, proxy
 
@@ -48,7 +49,8 @@ def test_a_healthy_server_passes_and_gets_no_more_than_was_stated(server, capfd)
 @pytest.mark.parametrize("name", BEFORE_A_SERVER)
 def test_a_planted_fault_is_found_and_its_script_shows_it(name, server, tmp_path):
     tamper, check, kind, says = BEFORE_A_SERVER[name]
-    with proxy(server.url, tamper) as url:
+    is_faulty = True
+    with proxy(server.url, lambda exchange: tamper(exchange) if is_faulty else None) as url:
         result = result_of(url, check, **COMPARED)
         assert (result.verdict, result.kind) == ("diverged", kind), result.reason
         assert says in f"{result.reason} {result.hint}"
@@ -56,6 +58,11 @@ def test_a_planted_fault_is_found_and_its_script_shows_it(name, server, tmp_path
             command = command_of(result, tmp_path)
             assert "Traceback" not in shell_exits(1, command)
             shell_exits(0, command, server.url)
+        else:
+            command = replay_command_of(result, tmp_path)
+            replay_exits(1, command)
+            is_faulty = False
+            replay_exits(0, command)
 
 
 def with_settings(file, folder, **settings):
@@ -99,6 +106,18 @@ def test_the_models_own_settings_are_demanded_and_are_no_fault(file, server, tmp
     assert set(verdicts(results_of(server.url, *checks, **compared)).values()) == {"diverged"}
     with chat_server(file, "--temp", 0.6, "--repeat-penalty", 1.3) as right:
         assert set(verdicts(results_of(right.url, *checks, **compared)).values()) == {"pass"}
+
+
+def test_the_script_of_wrong_defaults(file, tmp_path):
+    compared = with_settings(file, tmp_path / "model", do_sample=True, temperature=0.6)
+    port = free_port()
+    with chat_server(file, port=port) as wrong:
+        result = result_of(wrong.url, "defaults_are", **compared)
+        assert result.kind == "defaults"
+        command = replay_command_of(result, tmp_path)
+        replay_exits(1, command)
+    with chat_server(file, "--temp", 0.6, port=port):
+        replay_exits(0, command)
 
 
 def test_the_workers_own_build_has_its_real_faults_found(file):

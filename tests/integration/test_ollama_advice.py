@@ -13,7 +13,7 @@ import urllib3
 import converted
 from helpers import result_of, results_of, session_of
 from inferdiff.inputs import chats
-from reproducing import require_readable
+from reproducing import require_readable, shell_exits
 from serving import AS_THE_MODEL_IN_OLLAMA, GO_TEMPLATE, chat_file, ollama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
@@ -88,5 +88,7 @@ def test_the_command_to_reproduce_works_as_printed(file, tmp_path):
     assert "ollama serve" in Path(script).read_text()
     run = subprocess.run(printed, shell=True, capture_output=True, text=True)
     assert (run.returncode, "chat template" in run.stdout + run.stderr) == (1, True), run.stderr
+    with ollama_server(file, AS_THE_MODEL_IN_OLLAMA, name="model") as url:
+        shell_exits(0, printed, url)
     with ollama_server(file, AS_THE_MODEL_IN_OLLAMA, name="model") as url:
         assert subprocess.run([sys.executable, "-I", "-S", script, url], capture_output=True).returncode == 0

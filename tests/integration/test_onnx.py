@@ -10,6 +10,7 @@ from helpers import results_of, verdicts
 from inferdiff.engines.registry import BUILT_IN
 from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
+from reproducing import replay_command_of, shell_exits
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 RUNTIME, WEIGHTS = "runtime_equals_dequantized", "weights_lose_only_their_bits"
@@ -44,7 +45,7 @@ genai.Generator.append_tokens = careful
     }
 
 
-def test_an_honest_folder_is_loss_and_a_scale_applied_twice_is_a_bug(folder):
+def test_an_honest_folder_is_loss_and_a_scale_applied_twice_is_a_bug(folder, tmp_path):
     def judged():
         return results_of(
             folder, RUNTIME, WEIGHTS, "loss_on_text", reference=str(folder.with_name("model")), dtype=None, windows=8
@@ -54,11 +55,17 @@ def test_an_honest_folder_is_loss_and_a_scale_applied_twice_is_a_bug(folder):
     scales = onnx_ir.load(folder / "model.onnx").graph.initializers["model.layers.1.mlp.up_proj.MatMul.weight_scales"]
     place = scales.const_value
     values = np.memmap(folder / place.location, np.float32, "r+", place.offset, (place.size,))
+    honest = values.copy()
     values *= np.abs(values)
     values.flush()
     results = judged()
     assert (results[RUNTIME].verdict, results[WEIGHTS].verdict) == ("pass", "diverged")
     assert results[WEIGHTS].diagnosis["tensor"] == "model.layers.1.mlp.up_proj.weight"
+    command = replay_command_of(results[WEIGHTS], tmp_path)
+    shell_exits(1, command, has_inferdiff=True)
+    values[:] = honest
+    values.flush()
+    shell_exits(0, command, has_inferdiff=True)
 
 
 def test_the_builder_takes_a_layer_as_wide_as_the_vocabulary_for_the_output_layer():

@@ -16,7 +16,7 @@ import slight
 from helpers import result_of, results_of, session_of
 from inferdiff.cli import main
 from records import stored
-from reproducing import exits, planting, script_of
+from reproducing import exits, planting, replay_command_of, script_of, shell_exits
 from serving import llama_server, tiny_file
 
 POOLED, RECORDED = "pooled_scores_have_no_bias", "recorded_scores_match_the_reference"
@@ -125,6 +125,14 @@ def test_one_wrong_score_is_found(score, tiny_folder, tmp_path):
     )
     assert (result.verdict, "at token 1 of sequence" in result.reason) == ("diverged", True)
     assert inferdiff.replay(json.loads(result.to_line())) == 1
+
+
+def test_the_printed_command_of_recorded_scores(tiny_folder, tmp_path):
+    folder, file = tiny_folder(), tmp_path / "scores.jsonl"
+    command = replay_command_of(rollouts(folder, file, count=1, temperature=0.7), tmp_path)
+    shell_exits(1, command, has_inferdiff=True)
+    rollouts(folder, file, count=1)
+    shell_exits(0, command, has_inferdiff=True)
 
 
 def test_scores_of_another_model_are_refused(tmp_path):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from markdown_it import MarkdownIt
 
 import faults
@@ -77,8 +78,17 @@ def test_each_path_of_wrong_scores_has_its_script(fault, check, tmp_path):
 
 
 def test_a_script_with_its_own_reference_takes_another_model(tiny_folder, tmp_path):
+    script = script_of(finding_of(faults.padding_is_attended, "padded_batch"), tmp_path)
+    assert "of the same model" not in script.read_text()
+    experts = tiny_folder("mixtral")
+    exits(1, script, experts, first=planting(faults.padding_is_attended))
+    exits(0, script, experts)
+
+
+def test_in_16_bits_a_script_asks_for_the_model_that_its_tolerance_is_for(tiny_folder, tmp_path):
     script = script_of(finding_of(faults.padding_is_attended, "padded_batch", "bfloat16"), tmp_path)
     assert "torch.bfloat16" in script.read_text()
+    assert "of the same model" in script.read_text()
     exits(1, script, first=planting(faults.padding_is_attended))
     exits(0, script)
     exits(0, script, tiny_folder("qwen2"))
@@ -100,9 +110,22 @@ def test_a_pass_that_is_not_finite_in_its_own_dtype(tmp_path):
     options = {"plant": overflows, "plant_in_reference": overflows, "dtype": "bfloat16", "diagnose": 0}
     result = result_of("tiny:llama", "[dynamic]", **options)
     assert result.kind == "floor"
-    script = script_of(result, tmp_path)
-    exits(1, script, first=planting(faults.returns_nan))
-    exits(0, script)
+    command = command_of(result, tmp_path)
+    shell_exits(1, command, first=planting(faults.returns_nan))
+    shell_exits(0, command)
+
+
+def test_a_wrong_choice_among_right_scores(tmp_path, monkeypatch):
+    fault = "from transformers import LogitsProcessorList\n"
+    fault += "LogitsProcessorList.__call__ = lambda _, ids, scores: scores.roll(1, -1)\n"
+    processors = transformers.LogitsProcessorList
+    monkeypatch.setattr(processors, "__call__", processors.__call__)  # so that it is put back
+    exec(fault, {})
+    result = result_of("tiny:llama", "prompts_match", diagnose=0)
+    assert result.kind == "choice"
+    command = command_of(result, tmp_path)
+    assert "Traceback" not in shell_exits(1, command, first=fault)
+    shell_exits(0, command)
 
 
 def test_a_crash_is_told_from_any_other_failure(crash, tmp_path):

@@ -52,6 +52,10 @@ def faulty(model, prompts, **options):
     return real(model, prompts, **options)
 ctranslate2.Generator.generate_batch = faulty
 """
+WORST_BEAM_FIRST = """if options["beam_size"] > 1:
+        from types import SimpleNamespace
+        fields, results = ("sequences", "sequences_ids", "scores"), real(model, prompts, **options)
+        return [SimpleNamespace(**{name: getattr(result, name)[::-1] for name in fields}) for result in results]"""
 
 
 @pytest.mark.skipif(ctranslate2.__version__ != "4.9.4", reason="a fault of one release")
@@ -91,11 +95,21 @@ def test_a_wrongly_converted_ctranslate2_folder(model_type, tiny_folder, tmp_pat
         shell_exits(2, command, tmp_path / "missing", first=NO_TORCH)
 
 
+def test_a_wrongly_converted_folder_in_int8(tiny_folder, tmp_path):
+    original = tiny_folder()
+    wrong = converted.ctranslate2_of(original, tmp_path / "wrong", "int8", rotary_base=lambda base: base / 500)
+    right = converted.ctranslate2_of(original, tmp_path / "right", "int8")
+    command = command_of(result_of(wrong, PROMPTS, reference=str(original), **QUICK), tmp_path)
+    assert "Traceback" not in shell_exits(1, command, first=NO_TORCH)
+    shell_exits(0, command, right, first=NO_TORCH)
+
+
 @pytest.mark.parametrize(
     ("check", "kind", "fault"),
     [
         ("call_order", "state", "prompts = [[*prompt, *prompt[: calls[model] - 1]] for prompt in prompts]"),
         (PROMPTS, "rule", "options['max_length'] += 1"),
+        ("beam_scores", "ranking", WORST_BEAM_FIRST),
         ("beam_scores", "crash:IndexError", "[][options['beam_size']] if options['beam_size'] > 1 else None"),
         (
             "chunked_prefill",
@@ -103,7 +117,7 @@ def test_a_wrongly_converted_ctranslate2_folder(model_type, tiny_folder, tmp_pat
             "options['repetition_penalty'] = 9 if options['include_prompt_in_result'] else 1",
         ),
     ],
-    ids=["state", "rule", "crash", "chunks"],
+    ids=["state", "rule", "ranking", "crash", "chunks"],
 )
 def test_a_fault_in_ctranslate2(check, kind, fault, tiny_folder, tmp_path, python_with):
     original = tiny_folder()

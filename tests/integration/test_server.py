@@ -20,7 +20,7 @@ from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.plugin.launch import run_suites
 from records import python, stored
-from reproducing import command_of, require_readable, shell_exits
+from reproducing import command_of, replay_command_of, replay_exits, require_readable, shell_exits
 from serving import llama_server, proxy, tiny_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
@@ -29,6 +29,7 @@ STREAMED, CACHED = "streamed_equals_whole", "cached_prefix_equals_cold"
 COMPARED = {"reference": "tiny:llama", "dtype": None, "diagnose": 0}
 WITH_BPE = COMPARED | {"reference": "tiny:bpe"}
 ALONE = COMPARED | {"reference": None}
+FAILURE = 500, '{"error": {"message": "no room"}}', {}
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +140,10 @@ def reads_a_stream_wrongly(exchange):
     return with_another_token(exchange) if exchange.body.get("stream") else None
 
 
+def miscounted(text):
+    return text.replace('"total_tokens":', '"total_tokens":1')
+
+
 def in_streams(edit):
     return lambda exchange: exchange.forward(edit) if exchange.body.get("stream") else None
 
@@ -169,6 +174,39 @@ def test_a_fault_on_one_path(check, tamper, kinds, hint, server):
     assert verdicts(results) == {PROMPTS: "pass", check: "diverged"}
     assert results[check].kind in kinds
     assert hint in (results[check].hint or "")
+
+
+@pytest.mark.parametrize(
+    ("check", "tamper", "kind"),
+    [
+        (LOAD, leaks_between_requests(), "scores"),
+        (STREAMED, reads_a_stream_wrongly, "scores"),
+        (STREAMED, lambda exchange: FAILURE if exchange.body.get("stream") else None, "crash:HTTP500"),
+        (PROMPTS, lambda exchange: exchange.forward(miscounted), "reply"),
+    ],
+    ids=["at once", "streamed", "crash of a stream", "reply"],
+)
+def test_the_printed_command_of_a_fault_on_one_path(check, tamper, kind, server, tmp_path):
+    with proxy(server.url, tamper) as url:
+        result = result_of(url, check, **COMPARED)
+        assert result.kind == kind, result.reason
+        command = command_of(result, tmp_path)
+        assert "Traceback" not in shell_exits(1, command)
+        shell_exits(0, command, server.url)
+
+
+def test_a_crash_under_the_status_200_gets_a_script_that_sees_it(server, tmp_path):
+    def empty_for_long_prompts(exchange):
+        return (200, "null", {}) if is_faulty and len(exchange.body.get("prompt", ())) > 40 else None
+
+    is_faulty = True
+    with proxy(server.url, empty_for_long_prompts) as url:
+        result = result_of(url, LONG, **COMPARED)
+        assert result.kind == "crash:empty"
+        command = replay_command_of(result, tmp_path)
+        replay_exits(1, command)
+        is_faulty = False
+        replay_exits(0, command)
 
 
 def test_the_diagnosis_and_script_of_a_stale_prefix(server, tmp_path):
@@ -255,7 +293,7 @@ def test_a_server_that_dies_loses_no_earlier_result(served_file, tmp_path):
 
 def test_an_error_on_a_valid_request_is_a_crash(server, tmp_path):
     def fails_on_long_prompts(exchange):
-        return (500, '{"error": {"message": "no room"}}', {}) if len(exchange.body.get("prompt", ())) > 40 else None
+        return FAILURE if len(exchange.body.get("prompt", ())) > 40 else None
 
     with proxy(server.url, fails_on_long_prompts) as url:
         result = result_of(url, LONG, **COMPARED | {"out": tmp_path})

@@ -1,6 +1,8 @@
 """The real vLLM and Ollama, which inferdiff starts and stops itself."""
 
+import contextlib
 import itertools
+import re
 import subprocess
 import sys
 import time
@@ -16,7 +18,8 @@ from inferdiff.core.options import SUITES
 from inferdiff.core.serving import PromptScores
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.process import Process, free_port
-from serving import AS_THE_MODEL_IN_OLLAMA, chat_file, ollama_server
+from reproducing import command_of, shell_exits
+from serving import AS_THE_MODEL_IN_OLLAMA, chat_file, ollama_server, proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("briefly")]
 RUN = {"dtype": None, "diagnose": 0, "timeout": 200}
@@ -31,21 +34,58 @@ def listening():
     }
 
 
-def test_vllm_passes_on_loopback_and_is_stopped():
-    """A start takes half a minute, so one run also has wrong ranks, from the second case on."""
+@contextlib.contextmanager
+def stopping_late():
+    """A run's call to stop its server takes effect only at the end of this block, so the server can be used again."""
+    stop = Process.stop
+    with contextlib.ExitStack() as stops:
+
+        def late(process):
+            return stops.callback(stop, process) if listening() else stop(process)
+
+        with mock.patch.object(Process, "stop", late):
+            yield
+
+
+def assert_scripts_read_its_scores(url, folder):
+    """Behind a proxy that stretches each log-probability, in whole replies and then in streams."""
+
+    def stretched(text):
+        return re.sub(r"(?<=[:,\[])-\d+\.\d+(?:e-?\d+)?", lambda score: str(1.1 * float(score[0])), text)
+
+    for check, in_streams in (("prompts_match", False), ("streamed_equals_whole", True)):
+
+        def tamper(exchange, in_streams=in_streams):
+            return exchange.forward(stretched) if bool(exchange.body.get("stream")) == in_streams else None
+
+        with proxy(url, tamper) as wrong:
+            result = result_of(wrong, check, reference="tiny:chat", **RUN | {"dtype": "float32"})
+            assert result.kind == "scores", result.reason
+            command = command_of(result, folder)
+            assert "Traceback" not in shell_exits(1, command)
+            shell_exits(0, command, url)
+
+
+def test_vllm_passes_on_loopback_and_is_stopped(tmp_path):
+    """A start takes half a minute, so one run also has wrong ranks from the second case on, and scripts use it too."""
     converted.worker("vllm")
     real, calls, addresses = ServerEngine.prompt_scores, itertools.count(), set()
+    urls = set()
 
     def ranked_from_zero(engine, tokens):
         addresses.update(listening())
+        urls.add(engine.served.root)
         shift = bool(next(calls))
         rows = real(engine, tokens).rows
         return PromptScores([[(token, score, rank - shift) for token, score, rank in row] for row in rows])
 
     options = {"engines": ["vllm"], "server_args": "--enable-auto-tool-choice --tool-call-parser hermes"}
     suites = [each for each in SUITES if each in ("decoding", "serving", "chat", "sampling", "lora")]
-    with mock.patch.object(ServerEngine, "prompt_scores", ranked_from_zero):
-        results = results_of("tiny:chat", suites=suites, **options, **RUN)
+    with stopping_late():
+        with mock.patch.object(ServerEngine, "prompt_scores", ranked_from_zero):
+            results = results_of("tiny:chat", suites=suites, **options, **RUN)
+        [url] = urls
+        assert_scripts_read_its_scores(url, tmp_path)
     ranks = results.pop("prompt_logprobs_are_right")
     assert (ranks.kind, ranks.cases) == ("logprobs", 2)
     left = {name: each.reason for name, each in results.items() if each.verdict != "pass" and not each.kind}

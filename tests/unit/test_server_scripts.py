@@ -11,6 +11,7 @@ import pytest
 
 from inferdiff.core.errors import Crash, Finding
 from inferdiff.diagnose.reproduce import rendering
+from inferdiff.engines.scripts import Assertion, NeedsInferdiff
 from inferdiff.engines.server.started import Command, Started
 from records import a_result
 from reproducing import command_of, script_of, shell_exits
@@ -60,7 +61,7 @@ class Canned(http.server.BaseHTTPRequestHandler):
         self.send_response(body.get("status", 200))
         self.end_headers()
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in CHUNKS) + "data: [DONE]\n\n"
-        self.wfile.write((events if body.get("stream") else json.dumps(WHOLE)).encode())
+        self.wfile.write(body.get("answer", events if body.get("stream") else json.dumps(WHOLE)).encode())
 
     def log_message(self, *_):
         pass
@@ -115,10 +116,28 @@ def test_each_way_to_tell(code, body, probe, server, tmp_path):
     shell_exits(code, command_of(result_with(server.url, body, **probe), tmp_path))
 
 
-@pytest.mark.parametrize(("status", "code"), [(500, 1), (200, 0), (401, 2)])
-def test_a_crash_is_told_from_a_refusal(status, code, server, tmp_path):
-    result = result_with(server.url, {"status": status}, finding=Crash("crash:HTTP500", "It fails."))
+@pytest.mark.parametrize(
+    ("kind", "body", "code"),
+    [
+        ("crash:HTTP500", {"status": 500}, 1),
+        ("crash:HTTP500", {"status": 200}, 0),
+        ("crash:HTTP500", {"status": 401}, 2),
+        ("crash:HTTP500", {"status": 502}, 2),
+        ("crash:HTTP502", {"status": 502}, 1),
+        ("crash:HTTP500", {"answer": '{"error": {"message": "no room"}}'}, 1),
+        ("crash:HTTP500", {"answer": 'data: {"object": "error", "message": "no room"}\n\n'}, 1),
+        ("crash:HTTP500", {"answer": json.dumps(WHOLE | {"error": None, "prompt_text": '{"error": "x"}'})}, 0),
+    ],
+)
+def test_a_crash_is_told_from_a_refusal(kind, body, code, server, tmp_path):
+    result = result_with(server.url, body, finding=Crash(kind, "It fails."))
     shell_exits(code, command_of(result, tmp_path))
+
+
+@pytest.mark.parametrize("cause", ["empty", "cut", "unreadable", "refused", "HTTP400"])
+def test_a_crash_that_no_status_shows_gets_no_standalone_script(cause, server):
+    with pytest.raises(NeedsInferdiff):
+        result_with(server.url, {}, finding=Crash(f"crash:{cause}", "It fails."))
 
 
 @pytest.mark.parametrize(
@@ -134,6 +153,25 @@ def test_the_head_names_the_wrong_field_and_its_right_value(right, words, server
     [line] = re.findall("# Wrong: +(.*)", script.read_text())
     assert line.startswith("choices[0].finish_reason. It should ")
     assert line.endswith(words)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("lists_top_ids", [False, True], ids=["chosen", "likeliest"])
+@pytest.mark.parametrize(("logprob", "code"), [(-1.0, 0), (-1.2, 1)])
+def test_the_scores_of_a_completion_are_read(logprob, code, lists_top_ids, stream, server, tmp_path):
+    def choice(scores):
+        names = {f"token_id:{token}": score for token, score in scores.items()}
+        top = [{name: score} for name, score in names.items()]
+        logprobs = {"tokens": [*names], "token_logprobs": [*names.values()], "top_logprobs": top}
+        return json.dumps({"choices": [{"index": 0, "token_ids": [*scores], "logprobs": logprobs}]})
+
+    events = f"data: {choice({7: -0.5})}\n\ndata: {choice({9: logprob})}\n\ndata: [DONE]\n\n"
+    body = {"stream": stream, "answer": events if stream else choice({7: -0.5, 9: logprob})}
+    result = result_with(server.url, body)
+    expected = {"before": [7], "logprobs": [[9, -1.0]], "tolerance": 0.1}
+    expected |= {"lists_content": False, "lists_top_ids": lists_top_ids}
+    result.details[rendering.KEY]["steps"]["assertion"] = asdict(Assertion("listed_scores", expected))
+    assert "Traceback" not in shell_exits(code, command_of(result, tmp_path))
 
 
 def test_the_key_comes_from_its_variable_and_is_written_nowhere(server, tmp_path, monkeypatch):

@@ -82,6 +82,8 @@ class Loaded:
     release: str | None
     text: Callable[[], Any]
     engine: Callable[[], Any]
+    apply_to_engine: Callable[..., Any]
+    """Calls ``module:function`` of the engines on the adapter itself, for what is no call of the recorder."""
     rescore: Callable[[Trace], tuple[Rescored, Floor]]
     """The reference's scores and their noise floor, for as many of the tokens as one pass can follow."""
 

@@ -67,6 +67,7 @@ def _loaded(judge: Judge, file: Artifact) -> Loaded:
         release=subject.release,
         text=lambda: subject.text,
         engine=lambda: subject.engine,
+        apply_to_engine=subject.apply_to_engine,
         rescore=lambda trace: judge.rescore(judge.comparable(trace)),
     )
 

@@ -66,7 +66,7 @@ def standalone(result: Result, stem: str) -> repro.Reproducer:
         "title": title(result),
         "reason": result.reason,
         "model_argument": script.model_argument,
-        "fits_any_model": assertion["fits_any_model"],
+        "fits_any_model": _fits_any_model(assertion, result.dtype),
         "variables": dict(CATALOG[result.engine].environment),
     }
     body = templates.render("body", values)
@@ -84,6 +84,12 @@ def _facts_of(result: Result) -> dict[str, Any]:
     if facts.get("version") != VERSION:
         raise NeedsInferdiff("another release of inferdiff stored the facts of its model")
     return facts
+
+
+def _fits_any_model(assertion: dict[str, Any], dtype: str) -> bool:
+    """Below float32, a tolerance is close to one model's noise. Another model, such as one with experts, exceeds it."""
+    has_a_tight_tolerance = "tolerance" in assertion["expected"] and dtype != "float32"
+    return bool(assertion["fits_any_model"]) and not has_a_tight_tolerance
 
 
 def _crash_of(result: Result) -> dict[str, Any]:

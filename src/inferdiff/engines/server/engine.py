@@ -63,10 +63,6 @@ class ServerEngine:
         """
         self.client.stop_at(deadline, may_hang_up=self.info.traits.survives_hanging_up)
 
-    def bodies(self, prompts: Sequence[Sequence[int]], settings: Greedy, *, streamed: bool) -> list[dict[str, Any]]:
-        """The requests that ``generate`` or ``stream`` would send, for a script."""
-        return [self.completions.body(prompt, settings, streamed=streamed) for prompt in prompts]
-
     # One request after the other
 
     def generate(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:

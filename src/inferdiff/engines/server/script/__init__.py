@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from inferdiff.core.calls import Call, Crowd, Stream, TokenCall
-from inferdiff.core.errors import HANG, Crash, Finding, NotRun, UsageError
+from inferdiff.core.errors import DIED, HANG, Crash, Finding, NotRun, UsageError
 from inferdiff.core.probe import PROBE
 from inferdiff.core.serving import Reply
 from inferdiff.engines import scripts
 from inferdiff.engines.scripts import Assertion, Loaded, NeedsInferdiff, Steps
+from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.started import MODEL, Command, Started
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models.urls import KEY_VARIABLE
@@ -40,7 +42,7 @@ class Script(scripts.Script):
         }
 
     def own_steps(self, loaded: Loaded, finding: Finding) -> Steps | None:
-        failure = Assertion("server_error", {"hangs": finding.kind == HANG}) if isinstance(finding, Crash) else None
+        failure = _of_a_crash(finding) if isinstance(finding, Crash) else None
         if probe := finding.details.get(PROBE):
             expected = {name: value for name, value in probe.items() if name not in ("path", "body")}
             return _steps(probe["path"], [probe["body"]], failure or Assertion("probe", expected))
@@ -53,7 +55,7 @@ class Script(scripts.Script):
         if failure:
             if "prompts" not in call.arguments:
                 raise NeedsInferdiff("its requests build on each other")
-            bodies = loaded.engine().bodies(**call.arguments, streamed=isinstance(call, Stream))
+            bodies = loaded.apply_to_engine("server.script:request_bodies", call)
             return _steps(_COMPLETIONS, bodies, failure, at_once=at_once)
         if finding.kind not in ("scores", "choice"):
             raise NeedsInferdiff("it is not about the scores of one reply")
@@ -61,6 +63,24 @@ class Script(scripts.Script):
         replies = _asked_again(call, loaded)
         bodies = [reply.body for reply in (replies if at_once else replies[: row + 1])]
         return _steps(_COMPLETIONS, bodies, _first_wrong_step(replies[row], loaded), row, at_once=at_once)
+
+
+def request_bodies(engine: ServerEngine, call: TokenCall) -> list[dict[str, Any]]:
+    """The request that this call sends for each of its prompts. A crash leaves no reply that would tell."""
+    streams_to_see_an_overlap = isinstance(call, Crowd) and not engine.info.traits.reports_busy_time
+    streamed = isinstance(call, Stream) or streams_to_see_an_overlap
+    settings = call.arguments["settings"]
+    return [engine.completions.body(prompt, settings, streamed=streamed) for prompt in call.arguments["prompts"]]
+
+
+def _of_a_crash(crash: Crash) -> Assertion:
+    """A script sees an error, a death or a hang. It would take a reply that is empty or cut off for a healthy one."""
+    if crash.kind in (HANG, DIED):
+        return Assertion("server_error", {"hangs": crash.kind == HANG, "status": 500})
+    status = re.fullmatch(r"crash:HTTP(5\d\d)", crash.kind)
+    if not status:
+        raise NeedsInferdiff("the status of the reply does not show it")
+    return Assertion("server_error", {"hangs": False, "status": int(status[1])})
 
 
 def _steps(path: str, bodies: Sequence[Any], assertion: Assertion, row: int = 0, *, at_once: bool = False) -> Steps:
