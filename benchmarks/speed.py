@@ -1,4 +1,4 @@
-"""Measure inferdiff against its speed targets, which docs/reference/measurements.md lists.
+"""Measure inferdiff's overheads, each as a ratio with a target. docs/reference/measurements.md has the figures.
 
     python benchmarks/speed.py [inside] [judging] [workers] [prompts] [many] [help]
 

@@ -1,9 +1,10 @@
 """Time the two tiers of tests in one run, and print their ratio.
 
-    python benchmarks/tiers.py
+    python benchmarks/tiers.py [PYTEST OPTIONS]
 
-The exit code is 1 if a test fails, or if the quick tier takes more than its share. Run it on a quiet machine on which
-`scripts/test --all` has run before, since setting up the pinned engines would count as the time of `--all`.
+Both tiers get the options, such as `-n 2 --dist loadfile`. The exit code is 1 if a test fails, or if the quick tier
+takes more than its share. Run it on a quiet machine on which `scripts/test --all` has run before, since setting up the
+pinned engines would count as the time of `--all`.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ def minutes_for(*arguments: str) -> float:
 
 def main() -> int:
     subprocess.run([SCRIPTS / "setup"], check=True)
-    quick = minutes_for()
-    whole = minutes_for("--all")
+    quick = minutes_for(*sys.argv[1:])
+    whole = minutes_for("--all", *sys.argv[1:])
     is_met = whole / quick >= LEAST_RATIO
     print(f"scripts/test: {quick:.1f} minutes")
     print(f"scripts/test --all: {whole:.1f} minutes")

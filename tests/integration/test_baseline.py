@@ -27,7 +27,9 @@ def against(before, url):
 
 def test_a_server_matches_its_own_record(bpe_server, record, tmp_path, capsys):
     assert main(["compare", str(record), bpe_server.url, "--out", str(tmp_path)]) == 0
-    assert "no more than the baseline does from itself" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "no more than the baseline does from itself" in printed
+    assert "chat (needs a run without a baseline)" in printed
 
 
 def test_a_wrong_rope_base_differs_from_a_record_and_from_a_server(bpe_file, bpe_server, record):
