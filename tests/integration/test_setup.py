@@ -81,7 +81,9 @@ def test_a_users_torch_stays_and_only_a_gpu_gets_cublas(checkout, gpu):
 def test_a_check_installs_no_tool_of_the_tests_and_their_set_up_is_enough_for_it(checkout):
     assert "installing inferdiff[outlines]" in checkout.set_up("2.13.0", "check").stderr
     assert checkout.packages.keys() == {"project", "torch"}
-    assert checkout.set_up("2.13.0").returncode == 0
+    for_the_tests = checkout.set_up("2.13.0")
+    assert for_the_tests.returncode == 0
+    assert "installing torch" not in for_the_tests.stderr
     assert "linter" in checkout.packages
     assert checkout.set_up("2.13.0", "check").stderr == ""
 
