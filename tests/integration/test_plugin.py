@@ -1,5 +1,8 @@
 """The suites under pytest itself."""
 
+import shlex
+import sys
+
 import pytest
 import torch
 
@@ -41,7 +44,7 @@ def test_verdicts_become_pytest_outcomes(tmp_path):
     run = pytest_on_suites(tmp_path, "-m", "cpu", *chosen, "-k", "chunked or (cudnn and prefill)")
     assert run.returncode == 1
     assert "1 failed, 1 passed, 2 skipped" in run.stdout
-    assert "Reproduce: python" in run.stdout
+    assert f"Reproduce: {shlex.quote(sys.executable)} " in run.stdout
     assert sorted(result["verdict"] for result in stored(tmp_path)) == ["diverged", "not-run", "not-run", "pass"]
     assert (tmp_path / "index.html").is_file()
 
