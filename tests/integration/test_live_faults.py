@@ -3,10 +3,11 @@
 import pytest
 import transformers
 
+from helpers import result_of
 from inferdiff import replay
 from inferdiff.cli import main
 from records import ROOT, stored
-from reproducing import command_in, exits, require_readable, shell_exits
+from reproducing import command_in, exits, require_readable, script_of, shell_exits
 
 pytestmark = pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="these are faults of one release")
 
@@ -33,6 +34,13 @@ def test_live_fault_is_named_and_reproduced(model, wrong, right, hint, tmp_path,
     exits(0, script, tiny_folder("llama"))
     assert (tmp_path / results[wrong]["repro"]).read_text() in (tmp_path / results[wrong]["bug_report"]).read_text()
     assert [replay(results[wrong]), replay(results[wrong] | {"model": "tiny:llama"})] == [1, 0]
+
+
+@pytest.mark.parametrize(("model", "healthy"), [("rwkv", "llama"), ("reformer", "mamba"), ("fsmt", "t5")])
+def test_the_script_of_a_second_turn_hands_the_cache_on_as_the_engine_does(model, healthy, tmp_path, tiny_folder):
+    script = script_of(result_of(f"tiny:{model}", "continued_conversation", diagnose=0), tmp_path)
+    exits(1, script)
+    exits(0, script, tiny_folder(healthy))
 
 
 def test_no_check_knows_these_models():

@@ -24,7 +24,7 @@ from inferdiff.core.errors import NotRun, first_line
 
 RELEASE = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 _OLDEST = (4, 39)
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 _OLD_REFUSALS = (
     r"`model_kwargs` are not used by the model",
@@ -174,12 +174,12 @@ def fixed_date() -> contextlib.AbstractContextManager[object]:
 
 def cache_in(values: Any) -> Any:
     """The cache among the arguments of a pass, or in the output of ``generate``."""
-    return next((values[name] for name in _CACHE_NAMES if values.get(name) is not None), None)
+    return next((values[name] for name in CACHE_NAMES if values.get(name) is not None), None)
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     parameters = inspect.signature(model.forward).parameters
-    return {next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0]): cache}
+    return {next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0]): cache}
 
 
 def cache_class(cache: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,7 +53,7 @@ def _model_facts(folder: Path, release: Version | None) -> dict[str, Any]:
     """The same choices as the adapter makes. ``releases.py`` says why older releases need other arguments."""
     import transformers
 
-    from inferdiff.engines.transformers.releases import decoder_config
+    from inferdiff.engines.transformers.releases import CACHE_NAMES, decoder_config
     from inferdiff.models.classes import auto_class, config_in
 
     config = config_in(folder)
@@ -66,7 +65,6 @@ def _model_facts(folder: Path, release: Version | None) -> dict[str, Any]:
     vocabulary = decoder_config(config).vocab_size
     pad = generation.pad_token_id
     starts = (generation.decoder_start_token_id, generation.bos_token_id, 0)
-    parameters = inspect.signature(auto._model_mapping[type(config)].forward).parameters
     release = release or Version(transformers.__version__)
     return {
         "auto_class": auto.__name__,
@@ -74,7 +72,7 @@ def _model_facts(folder: Path, release: Version | None) -> dict[str, Any]:
         "vocabulary": vocabulary,
         "pad": pad if isinstance(pad, int) and 0 <= pad < vocabulary else 0,
         "decoder_start": next(token for token in starts if token is not None),
-        "cache_argument": "cache_params" if "cache_params" in parameters else "past_key_values",
+        "cache_names": list(CACHE_NAMES),
         "is_release_4": release.major < 5,
         "drafts_need_an_end": release < Version("5.27"),
     }
