@@ -79,15 +79,17 @@ class Recorder:
             finding.origin = Origin(call)
             raise
         for row, outputs in enumerate(call.rows(result)):
+            origin = Origin(call, row if call.batch_field else None)
             for output in outputs:
-                self._note(output, Origin(call, row if call.batch_field else None))
+                self._note(output, origin)
         self._keep(call, result)
         return result
 
     def recent_or_run(self, call: Call) -> Any:
         """For a call that is not itself under test: the result that it has lately given, or else a new one."""
+        simplified = self._simplified(call)
         for kept, result in reversed(self._kept):
-            if kept == self._simplified(call):
+            if kept == simplified:
                 return result
         return self.run(call)
 

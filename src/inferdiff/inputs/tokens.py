@@ -65,7 +65,7 @@ class Inputs:
         """A stretch of the corpus that starts with the model's opening tokens."""
         return (self._opening + self.tokens(length, offset))[:length]
 
-    def postpone(self, path: str, why: str, how: str = "--profile nightly runs it") -> None:
+    def postpone(self, path: str, why: str, how: str) -> None:
         """Raises ``NotRun`` if the profile leaves this slow path out."""
         if path in self.effort.postponed:
             raise NotRun(f"{why}: {how}")
