@@ -24,7 +24,7 @@ def session_of(model, *checks, plant=None, plant_in_reference=None, dtype="float
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(Transformers, "load_engine", planted(Transformers.load_engine, plant)),
-        mock.patch.object(loading, "TransformersReference", planted(loading.TransformersReference, plant_in_reference)),
+        mock.patch.object(loading, "load_reference", planted(loading.load_reference, plant_in_reference)),
     ):
         defaults = {"device": "cpu", "dtypes": [dtype] if dtype else [], "out": Path(out)}
         return run_suites(Options(models=[str(model)], checks=checks, **defaults | options))

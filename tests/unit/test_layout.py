@@ -15,9 +15,11 @@ from records import ROOT
 PACKAGE = ROOT / "src/inferdiff"
 ALSO_A_PACKAGE = {
     "environment.py",
+    "importing.py",
     "cli/doctor.py",
     "models/conversion.py",
     "models/ctranslate2/artifact.py",
+    "models/logs.py",
     "runner/machine.py",
 }
 """These name transformers or ctranslate2 as a distribution, to import it or read its version."""

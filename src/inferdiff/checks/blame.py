@@ -19,7 +19,6 @@ from inferdiff.judge import exact
 from inferdiff.judge.floor import log_softmax, measure_floor
 from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
-from inferdiff.reference.ranges import is_clipped
 
 _LOST = {facts.ROPE_BASE: "lost-rope-base", facts.WINDOW: "lost-window"}
 _OF_THE_METADATA = {tags.WRONG_METADATA, *_LOST.values()}
@@ -55,6 +54,8 @@ def of_scores(finding: Finding, model: Stored, trace: Trace) -> None:
     original = model.sources.original
     if finding.kind not in IN_THE_SCORES or original is None:
         return
+    from inferdiff.reference.ranges import is_clipped  # late: it imports torch
+
     _name_the_field(finding, model, [name for name in model.differences if name in facts.IN_THE_LOGITS])
     finding.tags |= _tags_of_the_length(trace, json.loads((original.folder / "config.json").read_bytes()))
     with contextlib.suppress(NotRun):

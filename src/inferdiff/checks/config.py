@@ -14,11 +14,9 @@ from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.models import facts
-from inferdiff.models.checkpoint_facts import FIELDS
 from inferdiff.models.facts import Fact
 from inferdiff.models.json_files import read_config
 from inferdiff.models.stored_tensors import HEAD, UNTIE, UNTIED, stores_two_tied_matrices
-from inferdiff.models.weights import skeleton
 
 Fields = Mapping[str, Any]
 
@@ -61,6 +59,8 @@ def loaded_as_written(folder: Path, loaded: LoadedConfig, evidence: Evidence) ->
 
 
 def ties_only_equal_weights(folder: Path, evidence: Evidence) -> None:
+    from inferdiff.models.weights import skeleton  # late: it imports torch
+
     differ = stores_two_tied_matrices(folder, skeleton(folder))
     if differ is None:
         raise NotApplicable("config.json does not tie the output layer to the embedding")
@@ -77,7 +77,7 @@ def ties_only_equal_weights(folder: Path, evidence: Evidence) -> None:
 
 
 def _numbers(written: Fields, loaded: Fields) -> Iterator[_Setting]:
-    for name, fields in FIELDS.items():
+    for name, fields in facts.CONFIG_FIELDS.items():
         for field in fields.split():
             if _is_number(written.get(field)) and field in loaded:
                 yield _Setting(name, field, written[field], loaded[field])

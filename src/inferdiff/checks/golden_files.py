@@ -7,13 +7,15 @@ import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
-from inferdiff.models.files import ModelFiles
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 FORMAT = 2
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from inferdiff.checks import blame
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.evidence import Evidence
@@ -10,7 +12,9 @@ from inferdiff.core.errors import Finding
 from inferdiff.core.questions import LEFT_OUT, SET_ASIDE, SKIPPED
 from inferdiff.core.target import ANY_DTYPE
 from inferdiff.core.trace import Trace
-from inferdiff.models.files import ModelFiles
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 
 class Judge(Comparison):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,8 +20,9 @@ from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
 from inferdiff.models import memory
-from inferdiff.models.lora import Lora
-from inferdiff.reference.truth import TransformersReference
+
+if TYPE_CHECKING:
+    from inferdiff.models.lora import Lora
 
 
 def too_large(sources: Sources, plugin: EnginePlugin, device: str, dtype: str) -> str | None:
@@ -46,6 +48,8 @@ def load_reference(
     own_reference = plugin.own_reference(load, new_host)
     if own_reference is not None:
         return own_reference
+    from inferdiff.reference.truth import TransformersReference  # late: it imports torch
+
     dtype = plugin.reference_dtype(load.dtype, load.artifact)
     placement = memory.reference_placement(sources.parameters, load.device, dtype)
     folder = load.original.folder.absolute() if load.original else load.artifact.dequantized(dtype)

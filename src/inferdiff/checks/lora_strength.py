@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,8 +14,9 @@ from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Floats, Trace
 from inferdiff.judge.floor import log_softmax
-from inferdiff.models.json_files import read_config
-from inferdiff.models.lora import CONFIG, WEIGHTS, Lora
+
+if TYPE_CHECKING:
+    from inferdiff.models.lora import Lora
 
 _TRIES = 5
 """How many strengths are tried. Each try loads a reference."""
@@ -52,7 +50,7 @@ def search(
         strength = _next_strength(errors, usual)
         if strength is None:
             break
-        with _scaled(adapter, strength) as scaled_adapter:
+        with adapter.scaled(strength) as scaled_adapter:
             reference = load_reference(scaled_adapter)
         if agrees(reference):
             return Scaled(strength, reference)
@@ -73,7 +71,7 @@ def explain(finding: Finding, adapter: Lora, strength: float) -> None:
 
 def _usual_mistakes(adapter: Lora) -> dict[float, str]:
     """What engines are known to get wrong about this adapter's scale, by the strength that each mistake gives."""
-    config = read_config(adapter.folder / CONFIG)
+    config = adapter.config
     rank = config.get("r") or adapter.rank
     alpha = config.get("lora_alpha", 8)
     is_stabilized = config.get("use_rslora")
@@ -117,15 +115,3 @@ def _errors(reference: Reference, trace: Trace) -> Floats:
         else:
             raise NotRun("the engine gives no scores")
     return np.asarray(np.take_along_axis(expected, ids, axis=-1) - actual).ravel()
-
-
-@contextlib.contextmanager
-def _scaled(adapter: Lora, strength: float) -> Iterator[Lora]:
-    """A temporary copy of the adapter whose alphas are multiplied by ``strength``."""
-    config = read_config(adapter.folder / CONFIG)
-    alphas = {pattern: alpha * strength for pattern, alpha in (config.get("alpha_pattern") or {}).items()}
-    scaled = {**config, "lora_alpha": config.get("lora_alpha", 8) * strength, "alpha_pattern": alphas}
-    with tempfile.TemporaryDirectory(prefix="inferdiff-") as folder:
-        Path(folder, CONFIG).write_text(json.dumps(scaled))
-        Path(folder, WEIGHTS).symlink_to((adapter.folder / WEIGHTS).absolute())
-        yield Lora(Path(folder))

@@ -6,20 +6,22 @@ import json
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from inferdiff.checks.memo import Memo
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.engines import registry
 from inferdiff.engines.mixins import Converts, Find, HasNoFiles, OwnsFormat, ReadsOwnText
 from inferdiff.engines.plugin import EnginePlugin
-from inferdiff.models import facts, merges
+from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Facts
-from inferdiff.models.files import ModelFiles
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
 from inferdiff.models.text import Text
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 
 class Sources:
@@ -78,6 +80,8 @@ class Sources:
         for files in filter(None, (self.original, self.given)):
             files.fetch_weights()
         if self.merged_adapter and self.original:
+            from inferdiff.models import merges  # late: it imports torch
+
             unquantized = self.given.as_checkpoint() if self._owner is registry.DEFAULT else None
             self.original = merges.merged(self.original, self.merged_adapter, unquantized)
 

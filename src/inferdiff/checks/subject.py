@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from inferdiff.checks import loading
 from inferdiff.checks.memo import Memo
@@ -29,10 +29,11 @@ from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.models import conversion, facts
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.files import has_tokenizer
-from inferdiff.models.lora import Lora, write_random
-from inferdiff.models.text import Text
+from inferdiff.models.text import Text, has_tokenizer
 from inferdiff.worker.client import apply_to
+
+if TYPE_CHECKING:
+    from inferdiff.models.lora import Lora
 
 T = TypeVar("T")
 
@@ -134,6 +135,8 @@ class Subject:
         """The user's adapter or a random one, if the run checks any."""
         if "lora" not in self.pairing.offers:
             return None
+        from inferdiff.models.lora import Lora, write_random  # late: it imports torch
+
         if self.options.lora:
             return Lora(self.options.lora)
         original = self.sources.require_original()

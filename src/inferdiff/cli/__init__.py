@@ -24,7 +24,7 @@ from inferdiff.cli.sweep import command as sweep
 from inferdiff.core.documents import BeyondLimits, require_within_limits
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FORMAT
-from inferdiff.importing import uncollected
+from inferdiff.importing import explaining_what_is_missing, uncollected
 from inferdiff.report.terminal import format_finding
 from inferdiff.settings.flags import FLAG_NAMES, add_flags, count, path_name
 
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost the summary
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job reports as Ctrl-C does
     try:
-        code: int = parsed.command(parsed)
+        with explaining_what_is_missing():
+            code: int = parsed.command(parsed)
     except UsageError as error:
         return _refuse(str(error), refusal_code)
     except KeyboardInterrupt:
@@ -149,8 +150,14 @@ def _check(parsed: argparse.Namespace) -> int:
         from inferdiff.environment import default_device
         from inferdiff.plugin import progress
         from inferdiff.plugin.launch import run_on_workers, run_suites
+        from inferdiff.runner import libraries
 
-    options = replace(options, models=[*dict.fromkeys(parsed.models)], device=options.device or default_device())
+        options = replace(options, models=[*dict.fromkeys(parsed.models)])
+        loads_a_model = libraries.loads_a_model(options)
+        if loads_a_model:
+            libraries.import_model_libraries()
+    if not options.device:
+        options = replace(options, device=default_device() if loads_a_model else "cpu")
     options = with_the_base(options)
     with progress.shown() as show:
         run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)

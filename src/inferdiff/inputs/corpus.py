@@ -8,13 +8,16 @@ import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Tokens
 from inferdiff.inputs.texts import list_texts, passages
-from inferdiff.models.files import ModelFiles
 from inferdiff.models.standard import Standard, frame_of
 from inferdiff.models.text import Text
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 WINDOW = 512
 _SHORTEST = 32

@@ -12,16 +12,6 @@ from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
 
-FIELDS = {
-    facts.LAYERS: "num_decoder_layers decoder_layers num_hidden_layers",
-    facts.HIDDEN: "hidden_size",
-    facts.VOCABULARY: "decoder_vocab_size vocab_size",
-    facts.HEADS: "decoder_attention_heads num_attention_heads",
-    facts.KV_HEADS: "num_key_value_heads",
-    facts.CONTEXT: "max_position_embeddings",
-    facts.EPSILON: "rms_norm_eps layer_norm_epsilon layer_norm_eps norm_epsilon",
-}
-"""For each fact, the fields of a config that may hold it. The first that is set counts."""
 _ARITHMETIC = re.compile(
     r"(^|_)(act|activation|softcapping|scale|scaling|scalar|multiplier|clip|topk|n_group|experts_per_tok)(_|$)"
 )
@@ -42,7 +32,7 @@ def checkpoint_facts(folder: Path, tokenizer: Any = None) -> Facts:
     if not config.is_encoder_decoder:
         config = config.get_text_config(decoder=True)
     known = {facts.KIND: facts.kind(config.is_encoder_decoder, "is_encoder_decoder")}
-    for name, fields in FIELDS.items():
+    for name, fields in facts.CONFIG_FIELDS.items():
         set_fields = [field for field in fields.split() if getattr(config, field, None)]
         if set_fields:
             known[name] = Fact(getattr(config, set_fields[0]), set_fields[0])

@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferdiff import __version__, cache
-from inferdiff.models.files import ModelFiles
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 
 def derived(files: ModelFiles, kind: str, make: Callable[[Path], None], package: str = "torch") -> Path:

@@ -38,6 +38,17 @@ IN_THE_LOGITS = (
 )
 """A difference in one of these changes the logits."""
 
+CONFIG_FIELDS = {
+    LAYERS: "num_decoder_layers decoder_layers num_hidden_layers",
+    HIDDEN: "hidden_size",
+    VOCABULARY: "decoder_vocab_size vocab_size",
+    HEADS: "decoder_attention_heads num_attention_heads",
+    KV_HEADS: "num_key_value_heads",
+    CONTEXT: "max_position_embeddings",
+    EPSILON: "rms_norm_eps layer_norm_epsilon layer_norm_eps norm_epsilon",
+}
+"""For each fact, the fields of transformers' config that may hold it. The first that is set counts."""
+
 
 @dataclass(frozen=True)
 class Fact:

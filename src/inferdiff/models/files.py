@@ -27,14 +27,13 @@ from inferdiff.models.facts import END_TOKENS, Fact, Facts
 from inferdiff.models.kinds import KINDS
 from inferdiff.models.remote_code import ignored_code, is_trusted
 from inferdiff.models.safetensor_files import weight_files
-from inferdiff.models.text import CheckpointText, Text
+from inferdiff.models.text import CheckpointText, Text, has_tokenizer
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
 
 _SAFETENSORS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
 _WEIGHTS = (_SAFETENSORS, _PICKLES)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
 
 
 @dataclass
@@ -140,10 +139,6 @@ class ModelFiles(Artifact):
                     digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
         listing = "".join(f"{key} {digests[key]}\n" for key in sorted(digests))
         return hashlib.sha256(listing.encode()).hexdigest()
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(name)) for name in _TOKENIZER_FILES)
 
 
 def resolve(name: str, scratch: Path, *, generates: bool = True) -> ModelFiles:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
-
-import transformers
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hide transformers' warnings and progress bars. The process may be another project's, so they come back."""
+    """Hide transformers' warnings and progress bars, if this run has imported it.
+
+    The process may be another project's, so they come back.
+    """
+    transformers = sys.modules.get("transformers")
+    if transformers is None:
+        yield
+        return
     logs = transformers.logging
     verbosity = logs.get_verbosity()
     had_bars = logs.is_progress_bar_enabled()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +35,7 @@ class Lora:
         self.folder = folder
         if missing := [name for name in (CONFIG, WEIGHTS) if not (folder / name).is_file()]:
             raise UsageError(f"{folder} is no folder of a LoRA adapter: it has no {missing[0]}.")
-        self._config = read_config(folder / CONFIG)
+        self.config = read_config(folder / CONFIG)
         try:
             self._tensors = load_file(folder / WEIGHTS)
         except SafetensorError as error:
@@ -42,7 +44,7 @@ class Lora:
         """What training changed directly: ``modules_to_save``, biases, and embeddings that peft saves beside."""
         self._tensors = {name: tensor for name, tensor in self._tensors.items() if name not in self._replaced}
         others = [name for name in self._tensors if not _NAME.fullmatch(name)]
-        if others or not self._tensors or self._config.get("alora_invocation_tokens"):
+        if others or not self._tensors or self.config.get("alora_invocation_tokens"):
             what = f"holds {others[0]}" if others else "is empty, or applies only after certain tokens"
             raise UsageError(f"Only plain LoRA on linear layers can be merged, and the adapter {folder} {what}.")
         self.rank = max(min(tensor.shape) for tensor in self._tensors.values())
@@ -67,6 +69,16 @@ class Lora:
             merged[name] = (torch.as_tensor(merged.get(name, weights[name])).float() + change).numpy()
         yield from merged.items()
 
+    @contextlib.contextmanager
+    def scaled(self, strength: float) -> Iterator[Lora]:
+        """A temporary copy whose alphas are multiplied by ``strength``."""
+        alphas = {pattern: alpha * strength for pattern, alpha in (self.config.get("alpha_pattern") or {}).items()}
+        scaled = {**self.config, "lora_alpha": self.config.get("lora_alpha", 8) * strength, "alpha_pattern": alphas}
+        with tempfile.TemporaryDirectory(prefix="inferdiff-") as folder:
+            Path(folder, CONFIG).write_text(json.dumps(scaled))
+            Path(folder, WEIGHTS).symlink_to((self.folder / WEIGHTS).absolute())
+            yield Lora(Path(folder))
+
     def _change(self, module: str) -> torch.Tensor | None:
         """What the adapter adds to a module's weight. ``None`` if it lacks one of the two factors."""
         down = self._tensors.get(f"{_PREFIX}{module}.lora_A.weight")
@@ -74,16 +86,16 @@ class Lora:
         if down is None or up is None:
             return None
         change: torch.Tensor = up.float() @ down.float() * self._scale(module, len(down))
-        return change.T if self._config.get("fan_in_fan_out") else change
+        return change.T if self.config.get("fan_in_fan_out") else change
 
     def _scale(self, module: str, rank: int) -> float:
-        alpha = self._config.get("lora_alpha", 8)
-        patterns: Mapping[str, Any] = self._config.get("alpha_pattern") or {}
+        alpha = self.config.get("lora_alpha", 8)
+        patterns: Mapping[str, Any] = self.config.get("alpha_pattern") or {}
         for pattern, its_alpha in patterns.items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 alpha = its_alpha
                 break
-        return float(alpha / (rank**0.5 if self._config.get("use_rslora") else rank))
+        return float(alpha / (rank**0.5 if self.config.get("use_rslora") else rank))
 
 
 def write_random(original: Path, folder: Path) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from inferdiff import cache
 
@@ -17,6 +18,8 @@ _WORKING_SHARE = 1.2
 
 def free_bytes(device: str) -> int:
     if device != "cpu":
+        import torch  # late: it is slow to import
+
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached_by_torch
     free = int(psutil.virtual_memory().available)
@@ -25,6 +28,13 @@ def free_bytes(device: str) -> int:
         if text.isdecimal():
             free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free
+
+
+def give_back() -> None:
+    """Free the memory of the models that nothing refers to any more."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str | None:

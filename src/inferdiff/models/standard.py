@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tokenizers
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Ints
-from inferdiff.models.files import ModelFiles
 from inferdiff.models.text import CheckpointText, Text
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 FILE = "tokenizer.json"
 AUTO = "AutoTokenizer"

@@ -10,6 +10,11 @@ from inferdiff.core.errors import UsageError, first_line
 from inferdiff.models.remote_code import is_trusted
 
 Messages = list[dict[str, str]]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(name)) for name in _TOKENIZER_FILES)
 
 
 class Text:

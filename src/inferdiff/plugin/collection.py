@@ -26,11 +26,10 @@ TARGET = "inferdiff_target"
 _DECLARATION = pytest.StashKey[Declaration]()
 
 
-def parametrize(metafunc: pytest.Metafunc, options: Options, pairings: Iterable[Pairing]) -> set[str]:
+def parametrize(metafunc: pytest.Metafunc, pairings: Iterable[Pairing], devices: Sequence[str]) -> set[str]:
     """Give a check its targets and variants. Returns the engines that can take the check."""
     declaration = declaration_of(metafunc.definition.iter_markers())
     variants = declaration.variants
-    devices = [options.device] if options.device else ["cpu", "cuda"]
     params = []
     engines = set()
     for pairing in pairings:

@@ -89,7 +89,7 @@ def _facts(options: Options, selection: Selection, loader: Loader) -> dict[str, 
         "planned": len(selection.checks),
         **selection.stored_scope(),
         "host": platform.node(),
-        "environment": environment(),
+        "environment": environment(loads_a_model=selection.loads_a_model),
     }
 
 

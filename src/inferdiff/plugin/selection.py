@@ -19,7 +19,7 @@ from inferdiff.models.logs import quiet
 from inferdiff.models.schemes import split_name
 from inferdiff.plugin import collection, declarations
 from inferdiff.report import shards
-from inferdiff.runner import groups, preflight, turns
+from inferdiff.runner import groups, libraries, preflight, turns
 from inferdiff.runner.plan import plan
 from inferdiff.runner.questions import questions
 
@@ -43,10 +43,15 @@ class Selection:
         self._engines: dict[str, set[str]] = defaultdict(set)
         """For each suite that was collected, those that it has a check for."""
         self._narrowed = False
+        self.loads_a_model = True
+        """Known once the checks are collected."""
 
     @cached_property
     def pairings(self) -> list[Pairing]:
         try:
+            self.loads_a_model = libraries.loads_a_model(self._options)
+            if self.loads_a_model:
+                libraries.import_model_libraries()
             with quiet():
                 return plan(self._options)
         except UsageError as error:
@@ -55,7 +60,16 @@ class Selection:
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         suite = metafunc.definition.path.stem.removeprefix("test_")
-        self._engines[suite] |= collection.parametrize(metafunc, self._options, self.pairings)
+        self._engines[suite] |= collection.parametrize(metafunc, self.pairings, self._devices())
+
+    def _devices(self) -> list[str]:
+        if self._options.device:
+            return [self._options.device]
+        return ["cpu", "cuda"] if self.loads_a_model else ["cpu"]
+
+    def missing_device(self, target: Target) -> str | None:
+        """Why a check's device cannot be used. A run that loads no model uses none."""
+        return missing_device(target.device) if self.loads_a_model else None
 
     def choose(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Leaves in ``items`` this run's checks, and after them the tests that are no checks."""
@@ -67,7 +81,7 @@ class Selection:
         placeholders = set(filter(collection.is_placeholder, items))
         if (targets or placeholders) and not chosen:
             self.error = self.error or preflight.why_no_check(options)
-        missing = {item: reason for item in chosen if (reason := missing_device(targets[item].device))}
+        missing = {item: reason for item in chosen if (reason := self.missing_device(targets[item]))}
         if missing and not config.option.collectonly:
             reason = next(iter(missing.values()))
             self.no_gpu = f"{reason}, so {plural(len(missing), 'GPU check')} did not run."

@@ -23,7 +23,6 @@ from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
-from inferdiff.environment import missing_device
 from inferdiff.models.devices import sticky_cuda_error
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.logs import quiet
@@ -104,7 +103,7 @@ class Session(Run):
         if self._replacement:
             self._subject = None  # a finding comes with its facts
             raise RanElsewhere(self._replacement.run(check))
-        if reason := missing_device(target.device):
+        if reason := self._selection.missing_device(target):
             raise NotRun(reason)
         declaration = collection.declared(item)
         is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)

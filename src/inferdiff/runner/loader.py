@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Mapping
-
-import torch
+from typing import TYPE_CHECKING
 
 from inferdiff import cache
 from inferdiff.checks.loading import too_large
@@ -23,8 +21,10 @@ from inferdiff.engines.mixins import RunsLocally, Serves
 from inferdiff.engines.pairing import Pairing
 from inferdiff.inputs import chat_templates, encoding
 from inferdiff.inputs.prompts import read_prompt_file
-from inferdiff.models import facts, remote_code
-from inferdiff.models.files import resolve
+from inferdiff.models import facts, memory, remote_code
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 
 class Loader:
@@ -41,8 +41,13 @@ class Loader:
         self._sources: dict[str, Sources] = {}
         self._subject: Subject | None = None
         self._run_state = RunState()
-        # Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have.
-        self._find = functools.cache(lambda name, runs: resolve(name, self._scratch.path, generates=runs))
+        self._find = functools.cache(self._resolve)
+
+    def _resolve(self, name: str, runs: bool) -> ModelFiles:
+        """Unless a model's weights are to run, a tokenizer is all that its checkpoint needs to have."""
+        from inferdiff.models.files import resolve  # late: it imports torch
+
+        return resolve(name, self._scratch.path, generates=runs)
 
     @property
     def prompts_note(self) -> str | None:
@@ -129,6 +134,5 @@ class Loader:
         if self._subject:
             self._subject.close()
             if self._subject.sources.parameters > 1_000_000:
-                gc.collect()
-                torch.cuda.empty_cache()
+                memory.give_back()
         self._subject = None

@@ -7,6 +7,7 @@ import importlib
 from importlib import metadata
 
 from inferdiff.core.errors import NotInstalled, first_line
+from inferdiff.environment import environment
 
 
 class Release:
@@ -35,6 +36,4 @@ class Environment:
     """Its ``info`` is the releases and hardware that the worker sees."""
 
     def __init__(self) -> None:
-        from inferdiff.environment import environment  # it needs torch, which other engines' workers lack
-
         self.info = environment()

@@ -17,8 +17,7 @@ from inferdiff.core.target import Target
 from inferdiff.core.trace import Floats, Greedy, Tokens
 from inferdiff.inputs.corpus import Window
 from inferdiff.judge.loss import Baseline, Scored
-from inferdiff.models import memory, weights
-from inferdiff.reference.original import OriginalModel
+from inferdiff.models import memory
 
 _CONTINUED_WINDOWS = 4
 _PROMPT_TOKENS = 48
@@ -73,6 +72,9 @@ def logits_of(recorder: Recorder, tokens: Tokens, count: int) -> Floats:
 
 
 def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], generates: bool) -> Pass:
+    from inferdiff.models import weights  # late: these import torch
+    from inferdiff.reference.original import OriginalModel
+
     files = subject.sources.require_original()
     device = subject.target.device
     # Float32 holds a 16-bit model exactly, and is the fastest on a CPU.

@@ -8,6 +8,7 @@ round-to-nearest would be expected to cause at the same bits and group size.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from inferdiff.checks.evidence import Evidence, finite
 from inferdiff.checks.judge import Judge
@@ -19,8 +20,10 @@ from inferdiff.core.words import plural, some
 from inferdiff.judge.calibration import LAYER_LOSS
 from inferdiff.models import memory
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.files import ModelFiles
-from inferdiff.reference.weight_errors import WeightErrors, measure_weights
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
+    from inferdiff.reference.weight_errors import WeightErrors
 
 _TOKENS = 256
 _SCORED_IN_FLOAT32 = 32
@@ -74,6 +77,8 @@ def _lose_only_their_bits(errors: WeightErrors, evidence: Evidence) -> None:
 
 def _measure_where_it_fits(original: ModelFiles, candidate: Artifact, device: str, tokens: list[int]) -> WeightErrors:
     """Measure on the device if the original has room there in float32, and else on the CPU. No kernel is under test."""
+    from inferdiff.reference.weight_errors import measure_weights  # late: it imports torch
+
     if device != "cpu" and not memory.too_large(original.parameters, device, "float32"):
         try:
             return measure_weights(original.folder, candidate, device, tokens)

@@ -8,7 +8,7 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.tokenization.tokenizers import Tokenizers
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding
-from inferdiff.models.files import has_tokenizer
+from inferdiff.models.text import has_tokenizer
 
 
 def hold_a_tokenizer(folder: Path, tokenizers: Tokenizers, evidence: Evidence) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from inferdiff.core.trace import Floats, Forced, Ints, Tokens
 from inferdiff.judge.exact import first_difference
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models import memory
-from inferdiff.models.files import ModelFiles
 from inferdiff.models.standard import Standard, frame_of
-from inferdiff.reference.truth import TransformersReference
+
+if TYPE_CHECKING:
+    from inferdiff.models.files import ModelFiles
 
 _MOST_TEXTS = 4
 _MOST_TOKENS = 512
@@ -29,6 +30,8 @@ Encode = Callable[[Sequence[str]], list[Ints]]
 
 
 def load_model(files: ModelFiles, device: str) -> Reference:
+    from inferdiff.reference.truth import TransformersReference  # late: it imports torch
+
     if not files.parameters:
         raise NotRun("the original is not a model that generates text")
     if reason := memory.too_large(files.parameters, device, "float32"):

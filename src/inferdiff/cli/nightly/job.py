@@ -19,6 +19,7 @@ from inferdiff.cli.nightly.running import Runner, blocked
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import FILE_NAME, Key, Result
+from inferdiff.environment import missing_device
 from inferdiff.plugin import declarations
 from inferdiff.report import exports
 from inferdiff.report.folder import writing
@@ -48,7 +49,7 @@ def _run_night(options: Options, parts: Sequence[Part], folders: Folders, runner
     readers = declarations.readers()  # it imports the suites, for which a cancelled job would have no time
     earlier = folders.earlier_results()
     folders.put_away_last_report()
-    if no_gpu := _missing_device(options.device or "cuda"):
+    if no_gpu := missing_device(options.device or "cuda"):
         results = [blocked(part, no_gpu) for part in parts]
     else:
         before = rules.last_verdicts(earlier)
@@ -74,14 +75,6 @@ def _run_night(options: Options, parts: Sequence[Part], folders: Folders, runner
     if is_stored:  # last: a night that nobody was told of must not use up its news
         folders.store(rules.to_keep([*earlier, *results]))
     return summary.exit_code
-
-
-def _missing_device(device: str) -> str | None:
-    if device == "cpu":
-        return None
-    from inferdiff.environment import missing_device  # imports torch
-
-    return missing_device(device)
 
 
 def _run_with_repeats(runner: Runner, part: Part, seed: int, before: dict[Key, Result]) -> list[Result]:

@@ -14,7 +14,9 @@ with uncollected():
     import transformers
 
     from inferdiff.plugin.check_server import serve
+    from inferdiff.runner.libraries import import_model_libraries
 
+    import_model_libraries()
     # transformers imports lazily. What every model needs is imported here, once.
     _SHARED = (transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast)
 

@@ -58,6 +58,11 @@ class GgufFile:
         self.parameters = sum(int(tensor.n_elements) for tensor in self.tensors.values())
 
     @property
+    def size(self) -> int:
+        """The bytes of its weights, in all of its parts."""
+        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
+
+    @property
     def activations(self) -> str:
         """The coarsest format that ggml rounds to before it multiplies by one of these matrices."""
         only_looked_up = {"position_embd.weight"}

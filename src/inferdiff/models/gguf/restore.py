@@ -31,10 +31,6 @@ class Gguf(GgufFile, Artifact):
     has_tokenizer = True
 
     @property
-    def size(self) -> int:
-        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
-
-    @property
     def _types(self) -> dict[str, str]:
         return {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
 

@@ -1,0 +1,23 @@
+"""Whether a run needs torch and transformers. One that only asks servers runs where they are not installed."""
+
+from __future__ import annotations
+
+import importlib
+
+from inferdiff.core.options import Options
+from inferdiff.engines.mixins import HasNoFiles
+from inferdiff.engines.registry import owner_of
+from inferdiff.importing import explaining_what_is_missing
+
+
+def loads_a_model(options: Options) -> bool:
+    """Whether inferdiff itself reads a model, as a candidate or as the reference."""
+    names = [*options.models, *filter(None, [options.reference])]
+    return not all(isinstance(owner_of(name), HasNoFiles) for name in names)
+
+
+def import_model_libraries() -> None:
+    """Import what every run that loads a model needs. Raises ``UsageError`` if some of it is not installed."""
+    with explaining_what_is_missing():
+        importlib.import_module("inferdiff.models.files")
+        importlib.import_module("inferdiff.reference.truth")
