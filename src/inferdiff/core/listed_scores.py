@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from inferdiff.core.serving import Server
+from inferdiff.core.serving import UNLISTED, Server
 from inferdiff.core.trace import Greedy, Trace
 
 Scores = dict[int, float]
@@ -36,13 +36,13 @@ class Baseline(Protocol):
 
 
 def scores_of(trace: Trace) -> list[Scores]:
-    """At each position, the scores of the likeliest tokens, or else that of the chosen one."""
+    """At each position, the scores of the likeliest tokens, or else that of the chosen one. It may be empty."""
     if trace.top is None:
         assert trace.logprobs is not None
         return [{token: score} for token, score in zip(trace.tokens, trace.logprobs.tolist(), strict=True)]
     all_ids, all_scores = trace.top
     rows = zip(all_ids.tolist(), all_scores.tolist(), strict=True)
-    return [dict(zip(ids, scores, strict=True)) for ids, scores in rows]
+    return [{token: score for token, score in zip(*row, strict=True) if token != UNLISTED} for row in rows]
 
 
 def prefilled(server: Server, prompt: Sequence[int], tokens: Sequence[int]) -> dict[int, Scores]:

@@ -23,6 +23,8 @@ FittingPenalties = Mapping[str, Sequence[float]]
 
 TOP = 5
 """The likeliest tokens that a request asks for: as many as OpenAI's API allows, and as the judge is calibrated for."""
+UNLISTED = -1
+"""In a reply's ``top``, the id that fills a row in which the server listed fewer tokens, or none."""
 MOVED_IN_THE_CACHE = "tokens moved within the cache"
 """The path of a reply for which the server took more from its cache than a prefix."""
 
@@ -77,6 +79,12 @@ class Reply(Trace):
     """The positions whose scores come from requests of their own."""
     body: dict[str, Any] = field(default_factory=dict)
     """The request."""
+    counted_prompt: int | None = None
+    """The length of that request's prompt, by the server's own count."""
+    bounded: tuple[int, ...] = ()
+    """Of given tokens: the positions at which ``logprobs`` has only an upper bound of the token's score."""
+    unread: tuple[int, ...] = ()
+    """Of given tokens: the positions of which nothing is known. They list no token, and their bound is 0."""
 
 
 @dataclass(frozen=True)

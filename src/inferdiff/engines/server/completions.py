@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from inferdiff.core.errors import NotRun, Refused
+from inferdiff.core.interfaces import forced_pass
 from inferdiff.core.responses import PromptScore, TokenLogprob
 from inferdiff.core.serving import TOP, Reply, require_known
 from inferdiff.core.trace import Greedy, Precision
@@ -19,11 +21,12 @@ from inferdiff.engines.server.connection import Connection
 from inferdiff.engines.server.dialects.base import COMPLETIONS, Body
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.replies import Completion
+from inferdiff.engines.server.stepping import Step, as_reply
 from inferdiff.engines.server.transport import HttpReply
 from inferdiff.models.chat_spec import ChatSpec
 
 NO_PROMPT_SCORES = "the server does not list the likeliest tokens at each position of a prompt"
-_VARYING = ("prompt", "max_tokens", "cache_salt")
+_VARYING = ("prompt", "max_tokens", "cache_salt", "logit_bias")
 """Requests that differ only in these fields use the same features."""
 
 
@@ -98,11 +101,24 @@ class Completions(ABC):
             text=self.client.key.redact(completion.choice.content),
             asked_apart=asked_apart,
             body=body,
+            counted_prompt=completion.response.prompt_tokens,
         )
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
-        """The trace of a forced pass along these tokens, of which the last ``scored`` positions count."""
-        raise NotRun(NO_PROMPT_SCORES)
+        """The scores along these tokens, of which the last ``scored`` positions count."""
+        salt = secrets.token_hex(16)
+        prompt, following, settings = forced_pass(tokens, scored, attention, False)
+        steps: list[Step] = []
+        for position in range(len(following)):
+            fed = tokens[: len(prompt) + position]
+            body = self.body(fed, Greedy(1)) | self.in_a_row_fields(salt, first=not steps)
+            is_last = len(fed) == len(tokens)
+            steps.append(self._step(fed, body, None if is_last else following[position]))
+        return as_reply(prompt, following, settings, self.precision, steps, body)
+
+    @abstractmethod
+    def _step(self, prompt: Sequence[int], body: Body, following: int | None) -> Step:
+        """Send a request for one token, and read the scores of the ``following`` one, or else of the likeliest."""
 
     def prompt_scores(self, tokens: Sequence[int]) -> list[list[PromptScore]]:
         """At each position but the first: the likeliest tokens and the prompt's own, with their scores and ranks."""
@@ -140,11 +156,13 @@ class Completions(ABC):
             self._require_known([step.token_id, *dict(step.top_by_id)])
 
         self._require_consistent(body, completion, output, path)
-        counted = completion.response.prompt_tokens
-        sent = len(body["prompt"])
-        if counted not in (None, sent):
-            raise NotRun(f"the server changed the prompt: it counts {counted:,} tokens for {sent:,}")
+        self._require_same_prompt(body["prompt"], completion)
         return output
+
+    def _require_same_prompt(self, sent: Sequence[int], completion: Completion) -> None:
+        counted = completion.response.prompt_tokens
+        if counted not in (None, len(sent)):
+            raise NotRun(f"the server changed the prompt: it counts {counted:,} tokens for {len(sent):,}")
 
 
 def features_of(body: Body) -> str:

@@ -23,7 +23,7 @@ from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.text import text_of_server
-from inferdiff.engines.server.text_engine import TextEngine
+from inferdiff.engines.server.text_engine import PieceEngine, TextEngine
 from inferdiff.models.artifact import Artifact, Weights
 from inferdiff.models.facts import VOCABULARY, Facts
 from inferdiff.models.kinds import Name
@@ -129,8 +129,11 @@ class OverHttp(JudgedAsServed, Serves):
 
     def _connect(self, load: Load, caveat: str | None) -> Engine:
         """The engine that sends requests to ``self.served``."""
-        engine_class = TextEngine if self.served.without_ids else ServerEngine
-        if self.served.without_ids:
+        engine_class = ServerEngine
+        if self.served.without_ids and load.artifact.lacks_reference:
+            engine_class = PieceEngine
+        elif self.served.without_ids:
+            engine_class = TextEngine
             caveat = f"{caveat or ''} The server takes only text, so a difference may come from its tokenizer.".lstrip()
         vocabulary = load.artifact.facts().get(VOCABULARY)
         size = vocabulary.value if vocabulary else None

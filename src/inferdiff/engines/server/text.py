@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from inferdiff.core.errors import NotRun
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects import dialect_of
+from inferdiff.engines.server.pieces import PIECES
 from inferdiff.engines.server.served import Served, as_token_ids
 from inferdiff.models.text import Text
 
@@ -43,7 +44,9 @@ class ServerText(Text):
 
 
 def text_of_server(served: Served, timeout: float) -> Text:
-    """The server's tokenizer, or a ``Text`` that knows no text if the server does not tokenize."""
+    """The server's tokenizer, or pieces of text if it takes no ids, or else a ``Text`` that knows no text."""
+    if served.without_ids:
+        return PIECES
     text = ServerText(served, timeout)
     try:
         return text if text.encode_text("Hello, world") else Text()

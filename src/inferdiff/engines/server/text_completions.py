@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from inferdiff.core.calls import Chat, ChatSettings
@@ -16,6 +16,7 @@ from inferdiff.engines.server.completions import Completions
 from inferdiff.engines.server.dialects.base import Body
 from inferdiff.engines.server.gaps import Output
 from inferdiff.engines.server.replies import Completion, read_response
+from inferdiff.engines.server.stepping import Step
 from inferdiff.engines.server.transport import HttpReply
 from inferdiff.models.chat_spec import BROKEN, ChatSpec
 
@@ -42,18 +43,31 @@ class TextCompletions(Completions):
         steps = completion.choice.logprobs
         if not steps:
             raise NoOutput("the reply ends at once, or has bytes that are no character, whose tokens it does not name")
-        sent = self._encode(self._as_text([*prompt, *settings.prefix]))
-        if completion.response.prompt_tokens not in (None, len(sent)):
-            raise NoOutput("the server's tokenizer splits the prompt otherwise than the model's")
+        sent = self._as_sent([*prompt, *settings.prefix])
+        self._require_same_prompt(sent, completion)
         # The steps end at a token without a name, or at one of the server's own stops.
         settings = replace(settings, prefix=(), new_tokens=min(settings.new_tokens, len(steps)))
         trace = super().trace(sent, settings, body | {"prompt": sent}, completion, f"{path}, as text")
         return replace(trace, body=body)
 
+    def _step(self, prompt: Sequence[int], body: Body, following: int | None) -> Step:
+        try:
+            completion = self.send(body)
+            self._require_same_prompt(prompt, completion)
+        except NoOutput:
+            return Step.of(None, following)
+        steps = completion.choice.logprobs
+        is_as_given = self._as_sent(prompt) == list(prompt)
+        return Step.of(steps[0] if steps and is_as_given else None, following)
+
+    def _require_same_prompt(self, sent: Sequence[int], completion: Completion) -> None:
+        if completion.response.prompt_tokens not in (None, len(sent)):
+            raise NoOutput("the server's tokenizer splits the prompt otherwise than the model's")
+
     def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
         completion = read_response(self.client, self.connection.dialect, reply, streamed=streamed)
         steps = [] if completion.response.lists_too_few else completion.choice.logprobs
-        completion.choice.logprobs = _named_by_id(steps, self._spec.by_text)
+        completion.choice.logprobs = _named_by_id(steps, self._id_of)
         return completion
 
     def _output_of(self, body: Body, completion: Completion) -> Output:
@@ -69,6 +83,14 @@ class TextCompletions(Completions):
             raise NotRun(f"{self.served.without_ids}, and there is no tokenizer to turn ids into text")
         return spec
 
+    def _id_of(self, text: str) -> int | None:
+        """The token that this text names without doubt."""
+        return self._spec.by_text.get(text)
+
+    def _as_sent(self, prompt: Sequence[int]) -> list[int]:
+        """The ids that stand for a prompt after its way through text."""
+        return self._encode(self._as_text(prompt))
+
     def _encode(self, text: str) -> list[int]:
         """The ids that the server should make of a prompt."""
         return [*self._spec.opening, *self._spec.encode(text)]
@@ -83,12 +105,17 @@ class TextCompletions(Completions):
         return text or "a"
 
 
-def _named_by_id(steps: Sequence[TokenLogprob], ids: Mapping[str, int]) -> list[TokenLogprob]:
+def _named_by_id(steps: Sequence[TokenLogprob], id_of: Callable[[str], int | None]) -> list[TokenLogprob]:
     """The steps with ids in place of texts, up to the first whose text names no token."""
     named = []
     for step in steps:
-        if not isinstance(step.token, str) or step.token not in ids:
+        chosen = id_of(step.token) if isinstance(step.token, str) else None
+        if chosen is None:
             break
-        top = [(ids[text], score) for text, score in step.top if isinstance(text, str) and text in ids]
-        named.append(TokenLogprob(ids[step.token], step.logprob, [*top]))
+        top: dict[int | str, float] = {}
+        for text, score in step.top:
+            token = id_of(text) if isinstance(text, str) else None
+            if token is not None:
+                top.setdefault(token, score)  # of two tokens with one text, the likelier counts
+        named.append(TokenLogprob(chosen, step.logprob, list(top.items())))
     return named

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from inferdiff.core.errors import Breach, Finding, NotRun
+from inferdiff.core.errors import Breach, Crash, Finding, NoOutput, NotRun
 from inferdiff.core.interfaces import forced_pass
 from inferdiff.core.probe import PROBE, Probe
 from inferdiff.core.responses import PromptScore, TokenLogprob
@@ -22,6 +22,7 @@ from inferdiff.engines.server.dialects.llamacpp import FORCE_A_LISTED_TOKEN
 from inferdiff.engines.server.dialects.mixins import TakesTokenIds
 from inferdiff.engines.server.gaps import Output, fill_gaps
 from inferdiff.engines.server.replies import Completion
+from inferdiff.engines.server.stepping import Step
 from inferdiff.engines.server.token_replies import WithoutIds, read_completion
 from inferdiff.engines.server.transport import HttpReply
 
@@ -61,7 +62,9 @@ class TokenCompletions(Completions):
         return self._dialect.in_a_row_fields(salt, first=first)
 
     def prefill(self, tokens: Sequence[int], scored: int, attention: str | None) -> Reply:
-        """The scores along given tokens, from vLLM's ``prompt_logprobs``. The last position is a generated token's."""
+        """In one request, if the server has vLLM's ``prompt_logprobs``. The last position is a generated token's."""
+        if not self.traits.scores_prompts:
+            return super().prefill(tokens, scored, attention)
         prompt, following, settings = forced_pass(tokens, scored, attention, False)
         body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
         completion = self.send(body)
@@ -89,6 +92,33 @@ class TokenCompletions(Completions):
     def prompt_scores(self, tokens: Sequence[int]) -> list[list[PromptScore]]:
         body = self.body(tokens, Greedy(1)) | {"prompt_logprobs": TOP}
         return self.send(body).choice.prompt_logprobs
+
+    def _step(self, prompt: Sequence[int], body: Body, following: int | None) -> Step:
+        forcing = {} if following is None else self._dialect.forcing_fields(following)
+        try:
+            listed = self._first_step(prompt, body | forcing)
+        except Crash as crash:
+            if not (
+                forcing and any(workaround.tag in crash.tags for workaround in self.connection.dialect.workarounds)
+            ):
+                raise
+            listed = None  # it fails on a token that is a part of a character
+        if listed is None and self.traits.skips_partial_characters:
+            listed = self._first_step(prompt, body | FORCE_A_LISTED_TOKEN)
+        return Step.of(listed, following)
+
+    def _first_step(self, prompt: Sequence[int], body: Body) -> TokenLogprob | None:
+        """The first token of the reply, or ``None`` if the server does not list it."""
+        try:
+            completion = self.send(body)
+        except NoOutput:
+            return None
+        self._require_same_prompt(prompt, completion)
+        steps = completion.choice.logprobs
+        if not steps:
+            return None
+        self._require_known([steps[0].token_id, *dict(steps[0].top_by_id)])
+        return steps[0]
 
     def _read(self, reply: HttpReply, *, streamed: bool) -> Completion:
         try:

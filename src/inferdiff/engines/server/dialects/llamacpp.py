@@ -90,6 +90,9 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
     def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
         return {"id_slot": 0, "cache_prompt": not first}  # left to itself, it takes another slot for a short prefix
 
+    def forcing_fields(self, token: int) -> Body:
+        return {"logit_bias": {str(token): 1000}}
+
     def adapter_names(self, client: Client, cards: Mapping[str, Card], model: str) -> tuple[str, ...]:
         adapters = client.optional_json(f"/lora-adapters?model={quote(model, safe='')}")
         if not isinstance(adapters, list):

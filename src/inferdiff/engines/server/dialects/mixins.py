@@ -45,6 +45,10 @@ class TakesTokenIds:
         """The fields with which each request finds the cache of the one before, which is empty for the first."""
         return self.shared_cache_fields(salt)
 
+    def forcing_fields(self, token: int) -> Body:
+        """The fields with which a request generates this token, if its reply then has the model's own scores."""
+        return {}
+
 
 class TakesAdapters:
     """Serves LoRA adapters beside its model. By default each is listed as a model with a ``parent``."""

@@ -1,0 +1,19 @@
+"""Passages of plain English, which any language model should find ordinary."""
+
+from __future__ import annotations
+
+import functools
+import random
+
+from inferdiff.resources import FIXTURES
+
+
+@functools.cache
+def _packaged() -> tuple[str, ...]:
+    paragraphs = (FIXTURES / "prose.txt").read_text(encoding="ascii").split("\n\n")
+    return tuple(" ".join(paragraph.split()) for paragraph in paragraphs)
+
+
+def passages(seed: int = 0) -> list[str]:
+    """All passages, in an order that the seed sets. They are independent, and each has about 90 words."""
+    return random.Random(seed).sample(_packaged(), len(_packaged()))
