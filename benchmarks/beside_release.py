@@ -56,7 +56,8 @@ def sweep(then: Path, now: Path, scratch: Path) -> Iterator[Figure]:
 
 
 def setup(then: Path, now: Path, scratch: Path) -> Iterator[Figure]:
-    before, after = (measure(clone / "scripts/inferdiff", "--version") for clone in (then, now))
+    before = measure(then / "scripts/inferdiff", "--version")
+    after = measure(now / "scripts/setup", "check")
     yield Figure("Seconds of set-up", before.seconds, after.seconds, 0.6)
 
 

@@ -8,9 +8,6 @@ from collections.abc import Iterator
 
 from inferdiff.core.errors import UsageError
 
-FOR_MODELS = ("accelerate", "torch", "transformers")
-"""The dependencies that only a run which loads a model imports. `scripts/setup server` leaves them out."""
-
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
@@ -27,14 +24,31 @@ def uncollected() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_what_is_missing() -> Iterator[None]:
-    """Turn a failed import of one of ``FOR_MODELS`` into a ``UsageError`` that says how to get them."""
+    """Turn a failed import of a dependency into a ``UsageError`` that says how to get it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in FOR_MODELS:
+        package = (error.name or "").partition(".")[0].replace("_", "-")
+        if package not in _dependencies():
             raise
-        raise UsageError(
-            f"This needs {package}, which is not installed: only a check of a server without a reference model does "
-            "not. In inferdiff's folder, run `scripts/setup check` or `pip install .`"
-        ) from error
+        raise not_installed(package) from error
+
+
+def not_installed(package: str) -> UsageError:
+    return UsageError(
+        f"This needs {package}, which is not installed. To get it, run `scripts/setup check` or `pip install .` "
+        "in inferdiff's folder."
+    )
+
+
+def _dependencies() -> set[str]:
+    """The packages that a whole installation has. `scripts/setup server` leaves some out."""
+    from importlib import metadata  # late: they are slow to import
+
+    from packaging.requirements import Requirement
+
+    try:
+        requirements = map(Requirement, metadata.requires("inferdiff") or ())
+    except metadata.PackageNotFoundError:
+        return set()
+    return {requirement.name for requirement in requirements if requirement.marker is None}

@@ -18,6 +18,19 @@ import pathlib, shutil
 def build_editable(folder, config_settings=None, metadata_directory=None):
     return pathlib.Path(shutil.copy(next(pathlib.Path().glob("*.whl")), folder)).name
 """
+PYPROJECT = """
+[build-system]
+requires = []
+build-backend = "backend"
+backend-path = ["."]
+
+[project]
+dependencies = ["client>=2", "torch>=2.11"]
+optional-dependencies.parquet = ["arrow"]
+
+[tool.inferdiff-setup]
+not-for-servers = ["torch"]
+"""
 
 
 class Checkout:
@@ -26,12 +39,12 @@ class Checkout:
         (root / "scripts").mkdir()
         shutil.copy(ROOT / "scripts/setup", root / "scripts")
         (root / "backend.py").write_text(BACKEND)
-        (root / "pyproject.toml").write_text(
-            '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
-        )
-        needs = "torch>=2.11", "cublas; extra == 'ctranslate2-cuda'", "linter; extra == 'dev'"
+        (root / "pyproject.toml").write_text(PYPROJECT)
+        needs = "torch>=2.11", "client>=2", "cublas; extra == 'ctranslate2-cuda'", "linter; extra == 'dev'"
         wheel(root, "project", "1", *needs, extras=("dev", "outlines", "engines", "ctranslate2-cuda"))
         wheel(root / "index", "linter", "1")
+        wheel(root / "index", "client", "2")
+        wheel(root / "index", "arrow", "3")
         wheel(root / "index", "cublas", "12")
         for version in ("2.10.0", "2.11.0+cu130", "2.12.0+cpu", "2.13.0+cpu"):
             wheel(root / "index", "torch", version)
@@ -66,21 +79,26 @@ def checkout(tmp_path):
 def test_the_torch_that_it_installed_itself_follows_the_pin(checkout):
     for pin in ("2.12.0", "2.13.0"):
         assert checkout.set_up(pin).returncode == 0
-        assert checkout.packages == {"project": "1", "linter": "1", "torch": f"{pin}+cpu"}
+        assert checkout.packages == {"project": "1", "client": "2", "linter": "1", "torch": f"{pin}+cpu"}
 
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_a_users_torch_stays_and_only_a_gpu_gets_cublas(checkout, gpu):
     checkout.install("torch==2.11.0+cu130")
     assert checkout.set_up("2.13.0", gpu=gpu).returncode == 0
-    assert checkout.packages == {"project": "1", "linter": "1", "torch": "2.11.0+cu130"} | (
+    assert checkout.packages == {"project": "1", "client": "2", "linter": "1", "torch": "2.11.0+cu130"} | (
         {"cublas": "12"} if gpu else {}
     )
 
 
-def test_a_check_installs_no_tool_of_the_tests_and_their_set_up_is_enough_for_it(checkout):
+def test_each_level_installs_only_what_it_needs_and_is_enough_for_those_below(checkout):
+    assert checkout.set_up("2.13.0", "server", gpu=True).returncode == 0
+    assert checkout.packages.keys() == {"project", "client"}
+    assert checkout.set_up("2.13.0", "parquet").returncode == 0
+    assert checkout.packages.keys() == {"project", "client", "arrow"}
     assert "installing inferdiff[outlines]" in checkout.set_up("2.13.0", "check").stderr
-    assert checkout.packages.keys() == {"project", "torch"}
+    assert checkout.packages.keys() == {"project", "client", "arrow", "torch"}
+    assert checkout.set_up("2.13.0", "server").stderr == ""
     for_the_tests = checkout.set_up("2.13.0")
     assert for_the_tests.returncode == 0
     assert "installing torch" not in for_the_tests.stderr
@@ -94,3 +112,12 @@ def test_a_users_torch_that_is_too_old_is_named_and_not_replaced(checkout):
     assert refused.returncode == 2
     assert "If torch 2.10.0 is too old" in refused.stderr
     assert checkout.packages == {"torch": "2.10.0"}
+
+
+def test_a_failed_set_up_for_servers_says_why_and_is_tried_again(checkout):
+    [client] = checkout.root.glob("index/client-*")
+    client.unlink()
+    refused = checkout.set_up("2.13.0", "server")
+    assert refused.returncode == 2
+    assert "client>=2" in refused.stderr
+    assert not (checkout.root / ".venv/installed").exists()

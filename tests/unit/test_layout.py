@@ -15,7 +15,6 @@ from records import ROOT
 PACKAGE = ROOT / "src/inferdiff"
 ALSO_A_PACKAGE = {
     "environment.py",
-    "importing.py",
     "cli/doctor.py",
     "models/conversion.py",
     "models/ctranslate2/artifact.py",

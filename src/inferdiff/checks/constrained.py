@@ -7,8 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jsonschema
-
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
@@ -153,6 +151,8 @@ def _satisfies(text: str, constraint: Constraint) -> bool:
         return text in constraint.value
     if constraint.kind == "regex":
         return re.fullmatch(constraint.value, text) is not None
+    import jsonschema  # late: it is slow to import
+
     try:
         jsonschema.validate(json.loads(text), constraint.value)
     except (ValueError, jsonschema.ValidationError):

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sacrebleu.metrics import CHRF
-
 from inferdiff.checks import descriptions
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
@@ -129,6 +127,8 @@ def _reference_output(judge: Comparison, trace: Trace) -> Tokens:
 
 def _figures(judge: Comparison, outputs: Sequence[tuple[Trace, Tokens]], targets: list[str]) -> dict[str, Any]:
     """chrF and repetition for both sides. ``outputs`` has the engine's trace and the reference's tokens of each."""
+    from sacrebleu.metrics import CHRF  # late: an installation for servers lacks it
+
     text = judge.sides.text
     metric = CHRF()
 

@@ -98,11 +98,7 @@ def _rows_of_a_frame(path: Path, whole: dict[str, Any]) -> list[Any] | None:
 
 def _rows_of_columns(columns: dict[str, Any], index: list[Any]) -> list[Any]:
     """The rows of a table whose columns are lists, or objects with the keys in ``index``."""
-    import pandas as pd  # it is slow to import, and few files need it
-
-    # As objects, the cells stay what they are. Else a null among numbers would become NaN.
-    frame = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()}, index=index)
-    return frame.to_dict("records")
+    return [{name: cells[key] for name, cells in columns.items()} for key in index]
 
 
 def _are_lists_of(length: int, values: list[Any]) -> bool:

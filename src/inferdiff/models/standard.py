@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tokenizers
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Ints
@@ -32,6 +31,8 @@ def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 class Standard:
     def __init__(self, files: ModelFiles, text: Text) -> None:
+        import tokenizers  # late: an installation for servers lacks it
+
         self.name = FILE if (files.folder / FILE).is_file() else AUTO
         backend = getattr(text.tokenizer, "backend_tokenizer", None) if isinstance(text, CheckpointText) else None
         if self.name == AUTO and backend is None:

@@ -11,13 +11,13 @@ from inferdiff.importing import explaining_what_is_missing
 
 
 def loads_a_model(options: Options) -> bool:
-    """Whether inferdiff itself reads a model, as a candidate or as the reference."""
+    """Whether inferdiff itself reads a model, as a candidate or as the reference, or the weights of an adapter."""
     names = [*options.models, *filter(None, [options.reference])]
-    return not all(isinstance(owner_of(name), HasNoFiles) for name in names)
+    return bool(options.lora) or not all(isinstance(owner_of(name), HasNoFiles) for name in names)
 
 
 def import_model_libraries() -> None:
     """Import what every run that loads a model needs. Raises ``UsageError`` if some of it is not installed."""
     with explaining_what_is_missing():
-        importlib.import_module("inferdiff.models.files")
-        importlib.import_module("inferdiff.reference.truth")
+        for module in ("torch", "inferdiff.models.files", "inferdiff.reference.truth"):
+            importlib.import_module(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from inferdiff.core.processes.child import Child, Exit
 from inferdiff.core.results import FILE_NAME, INTERRUPTED, Result, read_results
 from inferdiff.core.scratch import Scratch
 from inferdiff.engines.registry import PINNED, RECIPES
+from inferdiff.importing import not_installed
 from inferdiff.plugin import declarations
 from inferdiff.plugin.arguments import without_configuration
 from inferdiff.report.summary import BLOCKED, Summary
@@ -63,6 +65,8 @@ class Runner:
         """One run of pytest: its results, and why it did not get to its end."""
         if self.stopped:
             return [], STOPPED
+        if not importlib.util.find_spec("torch"):  # before an engine is set up in vain
+            raise not_installed("torch")
         folder = self._folders.out / PARTS / name
         folder.mkdir(parents=True)
         for worker in part.workers:

@@ -12,6 +12,7 @@ from typing import Any
 
 from inferdiff.core.documents import BeyondLimits, parse
 from inferdiff.core.errors import UsageError, first_line
+from inferdiff.importing import explaining_what_is_missing
 from inferdiff.inputs.json_values import why_not_json
 from inferdiff.inputs.parquet import parquet_rows
 from inferdiff.models.kinds import Name
@@ -67,7 +68,8 @@ def _parquet(path: Path) -> Values:
 
 
 def _torch(path: Path) -> Values:
-    import torch  # late: it is slow to import
+    with explaining_what_is_missing():
+        import torch  # late: it is slow to import
 
     data = read_bytes(path, _WHAT, _MOST_BYTES)
     try:
