@@ -9,56 +9,23 @@ The exit code is 1 if less than 80% of the checks' time goes to the server and t
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
+from in_the_server import IN_THE_SERVER, covered, timing
 from inferdiff import cli
 from inferdiff.core.results import SENT, read_results
-from inferdiff.engines.server.process import Process
-from inferdiff.engines.server.transport import Transport
 from inferdiff.reference.truth import TransformersReference
 
 LEAST = 0.8
-_TIMED = {
-    Transport: ("send",),
-    Process: ("start",),
-    TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed"),
-}
-
-
-def covered(spans: list[tuple[float, float]]) -> float:
-    """The seconds that these spans cover. Requests overlap, and each second counts once."""
-    total = reached = 0.0
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+_IN_THE_REFERENCE = {TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed")}
 
 
 def main() -> int:
-    spans: list[tuple[float, float]] = []
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def run(*arguments: Any, **keywords: Any) -> Any:
-            start = time.monotonic()
-            try:
-                return function(*arguments, **keywords)
-            finally:
-                spans.append((start, time.monotonic()))
-
-        return run
-
     with contextlib.ExitStack() as stack:
-        for owner, names in _TIMED.items():
-            for name in names:
-                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        spans = stack.enter_context(timing({**IN_THE_SERVER, **_IN_THE_REFERENCE}))
         out = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict("os.environ", INFERDIFF_PASSES_MB="0"))
         cli.main([*sys.argv[1:], "--diagnose", "0", "--out", out])
