@@ -88,6 +88,7 @@ def test_prompts_match_the_reference(engine: Engine, judge: Judge, inputs: Input
 @cases()
 def test_pooled_scores_have_no_bias(judge: Judge, inputs: Inputs) -> None:
     """Up to rounding: over many positions the error is no larger than the floor, and follows no wrong setting."""
+    judge.require_reference()
     judge_the_plain_path(judge)
 
 
@@ -98,6 +99,7 @@ def test_pooled_scores_have_no_bias(judge: Judge, inputs: Inputs) -> None:
 @cases(prompt=draws.copying_prompts())
 def test_long_context_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: decoding after thousands of tokens, which end by repeating their start, scores as it should."""
+    judge.require_reference()
     if keys := engine.info.most_keys:
         judge.evidence.note(f"Past {keys:,} tokens this model picks among its keys, which is not checked.")
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
@@ -110,6 +112,7 @@ def test_long_context_matches_the_reference(engine: Engine, judge: Judge, inputs
 @cases(prompt=draws.typical_prompts())
 def test_long_output_matches_the_reference(engine: Engine, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: the scores are still right after hundreds of steps, as the cache fills page after page."""
+    judge.require_reference()
     steps = min(inputs.effort.long_output, inputs.longest - len(prompt))
     judge.equal_up_to_rounding(engine.generate([prompt], Greedy(steps)))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from inferdiff.checks import prompt_scores, schedules, serving
-from inferdiff.checks.baseline import as_the_baseline, decoding_as_prefill
+from inferdiff.checks.baseline import as_the_baseline
+from inferdiff.checks.itself import paths
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.schedules import Schedules
 from inferdiff.checks.traffic import Sizes, at_most
@@ -30,6 +31,7 @@ def crowd(size: Sizes) -> int:
 @cases(prompt=draws.long_prompts())
 def test_long_prompt_matches_the_reference(engine: Server, judge: Judge, inputs: Inputs, prompt: Prompt) -> None:
     """Up to rounding: a prompt that is long enough to show a wrong position scores as the reference does."""
+    judge.require_reference()
     serving.as_the_reference(judge, engine.generate([prompt], Greedy(2 * inputs.new_tokens)))
 
 
@@ -44,6 +46,7 @@ def test_load_equals_alone(engine: Server, judge: Judge, inputs: Inputs, prompts
         judge,
         engine.crowd(prompts, settings),
         lambda: engine.generate(prompts, settings),
+        "under load",
         "Each prompt agrees alone, so concurrent requests probably leak into each other.",
     )
 
@@ -56,7 +59,8 @@ def test_streamed_equals_whole(engine: Server, judge: Judge, inputs: Inputs, pro
     settings = Greedy(2 * inputs.new_tokens)
     streamed = engine.stream([prompt], settings)
     whole = engine.generate([prompt], settings)
-    serving.as_alone(judge, streamed, lambda: whole, "The whole reply agrees, so the fault is probably in streaming.")
+    hint = "The whole reply agrees, so the fault is probably in streaming."
+    serving.as_alone(judge, streamed, lambda: whole, "in a stream", hint)
     if not judge.subject.candidate.lacks_reference:
         judge.equal_up_to_rounding(whole)
     serving.same_text(judge, *streamed, *whole)
@@ -76,12 +80,13 @@ def test_cached_prefix_equals_cold(engine: Server, judge: Judge, inputs: Inputs,
         judge,
         cached,
         lambda: engine.generate([reply.prompt for reply in cached], settings),
+        serving.use_of_the_cache(cached),
         serving.hint_on_the_cache(cached),
     )
 
 
 @needs("serving")
-@sends(lambda size: at_most((size.cases + 1) * schedules.MOST_REQUESTS, tokens=schedules.LARGEST))
+@sends(lambda size: at_most(2 * (size.cases + 1) * schedules.MOST_REQUESTS, tokens=schedules.LARGEST))
 def test_drawn_schedule_equals_alone(judge: Judge) -> None:
     """Up to rounding: a request scores as it does alone among others that share its prefix, come late or hang up."""
     run_cases(judge, Schedules(judge))
@@ -96,11 +101,12 @@ def test_prompt_logprobs_are_right(judge: Judge, prompt: Prompt) -> None:
 
 
 @needs("own_scores")
-@sends(lambda size: at_most(80, tokens=200))
+@costs(10)
+@sends(lambda size: paths.TRAFFIC_OF_DECODING)
 @cases()
 def test_decoding_equals_prefill(engine: Server, judge: Judge) -> None:
     """Up to the server's own variation: decoded tokens score as they do when they are sent as a prompt."""
-    decoding_as_prefill(judge, engine)
+    paths.decoding_as_prefill(judge, engine)
 
 
 @needs("baseline")

@@ -1,25 +1,17 @@
-"""A server against another, against recorded scores or against itself, where there is no model to compute a floor."""
+"""A server against another or against recorded scores, where there is no model to compute a floor."""
 
 from __future__ import annotations
-
-import itertools
-from collections.abc import Sequence
 
 from inferdiff.checks.judge import Judge
 from inferdiff.core import tags
 from inferdiff.core.compared import MIN_POSITIONS, Against, Aspect
 from inferdiff.core.errors import Finding, NotRun, UsageError
-from inferdiff.core.listed_scores import Baseline, Scores, prefilled, scores_of
+from inferdiff.core.listed_scores import Baseline, Pairs, Scores, scores_of, until_they_part
 from inferdiff.core.serving import Server
 from inferdiff.core.trace import Greedy, Precision, Trace
-from inferdiff.inputs.corpus import sequences_for
-from inferdiff.judge import exact, variation
-
-Pairs = list[tuple[Scores, Scores]]
-"""For each position that was compared, the scores of both sides."""
+from inferdiff.judge import variation
 
 _SEQUENCES = 16
-_STEPS = 32
 _RESTARTS = 3
 """How often a candidate is led back to the baseline's tokens, after it has chosen another."""
 
@@ -38,45 +30,7 @@ def as_the_baseline(judge: Judge, server: Server, baseline: Baseline) -> None:
         pairs += [(expected[at], actual[at]) for at in expected.keys() & actual.keys()]
         own_variation += [(expected[at], row) for at, row in sequence.prefilled.items() if at in expected and row]
         judge.evidence.cases += 1
-    _conclude(
-        judge,
-        server.info.precision,
-        Against.BASELINE,
-        pairs,
-        own_variation,
-        what="the log-probabilities differ from the baseline's",
-        between="its prefill and its decoding",
-    )
-
-
-def decoding_as_prefill(judge: Judge, server: Server) -> None:
-    """Decoding differs from prefill by no more than a request under load does from the same one alone."""
-    inputs = judge.subject.inputs
-    length = min(2 * _STEPS, inputs.longest // 2)
-    sequences = sequences_for(judge.subject.text, inputs.vocabulary, length, inputs.seed)
-    prompts = list(itertools.islice(sequences, _SEQUENCES // 2))
-    settings = Greedy(min(_STEPS, inputs.longest // 2))
-    replies = server.generate(prompts, settings)
-    pairs: Pairs = []
-    for reply in replies:
-        decoded = scores_of(reply)
-        pairs += [(decoded[at], row) for at, row in prefilled(server, reply.prompt, reply.tokens).items()]
-    own_variation: Pairs = []
-    try:
-        for alone, under_load in zip(replies, server.crowd(prompts, settings), strict=True):
-            own_variation += zip(_until_they_part(alone, under_load.tokens), scores_of(under_load), strict=False)
-    except NotRun:
-        pass  # it takes one request at a time
-    judge.evidence.cases = len(prompts)
-    _conclude(
-        judge,
-        server.info.precision,
-        Against.ITSELF,
-        pairs,
-        own_variation,
-        what="the log-probabilities of decoding differ from those of the same tokens as a prompt",
-        between="requests alone and under load",
-    )
+    _conclude(judge, server.info.precision, pairs, own_variation)
 
 
 def _scores_along(server: Server, record: Trace) -> dict[int, Scores]:
@@ -86,27 +40,19 @@ def _scores_along(server: Server, record: Trace) -> dict[int, Scores]:
         done = len(scores)
         if remaining := record.tokens[done:]:
             [reply] = server.generate([[*record.prompt, *record.tokens[:done]]], Greedy(len(remaining)))
-            scores += _until_they_part(reply, remaining)
+            scores += [row for row, _ in until_they_part(reply, record, start=done)]
     return dict(enumerate(scores))
 
 
-def _until_they_part(trace: Trace, tokens: Sequence[int]) -> list[Scores]:
-    """The trace's scores, up to and including the first position at which it has another token."""
-    at = exact.first_difference(trace.tokens, tuple(tokens))
-    return scores_of(trace)[: None if at is None else at + 1]
-
-
-def _conclude(
-    judge: Judge, precision: Precision, against: Against, pairs: Pairs, own_variation: Pairs, *, what: str, between: str
-) -> None:
-    """For the messages, ``what`` says how the ``pairs`` differ, and ``between`` names the sides of the variation."""
+def _conclude(judge: Judge, precision: Precision, pairs: Pairs, own_variation: Pairs) -> None:
+    what = "the log-probabilities differ from the baseline's"
     evidence = judge.evidence
     how_to_get_a_reference = judge.subject.candidate.lacks_reference
     errors = variation.gaps(pairs)
     own_errors = variation.gaps(own_variation)
     if len(errors) < MIN_POSITIONS:
         raise NotRun(f"only {len(errors)} positions could be compared")
-    evidence.record(Aspect.SCORES, against, len(errors))
+    evidence.record(Aspect.SCORES, Against.BASELINE, len(errors))
     typical = variation.measure(errors, own_errors, precision, what)
     evidence.saw(typical)
     if typical.exceeded:
@@ -117,7 +63,7 @@ def _conclude(
     sizes = f"{what} by {errors.mean():.2g} on average and {errors.max():.2g} at most"
     varies = "an amount that is not known"
     if len(own_errors):
-        varies = f"{own_errors.mean():.2g} on average between {between}"
+        varies = f"{own_errors.mean():.2g} on average between its prefill and its decoding"
     if not errors.any():
         evidence.summary = f"{len(errors):,} positions are the same bit for bit. A fault on both sides would not show."
     elif variation.is_within(errors, own_errors):

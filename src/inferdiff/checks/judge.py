@@ -26,6 +26,10 @@ class Judge(Comparison):
         if files := subject.sources.given.as_checkpoint() or subject.sources.original:
             _note_what_is_left_out(evidence, files, runs_weights=subject.target.dtype != ANY_DTYPE)
 
+    def require_reference(self) -> None:
+        """Raises ``NotRun`` if there is no model to compare with, so that a costly check sends nothing in vain."""
+        _ = self.subject.reference
+
     def explain(self, finding: Finding, trace: Trace) -> None:
         blame.of_scores(finding, self.subject, trace)
 

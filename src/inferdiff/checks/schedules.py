@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
 from hypothesis import strategies as st
 
-from inferdiff.checks import lora
+from inferdiff.checks import lora, serving
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, shortened
-from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
 from inferdiff.core.budget import Budget, OutOfTime
@@ -69,7 +69,6 @@ class Schedules(CaseSpace):
         self._inputs = judge.subject.inputs
         self._info = cast(Server, judge.subject.engine).info
         self._overlapped = False
-        _ = judge.subject.reference  # without one, the check ends before it sends anything
         # Without the adapter's files, the requests for one of the server's are sent but not judged.
         self._adapter = _adapter_with_files(judge, self._info) or next(iter(self._info.loras), None)
 
@@ -158,26 +157,22 @@ def _replies_score_as_the_reference(judge: Judge, call: Schedule, result: Schedu
     if not (of_the_base or adapted):
         raise NotRun("every request hangs up, samples, or asks for an adapter that --lora does not name")
     hint = _hint(call.requests, server.info)
-    _compare(judge, server, of_the_base, None, hint)
+    condition = f"with {_suspects(call.requests)}"
+    serving.as_alone(judge, of_the_base, functools.partial(_alone, server, of_the_base, None), condition, hint)
     if not adapted:
         return
+    comparison = lora.merged_comparison(judge)
     try:
-        _compare(lora.merged_comparison(judge), server, adapted, adapter, hint)
+        with comparison.suspecting(functools.partial(_alone, server, adapted, adapter), hint):
+            comparison.equal_up_to_rounding(adapted)
     except Finding as finding:
         if finding.cause == "deeper":
             lora.name_the_strength(judge, finding, adapted[0])
         raise
 
 
-def _compare(comparison: Comparison, server: Server, replies: Sequence[Reply], adapter: str | None, hint: str) -> None:
-    """``hint`` applies if a reply is wrong, and the same requests are right alone."""
-
-    def alone() -> list[Reply]:
-        requests = [ScheduledRequest(reply.prompt, len(reply.tokens), lora=adapter) for reply in replies]
-        return [server.send_alone(request) for request in requests]
-
-    with comparison.suspecting(alone, hint):
-        comparison.equal_up_to_rounding(replies)
+def _alone(server: Server, replies: Sequence[Reply], adapter: str | None) -> list[Reply]:
+    return [server.send_alone(ScheduledRequest(reply.prompt, len(reply.tokens), lora=adapter)) for reply in replies]
 
 
 def _hint(requests: Sequence[ScheduledRequest], info: ServerInfo) -> str:

@@ -24,7 +24,7 @@ from inferdiff.engines.hosts import Host
 from inferdiff.engines.mixins import HasTokenizer, ReadsOwnText, RunsOriginals
 from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.plugin import Load
-from inferdiff.inputs.effort import Effort, effort_for
+from inferdiff.inputs.effort import Effort, effort_for, without_a_model
 from inferdiff.inputs.prompts import PromptEntry
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.models import conversion, facts
@@ -275,6 +275,8 @@ def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, 
     """
     planned_dtypes = (*pairing.dtypes, "float32") if pairing.quantized else pairing.dtypes
     effort = effort_for(replace(options, dtypes=planned_dtypes), parameters, device, dtype)
+    if "own_scores" in pairing.offers:
+        effort = without_a_model(effort, options.profile)
     if "float32" in pairing.dtypes:
         return effort
     return replace(effort, postponed=tuple(path for path in effort.postponed if path != "pooled"))

@@ -34,6 +34,8 @@ class Sizes:
     chat: int
     """The longest packaged conversation."""
     chat_with_tools: int
+    minutes: float | None = None
+    """The value of ``--minutes``."""
 
     @classmethod
     def of(

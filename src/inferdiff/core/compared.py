@@ -37,6 +37,7 @@ class Against(StrEnum):
     ORIGINAL = "the model's own files"
     BASELINE = "the baseline"
     ITSELF = "the engine itself"
+    SENSE = "plain sense"
     REQUEST = "the request"
 
 

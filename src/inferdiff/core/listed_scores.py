@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from inferdiff.core.errors import NoOutput
 from inferdiff.core.serving import UNLISTED, Server
 from inferdiff.core.trace import Greedy, Trace
 
 Scores = dict[int, float]
 """The log-probabilities of some tokens at one position, by id."""
+
+Pairs = list[tuple[Scores, Scores]]
+"""For each position that was compared, the scores of both sides."""
 
 _READ_AGAIN = 4
 """How many positions of an output are scored as a prompt, where each costs a request."""
@@ -45,6 +50,19 @@ def scores_of(trace: Trace) -> list[Scores]:
     return [{token: score for token, score in zip(*row, strict=True) if token != UNLISTED} for row in rows]
 
 
+def until_they_part(one: Trace, other: Trace, start: int = 0) -> Pairs:
+    """The scores of two outputs, up to and including the first position at which their tokens differ.
+
+    The first of them continues from position ``start`` of the other.
+    """
+    pairs = []
+    for position, pair in enumerate(zip(scores_of(one), scores_of(other)[start:], strict=False)):
+        pairs.append(pair)
+        if one.tokens[position] != other.tokens[start + position]:
+            break
+    return pairs
+
+
 def prefilled(server: Server, prompt: Sequence[int], tokens: Sequence[int]) -> dict[int, Scores]:
     """The scores at positions of an output, with all earlier tokens sent as a prompt."""
     if server.info.traits.scores_prompts and len(tokens) > 1:
@@ -52,6 +70,7 @@ def prefilled(server: Server, prompt: Sequence[int], tokens: Sequence[int]) -> d
         return dict(enumerate(scores_of(one_pass), start=1))
     scores = {}
     for position in range(len(tokens) - 1, 0, -max(1, len(tokens) // _READ_AGAIN)):
-        [reply] = server.generate([[*prompt, *tokens[:position]]], Greedy(1))
-        scores[position] = scores_of(reply)[0]
+        with contextlib.suppress(NoOutput):
+            [reply] = server.generate([[*prompt, *tokens[:position]]], Greedy(1))
+            scores[position] = scores_of(reply)[0]
     return scores

@@ -21,6 +21,8 @@ _SUITES = (
     "serving",
     "chat",
     "sampling",
+    "sense",
+    "soak",
     "lora",
     "state",
     "constrained",

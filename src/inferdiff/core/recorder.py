@@ -21,7 +21,9 @@ from inferdiff.core.measure import Measure
 from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Tokens, Trace
 
-QUERIES = frozenset(("info", "beam_divisor", "chat_spec", "adviser", "hide_key", "recorded_scores", "end_sessions"))
+QUERIES = frozenset(
+    ("info", "beam_divisor", "chat_spec", "adviser", "requests_sent", "hide_key", "recorded_scores", "end_sessions")
+)
 """All that a check can reach of an engine apart from its calls. None of these sends a prompt to the model."""
 
 _MOST_TOKENS_OF_A_KEPT_RESULT = 32

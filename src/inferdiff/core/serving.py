@@ -165,5 +165,8 @@ class Server(Protocol):
 
     def adviser(self) -> Adviser: ...
 
+    def requests_sent(self) -> int:
+        """The number of requests that the current check has sent."""
+
     def hide_key(self, text: str) -> str:
         """The text without the API key. The tokens of a reply can spell a key that none of its fields has."""

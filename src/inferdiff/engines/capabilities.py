@@ -41,7 +41,8 @@ CAPABILITIES = {
     "serving": "It answers requests that overlap or are streamed.",
     "chat": "It takes a conversation, and applies the chat template itself.",
     "prompt_ranks": "It reports the log-probability and the rank of each token of a prompt.",
-    "own_scores": "It has no reference, so it is compared with itself.",
+    "soak": "The user has asked to keep it under load for a time.",
+    "own_scores": "It has no reference, so it is compared with itself and held to plain sense.",
     "baseline": "Another server, or a file of scores, stands in for its reference.",
     # Tokenizers
     "tokenizer": "It has a tokenizer to compare with the original's.",
@@ -77,3 +78,8 @@ def lora_if_asked(options: Options) -> frozenset[str]:
     """What an engine that can load an adapter adds to its offers: the user must give one, or name the suite."""
     is_asked = options.lora or options.names("lora")
     return capabilities("lora") if is_asked else frozenset()
+
+
+def soak_if_asked(options: Options) -> frozenset[str]:
+    """What a server adds to its offers. A soak takes all of a run's time, so the user must name the suite."""
+    return capabilities("soak") if options.names("soak") else frozenset()

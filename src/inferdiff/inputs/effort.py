@@ -135,6 +135,13 @@ def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Ef
     return _beside_float32(effort, options, is_small=is_small)
 
 
+def without_a_model(effort: Effort, profile: str) -> Effort:
+    """The effort for a server that is its own reference. Its model may be large, and this machine computes nothing."""
+    if profile == "nightly":
+        return replace(effort, long_context=_NIGHTLY_SMALL.long_context)
+    return replace(effort, draws=0)
+
+
 def _quick_on_a_cpu(options: Options, dtype: str, *, is_small: bool) -> Effort:
     effort = _QUICK_SMALL if is_small else _QUICK_LARGE
     effort = replace(effort, probes_layers=is_small, long_context=Effort.long_context, postponed=("flex",))

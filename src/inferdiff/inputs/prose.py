@@ -7,6 +7,13 @@ import random
 
 from inferdiff.resources import FIXTURES
 
+UNRELATED_WORDS = (
+    *("tiger", "castle", "pencil", "orange", "mirror", "engine", "pepper", "desert", "rabbit", "silver", "bottle"),
+    *("planet", "ticket", "cotton", "dragon", "island", "hammer", "butter", "temple", "monkey", "candle", "rocket"),
+    *("cheese", "marble", "lemon", "snake", "crown", "shadow", "carpet", "wolf", "drum", "knife"),
+)
+"""Common nouns that no passage has. Most vocabularies have one token for each."""
+
 
 @functools.cache
 def _packaged() -> tuple[str, ...]:

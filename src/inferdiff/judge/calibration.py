@@ -15,6 +15,9 @@ LIMITS = {
     "pooled/size": (16.0, 2.5),
     # The same between two readings of servers, against the variation of one.
     "variation/median": (4.0, 4.0),
+    # Between two paths of one server: the worst median of eight positions in a row, and the fall of a likeliest token.
+    "own/median": (5.0, 5.0),
+    "own/worst": (6.0, 6.0),
     # A beam's summed log-probability.
     "beam-score": (30.0, 10.0),
     # How far below the best a chosen token, or a chosen expert, may score and still be tied with it.
@@ -87,6 +90,21 @@ ASSUMED_LOGIT = 16.0
 
 VARIATIONS = (2.0, 8.0)
 """A difference passes without a reference if its mean and its largest are within these multiples of a server's own."""
+
+LEAST_VARIATION = 0.1
+"""The least floor between two paths of one server. One may round to bfloat16 or 8 bits where the other does not."""
+
+MOST_VARIATION = 0.8
+"""A server that varies by more could be wrong on a path without that showing."""
+
+DOUBTFUL_VARIATION = 4.0
+"""Where two outputs part too soon for a median, a gap of this many floors has more positions compared."""
+
+TIED_EXPERTS = 0.4
+"""Added to a server's floor for a single position, where other experts may be chosen than on the other path."""
+
+NEARLY_CERTAIN = -0.1
+"""Rounding does not make a model choose another token than one with this log-probability."""
 
 DOUBT = 13.82
 """Sampled tokens are a finding if a wrong sampler makes them more likely by this logarithm of a million. A right

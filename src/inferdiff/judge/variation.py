@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from inferdiff.core.compared import MIN_POSITIONS
 from inferdiff.core.measure import Measure
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge import calibration
@@ -42,6 +43,36 @@ def measure(errors: Floats, variation: Floats, precision: Precision, what: str) 
     median = float(np.median(errors)) if np.isfinite(errors).all() else math.inf
     sentence = f"Over {len(errors):,} positions, {what} by a median of {median:.2g}."
     return Measure("variation/median", median / floor, calibration.LIMITS["variation/median"][1], floor, sentence)
+
+
+def own_measures(pairs: Sequence[tuple[Scores, Scores]], floor: float, what: str) -> list[Measure]:
+    """How far two paths of one server differ, as multiples of its own variation. ``what`` starts each sentence.
+
+    The median is that of the worst run of positions, so that it also shows a fault which sets in late.
+    """
+    if not pairs:
+        return []
+    errors = gaps(pairs)
+    measures = []
+    if len(errors) >= MIN_POSITIONS:
+        runs = np.lib.stride_tricks.sliding_window_view(errors, MIN_POSITIONS)
+        median = float(np.median(runs, axis=1).max())
+        sentence = f"{what} by a median of {median:.2g} over {MIN_POSITIONS} positions."
+        measures.append(Measure("own/median", median / floor, calibration.LIMITS["own/median"][1], floor, sentence))
+    fall = max(map(_fall_of_the_likeliest, pairs)) if np.isfinite(errors).all() else math.inf
+    single = floor + calibration.TIED_EXPERTS
+    limit = calibration.LIMITS["own/worst"][1]
+    sentence = f"{what} by at least {fall:.2g}, for a token that one side finds likeliest."
+    return [*measures, Measure("own/worst", fall / single, limit, single, sentence, unseen=limit * single)]
+
+
+def _fall_of_the_likeliest(pair: tuple[Scores, Scores]) -> float:
+    """The most by which one side scores the other's likeliest token lower. It may be more, if it does not list it."""
+    falls = []
+    for one, other in (pair, pair[::-1]):
+        likeliest = max(one, key=one.__getitem__)
+        falls.append(one[likeliest] - other.get(likeliest, min(other.values())))
+    return max(falls)
 
 
 def is_within(errors: Floats, variation: Floats) -> bool:

@@ -14,7 +14,7 @@ from inferdiff.core.options import Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines.pairing import Pairing
 from inferdiff.plugin.declarations import MARKER, Declaration, declaration_of
-from inferdiff.runner.cost import FIRST, Cost
+from inferdiff.runner.cost import FIRST, LAST, Cost
 
 MARKERS = (
     "cpu: an inferdiff check on the CPU",
@@ -117,13 +117,14 @@ def in_order(items: Sequence[pytest.Item], options: Options, pairings: Sequence[
 
     They are grouped so that each model loads once in each dtype. A group starts with one check of each suite, and
     goes on by rank. Under ``--minutes``, every model gets those first checks before any model gets its others.
+    A check of the last rank is never among them, since it may take all the time that is left.
     """
     groups = {item: _group_of(item, pairings) for item in items}
     ranked = sorted(items, key=lambda item: (groups[item], cost_of(item, options).rank))
     first_of_suite: dict[object, pytest.Item] = {}
     for item in ranked:
         first_of_suite.setdefault((groups[item], identity(item)["suite"]), item)
-    leaders = set(first_of_suite.values())
+    leaders = {item for item in first_of_suite.values() if cost_of(item, options).rank != LAST}
 
     def round_of(item: pytest.Item) -> int:
         dtype_index = groups[item][-1]

@@ -12,6 +12,7 @@ from inferdiff.core.questions import FILE_COVERAGE, LEFT_OUT, REFUSED, SET_ASIDE
 from inferdiff.core.results import ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Result
 from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
+from inferdiff.report.references import reference_lines
 
 Facts = Mapping[str, Any]
 """What results store about their run."""
@@ -21,6 +22,8 @@ _NEEDS = {
     "quantization": "a quantized model",
     "serving": "a server",
     "chat": "a server",
+    "sense": "a server without a reference model",
+    "soak": "a server and --suite soak",
     "lora": "--lora, or --suite lora",
     "translation": "--parallel",
 }
@@ -77,7 +80,7 @@ def _why_undecided(result: Result) -> str:
 
 def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str, str]]:
     """The lines of the coverage table: each is a label, and a list of areas or settings."""
-    lines = [*_area_lines(results, runs), *_set_aside_lines(results)]
+    lines = [*reference_lines(results), *_area_lines(results, runs), *_set_aside_lines(results)]
     skipped = {result.model: str(result.details[SKIPPED]) for result in results if SKIPPED in result.details}
     for model, parts in skipped.items():
         lines.append(("Skipped", f"the {parts} of {model}, since only text ran"))

@@ -17,6 +17,12 @@ _BY_KIND = {
     **dict.fromkeys(
         ("hidden-tokens", "tokenizer-files"), "Give the candidate the original's tokenizer, and compare again."
     ),
+    **dict.fromkeys(
+        ("language", "repetition"),
+        "Check the model's files, and then start the server without its optimisations and with a 16-bit KV cache.",
+    ),
+    "context": "Keep prompts below that length, and compare the server's context and RoPE settings with the model's.",
+    "unstable": f"Soak the server without its prefix cache, batching or speculation, one at a time. Then {_UPSTREAM}.",
     "template": "Give the engine the model's own chat template, and check again.",
 }
 _BY_STAGE = {

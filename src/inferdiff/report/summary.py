@@ -263,7 +263,11 @@ class Summary:
             return "No finding in the checks that ran."
         if set(references) == {Against.ITSELF}:
             return "No finding: the engine agrees with itself where that can be told without a reference."
-        if set(references) <= {Against.BASELINE, Against.ITSELF}:
+        if set(references) == {Against.SENSE}:
+            return "No finding: the engine's output makes plain sense."
+        if set(references) == {Against.ITSELF, Against.SENSE}:
+            return "No finding: the engine agrees with itself, and its output makes plain sense."
+        if set(references) <= {Against.BASELINE, Against.ITSELF, Against.SENSE}:
             return "No finding: the server differs from the baseline no more than the baseline does from itself."
         return "No finding: every check that ran agrees with the reference up to rounding."
 

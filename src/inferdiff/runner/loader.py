@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -101,7 +102,8 @@ class Loader:
         own = sources.facts(sources.original or sources.given).get(facts.CONTEXT)
         served = pairing.plugin.server_context() if isinstance(pairing.plugin, Serves) else None
         context = served or (own.value if own else None)
-        return Sizes.of(effort, self._options.profile, sources.text, self._prompts, context)
+        sizes = Sizes.of(effort, self._options.profile, sources.text, self._prompts, context)
+        return dataclasses.replace(sizes, minutes=self._options.minutes)
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
         """``peers`` are the quantized models whose loss the run measures."""

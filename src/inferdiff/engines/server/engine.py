@@ -136,5 +136,8 @@ class ServerEngine:
     def adviser(self) -> chatting.ServerAdviser:
         return chatting.ServerAdviser(self.connection, self.chat_spec())
 
+    def requests_sent(self) -> int:
+        return len(self.client.sent)
+
     def hide_key(self, text: str) -> str:
         return self.client.key.redact(text)

@@ -30,8 +30,8 @@ class PieceCompletions(TextCompletions):
         step = super()._step(prompt, body, following)
         if following is None or not step.is_a_bound:
             return step
-        word = PIECES.decode([following])
-        starts = [score for token, score in step.top if word.startswith(PIECES.decode([token]))]
+        word = PIECES.spell([following])
+        starts = [score for token, score in step.top if word.startswith(PIECES.spell([token]))]
         return replace(step, logprob=max([step.logprob, *starts]))
 
     def _require_same_prompt(self, sent: Sequence[int], completion: Completion) -> None:
@@ -49,4 +49,4 @@ class PieceCompletions(TextCompletions):
         return PIECES.encode_text(text)
 
     def _as_text(self, prompt: Sequence[int]) -> str:
-        return PIECES.decode(prompt) or "a"
+        return PIECES.spell(prompt) or "a"

@@ -6,7 +6,9 @@ import re
 import threading
 from collections.abc import Sequence
 
+from inferdiff.engines.server.key import Key
 from inferdiff.models.text import Text
+from inferdiff.models.urls import api_key
 
 _PIECE = re.compile(r" ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+(?!\S)|\s+")
 """A word, a number, a run of punctuation or white space. Nearly every tokenizer starts a token where these start."""
@@ -30,7 +32,11 @@ class Pieces(Text):
         return [self.id_of(piece) for piece in _PIECE.findall(text)]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """An id that no piece has, as in a drawn prompt, stands for its own number from then on."""
+        """The text for a report. The tokens of a reply may spell the API key."""
+        return Key(api_key() or "").redact(self.spell(tokens))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text for a request. An id that no piece has stands for its own number from then on."""
         with self._lock:
             return "".join(self._texts.setdefault(int(token), f" {token}") for token in tokens)
 

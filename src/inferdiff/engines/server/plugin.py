@@ -12,7 +12,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
-from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.capabilities import capabilities, soak_if_asked
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.mixins import Find, HasNoFiles, RunsElsewhere, Serves
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Support
@@ -184,12 +184,13 @@ class Server(OverHttp, RunsItsReference):
     def support_for(self, model: str, options: Options) -> Support:
         dtypes = self._dtypes()
         offers = capabilities("weights baseline") if self.baseline else self.offers
+        offers |= soak_if_asked(options)
         if options.reference is None:
             offers |= {"own_scores"}
         if self.served.without_ids:
             with_text_alone = capabilities("weights chat sampling")
             if self.served.scores_text:
-                with_text_alone |= {"requests", "serving"}
+                with_text_alone |= {"requests", "serving", "own_scores", "soak"}
             return Support(dtypes, offers & with_text_alone)
         if dialect_of(self.served).traits.scores_prompts:
             offers |= {"one_pass"} if self.baseline else {"one_pass", "prompt_ranks"}
