@@ -12,7 +12,7 @@ import sys
 
 from inferdiff.cli.releases.findings import Trial
 from inferdiff.core.errors import UsageError
-from inferdiff.report.terminal import printable
+from inferdiff.core.words import printable
 from release_pairs import exit_code, read_pairs
 
 WORDS = {"bad": "red", "good": "green", "skip": "no verdict"}

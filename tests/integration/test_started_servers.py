@@ -122,7 +122,8 @@ def test_a_finding_says_which_features_it_needs(tmp_path):
     wrong = converted.gguf_of(tmp_path / "chat", tmp_path / "wrong.gguf", metadata={"llama.rope.freq_base": 100.0})
     options = {"reference": str(tmp_path / "chat"), "engines": ["ollama"], "dtype": None}
     result = result_of(wrong, "prompts_match", **options)
-    assert "also shows in a server without parallel requests and without flash attention" in result.diagnosis["needs"]
+    assert result.diagnosis["flags"] == []
+    assert "also shows with the optimisations off, in OLLAMA_NUM_PARALLEL=1" in result.diagnosis["needs"]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def lm_studio(engine, quantization):
 
 def vllm_with(*arguments, device="cpu"):
     load = SimpleNamespace(dtype="bfloat16", device=device, artifact=None, original=None)
-    return Vllm().known(Served("URL", "URL", "model", "vLLM"), load, arguments)
+    launch = Vllm.program.read(["vllm", "serve", "model", "--dtype", "bfloat16", *arguments])
+    return Vllm().known(Vllm.program.known(Served("URL", "URL", "model", "vLLM"), launch), load)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_vllm_finds_the_tools_beside_its_python(tmp_path):
         options=Options(["model"]),
         lora=lambda: None,
     )
-    path = Vllm().command(load, [], 1, tmp_path).variables["PATH"]
+    path = Vllm().variables(load, tmp_path)["PATH"]
     assert path == f"{tmp_path / 'env/bin'}{os.pathsep}{os.environ['PATH']}"
 
 

@@ -12,7 +12,7 @@ import pytest
 from inferdiff.core.errors import Crash, Finding
 from inferdiff.diagnose.reproduce import rendering
 from inferdiff.engines.scripts import Assertion, NeedsInferdiff
-from inferdiff.engines.server.started import Command, Started
+from inferdiff.engines.server.programs import read_command
 from records import a_result
 from reproducing import command_of, script_of, shell_exits
 
@@ -76,11 +76,10 @@ def server():
         running.shutdown()
 
 
-def result_with(url, body, *, finding=None, plugin=None, **probe):
+def result_with(url, body, *, finding=None, **probe):
     finding = finding or Finding("stop", "Something is wrong.")
     finding.details["probe"] = {"path": "/v1/chat/completions", "body": {"messages": []} | body, **probe}
-    plugin = plugin or SimpleNamespace()
-    plugin.served = SimpleNamespace(root=url)
+    plugin = SimpleNamespace(served=SimpleNamespace(root=url, model="model"))
     script, loaded = rendering.script_for("server"), SimpleNamespace(plugin=plugin)
     steps = script.own_steps(loaded, finding)
     facts = {"steps": asdict(steps), "engine": script.facts(loaded, finding, steps), "model": None}
@@ -183,11 +182,12 @@ def test_the_key_comes_from_its_variable_and_is_written_nowhere(server, tmp_path
 
 
 def test_the_launch_command_stays_a_comment(server, tmp_path):
-    plugin = type("Launched", (Started,), dict.fromkeys(Started.__abstractmethods__))()
-    plugin.launched = Command(["serve", "--name", HOSTILE], {"THREADS": "2 4", "PATH": "/private"})
-    result = result_with(server.url, {}, plugin=plugin, field="finish", wrong="stop")
+    _, launch = read_command(["THREADS=2 4", "llama-server", "--name", HOSTILE])
+    finding = Finding("stop", "Something is wrong.")
+    finding.details["launched"] = str(launch)
+    result = result_with(server.url, {}, finding=finding, field="finish", wrong="stop")
     command = command_of(result, tmp_path)
     script = tmp_path / result.repro
     [line] = [line for line in script.read_text().splitlines() if "touch planted" in line]
-    assert line.startswith("# Launch:  THREADS='2 4' serve --name '")
+    assert line.startswith("# Launch:  THREADS='2 4' llama-server --name '")
     shell_exits(1, command, server.url)

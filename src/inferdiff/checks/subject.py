@@ -20,8 +20,9 @@ from inferdiff.core.recorder import Recorder
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines import registry
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER
+from inferdiff.engines.commands import Commands
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.mixins import HasTokenizer, ReadsOwnText, RunsOriginals
+from inferdiff.engines.mixins import HasTokenizer, ReadsOwnText, RunsOriginals, StartsServer
 from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.plugin import Load
 from inferdiff.inputs.effort import Effort, effort_for, without_a_model
@@ -215,6 +216,16 @@ class Subject:
         """The recorder, once the reference is loaded beside it."""
         self._reference_side()
         return cast(Engine, self.recorder)
+
+    @property
+    def commands(self) -> Commands | None:
+        """What starts the engine again with other flags, if it is a server that inferdiff has started."""
+        return self.plugin.commands if isinstance(self.plugin, StartsServer) else None
+
+    def forget_the_last_start(self) -> None:
+        """Drop what is known of the engine's output, since the server is about to run another command."""
+        self.recorder.forget_results()
+        self.run_state.plain_decoding_agrees.pop(self.target, None)
 
     def apply_to_engine(self, function: str, *arguments: Any) -> Any:
         """For a diagnosis: call ``module:function`` of the engines on the adapter, in the process that holds it."""

@@ -23,6 +23,7 @@ from inferdiff.cli.releases import command as bisect
 from inferdiff.cli.sweep import command as sweep
 from inferdiff.core.documents import BeyondLimits, require_within_limits
 from inferdiff.core.errors import UsageError
+from inferdiff.core.options import Options
 from inferdiff.core.results import FORMAT
 from inferdiff.importing import explaining_what_is_missing, uncollected
 from inferdiff.report.terminal import format_finding
@@ -34,9 +35,10 @@ _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    arguments, launch_command = _split_off_the_command(arguments)
     refusal_code = bisect.refusal_code(arguments)
     try:
-        parsed = _parser().parse_args(arguments)
+        parsed = _parser().parse_args(arguments, argparse.Namespace(inferdiff_command=launch_command))
     except SystemExit as stop:
         if stop.code:
             _withdraw_the_last_verdict(arguments)
@@ -57,6 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, usual_handler)
     return code
+
+
+def _split_off_the_command(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
+    """inferdiff's own arguments, and the launch command after ``--``. argparse would print its keys in an error."""
+    if "--" not in arguments or arguments[0] not in ("check", "compare"):
+        return arguments, None
+    at = arguments.index("--")
+    return arguments[:at], arguments[at + 1 :]
 
 
 def _withdraw_the_last_verdict(arguments: Sequence[str]) -> None:
@@ -113,7 +123,8 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     check = command("check", _check, "check a model in one or more engines, and write a report")
-    check.add_argument("models", nargs=1, metavar="MODEL", help="hub id, folder, GGUF file, URL or tiny:<model_type>")
+    check.usage = "inferdiff check MODEL [options]\n       inferdiff check [MODEL] [options] -- COMMAND..."
+    check.add_argument("models", nargs="?", metavar="MODEL", help="hub id, folder, GGUF file, URL or tiny:<model_type>")
     add_flags(check.add_argument)
     compare = command("compare", _check, "check that a converted model is still its original, and write a report")
     compare.add_argument("inferdiff_reference", metavar="REFERENCE", help="the original: hub id or transformers folder")
@@ -147,17 +158,18 @@ def _check(parsed: argparse.Namespace) -> int:
     # torch then holds weights in huge pages, which is a fifth faster on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with uncollected():
+        from inferdiff.engines.registry import LAUNCHES
         from inferdiff.environment import default_device
         from inferdiff.plugin import progress
         from inferdiff.plugin.launch import run_on_workers, run_suites
         from inferdiff.runner import libraries
 
-        options = replace(options, models=[*dict.fromkeys(parsed.models)])
+        options = LAUNCHES.completed(_with_the_models(options, parsed))
         loads_a_model = libraries.loads_a_model(options)
         if loads_a_model:
             libraries.import_model_libraries()
-    if not options.device:
-        options = replace(options, device=default_device() if loads_a_model else "cpu")
+    if not options.device:  # a server that is started may well fill the GPU
+        options = replace(options, device=default_device() if loads_a_model and not options.command else "cpu")
     options = with_the_base(options)
     with progress.shown() as show:
         run = run_on_workers(options, parsed.workers, show) if parsed.workers > 1 else run_suites(options, show)
@@ -166,6 +178,21 @@ def _check(parsed: argparse.Namespace) -> int:
     if run.error or not (run.summary or run.plan.empty_shard):
         return _refuse(run.error or "Stopped before any check had finished.")
     return run.summary.exit_code if run.summary else 0
+
+
+def _with_the_models(options: Options, parsed: argparse.Namespace) -> Options:
+    """The options with the models of the arguments. A launch command can name its model itself."""
+    if parsed.inferdiff_command is not None:
+        if not parsed.inferdiff_command:
+            raise UsageError("Type the server's command after --, as in: inferdiff check -- llama-server -m FILE")
+        if parsed.workers > 1:
+            raise UsageError("A launch command starts one server, so leave out --workers.")
+    elif not parsed.models:
+        raise UsageError("Name a MODEL or a URL, or type a server's command after --. See inferdiff check --help.")
+    if not parsed.models:
+        return options
+    models = [parsed.models] if isinstance(parsed.models, str) else parsed.models
+    return replace(options, models=[*dict.fromkeys(models)])
 
 
 def _sweep(parsed: argparse.Namespace) -> int:

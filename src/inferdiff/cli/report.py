@@ -11,8 +11,9 @@ from pathlib import Path
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.results import FILE_NAME, Result, read_all
+from inferdiff.core.words import printable
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import format_summary, printable
+from inferdiff.report.terminal import format_summary
 from inferdiff.settings.flags import path_name
 
 HELP = "build one report from stored results: of one run, of the parts of a job, or of a history"

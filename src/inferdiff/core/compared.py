@@ -36,6 +36,8 @@ class Against(StrEnum):
     MODEL = "the reference model"
     ORIGINAL = "the model's own files"
     BASELINE = "the baseline"
+    PLAIN_RUN = "the engine's plain run"
+    LOSSLESS_RUN = "the same command without its lossy flags"
     ITSELF = "the engine itself"
     SENSE = "plain sense"
     REQUEST = "the request"

@@ -43,6 +43,10 @@ class Refused(NotRun):
     """A server says that it does not take this request."""
 
 
+class DidNotStart(NotRun):
+    """A server's command ended, or never answered. The message has the server's own error."""
+
+
 class NotInstalled(NotRun):
     """The engine's package cannot be imported."""
 

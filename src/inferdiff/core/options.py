@@ -18,6 +18,7 @@ _SUITES = (
     "decoding",
     "attention",
     "quantization",
+    "launch",
     "serving",
     "chat",
     "sampling",
@@ -31,11 +32,20 @@ _SUITES = (
 )
 SUITES = Default(_SUITES)
 DTYPES = ("float32", "float16", "bfloat16")
+DTYPE_NAMES = {"half": "float16", "float": "float32"} | {name: name for name in DTYPES}
+"""The dtypes by the names that torch and the servers built on it take."""
 INTEGER_DTYPES = ("int8", "int8_float16", "int8_bfloat16", "int16")
 """CTranslate2's further compute types."""
 FLOAT8 = "float8"
 """The dtype of a server that has quantized the model itself."""
 BUDGETS = ("kl", "kl99", "flips", "perplexity", "exact")
+AGAINST_MODEL = "model"
+AGAINST_ENGINE = "engine"
+AGAINST_ITSELF = "itself"
+REFERENCES = (AGAINST_MODEL, AGAINST_ENGINE, AGAINST_ITSELF)
+"""What a server can be checked against, the sharpest first."""
+ACCEPTED_FLAG = "flag:"
+"""In ``--accept``, what comes before the name of a flag of the launch command."""
 PROFILES = ("quick", "nightly", "sweep")
 _MODELS = (
     *("tiny:llama", "tiny:mistral", "tiny:mixtral", "tiny:t5"),
@@ -87,6 +97,12 @@ class Options:
     """Which of a server's models to ask for."""
     server_args: str | None = None
     """More arguments for a server that inferdiff starts, as one line of a shell."""
+    command: Sequence[str] = ()
+    """The words of the user's own launch command. They may hold a key, so no output has them as they are."""
+    against: str | None = None
+    """One of ``REFERENCES``. ``None`` takes the best that can be had."""
+    against_because: str | None = None
+    """Why inferdiff chose that reference, if the choice was left to it."""
     temperature: float | None = None
     """Recorded log-probabilities are meant to be those after this temperature."""
     lora: Path | None = None
@@ -104,6 +120,11 @@ class Options:
     def settings_note(self) -> str | None:
         """A line that names the settings in use. They can narrow a run, so the user is told of them."""
         return f"From {self.settings_file}: {', '.join(self.from_settings)}." if self.from_settings else None
+
+    @property
+    def accepted_flags(self) -> list[str]:
+        """The flags of the launch command whose effect on the model the user accepts."""
+        return [name.removeprefix(ACCEPTED_FLAG) for name in self.accept if name.startswith(ACCEPTED_FLAG)]
 
     @property
     def names_models(self) -> bool:

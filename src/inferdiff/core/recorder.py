@@ -95,6 +95,10 @@ class Recorder:
                 return result
         return self.run(call)
 
+    def forget_results(self) -> None:
+        """From here on, ``recent_or_run`` gives no result of the engine as it was."""
+        self._kept.clear()
+
     def origin_of(self, output: object) -> Origin | None:
         """The call and the row that gave this very object, if a call did."""
         origin = self._origins.get(id(output))

@@ -43,6 +43,15 @@ ASKED_OF = "asked_of"
 SERVED_BY = "served_by"
 """In a result's details: the engine that a server is, where the run has only its URL."""
 
+LAUNCHED = "launched"
+"""In a finding's details: the command under which it showed, as inferdiff ran it."""
+
+COST = "cost"
+"""In a result's details: the figures of what a command's lossy flags cost."""
+
+STARTS = "starts"
+"""In a result's details: how often the run had started its server by the end of the check."""
+
 SENT = "sent"
 """In a result's details: the traffic that the check has sent to a server."""
 

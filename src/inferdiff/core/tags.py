@@ -15,6 +15,12 @@ SECOND_FAULT = "second-fault"
 OF_THE_FEATURE = frozenset((NEEDS_FEATURE, SECOND_FAULT))
 POOLED = "pooled"
 """The finding comes from many sequences together, on the plain path."""
+PLAIN_RUN = "plain-run"
+"""The reference of the finding is the same program with its optimisations off."""
+LOSSY_FLAGS = "lossy-flags"
+"""It shows under the command with its lossy flags, which the other checks leave out."""
+OTHER_MODEL = "other-model"
+"""A flag of the launch command makes it another model than its files describe."""
 
 WRONG_METADATA = "wrong-metadata"
 """The converted files differ from the original in a setting that changes the logits."""

@@ -47,3 +47,10 @@ def figure(name: str, stored: Mapping[str, Any]) -> str:
 def quoted(text: str) -> str:
     """What a user wrote, in quotes and cut short if it is long, for a message that refuses it."""
     return repr(text if len(text) <= 200 else f"{text[:60]}...")
+
+
+def printable(text: str) -> str:
+    """Keep a model's output, or a file's name, from acting on the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

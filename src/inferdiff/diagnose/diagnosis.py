@@ -17,7 +17,7 @@ from inferdiff.core.calls import Call, Score
 from inferdiff.core.errors import Finding, NotRun, first_line
 from inferdiff.core.prompt import ChatPrompt, TokenPrompt
 from inferdiff.core.words import plural
-from inferdiff.diagnose import localising, switches
+from inferdiff.diagnose import localising
 from inferdiff.diagnose.calls import other_tokens
 from inferdiff.diagnose.experiments import Experiments
 from inferdiff.diagnose.needs import Needs
@@ -49,7 +49,7 @@ class Diagnosis:
         self._seconds_to_find = seconds_to_find
         self._modules: dict[Finding, dict[str, Any]] = {}
 
-    def run(self, again: switches.Again) -> None:
+    def run(self) -> None:
         subject = self._judge.subject
         budget = self._budget
         with subject.host.worker.limited(budget.seconds + _HUNG), np.errstate(all="ignore"):
@@ -69,8 +69,6 @@ class Diagnosis:
                     needs = Needs(finding.origin, self._first.origin.call, shows, others)
                     if sentence := needs.sentence(subject.dtype):
                         finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
-            with self._step("Starting the server again"):
-                finding.diagnosis |= switches.needed(subject, finding, again, budget)
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:

@@ -44,6 +44,9 @@ CAPABILITIES = {
     "soak": "The user has asked to keep it under load for a time.",
     "own_scores": "It has no reference, so it is compared with itself and held to plain sense.",
     "baseline": "Another server, or a file of scores, stands in for its reference.",
+    "restarts": "inferdiff starts it from the user's command, and a check may start it again with other flags.",
+    "plain_run": "Its reference is the same program with its optimisations off.",
+    "lossy_flags": "Its command has flags that give up precision on purpose.",
     # Tokenizers
     "tokenizer": "It has a tokenizer to compare with the original's.",
     FOLDER_TOKENIZER: "Its engine takes only ids, so that tokenizer is what transformers reads from its folder.",

@@ -14,6 +14,7 @@ from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER, capabilities
+from inferdiff.engines.commands import Commands
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Support
 from inferdiff.models.artifact import Artifact
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 Find = Callable[[str], "ModelFiles"]
 """Resolves the name of a checkpoint."""
-Restart = Callable[[], object]
 
 
 # Formats
@@ -211,14 +211,26 @@ class Serves(RunsElsewhere):
 
 
 class StartsServer(Serves):
-    """A server that inferdiff starts and stops. It takes ``--server-args``."""
+    """A server that inferdiff starts and stops."""
+
+    commands: Commands | None = None
+    """Starts it again with other flags. It is ``None`` until the first start."""
 
     @abstractmethod
-    def take_switches(self) -> Mapping[str, Restart]:
-        """For each feature, a function that restarts the server without it. The last restarts it with all of them.
+    def stop(self) -> None:
+        """Stop the server for good, if it runs."""
 
-        A restart is slow, so only the first call returns any.
-        """
+
+class TakesCommands(StartsServer):
+    """Starts a server from the user's own command."""
+
+    @abstractmethod
+    def completed(self, options: Options) -> Options:
+        """The options with the model that their command names, and with the reference that is chosen for it."""
+
+    @abstractmethod
+    def stored(self) -> dict[str, Any]:
+        """What each result stores of the command."""
 
 
 # Pinned builds

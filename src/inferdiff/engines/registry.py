@@ -12,7 +12,14 @@ from typing import Any, cast
 
 from inferdiff.core.errors import Crash, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.engines.mixins import HasPinnedBuilds, OpensBaselines, OwnsFormat, Quantizes, RunsOriginals
+from inferdiff.engines.mixins import (
+    HasPinnedBuilds,
+    OpensBaselines,
+    OwnsFormat,
+    Quantizes,
+    RunsOriginals,
+    TakesCommands,
+)
 from inferdiff.engines.plugin import EnginePlugin
 from inferdiff.engines.third_party.plugin import ThirdParty
 from inferdiff.models.kinds import Name
@@ -45,6 +52,8 @@ BASELINES = next(plugin for plugin in _PLUGINS if isinstance(plugin, OpensBaseli
 """Opens the server or the file of scores that a run names in place of a model."""
 PINNED = {plugin.name: plugin for plugin in _PLUGINS if isinstance(plugin, HasPinnedBuilds)}
 RECIPES = {name: recipe for plugin in PINNED.values() for name, recipe in plugin.recipes.items()}
+LAUNCHES = cast(TakesCommands, pkgutil.resolve_name(f"{__package__}.server.typed:TypedCommand")())
+"""Runs the server of a launch command, whichever program that starts."""
 _ADDED: dict[str, EnginePlugin] = {}
 CATALOG: Mapping[str, EnginePlugin] = ChainMap(_ADDED, BUILT_IN)
 """All engines by name. Another package's engine is here once ``require`` has found it."""

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 from inferdiff.core.prompt import Message
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
+
+
+def without_dates(prompt: str) -> str:
+    """A rendered conversation without the day, which some templates tell the model."""
+    return _DATE.sub("", prompt)
 
 
 def user(text: str) -> Message:

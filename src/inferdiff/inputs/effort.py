@@ -118,6 +118,11 @@ _SWEEP = Effort(
 )
 
 
+def longest_in_a_plain_run(profile: str) -> int:
+    """The context that a server's plain run gets at most. It holds the longest prompt of the launch suite."""
+    return 32_768 if profile == "nightly" else 8192
+
+
 def effort_for(options: Options, parameters: int, device: str, dtype: str) -> Effort:
     """The effort for a model with so many parameters. Checks that the user names are postponed less."""
     is_small = parameters < SMALL

@@ -112,3 +112,33 @@ sampler gets there at most once in a million tests."""
 
 OWN_SCORES = 1e-3
 """How far the scores that an engine reports may be from those that its sampler got."""
+
+PLAIN_RUN_LIMIT = 2.0
+"""Against the engine's plain run: the typical error is a finding if its interval lies above this many floors."""
+
+PLAIN_RUN_LIMIT_IF_ASSUMED = 4.0
+"""The same where no flag reorders the plain run's sums, so that its floor could not be measured."""
+
+PLAIN_RUN_LEAST_ULPS = 8.0
+"""The least floor, in units in the last place of the KV cache's format. Another kernel may sum in that format."""
+
+PLAIN_RUN_OUTLIER = (6.0, 0.3)
+"""A position is an outlier if its error is above so many floors, and above this size."""
+
+PLAIN_RUN_OUTLIERS = (5, 4.0)
+"""Outliers are a finding from this count on, plus this multiple of the count that the floor's own would give."""
+
+PLAIN_RUN_SINGLE = (3.0, 3.0)
+"""One position is a finding if its error is above so many times the floor's worst, and above this size."""
+
+PLAIN_RUN_AGAIN = 0.8
+"""The share of a limit from which a fault that was found counts as showing again under other flags."""
+
+NOT_ROUNDING = 1.0
+"""A plain run whose own floor is above this size is no reference."""
+
+WORSE_AS_LANGUAGE = 1.2
+"""The ratio of perplexities from which the plain run, and not the command under test, is taken to be the wrong one."""
+
+RUINOUS_KL = 0.5
+"""A lossy flag ruins the model from this mean KL divergence on. Weights of two or three bits cost about as much."""

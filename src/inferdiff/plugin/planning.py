@@ -16,7 +16,7 @@ from inferdiff.checks.subject import effort_of
 from inferdiff.core.options import Options
 from inferdiff.core.target import Target
 from inferdiff.core.traffic import Traffic
-from inferdiff.engines.mixins import Serves
+from inferdiff.engines.mixins import Serves, TakesCommands
 from inferdiff.environment import environment
 from inferdiff.inputs.effort import Effort
 from inferdiff.inputs.texts import list_texts
@@ -78,6 +78,9 @@ def _facts(options: Options, selection: Selection, loader: Loader) -> dict[str, 
         "traffic": most_traffic.requests and asdict(most_traffic),
         "shard": options.shard and selection.stored_shard(),
     }
+    for pairing in selection.pairings:
+        if isinstance(pairing.plugin, TakesCommands):
+            if_given |= pairing.plugin.stored()
     return {
         "profile": options.profile,
         "seed": options.seed,

@@ -14,8 +14,9 @@ from rich import progress
 from rich.console import Console
 
 from inferdiff.core.results import Result
+from inferdiff.core.words import printable
 from inferdiff.report.causes import by_cause
-from inferdiff.report.terminal import format_glimpse, printable
+from inferdiff.report.terminal import format_glimpse
 
 _TICK_SECONDS = 1.0
 _LOG_SECONDS = 15.0

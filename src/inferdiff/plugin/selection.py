@@ -13,6 +13,7 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.options import SUITES, Options
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.words import plural
+from inferdiff.engines.mixins import StartsServer
 from inferdiff.engines.pairing import Pairing
 from inferdiff.environment import missing_device
 from inferdiff.models.logs import quiet
@@ -57,6 +58,12 @@ class Selection:
         except UsageError as error:
             self.error = str(error)
             return []
+
+    def stop_servers(self) -> None:
+        """Stop each server that planning has started."""
+        for pairing in vars(self).get("pairings", ()):
+            if isinstance(pairing.plugin, StartsServer):
+                pairing.plugin.stop()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         suite = metafunc.definition.path.stem.removeprefix("test_")

@@ -17,7 +17,7 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.options import Options
-from inferdiff.core.results import SENT, SERVED_BY, TENSOR_TYPE, Result
+from inferdiff.core.results import SENT, SERVED_BY, STARTS, TENSOR_TYPE, Result
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
@@ -113,6 +113,8 @@ class Session(Run):
             advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
             raise NotRun(declaration.float32_only + advice)
         subject = self._load(item, target)
+        if subject.commands and "restarts" not in declaration.needs:
+            subject.commands.resume()
         _require_capabilities(subject, declaration.needs)
         if not self._selection.turns.get(item, True):
             raise NotRun(NO_TURN)
@@ -218,6 +220,8 @@ class Session(Run):
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         if self._server and (sent := self._server.take_sent()):
             result.details[SENT] = asdict(sent)
+        if self._subject and self._subject.commands:
+            result.details[STARTS] = self._subject.commands.starts
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
@@ -299,6 +303,7 @@ class Session(Run):
             self._replacement.close()
         if "_loader" in vars(self):
             self._loader.close()
+        self._selection.stop_servers()
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:
@@ -316,6 +321,8 @@ def _describe(subject: Subject, evidence: Evidence) -> None:
         evidence.details["model_type"] = subject.sources.model_type
     if subject.target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
         evidence.details[TENSOR_TYPE] = tensor_type
+    if subject.commands and subject.commands.caveat:
+        evidence.note(subject.commands.caveat)
     if subject.caveat:
         evidence.note(subject.caveat)
         evidence.details["caveat"] = subject.caveat

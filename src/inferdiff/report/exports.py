@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from inferdiff.core.results import INTERNAL_ERROR, Result
-from inferdiff.core.words import LABELS, figure, some
+from inferdiff.core.words import LABELS, figure, printable, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import Quantized, quantized_models
@@ -23,7 +23,6 @@ from inferdiff.report.terminal import (
     format_finding,
     format_gaps,
     format_news,
-    printable,
     untested_checks,
 )
 

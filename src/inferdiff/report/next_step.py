@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from inferdiff.core import tags
+from inferdiff.core.options import ACCEPTED_FLAG
 from inferdiff.core.results import Result
 
 _UPSTREAM = "try another release of the engine, and send its makers the bug report"
@@ -48,6 +49,8 @@ def next_step(result: Result) -> str | None:
         accept = f"To keep the run green until it is fixed, add --accept {known.get('id')}."
         return f"{known['workaround']} {accept}" if known.get("workaround") else accept
     finding_tags = result.details.get("signs", ())
+    if flags := result.diagnosis.get("flags"):
+        return _after_naming(result, flags)
     if result.verdict == "crashed":
         return f"Run the script to see the error without the other checks. Then {_UPSTREAM}."
     if result.kind in _BY_KIND:
@@ -63,3 +66,12 @@ def next_step(result: Result) -> str | None:
     if tags.NEEDS_FEATURE in finding_tags or result.diagnosis.get("features"):
         return f"Do without this feature until it is fixed. Then {_UPSTREAM}."
     return _BY_SUITE.get(result.suite, f"Do not rely on this path yet. Confirm it with the script, {_UPSTREAM}.")
+
+
+def _after_naming(result: Result, flags: list[str]) -> str:
+    if result.kind == "loss":
+        return "Give these flags more bits, or raise --budget if you can accept this loss."
+    mend = "Use the mended command." if result.diagnosis.get("right_command") else "Do without these flags."
+    if tags.OTHER_MODEL in result.tags:
+        return f"{mend} If you mean to change the model, add --accept {ACCEPTED_FLAG}{flags[0].lstrip('-')}."
+    return mend if result.kind == "ruin" else f"{mend} Then {_UPSTREAM}."

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from markupsafe import Markup
 
 from inferdiff.core.results import Result
+from inferdiff.core.words import printable
 from inferdiff.judge.repetition import measure_repetition
-from inferdiff.report.terminal import printable
 
 Mark = TypeVar("Mark")
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from inferdiff.core.results import Result
+from inferdiff.core.words import printable
 from inferdiff.report.history import Round
 from inferdiff.report.loss import Quantized
-from inferdiff.report.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

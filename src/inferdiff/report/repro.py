@@ -35,6 +35,7 @@ _MOST_LINES_OF_A_FINDING = 25
 _REPLAYED = (
     *("profile", "seed", "goldens", "python", "timeout"),
     *("server_args", "lora", "temperature", "trust_remote_code"),
+    *("command", "against", "accepted_flags", "served_model"),
 )
 """The facts of a run that a replay needs."""
 

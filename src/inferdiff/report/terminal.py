@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from inferdiff.core.results import Result
-from inferdiff.core.words import LABELS, figure, plural, some
+from inferdiff.core.words import LABELS, figure, plural, printable, some
 from inferdiff.report.causes import Group
 from inferdiff.report.history import Status
 from inferdiff.report.loss import METADATA, Quantized, quantized_models
@@ -170,12 +170,16 @@ def _tags(*tags: object) -> str:
 
 def _explanation(result: Result) -> list[str | None]:
     call = result.details.get("call")
+    shortest = result.diagnosis.get("shortest_command")
+    right = result.diagnosis.get("right_command")
     return [
         result.reason,
         result.hint,
         result.details.get("caveat"),
         known_issue(result),
         result.diagnosis.get("needs"),
+        shortest and f"The shortest command that shows it: {shortest}",
+        right and f"Your command, mended: {right}",
         location(result),
         call and f"Call: {call}",
     ]
@@ -251,10 +255,3 @@ def untested_checks(group: Group) -> str:
     if len(group.models) > 1 or group.first.run.get("profile") == "sweep":
         return f"{checks} on {some(group.models, 2)}"
     return checks
-
-
-def printable(text: str) -> str:
-    """Keep a model's output, or a file's name, from acting on the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

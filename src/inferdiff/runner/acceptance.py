@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferdiff.core.errors import Finding
-from inferdiff.core.options import Options
+from inferdiff.core.options import ACCEPTED_FLAG, Options
 from inferdiff.core.results import SERVED_BY, TENSOR_TYPE, Result
 from inferdiff.settings.known import ALL_PACKAGED, PACKAGED, Issue, read_issues
 
@@ -15,7 +15,7 @@ from inferdiff.settings.known import ALL_PACKAGED, PACKAGED, Issue, read_issues
 class Acceptance:
     def __init__(self, options: Options) -> None:
         self._issues = read_issues([PACKAGED, *options.known_issues])
-        self._named = [name for name in options.accept if name != ALL_PACKAGED]
+        self._named = [name for name in options.accept if name != ALL_PACKAGED and not name.startswith(ACCEPTED_FLAG)]
         packaged = read_issues([PACKAGED]) if ALL_PACKAGED in options.accept else []
         self._accepted = {*self._named, *(issue.id for issue in packaged)}
         self._passed: dict[str, str] = {}

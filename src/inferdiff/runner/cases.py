@@ -10,12 +10,14 @@ from typing import Any
 from hypothesis import strategies as st
 
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, OneCase
+from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.pooled.closer import look_closer
+from inferdiff.checks.pooled.closer import judge_the_plain_path, look_closer
 from inferdiff.core.budget import Budget
 from inferdiff.core.errors import Finding
 from inferdiff.diagnose.calls import Calls, smallest
 from inferdiff.diagnose.diagnosis import Diagnosis, Shrink
+from inferdiff.diagnose.flags import name_the_flags
 from inferdiff.diagnose.shrinking import SETTINGS, are_simplifications
 from inferdiff.inputs.draws import Draw, drawn, simplest, tokens_fit
 from inferdiff.runner.loop import CaseLoop
@@ -25,12 +27,34 @@ def run_cases(judge: Judge, space: CaseSpace) -> None:
     """Run a check's cases, and raise its finding once that is diagnosed."""
     loop = CaseLoop(judge.evidence, space, Calls(judge))
 
-    def diagnose(shrink: Shrink, budget: Budget, seconds_to_find: float) -> None:
-        Diagnosis(judge, shrink, budget, seconds_to_find).run(loop.aside)
+    unshrunk: list[Finding] = []
 
-    loop.run(judge.subject.options, judge.subject.sources.parameters, diagnose)
+    def diagnose(shrink: Shrink, budget: Budget, seconds_to_find: float) -> None:
+        unshrunk.extend(filter(None, [judge.evidence.finding]))
+        Diagnosis(judge, shrink, budget, seconds_to_find).run()
+
+    try:
+        loop.run(judge.subject.options, judge.subject.sources.parameters, diagnose)
+    except Finding as finding:
+        # A shrunk case is only just past its limit, so rounding under other flags could hide its fault.
+        case = [*unshrunk, finding][0].input or {}
+        if judge.subject.commands and loop.takes(case):
+            name_the_flags(judge, finding, functools.partial(loop.aside, case))
+        raise
     if judge.evidence.unusual:
-        look_closer(judge)
+        try:
+            look_closer(judge)
+        except Finding as finding:
+            if judge.subject.commands:
+                name_the_flags(judge, finding, functools.partial(_pooled_findings, judge))
+            raise
+
+
+def _pooled_findings(judge: Judge) -> list[Finding] | None:
+    """What judging many positions of plain decoding finds, with no mark on the check's evidence."""
+    aside = Judge(judge.subject, Evidence(time_limit=judge.evidence.time_limit))
+    loop = CaseLoop(aside.evidence, OneCase(lambda _: judge_the_plain_path(aside)))
+    return loop.aside({})
 
 
 def cases(**draws: Draw) -> Callable[[Callable[..., Iterable[Finding] | None]], Callable[..., None]]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 
-from inferdiff.core.options import Options
+from inferdiff.core.options import AGAINST_MODEL, Options
 from inferdiff.engines.mixins import HasNoFiles
-from inferdiff.engines.registry import owner_of
+from inferdiff.engines.registry import LAUNCHES, owner_of
 from inferdiff.importing import explaining_what_is_missing
 
 
 def loads_a_model(options: Options) -> bool:
     """Whether inferdiff itself reads a model, as a candidate or as the reference, or the weights of an adapter."""
+    if options.command and not options.lora:
+        return LAUNCHES.completed(options).against == AGAINST_MODEL
     names = [*options.models, *filter(None, [options.reference])]
     return bool(options.lora) or not all(isinstance(owner_of(name), HasNoFiles) for name in names)
 

@@ -175,5 +175,8 @@ class CaseLoop:
                 return smallest
         return finding
 
+    def takes(self, case: Case) -> bool:
+        return self._space_of(case) is not None
+
     def _space_of(self, case: Case) -> CaseSpace | None:
         return next((space for space in self._spaces if space.takes(case)), None)

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import Options
+from inferdiff.core.options import ACCEPTED_FLAG, AGAINST_ENGINE, AGAINST_ITSELF, AGAINST_MODEL, Options
 from inferdiff.engines import registry
 from inferdiff.engines.mixins import RunsElsewhere, StartsServer
 from inferdiff.engines.pairing import Pairing, pair
-from inferdiff.engines.registry import CATALOG, owner_of
+from inferdiff.engines.registry import CATALOG, LAUNCHES, owner_of
+from inferdiff.inputs.prompts import read_prompt_file
 from inferdiff.models.schemes import DEFAULT_SCHEMES, SEPARATOR, parse_scheme
+from inferdiff.models.urls import is_url
+from inferdiff.runner import preflight
 
 
 def plan(options: Options) -> list[Pairing]:
+    if options.command:
+        preflight.check_files(options)  # a server can take minutes to start
+        if options.prompts:
+            read_prompt_file(options.prompts)
+        options = LAUNCHES.completed(options)
+        return [pair(LAUNCHES, options.models[0], options)]
+    _check_against(options)
     registry.require(options.engines, options.python)
     owners = [*map(owner_of, options.models)]
     for plugin in registry.BUILT_IN.values():
@@ -39,6 +49,21 @@ def plan(options: Options) -> list[Pairing]:
         if not any(dtype in pairing.dtypes for pairing in pairings):
             raise UsageError(f"{' or '.join(options.models)} does not run as {dtype}{_why(pairings[0])}.")
     return pairings
+
+
+def _check_against(options: Options) -> None:
+    """Without a launch command, the arguments have already said what the reference is."""
+    if options.accepted_flags and "accept" not in options.from_settings:
+        raise UsageError(f"--accept {ACCEPTED_FLAG}NAME is for a launch command: inferdiff check -- COMMAND")
+    if options.against is None or "against" in options.from_settings:
+        return
+    if options.against == AGAINST_ENGINE:
+        raise UsageError("--against engine restarts the server, so it needs its command: inferdiff check -- COMMAND")
+    has_only_a_url = options.reference is None and any(map(is_url, options.models))
+    if options.against == AGAINST_MODEL and has_only_a_url:
+        raise UsageError("--against model needs the model that the server has loaded: inferdiff compare MODEL URL")
+    if options.against == AGAINST_ITSELF and not has_only_a_url:
+        raise UsageError("--against itself is for a server: inferdiff check URL, or inferdiff check -- COMMAND")
 
 
 def _with_schemes(model: str, options: Options) -> list[str]:

@@ -18,11 +18,13 @@ def why_no_check(options: Options) -> str:
         return f"No check of the chosen suites has a name with {' or '.join(map(repr, options.checks))}."
     if tuple(options.suites) == ("translation",):
         return "The translation suite needs --parallel SOURCE TARGET."
+    if tuple(options.suites) == ("launch",):
+        return "The launch suite needs --against engine, or a lossy flag, in: inferdiff check -- COMMAND"
     return f"No check of the suite {' or '.join(options.suites)} applies to this model and engine."
 
 
-def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:
-    """``suites`` are those of which a check will run."""
+def check_files(options: Options) -> None:
+    """Refuse a file of the user's that cannot be read."""
     read_issues([PACKAGED, *options.known_issues])
     if options.lora:
         from inferdiff.models.lora import Lora  # late: it imports torch
@@ -31,8 +33,14 @@ def check_options(options: Options, suites: Collection[str], *, measures_loss: b
     if options.parallel:
         read_parallel(*options.parallel)
     list_texts([*options.texts, *filter(None, [options.code])])
+
+
+def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:
+    """``suites`` are those of which a check will run."""
+    check_files(options)
     if options.budget and not measures_loss and "budget" not in options.from_settings:
-        raise UsageError("--budget limits the loss of a quantized model, and this run measures none.")
+        what = "lossy flags" if options.command else "a quantized model"
+        raise UsageError(f"--budget limits the loss of {what}, and this run measures none.")
     if options.update_goldens and "golden" not in suites:
         raise UsageError("--update-goldens needs the golden suite, which this run leaves out.")
     if options.goldens and not options.goldens.is_dir() and not options.update_goldens:

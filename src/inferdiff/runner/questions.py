@@ -110,7 +110,7 @@ def _budgets(options: Options, readers: Readers) -> Iterator[Question]:
 
 def _is_named(pairing: Pairing, options: Options) -> bool:
     """Whether the user named this model. ``--suite quantization`` alone adds quantizations that nobody has named."""
-    return options.names_models and (
+    return (options.names_models or bool(options.command)) and (
         bool(options.quantize) or pairing.model in options.models or isinstance(pairing.plugin, RunsElsewhere)
     )
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
+from inferdiff.core.words import printable
 from inferdiff.models.json_files import read_config
 from inferdiff.models.urls import is_url
 from inferdiff.report.folder import make_way
-from inferdiff.report.terminal import printable
 from inferdiff.settings.flags import from_flags, path_name
 from inferdiff.settings.pyproject import out_of_the_settings
 
@@ -57,7 +57,7 @@ def _make_way(out: Path) -> None:
 def with_the_base(options: Options) -> Options:
     """The folder of a LoRA adapter, as the model, stands for its base with that adapter."""
     folder = user_path(options.models[0])
-    if options.reference or options.lora or os.path.exists(folder / "config.json"):  # noqa: PTH110 (never raises)
+    if options.reference or options.lora or options.command or os.path.exists(folder / "config.json"):  # noqa: PTH110 (never raises)
         return options
     if not os.path.isfile(file := folder / "adapter_config.json"):  # noqa: PTH113 (likewise)
         return options

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.documents import MOST_DIGITS
-from inferdiff.core.options import BUDGETS, DTYPES, FLOAT8, INTEGER_DTYPES, PROFILES, SUITES, Options
+from inferdiff.core.options import BUDGETS, DTYPES, FLOAT8, INTEGER_DTYPES, PROFILES, REFERENCES, SUITES, Options
 from inferdiff.core.paths import user_path
 from inferdiff.core.words import quoted
 from inferdiff.settings.pyproject import read_settings, settings_file
@@ -190,9 +190,13 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "goldens": ("goldens", {"type": path_name, "metavar": "DIR", "help": "folder of your goldens (default: goldens)"}),
     "update_goldens": ("update-goldens", {"action": "store_true", "help": "record goldens, replacing stored ones"}),
     "known_issues": ("known-issues", _repeatable("a file of your own known issues", type=path_name, metavar="FILE")),
-    "accept": ("accept", _repeatable("a known issue whose findings are not red", metavar="ID")),
+    "accept": ("accept", _repeatable("a known issue whose findings are not red, or flag:NAME", metavar="ID")),
     "served_model": ("served-model", {"metavar": "NAME", "help": "which of a server's models to ask for"}),
     "server_args": ("server-args", {"metavar": "TEXT", "help": "further arguments of a server that inferdiff starts"}),
+    "against": (
+        "against",
+        {"choices": REFERENCES, "help": "a server's reference (default: the best that can be had)"},
+    ),
     "temperature": (
         "temperature",
         {"type": _temperature, "metavar": "T", "help": "recorded logprobs should be those after this temperature"},
@@ -216,6 +220,8 @@ _SETTINGS = _FLAGS | {
     "models": ("model", {"action": "append", "metavar": "MODEL"}),
     "reference": ("reference", {"metavar": "MODEL"}),
 }
+_SAID_BY_A_COMMAND = ("models", "reference", "engines", "dtypes", "quantize")
+"""The settings that do not apply to a run with a launch command."""
 
 
 def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
@@ -236,6 +242,9 @@ def from_flags(parsed: argparse.Namespace) -> Options:
             chosen[name] = value
     file = settings_file()
     settings = read_settings(file, _SETTINGS) if file else {}
+    if command := getattr(parsed, "inferdiff_command", None):
+        chosen["command"] = tuple(command)
+        settings = {name: value for name, value in settings.items() if name not in _SAID_BY_A_COMMAND}
     if "models" in chosen:
         settings.pop("reference", None)  # it is the original of the settings' models
     settings = {name: value for name, value in settings.items() if hasattr(parsed, f"inferdiff_{name}")}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 from msgspec.structs import replace
 
 from inferdiff.checks.chat.turn import Turn
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding
 from inferdiff.core.probe import Probe
+from inferdiff.inputs.chats import without_dates
 from inferdiff.judge.exact import first_difference
-
-_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
 
 
 def text_is_the_models(turn: Turn) -> bool:
@@ -30,7 +27,7 @@ def text_is_the_models(turn: Turn) -> bool:
     expected = prompt.expected_text.removeprefix(spec.bos)
     if actual == expected:
         return True
-    if spec.tells_the_date and _DATE.sub("", actual) == _DATE.sub("", expected):
+    if spec.tells_the_date and without_dates(actual) == without_dates(expected):
         return True  # a server in another time zone may have another day
     if not prompt.shown_text and "".join(actual.split()) == "".join(expected.split()):
         return True  # decoding ids can add a space after a control token

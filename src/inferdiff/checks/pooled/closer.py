@@ -17,8 +17,9 @@ from inferdiff.core.errors import Finding, NoTime, NotRun, Undecided
 def judge_the_plain_path(judge: Judge) -> None:
     """Judge many positions of plain decoding together. Later checks of the same subject rely on the outcome."""
     subject = judge.subject
+    is_a_trial = subject.commands is not None and subject.commands.is_trying
     try:
-        pool_of(judge).conclude(names=subject.options.diagnose != 0)
+        pool_of(judge).conclude(names=subject.options.diagnose != 0 and not is_a_trial)
     except Finding:
         subject.run_state.plain_decoding_agrees[subject.target] = False
         raise

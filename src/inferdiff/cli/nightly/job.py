@@ -19,12 +19,13 @@ from inferdiff.cli.nightly.running import Runner, blocked
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import FILE_NAME, Key, Result
+from inferdiff.core.words import printable
 from inferdiff.environment import missing_device
 from inferdiff.plugin import declarations
 from inferdiff.report import exports
 from inferdiff.report.folder import writing
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import format_summary, printable
+from inferdiff.report.terminal import format_summary
 from inferdiff.runner.questions import Readers, of_one_model, of_the_run
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.results import Result
-from inferdiff.report.terminal import printable
+from inferdiff.core.words import printable
 from inferdiff.settings.flags import FLAG_NAMES, add_flags
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from inferdiff.core.errors import UsageError
-from inferdiff.core.options import DTYPES, FLOAT8, INTEGER_DTYPES, Options
+from inferdiff.core.options import ACCEPTED_FLAG, DTYPES, FLOAT8, INTEGER_DTYPES, Options
 from inferdiff.core.results import INTERRUPTED, Result, read_results
 from inferdiff.core.scratch import Scratch
+from inferdiff.core.words import printable
 from inferdiff.report.summary import Summary
-from inferdiff.report.terminal import printable
 
 _LISTED = 12
 
@@ -68,6 +68,10 @@ def options_of(finding: Mapping[str, Any]) -> Options:
         seed=run.get("seed", 0),
         goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
         server_args=run.get("server_args"),
+        command=run.get("command", ()),
+        against=run.get("against"),
+        accept=[f"{ACCEPTED_FLAG}{name}" for name in run.get("accepted_flags", ())],
+        served_model=run.get("served_model"),
         temperature=run.get("temperature"),
         lora=Path(run["lora"]) if run.get("lora") else None,
         trust_remote_code=run.get("trust_remote_code") is True,

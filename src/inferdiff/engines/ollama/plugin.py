@@ -17,7 +17,8 @@ from inferdiff.engines.llamacpp.plugin import LlamaCpp
 from inferdiff.engines.mixins import HasPinnedBuilds
 from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, Load, Support
 from inferdiff.engines.server.process import LOOPBACK
-from inferdiff.engines.server.started import MODEL, Command, Started
+from inferdiff.engines.server.programs.ollama import OllamaServe
+from inferdiff.engines.server.started import MODEL, EnginesServer
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
 from inferdiff.worker import environments
@@ -26,9 +27,10 @@ _RESERVED_VARIABLES = ("OLLAMA_HOST", "OLLAMA_MODELS", "OLLAMA_NO_CLOUD")
 _IMPORTED = ("*.json", "*.safetensors", "*.model", "*.jinja")
 
 
-class Ollama(Started, HasPinnedBuilds):
+class Ollama(EnginesServer, HasPinnedBuilds):
     name = module = "ollama"
     title = "Ollama"
+    program = OllamaServe()
     install = "started for --engine ollama: put ollama on the PATH, or run `inferdiff worker ollama`"
     formats = (CHECKPOINT, "gguf")
     offers = capabilities("weights requests serving chat sampling")
@@ -80,22 +82,16 @@ class Ollama(Started, HasPinnedBuilds):
                     f"{', '.join(_RESERVED_VARIABLES)}. {word!r} is none."
                 )
 
-    def command(self, load: Load, arguments: Sequence[str], port: int, scratch: Path) -> Command:
-        variables = {"OLLAMA_NUM_PARALLEL": "4", "OLLAMA_KEEP_ALIVE": "-1"}
-        for word in arguments:
-            name, _, value = word.partition("=")
-            variables[name] = value
-        variables |= {"HOME": str(scratch), "OLLAMA_MODELS": str(scratch / "models")}
-        variables |= {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_NO_CLOUD": "1"}
+    def command(self, load: Load, arguments: Sequence[str]) -> Sequence[str]:
+        variables = ["OLLAMA_NUM_PARALLEL=4", "OLLAMA_KEEP_ALIVE=-1", *arguments]
         if load.device == "cpu":
-            variables["CUDA_VISIBLE_DEVICES"] = "-1"
-        return Command([self._program(), "serve"], variables)
+            variables.append("CUDA_VISIBLE_DEVICES=-1")
+        return [*variables, self._program(), "serve"]
 
-    def without_features(self, load: Load, arguments: Sequence[str]) -> Mapping[str, Sequence[str]]:
-        off = {"parallel requests": "OLLAMA_NUM_PARALLEL=1", "flash attention": "OLLAMA_FLASH_ATTENTION=0"}
-        return {name: [*arguments, setting] for name, setting in off.items() if setting not in arguments}
+    def variables(self, load: Load, scratch: Path) -> Mapping[str, str]:
+        return {"HOME": str(scratch), "OLLAMA_MODELS": str(scratch / "models")}
 
-    def prepare(self, load: Load, command: Command, scratch: Path) -> None:
+    def prepare(self, load: Load, scratch: Path, environment: Mapping[str, str]) -> None:
         """Import the model as a user would, with a Modelfile that only names it."""
         model = load.artifact.path
         source = scratch / "source"
@@ -114,7 +110,7 @@ class Ollama(Started, HasPinnedBuilds):
         run = subprocess.run(
             [self._program(), "create", MODEL],
             cwd=scratch.resolve(),
-            env=command.variables,
+            env=environment,
             capture_output=True,
             text=True,
             errors="replace",

@@ -64,6 +64,11 @@ class Client:
         """
         self._transport.deadline = Deadline(math.inf if deadline is None else deadline, may_hang_up)
 
+    def forget_the_outage(self) -> None:
+        """Send requests again, after the server was started anew."""
+        self._why_gone = None
+        self._smallest_answered.clear()
+
     def send(self, path: str, body: dict[str, Any] | None = None, tokens: int = 0) -> HttpReply:
         """Send a request, with retries. ``tokens`` is its size, for the run's count of its traffic.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,11 @@ class ServerEngine:
             stated_defaults=dict(served.defaults),
             loras=served.loras,
         )
+
+    def reconnect(self, served: Served) -> None:
+        """Go on with a server that was started anew at the same address. ``info`` stays that of the first."""
+        self.served = self.connection.served = self.completions.served = replace(served, name=self.served.name)
+        self.client.forget_the_outage()
 
     def stop_at(self, deadline: float | None) -> None:
         """From ``deadline`` on, by ``time.time()``, each request raises ``NoTime``. ``None`` lifts the deadline.

@@ -9,9 +9,10 @@ import re
 from collections.abc import Container, Iterator
 from urllib.parse import quote
 
+from inferdiff.core.secrets import HIDDEN
+
 Span = tuple[int, int]
 """The start and the end of a part of a text."""
-HIDDEN = "[key]"
 _TELLING = 8
 """So many letters and digits of the key in a row are no chance."""
 _SHORTEST = 4

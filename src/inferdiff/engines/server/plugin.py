@@ -158,7 +158,9 @@ class Server(OverHttp, RunsItsReference):
 
     def check_options(self, options: Options) -> None:
         names_a_model = options.served_model and "served-model" not in options.from_settings
-        if (names_a_model or self.name in options.engines) and not any(map(is_url, options.models)):
+        if (names_a_model or self.name in options.engines) and not (
+            options.command or any(map(is_url, options.models))
+        ):
             flag = "--engine server" if self.name in options.engines else "--served-model"
             raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from inferdiff.core.errors import NotRun
+from inferdiff.core.errors import DidNotStart
 from inferdiff.core.processes.child import Child
 from inferdiff.engines.server.client import MODELS, Client
 
@@ -40,21 +40,27 @@ class Process:
         try:
             self._child = Child.start(command, environment=variables, log=self._log)
         except OSError as error:
-            raise NotRun(f"{self._title} did not start: {command[0]}: {error.strerror}") from error
+            raise DidNotStart(f"{self._title} did not start: {command[0]}: {error.strerror}") from error
         deadline = time.monotonic() + self._patience
         client = Client(self.url, 2)
         while client.optional_json(MODELS) is None:
             if self._child.wait(0.1):
-                raise NotRun(f"{self._title} did not start: {self._first_error()}")
+                raise DidNotStart(f"{self._title} did not start: {self.first_error()}")
             if time.monotonic() > deadline:
                 self.stop()
-                raise NotRun(f"{self._title} did not start: it took more than {self._patience:g} s (see --timeout)")
+                raise DidNotStart(
+                    f"{self._title} did not start: it took more than {self._patience:g} s (see --timeout)"
+                )
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None and self._child.wait(0) is None
 
     def stop(self) -> None:
         if self._child:
             self._child.stop()
 
-    def _first_error(self) -> str:
+    def first_error(self) -> str:
         """The log's first error, or else its last line. A later error is the front end's, and gives no cause."""
         lines = self._log.read_text(errors="replace").strip().splitlines() or ["it gave no reason"]
         for line in lines:

@@ -1,63 +1,81 @@
-"""An engine that is a server which inferdiff starts itself, checks and stops."""
+"""A server that inferdiff starts itself, checks and stops."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import os
 import shlex
 import tempfile
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.options import Options
-from inferdiff.engines.mixins import Restart, StartsServer
+from inferdiff.engines.commands import Commands
+from inferdiff.engines.mixins import StartsServer
 from inferdiff.engines.plugin import Load
-from inferdiff.engines.server.describing import describe
+from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.launcher import Launcher
 from inferdiff.engines.server.plugin import OverHttp
-from inferdiff.engines.server.process import Process, free_port
+from inferdiff.engines.server.programs.base import Program
 from inferdiff.engines.server.served import Served
-from inferdiff.models.urls import KEY_VARIABLE
+from inferdiff.inputs.effort import longest_in_a_plain_run
 
 MODEL = "model"
-"""The name under which a started server serves its model."""
-
-
-@dataclass(frozen=True)
-class Command:
-    words: Sequence[str]
-    variables: Mapping[str, str] = field(default_factory=dict)
+"""The name under which an engine's own server serves its model."""
 
 
 class Started(OverHttp, StartsServer):
-    """A subclass says how its server is run. Each pairing has a copy, which knows its own process."""
+    """The base for a plug-in that runs a server program. Each pairing has a copy, which knows its own process."""
 
-    launched: Command | None = None
-    """What started the server with the user's arguments, without the variables that it inherits."""
-    _switches: Mapping[str, Restart] = {}
+    program: Program
+    launcher: Launcher
+    _exits: contextlib.ExitStack | None = None
+
+    def stop(self) -> None:
+        if self._exits:
+            self._exits.close()
+        self.commands = None
+
+    def _open_launcher(self, options: Options) -> Path:
+        """Make the launcher, and return a folder that lasts until the server is stopped."""
+        self._exits = contextlib.ExitStack()
+        scratch = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="inferdiff-")))
+        self.launcher = Launcher(self.program, scratch, options.timeout, longest_in_a_plain_run(options.profile))
+        self._exits.callback(self.launcher.stop)
+        return scratch
+
+    def _connect(self, load: Load, caveat: str | None) -> Engine:
+        engine = super()._connect(load, caveat)
+        self.launcher.restarted = cast(ServerEngine, engine).reconnect
+        return engine
+
+
+class EnginesServer(Started):
+    """The server of ``--engine NAME``. A subclass writes its command for each model and dtype."""
 
     @abstractmethod
     def check_arguments(self, arguments: Sequence[str]) -> None:
         """Refuse what is wrong with the words of ``--server-args``."""
 
     @abstractmethod
-    def command(self, load: Load, arguments: Sequence[str], port: int, scratch: Path) -> Command:
-        """What starts the server on this port. ``arguments`` are the user's."""
+    def command(self, load: Load, arguments: Sequence[str]) -> Sequence[str]:
+        """The words of its command, with any variables first. ``arguments`` are the user's."""
 
-    @abstractmethod
-    def without_features(self, load: Load, arguments: Sequence[str]) -> Mapping[str, Sequence[str]]:
-        """For each feature that is on, the arguments under which it is off."""
+    def variables(self, load: Load, scratch: Path) -> Mapping[str, str]:
+        """Further variables, which belong to this run and do not change what the server computes."""
+        return {}
 
-    def prepare(self, load: Load, command: Command, scratch: Path) -> None:
+    def prepare(self, load: Load, scratch: Path, environment: Mapping[str, str]) -> None:
         """Do what is needed once the server runs for the first time, such as importing the model."""
 
-    def known(self, served: Served, load: Load, arguments: Sequence[str]) -> Served:
-        """The server's account of itself, completed with what only its command line tells."""
+    def known(self, served: Served, load: Load) -> Served:
+        """The server's account of itself, completed with what only the plug-in knows."""
         return served
 
     def check_options(self, options: Options) -> None:
@@ -68,25 +86,16 @@ class Started(OverHttp, StartsServer):
         return copy.copy(self)
 
     def load_engine(self, load: Load) -> Engine:
-        scratch = Path(load.host.exits.enter_context(tempfile.TemporaryDirectory(prefix="inferdiff-")))
-        port = free_port()
-        users_arguments = _arguments(load.options)
-        process = Process(self.title, port, scratch / "log", max(load.options.timeout, 60))
-        load.host.exits.callback(process.stop)
-
-        def start(arguments: Sequence[str]) -> Command:
-            command = self.command(load, arguments, port, scratch)
-            inherited = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
-            variables = {**inherited, **command.variables}
-            process.start(command.words, variables)
-            return replace(command, variables=variables)
-
-        self.launched = self.command(load, users_arguments, port, scratch)
-        self.prepare(load, start(users_arguments), scratch)
-        variants = {**self.without_features(load, users_arguments), "": users_arguments}
-        self._switches = {feature: functools.partial(start, arguments) for feature, arguments in variants.items()}
-        described = describe(f"{process.url}#{MODEL}", load.options.timeout)
-        self.served = self.known(described, load, users_arguments)
+        scratch = self._open_launcher(load.options)
+        load.host.exits.callback(self.stop)
+        self.launcher.served_name = MODEL
+        self.launcher.variables = self.variables(load, scratch)
+        self.launcher.prepare = functools.partial(self.prepare, load, scratch)
+        launch = self.program.read(self.command(load, _arguments(load.options)))
+        assert launch is not None
+        self.commands = Commands(self.launcher, launch)
+        self.commands.resume()
+        self.served = self.known(self.launcher.served, load)
         self._options = replace(load.options, reference=str(load.artifact.path), dtypes=())
         return self._connect(load, None)
 
@@ -97,11 +106,6 @@ class Started(OverHttp, StartsServer):
     def server_context(self) -> int | None:
         """It starts only when a check needs it."""
         return None
-
-    def take_switches(self) -> Mapping[str, Restart]:
-        switches = self._switches
-        self._switches = {}
-        return switches
 
     def _converts(self, load: Load) -> bool:
         return load.artifact is load.original and super()._converts(load)

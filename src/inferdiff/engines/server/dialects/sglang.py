@@ -6,15 +6,13 @@ import re
 from dataclasses import replace
 
 from inferdiff.core.calls import Chat
-from inferdiff.core.options import DTYPES
+from inferdiff.core.options import DTYPE_NAMES
 from inferdiff.core.sampler import Rules
 from inferdiff.core.server_traits import OPENAI_SETTINGS, ServerTraits
 from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.dialects.base import Body, Card, Dialect
 from inferdiff.engines.server.dialects.mixins import MayIgnoreSeeds, TakesAdapters, TakesTokenIds
 from inferdiff.engines.server.served import Served, with_cache_format
-
-_DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in DTYPES}
 
 
 class Sglang(Dialect, TakesTokenIds, TakesAdapters, MayIgnoreSeeds):
@@ -36,7 +34,7 @@ class Sglang(Dialect, TakesTokenIds, TakesAdapters, MayIgnoreSeeds):
         served = replace(
             super().describe(client, served, card),
             release=client.sanitize(info.get("version", "")),
-            dtype=_DTYPES.get(str(info.get("dtype"))),
+            dtype=DTYPE_NAMES.get(str(info.get("dtype"))),
             quantization=None if quantization in ("", "unquant") else quantization,
         )
         return with_cache_format(served, client.sanitize(info.get("kv_cache_dtype") or ""))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,18 +11,16 @@ import numpy as np
 from inferdiff.core.calls import Call, Crowd, Stream, TokenCall
 from inferdiff.core.errors import DIED, HANG, Crash, Finding, NotRun, UsageError
 from inferdiff.core.probe import PROBE
+from inferdiff.core.results import LAUNCHED
 from inferdiff.core.serving import Reply
 from inferdiff.engines import scripts
 from inferdiff.engines.scripts import Assertion, Loaded, NeedsInferdiff, Steps
 from inferdiff.engines.server.engine import ServerEngine
-from inferdiff.engines.server.started import MODEL, Command, Started
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models.urls import KEY_VARIABLE
 
 _COMPLETIONS = "/v1/completions"
 _LIKELIEST = 3
-_OF_THIS_RUN = ("PATH", "HOME", "OLLAMA_MODELS")
-"""Variables of a launch command that name this machine's folders, and do not change what the server computes."""
 
 
 class Script(scripts.Script):
@@ -33,11 +30,11 @@ class Script(scripts.Script):
         return None
 
     def facts(self, loaded: Loaded, finding: Finding, steps: Steps) -> dict[str, Any]:
-        launched = loaded.plugin.launched if isinstance(loaded.plugin, Started) else None
+        launch = finding.details.get(LAUNCHED)
         return {
             "url": loaded.plugin.served.root,
-            "launch": launched and _as_a_shell_line(launched),
-            "model_name": MODEL,
+            "launch": launch,
+            "model_name": loaded.plugin.served.model,
             "key_variable": KEY_VARIABLE,
         }
 
@@ -85,11 +82,6 @@ def _of_a_crash(crash: Crash) -> Assertion:
 
 def _steps(path: str, bodies: Sequence[Any], assertion: Assertion, row: int = 0, *, at_once: bool = False) -> Steps:
     return Steps("requests", {"path": path, "bodies": bodies, "at_once": at_once}, assertion, row, setup=None)
-
-
-def _as_a_shell_line(command: Command) -> str:
-    variables = [f"{name}={shlex.quote(text)}" for name, text in command.variables.items() if name not in _OF_THIS_RUN]
-    return " ".join([*variables, shlex.join(command.words)])
 
 
 def _asked_again(call: Call, loaded: Loaded) -> list[Reply]:

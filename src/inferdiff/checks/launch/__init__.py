@@ -1,0 +1,1 @@
+"""A server's launch command against other commands of the same program."""

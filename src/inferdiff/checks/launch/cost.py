@@ -1,0 +1,140 @@
+"""What a command's lossy flags cost: the same command is run with and without them, on the same tokens."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from inferdiff.checks.evidence import Evidence
+from inferdiff.checks.judge import Judge
+from inferdiff.checks.launch import paths
+from inferdiff.checks.launch.paths import Material
+from inferdiff.checks.launch.readings import Given, Path, Position, Reading, Readings, by_position, lost_logprob
+from inferdiff.checks.quantization import budget
+from inferdiff.checks.subject import Subject
+from inferdiff.core import tags
+from inferdiff.core.compared import Against, Aspect
+from inferdiff.core.errors import Finding, NoTime, NotRun
+from inferdiff.core.results import COST
+from inferdiff.core.serving import Server
+from inferdiff.core.trace import Tokens
+from inferdiff.inputs.texts import list_texts, passages
+from inferdiff.judge import calibration, plain_run
+from inferdiff.judge.intervals import Estimate, mean_of, quantile_of, share_of
+
+WINDOWS = 12
+WINDOW = 160
+SCORED = 32
+_CHARACTERS_OF_A_TOKEN = 5
+
+
+def of_the_run(judge: Judge) -> CostOfLossyFlags:
+    return judge.subject.memo.get("the cost of lossy flags", lambda: CostOfLossyFlags(judge.subject))
+
+
+class CostOfLossyFlags:
+    def __init__(self, subject: Subject) -> None:
+        assert subject.commands
+        self._commands = subject.commands
+        self._lossless = self._commands.tested
+        self._budget = dict(subject.options.budget)
+        self._readings = Readings(cast(Server, subject.engine))
+        material = Material(subject)
+        windows = itertools.islice(_windows(material, subject.options.texts), subject.options.windows or WINDOWS)
+        self._windows = Given("On natural text", [paths.natural(tokens, SCORED) for tokens in windows])
+        self._paths = [self._windows, *(make(material) for make in (paths.long, paths.load, paths.cache))]
+        self._ruined: Path = self._windows
+
+    def is_bearable(self, evidence: Evidence) -> None:
+        """The flags do not ruin the model on any path, and their cost on natural text is within the user's budget."""
+        if self._commands.is_trying:
+            self._require_no_ruin(self._ruined)
+            return
+        for path in self._paths:
+            self._readings.take(self._commands.with_losses, path, self._start_with_losses, reference=False)
+        for path in self._paths:
+            try:
+                self._require_no_ruin(path)
+            except NotRun as reason:
+                if path is self._windows or isinstance(reason, NoTime):
+                    raise
+                evidence.note(f"{path.what}, the flags were not tested: {reason}.")
+        self._require_the_budget(evidence)
+
+    def _require_the_budget(self, evidence: Evidence) -> None:
+        expected, actual = self._both(self._windows)
+        kl = by_position(expected, actual, _kl)
+        evidence.record(Aspect.LOSS, Against.LOSSLESS_RUN, sum(map(len, kl)))
+        figures: dict[str, Estimate] = {
+            "kl": mean_of(kl),
+            "kl99": quantile_of(kl, 0.99),
+            "flips": share_of(by_position(expected, actual, _is_flipped)),
+            "perplexity": mean_of(by_position(expected, actual, lost_logprob)).mapped(math.exp),
+        }
+        flags = " ".join(change.what for change in self._commands.set_aside)
+        evidence.details[COST] = {"flags": flags, "windows": len(kl)}
+        try:
+            budget.are_within(self._budget, figures, evidence, COST)
+        except Finding as over_budget:
+            over_budget.hint = f"That is the cost of {flags}."
+            over_budget.tags.add(tags.LOSSY_FLAGS)
+            over_budget.diagnosis["flags"] = [change.setting.name for change in self._commands.set_aside]
+            raise
+
+    def _start_with_losses(self) -> None:
+        self._commands.start(self._commands.with_losses, "your command")
+
+    def _both(self, path: Path) -> tuple[Reading, Reading]:
+        actual = self._readings.of(self._commands.with_losses, path, self._start_with_losses)
+        start = functools.partial(self._commands.start, self._lossless, "your command without its lossy flags")
+        return self._readings.of(self._lossless, path, start, reference=True), actual
+
+    def _require_no_ruin(self, path: Path) -> None:
+        try:
+            self._require_a_small_kl(path)
+        except Finding as finding:
+            self._ruined = path
+            finding.tags.add(tags.LOSSY_FLAGS)
+            raise
+
+    def _require_a_small_kl(self, path: Path) -> None:
+        kl = by_position(*self._both(path), _kl)
+        if not kl:
+            raise NotRun("no position could be compared")
+        ruins = f"The lossy flags ruin the model. {path.what}"
+        if not np.isfinite(np.concatenate(kl)).all():
+            raise Finding("ruin", f"{ruins}, the log-probabilities are not finite.")
+        mean = mean_of(plain_run.blocks_of(kl))
+        # A ruin that was found must not slip under the limit by chance, when it is looked for again.
+        at_least = mean.value if self._commands.is_trying or mean.low is None else mean.low
+        if at_least > calibration.RUINOUS_KL:
+            size = f"the mean KL divergence from the run without them is {mean.value:.2g}"
+            raise Finding("ruin", f"{ruins}, {size}. A loss counts as ruin from {calibration.RUINOUS_KL:g} on.")
+
+
+def _windows(material: Material, own_texts: Sequence[pathlib.Path]) -> Iterator[Tokens]:
+    """Stretches of the user's texts, or else of source code."""
+    if not own_texts:
+        yield from material.code(WINDOW, salt=9)
+    for file in list_texts(own_texts):
+        for _, passage in passages(file, WINDOW * _CHARACTERS_OF_A_TOKEN):
+            tokens = tuple(material.text.encode_text(passage))[: min(WINDOW, material.room)]
+            if len(tokens) > SCORED:
+                yield tokens
+
+
+def _kl(expected: Position, actual: Position) -> float:
+    if not all(map(math.isfinite, (actual.logprob, *actual.scores.values()))):
+        return math.inf
+    return plain_run.listed_kl(expected.scores, actual.scores)
+
+
+def _is_flipped(expected: Position, actual: Position) -> float:
+    best, chosen = (max(position.scores, key=position.scores.__getitem__) for position in (expected, actual))
+    return float(best != chosen)

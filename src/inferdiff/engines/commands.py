@@ -1,0 +1,183 @@
+"""The commands with which one server is started in turn: the user's, its plain form, and those between the two."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from inferdiff.core.errors import DidNotStart, NotRun
+from inferdiff.core.launch import Change, Launch, Role, Setting
+
+_KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
+"""If the plain run does not start, it gets these settings of the user's back, one role after the other."""
+
+
+class Restartable(Protocol):
+    """A server that runs one command at a time, and that checks reach in the same way after each start."""
+
+    starts: int
+
+    def run(self, launch: Launch, purpose: str) -> None:
+        """Have this command running. Raises ``DidNotStart``. ``purpose`` is shown to the user."""
+
+    def as_run(self, launch: Launch) -> Launch:
+        """The command with the settings that inferdiff adds, such as its port."""
+
+    def changes(self, launch: Launch) -> list[Change]:
+        """All the changes that make a command plain."""
+
+    def reordered(self) -> Sequence[Setting]:
+        """The settings that only reorder or refine the sums of a plain run."""
+
+
+@dataclass(frozen=True)
+class Plain:
+    """The plainest form of the user's command that starts."""
+
+    launch: Launch
+    kept: Sequence[Change] = ()
+    """The changes that it had to do without."""
+    why: str | None = None
+
+    @property
+    def caveat(self) -> str | None:
+        if not self.kept:
+            return None
+        kept = ", ".join(change.feature or change.what for change in self.kept)
+        return f"The plain run keeps {kept}, so a fault of that is on both sides. Without it, {self.why}."
+
+
+class Commands:
+    """Keeps track of the command under test, which is the user's without what has been set aside or mended."""
+
+    def __init__(self, server: Restartable, typed: Launch) -> None:
+        self._server = server
+        self.typed = typed
+        self.base = typed.keeping(set(typed.settings) - set(typed.having(Role.ACCESS)))
+        """The user's command without its address and its key, which no start has."""
+        self.set_aside: list[Change] = []
+        """Takes out the lossy flags, whose loss would look like a fault. Their cost is measured apart."""
+        self.mends: list[Change] = []
+        """Takes out what findings have named, so that later checks do not report the same cause again."""
+        self.plain: Plain | None = None
+        """Known once it has been started."""
+        self.searched_in_vain: set[str] = set()
+        """The kinds of finding for which no flag was found. Another search would only cost starts."""
+        self._trial: Launch | None = None
+        self._why_no_plain: str | None = None
+
+    @property
+    def starts(self) -> int:
+        return self._server.starts
+
+    @property
+    def with_losses(self) -> Launch:
+        """The command whose lossy flags are judged."""
+        return self._trial or self.base.changed(self.mends)
+
+    @property
+    def tested(self) -> Launch:
+        """The command that all other checks judge."""
+        return self._trial or self.base.changed([*self.mends, *self.set_aside])
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether a diagnosis has put another command in place of the one under test."""
+        return self._trial is not None
+
+    @property
+    def caveat(self) -> str | None:
+        """How the command under test differs from the user's, in a sentence."""
+        edits = [change.how for change in (*self.set_aside, *self.mends)]
+        return f"This check ran the command {' and '.join(dict.fromkeys(edits))}." if edits else None
+
+    def as_run(self, launch: Launch) -> Launch:
+        return self._server.as_run(launch)
+
+    def set_losses_aside(self) -> None:
+        self.set_aside = [change for change in self._server.changes(self.base) if change.role == Role.LOSSY]
+
+    def start(self, launch: Launch, purpose: str) -> None:
+        self._server.run(launch, purpose)
+
+    def resume(self) -> None:
+        """Have the command under test running."""
+        purpose = "your command" if self.tested == self.base else "your command, changed"
+        self.start(self.tested, "looking for the flag" if self._trial else purpose)
+
+    @contextlib.contextmanager
+    def trying(self, launch: Launch) -> Iterator[None]:
+        """Within the block, checks judge this command, which is running."""
+        self._trial = launch
+        try:
+            self.resume()
+            yield
+        finally:
+            self._trial = None
+
+    def changes_of(self, launch: Launch) -> list[Change]:
+        """The changes that lead from a command to the plain run, as far as that is known to start."""
+        kept = {change.setting.topic for change in self.plain.kept} if self.plain else set()
+        return [change for change in self._server.changes(launch) if change.setting.topic not in kept]
+
+    def start_plain(self) -> Plain:
+        """Start the plainest command that does start. Raises ``NotRun`` if none but the user's does."""
+        if self._why_no_plain:
+            raise NotRun(self._why_no_plain)
+        if self.plain:
+            self.start(self.plain.launch, "the plain run")
+            return self.plain
+        try:
+            self.plain = nearest_plain(self.base, self._server.changes(self.base), self.start)
+        except DidNotStart as failure:
+            self._why_no_plain = f"no plainer command than yours starts: {failure}"
+            raise NotRun(self._why_no_plain) from failure
+        return self.plain
+
+    def start_reordered(self) -> None:
+        """Start the plain run with its sums in another order. Raises ``NotRun`` if the program has no such flags."""
+        assert self.plain
+        if not self._server.reordered():
+            raise NotRun("the server has no flag that only reorders its sums")
+        self.start(self.plain.launch.with_settings(self._server.reordered()), "the noise floor")
+
+
+def nearest_plain(typed: Launch, changes: Sequence[Change], start: Callable[[Launch, str], None]) -> Plain:
+    """Start the command with as many of the changes as it can take. Raises ``DidNotStart`` if that is none.
+
+    An older release may not know a flag, and then names it in its error. Any other failure is taken for a lack of room.
+    """
+    made = list(changes)
+    kept: list[Change] = []
+    why = None
+    while True:
+        launch = typed.changed(made)
+        try:
+            start(launch, "the plain run")
+        except DidNotStart as failure:
+            given_up = _named_in(str(failure), made) or _of_the_next_role(made)
+            made = [change for change in made if change not in given_up]
+            if not given_up or not made:
+                raise
+            kept += given_up
+            why = str(failure).rstrip(".")
+        else:
+            return Plain(launch, kept, why)
+
+
+def _named_in(error: str, changes: Sequence[Change]) -> list[Change]:
+    """The changes whose new flag an error names. A flag that once took no value is refused by its value alone."""
+    words = re.findall(r"[\w-]+", error)
+    added = [(change, change.added.words) for change in changes if change.added]
+    by_flag = [change for change, its_words in added if its_words[0] in words]
+    return by_flag or [change for change, its_words in added if its_words[-1] == words[-1]]
+
+
+def _of_the_next_role(changes: Sequence[Change]) -> list[Change]:
+    for role in _KEPT_IN_TURN:
+        if of_the_role := [change for change in changes if change.role == role]:
+            return of_the_role
+    return []

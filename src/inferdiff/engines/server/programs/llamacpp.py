@@ -1,0 +1,145 @@
+"""The command line of llama.cpp's llama-server."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from inferdiff.core.errors import NotRun, UsageError
+from inferdiff.core.launch import Launch, Role, Use
+from inferdiff.core.options import DTYPES
+from inferdiff.engines.server.process import LOOPBACK
+from inferdiff.engines.server.programs.base import Flags, Program
+from inferdiff.engines.server.served import Served
+from inferdiff.models.gguf.file import GgufFile
+from inferdiff.models.kinds import Name
+
+_FLAGS = (
+    Flags(
+        Role.NEEDED,
+        """--model -m, --shard --ple, --model-url -mu, --docker-repo -dr, --hf-repo -hf -hfr, --hf-file -hff,
+        --hf-token -hft, --offline, --ctx-size -c, --threads -t, --models-dir, --models-preset, --models-max,
+        GGML_BACKEND_PATH, GGML_VK_VISIBLE_DEVICES, LLAMA_CACHE""",
+    ),
+    Flags(Role.PARSING, "--reasoning-format", Use.REASONING),
+    Flags(Role.PARSING, "--skip-chat-parsing, --special -sp", Use.CHAT),
+    Flags(
+        Role.TEMPLATE_OPTION,
+        """--chat-template-kwargs, --reasoning -rea, --reasoning-effort, --reasoning-budget, --reasoning-preserve,
+        --no-reasoning-preserve""",
+        Use.CHAT,
+    ),
+    Flags(
+        Role.ACCESS,
+        """--host, --port, --reuse-port, --api-prefix, --api-key LLAMA_API_KEY, --api-key-file, --ssl-key-file,
+        --ssl-cert-file, --connect, --connect-code, --tools, --agent -ag, --allow-unauthenticated-tools,
+        --ui-mcp-proxy --webui-mcp-proxy, --mcp-servers-config, --mcp-servers-json, --log-file, --log-disable,
+        --log-prompts-dir, --lookup-cache-dynamic -lcd""",
+    ),
+    Flags(
+        Role.CHANGES_MODEL,
+        """--rope-scaling, --rope-scale, --rope-freq-base, --rope-freq-scale, --yarn-orig-ctx, --yarn-ext-factor,
+        --yarn-attn-factor, --yarn-beta-slow, --yarn-beta-fast, --override-kv, --control-vector,
+        --control-vector-scaled, --control-vector-layer-range""",
+    ),
+    Flags(Role.CHANGES_MODEL, "--chat-template, --chat-template-file, --no-jinja", Use.CHAT),
+    Flags(Role.LOSSY, "--cache-type-k -ctk, --cache-type-v -ctv", lossless="f32|f16"),
+    Flags(
+        Role.OPTIMISATION,
+        """--flash-attn -fa, --batch-size -b, --ubatch-size -ub, --repack, --no-repack -nr, --backend-sampling -bs,
+        --kv-unified -kvu, --no-kv-unified -no-kvu, --kv-unified-per-slot, --swa-full, --op-offload, --no-op-offload,
+        --model-draft --spec-draft-model -md, --hf-repo-draft --spec-draft-hf -hfd -hfrd, --spec-type, --spec-default,
+        --spec-draft-n-max, --spec-draft-n-min, --spec-draft-p-min --draft-p-min, --draft-max --draft --draft-n,
+        --draft-min --draft-n-min, --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ngld,
+        --cache-type-k-draft --spec-draft-type-k -ctkd, --cache-type-v-draft --spec-draft-type-v -ctvd""",
+    ),
+    Flags(
+        Role.OPTIMISATION,
+        "--parallel -np LLAMA_ARG_N_PARALLEL, --cont-batching -cb, --no-cont-batching -nocb",
+        Use.LOAD,
+    ),
+    Flags(
+        Role.OPTIMISATION,
+        """--cache-reuse, --cache-ram -cram, --cache-prompt, --no-cache-prompt, --slot-prompt-similarity -sps,
+        --ctx-checkpoints --swa-checkpoints -ctxcp""",
+        Use.CACHE,
+    ),
+    Flags(Role.OPTIMISATION, "--context-shift, --no-context-shift, --keep, --defrag-thold -dt", Use.OTHER),
+    Flags(Role.OPTIMISATION, "--jinja", Use.CHAT),
+    Flags(
+        Role.PLACEMENT,
+        """--device -dev, --gpu-layers --n-gpu-layers -ngl, --override-tensor -ot, --cpu-moe -cmoe, --n-cpu-moe -ncmoe,
+        --n-cpu-ffn -ncffn, --split-mode -sm, --tensor-split -ts, --main-gpu -mg, --fit -fit, --fit-target -fitt,
+        --fit-ctx -fitc, --kv-offload -kvo, --no-kv-offload -nkvo, --rpc, --moe-cache-mib, --no-host""",
+    ),
+    Flags(
+        Role.SAMPLER,
+        """--temp --temperature, --top-k, --top-p, --min-p, --top-n-sigma --top-nsigma, --typical --typical-p,
+        --repeat-penalty, --repeat-last-n, --presence-penalty, --frequency-penalty, --dry-multiplier, --dry-base,
+        --dry-allowed-length, --dry-penalty-last-n, --dry-sequence-breaker, --xtc-probability, --xtc-threshold,
+        --dynatemp-range, --dynatemp-exp, --mirostat, --mirostat-lr, --mirostat-ent, --samplers,
+        --sampler-seq --sampling-seq, --seed -s, --ignore-eos, --logit-bias -l, --grammar, --grammar-file,
+        --json-schema -j, --json-schema-file -jf, --n-predict --predict -n""",
+        Use.SAMPLING,
+    ),
+    Flags(Role.INERT, "--lora, --lora-scaled, --lora-init-without-apply", Use.ADAPTER),
+    Flags(
+        Role.INERT,
+        """--mmproj -mm, --mmproj-url -mmu, --no-mmproj, --no-mmproj-offload, --image-min-tokens, --image-max-tokens,
+        --embeddings --embedding, --rerank --reranking, --pooling, --spm-infill, --slot-save-path, --media-path,
+        --sleep-idle-seconds, --no-prefill-assistant""",
+        Use.OTHER,
+    ),
+    Flags(
+        Role.INERT,
+        """--alias -a, --tags, --threads-batch -tb, --threads-http, --mmap, --no-mmap, --mlock, --load-mode -lm, --numa,
+        --prio, --poll, --cpu-mask -C, --cpu-range -Cr, --warmup, --no-warmup, --check-tensors, --timeout -to,
+        --metrics, --props, --slots, --no-slots, --ui --webui, --no-ui --no-webui, --path, --perf, --no-perf,
+        --verbose -v --log-verbose, --verbosity -lv --log-verbosity, --log-colors, --log-prefix, --log-timestamps""",
+    ),
+)
+_PLAIN = {
+    "flash attention": "--flash-attn off",
+    "the GPU": "--device none",
+    "repacked weights": "--no-repack",
+    "parallel requests": "--parallel 1",
+    "the prompt cache in RAM": "--cache-ram 0",
+    "the short cache for sliding windows": "--swa-full",
+    "llama.cpp's built-in chat templates": "--jinja",
+}
+
+
+class LlamaServer(Program):
+    title = example = "llama-server"
+    entry_points = ("llama-server", "llama serve")
+    variable_prefixes = ("LLAMA_", "GGML_")
+    flags = _FLAGS
+    plain = _PLAIN
+    # On a CPU, the size of a batch may change no bit. A finer cache makes all later roundings fall otherwise.
+    reordered = "--ubatch-size 96 --cache-type-k f32 --cache-type-v f32"
+
+    def long_name(self, name: str) -> str:
+        """It also takes underscores for dashes, and most flags as variables."""
+        as_a_flag = name.replace("LLAMA_ARG_", "--").lower().replace("_", "-")
+        stands_for_a_flag = name.startswith(("--", "LLAMA_ARG_")) and as_a_flag in self._table
+        return super().long_name(as_a_flag if stands_for_a_flag else name)
+
+    def model_of(self, launch: Launch) -> str | None:
+        return launch.value_of("--model") or launch.value_of("--hf-repo", "--model-url", "--docker-repo")
+
+    def on_loopback(self, port: int) -> str:
+        return f"--host {LOOPBACK} --port {port}"
+
+    def shorter_context(self, served: Served, length: int) -> str | None:
+        of_all_slots = length * (served.slots or 1)
+        return f"--ctx-size {of_all_slots}" if (served.context or 0) > of_all_slots else None
+
+    def known(self, served: Served, launch: Launch) -> Served:
+        """Only its file tells float16 from bfloat16."""
+        name = Name(launch.value_of("--model") or "")
+        if not (name.start or b"").startswith(b"GGUF"):
+            return served
+        with contextlib.suppress(UsageError, NotRun):  # the server may know types that are newer than this reader
+            if (dtype := GgufFile(name.path).dtype) in DTYPES:
+                return replace(served, dtype=dtype)
+        return served
