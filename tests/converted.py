@@ -3,6 +3,7 @@
 Every run of pytest here imports this file, so an optional package is imported by the function that needs it.
 """
 
+import contextlib
 import json
 import os
 import runpy
@@ -44,6 +45,7 @@ WITHOUT_VNNI = {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 on_both_kinds_of_cpu = pytest.mark.parametrize(
     "int8_overflows", [None, WITHOUT_VNNI], ids=["steered", "without-vnni"], indirect=True
 )
+_PACKAGES_OF_CONVERTERS = {}
 
 
 def worker(name, recipe=None):
@@ -54,6 +56,12 @@ def worker(name, recipe=None):
         if os.environ.get("INFERDIFF_REQUIRE_ENGINES"):
             raise
         pytest.skip(str(error))
+
+
+def oldest_llama_cpp():
+    """The interpreter of the oldest llama-cpp-python that works. Its server and converter are b6191, with MKL."""
+    packages = ("python=3.11", "llama-cpp-python=0.3.16", "llama.cpp=6191=cpu*")
+    return worker("llamacpp-oldest", environments.Recipe("llama_cpp", conda=packages))
 
 
 def int8_overflows(python=sys.executable):
@@ -76,13 +84,42 @@ def from_hub(name, folder, weights=False):
     return folder
 
 
-def by_llama_cpp(folder, path, *arguments):
-    """Run llama.cpp's own convert_hf_to_gguf.py."""
-    script = worker("llamacpp").with_name("convert_hf_to_gguf.py")
-    command = [str(script), str(folder), "--outfile", str(path), *arguments]
-    with mock.patch.multiple(sys, argv=command, path=list(sys.path)), mock.patch("logging.basicConfig"):
-        runpy.run_path(str(script), run_name="__main__")
+def by_llama_cpp(folder, path, *arguments, python=None):
+    """Run llama.cpp's own convert_hf_to_gguf.py: the one beside ``python``, or else the pinned one."""
+    script = (python or worker("llamacpp")).with_name("convert_hf_to_gguf.py")
+    assert run_in_this_process(script, [str(folder), "--outfile", str(path), *arguments]) is None
     return path
+
+
+def run_in_this_process(script, arguments):
+    """Run the converter like ``converter.run``, but without the seconds that a new process takes to import torch."""
+    with (
+        _own_packages_of(script),
+        mock.patch.multiple(sys, argv=[str(script), *arguments], path=[str(script.parent), *sys.path]),
+        mock.patch("logging.basicConfig"),
+    ):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except (Exception, SystemExit) as error:
+            return f"{type(error).__name__}: {error}"
+    return None
+
+
+@contextlib.contextmanager
+def _own_packages_of(script):
+    """The converter brings its own release of gguf, which must not meet the one that inferdiff has imported."""
+
+    def take_out():
+        names = [name for name in sys.modules if name.partition(".")[0] in ("gguf", "conversion")]
+        return {name: sys.modules.pop(name) for name in names}
+
+    installed = take_out()
+    sys.modules.update(_PACKAGES_OF_CONVERTERS.get(script, {}))
+    try:
+        yield
+    finally:
+        _PACKAGES_OF_CONVERTERS[script] = take_out()
+        sys.modules.update(installed)
 
 
 def gguf_of(folder, path, dtype="float32", *, metadata=None, tensor=None):

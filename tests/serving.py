@@ -22,8 +22,6 @@ from inferdiff.models.tiny import write_tiny
 from inferdiff.models.tiny_chat import write_tiny_chat
 from inferdiff.worker.environments import Recipe
 
-HEALTHY_BUILD = "7700"
-"""Of llama-server. Every other that conda-forge has, the worker's too, has a fault that the chat suite finds."""
 GO_TEMPLATE = """<|im_start|>system
 {{ if .System }}{{ .System }}{{ else }}You run a harbour.{{ end }}{{ if .Tools }}
 <tools>{{ range .Tools }}
@@ -53,7 +51,7 @@ def program_of(package, release):
 
 def chat_server(file, *flags, **more):
     """With a seed of its own, it gets a seed in each request, so that a test draws the same tokens each time."""
-    return llama_server(file, "--seed", 1, *flags, program=program_of("llama.cpp", HEALTHY_BUILD), **more)
+    return llama_server(file, "--seed", 1, *flags, **more)
 
 
 def chat_file(folder):

@@ -59,12 +59,13 @@ def converter_leaves_one_key_matrix_unpermuted(scratch, healthy):
 def reused_prefix_is_one_token_too_long(scratch, healthy):
     code = """
 import llama_cpp
-evaluate = llama_cpp.Llama.eval
-def faulty(self, tokens):
-    if self.n_tokens < llama_cpp.llama_memory_seq_pos_max(self._ctx.memory, 0):
-        self.n_tokens, tokens = self.n_tokens + 1, tokens[1:]
-    evaluate(self, tokens)
-llama_cpp.Llama.eval = faulty
+generate = llama_cpp.Llama.generate
+def faulty(self, tokens, **options):
+    shared = self.longest_token_prefix(self._input_ids.tolist(), tokens)
+    if 0 < shared < min(self.n_tokens, len(tokens) - 1):
+        self.input_ids[shared] = tokens[shared]  # so it keeps one token too many of the prompt before
+    return generate(self, tokens, **options)
+llama_cpp.Llama.generate = faulty
 """
     return {"python": starting_with("" if healthy else code, converted.worker("llamacpp"), scratch)}
 

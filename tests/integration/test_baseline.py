@@ -41,7 +41,7 @@ def test_a_wrong_rope_base_differs_from_a_record_and_from_a_server(bpe_file, bpe
 
 
 def test_other_kernels_are_no_finding(bpe_file, record):
-    with llama_server(bpe_file, "--flash-attn") as other:
+    with llama_server(bpe_file, "--flash-attn", "on") as other:
         result = against(record, other.url)
     assert result.verdict == "pass" or "Only a reference tells whether that is rounding" in result.reason
 

@@ -9,6 +9,7 @@ import gguf
 import pytest
 from safetensors.torch import load_file, save_file
 
+import converted
 import inferdiff
 from helpers import in_the_order_of, result_of, results_of, session_of, verdicts
 from inferdiff.engines.server.process import free_port
@@ -120,16 +121,18 @@ def test_the_script_of_wrong_defaults(file, tmp_path):
         replay_exits(0, command)
 
 
-def test_the_workers_own_build_has_its_real_faults_found(file):
-    with llama_server(file, "--jinja") as old:
+def test_an_old_build_has_its_real_faults_found(file):
+    with llama_server(file, "--jinja", program=converted.oldest_llama_cpp().with_name("llama-server")) as old:
         results = results_of(old.url, "truncated[message]", "the_reply[streamed]", "the_reply[whole]", **COMPARED)
     assert sorted(each.kind or "" for each in results.values()) == ["", "stop", "truncation"]
 
 
-def test_a_random_model_and_a_server_without_tools_raise_no_alarm(bpe_server):
-    """Its output has bytes that are no character, and this build refuses tools without --jinja."""
+def test_a_random_model_and_a_server_without_tools_raise_no_alarm(bpe_file):
+    """Its output has bytes that are no character, and the server refuses tools under --no-jinja."""
     checks = STAGES, "tool", "the_reply[whole]", "streamed_reply", "json_mode"
-    assert not any(each.is_finding for each in results_of(bpe_server.url, *checks, dtype=None, diagnose=0).values())
+    with llama_server(bpe_file, "--no-jinja") as server:
+        results = results_of(server.url, *checks, dtype=None, diagnose=0)
+    assert not any(each.is_finding for each in results.values())
 
 
 def test_the_users_own_conversation_is_sent_and_shrunk(server, tmp_path):

@@ -1,8 +1,8 @@
 """Tiny models of many architectures, converted and quantized by llama.cpp's own tools."""
 
 import json
-import logging
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -39,14 +39,14 @@ HEALTHY = {
 
 @pytest.fixture(scope="module")
 def converter(llama_python):
-    logging.getLogger("hf-to-gguf").setLevel(logging.ERROR)
     return Converter(Path(llama_python).with_name(SCRIPT))
 
 
 @pytest.fixture
 def shipped(converter, quantize):
     def convert(folder, kind="Q4_0"):
-        converter.convert(folder, whole := folder.with_suffix(".gguf"), "float32")
+        with mock.patch(f"{Converter.__module__}.run", converted.run_in_this_process):
+            converter.convert(folder, whole := folder.with_suffix(".gguf"), "float32")
         return quantize(whole, kind)
 
     return convert

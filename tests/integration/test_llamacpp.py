@@ -1,6 +1,9 @@
 """The real llama.cpp, against transformers."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import gguf
 import pytest
@@ -8,7 +11,11 @@ import transformers
 
 import converted
 from helpers import result_of, results_of, verdicts
+from inferdiff.core.errors import UsageError
+from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
+from inferdiff.engines.registry import RECIPES
 from inferdiff.models.gguf.file import GgufFile
+from inferdiff.worker import environments
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("llama_python"), pytest.mark.usefixtures("briefly")]
 PROMPTS = "prompts_match_the_reference"
@@ -100,12 +107,13 @@ llama_cpp.Llama.__init__ = faulty
 def test_a_stale_prefix(python_with, llama_python):
     code = """
 import llama_cpp
-evaluate = llama_cpp.Llama.eval
-def faulty(self, tokens):
-    if self.n_tokens < llama_cpp.llama_memory_seq_pos_max(self._ctx.memory, 0):
-        self.n_tokens, tokens = self.n_tokens + 1, tokens[1:]  # keeps one token too many of the prompt before
-    evaluate(self, tokens)
-llama_cpp.Llama.eval = faulty
+generate = llama_cpp.Llama.generate
+def faulty(self, tokens, **options):
+    shared = self.longest_token_prefix(self._input_ids.tolist(), tokens)
+    if 0 < shared < min(self.n_tokens, len(tokens) - 1):
+        self.input_ids[shared] = tokens[shared]  # so it keeps one token too many of the prompt before
+    return generate(self, tokens, **options)
+llama_cpp.Llama.generate = faulty
 """
     faulty = python_with(code, llama_python)
     results = results_of("tiny:llama", "reused", PROMPTS, engines=["llamacpp"], python=faulty)
@@ -129,13 +137,48 @@ def test_any_architecture_that_llama_cpp_has_is_converted():
     assert "does not know the architecture" in unknown.reason
 
 
+def test_the_oldest_converter_and_bindings_still_work(tiny_folder, tmp_path):
+    """That converter reads the RoPE base only from a config of transformers 4. The user's files stay as they are."""
+    oldest = converted.oldest_llama_cpp()
+    original = tiny_folder("olmo2", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    before = {file.name: file.read_bytes() for file in original.iterdir()}
+    Converter(oldest.with_name(SCRIPT)).convert(original, file := tmp_path / "model.gguf", "float32")
+    assert {file.name: file.read_bytes() for file in original.iterdir()} == before
+    checks = "metadata", PROMPTS, "reused", "prefill_equals_eager"
+    results = results_of(file, *checks, reference=str(original), python=str(oldest))
+    assert list(verdicts(results).values()) == ["pass"] * 4
+
+
+def test_a_build_with_blas_is_held_to_unrounded_activations(quantize, tiny_folder, tmp_path):
+    small = quantize(converted.gguf_of(original := tiny_folder(), tmp_path / "whole.gguf"), "Q8_0")
+    for python, has_blas in ((converted.oldest_llama_cpp(), True), (converted.worker("llamacpp"), False)):
+        result = result_of(small, "runtime_equals", reference=str(original), dtype=None, python=str(python))
+        assert (result.verdict, any("BLAS" in path for path in result.paths)) == ("pass", has_blas)
+
+
+def test_a_tokenizer_that_the_converter_refuses_is_written_by_inferdiff(llama_python, tiny_folder, tmp_path):
+    original = tiny_folder("bpe")
+    with mock.patch(f"{Converter.__module__}.run", wraps=converted.run_in_this_process) as run:
+        Converter(Path(llama_python).with_name(SCRIPT)).convert(original, file := tmp_path / "model.gguf", "bfloat16")
+    assert run.call_count == 2
+    results = results_of(file, "metadata", PROMPTS, "ids_match[text]", reference=str(original), dtype=None)
+    assert list(verdicts(results).values()) == ["pass"] * 3
+
+
+def test_the_build_names_a_compiler_that_is_missing(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UsageError, match="no-such-compiler is not on the PATH"):
+        environments.set_up("without-a-compiler", replace(RECIPES["llamacpp"], borrows=("pip",)))
+
+
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="a fault beside one release")
-def test_live_fault_llama_cpps_converter_loses_the_rope_base(tiny_folder, tmp_path):
+def test_live_fault_an_old_converter_loses_the_rope_base(tiny_folder, tmp_path):
+    oldest = converted.oldest_llama_cpp()
     original = converted.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "original")
     small = tiny_folder(vocab_size=49152, rope_parameters={"rope_type": "default", "rope_theta": 1e5})
     for name in ("config.json", "model.safetensors"):
         (original / name).write_bytes((small / name).read_bytes())
-    theirs = converted.by_llama_cpp(original, tmp_path / "theirs.gguf", "--outtype", "f32")
+    theirs = converted.by_llama_cpp(original, tmp_path / "theirs.gguf", "--outtype", "f32", python=oldest)
     metadata, prompts = results_of(theirs, "metadata", PROMPTS, reference=str(original)).values()
     assert "RoPE base is not set, which means 10000" in metadata.reason
     assert "The fault is in the converted files" in metadata.hint

@@ -55,7 +55,7 @@ def test_a_healthy_server_passes(bpe_server):
 
 def test_sampling_defaults_and_flash_attention_raise_no_alarm(served_file):
     sampling = ("--temp", 1.5, "--repeat-penalty", 1.8, "--dry-multiplier", 2, "--mirostat", 2, "--ignore-eos")
-    with llama_server(served_file, "--flash-attn", "--kv-unified", *sampling) as server:
+    with llama_server(served_file, "--flash-attn", "on", "--kv-unified", *sampling) as server:
         assert set(verdicts(results_of(server.url, PROMPTS, LOAD, **COMPARED)).values()) == {"pass"}
 
 
@@ -105,7 +105,7 @@ def test_what_the_server_does_not_say_can_be_told(tiny_folder, tmp_path):
         ("pass", False),
     ]
     assert told.sensitivity < assumed.sensitivity
-    with llama_server(half, "--flash-attn", "-ctk", "q8_0", "-ctv", "q8_0") as server:
+    with llama_server(half, "--flash-attn", "on", "-ctk", "q8_0", "-ctv", "q8_0") as server:
         result = result_of(server.url, LONG, **compared | {"dtype": "int8_float16"})
     assert (result.verdict, "not quantized" in result.details["caveat"]) == ("pass", False)
 

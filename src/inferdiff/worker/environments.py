@@ -43,6 +43,7 @@ class Recipe:
     needs_gpu: bool = False
     build: Path | None = None
     """A script that the new interpreter runs last."""
+    build_arguments: tuple[str, ...] = ()
     program: str = "python"
     on_a_gpu: Recipe | None = None
     """What takes its place on a machine that has an NVIDIA GPU."""
@@ -107,7 +108,7 @@ def set_up(name: str, recipe: Recipe) -> Path:
         for arguments in chosen.pip:
             _run(name, python, *_PIP_INSTALL, *arguments)
         if chosen.build:
-            _run(name, python, "-I", chosen.build)
+            _run(name, python, "-I", chosen.build, *chosen.build_arguments)
         if chosen.inherits and any(prefix.glob("lib/*/site-packages/torch-*.dist-info")):
             raise UsageError(f"Cannot set up {name}: its packages bring a torch that would hide yours.")
         if chosen.check:
@@ -135,7 +136,8 @@ def _entry(name: str, recipe: Recipe) -> str:
     decisive = place, recipe.pip, recipe.conda, sys.version_info[:2], recipe.inherits and _site_packages()
     packages = _with_requirements(recipe.borrows)
     borrowed = [(name, package.version, package.locate_file("")) for name, package in packages.items()]
-    digest = cache.fingerprint(repr((*decisive, *sorted(borrowed))), filter(None, [recipe.build]))
+    described = repr((*decisive, *recipe.build_arguments, *sorted(borrowed)))
+    digest = cache.fingerprint(described, filter(None, [recipe.build]))
     return f"workers/{name}-{digest[:8]}"
 
 

@@ -1,84 +1,64 @@
-"""Run llama.cpp's own ``convert_hf_to_gguf.py``. It needs torch and transformers, so it runs beside inferdiff."""
+"""Run llama.cpp's own ``convert_hf_to_gguf.py`` as a program. It needs torch, so inferdiff's interpreter runs it."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import runpy
+import re
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-from transformers import CONFIG_MAPPING
-
-from inferdiff.core.errors import NotRun, first_line
-from inferdiff.models.gguf.vocabulary import write_vocabulary
+from inferdiff.core.errors import NotRun
+from inferdiff.core.processes.child import Child
+from inferdiff.engines.llamacpp import converter_input
+from inferdiff.engines.plugin import CONVERSION_TIMEOUT
+from inferdiff.models.classes import config_in
+from inferdiff.models.gguf.vocabulary import copy_with_vocabulary
 
 SCRIPT = "convert_hf_to_gguf.py"
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_UNKNOWN_ARCHITECTURE = re.compile(r"Model (\w+) is not supported")
 
 
 class Converter:
     def __init__(self, script: Path) -> None:
-        try:
-            with mock.patch.object(sys, "path", [str(script.parent), *sys.path]):
-                self._main = runpy.run_path(str(script))["main"]
-        except Exception as error:
-            advice = "pip install sentencepiece mistral-common" if isinstance(error, ImportError) else "try another"
-            raise NotRun(f"{script} does not start ({first_line(error)}): {advice}") from error
+        self._script = script.resolve()  # it finds its other parts beside itself
+        self.sources = [self._script, *sorted(self._script.parent.glob("conversion/*.py"))]
+        """The files that decide what it writes."""
 
-    def convert(self, folder: Path, target: Path, dtype: str) -> None:
-        base = self._main.__globals__["ModelBase"]
-        read = base.load_hparams
-        write = base.write
+    def convert(self, original: Path, target: Path, dtype: str) -> None:
+        """Write the GGUF file. If the converter refuses the model's tokenizer, inferdiff writes the vocabulary."""
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            folder = Path(scratch, "model")
+            converter_input.prepare(original, folder)
+            if not converter_input.lacks_merges(folder) and self._try(folder, target, dtype) is None:
+                return
+            size = config_in(original).get_text_config(decoder=True).vocab_size
+            converter_input.replace_tokenizer(folder, size)
+            weights = Path(scratch, "weights.gguf")
+            if error := self._try(folder, weights, dtype):
+                raise NotRun(f"llama.cpp's converter fails on this model: {error}")
+            copy_with_vocabulary(weights, target, original, size)
 
-        def write_with_any_tokenizer(model: Any) -> None:
-            own_set_vocab = model.set_vocab
-            fields = model.gguf_writer.kv_data
-
-            def set_vocab() -> None:
-                before = dict(fields[0])
-                with contextlib.suppress(Exception):  # it knows tokenizers by a hash, and refuses any other
-                    own_set_vocab()
-                    if fields[0]["tokenizer.ggml.model"].value != "gpt2" or "tokenizer.ggml.merges" in fields[0]:
-                        return
-                fields[0] = before
-                write_vocabulary(model.gguf_writer, folder, model.hparams["vocab_size"])
-
-            model.set_vocab = set_vocab
-            write(model)
-
+    def _try(self, folder: Path, target: Path, dtype: str) -> str | None:
+        """The converter's error, if it fails. Raises ``NotRun`` for one that no other tokenizer would mend."""
         arguments = [str(folder), "--outfile", str(target), "--outtype", _TYPES[dtype], "--model-name", "model"]
-        with (
-            mock.patch.object(sys, "argv", [SCRIPT, *arguments]),
-            mock.patch.object(base, "load_hparams", staticmethod(lambda *given: _as_of_release_4(read(*given)))),
-            mock.patch.object(base, "write", write_with_any_tokenizer),
-            mock.patch.object(logging, "basicConfig"),
-        ):
-            try:
-                self._main()
-            except SystemExit as error:
-                raise NotRun("this release of llama.cpp's converter does not know the architecture") from error
-            except Exception as error:
-                raise NotRun(f"llama.cpp's converter fails on this model: {first_line(error)}") from error
+        error = run(self._script, arguments)
+        if error and (unknown := _UNKNOWN_ARCHITECTURE.search(error)):
+            raise NotRun(f"this release of llama.cpp's converter does not know the architecture {unknown[1]}")
+        if error and error.startswith(("ModuleNotFoundError", "ImportError")):
+            raise NotRun(f"{self._script} lacks a package ({error}): pip install sentencepiece mistral-common")
+        return error
 
 
-def _as_of_release_4(config: dict[str, Any]) -> dict[str, Any]:
-    """The config with the fields that transformers 4 would have written.
-
-    Converters from before transformers 5 do not read ``rope_parameters``, and silently lose the RoPE base.
-    """
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _as_of_release_4(config["text_config"])
-    stated = config.get("rope_parameters") or {}
-    rope = stated.get("full_attention") or stated
-    older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    if "partial_rotary_factor" in rope:
-        older["rotary_pct"] = rope["partial_rotary_factor"]
-    if rope.get("rope_type", "default") != "default":
-        older["rope_scaling"] = rope
-    kind = config.get("model_type")
-    renamed = CONFIG_MAPPING[kind].attribute_map if kind in CONFIG_MAPPING else {}
-    of_experts = {old: config[new] for old, new in renamed.items() if new in config and "expert" in old}
-    return of_experts | config | older
+def run(script: Path, arguments: list[str]) -> str | None:
+    """Run the script to its end, and return its error if it fails."""
+    with Child.start([sys.executable, script, *arguments]) as child:
+        ended = child.wait(CONVERSION_TIMEOUT)
+        if ended is None:
+            raise NotRun(f"{script} did not finish within {CONVERSION_TIMEOUT:g} seconds")
+        if ended.code == 0:
+            return None
+        if ended.signal_name:
+            raise NotRun(f"{script} {ended}")
+        raised = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", child.output(), re.MULTILINE)
+        return raised[-1] if raised else child.last_line() or str(ended)

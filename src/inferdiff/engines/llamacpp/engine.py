@@ -45,6 +45,8 @@ _NO_GPU = (
 _CONTEXT_STEP = 1024
 _BLAS_ROWS = 32
 """ggml hands a product to BLAS only if all three of its sizes reach this."""
+_SPLIT_ONLY_IN_BATCHES = re.compile(r"splits = (?!1 )\d+ (\(with bs=\d+\),|/) 1\b")
+"""The graph of a large batch is split between two backends, and that of one token is not. Builds word it two ways."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class LlamaCppEngine(HasSessions):
             for ending in endings:
                 fed.clear()
                 traces.append(self._greedy(llama, blank, (*shared, *ending), settings))
-                if len(traces) > 1 and fed[0] > len(ending):
+                if len(traces) > 1 and fed and fed[0] > len(ending):
                     raise NotRun("the engine fed the shared start again instead of reusing its cache")
         return [replace(trace, path=f"{trace.path}, prefix reused") for trace in traces]
 
@@ -284,9 +286,9 @@ def _multiplies_in_blas(logged: str) -> bool:
 
     BLAS takes dequantized weights and plain activations. Weights that ggml has repacked never go there.
     """
-    has_blas = "with bs=" in logged
+    has_blas = _SPLIT_ONLY_IN_BATCHES.search(logged) is not None
     is_repacked = re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", logged)
-    is_dense = "n_expert         = 0" in logged
+    is_dense = re.search(r"n_expert += 0\b", logged) is not None
     widths = [int(width) for width in re.findall(r"n_embd_[kv]_gqa += (\d+)", logged)]
     return has_blas and not is_repacked and is_dense and min(widths, default=0) >= _BLAS_ROWS
 

@@ -16,6 +16,7 @@ from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.core.trace import Precision
 from inferdiff.engines.capabilities import capabilities
+from inferdiff.engines.llamacpp import build
 from inferdiff.engines.llamacpp.text import EngineText
 from inferdiff.engines.mixins import Converts, Find, HasPinnedBuilds, Quantizes, ReadsOwnText
 from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, Load, Support
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
     from inferdiff.models.gguf.restore import Gguf
 
-_CONDA = ("python=3.11", "llama-cpp-python=0.3.16")
+_BUILT = Recipe("llama_cpp", build=Path(build.__file__))
 _ROUTES_IN_STEPS = ("n_group", "input_jitter_noise")
 """Fields of models whose routers make several choices in a row. llama.cpp shows only the last."""
 
@@ -39,9 +40,7 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
     name = "llamacpp"
     title = "llama.cpp"
     module = "llama_cpp"
-    install = (
-        "pip install llama-cpp-python, which compiles it, or run `inferdiff worker llamacpp` for a ready-made build"
-    )
+    install = "pip install llama-cpp-python, or run `inferdiff worker llamacpp` for a pinned build"
     aliases = ("llama.cpp",)
     formats = ("gguf", CHECKPOINT)
     offers = capabilities(
@@ -70,8 +69,8 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
     )
     converts_each_dtype = True
     recipes = {
-        "llamacpp": Recipe("llama_cpp", conda=(*_CONDA, "llama.cpp=*=cpu*")),
-        "llamacpp-cuda": Recipe("llama_cpp", conda=(*_CONDA, "llama.cpp=*=cuda*"), needs_gpu=True),
+        "llamacpp": _BUILT,
+        "llamacpp-cuda": replace(_BUILT, build_arguments=("--cuda",), needs_gpu=True),
     }
     packages = ("llama-cpp-python",)
 
@@ -95,26 +94,24 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
 
     def _converted(self, files: ModelFiles, dtype: str) -> Path:
         """inferdiff writes the commonest architectures itself, and leaves the others to llama.cpp's converter."""
-        from inferdiff.engines.llamacpp import converter
+        from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
         from inferdiff.models import conversion
         from inferdiff.models.classes import config_in
         from inferdiff.models.gguf import export, places
 
         if places.is_known(config_in(files.folder)):
             return export.to_gguf(files, dtype)
-        script = self._find_script(converter.SCRIPT)
+        converter = Converter(self._find_script(SCRIPT))
 
         def make(folder: Path) -> None:
-            with contextlib.closing(self.host(sys.executable, CONVERSION_TIMEOUT)) as host:
-                in_worker = host.build(f"{converter.__name__}:Converter", script)
-                in_worker.convert(files.folder.absolute(), folder / "model.gguf", dtype)
+            converter.convert(files.folder, folder / "model.gguf", dtype)
 
-        kind = f"gguf-{dtype}-{cache.fingerprint('', [script])[:8]}"
+        kind = f"gguf-{dtype}-{cache.fingerprint('', converter.sources)[:8]}"
         return conversion.derived(files, kind, make, "gguf") / "model.gguf"
 
     def _find_script(self, name: str) -> Path:
         """One of llama.cpp's scripts: beside this interpreter or that of a pinned build, or else on the PATH."""
-        pinned = [environments.existing(build, recipe) for build, recipe in self.recipes.items()]
+        pinned = [environments.existing(worker, recipe) for worker, recipe in self.recipes.items()]
         for python in filter(None, [sys.executable, *pinned]):
             script = Path(python).with_name(name)
             if script.is_file():

@@ -48,6 +48,22 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     gguf.SpecialVocab(folder, load_merges=True, n_vocab=size).add_to_gguf(writer, quiet=True)
 
 
+def copy_with_vocabulary(source: Path, target: Path, folder: Path, size: int) -> None:
+    """Copy a GGUF file, with the vocabulary of the checkpoint in ``folder`` in place of its own."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields[gguf.Keys.General.ARCHITECTURE].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "tokenizer.", gguf.Keys.General.ARCHITECTURE)):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    write_vocabulary(writer, folder, size)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def _splits(step: dict[str, Any] | None) -> tuple[str, ...]:
     """The steps of a pre-tokenizer, as a key of ``_PRE_TOKENIZERS``. An unknown step is a question mark."""
     if not step:
