@@ -22,6 +22,8 @@ from inferdiff.diagnose.needs import Needs
 from inferdiff.models.tiny import write_tiny
 from records import issue_for
 from serving import chat_file, chat_server, free_port, llama_server, tiny_file
+from toy_server import faults as server_faults
+from toy_server import shared_url
 
 AMPLE = 600
 TEMPLATE = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}\n{% endfor %}"
@@ -129,6 +131,15 @@ def wrong_template_in_a_server(folder, faulty):
         yield {"model": server.url, "reference": "tiny:chat", "dtype": None}
 
 
+def in_the_toy_server(fault):
+    def stage(folder, faulty):
+        served_model = fault if faulty else server_faults.READER
+        minutes = 10 if faulty else 0.01  # a soak ends sooner, once it has described its fault
+        yield {"model": shared_url(), "served_model": served_model, "dtype": None, "minutes": minutes}
+
+    return stage
+
+
 ENTRIES = [
     Entry(
         "conversion",
@@ -159,6 +170,20 @@ ENTRIES = [
     Entry("serving", "long_prompt_matches_the_reference", wrong_rope_base_in_a_server, slow=True),
     Entry("chat", "reply_is_right_at_each_stage", wrong_template_in_a_server, slow=True),
     Entry("sampling", "options_are_applied[alone]", in_transformers(request_faults.processors_run_twice)),
+    Entry(
+        "sense",
+        "start_of_a_long_context_is_kept",
+        in_the_toy_server(server_faults.FORGETS_ITS_START),
+        one_finding="one finding tells the length",
+        one_input="the input is the packaged text",
+    ),
+    Entry(
+        "soak",
+        "probes_do_not_drift",
+        in_the_toy_server(server_faults.STREAMS_ARE_SCRAMBLED),
+        one_finding="one finding counts all wrong answers",
+        one_input="each smaller input would be another soak",
+    ),
     Entry("lora", "adapter_equals_merged_weights", in_transformers(request_faults.adapter_scale_is_not_applied)),
     Entry("state", "call_order_changes_nothing", in_transformers(faults.first_calls_prompt_length_is_kept)),
     Entry("constrained", "output_satisfies_constraint[choice]", in_transformers(mask_adds_the_size_of_its_batch)),

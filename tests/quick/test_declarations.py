@@ -8,7 +8,7 @@ from inferdiff.plugin import declarations
 from inferdiff.plugin.declarations import costs, declaration_of, needs, slow_kernel
 from inferdiff.runner.cost import LAST
 
-FOR_SOME_SERVERS = {"baseline", "own_scores", "lora"}
+FOR_SOME_SERVERS = {"baseline", "own_scores", "soak", "lora"}
 
 
 def test_each_check_that_a_server_can_take_says_what_it_sends():

@@ -17,9 +17,8 @@ from inferdiff.engines.registry import maker_of
 from inferdiff.models.files import resolve
 from inferdiff.models.schemes import parse_scheme
 from inferdiff.models.tiny import write_tiny
-from inferdiff.models.tiny_chat import write_tiny_chat
 from toy_server import faults as server_faults
-from toy_server import toy_server
+from toy_server import shared_url
 
 
 @dataclass(frozen=True)
@@ -33,18 +32,18 @@ class Planted:
     """Takes pytest's ``request`` and whether to plant the fault. Returns the options of a run."""
 
 
-@pytest.fixture(scope="module")
-def server_url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    write_tiny_chat(folder)
-    with toy_server(folder) as url:
-        yield url
-
-
 def in_the_server(fault):
     def options(request, faulty):
         served_model = fault if faulty else server_faults.HEALTHY
-        return {"model": request.getfixturevalue("server_url"), "reference": "tiny:chat", "served_model": served_model}
+        return {"model": shared_url(), "reference": "tiny:chat", "served_model": served_model}
+
+    return options
+
+
+def by_its_url_alone(fault, **more):
+    def options(request, faulty):
+        served_model = fault if faulty else server_faults.READER
+        return {"model": shared_url(), "served_model": served_model, "dtype": None, **more}
 
     return options
 
@@ -127,6 +126,14 @@ PLANTED = [
         "tokens_follow_the_setting[temperature]",
         "distribution",
         in_transformers(request_faults.temperature_multiplies),
+    ),
+    Planted(
+        "sense", "natural_text_scores_as_language", "language", by_its_url_alone(server_faults.WEIGHTS_ARE_SPOILED)
+    ),
+    Planted("sense", "output_does_not_repeat_endlessly", "repetition", by_its_url_alone(server_faults.STUTTERS)),
+    Planted("sense", "start_of_a_long_context_is_kept", "context", by_its_url_alone(server_faults.FORGETS_ITS_START)),
+    Planted(
+        "soak", "probes_do_not_drift", "unstable", by_its_url_alone(server_faults.STREAMS_ARE_SCRAMBLED, minutes=0.01)
     ),
     Planted(
         "lora", "adapter_equals_merged_weights", "scores", in_transformers(request_faults.adapter_scale_is_not_applied)

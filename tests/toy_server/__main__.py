@@ -10,6 +10,7 @@ import transformers
 
 from toy_server import faults
 from toy_server.decoding import Engine
+from toy_server.reader import Reader
 from toy_server.replies import BadRequest, Reply
 
 
@@ -17,7 +18,7 @@ class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self, folder):
-        self.engine = Engine(folder)
+        self.engines = dict.fromkeys(faults.MODELS, Engine(folder)) | dict.fromkeys(faults.READERS, Reader())
         super().__init__(("127.0.0.1", 0), Handler)
 
 
@@ -28,16 +29,24 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.path != "/v1/models":
             self._send_error(404, "no such path")
             return
-        cards = [{"id": name, "owned_by": "toy", "max_model_len": self.server.engine.context} for name in faults.MODELS]
+        engines = self.server.engines.items()
+        cards = [{"id": name, "owned_by": "toy", "max_model_len": engine.context} for name, engine in engines]
         self._send_json(200, {"object": "list", "data": cards})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path not in ("/v1/completions", "/v1/chat/completions"):
+        engine = self.server.engines.get(request.get("model"))
+        if isinstance(engine, Reader) and self.path == "/tokenize":
+            self._send_json(200, {"tokens": engine.tokenizer.encode(request["prompt"])})
+            return
+        if isinstance(engine, Reader) and self.path == "/detokenize":
+            self._send_json(200, {"prompt": engine.tokenizer.decode(request["tokens"])})
+            return
+        if engine is None or self.path not in ("/v1/completions", "/v1/chat/completions"):
             self._send_error(404, "no such path")
             return
         try:
-            reply = Reply(self.server.engine, request)
+            reply = Reply(engine, request)
         except BadRequest as error:
             self._send_error(400, str(error))
             return

@@ -49,7 +49,7 @@ class Engine:
         try:
             while True:
                 logits = self._next_logits(tokens[cache.get_seq_length() :], cache)
-                tokens.append(_sample(request, logits, tokens[len(prompt) :], generator))
+                tokens.append(sample(request, logits, tokens[len(prompt) :], generator))
                 yield Step(tokens[-1], logits.log_softmax(-1))
         finally:
             self._last_request = {_cache_key(request): (tokens[:-1], cache)}
@@ -63,7 +63,7 @@ def _cache_key(request):
     return request["model"], request.get("cache_salt")
 
 
-def _sample(request, logits, output, generator):
+def sample(request, logits, output, generator):
     scores = logits.clone()
     for token, bias in request.get("logit_bias", {}).items():
         scores[int(token)] += bias

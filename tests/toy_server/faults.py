@@ -15,3 +15,22 @@ MODELS = (
     STREAM_LOSES_A_CHARACTER,
     CACHE_KEEPS_A_TOKEN_TOO_MANY,
 )
+
+# The models of reader.py. The first three are healthy.
+READER = "reader"
+READER_ONLY_OF_CHATS = "reader-only-of-chats"
+READER_WHOSE_RECALL_FADES = "reader-whose-recall-fades"
+WEIGHTS_ARE_SPOILED = "weights-are-spoiled"
+FORGETS_ITS_START = "forgets-its-start"
+STUTTERS = "stutters"
+STREAMS_ARE_SCRAMBLED = "streams-are-scrambled"
+
+READERS = (
+    READER,
+    READER_ONLY_OF_CHATS,
+    READER_WHOSE_RECALL_FADES,
+    WEIGHTS_ARE_SPOILED,
+    FORGETS_ITS_START,
+    STUTTERS,
+    STREAMS_ARE_SCRAMBLED,
+)

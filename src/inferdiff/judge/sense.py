@@ -16,8 +16,9 @@ LISTED_SHARE = 0.35
 English alone get about a fifth."""
 CHOSEN_SHARE = 0.15
 """The same for a server that lists only its likeliest token."""
-_PLAINLY = 1.4
-"""A share of this many times the least needs no further passages."""
+_PLAINLY_LANGUAGE = 1.4
+_PLAINLY_NOISE = 0.3
+"""Beyond these multiples of the least share, further passages would change nothing."""
 COPIES = 0.5
 """A model that recalls this share of a list in a short context can copy."""
 _KEPT = 0.75
@@ -58,8 +59,8 @@ class Foresight:
         return self.share >= self.least
 
     @property
-    def is_plainly_language(self) -> bool:
-        return self.share >= _PLAINLY * self.least
+    def is_beyond_doubt(self) -> bool:
+        return not _PLAINLY_NOISE * self.least < self.share < _PLAINLY_LANGUAGE * self.least
 
     @property
     def place(self) -> str:

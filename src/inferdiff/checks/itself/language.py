@@ -101,7 +101,7 @@ def _opening_of_a_reply(writer: Writer, server: Server) -> Sequence[int] | None:
 
 
 def _foresight(writer: Writer, server: Server, opening: Sequence[int]) -> sense.Foresight:
-    """Reads passages until the share is plainly that of language, or until there are enough to say that it is not."""
+    """Reads passages until the share leaves no doubt, or until there are enough to go by it."""
     foresight = sense.Foresight()
     for number in range(_MOST_PASSAGES):
         tokens = [*opening, *writer.start_of_a_text(number)[: _UNSCORED + _SCORED]]
@@ -110,6 +110,6 @@ def _foresight(writer: Writer, server: Server, opening: Sequence[int]) -> sense.
         except NoOutput:  # each of its likeliest tokens ends the text, or is no character
             rows = [{} for _ in range(_SCORED)]
         foresight = foresight.after(tokens[-_SCORED:], rows)
-        if number + 1 >= _FEWEST_PASSAGES and foresight.is_plainly_language:
+        if number + 1 >= _FEWEST_PASSAGES and foresight.is_beyond_doubt:
             break
     return foresight

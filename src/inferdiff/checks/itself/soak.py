@@ -136,11 +136,14 @@ class _Soaking:
         self._conclude()
 
     def _send_rounds(self, is_over: Callable[[], bool]) -> None:
+        self._answers = [answer for answer in self._answers if answer.fault]  # right ones would hide a fault of load
+        requests_before = self.requests
+        minutes_before = self.minutes
         for _ in range(_FEWEST_ROUNDS):
             self._send_a_round()
         self._judge.evidence.time_limit.enforce()
         while not is_over() and not drift.is_described([bool(answer.fault) for answer in self._answers]):
-            ahead = self.requests / _MOST_A_SECOND - 60 * self.minutes
+            ahead = (self.requests - requests_before) / _MOST_A_SECOND - 60 * (self.minutes - minutes_before)
             time.sleep(max(0.0, ahead))
             self._send_a_round()
 
@@ -260,12 +263,15 @@ class _Soaking:
         count = f"{found.wrong:,} of {found.judged:,} answers to probes were wrong"
         if found.began_later:
             reason = f"The server began to drift after {first.requests:,} requests. From then on, {count}."
+        elif 2 * found.wrong > found.judged:
+            reason = f"Under mixed load, {count}."
         elif found.wrong > 1:
             reason = f"Under mixed load, {count}: about one in {round(found.judged / found.wrong):,}."
         else:
             reason = f"Under mixed load, one of {found.judged:,} answers to probes was wrong."
         finding = Finding("unstable", f"{reason} The first: {first.fault}")
-        finding.tags.add("began-later" if found.began_later else "intermittent")
+        if found.began_later:
+            finding.tags.add("began-later")
         finding.hint = f"The first wrong answer came after {first.requests:,} requests and {first.minutes:.1f} minutes."
         if found.began_later:
             finding.hint += " Start the server again before a replay, since a soak trusts its first answers."
