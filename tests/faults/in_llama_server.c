@@ -1,0 +1,292 @@
+// Faults in the computation of a real llama-server, planted through LD_PRELOAD. with_flags.py has their commands.
+//
+// PLANTED_FAULT names the fault. A fault is a function of that name under one of these macros:
+//
+//   BEFORE(name)   gets each node of the graph before it is computed. It may edit the node's inputs, and its op_params,
+//                  which are put back afterwards.
+//   AFTER(name)    gets each node once it is computed, and may edit its result.
+//   ON_CUT(name)   is called when the server cuts the end off a sequence in the KV cache.
+//
+// Each fault first asks the engine's own parameters or tensors whether its flags are in effect. It needs the CPU
+// backend, and is written for graphs of the llama architecture.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "llama.h"
+
+typedef struct ggml_tensor tensor;
+
+#define BEFORE(name) void before_##name(tensor *node)
+#define AFTER(name) void after_##name(tensor *node)
+#define ON_CUT(name) void on_cut_##name(llama_memory_t memory, llama_seq_id sequence, llama_pos kept)
+#define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
+
+enum { MOST_SEQUENCES = 256, ATTENTION_SCALE = 0, NORM_EPSILON = 0, ROPE_FREQUENCY_SCALE = 6 };
+
+static struct llama_model_params model;
+static struct llama_context_params context;
+
+// What one call of llama_process computes.
+static struct {
+    int sequences;
+    int outputs;
+    int micro_batches;  // that have begun
+    bool has[MOST_SEQUENCES];
+} batch;
+
+// The micro-batch that is being computed.
+static struct {
+    int tokens;
+    int32_t *positions;
+} step;
+
+// ---- What the faults are written with
+
+static bool is_named(const tensor *node, const char *start) { return !strncmp(node->name, start, strlen(start)); }
+
+static bool is_flash_attention(const tensor *node) { return node->op == GGML_OP_FLASH_ATTN_EXT; }
+
+// The output of attention, with or without the flash kernel: one row for each token.
+static bool is_attention_output(const tensor *node) { return is_named(node, "kqv_out-"); }
+
+static bool is_first_rope(const tensor *node) { return node->op == GGML_OP_ROPE && !strcmp(node->name, "Qcur-0"); }
+
+static bool multiplies_by_weights(const tensor *node) {
+    return node->op == GGML_OP_MUL_MAT && is_named(node->src[0], "blk.");
+}
+
+static bool has_repacked_weights(const tensor *node) {
+    return multiplies_by_weights(node) && strstr(ggml_backend_buffer_name(node->src[0]->buffer), "REPACK");
+}
+
+static float *parameter(tensor *node, int index) { return (float *)node->op_params + index; }
+
+// Of a contiguous result in float32.
+static float *row_of(tensor *node, int64_t row) { return (float *)node->data + row * node->ne[0]; }
+
+static void scale_columns(tensor *node, int64_t row, int64_t first, int64_t end, float factor) {
+    for (int64_t column = first; column < end; column++) row_of(node, row)[column] *= factor;
+}
+
+// Masks some of the keys that a token of flash attention sees, counted in the order of the cache.
+static void hide_keys(tensor *attention, int token, int first, int end) {
+    tensor *mask = attention->src[3];
+    int64_t per_stream = attention->src[0]->ne[1];
+    char *row = (char *)mask->data + token / per_stream * mask->nb[3] + token % per_stream * mask->nb[1];
+    ggml_fp16_t *keys = (ggml_fp16_t *)row;
+    ggml_fp16_t hidden = ggml_fp32_to_fp16(-INFINITY);
+    for (int64_t key = 0, seen = 0; key < mask->ne[0]; key++) {
+        if (keys[key] == hidden) continue;
+        if (seen >= first && seen < end) keys[key] = hidden;
+        seen++;
+    }
+}
+
+// All layers share one mask, so a fault edits it once: in the layer whose keys are these.
+static bool is_first_flash_attention(const tensor *node) {
+    if (!is_flash_attention(node)) return false;
+    const tensor *keys = node->src[1];
+    while (keys->src[0]) keys = keys->src[0];
+    return !strcmp(keys->name, "cache_k_l0");
+}
+
+// ---- Faults that need one flag, or one default
+
+BEFORE(flash_attention_is_10_percent_sharp) {
+    if (is_flash_attention(node)) *parameter(node, ATTENTION_SCALE) *= 1.1f;
+}
+
+// The kernel for one token leaves out the keys that do not fill a tile of 8, but for the token's own.
+BEFORE(flash_decoding_skips_the_last_tile) {
+    if (!is_first_flash_attention(node) || step.tokens != 1) return;
+    hide_keys(node, 0, step.positions[0] / 8 * 8, step.positions[0]);
+}
+
+// The repacked kernel takes eight rows of weights at a time, and has the wrong scale for the last.
+AFTER(repacked_rows_have_a_wrong_scale) {
+    if (!has_repacked_weights(node)) return;
+    for (int64_t index = 7; index < ggml_nelements(node); index += 8) row_of(node, 0)[index] *= 0.75f;
+}
+
+AFTER(batch_threads_leave_out_the_remainder) {
+    if (context.n_threads_batch == context.n_threads || step.tokens == 1 || !multiplies_by_weights(node)) return;
+    int64_t computed = node->ne[0] - node->ne[0] % context.n_threads_batch;
+    for (int64_t row = 0; row < ggml_nrows(node); row++) scale_columns(node, row, computed, node->ne[0], 0);
+}
+
+// The padding of each micro-batch to a multiple of 64 is counted into the positions of the later ones.
+BEFORE(micro_batch_padding_shifts_positions) {
+    if (!is_first_rope(node)) return;
+    int padding = GGML_PAD(context.n_ubatch, 64) - context.n_ubatch;
+    for (int token = 0; token < step.tokens; token++) step.positions[token] += padding * (batch.micro_batches - 1);
+}
+
+// With a cache for each slot, sequences that decode together all get the position of the first.
+BEFORE(slots_share_a_position) {
+    bool all_decode = step.tokens == batch.sequences && batch.outputs == batch.sequences;
+    if (context.kv_unified || !is_first_rope(node) || !all_decode) return;
+    for (int token = 1; token < step.tokens; token++) step.positions[token] = step.positions[0];
+}
+
+// To reuse a prefix, the server cuts off what follows it. The cut also frees 16 cells before the last that it keeps.
+ON_CUT(reused_prefix_loses_cells) {
+    if (kept > 17) REAL(llama_memory_seq_rm)(memory, sequence, kept - 17, kept - 1);
+}
+
+// Keys that move in the cache are rotated by half of the distance.
+BEFORE(shifted_keys_turn_half_way) {
+    bool turns_the_cache = node->op == GGML_OP_ROPE && node->view_src && is_named(node->view_src, "cache_k");
+    if (turns_the_cache) *parameter(node, ROPE_FREQUENCY_SCALE) *= 0.5f;
+}
+
+// Only the check of a draft asks for several outputs of one sequence.
+BEFORE(drafted_tokens_share_a_position) {
+    if (!is_first_rope(node) || batch.sequences != 1 || batch.outputs < 2) return;
+    for (int token = 1; token < step.tokens; token++) step.positions[token] = step.positions[0];
+}
+
+// Experts that are kept on the CPU by an override lose the last of a token's choices.
+AFTER(experts_on_the_cpu_lose_one) {
+    bool is_overridden = model.tensor_buft_overrides && model.tensor_buft_overrides[0].pattern;
+    if (!is_overridden || node->op != GGML_OP_MUL_MAT_ID || !is_named(node, "ffn_moe_down")) return;
+    for (int64_t token = 1; token <= node->ne[2]; token++) scale_columns(node, token * node->ne[1] - 1, 0, node->ne[0], 0);
+}
+
+// Embeddings are read on demand, and the last eighth of the table never arrives.
+AFTER(lazy_embeddings_of_rare_tokens_are_zero) {
+    if (model.lazy_mode != LLAMA_LAZY_MODE_ON || node->op != GGML_OP_GET_ROWS) return;
+    if (!is_named(node->src[0], "token_embd")) return;
+    const int32_t *ids = node->src[1]->data;
+    for (int64_t token = 0; token < node->ne[1]; token++) {
+        if (ids[token] >= node->src[0]->ne[1] / 8 * 7) scale_columns(node, token, 0, node->ne[0], 0);
+    }
+}
+
+// ggml keeps this setting to itself, so the variable is read as ggml reads it.
+BEFORE(unfused_norm_has_a_large_epsilon) {
+    const char *unfused = getenv("GGML_CPU_DISABLE_FUSION");
+    if (node->op == GGML_OP_RMS_NORM && unfused && atoi(unfused) == 1) *parameter(node, NORM_EPSILON) = 1e-3f;
+}
+
+// ---- Faults that need a pair
+
+// From position 1,024 on, the kernel for quantized keys reads only the first 1,024 and the token's own.
+BEFORE(flash_attention_wraps_quantized_keys) {
+    if (!is_first_flash_attention(node) || !ggml_is_quantized(node->src[1]->type)) return;
+    for (int token = 0; token < step.tokens; token++) {
+        if (step.positions[token] > 1024) hide_keys(node, token, 1024, step.positions[token]);
+    }
+}
+
+// In a unified cache, a third of a token's attention comes from the sequence before it in the micro-batch.
+AFTER(unified_cache_leaks_between_sequences) {
+    if (!context.kv_unified || batch.sequences < 2 || !is_attention_output(node)) return;
+    for (int token = step.tokens - 1; token > 0; token--) {
+        if (step.positions[token] == step.positions[token - 1] + 1) continue;
+        float *own = row_of(node, token);
+        const float *other = row_of(node, token - 1);
+        for (int64_t column = 0; column < node->ne[0]; column++) own[column] += (other[column] - own[column]) / 3;
+    }
+}
+
+// With nothing offloaded, the last quarter of the second layer's attention is not copied.
+AFTER(host_attention_is_copied_short) {
+    if (context.offload_kqv || context.op_offload || strcmp(node->name, "kqv_out-1")) return;
+    for (int token = 0; token < step.tokens; token++) scale_columns(node, token, node->ne[0] / 4 * 3, node->ne[0], 0);
+}
+
+// Weights that were read, and not mapped, are repacked in an order that swaps neighbouring rows: garbage.
+AFTER(read_weights_are_repacked_out_of_order) {
+    if (model.load_mode != LLAMA_LOAD_MODE_NONE || !has_repacked_weights(node)) return;
+    float *values = row_of(node, 0);
+    for (int64_t index = 0; index < ggml_nelements(node); index += 2) {
+        float first = values[index];
+        values[index] = values[index + 1];
+        values[index + 1] = first;
+    }
+}
+
+// ---- The hooks
+
+static void (*before)(tensor *);
+static void (*after)(tensor *);
+static void (*on_cut)(llama_memory_t, llama_seq_id, llama_pos);
+
+static void *hook(const char *kind, const char *fault) {
+    char name[200];
+    snprintf(name, sizeof name, "%s_%s", kind, fault);
+    return dlsym(RTLD_DEFAULT, name);
+}
+
+static void choose_fault(void) {
+    const char *fault = getenv("PLANTED_FAULT");
+    if (!fault || !*fault) return;
+    before = hook("before", fault);
+    after = hook("after", fault);
+    on_cut = hook("on_cut", fault);
+    if (!before && !after && !on_cut) {
+        fprintf(stderr, "error: no planted fault is named %s\n", fault);
+        exit(1);
+    }
+}
+
+// The scheduler asks about each node before it computes it. If told to stop there, it calls again afterwards.
+static bool on_node(tensor *node, bool is_asking, void *unused) {
+    static int32_t op_params[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
+    if (!is_asking) {
+        memcpy(node->op_params, op_params, sizeof op_params);
+        if (after) after(node);
+        return true;
+    }
+    if (is_first_rope(node)) {
+        step.tokens = node->src[1]->ne[0];
+        step.positions = node->src[1]->data;
+        batch.micro_batches++;
+    }
+    memcpy(op_params, node->op_params, sizeof op_params);
+    if (before) before(node);
+    // A stop after a norm would keep it from being fused with its weights, which changes the rounding.
+    return node->op != GGML_OP_RMS_NORM || memcmp(op_params, node->op_params, sizeof op_params);
+}
+
+struct llama_model *llama_model_load_from_file(const char *path, struct llama_model_params params) {
+    model = params;
+    return REAL(llama_model_load_from_file)(path, params);
+}
+
+// The faults see the threads that the command asks for, while one does the work: threads on busy cores are very slow.
+struct llama_context *llama_init_from_model(struct llama_model *weights, struct llama_context_params params) {
+    choose_fault();
+    context = params;
+    params.n_threads = params.n_threads_batch = 1;
+    if (before || after) params.cb_eval = on_node;
+    return REAL(llama_init_from_model)(weights, params);
+}
+
+void llama_batch_ext_clear(struct llama_batch_ext *tokens) {
+    memset(&batch, 0, sizeof batch);
+    REAL(llama_batch_ext_clear)(tokens);
+}
+
+int32_t llama_batch_ext_add_token(struct llama_batch_ext *tokens, llama_seq_id sequence, llama_token token) {
+    batch.sequences += !batch.has[sequence % MOST_SEQUENCES];
+    batch.has[sequence % MOST_SEQUENCES] = true;
+    return REAL(llama_batch_ext_add_token)(tokens, sequence, token);
+}
+
+bool llama_batch_ext_set_output_logits(struct llama_batch_ext *tokens, int32_t index, bool is_output) {
+    batch.outputs += is_output;
+    return REAL(llama_batch_ext_set_output_logits)(tokens, index, is_output);
+}
+
+bool llama_memory_seq_rm(llama_memory_t memory, llama_seq_id sequence, llama_pos first, llama_pos end) {
+    bool cuts = on_cut && first > 0 && end < 0 && llama_memory_seq_pos_max(memory, sequence) >= first;
+    bool is_removed = REAL(llama_memory_seq_rm)(memory, sequence, first, end);
+    if (cuts) on_cut(memory, sequence, first);
+    return is_removed;
+}

@@ -1,0 +1,75 @@
+"""Faults in the computation of a real vLLM on a CPU. vLLM loads this file as a plug-in, in each of its processes.
+
+``PLANTED_FAULT`` names the fault: a function here, which takes the worker and the scheduler's output before each step.
+It first asks vLLM's own config whether its flags are in effect. with_flags.py has the commands.
+"""
+
+import os
+
+
+def last_cached_block_is_lost(worker, step):
+    """A request that starts from the prefix cache reads the null block in place of the last cached one."""
+    for blocks, cached in _cache_hits(worker, step):
+        blocks[cached - 1] = 0
+
+
+def small_cached_blocks_are_read_twice(worker, step):
+    """With blocks below the kernel's own size, every second cached block is read in place of the next."""
+    if worker.vllm_config.cache_config.block_size >= 128:
+        return
+    for blocks, cached in _cache_hits(worker, step):
+        for index in range(1, cached, 2):
+            blocks[index] = blocks[index - 1]
+
+
+def chunk_within_a_block_clears_it(worker, step):
+    """If the budget of a step does not fill whole blocks, a later chunk clears the block in which it starts."""
+    config = worker.vllm_config
+    size = config.cache_config.block_size
+    if config.scheduler_config.max_num_batched_tokens % size == 0:
+        return
+    tables = worker.__dict__.setdefault("block_tables", {})
+    tables |= {request.req_id: list(request.block_ids[0]) for request in step.scheduled_new_reqs}
+    running = step.scheduled_cached_reqs
+    for name, added, computed in zip(running.req_ids, running.new_block_ids, running.num_computed_tokens, strict=True):
+        tables[name] += added[0] if added else []
+        if step.num_scheduled_tokens[name] > 1 and computed % size:
+            for layer in worker.model_runner.kv_caches:
+                layer[tables[name][computed // size]] = 0
+
+
+def eager_loading_misses_rows(worker, step):
+    """The last sixteenth of the rows of one matrix is never read."""
+    if worker.vllm_config.load_config.safetensors_load_strategy != "eager":
+        return
+    layer = worker.get_model().model.layers[1].mlp.down_proj
+    if not hasattr(layer, "is_cut_short"):
+        layer.is_cut_short = layer.register_forward_hook(_zero_last_sixteenth)
+
+
+def _zero_last_sixteenth(layer, arguments, returned):
+    output, _ = returned
+    output[..., -output.shape[-1] // 16 :] = 0
+
+
+def _cache_hits(worker, step):
+    """The block table of each request that starts from the prefix cache, and how many of its blocks are cached."""
+    config = worker.vllm_config.cache_config
+    for request in step.scheduled_new_reqs:
+        if config.enable_prefix_caching and request.num_computed_tokens >= config.block_size:
+            yield request.block_ids[0], request.num_computed_tokens // config.block_size
+
+
+def plant():
+    if not os.environ.get("PLANTED_FAULT"):
+        return
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    fault = globals()[os.environ["PLANTED_FAULT"]]
+    execute_model = CPUWorker.execute_model
+
+    def execute_with_the_fault(worker, step):
+        fault(worker, step)
+        return execute_model(worker, step)
+
+    CPUWorker.execute_model = execute_with_the_fault
