@@ -93,7 +93,7 @@ def _reply(choice: dict[str, Any]) -> Reply:
 def confirm(fault: Any, programs: served_models.Programs) -> bool:
     """Prints the fault's line of the table, and returns whether it needs just its flags."""
     program = fault.engine.program(programs)
-    planted = fault.variables(program)
+    planted = fault.variables()
 
     @functools.cache
     def replies(without: Any, is_planted: bool) -> list[Reply]:

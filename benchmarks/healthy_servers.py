@@ -30,7 +30,7 @@ from from_tests import import_from_tests
 from inferdiff.engines.server.process import LOOPBACK
 from launching import Row
 
-_SUITES = {"engine": "launch", "itself": "sense"}
+_SUITES = {"engine": ["launch"], "itself": ["serving", "sense"]}
 _FAMILIES = {"engine": "speaker", "itself": "smol"}
 """Plain sense asks for a model that can copy a passage, which the speaker cannot."""
 _LLAMA_SERVER_FLAGS = (
@@ -76,10 +76,13 @@ class SetUp:
     """What follows the family in the name of a GGUF file, or the dtype in vLLM."""
     is_vllm: bool = False
     has_traffic: bool = False
+    cache: str | None = None
+    """A lossy type for llama-server's KV cache, which is no fault either."""
 
     def __str__(self) -> str:
         server = "vllm" if self.is_vllm else "llama-server"
-        return f"{server} {self.variant}" + (" with other traffic" if self.has_traffic else "")
+        cache = f" with a {self.cache} cache" if self.cache else ""
+        return f"{server} {self.variant}{cache}" + (" with other traffic" if self.has_traffic else "")
 
     def command(self, programs: served_models.Programs, family: str, draw: random.Random) -> list[str]:
         catalogue = import_from_tests("faults.with_flags")
@@ -87,7 +90,10 @@ class SetUp:
         if self.is_vllm:
             flags = ["--dtype", self.variant, "--max-model-len", "4096", *seed, *_draw_flags(_VLLM_FLAGS, draw)]
             return list(catalogue.VLLM.command(programs.vllm(), programs.model(family), [], flags))
-        flags = ["-t", "1", "-c", draw.choice(["8192", "16384"]), *seed, *_draw_flags(_LLAMA_SERVER_FLAGS, draw)]
+        choices = [values for values in _LLAMA_SERVER_FLAGS if not self.cache or values[0][:4] not in ("-fa ", "-ctk")]
+        flags = ["-t", "1", "-c", draw.choice(["8192", "16384"]), *seed, *_draw_flags(choices, draw)]
+        if self.cache:
+            flags += ["-fa", "on", "-ctk", self.cache, "-ctv", self.cache]
         model = programs.model(f"{family}-{self.variant}")
         return list(catalogue.LLAMA_SERVER.command(programs.llama_server(), model, [], flags))
 
@@ -96,6 +102,8 @@ _IN_LLAMA_SERVER = (
     *map(SetUp, ("Q8_0", "Q4_K_M", "F16", "BF16", "moe-Q8_0", "moe-Q4_K_M")),
     SetUp("Q8_0", has_traffic=True),
     SetUp("F16", has_traffic=True),
+    SetUp("Q4_K_M", cache="q8_0"),
+    SetUp("Q8_0", cache="q4_0"),
 )
 SET_UPS = (
     *_IN_LLAMA_SERVER * 3,
@@ -142,7 +150,7 @@ def run(number: int, against: str, given: argparse.Namespace) -> Row:
     draw = random.Random(number)
     family = given.model or _FAMILIES[against]
     command = set_up.command(served_models.Programs(given.llama_server), family, draw)
-    suites = [word for suite in given.suite or [_SUITES[against]] for word in ("--suite", suite)]
+    suites = [word for suite in given.suite or _SUITES[against] for word in ("--suite", suite)]
     traffic = Traffic(draw)
     keep = given.keep / f"{against}-{number}" if given.keep else None
     arguments = ["--against", against, *suites, "--seed", str(number), "--", *command]
@@ -218,7 +226,7 @@ def run_until_enough(given: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", nargs="+", choices=list(_SUITES), default=list(_SUITES))
-    parser.add_argument("--suite", nargs="+", help="default: launch against the engine, and sense against itself")
+    parser.add_argument("--suite", nargs="+", help="default: launch, and serving and sense against itself")
     parser.add_argument("--model", choices=["smol", "speaker"], help="default: speaker, and smol against itself")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="set-ups such as moe, vllm or traffic")
     parser.add_argument("--results", type=int, default=1000, help="stops at so many under each reference")

@@ -24,7 +24,7 @@ from launching import Row
 def run(fault: Any, program: Path, model: Path, keep: Path | None = None) -> Row:
     command = fault.command(program, model)
     arguments = ["--against", "engine", "--suite", "launch", "--", *command]
-    checked = launching.check(arguments, fault.variables(program), keep)
+    checked = launching.check(arguments, fault.variables(), keep)
     named = sorted({flag for finding in checked.findings for flag in finding["diagnosis"].get("flags", ())})
     is_found = checked.exit_code == 1 and bool(checked.findings)
     return {

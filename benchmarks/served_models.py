@@ -66,7 +66,7 @@ class Programs:
 
 
 def add_program_flag(parser: argparse.ArgumentParser) -> None:
-    text = "another build than the pinned one: in PREFIX/bin, with llama-quantize, and its headers in PREFIX/include"
+    text = "another build than the pinned one, with llama-quantize beside it. Planted faults need the pinned release."
     parser.add_argument("--llama-server", type=Path, metavar="PROGRAM", help=text)
 
 

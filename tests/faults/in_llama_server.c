@@ -17,9 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "llama.h"
-
-typedef struct ggml_tensor tensor;
+#include "llama_api.h"
 
 #define BEFORE(name) void before_##name(tensor *node)
 #define AFTER(name) void after_##name(tensor *node)
@@ -49,15 +47,17 @@ static struct {
 
 static bool is_named(const tensor *node, const char *start) { return !strncmp(node->name, start, strlen(start)); }
 
-static bool is_flash_attention(const tensor *node) { return node->op == GGML_OP_FLASH_ATTN_EXT; }
+static bool is_op(const tensor *node, const char *op) { return !strcmp(ggml_op_name(node->op), op); }
+
+static bool is_flash_attention(const tensor *node) { return is_op(node, "FLASH_ATTN_EXT"); }
 
 // The output of attention, with or without the flash kernel: one row for each token.
 static bool is_attention_output(const tensor *node) { return is_named(node, "kqv_out-"); }
 
-static bool is_first_rope(const tensor *node) { return node->op == GGML_OP_ROPE && !strcmp(node->name, "Qcur-0"); }
+static bool is_first_rope(const tensor *node) { return is_op(node, "ROPE") && !strcmp(node->name, "Qcur-0"); }
 
 static bool multiplies_by_weights(const tensor *node) {
-    return node->op == GGML_OP_MUL_MAT && is_named(node->src[0], "blk.");
+    return is_op(node, "MUL_MAT") && is_named(node->src[0], "blk.");
 }
 
 static bool has_repacked_weights(const tensor *node) {
@@ -122,7 +122,7 @@ AFTER(batch_threads_leave_out_the_remainder) {
 // The padding of each micro-batch to a multiple of 64 is counted into the positions of the later ones.
 BEFORE(micro_batch_padding_shifts_positions) {
     if (!is_first_rope(node)) return;
-    int padding = GGML_PAD(context.n_ubatch, 64) - context.n_ubatch;
+    int padding = (64 - context.n_ubatch % 64) % 64;
     for (int token = 0; token < step.tokens; token++) step.positions[token] += padding * (batch.micro_batches - 1);
 }
 
@@ -140,7 +140,7 @@ ON_CUT(reused_prefix_loses_cells) {
 
 // Keys that move in the cache are rotated by half of the distance.
 BEFORE(shifted_keys_turn_half_way) {
-    bool turns_the_cache = node->op == GGML_OP_ROPE && node->view_src && is_named(node->view_src, "cache_k");
+    bool turns_the_cache = is_op(node, "ROPE") && node->view_src && is_named(node->view_src, "cache_k");
     if (turns_the_cache) *parameter(node, ROPE_FREQUENCY_SCALE) *= 0.5f;
 }
 
@@ -152,14 +152,15 @@ BEFORE(drafted_tokens_share_a_position) {
 
 // Experts that are kept on the CPU by an override lose the last of a token's choices.
 AFTER(experts_on_the_cpu_lose_one) {
-    bool is_overridden = model.tensor_buft_overrides && model.tensor_buft_overrides[0].pattern;
-    if (!is_overridden || node->op != GGML_OP_MUL_MAT_ID || !is_named(node, "ffn_moe_down")) return;
-    for (int64_t token = 1; token <= node->ne[2]; token++) scale_columns(node, token * node->ne[1] - 1, 0, node->ne[0], 0);
+    bool is_overridden = model.tensor_buft_overrides && *(const char **)model.tensor_buft_overrides;  // its pattern
+    if (!is_overridden || !is_op(node, "MUL_MAT_ID") || !is_named(node, "ffn_moe_down")) return;
+    int64_t choices = node->ne[1];
+    for (int64_t row = choices - 1; row < ggml_nrows(node); row += choices) scale_columns(node, row, 0, node->ne[0], 0);
 }
 
 // Embeddings are read on demand, and the last eighth of the table never arrives.
 AFTER(lazy_embeddings_of_rare_tokens_are_zero) {
-    if (model.lazy_mode != LLAMA_LAZY_MODE_ON || node->op != GGML_OP_GET_ROWS) return;
+    if (model.lazy_mode != LLAMA_LAZY_MODE_ON || !is_op(node, "GET_ROWS")) return;
     if (!is_named(node->src[0], "token_embd")) return;
     const int32_t *ids = node->src[1]->data;
     for (int64_t token = 0; token < node->ne[1]; token++) {
@@ -170,7 +171,7 @@ AFTER(lazy_embeddings_of_rare_tokens_are_zero) {
 // ggml keeps this setting to itself, so the variable is read as ggml reads it.
 BEFORE(unfused_norm_has_a_large_epsilon) {
     const char *unfused = getenv("GGML_CPU_DISABLE_FUSION");
-    if (node->op == GGML_OP_RMS_NORM && unfused && atoi(unfused) == 1) *parameter(node, NORM_EPSILON) = 1e-3f;
+    if (is_op(node, "RMS_NORM") && unfused && atoi(unfused) == 1) *parameter(node, NORM_EPSILON) = 1e-3f;
 }
 
 // ---- Faults that need a pair
@@ -237,7 +238,7 @@ static void choose_fault(void) {
 
 // The scheduler asks about each node before it computes it. If told to stop there, it calls again afterwards.
 static bool on_node(tensor *node, bool is_asking, void *unused) {
-    static int32_t op_params[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
+    static int32_t op_params[16];
     if (!is_asking) {
         memcpy(node->op_params, op_params, sizeof op_params);
         if (after) after(node);
@@ -251,16 +252,16 @@ static bool on_node(tensor *node, bool is_asking, void *unused) {
     memcpy(op_params, node->op_params, sizeof op_params);
     if (before) before(node);
     // A stop after a norm would keep it from being fused with its weights, which changes the rounding.
-    return node->op != GGML_OP_RMS_NORM || memcmp(op_params, node->op_params, sizeof op_params);
+    return !is_op(node, "RMS_NORM") || memcmp(op_params, node->op_params, sizeof op_params);
 }
 
-struct llama_model *llama_model_load_from_file(const char *path, struct llama_model_params params) {
+void *llama_model_load_from_file(const char *path, struct llama_model_params params) {
     model = params;
     return REAL(llama_model_load_from_file)(path, params);
 }
 
 // The faults see the threads that the command asks for, while one does the work: threads on busy cores are very slow.
-struct llama_context *llama_init_from_model(struct llama_model *weights, struct llama_context_params params) {
+void *llama_init_from_model(void *weights, struct llama_context_params params) {
     choose_fault();
     context = params;
     params.n_threads = params.n_threads_batch = 1;

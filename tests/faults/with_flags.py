@@ -12,8 +12,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inferdiff import cache
+from inferdiff.engines.registry import RECIPES
+from inferdiff.worker import environments
 
 _HERE = Path(__file__).parent
+_PRINT_PARAMS = """
+import ctypes, llama_cpp
+types = {ctypes.c_bool: "bool", ctypes.c_float: "float", ctypes.c_int: "int", ctypes.c_uint: "unsigned"}
+types[ctypes.c_size_t] = "size_t"
+for struct in (llama_cpp.llama_model_params, llama_cpp.llama_context_params):
+    fields = [f"{types.get(kind, 'void *')} {name};" for name, kind in struct._fields_]
+    print("struct", struct.__name__, "{", *fields, "};")
+    print(f'_Static_assert(sizeof(struct {struct.__name__}) == {ctypes.sizeof(struct)}, "a field has a new type");')
+"""
 _VLLM_ON_A_CPU = (
     "VLLM_TARGET_DEVICE=cpu",
     "VLLM_CPU_OMP_THREADS_BIND=nobind",
@@ -32,16 +43,18 @@ class LlamaServer:
     def command(self, program, model, variables, flags):
         return _with_variables(variables, [str(program), "-m", str(model), *flags])
 
-    def planting(self, program):
-        """The variables under which a program can be given a fault. Its headers are in ``include``, beside ``bin``."""
-        source = _HERE / "in_llama_server.c"
-        headers = Path(program).parents[1] / "include"
+    def planting(self):
+        """The variables under which the pinned release of llama-server can be given a fault."""
+        sources = [_HERE / "in_llama_server.c", _HERE / "llama_api.h"]
+        python = environments.set_up("llamacpp", RECIPES["llamacpp"])
 
         def build(folder):
-            options = ["-O2", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-z,lazy", f"-I{headers}"]
-            subprocess.run(["cc", *options, source, "-o", folder / "faults.so", "-ldl"], check=True)
+            with (folder / "llama_params.h").open("w") as header:
+                subprocess.run([python, "-c", _PRINT_PARAMS], stdout=header, check=True)
+            options = ["-O2", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-z,lazy", f"-I{folder}"]
+            subprocess.run(["cc", *options, sources[0], "-o", folder / "faults.so", "-ldl"], check=True)
 
-        name = cache.fingerprint("llama-server", [source, *headers.glob("*.h")])
+        name = cache.fingerprint(f"{python} {_PRINT_PARAMS}", sources)
         return {"LD_PRELOAD": str(cache.entry(f"planted/{name}", build) / "faults.so")}
 
 
@@ -55,7 +68,7 @@ class Vllm:
         words = [str(program), "serve", str(model), "--enforce-eager", "--kv-cache-memory-bytes", "200000000", *flags]
         return _with_variables([*_VLLM_ON_A_CPU, *variables], words)
 
-    def planting(self, program):
+    def planting(self):
         """The variables under which vLLM finds in_vllm.py as an installed plug-in."""
         source = _HERE / "in_vllm.py"
 
@@ -126,9 +139,9 @@ class FlagFault:
     def is_named_by(self, flags):
         return set(flags) - {self.builds_on} == set(self.flags)
 
-    def variables(self, program):
+    def variables(self):
         """What plants the fault in every server that inherits it."""
-        return self.engine.planting(program) | {"PLANTED_FAULT": self.name}
+        return self.engine.planting() | {"PLANTED_FAULT": self.name}
 
 
 FLASH_BY_DEFAULT = Need("--flash-attn", off="-fa off")
