@@ -209,7 +209,8 @@ class Subject:
     @_once
     def recorder(self) -> Recorder:
         """The way to the engine. It loads no reference, so its ``info`` may lack what the original tells."""
-        return Recorder(self._adapter)
+        adapter = self._adapter  # this starts an engine's own server
+        return Recorder(adapter, self.commands.note_answer) if self.commands else Recorder(adapter)
 
     @property
     def engine(self) -> Engine:

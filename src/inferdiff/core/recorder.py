@@ -10,7 +10,7 @@ import functools
 import math
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,8 +54,10 @@ class Origin:
 class Recorder:
     """Stands in for an engine. ``recorder.generate(prompts, settings)`` builds a ``Generate`` and runs it."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, answered: Callable[[Call, Any], None] = lambda call, result: None) -> None:
+        """``answered`` is told of each call that the engine has answered, with its result."""
         self._engine = engine
+        self._answered = answered
         self._cutoff = math.inf
         self._simplifications: Mapping[str, Any] = {}
         self._kept: list[tuple[Call, Any]] = []
@@ -85,6 +87,7 @@ class Recorder:
             for output in outputs:
                 self._note(output, origin)
         self._keep(call, result)
+        self._answered(call, result)
         return result
 
     def recent_or_run(self, call: Call) -> Any:

@@ -52,6 +52,15 @@ COST = "cost"
 STARTS = "starts"
 """In a result's details: how often the run had started its server by the end of the check."""
 
+EDITS = "edits"
+"""In a result's details: how its check's command differs from the user's, by ``lossy`` flags and by ``mends``."""
+
+EXERCISED = "exercised"
+"""In a result's details: the ``flags`` that its requests have exercised, and their ``longest`` sequence."""
+
+TESTED_FLAGS = "tested_flags"
+"""In a result's details: the flags whose own effect its check has judged."""
+
 SENT = "sent"
 """In a result's details: the traffic that the check has sent to a server."""
 
@@ -189,6 +198,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 }
 _NAMES = frozenset(result_field.name for result_field in fields(Result))
 _RUN_TYPES = {"id": str, "started": str, "planned": int, "environment": dict, "warnings": list}
+_RUN_TYPES |= {"command": list, "flags": list, "against": str, "context": int}
 
 
 def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]]:
@@ -318,6 +328,10 @@ def _validate_run(run: dict[str, Any], where: str) -> None:
     for name, expected in _RUN_TYPES.items():
         if name in run and not isinstance(run[name], expected):
             raise UsageError(f"{where} has a damaged field: run.{name}.")
+    if not all(isinstance(word, str) for word in run.get("command", ())):
+        raise UsageError(f"{where} has a damaged field: run.command.")
+    if not all(map(_is_a_flag, run.get("flags", ()))):
+        raise UsageError(f"{where} has a damaged field: run.flags.")
     if run.get("shard") is not None and not _is_a_shard(run["shard"]):
         raise UsageError(f"{where} has a damaged field: run.shard.")
     try:
@@ -327,6 +341,10 @@ def _validate_run(run: dict[str, Any], where: str) -> None:
             " ".join(names)  # raises TypeError unless they are strings
     except TypeError as error:
         raise UsageError(f"{where} has a damaged field: run.asked or run.no_check.") from error
+
+
+def _is_a_flag(flag: Any) -> bool:
+    return isinstance(flag, dict) and all(isinstance(flag.get(key), str) for key in ("name", "typed", "role", "use"))
 
 
 def _is_a_shard(shard: Any) -> bool:

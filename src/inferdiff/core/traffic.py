@@ -21,7 +21,10 @@ class Traffic:
         return f"{plural(self.requests, 'request')} with {plural(self.tokens, 'token')}"
 
 
-def announcement(most: Traffic) -> str:
+def announcement(most: Traffic, *, is_own_server: bool = False) -> str:
+    """Nobody pays for a server that inferdiff starts, and most tokens of its prompts come from its cache."""
+    if is_own_server:
+        return f"The checks send the server up to about {plural(most.requests, 'request')}, and more after a finding."
     return (
         f"The checks send servers at most {most}. Beyond that come a finding's diagnosis (see --diagnose), and for "
         "llama-server a request for each token that ends within a character."

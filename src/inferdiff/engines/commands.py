@@ -6,9 +6,11 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from inferdiff.core.calls import Call
 from inferdiff.core.errors import DidNotStart, NotRun
+from inferdiff.core.exercise import Exercise
 from inferdiff.core.launch import Change, Launch, Role, Setting
 
 _KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
@@ -19,6 +21,7 @@ class Restartable(Protocol):
     """A server that runs one command at a time, and that checks reach in the same way after each start."""
 
     starts: int
+    running: Launch | None
 
     def run(self, launch: Launch, purpose: str) -> None:
         """Have this command running. Raises ``DidNotStart``. ``purpose`` is shown to the user."""
@@ -66,6 +69,8 @@ class Commands:
         """Known once it has been started."""
         self.searched_in_vain: set[str] = set()
         """The kinds of finding for which no flag was found. Another search would only cost starts."""
+        self.exercise = Exercise()
+        """What the requests of the current check have exercised."""
         self._trial: Launch | None = None
         self._why_no_plain: str | None = None
 
@@ -89,10 +94,24 @@ class Commands:
         return self._trial is not None
 
     @property
-    def caveat(self) -> str | None:
-        """How the command under test differs from the user's, in a sentence."""
-        edits = [change.how for change in (*self.set_aside, *self.mends)]
-        return f"This check ran the command {' and '.join(dict.fromkeys(edits))}." if edits else None
+    def edits(self) -> dict[str, list[str]]:
+        """How the command under test differs from the user's. Each edit continues "It ran the command"."""
+        return {"lossy": [change.how for change in self.set_aside], "mends": [change.how for change in self.mends]}
+
+    def note_answer(self, call: Call, result: Any) -> None:
+        """Count a call that the running server has answered. Those of a diagnosis give no verdict of their own."""
+        if self._server.running and not self._trial:
+            self.exercise.note(self._server.running, call, result)
+
+    @contextlib.contextmanager
+    def exercising_apart(self) -> Iterator[Exercise]:
+        """Requests within the block count towards the exercise that it gives, and not towards the current check."""
+        of_the_check = self.exercise
+        self.exercise = Exercise()
+        try:
+            yield self.exercise
+        finally:
+            self.exercise = of_the_check
 
     def as_run(self, launch: Launch) -> Launch:
         return self._server.as_run(launch)

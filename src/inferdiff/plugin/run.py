@@ -19,7 +19,8 @@ from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.results import INTERRUPTED, Result
 from inferdiff.core.traffic import Traffic, announcement
-from inferdiff.core.words import plural
+from inferdiff.core.words import plural, printable
+from inferdiff.report.references import chosen_reference
 from inferdiff.report.summary import Summary
 from inferdiff.runner.cost import Cost
 from inferdiff.runner.pace import Pace, Waiting
@@ -118,8 +119,10 @@ class Run:
         if plan.checks or plan.empty_shard:
             self._writer  # noqa: B018 (takes the folder)
         self.plan = plan
+        if reference := chosen_reference(plan.run):
+            print(printable(f"Reference: {reference}"), file=sys.stderr, flush=True)
         if most := plan.run.get("traffic"):
-            print(announcement(Traffic(**most)), file=sys.stderr, flush=True)
+            print(announcement(Traffic(**most), is_own_server="command" in plan.run), file=sys.stderr, flush=True)
 
     def _record(self, nodeid: str, result: Result) -> None:
         with _uninterrupted():

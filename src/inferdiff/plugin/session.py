@@ -16,11 +16,13 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
+from inferdiff.core.exercise import Exercise
 from inferdiff.core.options import Options
-from inferdiff.core.results import SENT, SERVED_BY, STARTS, TENSOR_TYPE, Result
+from inferdiff.core.results import EDITS, EXERCISED, SENT, SERVED_BY, STARTS, TENSOR_TYPE, Result
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.diagnose.reproduce import gathering
+from inferdiff.engines.commands import Commands
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
 from inferdiff.models.devices import sticky_cuda_error
@@ -32,6 +34,7 @@ from inferdiff.plugin.outcomes import show_result
 from inferdiff.plugin.planning import make_plan
 from inferdiff.plugin.run import Plan, Progress, Run
 from inferdiff.plugin.selection import Selection
+from inferdiff.report.launch import edits_in_words
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.runner.loader import Loader
@@ -145,6 +148,9 @@ class Session(Run):
             evidence.details[SERVED_BY] = engine
             self._releases[engine] = release
         _describe(subject, evidence)
+        if subject.commands:
+            _describe_the_command(subject.commands, evidence, collection.declared(item).needs)
+            subject.commands.exercise = Exercise()
         return evidence
 
     def _time_limit(self, subject: Subject, *, is_needed: bool) -> TimeLimit:
@@ -222,6 +228,8 @@ class Session(Run):
             result.details[SENT] = asdict(sent)
         if self._subject and self._subject.commands:
             result.details[STARTS] = self._subject.commands.starts
+            if result.has_a_verdict and self.options.command:
+                result.details[EXERCISED] = self._subject.commands.exercise.to_json()
         item.stash[_EVIDENCE] = Evidence()
         if error:  # pytest keeps the last exception, whose frames would keep this model in memory beside the next
             traceback.clear_frames(error.__traceback__)
@@ -321,8 +329,16 @@ def _describe(subject: Subject, evidence: Evidence) -> None:
         evidence.details["model_type"] = subject.sources.model_type
     if subject.target.dtype != ANY_DTYPE and (tensor_type := subject.sources.given.commonest_type):
         evidence.details[TENSOR_TYPE] = tensor_type
-    if subject.commands and subject.commands.caveat:
-        evidence.note(subject.commands.caveat)
     if subject.caveat:
         evidence.note(subject.caveat)
         evidence.details["caveat"] = subject.caveat
+
+
+def _describe_the_command(commands: Commands, evidence: Evidence, needs: Sequence[str]) -> None:
+    """Add how the check's command differs from the user's. The check of the lossy flags has those in its command."""
+    edits = commands.edits
+    if "lossy_flags" in needs:
+        edits["lossy"] = []
+    if sentence := edits_in_words([*edits["lossy"], *edits["mends"]]):
+        evidence.details[EDITS] = edits
+        evidence.note(sentence)

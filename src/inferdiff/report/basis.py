@@ -11,6 +11,7 @@ from inferdiff.core.compared import OUTPUT, counted
 from inferdiff.core.results import ASKED_OF, NOT_APPLICABLE, Result
 from inferdiff.core.target import ANY_DTYPE
 from inferdiff.core.words import plural, some
+from inferdiff.report.devices import engine_on_device
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Basis:
         decided = sum(result.has_a_verdict for result in self.results)
         selected = sum(result.kind != NOT_APPLICABLE for result in self.results)
         verdicts = f"{decided:,} of {plural(selected, 'check')} gave a verdict"
-        parts = [f"{self.model} in {self.engine} on {self.device}: {verdicts}."]
+        parts = [f"{self.model} in {engine_on_device(self.results[-1], self.engine)}: {verdicts}."]
         parts += self._output() if self.compares_output else ["Its output was not compared."]
         if others := self._other_counts():
             parts.append(f"It {'also ' if self.compares_output else ''}compared {some(others, 4)}.")

@@ -73,6 +73,7 @@ def _how_telling(finding: Result) -> tuple[bool, ...]:
     """A sort key for how much a finding says about its cause, the weightiest part first."""
     return (
         finding.kind == "metadata",
+        "right_command" in finding.diagnosis,
         "suspect" in finding.diagnosis,
         "module" in finding.diagnosis,
         tags.WITHOUT_FEATURE not in finding.tags and bool(finding.request),
@@ -131,6 +132,9 @@ def _marks(finding: Result, triggers: set[frozenset[str]], plain_mark: Hashable)
         return
     yield "", _in_any_dtype(finding)
     subject = finding.model, finding.reference, finding.engine
+    if flags := finding.diagnosis.get("flags"):  # restarts have shown its cause, so no likeness counts
+        yield "the same flags", (subject, frozenset(map(str, flags)))
+        return
     if finding.diagnosis.get("module"):
         own_trigger = _trigger(finding)
         contained = [sorted(trigger) for trigger in triggers if trigger <= own_trigger]

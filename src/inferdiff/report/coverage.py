@@ -13,6 +13,7 @@ from inferdiff.core.results import ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Resu
 from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
 from inferdiff.report.references import reference_lines
+from inferdiff.report.untested_flags import untested_flag_lines
 
 Facts = Mapping[str, Any]
 """What results store about their run."""
@@ -20,6 +21,7 @@ Facts = Mapping[str, Any]
 _NEEDS = {
     "conversion": "a converted model",
     "quantization": "a quantized model",
+    "launch": "a launch command, with --against engine or a lossy flag",
     "serving": "a server",
     "chat": "a server",
     "sense": "a server without a reference model",
@@ -80,7 +82,12 @@ def _why_undecided(result: Result) -> str:
 
 def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str, str]]:
     """The lines of the coverage table: each is a label, and a list of areas or settings."""
-    lines = [*reference_lines(results), *_area_lines(results, runs), *_set_aside_lines(results)]
+    lines = [
+        *reference_lines(results),
+        *untested_flag_lines(results),
+        *_area_lines(results, runs),
+        *_set_aside_lines(results),
+    ]
     skipped = {result.model: str(result.details[SKIPPED]) for result in results if SKIPPED in result.details}
     for model, parts in skipped.items():
         lines.append(("Skipped", f"the {parts} of {model}, since only text ran"))
@@ -90,7 +97,9 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
         if FILE_COVERAGE in result.details:
             lines.append((result.model, str(result.details[FILE_COVERAGE])))
     if traffic := _sent_to_servers(results):
-        lines.append(("Sent to servers", str(traffic)))
+        # A server that inferdiff starts has most tokens of these prompts in its cache, and nobody pays for them.
+        are_own = all(result.run.get("command") for result in results if SENT in result.details)
+        lines.append(("Sent to servers", plural(traffic.requests, "request") if are_own else str(traffic)))
     if left_out := _without_time(results):
         lines.append(("More time would add", left_out))
     lines.append(("Beyond any check of inferdiff", _NEVER))

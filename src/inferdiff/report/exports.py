@@ -13,7 +13,9 @@ from xml.etree import ElementTree
 from inferdiff.core.results import INTERNAL_ERROR, Result
 from inferdiff.core.words import LABELS, figure, printable, some
 from inferdiff.report.causes import Group
+from inferdiff.report.devices import device_and_dtype
 from inferdiff.report.history import Status
+from inferdiff.report.launch import commands_of
 from inferdiff.report.loss import Quantized, quantized_models
 from inferdiff.report.summary import BLOCKED, LOST, Summary
 from inferdiff.report.terminal import (
@@ -22,6 +24,7 @@ from inferdiff.report.terminal import (
     format_entry,
     format_finding,
     format_gaps,
+    format_launch,
     format_news,
     untested_checks,
 )
@@ -79,12 +82,12 @@ def as_junit(summary: Summary) -> str:
         suite = _element(root, "testsuite", name=f"{model} in {engine}")
         for result in results:
             where = f"{model}.{engine}.{result.suite}"
-            name = f"{result.check} {result.device} {result.dtype}"
+            name = f"{result.check} {device_and_dtype(result)}"
             case = _element(suite, "testcase", classname=where, name=name, time=f"{result.seconds:.3f}")
             if result.verdict != "pass":
                 _add_outcome(case, result)
     if len(root):  # the schemas of JUnit have no place for text at the root
-        _element(root[0], "system-out", format_coverage(summary))
+        _element(root[0], "system-out", f"{format_launch(summary)}\n\n{format_coverage(summary)}".lstrip())
     if summary.incomplete:
         suite = _element(root, "testsuite", name="inferdiff")
         case = _element(suite, "testcase", classname="inferdiff", name="run")
@@ -135,7 +138,12 @@ def as_markdown(summary: Summary) -> str:
         blocks += ["### Findings", _table(("Verdict", "Checks", "Models", "What is wrong"), rows)]
         for group in summary.new_first(summary.red)[:_IN_FULL]:
             entry = format_entry(group, None, summary.status(group))
+            is_cut_off = len(entry) > 8 * _LONGEST
             blocks.append(fenced(entry[: 8 * _LONGEST]))
+            if is_cut_off and (commands := commands_of(group.lead)):
+                blocks.append(_fenced_lines([f"{label}: {line}" for label, line in commands.items()]))
+    if summary.launch:
+        blocks += ["### Your command", _fenced_lines([f"{label}: {text}" for label, text in summary.launch])]
     if gaps := format_gaps(summary):
         blocks += ["### What should have run", fenced(gaps)]
     if news := format_news(summary):
@@ -144,7 +152,7 @@ def as_markdown(summary: Summary) -> str:
         blocks += ["### Quantizations", _table(("Model", "Runtime", "Weights", "Metadata", *LABELS.values()), rows)]
     if len(summary.unanswered) > 1:
         blocks += ["### You asked for these, and they got no verdict", _fenced_lines(summary.unanswered)]
-    rows = [[_code(label), _code(areas)] for label, areas in summary.coverage]
+    rows = [[_code(label), _code(areas, 3 * _LONGEST)] for label, areas in summary.coverage]
     blocks += ["### Coverage", _table(("Areas", "Which"), rows)]
     if untested := beside_gaps(summary):
         rows = [[_code(untested_checks(group)), _code(group.first.reason)] for group in untested]
@@ -183,9 +191,9 @@ def _table(head: tuple[str, ...], rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _code(text: str) -> str:
+def _code(text: str, longest: int = _LONGEST) -> str:
     """Text as code in a cell. Renderers disagree on a backslash before an escaped bar, so a space parts them."""
-    text = printable(text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...")
+    text = printable(text if len(text) <= longest else f"{text[:longest]}...")
     text = text.replace("\\|", "\\ |").replace("|", "\\|")
     return f"{backticks(text, 1)} {text} {backticks(text, 1)}"
 

@@ -19,7 +19,7 @@ from inferdiff.core.failures import raised
 from inferdiff.core.options import SUITES
 from inferdiff.core.results import Result
 from inferdiff.core.words import plural, some
-from inferdiff.report import batch, loss_tables, matrix, outputs, plots, repro, tables, terminal
+from inferdiff.report import batch, devices, launch, loss_tables, matrix, outputs, plots, repro, tables, terminal
 from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
 from inferdiff.report.folder import REPORT_MARK, REPORT_NAME, writing
@@ -111,6 +111,8 @@ def _template() -> jinja2.Template:
     }
     environment.globals |= {
         "batch": batch,
+        "devices": devices,
+        "launch": launch,
         "loss_tables": loss_tables,
         "matrix": matrix,
         "outputs": outputs,

@@ -13,7 +13,9 @@ from inferdiff.core.words import plural
 from inferdiff.report import batch, markup, tables
 from inferdiff.report.attachments import Attachments
 from inferdiff.report.causes import Group
+from inferdiff.report.devices import device_label
 from inferdiff.report.history import Status, run_name
+from inferdiff.report.launch import commands_of
 from inferdiff.report.repro import command
 from inferdiff.report.summary import Summary
 from inferdiff.report.terminal import known_issue, location
@@ -58,7 +60,7 @@ class Matrix:
         self._results: list[Result] = []
         self.promises: dict[str, str] = {}
         for result in summary.results:
-            target = Target(result.model, result.reference, result.engine, result.device, result.dtype)
+            target = Target(result.model, result.reference, result.engine, device_label(result), result.dtype)
             number = self._numbers.setdefault((target, result.name), len(self._results))
             if number == len(self._results):
                 self._results.append(result)
@@ -86,7 +88,7 @@ class Matrix:
         facets = {"suite": suites}
         for name in ("engine", "device", "dtype"):
             facets[name] = list(dict.fromkeys(getattr(target, name) for target in self.targets))
-        self.facets = {name: values for name, values in facets.items() if len(values) > 1}
+        self.facets = {name: list(filter(None, values)) for name, values in facets.items() if len(values) > 1}
         """What the page can filter by, with the values of each."""
 
     def label(self, target: Target) -> list[str]:
@@ -95,6 +97,7 @@ class Matrix:
         if self.wide or any(other.model != target.model for other in self.targets):
             parts.append(target.model)
         parts += [getattr(target, name) for name in ("engine", "device") if name in self.facets]
+        parts = list(filter(None, parts))
         if "dtype" in self.facets or not parts:
             parts.append("any dtype" if target.dtype == "any" else target.dtype)
         return parts
@@ -159,7 +162,7 @@ class Matrix:
             ]
             for generation in tables.flagged_first(result)[:generations]
         ]
-        where = " \u00b7 ".join((result.model, result.engine_release, result.device, result.dtype))
+        where = " \u00b7 ".join(filter(None, (result.model, result.engine_release, device_label(result), result.dtype)))
         shown = {name: value for name, value in facts.items() if value}
         return [result.name, where, result.verdict, result.reason, shown, texts, self._files.of(result)]
 
@@ -175,6 +178,7 @@ def _of_a_finding(result: Result) -> dict[str, Any]:
         "Likely cause": result.hint,
         "Explanation": known_issue(result),
         "When it shows": result.diagnosis.get("needs"),
+        **commands_of(result),
         "Where": location(result),
         "Call": details.get("call"),
         "Batch": "\n".join(inputs),

@@ -10,6 +10,7 @@ from inferdiff.core import tags
 from inferdiff.core.kernels import kernel_in_words
 from inferdiff.core.results import Result
 from inferdiff.core.target import ANY_DTYPE
+from inferdiff.report.devices import engine_on_device
 
 _EFFECTS = {tags.CLIPPED: "clips", "not-finite": "gives scores that are not finite"}
 
@@ -30,9 +31,9 @@ def safe_paths(results: Iterable[Result]) -> list[str]:
     for result in results:
         subjects[result.model, result.reference, result.engine, result.device].append(result)
     sentences = []
-    for (model, _, engine, device), its_results in subjects.items():
+    for (model, _, engine, _), its_results in subjects.items():
         if advice := _advice(its_results, _cache_or_kernel) or _advice(its_results, _dtype):
-            sentences.append(f"For {model} in {engine} on {device}, {advice}.")
+            sentences.append(f"For {model} in {engine_on_device(its_results[0], engine)}, {advice}.")
     return sentences
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from inferdiff.core import tags
 from inferdiff.core.compared import Against
 from inferdiff.core.results import (
     INTERNAL_ERROR,
@@ -23,6 +24,7 @@ from inferdiff.report.basis import bases, references_of_output
 from inferdiff.report.causes import Group, by_cause
 from inferdiff.report.coverage import coverage, unanswered
 from inferdiff.report.history import Change, History, Status, earlier_results
+from inferdiff.report.launch import has_a_cost_without_a_budget, is_about_the_cost, lacks_a_cost, launch_lines
 from inferdiff.report.loss import quantized_models, which_to_ship
 from inferdiff.report.safe_paths import safe_paths
 
@@ -31,6 +33,18 @@ LOST = "lost"
 BLOCKED = "blocked"
 """A kind of ``not-run`` in a nightly job: a whole part of the job could not run."""
 _FEW_MODELS = 4
+_UNEXPLAINED = "wrong results or crashes that rounding does not explain"
+
+
+def _sort_of(finding: Result) -> str:
+    """What sort of thing is wrong, for the headline. It holds no text of the user's."""
+    if finding.kind == "loss":
+        return "loss beyond your budget"
+    if finding.kind == "ruin":
+        return "lossy flags that ruin the model"
+    if tags.OTHER_MODEL in finding.tags and finding.verdict == "diverged":
+        return "a flag that makes it another model than its files describe"
+    return _UNEXPLAINED
 
 
 def _tool_call_warnings(results: Sequence[Result]) -> list[str]:
@@ -73,6 +87,7 @@ class Summary:
         self.blocked = [result for result in self.results if result.kind == BLOCKED]
         facts = [run.facts for run in self.runs]
         self.coverage = coverage(self.results, facts)
+        self.launch = launch_lines(self.results)
         self.unanswered = [] if one_shard else unanswered(self.results, facts)
         self.incomplete = self._incomplete()
         self.looked_back = self.history.compares
@@ -197,6 +212,8 @@ class Summary:
         if uncompared:
             whose = "the model" if len(by_model) == 1 else plural(len(uncompared), "model")
             return f"The output of {whose} was not compared."
+        if lacks_a_cost(self.results):
+            return "The checks ran without the lossy flags, and the cost of those got no verdict."
         if without_time := sum(result.kind == NO_TIME for result in self.results):
             return f"--minutes left out {plural(without_time, 'check')}."
         if any(all(result.run.get("narrowed") for result in results) for results in by_model.values()):
@@ -227,7 +244,7 @@ class Summary:
             for model in models:
                 if model.figures and not model.budgets:
                     return True
-        return False
+        return has_a_cost_without_a_budget(self.results)
 
     @property
     def headline(self) -> str:
@@ -245,8 +262,8 @@ class Summary:
         return f"{passed} {self.partial}" if self.partial else passed
 
     def _red_findings(self) -> str:
-        only_loss = all(group.first.kind == "loss" for group in self.red)
-        what = "loss beyond your budget" if only_loss else "wrong results or crashes that rounding does not explain"
+        sorts = {_sort_of(group.lead) for group in self.red}
+        what = _UNEXPLAINED if _UNEXPLAINED in sorts else ", and ".join(sorted(sorts))
         sentence = f"{plural(len(self.red), 'finding')}: {what}."
         known = sum(bool(group.first.known) for group in self.red)
         if not known:
@@ -256,6 +273,11 @@ class Summary:
         return f"{sentence} Known issues explain {'them all' if known > 1 else 'it'}."
 
     def _no_finding(self) -> str:
+        if any(is_about_the_cost(result) and result.verdict == "pass" for result in self.results):
+            return f"{self._agreement()} The lossy flags were judged apart, and do not ruin the model."
+        return self._agreement()
+
+    def _agreement(self) -> str:
         references = references_of_output(self.results)
         if any("loss" in result.details or "completions" in result.details for result in self.results):
             return "No finding: what differs beyond rounding is the measured loss of quantization."
@@ -267,6 +289,8 @@ class Summary:
             return "No finding: the engine's output makes plain sense."
         if set(references) == {Against.ITSELF, Against.SENSE}:
             return "No finding: the engine agrees with itself, and its output makes plain sense."
+        if Against.PLAIN_RUN in references and Against.MODEL not in references:
+            return "No finding: the server agrees with its own plain run up to rounding."
         if set(references) <= {Against.BASELINE, Against.ITSELF, Against.SENSE}:
             return "No finding: the server differs from the baseline no more than the baseline does from itself."
         return "No finding: every check that ran agrees with the reference up to rounding."

@@ -10,7 +10,9 @@ from pathlib import Path
 from inferdiff.core.results import Result
 from inferdiff.core.words import LABELS, figure, plural, printable, some
 from inferdiff.report.causes import Group
+from inferdiff.report.devices import device_and_dtype
 from inferdiff.report.history import Status
+from inferdiff.report.launch import changed_command, commands_of
 from inferdiff.report.loss import METADATA, Quantized, quantized_models
 from inferdiff.report.next_step import next_step
 from inferdiff.report.repro import command
@@ -60,6 +62,7 @@ def format_summary(summary: Summary, folder: Path | None, report: Path) -> str:
     blocks.append(_listing("chrF:", translated, _LISTED))
     for original, models in quantized_models(summary.results).items():
         blocks.append("\n".join([printable(f"Quantizations of {original}:"), *map(_quantized, models)]))
+    blocks.append(format_launch(summary))
     blocks.append(format_gaps(summary))
     blocks.append(_listing("Not tested:", [*map(_not_run, beside_gaps(summary))], _REASONS))
     blocks.append(format_coverage(summary))
@@ -84,6 +87,11 @@ def format_coverage(summary: Summary) -> str:
     return "\n".join(["Coverage:", *(printable(f"  {label}: {text}") for label, text in summary.coverage)])
 
 
+def format_launch(summary: Summary) -> str:
+    lines = _indented([f"{label}: {text}" for label, text in summary.launch])
+    return "\n".join(["Your command:", *lines]) if lines else ""
+
+
 def format_gaps(summary: Summary) -> str:
     """What a nightly job should have run, and did not."""
     lost = "Lost checks, which are red until they run again or --let-go names them:"
@@ -100,7 +108,7 @@ def beside_gaps(summary: Summary) -> list[Group]:
 
 
 def check_line(result: Result) -> str:
-    return f"{result.name}  {result.model}  {result.engine}  {result.device} {result.dtype}".removesuffix(" any")
+    return f"{result.name}  {result.model}  {result.engine}  {device_and_dtype(result)}".removesuffix(" any").rstrip()
 
 
 def _by_reason(title: str, results: list[Result], name: Callable[[Result], str]) -> str:
@@ -160,7 +168,7 @@ def location(result: Result) -> str | None:
 
 
 def _head(result: Result, dtypes: str | None, status: Status | None = None) -> str:
-    where = f"{result.model}  {result.engine_release}  {result.device} {dtypes or result.dtype}".removesuffix(" any")
+    where = f"{result.model}  {result.engine_release}  {device_and_dtype(result, dtypes)}".removesuffix(" any").rstrip()
     return f"{result.verdict.upper()}  {result.name}  {where}{_tags(result.accepted and 'accepted', status)}"
 
 
@@ -170,16 +178,15 @@ def _tags(*tags: object) -> str:
 
 def _explanation(result: Result) -> list[str | None]:
     call = result.details.get("call")
-    shortest = result.diagnosis.get("shortest_command")
-    right = result.diagnosis.get("right_command")
     return [
         result.reason,
         result.hint,
         result.details.get("caveat"),
+        result.details.get("plain_caveat"),
         known_issue(result),
         result.diagnosis.get("needs"),
-        shortest and f"The shortest command that shows it: {shortest}",
-        right and f"Your command, mended: {right}",
+        changed_command(result),
+        *(f"{label}: {line}" for label, line in commands_of(result).items()),
         location(result),
         call and f"Call: {call}",
     ]

@@ -44,7 +44,7 @@ class CostOfLossyFlags:
         self._commands = subject.commands
         self._lossless = self._commands.tested
         self._budget = dict(subject.options.budget)
-        self._readings = Readings(cast(Server, subject.engine))
+        self._readings = Readings(cast(Server, subject.engine), self._commands)
         material = Material(subject)
         windows = itertools.islice(_windows(material, subject.options.texts), subject.options.windows or WINDOWS)
         self._windows = Given("On natural text", [paths.natural(tokens, SCORED) for tokens in windows])

@@ -47,7 +47,7 @@ class AgainstThePlainRun:
         material = Material(subject)
         self._paths = {name: make(material) for name, make in PATHS.items()}
         self._templates = templates.Templates()
-        self._readings = Readings(self._server)
+        self._readings = Readings(self._server, self._commands)
         self._floor_errors: dict[Path, Floats] = {}
         self._found: dict[Path, Measure] = {}
         self._has_read_ahead = False

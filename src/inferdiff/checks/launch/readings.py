@@ -10,10 +10,12 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from inferdiff.core.errors import Finding, NoOutput, NoTime, NotRun
+from inferdiff.core.exercise import Exercise
 from inferdiff.core.launch import Launch
 from inferdiff.core.listed_scores import Scores, scores_of
 from inferdiff.core.serving import Reply, Server
 from inferdiff.core.trace import Floats, Tokens
+from inferdiff.engines.commands import Commands
 from inferdiff.judge import plain_run, variation
 
 T = TypeVar("T")
@@ -189,8 +191,11 @@ def lost_logprob(expected: Position, actual: Position) -> float:
 class Readings:
     """What each command's server gave. A start is slow, so nothing is read twice."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, commands: Commands) -> None:
         self._server = server
+        self._commands = commands
+        self._exercises: dict[tuple[Launch, Readable[Any], bool], Exercise] = {}
+        """What each reading has exercised. That counts for the check that judges it, whichever check took it."""
         self._outcomes: dict[tuple[Launch, Readable[Any], bool], Any] = {}
 
     def has(self, launch: Launch, readable: Readable[Any]) -> bool:
@@ -206,7 +211,9 @@ class Readings:
         read = readable.read_as_the_reference if reference else readable.read
         try:
             start()
-            self._outcomes[key] = read(self._server)
+            with self._commands.exercising_apart() as exercise:
+                self._outcomes[key] = read(self._server)
+            self._exercises[key] = exercise
         except NoTime:
             raise
         except (NotRun, Finding) as failure:
@@ -220,4 +227,6 @@ class Readings:
             raise NotRun(f"the reference failed: {outcome.reason}")
         if isinstance(outcome, NotRun | Finding):
             raise outcome
+        if not reference and not self._commands.is_trying:
+            self._commands.exercise.add(self._exercises[launch, readable, reference])
         return cast(T, outcome)

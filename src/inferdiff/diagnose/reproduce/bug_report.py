@@ -6,10 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from inferdiff.core.results import Result
+from inferdiff.core.results import LAUNCHED, Result
 from inferdiff.diagnose.reproduce.rendering import KEY, title
 from inferdiff.report import repro
+from inferdiff.report.devices import device_label
 from inferdiff.report.exports import backticks
+from inferdiff.report.launch import commands_of
+from inferdiff.report.references import chosen_reference
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$|#]|(?<![^\W_])_|_(?![^\W_])")
 _OWN_TOOLS = ("hypothesis",)
@@ -48,6 +51,12 @@ def _causes(result: Result) -> dict[str, str | None]:
     return {
         "Call": details.get("call") and _code(details["call"]),
         "What matters": _text(diagnosis.get("needs", "")),
+        **{label: _code(line) for label, line in commands_of(result).items()},
+        "The command of this check": details.get(LAUNCHED) and _code(details[LAUNCHED]),
+        "The plain run": details.get("plain_command") and _code(details["plain_command"]),
+        "The run's reference": _text(
+            " ".join(filter(None, [chosen_reference(result.run), details.get("plain_caveat")]))
+        ),
         "First wrong output token": None if position is None else str(position + 1),
         "First wrong module": diagnosis.get("module") and _code(diagnosis["module"]),
         "Wrong tensor or field": diagnosis.get("tensor") and _code(diagnosis["tensor"]),
@@ -82,7 +91,12 @@ def _model_files(result: Result, written: repro.Reproducer) -> str | None:
 
 
 def _versions(result: Result) -> dict[str, str | None]:
-    setting = {"model": result.model, "original": result.reference, "device": result.device, "dtype": result.dtype}
+    setting = {
+        "model": result.model,
+        "original": result.reference,
+        "device": device_label(result),
+        "dtype": result.dtype,
+    }
     packages = {name: release for name, release in result.run.get("environment", {}).items() if name not in _OWN_TOOLS}
     return {_text(name): version and _code(str(version)) for name, version in (setting | packages).items()}
 

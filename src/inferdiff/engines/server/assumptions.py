@@ -32,7 +32,7 @@ def computed_in(served: Served, options: Options) -> str:
             f"For a server, one --dtype says what it computes in: {', '.join(DTYPES)}, int8 for an 8-bit cache, "
             f"or {FLOAT8} if it quantizes the model itself."
         )
-    stated = _stated_dtype(served, options.reference)
+    stated = _stated_dtype(served, options)
     told = _told_dtype(options)
     _require_a_floor(served, options)
     contradicts_its_dtype = stated and told and told != stated
@@ -50,13 +50,18 @@ def _require_a_floor(served: Served, options: Options) -> None:
         raise UsageError(
             f"{served.name} serves weights that are quantized as {served.quantization}, whose loss would look like a "
             "fault. Name the quantized files as the reference. If the server quantizes them as it loads, check it "
-            f"without that, or against itself: inferdiff check {served.name}"
+            f"without that, or {_without_the_model(served, options)}"
         )
     if served.coarse_cache and not _has_8_bit_cache(served, options):
         raise UsageError(
             f"{served.name} keeps its KV cache as {served.coarse_cache}, whose loss would look like a fault. Check it "
-            f"with a cache of 16 bits or fp8_e4m3, or against itself: inferdiff check {served.name}"
+            f"with a cache of 16 bits or fp8_e4m3, or {_without_the_model(served, options)}"
         )
+
+
+def _without_the_model(served: Served, options: Options) -> str:
+    """How to check a server that the model is no reference for. It continues "Check it"."""
+    return "with --against engine" if options.command else f"against itself: inferdiff check {served.name}"
 
 
 def _adds_quantization(served: Served, options: Options) -> bool:
@@ -82,8 +87,9 @@ def _quantizes_itself(served: Served, options: Options) -> bool:
     return FLOAT8 in options.dtypes or (is_float8 and _adds_quantization(served, options))
 
 
-def _stated_dtype(served: Served, reference: str | None) -> str | None:
+def _stated_dtype(served: Served, options: Options) -> str | None:
     """The dtype that the server states, or that the reference's GGUF file has."""
+    reference = options.reference
     name = Name(reference) if reference else None
     if name and LlamaCpp().owns(name):
         file = GgufFile(name.path)
@@ -96,6 +102,11 @@ def _stated_dtype(served: Served, reference: str | None) -> str | None:
         if reference is None:
             return _QUANTIZED
         size = f" of {served.bits:.1f} bits a weight" if served.bits else ""
+        if options.command:
+            raise UsageError(
+                f"The command serves a GGUF file{size}, whose loss against {reference} would look like a fault. "
+                "Name that file as MODEL, or use --against engine."
+            )
         raise UsageError(
             f"{served.name} serves a GGUF file{size}, whose loss would look like a fault. Name that file as the "
             "reference: inferdiff compare FILE.gguf URL"
@@ -159,7 +170,7 @@ def _precision_of_ggml(file: Artifact, dtype: str, cache: str) -> Precision:
 def assumptions(served: Served, file: object, options: Options) -> str | None:
     """The sentence that tells the user what the floor assumes of the server, if it assumes anything."""
     assumed = []
-    if not (_stated_dtype(served, options.reference) or _told_dtype(options)):
+    if not (_stated_dtype(served, options) or _told_dtype(options)):
         assumed.append(f"{_ASSUMED} (see --dtype)")
     if served.bits is None and not (served.quantization or _quantizes_itself(served, options)):
         assumed.append(f"the reference's weights, not quantized further (--dtype {FLOAT8} if they are)")
@@ -174,7 +185,9 @@ def assumptions(served: Served, file: object, options: Options) -> str | None:
     return f"The floor assumes what the server does not say: {'; '.join(assumed)}."
 
 
-def needs_reference(served: Served) -> str:
+def needs_reference(served: Served, options: Options) -> str:
     """What the user must do for a check that needs the model beside the server."""
+    if options.command:
+        return "add `--against model`, if the model can be loaded beside the server"
     reference = "FILE.gguf" if dialect_of(served).traits.runs_ggml else "MODEL"
     return f"run `inferdiff compare {reference} {served.name}`"

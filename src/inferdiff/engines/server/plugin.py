@@ -34,10 +34,10 @@ from inferdiff.models.urls import address_of, is_url
 class ServedModel(Artifact):
     """A model of which there is nothing but its server."""
 
-    def __init__(self, served: Served, timeout: float) -> None:
+    def __init__(self, served: Served, options: Options) -> None:
         self._served = served
-        self._timeout = timeout
-        self.lacks_reference = assumptions.needs_reference(served)
+        self._timeout = options.timeout
+        self.lacks_reference = assumptions.needs_reference(served, options)
 
     def facts(self) -> Facts:
         return assumptions.facts_of(self._served)
@@ -88,7 +88,7 @@ class RunsItsReference(JudgedAsServed, HasNoFiles):
     """Another server or a file of scores that stands in for a reference."""
 
     def open(self, name: Name, find: Find) -> Artifact:
-        return ServedModel(self.served, self._options.timeout)
+        return ServedModel(self.served, self._options)
 
     def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
         if its_owner.formats[0] not in (CHECKPOINT, "gguf", "packed", "quantized", "url", "scores"):

@@ -97,6 +97,7 @@ class TypedCommand(Started, Server, TakesCommands):
         return {
             "command": self.commands.typed.shown,
             "flags": flags,
+            "context": self.served.context,
             "accepted_flags": options.accepted_flags,
             "served_model": options.served_model,
             "against": options.against,
