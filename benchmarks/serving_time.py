@@ -14,13 +14,15 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from in_the_server import IN_THE_SERVER, covered, timing
+from in_the_server import IN_THE_SERVER, Methods, covered, timing
 from inferdiff import cli
 from inferdiff.core.results import SENT, read_results
 from inferdiff.reference.truth import TransformersReference
 
 LEAST = 0.8
-_IN_THE_REFERENCE = {TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed")}
+_IN_THE_REFERENCE: Methods = {
+    TransformersReference: ("__init__", "_both_passes", "_altered", "next_logits", "freely_routed")
+}
 
 
 def main() -> int:
