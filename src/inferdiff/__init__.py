@@ -97,12 +97,12 @@ def load_results(path: str | os.PathLike[str], *more: str | os.PathLike[str]) ->
     return frame.load(map(Path, (path, *more)))
 
 
-def replay(finding: Mapping[str, Any]) -> int:
+def replay(finding: Mapping[str, Any], command: Sequence[str] = ()) -> int:
     """Run one check again on the input that a finding stored, and print the verdict.
 
     ``finding`` is a parsed line of ``results.jsonl``. Returns 1 while the finding is there, 0 once the input passes,
-    and 2 if it cannot run.
+    and 2 if it cannot run. A finding of a launch command starts that command, or else the words of ``command``.
     """
     from inferdiff import cli
 
-    return cli.replay(finding)
+    return cli.replay(finding, command)

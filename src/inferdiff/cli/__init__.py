@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _split_off_the_command(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
     """inferdiff's own arguments, and the launch command after ``--``. argparse would print its keys in an error."""
-    if "--" not in arguments or arguments[0] not in ("check", "compare"):
+    if "--" not in arguments or arguments[0] not in ("check", "compare", "nightly"):
         return arguments, None
     at = arguments.index("--")
     return arguments[:at], arguments[at + 1 :]
@@ -80,8 +80,8 @@ def _withdraw_the_last_verdict(arguments: Sequence[str]) -> None:
         after_a_refused_command(arguments)
 
 
-def replay(finding: Mapping[str, Any]) -> int:
-    from inferdiff.cli.releases.findings import options_of, summary_of
+def replay(finding: Mapping[str, Any], command: Sequence[str] = ()) -> int:
+    from inferdiff.cli.releases.findings import replayed
 
     try:
         require_within_limits(dict(finding))
@@ -94,11 +94,14 @@ def replay(finding: Mapping[str, Any]) -> int:
     if missing := {"suite", "check", "model", "engine", "device", "dtype"} - finding.keys():
         return _refuse(f"This finding lacks its {' and '.join(sorted(missing))}.")
     try:
-        summary = summary_of(options_of(finding))
+        summary = replayed(finding, command)
     except UsageError as error:
         return _refuse(str(error))
     except KeyboardInterrupt:
         return _refuse("Interrupted.")
+    if summary is None:
+        print("This command has no lossy flag, so it has no such loss.")
+        return 0
     for result in summary.results:
         print(format_finding(result))
     return summary.exit_code

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from inferdiff.core.launch import Launch
 from inferdiff.core.measure import Measure
 
 
@@ -96,6 +97,10 @@ class Finding(Exception):
         self.diagnosis: dict[str, Any] = {}
         self.expected_output: ExpectedOutput | None = None
         """Set it, and the finding's script compares the output of its call with it."""
+        self.launch: Launch | None = None
+        """The command under which it showed, if inferdiff has started the server."""
+        self.under_other_commands: list[Finding] = []
+        """The same fault, as the search for its flags saw it."""
 
     def remark(self, tag: str, sentence: str) -> None:
         """Add a tag, and its sentence to the end of the reason."""

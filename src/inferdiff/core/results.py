@@ -46,6 +46,12 @@ SERVED_BY = "served_by"
 LAUNCHED = "launched"
 """In a finding's details: the command under which it showed, as inferdiff ran it."""
 
+SHOWN_BY = "shown_by"
+"""In a finding's details: the words of that command without inferdiff's own settings. A replay starts it."""
+
+PLAIN_SCORES = "plain_scores"
+"""In a finding's details: one request that shows it, with the scores that the plain run gives."""
+
 COST = "cost"
 """In a result's details: the figures of what a command's lossy flags cost."""
 
@@ -199,6 +205,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 _NAMES = frozenset(result_field.name for result_field in fields(Result))
 _RUN_TYPES = {"id": str, "started": str, "planned": int, "environment": dict, "warnings": list}
 _RUN_TYPES |= {"command": list, "flags": list, "against": str, "context": int}
+_RUN_TYPES |= {"folder": str, "budget": dict, "windows": int, "texts": list}
 
 
 def read_all(paths: Iterable[Path]) -> tuple[dict[Path, list[Result]], list[str]]:

@@ -12,7 +12,7 @@ from inferdiff.core import tags
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.errors import HANG, IN_THE_SCORES, DidNotStart, Finding, NotRun, UsageError
 from inferdiff.core.launch import Change, Launch, Role
-from inferdiff.core.results import LAUNCHED
+from inferdiff.core.results import LAUNCHED, SHOWN_BY
 from inferdiff.diagnose.flag_search import FlagSearch, Naming
 from inferdiff.engines.commands import Commands
 
@@ -29,6 +29,9 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
     assert commands
     launch = commands.with_losses if tags.LOSSY_FLAGS in finding.tags else commands.tested
     finding.details[LAUNCHED] = str(commands.as_run(launch))
+    finding.launch = launch
+    if judge.subject.options.command:
+        finding.details[SHOWN_BY] = launch.shown
     seconds = judge.subject.options.diagnose
     is_hopeless = finding.kind == HANG or _family(finding) in commands.searched_in_vain
     if seconds == 0 or is_hopeless or finding.diagnosis.get("flags") or judge.evidence.accepts(finding):
@@ -44,7 +47,11 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
             findings = again()
         if findings is None and time.time() > cutoff:
             raise OutOfTime
-        return None if findings is None else any(_family(other) == _family(finding) for other in findings)
+        same = [other for other in findings or () if _family(other) == _family(finding)]
+        for other in same:
+            other.launch = candidate
+        finding.under_other_commands += same
+        return None if findings is None else bool(same)
 
     plain_first = commands.plain is None
     try:

@@ -94,6 +94,12 @@ class Commands:
         return self._trial is not None
 
     @property
+    def is_running_the_tested(self) -> bool:
+        """Whether a request would reach the command under test, without another start."""
+        running = self._server.running
+        return running is not None and set(running.settings) == set(self.tested.settings)
+
+    @property
     def edits(self) -> dict[str, list[str]]:
         """How the command under test differs from the user's. Each edit continues "It ran the command"."""
         return {"lossy": [change.how for change in self.set_aside], "mends": [change.how for change in self.mends]}

@@ -10,13 +10,14 @@ from typing import Any
 from inferdiff.core import tags
 from inferdiff.core.launch import Role
 from inferdiff.core.results import COST, EDITS, Result
+from inferdiff.core.secrets import HIDDEN
 from inferdiff.core.words import LABELS, figure, plural
 
 _LOWER_BOUND = "The KL comes from the five likeliest tokens, so it is a lower bound."
 _AS_TYPED = "As typed"
 _ALL_MENDS = "With all mends"
 ARE_COMMANDS = (_AS_TYPED, _ALL_MENDS)
-"""The labels of the lines whose text is a command."""
+"""How the labels start of the lines whose text is a command."""
 _COMMANDS = {"shortest_command": "The shortest command that shows it", "right_command": "Your command, mended"}
 
 
@@ -36,7 +37,13 @@ def typed_flags(run: Mapping[str, Any], role: Role) -> str:
 
 def commands_of(finding: Result) -> dict[str, str]:
     """The commands that the search for a finding's flags gave, by their labels."""
-    return {label: str(finding.diagnosis[key]) for key, label in _COMMANDS.items() if finding.diagnosis.get(key)}
+    lines = {label: str(finding.diagnosis.get(key) or "") for key, label in _COMMANDS.items()}
+    return {_with_a_reminder(label, line): line for label, line in lines.items() if line}
+
+
+def _with_a_reminder(label: str, command: str) -> str:
+    """Copied as it stands, a command with a hidden key would start a server whose key anyone can guess."""
+    return f"{label} (put yours for {HIDDEN})" if HIDDEN in command else label
 
 
 def is_about_the_cost(result: Result) -> bool:
@@ -94,7 +101,7 @@ def _lines(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
                 yield label, f"{plural(count, 'check')} ran the command {edits}."
     mended = [result.diagnosis["right_command"] for result in results if result.diagnosis.get("right_command")]
     if len(mended) > 1:  # each has the mends of those before it
-        yield _ALL_MENDS, str(mended[-1])
+        yield _with_a_reminder(_ALL_MENDS, str(mended[-1])), str(mended[-1])
 
 
 def _cost(figures: Mapping[str, Mapping[str, Any]]) -> str:

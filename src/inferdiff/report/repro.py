@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import pprint
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from inferdiff.core.results import FORMAT, Result
+from inferdiff.core.results import FORMAT, SHOWN_BY, Result
 
 _SCRIPT = '''\
 """Replays one finding of inferdiff. Exits 1 while the finding is there, 0 once it is gone, 2 if it cannot run."""
@@ -28,14 +29,15 @@ except (ImportError, OSError, ValueError) as error:
     print(f"This script needs inferdiff and the finding's data: {{error}}", file=sys.stderr)
     sys.exit(2)
 
-sys.exit(replay(FINDING))
+sys.exit(replay({arguments}))
 '''
+_TAKES_A_COMMAND = "# It starts the finding's own launch command, or else the one that you give as its arguments.\n\n"
 _READING = 'json.loads(Path(__file__).with_suffix(".json").read_text())'
 _MOST_LINES_OF_A_FINDING = 25
 _REPLAYED = (
     *("profile", "seed", "goldens", "python", "timeout"),
     *("server_args", "lora", "temperature", "trust_remote_code"),
-    *("command", "against", "accepted_flags", "served_model"),
+    *("command", "against", "accepted_flags", "served_model", "folder", "budget", "windows", "texts"),
 )
 """The facts of a run that a replay needs."""
 
@@ -113,6 +115,8 @@ def to_replay(result: Result) -> dict[str, Any]:
         if model is not None:
             finding[role] = os.path.abspath(model) if os.path.exists(model) else model  # noqa: PTH100, PTH110 (any text)
     finding["run"] = {name: result.run[name] for name in _REPLAYED if name in result.run}
+    if "command" in result.run:
+        finding["details"] = {name: result.details[name] for name in (SHOWN_BY, "signs") if name in result.details}
     return finding
 
 
@@ -125,9 +129,14 @@ def replaying(result: Result, why: str = "", stem: str | None = None) -> Reprodu
     if why:
         lines = textwrap.wrap(f"This script needs inferdiff, because {ascii(why)[1:-1]}.", 100)
         comment = "".join(f"# {line}\n" for line in lines) + "\n"
+    arguments = "FINDING"
+    if "command" in result.run:
+        comment += _TAKES_A_COMMAND
+        arguments += ", sys.argv[1:]"
+    script_with = functools.partial(_SCRIPT.format, why=comment, arguments=arguments)
     finding = pprint.pformat(to_replay(result), width=100, compact=True, sort_dicts=False)
     finding = textwrap.indent(finding, " " * len("    FINDING = ")).lstrip()
     if stem is None or finding.count("\n") < _MOST_LINES_OF_A_FINDING:
-        return Reproducer(_SCRIPT.format(why=comment, imports="import sys", finding=finding), is_a_replay=True)
-    script = _SCRIPT.format(why=comment, imports="import json\nimport sys\nfrom pathlib import Path", finding=_READING)
+        return Reproducer(script_with(imports="import sys", finding=finding), is_a_replay=True)
+    script = script_with(imports="import json\nimport sys\nfrom pathlib import Path", finding=_READING)
     return Reproducer(script, {f"{stem}.json": f"{json.dumps(to_replay(result))}\n"}, is_a_replay=True)

@@ -41,9 +41,9 @@ def _sort_of(finding: Result) -> str:
     if finding.kind == "loss":
         return "loss beyond your budget"
     if finding.kind == "ruin":
-        return "lossy flags that ruin the model"
+        return "lossy flags ruin the model"
     if tags.OTHER_MODEL in finding.tags and finding.verdict == "diverged":
-        return "a flag that makes it another model than its files describe"
+        return "the command makes it another model than its files describe"
     return _UNEXPLAINED
 
 

@@ -56,7 +56,6 @@ class CostOfLossyFlags:
         if self._commands.is_trying:
             self._require_no_ruin(self._ruined)
             return
-        evidence.notes.pop(self._commands.caveat or "", None)  # this check does run the lossy flags
         for path in self._paths:
             self._readings.take(self._commands.with_losses, path, self._start_with_losses, reference=False)
         for path in self._paths:

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.launch import readings, templates
+from inferdiff.checks.launch import readings, showing, templates
 from inferdiff.checks.launch.paths import PATHS, Material
 from inferdiff.checks.launch.readings import Given, Path, Position, Readable, Reading, Readings, by_position
 from inferdiff.checks.subject import Subject
@@ -19,6 +19,8 @@ from inferdiff.core.errors import Finding, NoTime, NotRun
 from inferdiff.core.launch import Role
 from inferdiff.core.listed_scores import Scores
 from inferdiff.core.measure import Measure
+from inferdiff.core.probe import PROBE
+from inferdiff.core.results import PLAIN_SCORES
 from inferdiff.core.serving import Server
 from inferdiff.core.trace import Floats, Tokens
 from inferdiff.judge import calibration, plain_run
@@ -56,7 +58,12 @@ class AgainstThePlainRun:
         actual = self._actual(self._templates)
         expected = self._expected(self._templates)
         self._note_the_reference(evidence)
-        templates.are_the_same(expected, actual, evidence)
+        try:
+            templates.are_the_same(expected, actual, evidence)
+        except Finding as finding:
+            if self._commands.is_running_the_tested and (probe := templates.probe(self._server, expected)):
+                finding.details[PROBE] = probe.to_json()
+            raise
 
     def scores_are_the_same(self, name: str, evidence: Evidence) -> None:
         path = self._paths[name]
@@ -71,6 +78,10 @@ class AgainstThePlainRun:
         measures = plain_run.measures(errors, noise, path.what, sought)
         wrong = next((measure for measure in measures if measure.exceeded), None)
         finding = wrong and self._finding(path, wrong, expected, actual)
+        if finding and self._commands.is_running_the_tested:
+            pairs = _by_tokens_before(path, expected, actual)
+            if request := showing.one_request(self._server, self._text, pairs, noise):
+                finding.details[PLAIN_SCORES] = request
         evidence.record(Aspect.SCORES, Against.PLAIN_RUN, positions)
         evidence.measured(measures)
         evidence.paths[name] = None
@@ -157,9 +168,7 @@ class AgainstThePlainRun:
 
     def _worst_position(self, path: Path, expected: Reading, actual: Reading) -> dict[str, Any]:
         """The text before the position with the largest error, and what each side lists there."""
-        pairs: dict[Tokens, tuple[Position, Position]] = {}
-        for sample, by_index in zip(path.samples, readings.paired(expected, actual), strict=True):
-            pairs |= {(*sample.prompt, *sample.tokens[:index]): pair for index, pair in by_index.items()}
+        pairs = _by_tokens_before(path, expected, actual)
         tokens = max(pairs, key=lambda before: readings.error(*pairs[before]))
         of_the_plain_run, of_the_command = pairs[tokens]
         prompt = self._text.decode(tokens)
@@ -179,6 +188,13 @@ class AgainstThePlainRun:
         if plain.caveat:
             evidence.details["plain_caveat"] = plain.caveat
             evidence.note(plain.caveat)
+
+
+def _by_tokens_before(path: Path, expected: Reading, actual: Reading) -> showing.Pairs:
+    pairs: dict[Tokens, tuple[Position, Position]] = {}
+    for sample, by_index in zip(path.samples, readings.paired(expected, actual), strict=True):
+        pairs |= {(*sample.prompt, *sample.tokens[:index]): pair for index, pair in by_index.items()}
+    return pairs
 
 
 def _which_is_wrong(ratio: Estimate) -> str:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 
+import msgspec
+
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.launch.readings import Readable
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Crash, Finding, NoOutput, NotRun, Refused
+from inferdiff.core.probe import Probe
 from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.serving import Server
 from inferdiff.inputs import chats
@@ -51,6 +54,18 @@ def are_the_same(expected: Rendered, actual: Rendered, evidence: Evidence) -> No
         elif of_the_plain_run != of_the_command:
             reason = f"A conversation has {of_the_command} tokens, and in the plain run {of_the_plain_run}."
             raise Finding("template", reason)
+
+
+def probe(server: Server, expected: Rendered) -> Probe | None:
+    """A request that shows the server's prompt to differ from the plain run's. A prompt with a date shows nothing."""
+    for conversation, right in zip(_CONVERSATIONS, expected, strict=True):
+        if not isinstance(right, str) or chats.without_dates(right) != right:
+            continue
+        with contextlib.suppress(NotRun):
+            shown = server.render_prompt(conversation, _ONE_TOKEN)
+            if shown and shown.value != right:
+                return msgspec.structs.replace(shown.probe, right=[right])
+    return None
 
 
 def _require_the_same_text(expected: str, actual: str) -> None:

@@ -53,6 +53,11 @@ def run(parsed: argparse.Namespace) -> int:
     from inferdiff.cli.nightly.folders import withdraw_report
 
     try:
+        if parsed.inferdiff_command is not None:
+            raise UsageError(
+                "The nightly job starts its own servers, and takes no launch command. For yours, schedule: "
+                "inferdiff check --profile nightly -- COMMAND"
+            )
         options = from_flags(parsed)
         return job.run(options, _passed_on(parsed, options), parsed.state, parsed.let_go)
     except UsageError as error:

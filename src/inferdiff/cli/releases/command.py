@@ -59,6 +59,11 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.inferdiff_python and not parsed.test:
         raise UsageError("--python needs --test: a search makes an environment for each release.")
     finding = findings.choose(parsed.results, parsed.finding)
+    if finding.run.get("command") and (parsed.inferdiff_python or not parsed.test):
+        raise UsageError(
+            "This finding is of a launch command, whose program inferdiff does not install. Build or install another "
+            "release in its place, and try that with `inferdiff bisect DIR --test`, which starts the stored command."
+        )
     print(printable(findings.label(finding)), flush=True)
     return _test(finding, parsed.inferdiff_python) if parsed.test else _search(finding, parsed)
 

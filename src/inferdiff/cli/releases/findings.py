@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from inferdiff.core import tags
 from inferdiff.core.errors import UsageError
+from inferdiff.core.launch import Role
 from inferdiff.core.options import ACCEPTED_FLAG, DTYPES, FLOAT8, INTEGER_DTYPES, Options
-from inferdiff.core.results import INTERRUPTED, Result, read_results
+from inferdiff.core.results import INTERRUPTED, SHOWN_BY, Result, read_results
 from inferdiff.core.scratch import Scratch
 from inferdiff.core.words import printable
+from inferdiff.engines.server.programs import read_command
 from inferdiff.report.summary import Summary
 
 _LISTED = 12
@@ -68,7 +73,10 @@ def options_of(finding: Mapping[str, Any]) -> Options:
         seed=run.get("seed", 0),
         goldens=Path(run["goldens"]) if finding["suite"] == "golden" and run.get("goldens") else None,
         server_args=run.get("server_args"),
-        command=run.get("command", ()),
+        command=finding.get("details", {}).get(SHOWN_BY) or run.get("command", ()),
+        budget=[*run.get("budget", {}).items()],
+        windows=run.get("windows"),
+        texts=[*map(Path, run.get("texts", ()))],
         against=run.get("against"),
         accept=[f"{ACCEPTED_FLAG}{name}" for name in run.get("accepted_flags", ())],
         served_model=run.get("served_model"),
@@ -77,6 +85,12 @@ def options_of(finding: Mapping[str, Any]) -> Options:
         trust_remote_code=run.get("trust_remote_code") is True,
         replay=finding.get("input") or {},
     )
+
+
+def in_its_folder(run: Mapping[str, Any]) -> contextlib.AbstractContextManager[object]:
+    """A context in which the relative paths of a stored command mean what they meant in its run, if that ran here."""
+    folder = run.get("folder")
+    return contextlib.chdir(folder) if folder and os.path.isdir(folder) else contextlib.nullcontext()  # noqa: PTH112 (never raises)
 
 
 def summary_of(options: Options) -> Summary:
@@ -90,6 +104,26 @@ def summary_of(options: Options) -> Summary:
     if session.summary is None or any(result.kind == INTERRUPTED for result in session.summary.results):
         raise KeyboardInterrupt  # pytest has caught it, and a search must not go on to the next release
     return session.summary
+
+
+def replayed(finding: Mapping[str, Any], command: Sequence[str]) -> Summary | None:
+    """Run a finding's check again, with ``command`` in place of its own if one is given.
+
+    There is nothing to run if the finding is about lossy flags, and that command has none.
+    """
+    options = options_of(finding)
+    if not command:
+        with in_its_folder(finding.get("run", {})):
+            return summary_of(options)
+    if not options.command:
+        raise UsageError("This finding is not of a launch command, so it takes none.")
+    if isinstance(command, str):
+        raise UsageError("A command is a list of words, as shlex.split gives it.")
+    options = replace(options, command=command[1:] if command[0] == "--" else command)
+    is_about_a_loss = tags.LOSSY_FLAGS in finding.get("details", {}).get("signs", ())
+    if is_about_a_loss and not read_command(options.command)[1].having(Role.LOSSY):
+        return None
+    return summary_of(options)
 
 
 def trial(options: Options, check: str, kind: str | None) -> Trial:
@@ -114,4 +148,5 @@ def trial(options: Options, check: str, kind: str | None) -> Trial:
 
 
 def retry(finding: Result, python: str | None) -> Trial:
-    return trial(replace(options_of(asdict(finding)), python=python), finding.check, finding.kind)
+    with in_its_folder(finding.run):
+        return trial(replace(options_of(asdict(finding)), python=python), finding.check, finding.kind)

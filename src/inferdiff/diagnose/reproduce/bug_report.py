@@ -54,9 +54,8 @@ def _causes(result: Result) -> dict[str, str | None]:
         **{label: _code(line) for label, line in commands_of(result).items()},
         "The command of this check": details.get(LAUNCHED) and _code(details[LAUNCHED]),
         "The plain run": details.get("plain_command") and _code(details["plain_command"]),
-        "The run's reference": _text(
-            " ".join(filter(None, [chosen_reference(result.run), details.get("plain_caveat")]))
-        ),
+        "The run's reference": _text(chosen_reference(result.run) or ""),
+        "Limit of the reference": _text(details.get("plain_caveat", "")),
         "First wrong output token": None if position is None else str(position + 1),
         "First wrong module": diagnosis.get("module") and _code(diagnosis["module"]),
         "Wrong tensor or field": diagnosis.get("tensor") and _code(diagnosis["tensor"]),
@@ -72,6 +71,8 @@ def _to_reproduce(result: Result, written: repro.Reproducer, script_name: str) -
     needs = "needs inferdiff" if written.is_a_replay else "does not need inferdiff"
     exits = "The script exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot tell."
     yield f"{exits} It {needs}, which found this."
+    if result.run.get("command"):
+        yield "It starts the server. Give it another command as its arguments to try that one, which needs inferdiff."
     if model := _model_files(result, written):
         yield f"It reads {_code(model)}, which this report does not include."
     yield _fenced(_visible(repro.command_for(written.python, script_name), kept=""), "sh")

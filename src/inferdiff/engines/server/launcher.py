@@ -42,7 +42,9 @@ class Launcher:
         self._plain_context = plain_context
         self._first_served: Served | None = None
         self._port = free_port()
-        self._process = Process(program.title, self._port, scratch / "log", max(timeout, _SHORTEST_PATIENCE))
+        self.patience = max(timeout, _SHORTEST_PATIENCE)
+        """The seconds that a start may take."""
+        self._process = Process(program.title, self._port, scratch / "log", self.patience)
 
     def as_run(self, launch: Launch) -> Launch:
         """The command as it is really run: on loopback, and without telemetry."""

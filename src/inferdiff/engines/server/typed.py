@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from inferdiff.core.errors import DidNotStart, UsageError
@@ -100,6 +101,10 @@ class TypedCommand(Started, Server, TakesCommands):
             "context": self.served.context,
             "accepted_flags": options.accepted_flags,
             "served_model": options.served_model,
+            "folder": str(Path.cwd()),
+            "budget": dict(options.budget),
+            "windows": options.windows,
+            "texts": [str(path.absolute()) for path in options.texts],
             "against": options.against,
             "against_because": options.against_because,
         }

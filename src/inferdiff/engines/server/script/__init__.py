@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
-from inferdiff.core.calls import Call, Crowd, Stream, TokenCall
+from inferdiff.core.calls import Call, Crowd, Generate, Score, Stream, TokenCall
 from inferdiff.core.errors import DIED, HANG, Crash, Finding, NotRun, UsageError
+from inferdiff.core.launch import Launch
 from inferdiff.core.probe import PROBE
-from inferdiff.core.results import LAUNCHED
+from inferdiff.core.results import LAUNCHED, PLAIN_SCORES
 from inferdiff.core.serving import Reply
 from inferdiff.engines import scripts
+from inferdiff.engines.mixins import TakesCommands
 from inferdiff.engines.scripts import Assertion, Loaded, NeedsInferdiff, Steps
 from inferdiff.engines.server.engine import ServerEngine
+from inferdiff.engines.server.script import starting
+from inferdiff.engines.server.started import Started
 from inferdiff.judge.floor import log_softmax
 from inferdiff.models.urls import KEY_VARIABLE
 
@@ -39,6 +44,27 @@ class Script(scripts.Script):
         }
 
     def own_steps(self, loaded: Loaded, finding: Finding) -> Steps | None:
+        if not isinstance(loaded.plugin, TakesCommands):
+            return self._requests(loaded, finding)
+        reason = NeedsInferdiff("no single request shows it beyond doubt")
+        plugin = cast(Started, loaded.plugin)
+        starts = plugin.launcher.starts
+        for shown in starting.plainest_first(finding):
+            try:
+                steps = self._requests(loaded, shown)
+            except NeedsInferdiff as its_reason:
+                if plugin.launcher.starts > starts:  # a script is not worth more than one start
+                    raise
+                reason = its_reason
+                continue
+            if steps and shown.launch:
+                start = starting.start_of(plugin.launcher, shown.launch)
+                return replace(steps, arguments=steps.arguments | {"start": start})
+        raise reason
+
+    def _requests(self, loaded: Loaded, finding: Finding) -> Steps | None:
+        if request := finding.details.get(PLAIN_SCORES):
+            return _steps(_COMPLETIONS, [request["body"]], _as_the_plain_run(request, loaded))
         failure = _of_a_crash(finding) if isinstance(finding, Crash) else None
         if probe := finding.details.get(PROBE):
             expected = {name: value for name, value in probe.items() if name not in ("path", "body")}
@@ -57,7 +83,13 @@ class Script(scripts.Script):
         if finding.kind not in ("scores", "choice"):
             raise NeedsInferdiff("it is not about the scores of one reply")
         row = finding.origin.row or 0
-        replies = _asked_again(call, loaded)
+        if isinstance(call, Score):
+            raise NeedsInferdiff("it is about the scores of a prompt")
+        wrong_reply = finding.origin.trace
+        if finding.launch and isinstance(call, Generate | Stream) and isinstance(wrong_reply, Reply):
+            # Each of these requests stands alone, and asking again would take another start.
+            return _steps(_COMPLETIONS, [wrong_reply.body], _first_wrong_step(wrong_reply, loaded))
+        replies = _asked_again(call, loaded, finding.launch)
         bodies = [reply.body for reply in (replies if at_once else replies[: row + 1])]
         return _steps(_COMPLETIONS, bodies, _first_wrong_step(replies[row], loaded), row, at_once=at_once)
 
@@ -84,18 +116,24 @@ def _steps(path: str, bodies: Sequence[Any], assertion: Assertion, row: int = 0,
     return Steps("requests", {"path": path, "bodies": bodies, "at_once": at_once}, assertion, row, setup=None)
 
 
-def _asked_again(call: Call, loaded: Loaded) -> list[Reply]:
+def _asked_again(call: Call, loaded: Loaded, launch: Launch | None) -> list[Reply]:
     """A finding keeps only the reply that was wrong, and a script also sends the requests around it."""
     try:
+        if launch:
+            loaded.plugin.commands.start(launch, "writing the script")
         return [reply for [reply] in call.rows(call.run(loaded.engine()))]
     except (NotRun, UsageError) as reason:
         raise NeedsInferdiff(f"asking again failed ({reason})") from reason
 
 
+def _as_the_plain_run(request: dict[str, Any], loaded: Loaded) -> Assertion:
+    expected = {name: request[name] for name in ("before", "logprobs", "tolerance")}
+    lists_content = loaded.engine().info.traits.skips_partial_characters
+    return Assertion("listed_scores", expected | {"lists_content": lists_content, "lists_top_ids": True, "plain": True})
+
+
 def _first_wrong_step(reply: Reply, loaded: Loaded) -> Assertion:
     """The first listed step that is wrong beyond doubt, if a right server would get there too."""
-    if "prompt_logprobs" in reply.body:
-        raise NeedsInferdiff("it is about the scores of a prompt")
     rescored, floor = loaded.rescore(reply)
     assert reply.logprobs is not None
     ids, scores = reply.top or (np.array(reply.tokens)[:, None], reply.logprobs[:, None])
