@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.sampling import seeds, settings, unnamed
+from inferdiff.checks.sampling import flags, seeds, settings, unnamed
 from inferdiff.checks.sampling.draws import LENGTH, MOST_ROUNDS, PROBES, ROUNDS, LocalSource, ServerSource, source_of
 from inferdiff.checks.sampling.options import ALL_OPTIONS, MODES, OPTIONS, Mode
 from inferdiff.checks.traffic import at_most
@@ -51,15 +51,16 @@ def test_choices_are_independent(judge: Judge) -> None:
 @sends(lambda size: at_most(unnamed.GREEDY_ROUNDS, tokens=size.chat + unnamed.GREEDY_LENGTH))
 @cases()
 def test_temperature_zero_is_greedy(judge: Judge) -> None:
-    """Exact: at temperature 0 a server picks its best token, under no penalty but those of the model's files."""
+    """Exact: at temperature 0 a server picks its best token, under no penalty but the model's or a flag's."""
     unnamed.greedy_by_default(ServerSource(judge))
 
 
 @needs("chat")
 @sends(lambda size: at_most(ROUNDS + PROBES, tokens=size.chat + LENGTH))
+@sends(lambda size: at_most(flags.MOST_REQUESTS if size.has_a_command else 0, tokens=size.chat + LENGTH))
 @cases()
 def test_defaults_are_the_models(judge: Judge) -> None:
-    """Equal in distribution: a request without settings gets those of the model's files. Any others are named."""
+    """Equal in distribution: a request without settings gets those of the flags and the model's files."""
     unnamed.sampled_by_default(ServerSource(judge))
 
 

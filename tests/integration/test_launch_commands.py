@@ -150,3 +150,35 @@ def test_the_server_listens_on_loopback_alone_and_ends_with_the_run(number, serv
     assert listening == {"127.0.0.1"}
     assert not started.is_running() or started.status() == psutil.STATUS_ZOMBIE
     assert run.returncode == (2 if number == signal.SIGINT else -number)
+
+
+SAMPLER = "-t 1 -c 2048 --temp 1.4 --top-k 3 --repeat-penalty 1.3"
+UNMODELLED = """--grammar 'root ::= "a"' --logit-bias 40+9 -n 2 --mirostat 2"""
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--against engine --check plain_run[decoding]", "--check temperature_zero --check reply_is_right"],
+    ids=["engine", "model"],
+)
+def test_sampler_flags_are_tested_and_those_without_a_model_raise_no_alarm(options, check):
+    code, results = check(f"{options} --check defaults_are", f"{SAMPLER} --seed 7 {UNMODELLED}")
+    [defaults] = [result for result in results if "defaults_are" in result.check]
+    assert (code, defaults.verdict) == (0, "pass")
+    assert defaults.details["tested_flags"] == ["--repeat-penalty", "--temp", "--top-k"]
+
+
+def test_a_server_that_ignores_its_temperature_is_found(check, server, tmp_path):
+    deaf = tmp_path / "llama-server"
+    deaf.write_text(f'#!/bin/sh\nexec {shlex.quote(str(server))} "$@" --temp 0.8\n')
+    deaf.chmod(0o755)
+    code, [result] = check("--against engine --check defaults_are", SAMPLER, program=deaf)
+    assert (code, result.kind, result.diagnosis["flags"]) == (1, "defaults", ["--temp"])
+
+
+def test_weights_that_do_not_fit_into_ram_stay_where_they_are_in_the_plain_run(check, monkeypatch):
+    monkeypatch.setattr("inferdiff.models.memory.free_bytes", lambda device: 1000)
+    code, [result] = check(f"{ENGINE} --check plain_run[text]", HARMLESS)
+    assert (code, "--device" in result.details["plain_command"]) == (0, False)
+    assert "keeps the GPU" in result.details["plain_caveat"]
+    assert "do not fit" in result.details["plain_caveat"]

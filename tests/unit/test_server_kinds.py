@@ -132,11 +132,19 @@ def test_tgi_gets_no_top_p_of_1_and_has_its_own_finish_reasons():
     assert choice["finish_reason"] == "stop"
 
 
-def test_mlx_is_asked_only_for_the_chosen_tokens_scores():
+def test_mlx_is_asked_for_the_likeliest_tokens_only_where_the_best_is_the_chosen_one():
     served = described({"id": "m", "object": "model", "created": 1}, health={"status": "ok"})
-    for prompt in (QUESTION, "Once"):
-        body = dialect_of(served).request(served, Chat.of(prompt, ChatSettings(4, 5)))[1]
-        assert (body["logprobs"] is True, "top_logprobs" in body) == (True, False)
+    for prompt, temperature, top in (QUESTION, 0, None), ("Once", 1.0, None), ("Once", 0, 11):
+        body = dialect_of(served).request(served, Chat.of(prompt, ChatSettings(4, 20, temperature=temperature)))[1]
+        assert (body["logprobs"] is True, body.get("top_logprobs")) == (True, top)
+
+
+def test_mlxs_likeliest_tokens_are_sorted_and_named_by_their_text():
+    listed = [(9, "<0x0A>", -3.0), (7, "\u2581to", -1.0), (5, "\u0120the", -1.0)]
+    top = [{"id": token, "token": spelling, "logprob": score} for token, spelling, score in listed]
+    reply = {"choices": [{"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}]}
+    [step] = DIALECTS["mlx_lm.server"].in_openai_shape(reply)["choices"][0]["logprobs"]["content"]
+    assert (step["token"], [token["token"] for token in step["top_logprobs"]]) == (" the", [" the", " to", "\n"])
 
 
 def test_vllms_rust_front_end_gets_no_field_that_it_refuses():

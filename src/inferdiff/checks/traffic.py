@@ -36,6 +36,8 @@ class Sizes:
     chat_with_tools: int
     minutes: float | None = None
     """The value of ``--minutes``."""
+    has_a_command: bool = False
+    """Whether the server is started from the user's launch command."""
 
     @classmethod
     def of(

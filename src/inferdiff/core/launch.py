@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from inferdiff.core.secrets import HIDDEN, names_a_secret, secrets_in, without_secrets
+
+SamplerFlags = Mapping[str, Mapping[str, float]]
+"""By each flag's long name: the settings of a ``Sampler`` that it gives a request which names none."""
 
 
 class Role(StrEnum):
@@ -51,6 +54,8 @@ class Use(StrEnum):
     TOOLS = "a call of a tool"
     REASONING = "a reply with reasoning"
     SAMPLING = "sampling with the server's defaults"
+    UNMODELLED = "a model of its sampler or constraint, which inferdiff lacks"
+    """No check runs with such a setting, because its effect would look like a fault."""
     ADAPTER = "a request for a LoRA adapter"
     OTHER = "a kind of request that inferdiff does not send"
 
@@ -82,7 +87,7 @@ class Setting:
 
     @property
     def secrets(self) -> list[str]:
-        if names_a_secret(self.name):
+        if names_a_secret(self.name) or names_a_secret(self.words[0].partition("=")[0]):
             return list(filter(None, self.values))
         return [secret for word in self.words for secret in secrets_in(word)]
 

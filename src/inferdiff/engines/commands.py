@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from inferdiff.core.calls import Call
 from inferdiff.core.errors import DidNotStart, NotRun
 from inferdiff.core.exercise import Exercise
-from inferdiff.core.launch import Change, Launch, Role, Setting
+from inferdiff.core.launch import Change, Launch, Role, SamplerFlags, Setting
 
 _KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
 """If the plain run does not start, it gets these settings of the user's back, one role after the other."""
@@ -34,6 +34,9 @@ class Restartable(Protocol):
 
     def reordered(self) -> Sequence[Setting]:
         """The settings that only reorder or refine the sums of a plain run."""
+
+    def sampler_flags(self, launch: Launch) -> SamplerFlags:
+        """What a command says that a request gets which names no setting."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Commands:
         self.typed = typed
         self.base = typed.keeping(set(typed.settings) - set(typed.having(Role.ACCESS)))
         """The user's command without its address and its key, which no start has."""
+        self.left_out: list[Change] = []
+        """Has taken the sampler flags that inferdiff has no model of out of ``base``, after the first start."""
         self.set_aside: list[Change] = []
         """Takes out the lossy flags, whose loss would look like a fault. Their cost is measured apart."""
         self.mends: list[Change] = []
@@ -102,7 +107,12 @@ class Commands:
     @property
     def edits(self) -> dict[str, list[str]]:
         """How the command under test differs from the user's. Each edit continues "It ran the command"."""
-        return {"lossy": [change.how for change in self.set_aside], "mends": [change.how for change in self.mends]}
+        kinds = {"samplers": self.left_out, "lossy": self.set_aside, "mends": self.mends}
+        return {kind: [change.how for change in changes] for kind, changes in kinds.items()}
+
+    @property
+    def sampler_flags(self) -> SamplerFlags:
+        return self._server.sampler_flags(self.tested)
 
     def note_answer(self, call: Call, result: Any) -> None:
         """Count a call that the running server has answered. Those of a diagnosis give no verdict of their own."""
@@ -122,6 +132,11 @@ class Commands:
     def as_run(self, launch: Launch) -> Launch:
         return self._server.as_run(launch)
 
+    def leave_out(self, changes: Sequence[Change]) -> None:
+        """Make these changes to every later command."""
+        self.left_out += changes
+        self.base = self.base.changed(changes)
+
     def set_losses_aside(self) -> None:
         self.set_aside = [change for change in self._server.changes(self.base) if change.role == Role.LOSSY]
 
@@ -130,7 +145,7 @@ class Commands:
 
     def resume(self) -> None:
         """Have the command under test running."""
-        purpose = "your command" if self.tested == self.base else "your command, changed"
+        purpose = "your command" if self.tested == self.base and not self.left_out else "your command, changed"
         self.start(self.tested, "looking for the flag" if self._trial else purpose)
 
     @contextlib.contextmanager

@@ -339,6 +339,6 @@ def _describe_the_command(commands: Commands, evidence: Evidence, needs: Sequenc
     edits = commands.edits
     if "lossy_flags" in needs:
         edits["lossy"] = []
-    if sentence := edits_in_words([*edits["lossy"], *edits["mends"]]):
+    if sentence := edits_in_words([*edits["samplers"], *edits["lossy"], *edits["mends"]]):
         evidence.details[EDITS] = edits
         evidence.note(sentence)

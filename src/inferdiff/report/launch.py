@@ -14,6 +14,7 @@ from inferdiff.core.secrets import HIDDEN
 from inferdiff.core.words import LABELS, figure, plural
 
 _LOWER_BOUND = "The KL comes from the five likeliest tokens, so it is a lower bound."
+_KINDS_OF_EDITS = {"samplers": "Without sampler flags", "lossy": "Without lossy flags", "mends": "After a finding"}
 _AS_TYPED = "As typed"
 _ALL_MENDS = "With all mends"
 ARE_COMMANDS = (_AS_TYPED, _ALL_MENDS)
@@ -73,7 +74,7 @@ def lacks_a_cost(results: Sequence[Result]) -> bool:
 
 def changed_command(result: Result) -> str | None:
     """A sentence on how the command of this check differed from the user's, if it did."""
-    return edits_in_words([*_edits(result, "lossy"), *_edits(result, "mends")])
+    return edits_in_words([edit for kind in _KINDS_OF_EDITS for edit in _edits(result, kind)])
 
 
 def edits_in_words(edits: Sequence[str]) -> str | None:
@@ -94,7 +95,7 @@ def _lines(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
         if figures := cost_figures(result):
             yield f"Cost of {result.details[COST].get('flags')}", _cost(figures)
     decided = [result for result in results if result.has_a_verdict]
-    for kind, label in (("lossy", "Without lossy flags"), ("mends", "After a finding")):
+    for kind, label in _KINDS_OF_EDITS.items():
         counts = Counter(" and ".join(_edits(result, kind)) for result in decided)
         for edits, count in counts.items():
             if edits:

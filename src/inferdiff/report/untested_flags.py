@@ -58,6 +58,8 @@ def _is_tested(flag: Mapping[str, str], result: Result) -> bool:
 
 
 def _what_it_takes(flag: Mapping[str, str]) -> str:
+    if flag["use"] in (Use.OTHER, Use.UNMODELLED):
+        return flag["use"]
     if flag["role"] == Role.LOSSY:
         return "a verdict on the cost, against the engine or the model"
     if flag["role"] == Role.SAMPLER:

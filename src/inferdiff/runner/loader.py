@@ -103,7 +103,7 @@ class Loader:
         served = pairing.plugin.server_context() if isinstance(pairing.plugin, Serves) else None
         context = served or (own.value if own else None)
         sizes = Sizes.of(effort, self._options.profile, sources.text, self._prompts, context)
-        return dataclasses.replace(sizes, minutes=self._options.minutes)
+        return dataclasses.replace(sizes, minutes=self._options.minutes, has_a_command=bool(self._options.command))
 
     def load(self, target: Target, pairing: Pairing, peers: Mapping[Target, Pairing], *, runs_weights: bool) -> Subject:
         """``peers`` are the quantized models whose loss the run measures."""

@@ -9,8 +9,10 @@ from typing import Any
 
 from inferdiff.checks.chat.traces import drawn_of
 from inferdiff.checks.chat.turn import Turn
+from inferdiff.checks.judge import Judge
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.launch import SamplerFlags
 from inferdiff.core.sampler import CUTS, PENALTIES, Drawn, Rules, Sampler
 from inferdiff.core.serving import FittingPenalties
 from inferdiff.judge import calibration, sampler_causes
@@ -30,13 +32,23 @@ def settings_in_the_api(generation: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in stated_settings(generation).items() if name in (*CUTS, *PENALTIES)}
 
 
+def sampler_flags(judge: Judge) -> SamplerFlags:
+    """Those of the launch command under test. A server that is named by its URL has none that are known."""
+    return judge.subject.commands.sampler_flags if judge.subject.commands else {}
+
+
+def settings_of_the_flags(judge: Judge) -> dict[str, Any]:
+    """The defaults that the user has chosen. They count before those of the model's files."""
+    return {name: value for settings in sampler_flags(judge).values() for name, value in settings.items()}
+
+
 def is_greedy(turn: Turn) -> bool:
-    """At temperature 0, each token is the best by the server's own scores, under no penalty but the model's."""
+    """At temperature 0, each token is the best by the server's own scores, under no penalty but a stated one."""
     steps = turn.choice.logprobs
     may_follow_a_grammar = turn.call.tools and (turn.choice.tool_calls or turn.choice.finish != "stop")
     if not turn.spec or not steps or not all(step.top for step in steps) or may_follow_a_grammar:
         return False
-    stated = settings_in_the_api(turn.spec.generation)
+    stated = settings_in_the_api(turn.spec.generation) | settings_of_the_flags(turn.judge)
     own = Sampler(temperature=0, **{name: value for name, value in stated.items() if name in PENALTIES})
     if own == _WITHOUT_PENALTIES:
         count = len(steps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from inferdiff.checks.chat.greedy import settings_of_the_flags
 from inferdiff.checks.chat.stopping import EARLY_END_HINT
 from inferdiff.checks.chat.traces import trace_with_tokens
 from inferdiff.checks.chat.turn import Turn
@@ -83,7 +84,7 @@ def _tied_for_best(tokens: Tokens, turn: Turn, spec: ChatSpec) -> list[list[int]
     trace = turn.judge.comparable(trace_with_tokens(turn, tokens))
     rescored, floor = turn.judge.rescore(trace)
     drawn = Drawn(trace.prompt, trace.tokens, rescored.truth, end_tokens=spec.end_tokens)
-    sampler = Sampler(**stated_settings(spec.generation))
+    sampler = Sampler(**stated_settings(spec.generation) | settings_of_the_flags(turn.judge))
     slacks = floor.limit("choice") * floor.token * sampler.repetition_penalty
     tied = []
     for row, slack in zip(processed(rescored.truth, drawn, sampler, Rules()), slacks, strict=True):

@@ -47,7 +47,7 @@ class Source(ABC):
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The settings of the model's files that the engine applies unless a request names others."""
+        """The settings of the model's files and a server's flags, which apply unless a request names others."""
         return {}
 
     @abstractmethod
@@ -118,7 +118,8 @@ class ServerSource(Source):
 
     @property
     def stated(self) -> dict[str, Any]:
-        return greedy.settings_in_the_api(self._spec.generation) if self._spec else {}
+        of_the_files = greedy.settings_in_the_api(self._spec.generation) if self._spec else {}
+        return of_the_files | greedy.settings_of_the_flags(self.judge)
 
     @property
     def reported_defaults(self) -> dict[str, Any]:

@@ -123,6 +123,10 @@ def _most_frequent(tokens: Ints, count: int) -> list[int]:
     return by_frequency[:count]
 
 
+def listed(settings: Named) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
 def token_count(sequences: Iterable[Drawn]) -> int:
     return sum(len(sequence.tokens) for sequence in sequences)
 

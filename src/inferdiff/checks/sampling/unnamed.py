@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.turn import send
+from inferdiff.checks.sampling import flags
 from inferdiff.checks.sampling.draws import ROUNDS, ServerSource
-from inferdiff.checks.sampling.settings import refuted, seed_of, token_count
+from inferdiff.checks.sampling.settings import listed, refuted, seed_of, token_count
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NoOutput, NotRun
+from inferdiff.core.errors import Finding, NoOutput, NoTime, NotRun
 from inferdiff.core.sampler import CUTS, Drawn, Sampler
 from inferdiff.core.words import plural
 from inferdiff.judge.picks import Picks
@@ -23,7 +25,7 @@ GREEDY_ROUNDS = 2
 
 
 def greedy_by_default(source: ServerSource) -> None:
-    """A request that names only a temperature of 0 gets no penalty but those of the model's files."""
+    """A request that names only a temperature of 0 gets no penalty but those of the model's files and the flags."""
     evidence = source.judge.evidence
     for round_ in range(GREEDY_ROUNDS):
         call = source.request(None, round_, GREEDY_LENGTH).changed(temperature=0)
@@ -34,7 +36,28 @@ def greedy_by_default(source: ServerSource) -> None:
 
 
 def sampled_by_default(source: ServerSource) -> None:
-    """A request that names no setting gets those of the model's files. Those that they leave open are the server's."""
+    """A request that names no setting gets those of the command's flags, and else those of the model's files."""
+    evidence = source.judge.evidence
+    sampler_flags = greedy.sampler_flags(source.judge)
+    if not sampler_flags:
+        _follows_the_stated_settings(source)
+        return
+    reasons = []
+    for check in (lambda: flags.are_applied(source, sampler_flags), lambda: _follows_the_stated_settings(source)):
+        try:
+            check()
+        except NoTime:
+            raise
+        except NotRun as reason:
+            reasons.append(reason)
+    if len(reasons) == 2:
+        raise reasons[0]
+    for skipped in reasons:
+        evidence.note(f"One part of this check did not run: {str(skipped).rstrip('.')}.")
+
+
+def _follows_the_stated_settings(source: ServerSource) -> None:
+    """The tokens against the reference's scores. The settings that nothing states are the server's to choose."""
     stated = source.stated
     sequences = _without_settings(source)
     count = token_count(sequences)
@@ -42,7 +65,7 @@ def sampled_by_default(source: ServerSource) -> None:
     all_picks = [Picks.of(sequences, models_sampler, rules, Sampler()) for rules in source.rules]
     sampler = replace(models_sampler, **source.reported_defaults)
     if source.reported_defaults and _follow_the_report(source, sequences, all_picks, sampler):
-        _require_the_stated_values(sampler, stated, source.reported_defaults)
+        _require_the_stated_values(source, sampler)
     else:
         sampler = _likeliest_sampler(source, sequences, all_picks, stated)
         if models_sampler.chosen().keys() & set(CUTS) and not all_picks[0].would_show(models_sampler):
@@ -51,10 +74,10 @@ def sampled_by_default(source: ServerSource) -> None:
     evidence.record(Aspect.SAMPLER, Against.ORIGINAL, count)
     evidence.summary = (
         f"Without settings, {plural(count, 'token')} are best explained by {sampler}. "
-        f"The model's files name {_listed(stated) or 'none'}."
+        f"{_who_states(source).capitalize()} name {listed(stated) or 'none'}."
     )
     if others := [name for name in sampler.chosen() if name not in stated]:
-        evidence.note(f"The server has its own default {' and '.join(others)}, which the model's files leave open.")
+        evidence.note(f"The server has its own default {' and '.join(others)}, which {_who_states(source)} leave open.")
 
 
 def _without_settings(source: ServerSource) -> list[Drawn]:
@@ -76,12 +99,16 @@ def _follow_the_report(
     return any(Picks.of(sequences, Sampler(), rules).follow(reported) for rules in source.rules)
 
 
-def _require_the_stated_values(sampler: Sampler, stated: Mapping[str, Any], reported: Mapping[str, Any]) -> None:
-    if overridden := {name: value for name, value in stated.items() if getattr(sampler, name) != value}:
+def _require_the_stated_values(source: ServerSource, sampler: Sampler) -> None:
+    stated = source.stated
+    overridden = [name for name in stated if not math.isclose(getattr(sampler, name), stated[name], abs_tol=1e-4)]
+    if overridden:
+        is_of_a_flag = greedy.settings_of_the_flags(source.judge).keys() & set(overridden)
+        who_has = "The launch command has" if is_of_a_flag else "The model's generation_config.json has"
         finding = Finding(
             "defaults",
-            f"A request without settings gets {Sampler(**reported)}. "
-            f"The model's generation_config.json has {_listed(overridden)}.",
+            f"A request without settings gets {Sampler(**source.reported_defaults)}. "
+            f"{who_has} {listed({name: stated[name] for name in overridden})}.",
         )
         finding.hint = "Start the server with the model's settings, or name them in each request."
         raise finding
@@ -99,10 +126,11 @@ def _likeliest_sampler(
     if not stated.keys() & set(CUTS):
         raise NotRun("the model's files name no sampling settings, and no usual ones explain the server's tokens")
     finding = refuted(source, sequences, models_sampler, all_picks[0])
-    finding.reason = f"A request without settings should get those of generation_config.json. {finding.reason}"
+    origin = _who_states(source) if greedy.sampler_flags(source.judge) else "generation_config.json"
+    finding.reason = f"A request without settings should get those of {origin}. {finding.reason}"
     finding.kind = "defaults"
     raise finding
 
 
-def _listed(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in settings.items())
+def _who_states(source: ServerSource) -> str:
+    return "the flags and the model's files" if greedy.sampler_flags(source.judge) else "the model's files"

@@ -64,7 +64,8 @@ def with_ids(name: str, timeout: float) -> Served:
 def _list_models(client: Client) -> dict[str, Card]:
     """The cards at /v1/models, by the names of their models."""
     reply = client.send(MODELS)
-    cards = within(reply.json(), "data")
+    listing = reply.json()
+    cards = [] if listing == {"object": "list", "data": None} else within(listing, "data")  # Ollama's empty store
     if reply.status != 200 or not isinstance(cards, list):
         what = "no list of models" if reply.status == 200 else f"status {reply.status}"
         raise UsageError(f"{client.root} is no OpenAI-compatible server: /v1/models gives {what}.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from inferdiff.core.errors import DidNotStart, Finding, NotRun, UsageError
-from inferdiff.core.launch import Change, Launch, Setting
+from inferdiff.core.launch import Change, Launch, SamplerFlags, Setting
 from inferdiff.core.words import printable
 from inferdiff.engines.server.describing import describe
 from inferdiff.engines.server.key import Key
@@ -41,6 +41,7 @@ class Launcher:
         self._timeout = timeout
         self._plain_context = plain_context
         self._first_served: Served | None = None
+        self._first_launch: Launch | None = None
         self._port = free_port()
         self.patience = max(timeout, _SHORTEST_PATIENCE)
         """The seconds that a start may take."""
@@ -53,7 +54,8 @@ class Launcher:
     def run(self, launch: Launch, purpose: str) -> None:
         if self.running and set(launch.settings) == set(self.running.settings) and self._process.is_running:
             return
-        self.running = None
+        self.stop()
+        self._require_room(launch)
         self.starts += 1
         _show(f"Start {self.starts}, {purpose}: {launch}")
         began = time.monotonic()
@@ -67,8 +69,18 @@ class Launcher:
         _show(f"  It answers after {time.monotonic() - began:.1f} s.")
         self.served = self.program.known(self.served, launch)
         self._first_served = self._first_served or self.served
+        self._first_launch = self._first_launch or launch
         self.running = launch
         self.restarted(self.served)
+
+    def _require_room(self, launch: Launch) -> None:
+        """Raises ``DidNotStart`` if the command needs more RAM than there is, and the user's own does not."""
+        if not (self._first_served and self._first_launch):
+            return
+        reason = self.program.lacks_room(self._first_served, launch)
+        if reason and not self.program.lacks_room(self._first_served, self._first_launch):
+            _show(f"No start on the CPU: {reason}.")
+            raise DidNotStart(reason)
 
     def _start(self, launch: Launch) -> None:
         inherited = {name: value for name, value in os.environ.items() if not self.program.reads(name)}
@@ -77,11 +89,11 @@ class Launcher:
         self._process.start(launch.arguments, environment)
         if self._first_served is None:
             self.prepare(environment)
-        name = self.served_name or self.program.served_name(launch)
+        name = self.program.served_name(launch, self.served_name)
         try:
             self.served = describe(self._process.url + (f"#{name}" if name else ""), self._timeout)
         except (UsageError, NotRun, Finding) as error:
-            cause = str(error) if self._process.is_running else self._process.first_error()
+            cause = self._process.why_it_fails(str(error))
             raise DidNotStart(f"{self.program.title} started, but cannot be checked: {cause}") from error
 
     def stop(self) -> None:
@@ -100,6 +112,9 @@ class Launcher:
 
     def reordered(self) -> Sequence[Setting]:
         return self.program.settings(self.program.reordered)
+
+    def sampler_flags(self, launch: Launch) -> SamplerFlags:
+        return self.program.sampler_flags(launch)
 
 
 def _without_secrets(text: str, launch: Launch) -> str:

@@ -65,6 +65,7 @@ def with_the_command(options: Options) -> Options:
         if has_files
         else f"the command names no files: give them as in `inferdiff check MODEL -- {program.example}`"
     )
+    obstacle = obstacle or (None if given else program.why_no_files(launch))
     obstacle = obstacle or _obstacle_to_loading(model, options)
     if obstacle is None:
         return replace(options, against=AGAINST_MODEL, against_because="it can be loaded beside the server")

@@ -28,6 +28,8 @@ class Served:
     """The model's hidden size."""
     bits: float | None = None
     """The size of a weight, on average."""
+    size: int | None = None
+    """The bytes of all its weights."""
     slots: int | None = None
     """How many requests it can work on at once."""
     dtype: str | None = None

@@ -52,6 +52,7 @@ class TypedCommand(Started, Server, TakesCommands):
         except DidNotStart as failure:
             raise UsageError(str(failure)) from None
         served = replace(self.launcher.served, name=model)
+        self.commands.leave_out(self.program.without_unmodelled_samplers(self.commands.base))
         if options.against != AGAINST_ITSELF:
             self.commands.set_losses_aside()
         if self.commands.set_aside:

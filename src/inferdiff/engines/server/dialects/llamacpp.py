@@ -68,6 +68,7 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
             vocabulary=count(within(meta, "n_vocab")),
             hidden=count(within(meta, "n_embd")),
             bits=bits,
+            size=size,
             slots=count(props.get("total_slots")),
             dtype="float32" if bits and round(bits) == 32 else None,
         )

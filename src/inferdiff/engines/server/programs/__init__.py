@@ -17,7 +17,9 @@ from inferdiff.engines.server.programs.vllm import VllmServe
 
 PROGRAMS: tuple[Program, ...] = (LlamaServer(), VllmServe(), SglangServer(), MlxServer(), OllamaServe())
 
-_RUN_IT_ELSEWHERE = ("docker", "podman", "nerdctl", "kubectl", "ssh", "srun", "sudo", "systemd-run", "setsid")
+_RUN_IT_ELSEWHERE = re.compile(
+    r"docker|podman|nerdctl|kubectl|ssh|srun|sudo|systemd-run|setsid|tmux|screen|mlx\.launch"
+)
 """Wrappers whose server would not be a child of this process, so that inferdiff could neither reach nor stop it."""
 _OF_A_SHELL = re.compile(r"[&|;]+|\d?>>?(&\d)?")
 _BY_ITS_URL = "Or start the server yourself, and run: inferdiff check URL"
@@ -35,7 +37,7 @@ def read_command(words: Sequence[str]) -> tuple[Program, Launch]:
         )
     for program in PROGRAMS:
         if launch := program.read(words):
-            _refuse_wrappers(launch.program)
+            _refuse_wrappers(words[: program.end_of_its_name(words)])
             return program, launch
     _refuse_wrappers(words)
     if len(words) == 1 and " " in words[0]:
@@ -46,7 +48,7 @@ def read_command(words: Sequence[str]) -> tuple[Program, Launch]:
 
 def _refuse_wrappers(words: Sequence[str]) -> None:
     for name in (PurePath(word).name for word in words):
-        if name in _RUN_IT_ELSEWHERE:
+        if _RUN_IT_ELSEWHERE.fullmatch(name):
             raise UsageError(
                 f"inferdiff cannot restart and stop a server under {name}. Run inferdiff where the server runs, with "
                 f"the server's own command. {_BY_ITS_URL}"

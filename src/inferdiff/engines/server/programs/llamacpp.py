@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 from inferdiff.core.errors import NotRun, UsageError
-from inferdiff.core.launch import Launch, Role, Use
+from inferdiff.core.launch import Change, Launch, Role, Use
 from inferdiff.core.options import DTYPES
 from inferdiff.engines.server.process import LOOPBACK
 from inferdiff.engines.server.programs.base import Flags, Program
@@ -14,40 +17,42 @@ from inferdiff.engines.server.served import Served
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.kinds import Name
 
+ACCESS = Flags(
+    Role.ACCESS,
+    """--host, --port, --reuse-port, --api-prefix, --api-key LLAMA_API_KEY, --api-key-file, --ssl-key-file,
+    --ssl-cert-file, --connect, --connect-code, --tools, --tools-runtime, --agent -ag, --allow-unauthenticated-tools,
+    --ui-mcp-proxy --webui-mcp-proxy, --mcp-servers-config, --mcp-servers-json, --cors-origins, --log-file,
+    --log-disable, --log-jsonl, --log-prompts-dir, --lookup-cache-dynamic -lcd, AIP_MODE""",
+)
 _FLAGS = (
+    ACCESS,
     Flags(
         Role.NEEDED,
         """--model -m, --shard --ple, --model-url -mu, --docker-repo -dr, --hf-repo -hf -hfr, --hf-file -hff,
         --hf-token -hft, --offline, --ctx-size -c, --threads -t, --models-dir, --models-preset, --models-max,
-        GGML_BACKEND_PATH, GGML_VK_VISIBLE_DEVICES, LLAMA_CACHE""",
+        --models-autoload, --no-models-autoload, GGML_BACKEND_PATH, GGML_VK_VISIBLE_DEVICES, LLAMA_CACHE""",
     ),
-    Flags(Role.PARSING, "--reasoning-format", Use.REASONING),
+    Flags(Role.PARSING, "--reasoning-format LLAMA_ARG_THINK", Use.REASONING),
     Flags(Role.PARSING, "--skip-chat-parsing, --special -sp", Use.CHAT),
     Flags(
         Role.TEMPLATE_OPTION,
-        """--chat-template-kwargs, --reasoning -rea, --reasoning-effort, --reasoning-budget, --reasoning-preserve,
-        --no-reasoning-preserve""",
+        """--chat-template-kwargs, --reasoning -rea, --reasoning-effort, --reasoning-budget LLAMA_ARG_THINK_BUDGET,
+        --reasoning-budget-message LLAMA_ARG_THINK_BUDGET_MESSAGE, --reasoning-preserve, --no-reasoning-preserve""",
         Use.CHAT,
     ),
     Flags(
-        Role.ACCESS,
-        """--host, --port, --reuse-port, --api-prefix, --api-key LLAMA_API_KEY, --api-key-file, --ssl-key-file,
-        --ssl-cert-file, --connect, --connect-code, --tools, --agent -ag, --allow-unauthenticated-tools,
-        --ui-mcp-proxy --webui-mcp-proxy, --mcp-servers-config, --mcp-servers-json, --log-file, --log-disable,
-        --log-prompts-dir, --lookup-cache-dynamic -lcd""",
-    ),
-    Flags(
         Role.CHANGES_MODEL,
-        """--rope-scaling, --rope-scale, --rope-freq-base, --rope-freq-scale, --yarn-orig-ctx, --yarn-ext-factor,
-        --yarn-attn-factor, --yarn-beta-slow, --yarn-beta-fast, --override-kv, --control-vector,
-        --control-vector-scaled, --control-vector-layer-range""",
+        """--rope-scaling LLAMA_ARG_ROPE_SCALING_TYPE, --rope-scale, --rope-freq-base, --rope-freq-scale,
+        --yarn-orig-ctx, --yarn-ext-factor, --yarn-attn-factor, --yarn-beta-slow, --yarn-beta-fast, --override-kv,
+        --control-vector, --control-vector-scaled, --control-vector-layer-range""",
     ),
     Flags(Role.CHANGES_MODEL, "--chat-template, --chat-template-file, --no-jinja", Use.CHAT),
     Flags(Role.LOSSY, "--cache-type-k -ctk, --cache-type-v -ctv", lossless="f32|f16"),
     Flags(
         Role.OPTIMISATION,
-        """--flash-attn -fa, --batch-size -b, --ubatch-size -ub, --repack, --no-repack -nr, --backend-sampling -bs,
-        --kv-unified -kvu, --no-kv-unified -no-kvu, --kv-unified-per-slot, --swa-full, --op-offload, --no-op-offload,
+        """--flash-attn -fa, --batch-size -b LLAMA_ARG_BATCH, --ubatch-size -ub LLAMA_ARG_UBATCH, --repack,
+        --no-repack -nr, --backend-sampling -bs, --kv-unified -kvu, --no-kv-unified -no-kvu, --kv-unified-per-slot,
+        --swa-full, --op-offload, --no-op-offload, --device-draft --spec-draft-device -devd,
         --model-draft --spec-draft-model -md, --hf-repo-draft --spec-draft-hf -hfd -hfrd, --spec-type, --spec-default,
         --spec-draft-n-max, --spec-draft-n-min, --spec-draft-p-min --draft-p-min, --draft-max --draft --draft-n,
         --draft-min --draft-n-min, --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ngld,
@@ -61,7 +66,7 @@ _FLAGS = (
     Flags(
         Role.OPTIMISATION,
         """--cache-reuse, --cache-ram -cram, --cache-prompt, --no-cache-prompt, --slot-prompt-similarity -sps,
-        --ctx-checkpoints --swa-checkpoints -ctxcp""",
+        --ctx-checkpoints --swa-checkpoints -ctxcp, --checkpoint-min-step -cms""",
         Use.CACHE,
     ),
     Flags(Role.OPTIMISATION, "--context-shift, --no-context-shift, --keep, --defrag-thold -dt", Use.OTHER),
@@ -70,31 +75,39 @@ _FLAGS = (
         Role.PLACEMENT,
         """--device -dev, --gpu-layers --n-gpu-layers -ngl, --override-tensor -ot, --cpu-moe -cmoe, --n-cpu-moe -ncmoe,
         --n-cpu-ffn -ncffn, --split-mode -sm, --tensor-split -ts, --main-gpu -mg, --fit -fit, --fit-target -fitt,
-        --fit-ctx -fitc, --kv-offload -kvo, --no-kv-offload -nkvo, --rpc, --moe-cache-mib, --no-host""",
+        --fit-ctx -fitc, --kv-offload -kvo, --no-kv-offload -nkvo, --rpc, --moe-cache-mib""",
+    ),
+    Flags(Role.PLACEMENT, "LLAMA_ARG_NO_HOST --no-host"),  # under its own name, it would be the opposite of --host
+    Flags(
+        Role.SAMPLER,
+        """--temp --temperature, --top-k, --top-p, --min-p, --repeat-penalty, --presence-penalty, --frequency-penalty,
+        --seed -s""",
+        Use.SAMPLING,
     ),
     Flags(
         Role.SAMPLER,
-        """--temp --temperature, --top-k, --top-p, --min-p, --top-n-sigma --top-nsigma, --typical --typical-p,
-        --repeat-penalty, --repeat-last-n, --presence-penalty, --frequency-penalty, --dry-multiplier, --dry-base,
+        """--top-n-sigma --top-nsigma, --typical --typical-p, --repeat-last-n, --dry-multiplier, --dry-base,
         --dry-allowed-length, --dry-penalty-last-n, --dry-sequence-breaker, --xtc-probability, --xtc-threshold,
         --dynatemp-range, --dynatemp-exp, --mirostat, --mirostat-lr, --mirostat-ent, --samplers,
-        --sampler-seq --sampling-seq, --seed -s, --ignore-eos, --logit-bias -l, --grammar, --grammar-file,
-        --json-schema -j, --json-schema-file -jf, --n-predict --predict -n""",
-        Use.SAMPLING,
+        --sampler-seq --sampling-seq, --adaptive-target, --adaptive-decay, --ignore-eos, --logit-bias -l, --grammar,
+        --grammar-file, --json-schema -j, --json-schema-file -jf, --n-predict --predict -n, --reverse-prompt -r""",
+        Use.UNMODELLED,
     ),
     Flags(Role.INERT, "--lora, --lora-scaled, --lora-init-without-apply", Use.ADAPTER),
     Flags(
         Role.INERT,
-        """--mmproj -mm, --mmproj-url -mmu, --no-mmproj, --no-mmproj-offload, --image-min-tokens, --image-max-tokens,
+        """--mmproj -mm, --mmproj-url -mmu, --no-mmproj-offload, --image-min-tokens, --image-max-tokens,
         --embeddings --embedding, --rerank --reranking, --pooling, --spm-infill, --slot-save-path, --media-path,
         --sleep-idle-seconds, --no-prefill-assistant""",
         Use.OTHER,
     ),
+    Flags(Role.NEEDED, "--no-mmproj-auto --no-mmproj", Use.OTHER),  # without it, --hf-repo downloads a projector
     Flags(
         Role.INERT,
         """--alias -a, --tags, --threads-batch -tb, --threads-http, --mmap, --no-mmap, --mlock, --load-mode -lm, --numa,
         --prio, --poll, --cpu-mask -C, --cpu-range -Cr, --warmup, --no-warmup, --check-tensors, --timeout -to,
-        --metrics, --props, --slots, --no-slots, --ui --webui, --no-ui --no-webui, --path, --perf, --no-perf,
+        --metrics LLAMA_ARG_ENDPOINT_METRICS, --props LLAMA_ARG_ENDPOINT_PROPS, --slots LLAMA_ARG_ENDPOINT_SLOTS,
+        --no-slots, --ui --webui, --no-ui --no-webui, --path LLAMA_ARG_STATIC_PATH, --perf, --no-perf,
         --verbose -v --log-verbose, --verbosity -lv --log-verbosity, --log-colors, --log-prefix, --log-timestamps""",
     ),
 )
@@ -107,16 +120,29 @@ _PLAIN = {
     "the short cache for sliding windows": "--swa-full",
     "llama.cpp's built-in chat templates": "--jinja",
 }
+_DOWNLOADS = ("--hf-repo", "--model-url", "--docker-repo")
+_KEY_OF_AN_INI_FILE = re.compile(r"^[ \t]*([\w-]+)[ \t]*=", re.MULTILINE)
+_SAMPLER_NAMES = {
+    "--temp": "temperature",
+    "--top-k": "top_k",
+    "--top-p": "top_p",
+    "--min-p": "min_p",
+    "--repeat-penalty": "repetition_penalty",
+    "--presence-penalty": "presence_penalty",
+    "--frequency-penalty": "frequency_penalty",
+}
 
 
 class LlamaServer(Program):
     title = example = "llama-server"
-    entry_points = ("llama-server", "llama serve")
-    variable_prefixes = ("LLAMA_", "GGML_")
+    entry_points = ("llama-server", "llama serve", "llama server")
+    variable_prefixes = ("LLAMA_", "GGML_", "AIP_MODE")  # the last would move it to another port
     flags = _FLAGS
     plain = _PLAIN
     # On a CPU, the size of a batch may change no bit. A finer cache makes all later roundings fall otherwise.
     reordered = "--ubatch-size 96 --cache-type-k f32 --cache-type-v f32"
+    on_the_cpu = _PLAIN["the GPU"]
+    sampler_names = _SAMPLER_NAMES
 
     def long_name(self, name: str) -> str:
         """It also takes underscores for dashes, and most flags as variables."""
@@ -125,7 +151,33 @@ class LlamaServer(Program):
         return super().long_name(as_a_flag if stands_for_a_flag else name)
 
     def model_of(self, launch: Launch) -> str | None:
-        return launch.value_of("--model") or launch.value_of("--hf-repo", "--model-url", "--docker-repo")
+        return launch.value_of("--model") or launch.value_of(*_DOWNLOADS)
+
+    def why_no_files(self, launch: Launch) -> str | None:
+        if launch.value_of("--model"):
+            return None
+        return "llama-server finds the model's file itself: name that with -m to have it as the reference"
+
+    def served_name(self, launch: Launch, asked: str | None) -> str | None:
+        """Only a router has a choice. Any other lists its model by its --alias, which the plain run does not have."""
+        return None if self.model_of(launch) else asked
+
+    def checked(self, launch: Launch) -> Launch:
+        """It also takes settings from files. Of those for access, a flag can undo only the address."""
+        for file in _ini_files(launch):
+            for key in _KEY_OF_AN_INI_FILE.findall(file.read_text(errors="replace")):
+                for setting in self.settings(f"--{key} -{key}") + self.settings(f"{key.replace('-', '_')}="):
+                    if setting.role == Role.ACCESS and not setting.name.startswith(("--host", "--port", "--log")):
+                        raise UsageError(
+                            f"{file} sets {key}, which llama-server would have in every start. "
+                            "inferdiff starts it without a key, a tunnel or tools, so take that line out."
+                        )
+        return launch
+
+    def changes(self, launch: Launch) -> list[Change]:
+        """A release whose --flash-attn takes no value has it off by default."""
+        changes = super().changes(launch)
+        return [Change(change.removed) if _is_bare_flash_attention(change) else change for change in changes]
 
     def on_loopback(self, port: int) -> str:
         return f"--host {LOOPBACK} --port {port}"
@@ -143,3 +195,16 @@ class LlamaServer(Program):
             if (dtype := GgufFile(name.path).dtype) in DTYPES:
                 return replace(served, dtype=dtype)
         return served
+
+
+def _is_bare_flash_attention(change: Change) -> bool:
+    return change.setting.name == "--flash-attn" and not change.setting.values
+
+
+def _ini_files(launch: Launch) -> list[Path]:
+    """The files of settings that the server would read: the system's, the user's, and a router's presets."""
+    variables = os.environ | launch.variables
+    users_folder = Path(variables.get("XDG_CONFIG_HOME") or Path(variables.get("HOME", "/"), ".config"))
+    files = [Path("/etc/llama.cpp/config.ini"), users_folder / "llama.cpp/config.ini"]
+    files.append(Path(launch.value_of("--models-preset") or ""))
+    return [file for file in files if os.access(file, os.R_OK) and file.is_file()]

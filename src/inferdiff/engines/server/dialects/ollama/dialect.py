@@ -48,6 +48,7 @@ class Ollama(Dialect, ShowsRenderedPrompt, ModelfileAdviser):
         # Each name starts with the architecture, as in "llama.vocab_size".
         sizes = {str(name).partition(".")[2]: value for name, value in dict(shown.get("model_info") or {}).items()}
         loaded = find_object(client.optional_object("/api/ps").get("models"), "name", served.model)
+        stored = find_object(client.optional_object("/api/tags").get("models"), "name", served.model)
         context = count(loaded.get("context_length"))
         tensors = shown.get("tensors") or ()
         level = str(within(shown, "details", "quantization_level"))
@@ -59,6 +60,7 @@ class Ollama(Dialect, ShowsRenderedPrompt, ModelfileAdviser):
             vocabulary=count(sizes.get("vocab_size")),
             hidden=count(sizes.get("embedding_length")),
             bits=_bits_per_weight(tensors),
+            size=count(stored.get("size")),
             dtype=_coarsest_float(tensor_types),
         )
         if within(shown, "details", "format") == "safetensors":
