@@ -190,13 +190,13 @@ add(
 add("stream_loses_a_character", editing("港", "", stream=True), "equals_whole[text]", "reply-text")
 add(
     "argument_is_cut_inside_a_character",
-    editing(r"\\\\udea2", "", stream=False),
+    editing("🚢", r"\\\\ud83d", stream=False),
     "is_parsed[auto]",
     "parsed-reply",
 )
 add(
     "streamed_argument_is_cut_inside_a_character",
-    editing(r"\\\\udea2", "", stream=True),
+    editing("🚢", r"\\\\ud83d", stream=True),
     "equals_whole[tools]",
     "parsed-reply",
 )

@@ -92,11 +92,11 @@ def test_a_wrong_flag_names_its_stage_and_gets_a_script(flags, check, stage, say
 
 
 def test_a_lost_end_token_is_found(file, server, tmp_path):
-    """The file has lost the fourth token of its vocabulary, which the model's own files name as an end."""
-    compared = with_settings(file, tmp_path / "model", eos_token_id=[513, 514, 2]) | {"out": tmp_path / "out"}
+    """The file has lost the first token of its vocabulary, which the model's own files name as an end."""
+    compared = with_settings(file, tmp_path / "model", eos_token_id=[513, 514, 0]) | {"out": tmp_path / "out"}
     result = result_of(server.url, "end_tokens_end", **compared)
-    assert (result.verdict, result.diagnosis["stage"], "'</s>' (id 2)" in result.reason) == ("diverged", "stop", True)
-    with chat_server(file, "--override-kv", "tokenizer.ggml.eos_token_id=int:2") as mended:
+    assert (result.verdict, result.diagnosis["stage"], "'<pad>' (id 0)" in result.reason) == ("diverged", "stop", True)
+    with chat_server(file, "--override-kv", "tokenizer.ggml.eos_token_id=int:0") as mended:
         script = tmp_path / "out" / result.repro
         assert [python("-I", "-S", script, *url).returncode for url in ([], [mended.url])] == [1, 0]
 

@@ -116,13 +116,13 @@ def project(tmp_path, monkeypatch, quantize):
 
 @pytest.fixture
 def chat_project(tmp_path, monkeypatch):
-    """A chat model, and a GGUF file of it that has lost the end token with the id 2."""
+    """A chat model, and a GGUF file of it that has lost the end token with the id 0."""
     model = tmp_path / "my-model"
     write_tiny_chat(model)
     converted.gguf_of(model, tmp_path / "my-model.gguf")
     settings_file = model / "generation_config.json"
     settings = json.loads(settings_file.read_text())
-    settings["eos_token_id"].append(2)
+    settings["eos_token_id"].append(0)
     settings_file.write_text(json.dumps(settings))
     (tmp_path / "known-issues.toml").write_text(blocks(CHAT_PAGE, "toml")[0])
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,8 @@ def speaking_as(owner, *, reports_cache=True, shift=0.0):
         if not brace:
             return line
         reply = json.loads(brace + rest)
-        [choice], timings = reply["choices"], reply.pop("timings", None)
+        reply.pop("timings", None)
+        [choice] = reply["choices"]
         entries = (choice["logprobs"] or {}).get("content", [])
         choice["token_ids"] = [entry["id"] for entry in entries]
         choice["logprobs"] = {
@@ -36,9 +37,8 @@ def speaking_as(owner, *, reports_cache=True, shift=0.0):
             "token_logprobs": [entry["logprob"] + shift for entry in entries],
             "top_logprobs": [{name(top): top["logprob"] + shift for top in each["top_logprobs"]} for each in entries],
         }
-        if "usage" in reply and reports_cache:
-            cached = reply["usage"]["prompt_tokens"] - timings["prompt_n"]
-            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
+        if "usage" in reply and not reports_cache:
+            del reply["usage"]["prompt_tokens_details"]
         return head + json.dumps(reply)
 
     def tamper(exchange):

@@ -243,7 +243,7 @@ def test_a_server_that_fails_on_some_requests_is_red(fault, fails, kind, url):
         (lambda _: (200, "<html>It works!</html>", {}), "no OpenAI-compatible server: /v1/models gives no list"),
         (lambda _: (404, "", {}), "/v1/models gives status 404"),
         (completions(lambda exchange: exchange.forward(logprobs=0)), "gives no log-probabilities"),
-        (completions(lambda exchange: exchange.forward(echo=True)), "cannot be checked"),
+        (completions(lambda exchange: exchange.forward(grammar="(")), "cannot be checked"),
         (completions(lambda _: (200, "[1]", {})), "not a completion"),
     ],
 )

@@ -78,9 +78,12 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
         return path, body | self._without_adapters(served)
 
     def own_greedy_fields(self, served: Served) -> Body:
-        """Its ignore_eos stays off: it forbids the end tokens, which is not greedy."""
+        """Its ignore_eos stays off: it forbids the end tokens, which is not greedy.
+
+        The flag --ignore-eos does so by a default bias, which only a request's own biases replace.
+        """
         sampling = {"samplers": ["temperature"], "mirostat": 0, "dynatemp_range": 0, "ignore_eos": False}
-        return sampling | {"cache_prompt": False} | self._without_adapters(served)
+        return sampling | {"logit_bias": {}, "cache_prompt": False} | self._without_adapters(served)
 
     def cold_fields(self, *, stops_at_end_token: bool) -> Body:
         return {}
