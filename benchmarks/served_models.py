@@ -5,6 +5,7 @@
 A name is a family and a format, such as `speaker-Q8_0` or `smol-moe-Q4_K_M`. A family alone is its checkpoint.
 
     smol       SmolLM2-135M-Instruct
+    distilgpt2 the weakest model that is a real language model
     speaker    a Llama of two million parameters, trained here in a few minutes (see small_speaker.py)
     *-moe      the same model, with each MLP copied into slightly different experts behind a random router
 """
@@ -24,7 +25,7 @@ from inferdiff import cache
 from inferdiff.engines.registry import RECIPES
 from inferdiff.worker import environments
 
-_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ON_THE_HUB = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 _FOLDER = "models/served-1"
 """Raise the number after a change to how a model is made."""
 _EXPERTS = 4
@@ -76,14 +77,15 @@ def _pinned(name: str) -> Path:
 
 
 def _checkpoint(family: str) -> Path:
-    if family == "smol":
+    if family in _ON_THE_HUB:
         import huggingface_hub
 
         patterns = ["*.json", "*.txt", "model.safetensors"]
-        return Path(huggingface_hub.snapshot_download(_SMOL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        name = _ON_THE_HUB[family]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     if family == "speaker":
         return cache.entry(f"{_FOLDER}-speaker", _train_speaker)
-    raise SystemExit(f"No family of models is named {family}. There are smol and speaker.")
+    raise SystemExit(f"No family of models is named {family}. There are smol, distilgpt2 and speaker.")
 
 
 def _train_speaker(folder: Path) -> None:

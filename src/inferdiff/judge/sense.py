@@ -19,7 +19,7 @@ CHOSEN_SHARE = 0.15
 _PLAINLY_LANGUAGE = 1.4
 _PLAINLY_NOISE = 0.3
 """Beyond these multiples of the least share, further passages would change nothing."""
-COPIES = 0.5
+_COPIES = 0.5
 """A model that recalls this share of a list in a short context can copy."""
 _KEPT = 0.75
 _LOST = 0.25
@@ -82,9 +82,13 @@ class Reach:
     is_abrupt: bool = False
 
 
-def reach_of(recall: Callable[[int], float], shortest: int, longest: int) -> Reach:
-    """Find the length at which half of the recall is gone, and whether it goes there all at once."""
+def reach_of(recall: Callable[[int], float], shortest: int, longest: int) -> Reach | None:
+    """The length at which half of the recall is gone, and whether it goes all at once. ``None`` if it never copies."""
+    if recall(longest) >= _COPIES:
+        return Reach(longest)
     best = recall(shortest)
+    if best < _COPIES:
+        return None
     if 2 * recall(longest) >= best:
         return Reach(longest)
     kept, lost = shortest, longest

@@ -47,9 +47,9 @@ def copies_from_the_start(judge: Judge, server: Server) -> None:
         evidence.record(Aspect.TOKENS, Against.SENSE, _ASKED)
         evidence.summary = f"A list is copied from the start of {task.counted(longest):,} tokens."
         return
-    if task.recall(task.shortest) < sense.COPIES:
-        raise NotRun("the model does not copy a list even in a short context")
     reach = sense.reach_of(task.recall, task.shortest, longest)
+    if reach is None:
+        raise NotRun("the model does not copy a list even in a short context")
     evidence.record(Aspect.TOKENS, Against.SENSE, _ASKED * task.recall.cache_info().currsize)
     if reach.lost is None:
         evidence.summary = f"A list at the start of {task.counted(longest):,} tokens is still recalled."

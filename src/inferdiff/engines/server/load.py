@@ -23,6 +23,9 @@ from inferdiff.engines.server.replies import Completion
 T = TypeVar("T")
 _BURSTS = (1, 2, 4, 8)
 """Multiples of the length of the output: a fast server needs a longer one before an overlap shows."""
+_FEW_TOKENS = 8
+_LONG_ENOUGH = 4.0
+"""Seconds. Requests that took so long without an overlap were worked on one by one, so longer ones would be too."""
 _OVERLAPPING = "overlapping requests"
 _NO_OVERLAP = "the requests were not seen to overlap"
 
@@ -50,12 +53,16 @@ class ConcurrentRequests:
         for length in self._growing_lengths(prompts, settings.new_tokens):
             longer = replace(settings, new_tokens=max(settings.new_tokens, length))
             bodies = [self._completions.body(prompt, longer, streamed=self._must_stream) for prompt in prompts]
+            started = time.monotonic()
             answers = _at_once([functools.partial(self._completions.send, body) for body in bodies])
             if overlapped(answers):
                 return [
                     self._completions.trace(prompt, longer, body, answer, _OVERLAPPING)
                     for prompt, body, answer in zip(prompts, bodies, answers, strict=True)
                 ]
+            has_long_replies = sum(len(answer.choice.logprobs) > _FEW_TOKENS for answer in answers) > 1
+            if has_long_replies and time.monotonic() - started > _LONG_ENOUGH:
+                break
         raise NotRun(_NO_OVERLAP)
 
     def with_adapters(
