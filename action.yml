@@ -4,7 +4,10 @@ description: Check a language model or a converted file, and post the verdict in
 inputs:
   model:
     description: What to check. A hub id, a folder, a GGUF file, a server's URL or a file of scores.
-    required: true
+    default: ""
+  command:
+    description: A server's launch command, quoted as in a shell. inferdiff starts and checks it, and needs no model.
+    default: ""
   reference:
     description: The original to compare it with, for a converted model or a server.
     default: ""
@@ -42,6 +45,7 @@ runs:
       env:
         PYTHON: ${{ inputs.python }}
         MODEL: ${{ inputs.model }}
+        COMMAND: ${{ inputs.command }}
         REFERENCE: ${{ inputs.reference }}
         ARGUMENTS: ${{ inputs.arguments }}
         OUT: ${{ inputs.out }}

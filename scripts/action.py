@@ -13,22 +13,45 @@ def inferdiff(*arguments: str) -> int:
     return subprocess.run([sys.executable, "-P", "-m", "inferdiff", *arguments]).returncode
 
 
-def main() -> int:
+def words_of(name: str) -> list[str]:
+    try:
+        return shlex.split(os.environ[name.upper()])
+    except ValueError as error:
+        raise ValueError(f"The input `{name}` is not a list of words as a shell would read it: {error}.") from None
+
+
+def arguments_of_the_run(out: str) -> list[str]:
+    """Raises ValueError for inputs that do not go together."""
     model = os.environ["MODEL"]
     reference = os.environ["REFERENCE"]
-    out = os.environ["OUT"]
+    options = words_of("arguments")
+    command = words_of("command")
+    if "--" in options:
+        raise ValueError("The input `arguments` has --. Give a launch command as the input `command`.")
+    if command and reference:
+        raise ValueError("The input `command` takes no `reference`. Choose one with --against in `arguments`.")
+    if not command and not model:
+        raise ValueError("Give the input `model` or the input `command`.")
+    # A name that starts with a dash must not be read as an option.
+    names = [f"./{name}" if name.startswith("-") else name for name in (reference, model) if name]
+    arguments = ["compare" if reference else "check", *names, *options, f"--out={out}"]
+    return [*arguments, "--", *command] if command else arguments
+
+
+def run(out: str) -> int:
     try:
-        options = shlex.split(os.environ["ARGUMENTS"])
+        return inferdiff(*arguments_of_the_run(out))
     except ValueError as error:
-        print(f"The input `arguments` is not a list of words as a shell would read it: {error}.", file=sys.stderr)
+        print(error, file=sys.stderr)
         return 2
+
+
+def main() -> int:
+    out = os.environ["OUT"]
     results = Path(out, "results.jsonl")
     summary = Path(out, "summary.md")
     before = results.exists() and results.stat().st_mtime_ns
-    if reference:
-        code = inferdiff("compare", *options, f"--out={out}", "--", reference, model)
-    else:
-        code = inferdiff("check", *options, f"--out={out}", "--", model)
+    code = run(out)
     markdown = "## inferdiff: No verdict\n\nThe step's log says why.\n"
     if results.exists() and results.stat().st_mtime_ns != before:
         inferdiff("report", f"--markdown={summary}", "--", out)

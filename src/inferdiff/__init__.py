@@ -32,15 +32,19 @@ __all__ = [
     "replay",
 ]
 
+_Words = Sequence[str | os.PathLike[str]]
+_NEW_TOKENS = 16
+
 
 def assert_agree(
-    reference: torch.nn.Module | str | os.PathLike[str],
-    candidate: torch.nn.Module | str | os.PathLike[str] | Callable[[list[int]], object],
+    reference: torch.nn.Module | str | os.PathLike[str] | None,
+    candidate: torch.nn.Module | str | os.PathLike[str] | Callable[[list[int]], object] | _Words,
     *,
     prompts: Iterable[str | Sequence[Mapping[str, str]] | ArrayLike] | None = None,
     tokenizer: Any = None,
-    new_tokens: int = 16,
+    new_tokens: int = _NEW_TOKENS,
     dtype: str | torch.dtype | None = None,
+    options: _Words = (),
 ) -> Agreement:
     """Assert that a second way of running a model differs from a plain pass by no more than rounding.
 
@@ -51,13 +55,29 @@ def assert_agree(
     the reference. A model or a file generates ``new_tokens`` after each prompt. ``dtype`` is what the candidate
     computes in: by default a loaded model's own, for a function a loaded reference's, and otherwise float32.
 
+    The candidate may also be a server: its URL, or its launch command as a list of words. It then gets the checks of
+    ``inferdiff check``, with the flags in ``options``. With ``None`` as the reference, inferdiff chooses one.
+
     Raises AssertionError if the two differ, ``NotCompared`` if too little could be compared, and ValueError or
     TypeError for bad input.
     """
     __tracebackhide__ = True
-    from inferdiff.api.comparing import compare
+    from inferdiff.api.kinds import is_a_server
 
-    outcome = compare(reference, candidate, prompts, tokenizer, new_tokens, dtype)
+    if is_a_server(candidate):
+        from inferdiff.api.servers import check
+
+        if tokenizer is not None or new_tokens != _NEW_TOKENS:
+            raise ValueError("The checks of a server take no tokenizer and no new_tokens.")
+        outcome = check(reference, candidate, prompts, dtype, options)
+    elif reference is None or options:
+        raise TypeError(
+            "Only a server takes options, or None as its reference. A server is a URL, or a command as a list of words."
+        )
+    else:
+        from inferdiff.api.comparing import compare
+
+        outcome = compare(reference, candidate, prompts, tokenizer, new_tokens, dtype)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

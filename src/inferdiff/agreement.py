@@ -16,7 +16,7 @@ class Agreement:
     sensitivity: float
     """The smallest error in the logits that would have failed the comparison, had most positions had it."""
     notes: tuple[str, ...] = ()
-    """Sentences on what was left out, and why."""
+    """Sentences on what was left out, and why. For a server, also on its reference and on what its flags cost."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -210,7 +210,7 @@ def test_too_little_is_never_a_pass(model, load):
         ({"candidate": None}, TypeError, "not NoneType"),
         ({"candidate": torch.nn.Linear(2, 2)}, TypeError, "pass a function"),
         ({"candidate": "no/such/file.gguf"}, ValueError, "no folder or file"),
-        ({"candidate": "http://127.0.0.1:8080"}, ValueError, "inferdiff compare MODEL URL"),
+        ({"candidate": "http://127.0.0.1:8080"}, TypeError, "a hub id or None"),
         ({"reference": len}, TypeError, "comes first"),
     ],
 )

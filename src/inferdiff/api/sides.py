@@ -107,7 +107,7 @@ def _of_files(
     original: str, name: str, device: str, dtype: str | None, new_tokens: int, stack: contextlib.ExitStack
 ) -> Sides:
     if not isinstance(registry.owner_of(name), RunsLocally):
-        raise UsageError("A server is checked by the command: inferdiff compare MODEL URL")
+        raise UsageError("Recorded scores are checked by the command: inferdiff compare MODEL FILE")
     options = Options(models=[name], reference=original, device=device, dtypes=[dtype] if dtype else ())
     [pairing] = plan(options)
     if "weights" not in pairing.offers:

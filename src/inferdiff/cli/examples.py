@@ -6,6 +6,8 @@ EXAMPLES = {
         "check ./my-model --dtype bfloat16 --prompts requests.jsonl",
         "check ./my-model --suite quantization --quantize q4_k_m --quantize fp8",
         "check ./my-model --engine vllm",
+        "check -- llama-server -m my-model.gguf -fa on -ctk q8_0",
+        "check --against engine --budget kl=0.01 -- vllm serve ./my-model --kv-cache-dtype fp8",
     ),
     "compare": (
         "compare ./my-model my-model-Q4_K_M.gguf --budget kl=0.1",

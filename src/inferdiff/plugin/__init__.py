@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import shlex
 import sys
@@ -35,7 +36,25 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         metavar="MODEL",
         help="the original that the models were converted from, as for `inferdiff compare`",
     )
+    group.addoption(
+        "--inferdiff-command",
+        dest="inferdiff_command",
+        type=_words,
+        metavar="LINE",
+        help="start and check the server of this launch command, as in 'llama-server -m model.gguf'",
+    )
     add_flags(group.addoption, prefix="inferdiff-")
+
+
+def _words(line: str) -> list[str]:
+    """The words of a launch command. No error quotes it, since it may hold a key."""
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not a list of words as a shell would read it: {error}") from None
+    if not words:
+        raise argparse.ArgumentTypeError("the command is empty")
+    return words
 
 
 def _withdraw_if_refused(config: pytest.Config) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +26,11 @@ TARGET = "inferdiff_target"
 _DECLARATION = pytest.StashKey[Declaration]()
 
 
-def parametrize(metafunc: pytest.Metafunc, pairings: Iterable[Pairing], devices: Sequence[str]) -> set[str]:
-    """Give a check its targets and variants. Returns the engines that can take the check."""
+def parametrize(metafunc: pytest.Metafunc, pairings: Iterable[Pairing], devices: Mapping[str, str]) -> set[str]:
+    """Give a check its targets and variants. Returns the engines that can take the check.
+
+    ``devices`` has the name of each device's marker.
+    """
     declaration = declaration_of(metafunc.definition.iter_markers())
     variants = declaration.variants
     params = []
@@ -38,7 +41,7 @@ def parametrize(metafunc: pytest.Metafunc, pairings: Iterable[Pairing], devices:
         values = [(value,) for value in getattr(pairing.plugin, variants.plugin_field)] if variants else [()]
         for device, dtype, value in itertools.product(devices, _dtypes(declaration, pairing), values):
             target = Target(pairing.model, pairing.engine, device, dtype)
-            mark = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
+            mark = getattr(pytest.mark, devices[device])
             params.append(pytest.param(target, *value, id="-".join([str(target), *value]), marks=mark))
             engines.add(pairing.engine)
     names = [TARGET, variants.argument] if variants else [TARGET]

@@ -39,11 +39,14 @@ def _role(config: pytest.Config) -> Run:
     runs = not any(config.getoption(name, False) for name in _ONLY_SHOWS)
     options = options_at_start(config.option) if runs else from_flags(config.option)
     if config.getoption("tx", None) and not config.option.collectonly:
+        if options.command:
+            raise UsageError("A launch command starts one server, so leave out pytest-xdist's -n, or give -n 0.")
         from inferdiff.plugin.scale.controller import Controller
 
         if config.option.dist == "no":  # xdist would ignore --tx
             config.option.dist = "load"
         return Controller(options)
+    from inferdiff.engines.registry import LAUNCHES
     from inferdiff.plugin.session import Session
 
-    return Session(options)
+    return Session(LAUNCHES.completed(options))

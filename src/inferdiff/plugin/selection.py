@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -28,6 +29,7 @@ _SAME_IN_EACH_SHARD = (
     *("reference", "profile", "seed", "windows", "budget", "source_template"),
     *("served_model", "server_args", "temperature", "trust_remote_code"),
 )
+_ASKS_FOR_A_GPU = re.compile(r"(?<!not )\bgpu\b|\bnot cpu\b")
 _CORPORA = {"text", "code"}
 """The options whose files are meant for measuring a loss."""
 
@@ -67,12 +69,21 @@ class Selection:
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         suite = metafunc.definition.path.stem.removeprefix("test_")
-        self._engines[suite] |= collection.parametrize(metafunc, self.pairings, self._devices())
+        self._engines[suite] |= collection.parametrize(metafunc, self.pairings, self._devices(metafunc.config))
 
-    def _devices(self) -> list[str]:
-        if self._options.device:
-            return [self._options.device]
-        return ["cpu", "cuda"] if self.loads_a_model else ["cpu"]
+    def _devices(self, config: pytest.Config) -> dict[str, str]:
+        """The devices of the checks, each with its marker.
+
+        inferdiff does not choose a server's device. So a server is checked once, under the marker that ``-m`` asks for.
+        """
+        device = self._options.device
+        asked = "gpu" if _ASKS_FOR_A_GPU.search(config.option.markexpr) else "cpu"
+        if not self.loads_a_model:
+            return {device or "cpu": asked}
+        if device:
+            return {device: "cpu" if device == "cpu" else "gpu"}
+        both = {"cpu": "cpu", "cuda": "gpu"}
+        return {device: marker for device, marker in both.items() if marker == asked or not self._options.command}
 
     def missing_device(self, target: Target) -> str | None:
         """Why a check's device cannot be used. A run that loads no model uses none."""
