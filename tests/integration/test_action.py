@@ -54,6 +54,15 @@ def test_the_step_posts_its_own_verdict_and_never_an_earlier_one(tiny_folder, tm
     assert (code, "1 passed" in summary) == (0, True)
 
 
+def test_the_step_starts_a_launch_command_and_refuses_one_among_its_arguments(tmp_path):
+    (program := tmp_path / "llama-server").write_text('#!/bin/sh\necho "$2" > started\n')
+    program.chmod(0o755)
+    assert check_step(tmp_path, model="model", arguments="-- ./llama-server")[0] == 2
+    assert not (tmp_path / "started").exists()
+    assert check_step(tmp_path, command="./llama-server -m 'a $(model)'", arguments="--against engine")[0] == 2
+    assert (tmp_path / "started").read_text() == "a $(model)\n"
+
+
 @pytest.fixture
 def action(tmp_path, monkeypatch):
     """The action's scripts, beside an empty package that needs later releases than 1. pip sees only these wheels."""

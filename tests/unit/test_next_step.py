@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from inferdiff.cli import _parser
+from inferdiff.cli import _parser, _split_off_the_command
 from inferdiff.cli.examples import EXAMPLES
 from inferdiff.core import tags
 from inferdiff.report.next_step import next_step
@@ -48,4 +48,5 @@ def test_the_help_shows_examples_that_the_command_takes(command, tmp_path, monke
     shown = capsys.readouterr().out
     for example in EXAMPLES[command]:
         assert f"inferdiff {example}" in shown
-        _parser().parse_args(shlex.split(example))
+        own_arguments, _ = _split_off_the_command(shlex.split(example))
+        _parser().parse_args(own_arguments)
