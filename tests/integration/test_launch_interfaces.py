@@ -1,6 +1,5 @@
 """A real llama-server's command in a finding's script, in pytest and in ``assert_agree``."""
 
-import json
 import shlex
 
 import psutil
@@ -9,6 +8,7 @@ import pytest
 import converted
 import inferdiff
 from inferdiff.cli import main
+from inferdiff.cli.releases.findings import options_of
 from inferdiff.core.results import read_results
 from inferdiff.report import repro
 from reproducing import require_readable, shell_exits
@@ -67,11 +67,10 @@ def test_a_script_starts_the_shortest_command_and_passes_on_a_right_server(out, 
 
 
 def test_a_replay_takes_the_mended_command_and_else_the_one_that_showed_the_finding(out, command):
-    _, of_the_rope = read_results(out)[0]
-    finding = json.loads((out / of_the_rope.repro).with_suffix(".json").read_text())["finding"]
-    assert "--chat-template" not in finding["details"]["shown_by"]
-    assert inferdiff.replay(finding, [*command, "-ctk", "q4_0", "--api-key", KEY]) == 0
-    assert main(["bisect", str(out), "--test", "--finding", "scores"]) == 1
+    of_the_template, of_the_rope = read_results(out)[0]
+    assert "--chat-template" not in options_of(repro.to_replay(of_the_rope)).command
+    shell_exits(0, repro.command(of_the_template, out), *command, "--api-key", KEY, has_inferdiff=True)
+    assert main(["bisect", str(out), "--test", "--finding", "template"]) == 1
 
 
 def test_the_replay_of_a_loss_keeps_its_budget(command, tmp_path):
@@ -91,7 +90,7 @@ def test_a_path_counts_as_exercised_only_for_the_check_that_judges_it(command, t
 
 def pytest_on(command, *more, cwd):
     plugins = "--disable-plugin-autoload", "-p", "inferdiff.plugin", "-p", "xdist.plugin"
-    options = "--inferdiff", "--inferdiff-command", shlex.join(command), "--inferdiff-check=plain_run[text]"
+    options = "--inferdiff", "--inferdiff-command", shlex.join(command), "--inferdiff-check=template_matches"
     ended = without_torch("pytest", *plugins, *options, "--inferdiff-against=engine", *more, cwd=cwd)
     assert (ATTEMPT in ended.stdout, KEY in ended.stdout) == (False, False), ended.stdout
     return ended
@@ -99,8 +98,8 @@ def pytest_on(command, *more, cwd):
 
 def test_pytest_checks_a_command_once_under_either_marker(command, tmp_path):
     assert "1 passed" in pytest_on(command, "-m", "cpu", cwd=tmp_path).stdout
-    wrong = pytest_on([*command, *WRONG_ROPE, "--api-key", KEY], "-m", "gpu", cwd=tmp_path)
-    assert (wrong.returncode, "It needs --rope-freq-base 100" in wrong.stdout) == (1, True)
+    wrong = pytest_on([*command, "--chat-template", "gemma", "--api-key", KEY], "-m", "gpu", cwd=tmp_path)
+    assert (wrong.returncode, "It needs --chat-template gemma" in wrong.stdout) == (1, True)
 
 
 def test_pytest_refuses_a_command_for_several_workers(command, tmp_path):

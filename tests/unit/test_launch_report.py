@@ -65,7 +65,8 @@ def cost(budget=None, **changes):
 
 def naming(check, *flags, **changes):
     diagnosis = {"flags": [*flags], "shortest_command": "llama-server --short", "right_command": "llama-server --right"}
-    return finding(**SERVER | {"check": check, "kind": "scores", "diagnosis": diagnosis} | changes)
+    usual = {"check": check, "kind": "scores", "compared": compared_with("the engine's plain run")}
+    return finding(**SERVER | usual | {"diagnosis": diagnosis} | changes)
 
 
 def summary_of(*results, **run):

@@ -101,8 +101,11 @@ class Commands:
     @property
     def is_running_the_tested(self) -> bool:
         """Whether a request would reach the command under test, without another start."""
+        return self._is_running(self.tested)
+
+    def _is_running(self, launch: Launch) -> bool:
         running = self._server.running
-        return running is not None and set(running.settings) == set(self.tested.settings)
+        return running is not None and set(running.settings) == set(launch.settings)
 
     @property
     def edits(self) -> dict[str, list[str]]:
@@ -115,9 +118,10 @@ class Commands:
         return self._server.sampler_flags(self.tested)
 
     def note_answer(self, call: Call, result: Any) -> None:
-        """Count a call that the running server has answered. Those of a diagnosis give no verdict of their own."""
-        if self._server.running and not self._trial:
-            self.exercise.note(self._server.running, call, result)
+        """Count a call that a command under test has answered. Those of a reference or a diagnosis test no flag."""
+        for launch in (self.tested, self.with_losses):
+            if self._is_running(launch) and not self._trial:
+                self.exercise.note(launch, call, result)
 
     @contextlib.contextmanager
     def exercising_apart(self) -> Iterator[Exercise]:

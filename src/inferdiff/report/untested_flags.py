@@ -62,7 +62,7 @@ def _what_it_takes(flag: Mapping[str, str]) -> str:
         return flag["use"]
     if flag["role"] == Role.LOSSY:
         return "a verdict on the cost, against the engine or the model"
-    if flag["role"] == Role.SAMPLER:
+    if flag["use"] == Use.SAMPLING:
         return "a verdict on what it does to sampling"
     return "a verdict under a command that has it" if flag["use"] == Use.ANY else flag["use"]
 
