@@ -53,3 +53,5 @@ class ServerTraits:
     """A sentence on how to keep the cached tokens of a LoRA adapter from other requests."""
     survives_hanging_up: bool = True
     """Whether a client may close a stream early without harm to the server."""
+    survives_a_cached_prompt: bool = True
+    """Whether a prompt may be an earlier prompt with its whole output, so that nothing of it is left to compute."""

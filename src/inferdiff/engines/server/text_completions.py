@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from inferdiff.core.calls import Chat, ChatSettings
 from inferdiff.core.errors import NoOutput, NotRun
@@ -34,6 +35,17 @@ class TextCompletions(Completions):
         call = Chat(TextPrompt(text), ChatSettings(settings.new_tokens, top_logprobs=10, stream=streamed, **neutral))
         self.path, body = self.connection.request(call)
         return body
+
+    def send(self, body: Body) -> Completion:
+        if self.traits.survives_a_cached_prompt:
+            return super().send(body)
+        if body["prompt"] in self._finished_texts:
+            raise NoOutput("the prompt is an earlier one with its whole output, which would stop this server for good")
+        completion = super().send(body)
+        listed = self._as_text([step.token_id for step in completion.choice.logprobs])  # only this has an end token
+        for output in filter(None, (completion.choice.content, listed)):
+            self._finished_texts.update(body["prompt"] + lost_space + output for lost_space in ("", " "))
+        return completion
 
     def size(self, body: Body) -> int:
         max_tokens = body.get("max_tokens") or body["options"]["num_predict"]
@@ -75,6 +87,11 @@ class TextCompletions(Completions):
 
     def _require_consistent(self, body: Body, completion: Completion, output: Output, path: str) -> None:
         """Nothing is checked: the steps are only those with a name, so they say nothing of the text or the counts."""
+
+    @cached_property
+    def _finished_texts(self) -> set[str]:
+        """Each earlier prompt with its output, which the server may still have in its cache."""
+        return set()
 
     @property
     def _spec(self) -> ChatSpec:

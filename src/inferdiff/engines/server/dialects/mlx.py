@@ -30,6 +30,7 @@ class MlxServer(Dialect, ServesUnlistedModels):
         sampler_settings=("temperature", "top_p", "top_k", "min_p", "logit_bias"),
         sampler_rules=(Rules(("top_p", "min_p", "top_k", "temperature")),),
         has_raw_logprobs=False,
+        survives_a_cached_prompt=False,  # the thread that generates dies, and every later request fails
     )
 
     def recognises(self, client: Client, card: Card) -> bool:
