@@ -1,5 +1,6 @@
 """The real llama-server, against transformers. Faults come from its own flags, or from a proxy before it."""
 
+import functools
 import os
 import re
 import subprocess
@@ -255,17 +256,19 @@ def test_tokens_that_a_reply_leaves_out_are_found(bpe_server):
     assert apart > 20
 
 
-def test_without_a_reference_only_what_is_exact_gets_a_verdict(server):
-    def shifted(text):
-        return re.sub(r'"logprob":(-[\d.]+)', lambda found: f'"logprob":{float(found[1]) - 1e-6}', text)
+def test_without_a_reference_a_server_is_compared_with_itself(server):
+    def shifted(by, text):
+        return re.sub(r'"logprob":(-[\d.]+)', lambda found: f'"logprob":{float(found[1]) - by}', text)
 
-    results = results_of(server.url, **ALONE)
-    assert (results[STREAMED].verdict, "bit for bit" in results[STREAMED].reason) == ("pass", True)
-    assert [each.reason for each in results.values() if each.is_finding] == []
-    with proxy(server.url, in_streams(shifted)) as url:
-        rounded = result_of(url, STREAMED, **ALONE)
-    for result, name in ((results[PROMPTS], server.url), (rounded, url)):
-        assert (result.verdict, f"inferdiff compare FILE.gguf {name}" in result.reason) == ("not-run", True)
+    # This file's stand-in vocabulary cannot encode text, so it takes no chat.
+    results = results_of(server.url, suites=("decoding", "serving", "sense"), **ALONE)
+    assert {results[check].verdict for check in (LOAD, STREAMED, CACHED, "drawn_schedule_equals_alone")} == {"pass"}
+    assert [(each.check, each.reason) for each in results.values() if each.is_finding] == []
+    assert results[PROMPTS].verdict == "not-run"
+    assert f"inferdiff compare FILE.gguf {server.url}" in results[PROMPTS].reason
+    for by, verdict in ((0.01, "pass"), (1, "diverged")):
+        with proxy(server.url, in_streams(functools.partial(shifted, by))) as url:
+            assert result_of(url, STREAMED, **ALONE).verdict == verdict
     with proxy(server.url, in_streams(lambda text: text.replace('"text":"[', '"text":"'))) as url:
         assert result_of(url, STREAMED, **ALONE).details["signs"] == ["wrong-text"]
     with proxy(server.url, lambda exchange: exchange.forward(temperature=2)) as url:

@@ -11,8 +11,7 @@ from inferdiff.core.probe import PROBE, Probe
 from inferdiff.core.responses import ChatResponse, Choice
 from inferdiff.core.server_traits import ServerTraits
 from inferdiff.inputs import chats
-from inferdiff.models.tiny_chat import write_tiny_chat
-from toy_server import faults, toy_server
+from toy_server import faults, shared_url
 
 STAGES = "reply_is_right_at_each_stage"
 SCHEDULES = "drawn_schedule_equals_alone"
@@ -20,14 +19,11 @@ AMPLE = 600
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run():
     """Takes a model of the toy server and a check, and returns the result."""
-    folder = tmp_path_factory.mktemp("served")
-    write_tiny_chat(folder)
-    with toy_server(folder) as url:
-        yield lambda model, check, diagnose=0, **options: result_of(
-            url, check, reference="tiny:chat", served_model=model, diagnose=diagnose, **options
-        )
+    return lambda model, check, diagnose=0, **options: result_of(
+        shared_url(), check, reference="tiny:chat", served_model=model, diagnose=diagnose, **options
+    )
 
 
 def stored_call(result):

@@ -3,8 +3,7 @@
 import pytest
 
 from inferdiff.core.results import read_results
-from inferdiff.models.tiny_chat import write_tiny_chat
-from toy_server import faults, toy_server
+from toy_server import faults, shared_url
 from without_torch import ATTEMPT, without_torch
 
 CHECK = "streamed_reply_equals_whole[text]"
@@ -12,11 +11,8 @@ ADVICE = "This needs torch, which is not installed. To get it, run `scripts/setu
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    write_tiny_chat(folder)
-    with toy_server(folder) as url:
-        yield url
+def url():
+    return shared_url()
 
 
 @pytest.fixture

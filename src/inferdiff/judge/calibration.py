@@ -94,7 +94,7 @@ VARIATIONS = (2.0, 8.0)
 LEAST_VARIATION = 0.1
 """The least floor between two paths of one server. One may round to bfloat16 or 8 bits where the other does not."""
 
-MOST_VARIATION = 0.8
+MOST_VARIATION = 0.6
 """A server that varies by more could be wrong on a path without that showing."""
 
 DOUBTFUL_VARIATION = 4.0

@@ -45,6 +45,11 @@ def measure(errors: Floats, variation: Floats, precision: Precision, what: str) 
     return Measure("variation/median", median / floor, calibration.LIMITS["variation/median"][1], floor, sentence)
 
 
+def least_floor(precision: Precision) -> float:
+    """The least variation between two paths of one server. It is lower if the server is known to be precise."""
+    return min(calibration.LEAST_VARIATION, calibration.ASSUMED_LOGIT * coarsest(precision))
+
+
 def own_measures(pairs: Sequence[tuple[Scores, Scores]], floor: float, what: str) -> list[Measure]:
     """How far two paths of one server differ, as multiples of its own variation. ``what`` starts each sentence.
 

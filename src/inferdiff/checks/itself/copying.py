@@ -54,7 +54,8 @@ def copies_from_the_start(judge: Judge, server: Server) -> None:
     if reach.lost is None:
         evidence.summary = f"A list at the start of {task.counted(longest):,} tokens is still recalled."
         return
-    kept, lost = task.counted(reach.kept), task.counted(reach.lost)
+    kept = task.counted(reach.kept)
+    lost = task.counted(reach.lost)
     if not reach.is_abrupt:
         evidence.summary = (
             f"A list is recalled from the start of {kept:,} tokens. Beyond that, recall fades slowly, as a weak or "

@@ -40,7 +40,7 @@ def as_plain_requests(
                 raise judge.finding("rule", broken, side)
         what = f"{condition.capitalize()}, the log-probabilities differ from those of a plain request"
         pairs = until_they_part(plain, reply)
-        pairs += further_pairs(server, reply, pairs, calibration.LEAST_VARIATION)
+        pairs += further_pairs(server, reply, pairs, floor.least_of(server))
         if wrong := _first_wrong(judge, server, pairs, what):
             finding = _finding(judge, wrong, reply, plain.tokens)
             blame.on_the_feature(finding, f"The fault shows {condition}. {_how_to_see_more(judge)}")
@@ -81,7 +81,7 @@ def decoding_as_prefill(judge: Judge, server: Server) -> None:
             by_position += [(position, [(row, scores[position])]) for position, row in as_a_prompt.items()]
         replies += decoded
         pairs = [pair for _, [pair] in sorted(by_position, key=lambda entry: entry[0])]
-        least = variation.own_measures(pairs, calibration.LEAST_VARIATION, what)
+        least = variation.own_measures(pairs, floor.least_of(server), what)
         if len(pairs) >= MIN_POSITIONS and not any(measure.exceeded for measure in least):
             break
     judge.evidence.cases = len(replies)

@@ -109,7 +109,7 @@ class _Soaking:
         self._random = random.Random(f"{self._inputs.seed}/soak")
         self._started = time.monotonic()
         self._sent_before = server.requests_sent()
-        self._floor = calibration.LEAST_VARIATION
+        self._floor = floor.least_of(server)
         self._standards: list[Reply] = []
         """For each probe, the answer that later ones are held against."""
         self._answers: list[_Answer] = []
@@ -250,30 +250,30 @@ class _Soaking:
         evidence.cases = len(answers)
         if not self._overlapped:
             evidence.note("The requests were not seen to overlap.")
-        found = drift.drift_of([bool(answer.fault) for answer in answers])
-        if found is None:
+        course = drift.drift_of([bool(answer.fault) for answer in answers])
+        if course is None:
             evidence.summary = (
                 f"Over {self.requests:,} requests in {self.minutes:.1f} minutes, all {len(answers):,} answers to "
                 f"probes agree with the first ones. {evidence.what_would_show}"
             )
             return
-        raise self._finding(found, answers[found.first])
+        raise self._finding(course, answers[course.first])
 
-    def _finding(self, found: drift.Drift, first: _Answer) -> Finding:
-        count = f"{found.wrong:,} of {found.judged:,} answers to probes were wrong"
-        if found.began_later:
+    def _finding(self, course: drift.Drift, first: _Answer) -> Finding:
+        count = f"{course.wrong:,} of {course.judged:,} answers to probes were wrong"
+        if course.began_later:
             reason = f"The server began to drift after {first.requests:,} requests. From then on, {count}."
-        elif 2 * found.wrong > found.judged:
+        elif 2 * course.wrong > course.judged:
             reason = f"Under mixed load, {count}."
-        elif found.wrong > 1:
-            reason = f"Under mixed load, {count}: about one in {round(found.judged / found.wrong):,}."
+        elif course.wrong > 1:
+            reason = f"Under mixed load, {count}: about one in {round(course.judged / course.wrong):,}."
         else:
-            reason = f"Under mixed load, one of {found.judged:,} answers to probes was wrong."
+            reason = f"Under mixed load, one of {course.judged:,} answers to probes was wrong."
         finding = Finding("unstable", f"{reason} The first: {first.fault}")
-        if found.began_later:
+        if course.began_later:
             finding.tags.add("began-later")
         finding.hint = f"The first wrong answer came after {first.requests:,} requests and {first.minutes:.1f} minutes."
-        if found.began_later:
+        if course.began_later:
             finding.hint += " Start the server again before a replay, since a soak trusts its first answers."
         if first.reply:
             expected = self._standards[first.probe].tokens

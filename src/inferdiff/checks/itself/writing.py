@@ -23,12 +23,12 @@ class Writer:
         """Raises ``NotRun`` if the model cannot be given English."""
         self._inputs = subject.inputs
         self.text = subject.text
-        if self._inputs.info.vocabulary <= _FEWEST_TOKENS:
+        if not knows_language(subject):
             raise NotApplicable("a model with so few tokens knows no language")
         if not self.text.reads_prose:
             raise NotRun("the server takes token ids, but has no /tokenize that would turn text into them")
-        one, other = self.text.encode_text("one"), self.text.encode_text("Two")
-        self.opening = one[: first_difference(one, other)]
+        one = self.text.encode_text("one")
+        self.opening = one[: first_difference(one, self.text.encode_text("Two"))]
         """The tokens that the tokenizer puts before any text."""
         self._passages = prose.passages(self._inputs.seed)
 
@@ -55,6 +55,10 @@ class Writer:
         code = sequences_for(self.text, self._inputs.vocabulary, _CODE_AT_ONCE, self._inputs.seed)
         parts = itertools.chain(passages, (sequence[len(self.opening) :] for sequence in code))
         return list(itertools.islice(itertools.chain.from_iterable(parts), length))
+
+
+def knows_language(subject: Subject) -> bool:
+    return subject.inputs.info.vocabulary > _FEWEST_TOKENS
 
 
 def writer_if_any(subject: Subject) -> Writer | None:
