@@ -26,7 +26,7 @@ def test_lossy_flags_are_bearable(judge: Judge) -> None:
 
 
 @needs("plain_run")
-@costs(100, rank=2)
+@costs(100, rank=3)
 @sends(lambda size: at_most(12, tokens=size.chat_with_tools))
 @sends(lambda size: most_traffic(size, runs=3))
 @cases()
@@ -38,7 +38,7 @@ def test_template_matches_the_plain_run(judge: Judge) -> None:
 @needs("plain_run")
 @compares_output()
 @pytest.mark.parametrize("path", PATHS)
-@costs(1, rank=3)
+@costs(1, rank=4)
 @sends(lambda size: at_most(0, tokens=0))  # the check of the template has read them all
 @cases()
 def test_scores_match_the_plain_run(judge: Judge, path: str) -> None:

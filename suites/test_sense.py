@@ -11,7 +11,7 @@ from inferdiff.runner.cases import cases
 pytestmark = [needs("own_scores"), compares_output()]
 
 
-@costs(3, rank=10)
+@costs(3, rank=2)  # before the plain run, whose first verdict takes two more starts
 @sends(lambda size: language.TRAFFIC)
 @cases()
 def test_natural_text_scores_as_language(engine: Server, judge: Judge) -> None:

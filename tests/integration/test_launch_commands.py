@@ -14,6 +14,7 @@ from inferdiff.cli import main
 from inferdiff.core.results import read_results
 from inferdiff.models.tiny import write_tiny
 from serving import chat_file
+from without_torch import ATTEMPT, without_torch
 
 pytestmark = pytest.mark.slow
 HARMLESS = "-t 1 -c 2048 -np 2 -fa on -b 256 -ub 128 --temp 0.6 --jinja --metrics --no-webui"
@@ -182,3 +183,21 @@ def test_weights_that_do_not_fit_into_ram_stay_where_they_are_in_the_plain_run(c
     assert (code, "--device" in result.details["plain_command"]) == (0, False)
     assert "keeps the GPU" in result.details["plain_caveat"]
     assert "do not fit" in result.details["plain_caveat"]
+
+
+def test_without_torch_the_engine_is_the_reference_however_short_the_time(server, model, tmp_path):
+    command = [server, "-m", model, *HARMLESS.split(), *WRONG_ROPE.split()]
+    ended = without_torch("inferdiff", "check", "--minutes", 0.001, "--out", "out", "--", *command, cwd=tmp_path)
+    results, _ = read_results(tmp_path / "out")
+    assert (ended.returncode, ATTEMPT in ended.stdout) == (1, False), ended.stdout
+    assert "torch and transformers are not installed" in ended.stdout
+    assert results[0].suite == "sense"
+    assert "launch" in {finding.suite for finding in findings(results)}
+
+
+def test_a_run_against_the_engine_imports_no_torch_where_it_is_installed(server, model, tmp_path):
+    arguments = ["check", *ENGINE.split(), "--check", "template", "--", server, "-m", model, *HARMLESS.split()]
+    command = [sys.executable, "-X", "importtime", "-m", "inferdiff", *arguments]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert (ended.returncode, imported & {"numpy", "torch", "transformers"}) == (0, {"numpy"})
