@@ -20,7 +20,7 @@ def errors(seed, size, positions=64):
 def noise(seed=0, outliers=0):
     floor = errors(seed, FLOOR, 384)
     floor[:outliers] = 1.5
-    return plain_run.noise_of(floor, floor[-64:], QUANTIZED)
+    return plain_run.noise_of(floor, floor[-64:], QUANTIZED, is_dense=False)
 
 
 def exceeded(sequence, its_noise, sought=None):
@@ -49,6 +49,19 @@ def test_one_grossly_wrong_position_is_a_finding(size):
     assert exceeded(sequence, noise()) == [plain_run.SINGLE]
 
 
+def test_a_fault_of_the_reordered_run_on_one_path_hides_no_fault_there():
+    poisoned = plain_run.noise_of(errors(0, FLOOR, 256), errors(1, 20 * FLOOR), QUANTIZED, is_dense=False)
+    assert plain_run.TYPICAL in exceeded(errors(2, 6 * FLOOR), poisoned)
+
+
+@pytest.mark.parametrize(("is_dense", "kinds"), [(True, [plain_run.SEVERAL]), (False, [])])
+def test_only_experts_explain_a_few_positions_far_above_a_low_floor(is_dense, kinds):
+    low = plain_run.noise_of(errors(0, 0.004, 256), errors(1, 0.004), QUANTIZED, is_dense=is_dense)
+    sequence = errors(2, 0.004)
+    sequence[:6] = 0.15
+    assert exceeded(sequence, low) == kinds
+
+
 def test_a_fault_near_its_limit_is_found_again_under_other_flags():
     [found, *_] = plain_run.measures([errors(1, 2.7 * FLOOR)], noise(), "Here")
     weaker = errors(2, 1.9 * FLOOR)
@@ -58,7 +71,7 @@ def test_a_fault_near_its_limit_is_found_again_under_other_flags():
 
 
 def test_a_reordering_that_changes_no_bit_measures_no_floor():
-    assumed = plain_run.noise_of(np.zeros(100), np.zeros(10), QUANTIZED)
+    assumed = plain_run.noise_of(np.zeros(100), np.zeros(10), QUANTIZED, is_dense=True)
     assert not assumed.is_measured
     assert exceeded(errors(1, 0.15), assumed) == []
     assert exceeded(errors(1, 1.0), assumed)

@@ -42,6 +42,8 @@ class ServerInfo(EngineInfo):
     stated_context: int | None
     """The context that the server itself reports. ``context`` may be the model's."""
     stated_vocabulary: int | None
+    is_dense: bool
+    """Whether its model is known to have no experts, whose ties would move single positions far."""
     takes_only_text: bool
     """Whether this server cannot be checked on token ids, for whatever reason."""
     is_of_a_text_only_kind: bool

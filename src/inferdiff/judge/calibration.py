@@ -122,14 +122,24 @@ PLAIN_RUN_LIMIT_IF_ASSUMED = 4.0
 PLAIN_RUN_LEAST_ULPS = 8.0
 """The least floor, in units in the last place of the KV cache's format. Another kernel may sum in that format."""
 
-PLAIN_RUN_OUTLIER = (6.0, 0.3)
-"""A position is an outlier if its error is above so many floors, and above this size."""
+PLAIN_RUN_GROWTH = 2.0
+"""The most by which the floor of another path may exceed that of short prompts."""
+
+PLAIN_RUN_OUTLIER = 7.0
+"""A position is an outlier if its error is above so many floors."""
 
 PLAIN_RUN_OUTLIERS = (5, 4.0)
 """Outliers are a finding from this count on, plus this multiple of the count that the floor's own would give."""
 
-PLAIN_RUN_SINGLE = (3.0, 3.0)
-"""One position is a finding if its error is above so many times the floor's worst, and above this size."""
+PLAIN_RUN_SINGLE = (30.0, 4.0)
+"""One position is a finding if its error is above so many floors, and above so many times the floor's worst."""
+
+TIED_EXPERTS_AT_SEVERAL = 0.3
+TIED_EXPERTS_AT_ONE = 3.0
+"""How far ties between experts may move several positions, and a single one, however low the floor is."""
+
+UNEVEN_LOSS = 3.0
+"""Lossy flags may move the scores on any path by this many times more than on short texts, before limits apply."""
 
 PLAIN_RUN_AGAIN = 0.8
 """The share of a limit from which a fault that was found counts as showing again under other flags."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Noise:
     outlier_share: float = 0.0
     """The share of positions that are outliers. Tied experts make such ones."""
     worst: float = 0.0
+    is_dense: bool = False
+    """Whether the model is known to have no experts. Rounding then never moves one position far more than others."""
 
     @property
     def limit(self) -> float:
@@ -44,19 +46,33 @@ class Noise:
     @property
     def outlier(self) -> float:
         """The error from which a position is an outlier."""
-        multiple, least = calibration.PLAIN_RUN_OUTLIER
-        return max(multiple * self.floor, least)
+        least = 0.0 if self.is_dense else calibration.TIED_EXPERTS_AT_SEVERAL
+        return max(calibration.PLAIN_RUN_OUTLIER * self.floor, least)
+
+    @property
+    def gross(self) -> float:
+        """The error from which a single position is wrong."""
+        times_floor, times_worst = calibration.PLAIN_RUN_SINGLE
+        least = 0.0 if self.is_dense else calibration.TIED_EXPERTS_AT_ONE
+        return max(times_floor * self.floor, times_worst * self.worst, least)
+
+    def widened(self, factor: float) -> Noise:
+        return replace(self, floor=factor * self.floor, worst=factor * self.worst)
 
 
-def noise_of(on_all_paths: Floats, on_this_path: Floats, precision: Precision) -> Noise:
-    """The noise, from the errors of the reordered run. A run that changed no bit has measured nothing."""
-    if not len(on_all_paths) or not np.median(on_all_paths):
+def noise_of(on_short_prompts: Floats, on_this_path: Floats, precision: Precision, *, is_dense: bool) -> Noise:
+    """The noise, from the errors of the reordered run. A run that changed no bit has measured nothing.
+
+    The reordered run may have a fault of its own on some path, so no path's floor is far above that of short prompts.
+    """
+    if not len(on_short_prompts) or not np.median(on_short_prompts):
         return Noise(calibration.ASSUMED_LOGIT * max(coarsest(precision), EPSILON["float16"]), is_measured=False)
     least = calibration.PLAIN_RUN_LEAST_ULPS * max(EPSILON[precision.cache], EPSILON["float16"])
-    floors = [_geometric_mean(errors, least) for errors in (on_all_paths, on_this_path) if len(errors)]
-    floor = max(least, *floors)
-    outlier = Noise(floor, is_measured=True).outlier
-    return Noise(floor, True, float(np.mean(on_all_paths > outlier)), float(on_all_paths.max()))
+    floor = max(least, _geometric_mean(on_short_prompts, least))
+    if len(on_this_path):
+        floor = float(np.clip(_geometric_mean(on_this_path, least), floor, calibration.PLAIN_RUN_GROWTH * floor))
+    noise = Noise(floor, is_measured=True, worst=float(on_short_prompts.max()), is_dense=is_dense)
+    return replace(noise, outlier_share=float(np.mean(on_short_prompts > noise.outlier)))
 
 
 def _geometric_mean(errors: Floats, floor: float) -> float:
@@ -102,8 +118,7 @@ def measures(sequences: Sequence[Floats], noise: Noise, what: str, sought: Measu
     sentence = f"{where} are off by {error:.2g} or more at {count} of {len(errors):,} positions."
     several = Measure(SEVERAL, error / noise.floor, _two_digits(noise.outlier / noise.floor), noise.floor, sentence)
 
-    times_worst, least = calibration.PLAIN_RUN_SINGLE
-    gross = max(times_worst * noise.worst, least, noise.outlier)
+    gross = noise.gross
     if sought and sought.kind == SINGLE:
         gross *= calibration.PLAIN_RUN_AGAIN
     sentence = f"{where} are off by {errors[0]:.2g} at one of {len(errors):,} positions."

@@ -15,12 +15,13 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.launch import paths
 from inferdiff.checks.launch.paths import Material
-from inferdiff.checks.launch.readings import Given, Path, Position, Reading, Readings, by_position, lost_logprob
+from inferdiff.checks.launch.readings import Given, Path, Position, Reading, Readings, by_position, error, lost_logprob
 from inferdiff.checks.quantization import budget
 from inferdiff.checks.subject import Subject
 from inferdiff.core import tags
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NoTime, NotRun
+from inferdiff.core.measure import Measure
 from inferdiff.core.results import COST
 from inferdiff.core.serving import Server
 from inferdiff.core.trace import Tokens
@@ -44,23 +45,26 @@ class CostOfLossyFlags:
         self._commands = subject.commands
         self._lossless = self._commands.tested
         self._budget = dict(subject.options.budget)
-        self._readings = Readings(cast(Server, subject.engine), self._commands)
+        self._server = cast(Server, subject.engine)
+        self._readings = Readings(self._server, self._commands)
         material = Material(subject)
         windows = itertools.islice(_windows(material, subject.options.texts), subject.options.windows or WINDOWS)
         self._windows = Given("On natural text", [paths.natural(tokens, SCORED) for tokens in windows])
         self._paths = [self._windows, *(make(material) for make in (paths.long, paths.load, paths.cache))]
-        self._ruined: Path = self._windows
+        self._broken: Path = self._windows
+        """The path of the finding, which a search for its flags reads again."""
+        self._found: Measure | None = None
 
     def is_bearable(self, evidence: Evidence) -> None:
         """The flags do not ruin the model on any path, and their cost on natural text is within the user's budget."""
         if self._commands.is_trying:
-            self._require_no_ruin(self._ruined)
+            self._require_no_fault(self._broken)
             return
         for path in self._paths:
             self._readings.take(self._commands.with_losses, path, self._start_with_losses, reference=False)
         for path in self._paths:
             try:
-                self._require_no_ruin(path)
+                self._require_no_fault(path)
             except NotRun as reason:
                 if path is self._windows or isinstance(reason, NoTime):
                     raise
@@ -95,13 +99,32 @@ class CostOfLossyFlags:
         start = functools.partial(self._commands.start, self._lossless, "your command without its lossy flags")
         return self._readings.of(self._lossless, path, start, reference=True), actual
 
-    def _require_no_ruin(self, path: Path) -> None:
+    def _require_no_fault(self, path: Path) -> None:
         try:
             self._require_a_small_kl(path)
+            if path is not self._windows:
+                self._require_an_even_loss(path)
         except Finding as finding:
-            self._ruined = path
+            self._broken = path
             finding.tags.add(tags.LOSSY_FLAGS)
             raise
+
+    def _require_an_even_loss(self, path: Path) -> None:
+        """A loss of precision is much the same on every path. Far more on one of them is a fault."""
+        noise = self._loss_on_short_texts.widened(calibration.UNEVEN_LOSS)
+        errors = by_position(*self._both(path), error)
+        for measure in plain_run.measures(errors, noise, path.what, self._found):
+            if measure.exceeded:
+                self._found = self._found or measure
+                finding = Finding("scores", measure)
+                finding.hint = "That is far more than the lossy flags cost on short texts, which sets this floor."
+                raise finding
+
+    @functools.cached_property
+    def _loss_on_short_texts(self) -> plain_run.Noise:
+        errors = np.concatenate(by_position(*self._both(self._windows), error))
+        info = self._server.info
+        return plain_run.noise_of(errors, errors, info.precision, is_dense=info.is_dense)
 
     def _require_a_small_kl(self, path: Path) -> None:
         kl = by_position(*self._both(path), _kl)

@@ -29,9 +29,11 @@ _CROWD = (120, 20, 70, 45, 9, 33)
 """The lengths of the prompts that are sent at once."""
 _CACHED = (16, 60, 270)
 """The lengths of a prompt's head, middle and tail. llama-server moves a tail of over 256 tokens within its cache."""
+_REPEATED = 40
+_STEPS_OF_A_REPEAT = 60
 _SHARED = 70
 _ENDING = 7
-_MOST_SHORT_REQUESTS = 700
+_MOST_SHORT_REQUESTS = 800
 
 
 class Material:
@@ -82,12 +84,17 @@ def long(material: Material) -> Path:
 
 
 def decoding(material: Material) -> Path:
-    """Two prompts end by repeating their start, so that drafts from a lookup are made, and accepted."""
-    starts = list(itertools.islice(material.prose(40, salt=2), _PASSAGES))
-    prompts = [*(start[:20] for start in starts[:-2]), *((*start, *start[1:16]) for start in starts[-2:])]
+    prompts = list(itertools.islice(material.prose(20, salt=2), _PASSAGES))
     if material.traits.scores_prompts:  # such a server does not decode when it scores a long text
         prompts.append(next(material.code(_LONG[-1], salt=3)))
-    return Asked("In greedy decoding", prompts, _STEPS + _STEPS // 2, _one_by_one)
+    return Asked("In greedy decoding", prompts, _STEPS, _one_by_one)
+
+
+def repeating(material: Material) -> Path:
+    """Prompts that repeat themselves, so that speculative decoding makes drafts, and has them accepted."""
+    starts = itertools.islice(material.prose(min(_REPEATED, material.room // 3), salt=12), 2)
+    prompts = [(*start, *start[1:], *start[1:]) for start in starts]
+    return Asked("In a text that repeats itself", prompts, _STEPS_OF_A_REPEAT, _one_by_one)
 
 
 def load(material: Material) -> Path:
@@ -97,17 +104,18 @@ def load(material: Material) -> Path:
 
 
 def cache(material: Material) -> Path:
-    """A prompt is sent again without its middle, and then with another ending."""
+    """A prompt is sent again without its middle, and then three times cut short, so that the cache is rolled back."""
     whole = next(material.code(sum(_CACHED), salt=5))
     head_length, middle_length, _ = (length * len(whole) // sum(_CACHED) for length in _CACHED)
     cut = (*whole[:head_length], *whole[head_length + middle_length :])
-    other = (*cut[:-_ENDING], *next(material.code(_ENDING, salt=6)))
+    ending = next(material.code(_ENDING, salt=6))[-2:]
+    shortened = [(*cut[: len(cut) * percent // 100], *ending) for percent in (95, 70, 48)]
 
     def after_the_whole(server: Server, prompts: Sequence[Tokens], steps: int) -> Sequence[Reply | None]:
         _, *replies = server.reuse((), [whole, *prompts], Greedy(steps))
         return replies
 
-    return Asked("With prompts from the cache", [cut, other], _STEPS + _STEPS // 2, after_the_whole, _one_by_one)
+    return Asked("With prompts from the cache", [cut, *shortened], _STEPS, after_the_whole, _one_by_one)
 
 
 def shared(material: Material) -> Path:
@@ -119,7 +127,7 @@ def shared(material: Material) -> Path:
 
 
 PATHS: dict[str, Callable[[Material], Path]] = {
-    make.__name__: make for make in (text, long, decoding, load, cache, shared)
+    make.__name__: make for make in (text, long, decoding, repeating, load, cache, shared)
 }
 
 

@@ -27,7 +27,8 @@ from inferdiff.judge import calibration, plain_run
 from inferdiff.judge.intervals import Estimate, mean_of
 
 T = TypeVar("T")
-_FOR_THE_FLOOR = ("text", "long", "decoding")
+_SHORT = ("text", "decoding")
+_FOR_THE_FLOOR = (*_SHORT, "long")
 _SHOWN_PROMPT = 240
 _NO_ERRORS = np.array([])
 
@@ -133,10 +134,11 @@ class AgainstThePlainRun:
     # Judging
 
     def _noise(self, path: Path) -> plain_run.Noise:
-        on_all_paths = np.concatenate([_NO_ERRORS, *self._floor_errors.values()])
+        short = [self._floor_errors.get(self._paths[name], _NO_ERRORS) for name in _SHORT]
         # A path without a floor of its own has prompts of up to a few hundred tokens.
         own = self._floor_errors.get(path, self._floor_errors.get(self._paths["long"], _NO_ERRORS))
-        noise = plain_run.noise_of(on_all_paths, own, self._server.info.precision)
+        info = self._server.info
+        noise = plain_run.noise_of(np.concatenate(short), own, info.precision, is_dense=info.is_dense)
         if noise.is_measured and not noise.floor <= calibration.NOT_ROUNDING:
             raise NotRun(f"the plain run is no reference: another order of sums moves its scores by {noise.floor:.2g}")
         return noise

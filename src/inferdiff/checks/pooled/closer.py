@@ -11,19 +11,28 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.gathering import pool_of
 from inferdiff.checks.pooled.pool import Pool
+from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import Finding, NoTime, NotRun, Undecided
+from inferdiff.core.launch import Role
 
 
 def judge_the_plain_path(judge: Judge) -> None:
     """Judge many positions of plain decoding together. Later checks of the same subject rely on the outcome."""
     subject = judge.subject
-    is_a_trial = subject.commands is not None and subject.commands.is_trying
     try:
-        pool_of(judge).conclude(names=subject.options.diagnose != 0 and not is_a_trial)
+        pool_of(judge).conclude(names=_seeks_the_setting(subject))
     except Finding:
         subject.run_state.plain_decoding_agrees[subject.target] = False
         raise
     subject.run_state.plain_decoding_agrees[subject.target] = True
+
+
+def _seeks_the_setting(subject: Subject) -> bool:
+    """Whether to look for the setting that explains a bias. That is slow, and a command's flag may name it sooner."""
+    commands = subject.commands
+    if commands and (commands.is_trying or commands.tested.having(Role.CHANGES_MODEL)):
+        return False
+    return subject.options.diagnose != 0
 
 
 def look_closer(judge: Judge) -> None:

@@ -51,6 +51,7 @@ class ServerEngine:
             precision=precision,
             stated_context=served.context,
             stated_vocabulary=served.vocabulary,
+            is_dense=served.is_dense,
             takes_only_text=bool(served.without_ids),
             is_of_a_text_only_kind=not isinstance(self.connection.dialect, TakesTokenIds),
             stated_defaults=dict(served.defaults),

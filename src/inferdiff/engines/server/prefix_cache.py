@@ -63,6 +63,8 @@ def converse(completions: Completions, turns: Sequence[Sequence[int]], settings:
 def _body(
     completions: Completions, prompt: Sequence[int], settings: Greedy, salt: str, *, first: bool
 ) -> dict[str, Any]:
+    if not completions.served.caches_prompts:
+        raise NotRun("the server's command switches its prompt cache off")
     return completions.body(prompt, settings) | completions.in_a_row_fields(salt, first=first)
 
 

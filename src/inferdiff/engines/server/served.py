@@ -41,6 +41,10 @@ class Served:
     """Its own name for the format of its weights, if it says that they are quantized."""
     on_a_gpu: bool = False
     """Whether it is known to run on a GPU."""
+    is_dense: bool = False
+    """Whether its model is known to have no experts."""
+    caches_prompts: bool = True
+    """Whether it keeps prompts for later requests, unless one forbids that. Only its command can say otherwise."""
     first_failure: Crash | None = None
     """The crash of the request before any check. The first check to get a reply has it as its finding."""
     without_ids: str | None = None

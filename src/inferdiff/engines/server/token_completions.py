@@ -56,7 +56,7 @@ class TokenCompletions(Completions):
         return len(body["prompt"]) + int(body["max_tokens"])
 
     def shared_cache_fields(self, salt: str) -> Body:
-        return self._dialect.shared_cache_fields(salt)
+        return self._dialect.shared_cache_fields(salt) if self.served.caches_prompts else {}
 
     def in_a_row_fields(self, salt: str, *, first: bool) -> Body:
         return self._dialect.in_a_row_fields(salt, first=first)

@@ -116,6 +116,7 @@ _PLAIN = {
     "the GPU": "--device none",
     "repacked weights": "--no-repack",
     "parallel requests": "--parallel 1",
+    "the prompt cache": "--no-cache-prompt",
     "the prompt cache in RAM": "--cache-ram 0",
     "the short cache for sliding windows": "--swa-full",
     "llama.cpp's built-in chat templates": "--jinja",
@@ -140,7 +141,7 @@ class LlamaServer(Program):
     flags = _FLAGS
     plain = _PLAIN
     # On a CPU, the size of a batch may change no bit. A finer cache makes all later roundings fall otherwise.
-    reordered = "--ubatch-size 96 --cache-type-k f32 --cache-type-v f32"
+    reordered = "--ubatch-size 256 --cache-type-k f32 --cache-type-v f32"
     on_the_cpu = _PLAIN["the GPU"]
     sampler_names = _SAMPLER_NAMES
 
@@ -187,13 +188,15 @@ class LlamaServer(Program):
         return f"--ctx-size {of_all_slots}" if (served.context or 0) > of_all_slots else None
 
     def known(self, served: Served, launch: Launch) -> Served:
-        """Only its file tells float16 from bfloat16."""
+        """Only its file tells float16 from bfloat16, and whether the model has experts."""
+        served = replace(served, caches_prompts=all(setting.name != "--no-cache-prompt" for setting in launch.settings))
         name = Name(launch.value_of("--model") or "")
         if not (name.start or b"").startswith(b"GGUF"):
             return served
         with contextlib.suppress(UsageError, NotRun):  # the server may know types that are newer than this reader
-            if (dtype := GgufFile(name.path).dtype) in DTYPES:
-                return replace(served, dtype=dtype)
+            file = GgufFile(name.path)
+            dtype = file.dtype if file.dtype in DTYPES else served.dtype
+            return replace(served, dtype=dtype, is_dense=not file.setting("expert_count"))
         return served
 
 
