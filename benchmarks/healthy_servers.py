@@ -126,7 +126,7 @@ class Traffic:
         self._draw = draw
 
     def __call__(self, inferdiff: psutil.Process) -> None:
-        time.sleep(self._draw.uniform(0.05, 0.4))
+        time.sleep(self._draw.uniform(0.1, 1.5))
         prompt = [self._draw.randrange(300, 1000) for _ in range(self._draw.randint(4, 80))]
         body = {"prompt": prompt, "max_tokens": self._draw.randint(4, 32), "temperature": 0.8}
         with contextlib.suppress(psutil.Error, urllib3.exceptions.HTTPError):  # the server stops between two starts
