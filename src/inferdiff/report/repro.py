@@ -83,7 +83,10 @@ class Reproducer:
 
 
 def script_name(result: Result) -> str:
-    return "-".join(map(_as_a_file_name, (result.check, Path(result.model).name, result.device, result.dtype)))
+    parts = [result.check, Path(result.model).name, result.device, result.dtype]
+    if "command" in result.run:  # its device is only the reference's
+        del parts[2]
+    return "-".join(map(_as_a_file_name, parts))
 
 
 def _as_a_file_name(text: str) -> str:
