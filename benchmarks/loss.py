@@ -2,7 +2,7 @@
 
     python benchmarks/loss.py [MODEL] [--scheme q4_0] [--windows 8 80]
 
-llama-perplexity comes with `inferdiff worker llamacpp`. It runs twice: on the float32 file, to write its logits to
+llama-perplexity is b6191, from conda-forge. It runs twice: on the float32 file, to write its logits to
 disk, and on the quantized file. inferdiff runs once. Both times include the start-up.
 """
 
@@ -18,14 +18,13 @@ from pathlib import Path
 import psutil
 
 from inferdiff.engines.llamacpp.plugin import LlamaCpp
-from inferdiff.engines.registry import RECIPES, maker_of
+from inferdiff.engines.registry import maker_of
 from inferdiff.inputs.corpus import WINDOW
 from inferdiff.models.files import resolve
 from inferdiff.models.gguf.export import to_gguf
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.schemes import parse_scheme
-from inferdiff.worker import environments
-from measuring import measure, write_corpus
+from measuring import import_from_tests, measure, write_corpus
 
 COLUMNS = (
     "Windows",
@@ -41,7 +40,7 @@ COLUMNS = (
 
 def by_llama_perplexity(whole: Path, small: Path, text: Path, windows: int) -> tuple[list[str], float]:
     """The cells of its row, and its seconds."""
-    tool = environments.set_up("llamacpp", RECIPES["llamacpp"]).with_name("llama-perplexity")
+    tool = import_from_tests("converted").oldest_llama_cpp().with_name("llama-perplexity")
     logits = text.with_name("logits")
     common = ["-f", text, "-c", WINDOW, "-b", WINDOW, "--chunks", windows, "-t", psutil.cpu_count(), "--no-escape"]
     first = measure(tool, "-m", whole, *common, "--kl-divergence-base", logits)

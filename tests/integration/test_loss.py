@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import gguf
@@ -88,10 +87,11 @@ def test_slightly_wrong_scales_in_a_ctranslate2_folder(tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_kl_and_perplexity_are_those_of_llama_perplexity(quantize, llama_python, tiny_folder, tmp_path):
+def test_kl_and_perplexity_are_those_of_llama_perplexity(quantize, tiny_folder, tmp_path):
     small = quantize(whole := converted.gguf_of(original := tiny_folder("bpe"), tmp_path / "whole.gguf"))
     text = ROOT / "src/inferdiff/checks/comparison.py"
-    command = [Path(llama_python).with_name("llama-perplexity"), "-f", text, "-c", "512", "-b", "512", "--chunks", "8"]
+    tool = converted.oldest_llama_cpp().with_name("llama-perplexity")  # the pinned build leaves it out
+    command = [tool, "-f", text, "-c", "512", "-b", "512", "--chunks", "8"]
     command += ["--no-escape", "-t", "1", "--kl-divergence-base", tmp_path / "logits"]
     subprocess.run([*command, "-m", whole], check=True, capture_output=True)
     said = subprocess.run([*command, "-m", small, "--kl-divergence"], check=True, capture_output=True).stdout.decode()

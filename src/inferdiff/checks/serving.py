@@ -52,7 +52,7 @@ def around_a_middle(inputs: Inputs, prompt: list[int]) -> tuple[list[int], list[
 
 def use_of_the_cache(replies: Sequence[Reply]) -> str:
     """The condition of these replies, in words."""
-    return "with tokens that the server moved within its cache" if _has_moved(replies) else "with a cached prefix"
+    return "with cached tokens beyond the shared prefix" if _has_moved(replies) else "with a cached prefix"
 
 
 def _has_moved(replies: Sequence[Reply]) -> bool:
@@ -63,8 +63,9 @@ def hint_on_the_cache(replies: Sequence[Reply]) -> str:
     """The hint for replies that are wrong, though the same prompts are right from an empty cache."""
     if _has_moved(replies):
         return (
-            "After the middle of a prompt was removed, the server moved the cached tokens behind it, which had "
-            "attended to that middle. llama-server does so under --cache-reuse: leave it out."
+            "After the middle of a prompt was removed, the server took the tokens behind it from its cache. "
+            "llama-server moves them there under --cache-reuse, though they attended to that middle: leave it out. "
+            "Without that flag, it has restored an earlier prompt from RAM: try --cache-ram 0."
         )
     return "Each prompt agrees from an empty cache, so the cached prefix is probably stale or misplaced."
 

@@ -25,7 +25,7 @@ TOP = 5
 """The likeliest tokens that a request asks for: as many as OpenAI's API allows, and as the judge is calibrated for."""
 UNLISTED = -1
 """In a reply's ``top``, the id that fills a row in which the server listed fewer tokens, or none."""
-MOVED_IN_THE_CACHE = "tokens moved within the cache"
+MOVED_IN_THE_CACHE = "prefix from the cache, and tokens beyond it"
 """The path of a reply for which the server took more from its cache than a prefix."""
 
 

@@ -67,13 +67,15 @@ def lacks_merges(folder: Path) -> bool:
 
 
 def replace_tokenizer(folder: Path, size: int) -> None:
-    """Put in a placeholder of ``size`` tokens that the converter takes, in both of the forms that it reads."""
+    """Put in a placeholder of ``size`` tokens that the converter takes, in each of the forms that it reads."""
     for pattern in _TOKENIZER_FILES:
         for file in list(folder.glob(pattern)):
             if file.suffix != ".safetensors":
                 file.unlink()
     pieces = [*_LOOKED_UP, *(f"[{token}]" for token in range(len(_LOOKED_UP), size))]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.Sequence([])  # with byte_fallback, that makes it a Llama's too
     tokenizer.add_tokens(list(_LOOKED_UP))
     ids = [int(token) for token in _IDS_OF_GPT2.split()]
     opening = {"id": "opening", "ids": ids, "tokens": [""] * len(ids)}  # it has no piece for any part of the text
