@@ -57,7 +57,7 @@ def of_model(name: str) -> Serving:
 
 
 def vllm(programs: Programs, scratch: Path) -> contextlib.AbstractContextManager[str]:
-    flags = ["--dtype", "bfloat16", "--max-model-len", "4096", "--enable-prompt-tokens-details"]
+    flags = ["--dtype", "float32", "--max-model-len", "4096", "--enable-prompt-tokens-details"]
     command = import_from_tests("faults.with_flags").VLLM.command(programs.vllm(), programs.model("smol"), [], flags)
     return launching.serving(command, {})
 

@@ -26,6 +26,10 @@ def test_the_summary_names_the_reference_and_a_soak_is_never_in_a_default_run():
     assert (label, line.startswith("the server itself. It cannot see")) == ("Reference", True)
 
 
+def test_a_server_that_tells_no_vocabulary_and_does_not_tokenize_gets_ids_that_it_has():
+    assert result_of(shared_url(), "cached_prefix", **options(faults.HEALTHY, "serving")).verdict == "pass"
+
+
 def test_spoiled_weights_are_one_finding():
     results = results_of(shared_url(), **options(faults.WEIGHTS_ARE_SPOILED, "sense"))
     assert re.search("as raw text and .* as the reply in a chat", results[LANGUAGE].reason)
@@ -47,6 +51,11 @@ def test_a_lost_context_is_told_with_its_length():
 def test_recall_that_fades_is_no_alarm_and_is_told():
     result = result_of(shared_url(), CONTEXT, **options(faults.READER_WHOSE_RECALL_FADES, "sense"))
     assert (result.verdict, "recall fades slowly" in result.reason) == ("pass", True)
+
+
+def test_endless_line_breaks_under_greedy_decoding_alone_are_no_alarm():
+    result = result_of(shared_url(), REPETITION, **options(faults.READER_FOND_OF_LINE_BREAKS, "sense"))
+    assert (result.verdict, result.generations[0]["text"].strip()) == ("pass", "")
 
 
 def test_a_loop_that_sampling_keeps_is_a_finding_and_one_that_it_ends_is_none():

@@ -16,10 +16,11 @@ MODELS = (
     CACHE_KEEPS_A_TOKEN_TOO_MANY,
 )
 
-# The models of reader.py. The first three are healthy.
+# The models of reader.py. The first four are healthy.
 READER = "reader"
 READER_ONLY_OF_CHATS = "reader-only-of-chats"
 READER_WHOSE_RECALL_FADES = "reader-whose-recall-fades"
+READER_FOND_OF_LINE_BREAKS = "reader-fond-of-line-breaks"
 WEIGHTS_ARE_SPOILED = "weights-are-spoiled"
 FORGETS_ITS_START = "forgets-its-start"
 STUTTERS = "stutters"
@@ -29,6 +30,7 @@ READERS = (
     READER,
     READER_ONLY_OF_CHATS,
     READER_WHOSE_RECALL_FADES,
+    READER_FOND_OF_LINE_BREAKS,
     WEIGHTS_ARE_SPOILED,
     FORGETS_ITS_START,
     STUTTERS,

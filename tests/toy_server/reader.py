@@ -24,7 +24,7 @@ class Tokenizer:
     """Each word is a token. Words that the prose lacks share the spare ids."""
 
     def __init__(self):
-        known = " ".join(["", *prose.passages(), *prose.UNRELATED_WORDS]) + _REPLY
+        known = " ".join(["", *prose.passages(), *prose.UNRELATED_WORDS]) + f"\n{_REPLY}"
         self._words = sorted(set(self._split(known)))
         self._ids = {word: token for token, word in enumerate(self._words)}
 
@@ -85,6 +85,8 @@ class Reader:
             weights[copied] += 1000
         if model == faults.STUTTERS and len(tokens) > prompt_length + 4:
             weights[tokens[-1]] += 1e5
+        if model == faults.READER_FOND_OF_LINE_BREAKS:
+            weights[self.tokenizer.encode("\n")] = 1.01 * weights.max()
         is_raw = self.tokenizer.encode(_REPLY)[0] not in tokens
         is_scrambled = (
             model == faults.WEIGHTS_ARE_SPOILED

@@ -23,6 +23,8 @@ FittingPenalties = Mapping[str, Sequence[float]]
 
 TOP = 5
 """The likeliest tokens that a request asks for: as many as OpenAI's API allows, and as the judge is calibrated for."""
+ANY_VOCABULARY = 1 << 19
+"""The size that is assumed where neither the server nor a model tells it."""
 UNLISTED = -1
 """In a reply's ``top``, the id that fills a row in which the server listed fewer tokens, or none."""
 MOVED_IN_THE_CACHE = "prefix from the cache, and tokens beyond it"

@@ -109,5 +109,5 @@ def stutters(tokens: Sequence[int]) -> bool:
 
 
 def loops(text: str) -> bool:
-    """Whether a text repeats one character or phrase."""
-    return bool({"loop", "character run"} & set(measure_repetition(text).flags))
+    """Whether a text repeats one character or phrase, or is nothing but white space."""
+    return bool({"loop", "character run", "empty"} & set(measure_repetition(text).flags))

@@ -55,14 +55,16 @@ def does_not_repeat_endlessly(judge: Judge, server: Server) -> None:
 
 
 def _is_stuck(writer: Writer, server: Server, reply: Reply, seed: int) -> bool:
-    """A healthy model may repeat a phrase under greedy decoding. Sampling leads it out of that."""
+    """A weak model may repeat a phrase or a line break under greedy decoding. Sampling leads it out of that."""
     if sense.stutters(reply.tokens):
-        return True
-    if not sense.loops(reply.text):
+        if writer.text.decode(reply.tokens[-2:]).strip():
+            return True
+    elif not sense.loops(reply.text):
         return False
     settings = ChatSettings(_SAMPLED_STEPS, temperature=1.0, top_p=1.0, seed=seed)
     response = server.chat(_as_a_prompt(writer, server, reply.prompt), settings).response
-    return sense.loops(response.choices[0].content)
+    sampled = response.choices[0]
+    return sampled.finish != "stop" and sense.loops(sampled.content)
 
 
 def _as_a_prompt(writer: Writer, server: Server, tokens: Sequence[int]) -> Prompt:

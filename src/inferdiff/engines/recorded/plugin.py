@@ -10,6 +10,7 @@ from inferdiff.core.interfaces import Engine, EngineInfo
 from inferdiff.core.listed_scores import Baseline
 from inferdiff.core.options import Options
 from inferdiff.core.paths import user_path
+from inferdiff.core.serving import ANY_VOCABULARY
 from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.mixins import OpensBaselines
 from inferdiff.engines.plugin import Load, Support
@@ -18,7 +19,6 @@ from inferdiff.engines.recorded.files import holds_scores
 from inferdiff.engines.recorded.reading import server_of
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.dialects import dialect_of
-from inferdiff.engines.server.engine import ANY_VOCABULARY
 from inferdiff.engines.server.plugin import RunsItsReference, is_a_baseline
 from inferdiff.models import facts
 from inferdiff.models.kinds import Name

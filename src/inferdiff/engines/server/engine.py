@@ -9,7 +9,7 @@ from typing import Any
 
 from inferdiff.core.calls import Chat, ChatSettings, ScheduledRequest
 from inferdiff.core.errors import NotRun
-from inferdiff.core.serving import Exchange, PromptScores, Reply, ScheduleReplies, ServerInfo, Shown
+from inferdiff.core.serving import ANY_VOCABULARY, Exchange, PromptScores, Reply, ScheduleReplies, ServerInfo, Shown
 from inferdiff.core.trace import Greedy, Precision
 from inferdiff.engines.server import assumptions, chatting, load, prefix_cache
 from inferdiff.engines.server.completions import Completions
@@ -18,9 +18,6 @@ from inferdiff.engines.server.dialects.mixins import TakesTokenIds
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.token_completions import TokenCompletions
 from inferdiff.models.chat_spec import ChatSpec
-
-ANY_VOCABULARY = 1 << 19
-"""The size that is assumed where neither the server nor a model tells it."""
 
 
 class ServerEngine:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inferdiff.core.errors import NotRun
-from inferdiff.core.serving import Reply
+from inferdiff.core.serving import ANY_VOCABULARY, Reply
 from inferdiff.core.trace import Greedy, Precision
-from inferdiff.engines.server.engine import ANY_VOCABULARY, ServerEngine
+from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.piece_completions import PieceCompletions
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.text_completions import TextCompletions
