@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from from_tests import import_from_tests
 from inferdiff.engines.llamacpp.plugin import LlamaCpp
 from inferdiff.engines.registry import maker_of
 from inferdiff.inputs.corpus import WINDOW
@@ -24,7 +25,7 @@ from inferdiff.models.files import resolve
 from inferdiff.models.gguf.export import to_gguf
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.schemes import parse_scheme
-from measuring import import_from_tests, measure, write_corpus
+from measuring import measure, write_corpus
 
 COLUMNS = (
     "Windows",

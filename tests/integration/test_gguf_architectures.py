@@ -67,6 +67,12 @@ def test_an_honest_file_has_a_right_runtime_and_right_weights(model_type, tiny_f
     assert_right(judged(folder, shipped(folder)))
 
 
+@pytest.mark.parametrize(("model_type", "architecture"), [("qwen3_5_text", "qwen35"), ("gemma4_text", "gemma4")])
+def test_a_recent_architecture_is_converted(model_type, architecture, tiny_folder, shipped):
+    """The first lacks the draft layers that the converter expects, and the second needs a Llama's tokenizer."""
+    assert GgufFile(shipped(tiny_folder(model_type))).architecture == architecture
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "smollm3", "exaone4", "bamba"])
 def test_a_setting_that_llama_cpp_has_built_in_is_a_finding(model_type, tiny_folder, shipped):
     """docs/reference/faults.md has each cause."""

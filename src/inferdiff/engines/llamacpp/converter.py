@@ -16,6 +16,8 @@ from inferdiff.models.gguf.vocabulary import copy_with_vocabulary
 
 SCRIPT = "convert_hf_to_gguf.py"
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_NO_DRAFT_LAYERS = "--no-mtp"
+"""Without it, the converter asserts that a model such as Qwen3.5 has draft layers, which transformers does not save."""
 _UNKNOWN_ARCHITECTURE = re.compile(r"Model (\w+) is not supported")
 
 
@@ -43,6 +45,8 @@ class Converter:
         """The converter's error, if it fails. Raises ``NotRun`` for one that no other tokenizer would mend."""
         arguments = [str(folder), "--outfile", str(target), "--outtype", _TYPES[dtype], "--model-name", "model"]
         error = run(self._script, arguments)
+        if error and error.rstrip(": ") == "AssertionError" and _NO_DRAFT_LAYERS in self._script.read_text("utf-8"):
+            error = error if run(self._script, [*arguments, _NO_DRAFT_LAYERS]) else None
         if error and (unknown := _UNKNOWN_ARCHITECTURE.search(error)):
             raise NotRun(f"this release of llama.cpp's converter does not know the architecture {unknown[1]}")
         if error and error.startswith(("ModuleNotFoundError", "ImportError")):
