@@ -52,7 +52,8 @@ def with_the_command(options: Options) -> Options:
     _refuse_what_does_not_apply(options)
     program, launch = launch_of(options)
     loaded = program.model_of(launch)
-    given = options.models[0] if options.names_models else None
+    # Options that were completed before have the program's title for a model that nothing names.
+    given = options.models[0] if options.names_models and options.models[0] != program.title else None
     if given and not loaded and not options.served_model and not os.path.exists(user_path(given)):  # noqa: PTH110 (never raises)
         options = replace(options, served_model=given)  # a name in the server's own store
     has_files = bool(loaded or (given and given != options.served_model))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import os
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from inferdiff.core.errors import UsageError
+from inferdiff.core.launch import Role
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.engines.capabilities import capabilities, lora_if_asked
 from inferdiff.engines.hosts import Host
@@ -22,7 +23,7 @@ from inferdiff.engines.vllm import build_for_cpu
 from inferdiff.models import facts
 from inferdiff.worker.environments import Recipe
 
-_RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--dtype", "--config")
+_RESERVED_FLAGS = ("--served-model-name", "--dtype")
 _ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -61,11 +62,10 @@ class Vllm(EnginesServer, HasPinnedBuilds):
         return str(host.build("inferdiff.worker.probe:Installed", self.module).info)
 
     def check_arguments(self, arguments: Sequence[str]) -> None:
-        flags = [word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("--")]
-        for flag, reserved in itertools.product(flags, _RESERVED_FLAGS):
-            if reserved.startswith(flag):  # vLLM takes abbreviations
+        for setting in self.program.settings(shlex.join(word for word in arguments if word.startswith("-"))):
+            if setting.role == Role.ACCESS or setting.name in _RESERVED_FLAGS:
                 raise UsageError(
-                    f"--server-args cannot have {reserved}: inferdiff sets how the server is reached and run."
+                    f"--server-args cannot have {setting.name}: inferdiff sets how the server is reached and run."
                 )
 
     def command(self, load: Load, arguments: Sequence[str]) -> Sequence[str]:
