@@ -53,9 +53,10 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
         finding.under_other_commands += same
         return None if findings is None else bool(same)
 
-    plain_first = commands.plain is None
+    # Most faults that a reference model shows need no flag, unless the command has one that changes the model.
+    plain_first = commands.plain is None and not launch.having(Role.CHANGES_MODEL)
     try:
-        if plain_first:
+        if commands.plain is None:
             commands.start_plain()
     except NotRun as reason:
         judge.evidence.note(f"No flag could be named, since {reason}.")

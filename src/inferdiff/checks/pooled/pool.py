@@ -171,6 +171,8 @@ class Pool:
         probed = self._table(self._probed)
         names = (*_ALWAYS, *_THOROUGH) if inputs.effort.probes_layers else _ALWAYS
         for name in names:
+            if name in _THOROUGH and _any_is_a_fault(biases):
+                break  # each further one takes passes of its own, and the verdict stands
             if name == suspects.TEMPERATURE or name in self._settings:
                 rounded = [other for other in _ALWAYS if other in biases] if name in _THOROUGH else []
                 with contextlib.suppress(NotRun):
