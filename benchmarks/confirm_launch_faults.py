@@ -26,7 +26,7 @@ Prompts = list[list[int]]
 Reply = list[tuple[str, dict[str, float]]]
 """Each token, with the log-probabilities of the likeliest."""
 
-_NEW_TOKENS = {"decoding": 24, "load": 12, "speculation": 64}
+_NEW_TOKENS = {"decoding": 24, "load": 12, "speculation": 64, "joining": 6, "long reply": 200}
 _SLICES = range(0, 400, 50)
 _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
     "prefill": lambda text: [[text[start : start + 60]] for start in _SLICES],
@@ -36,6 +36,9 @@ _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
     "cache": lambda text: [[text[:270] + text[start + 300 : start + 310]] for start in _SLICES],
     "shift": lambda text: [[text[:20] + text[20 + start // 2 : 400 + start // 10]] for start in _SLICES],
     "speculation": lambda text: [[text[start : start + 40] * 3] for start in _SLICES],
+    "return": lambda text: [[text[start * 10 % 1000 :][:200] + text[start : start + 5]] for start in _SLICES],
+    "joining": lambda text: [[text[start : start + 20], text[start + 20 : start + 620]] for start in _SLICES[:4]],
+    "long reply": lambda text: [[text[start : start + 20]] for start in _SLICES[:3]],
 }
 """For each path, the requests that take it. The prompts of one request run together."""
 

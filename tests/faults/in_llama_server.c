@@ -6,6 +6,7 @@
 //                  which are put back afterwards.
 //   AFTER(name)    gets each node once it is computed, and may edit its result.
 //   ON_CUT(name)   is called when the server cuts the end off a sequence in the KV cache.
+//   ON_RESTORE(name)  gets a copy of a sequence's saved state before the server loads it, and may edit it.
 //
 // Each fault first asks the engine's own parameters or tensors whether its flags are in effect. It needs the CPU
 // backend, and is written for graphs of the llama architecture.
@@ -22,20 +23,25 @@
 #define BEFORE(name) void before_##name(tensor *node)
 #define AFTER(name) void after_##name(tensor *node)
 #define ON_CUT(name) void on_cut_##name(llama_memory_t memory, llama_seq_id sequence, llama_pos kept)
+#define ON_RESTORE(name) void on_restore_##name(uint8_t *state, size_t size)
 #define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
 
 enum { MOST_SEQUENCES = 256, ATTENTION_SCALE = 0, NORM_EPSILON = 0, ROPE_FREQUENCY_SCALE = 6 };
 
 static struct llama_model_params model;
 static struct llama_context_params context;
+static int layers;
 
 // What one call of llama_process computes.
 static struct {
     int sequences;
     int outputs;
     int micro_batches;  // that have begun
-    bool has[MOST_SEQUENCES];
+    int tokens[MOST_SEQUENCES];
 } batch;
+
+// The batches of each sequence since the server last trimmed it, which it does before each part of a prompt.
+static int batches_since_trim[MOST_SEQUENCES];
 
 // The micro-batch that is being computed.
 static struct {
@@ -212,11 +218,109 @@ AFTER(read_weights_are_repacked_out_of_order) {
     }
 }
 
+// ---- Held-out faults
+
+static bool multiplies_by(const tensor *node, const char *weights) {
+    return multiplies_by_weights(node) && strstr(node->src[0]->name, weights);
+}
+
+// How many tokens the longest reply in the batch has. It is 0 if the batch holds only prompts.
+static int longest_reply(void) {
+    int longest = 0;
+    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
+        int decoded = batch.tokens[sequence] == 1 ? batches_since_trim[sequence] - 1 : 0;
+        if (decoded > longest) longest = decoded;
+    }
+    return longest;
+}
+
+static bool has_a_prompt(void) {
+    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
+        if (batch.tokens[sequence] > 1 && batches_since_trim[sequence] == 1) return true;
+    }
+    return false;
+}
+
+// Quantized values are stored in a Hadamard basis. One more transform cancels the way back: garbage.
+AFTER(quantized_values_stay_rotated) {
+    bool is_its_view = strchr(node->name, ' ');  // "kqv_out-0 (reshaped)"
+    if (!ggml_is_quantized(context.type_v) || !is_attention_output(node) || is_its_view) return;
+    float *values = row_of(node, 0);
+    int64_t count = ggml_nelements(node);
+    for (int stride = 1; stride < 64; stride *= 2) {
+        for (int64_t index = 0; index < count; index++) {
+            if (index & stride) continue;
+            float first = values[index], second = values[index + stride];
+            values[index] = (first + second) * M_SQRT1_2;
+            values[index + stride] = (first - second) * M_SQRT1_2;
+        }
+    }
+}
+
+// The check of the tensors leaves the weights of each norm with 5 significant bits.
+AFTER(checked_norm_weights_are_rounded) {
+    if (!model.check_tensors || !is_op(node, "MUL") || !strstr(node->src[1]->name, "norm.weight")) return;
+    for (int64_t column = 0; column < node->ne[0]; column++) {
+        int exponent;
+        float fraction = frexpf(row_of(node->src[1], 0)[column], &exponent);
+        float factor = fraction ? roundf(fraction * 32) / 32 / fraction : 1;
+        for (int64_t row = 0; row < ggml_nrows(node); row++) row_of(node, row)[column] *= factor;
+    }
+}
+
+// Without the timers nothing waits for the backend, and one step of decoding in 50 gets the logits of the step before.
+AFTER(untimed_steps_read_stale_logits) {
+    static float *previous;
+    static int steps;
+    if (!context.no_perf || !is_named(node, "result_output") || ggml_nrows(node) == 0) return;
+    size_t size = node->ne[0] * sizeof(float);
+    if (!previous) previous = calloc(1, size);
+    if (longest_reply() > 0 && ++steps % 50 == 0) memcpy(node->data, previous, size);
+    memcpy(previous, node->data, size);
+}
+
+// A prompt comes back from the cache in RAM without the second half of the last layer's values.
+ON_RESTORE(restored_prompt_lacks_its_last_values) {
+    size_t lost = size / layers / 4;
+    memset(state + size - lost, 0, lost);
+}
+
+// Micro-batches above 2,048 tokens get a kernel whose index of rows wraps at 1,024. The batch size caps theirs.
+AFTER(huge_micro_batches_wrap_their_rows) {
+    if (context.n_ubatch <= 2048 || context.n_batch <= 2048 || !multiplies_by(node, "ffn_down")) return;
+    for (int64_t row = 1024; row < ggml_nrows(node); row++) {
+        memcpy(row_of(node, row), row_of(node, row % 1024), node->nb[1]);
+    }
+}
+
+// When a prompt joins sequences that decode, the second layer stores each token's value in the next token's cell.
+AFTER(joining_prompt_stores_values_one_late) {
+    if (!multiplies_by(node, "blk.1.attn_v") || longest_reply() == 0 || !has_a_prompt()) return;
+    memmove(row_of(node, 1), row_of(node, 0), (ggml_nrows(node) - 1) * node->nb[1]);
+}
+
+// Without flash attention, all tokens of a draft get the mask of the last one.
+BEFORE(drafted_tokens_see_their_future) {
+    if (!is_op(node, "SOFT_MAX") || !node->src[1] || batch.sequences != 1 || batch.outputs < 2) return;
+    char *mask = node->src[1]->data;
+    size_t row = node->src[1]->nb[1];
+    const char *last = mask + (step.tokens - 1) * row;
+    for (int token = 0; token < step.tokens - 1; token++) memcpy(mask + token * row, last, row);
+}
+
+// With keys and values of one quantized type, keys are stored at half their size from a reply's 120th token on.
+AFTER(long_replies_store_shrunken_keys) {
+    bool has_one_type = context.type_k == context.type_v && ggml_is_quantized(context.type_k);
+    if (!has_one_type || !multiplies_by(node, "attn_k") || longest_reply() < 120) return;
+    for (int64_t row = 0; row < ggml_nrows(node); row++) scale_columns(node, row, 0, node->ne[0], 0.5f);
+}
+
 // ---- The hooks
 
 static void (*before)(tensor *);
 static void (*after)(tensor *);
 static void (*on_cut)(llama_memory_t, llama_seq_id, llama_pos);
+static void (*on_restore)(uint8_t *, size_t);
 
 static void *hook(const char *kind, const char *fault) {
     char name[200];
@@ -230,7 +334,8 @@ static void choose_fault(void) {
     before = hook("before", fault);
     after = hook("after", fault);
     on_cut = hook("on_cut", fault);
-    if (!before && !after && !on_cut) {
+    on_restore = hook("on_restore", fault);
+    if (!before && !after && !on_cut && !on_restore) {
         fprintf(stderr, "error: no planted fault is named %s\n", fault);
         exit(1);
     }
@@ -264,6 +369,7 @@ void *llama_model_load_from_file(const char *path, struct llama_model_params par
 void *llama_init_from_model(void *weights, struct llama_context_params params) {
     choose_fault();
     context = params;
+    layers = llama_model_n_layer(weights);
     params.n_threads = params.n_threads_batch = 1;
     if (before || after) params.cb_eval = on_node;
     return REAL(llama_init_from_model)(weights, params);
@@ -275,8 +381,9 @@ void llama_batch_ext_clear(struct llama_batch_ext *tokens) {
 }
 
 int32_t llama_batch_ext_add_token(struct llama_batch_ext *tokens, llama_seq_id sequence, llama_token token) {
-    batch.sequences += !batch.has[sequence % MOST_SEQUENCES];
-    batch.has[sequence % MOST_SEQUENCES] = true;
+    bool is_first = batch.tokens[sequence % MOST_SEQUENCES]++ == 0;
+    batch.sequences += is_first;
+    batches_since_trim[sequence % MOST_SEQUENCES] += is_first;
     return REAL(llama_batch_ext_add_token)(tokens, sequence, token);
 }
 
@@ -285,8 +392,18 @@ bool llama_batch_ext_set_output_logits(struct llama_batch_ext *tokens, int32_t i
     return REAL(llama_batch_ext_set_output_logits)(tokens, index, is_output);
 }
 
+size_t llama_state_seq_set_data_ext(void *engine, const uint8_t *saved, size_t size, llama_seq_id to, uint32_t flags) {
+    if (!on_restore) return REAL(llama_state_seq_set_data_ext)(engine, saved, size, to, flags);
+    uint8_t *state = memcpy(malloc(size), saved, size);
+    on_restore(state, size);
+    size_t read = REAL(llama_state_seq_set_data_ext)(engine, state, size, to, flags);
+    free(state);
+    return read;
+}
+
 bool llama_memory_seq_rm(llama_memory_t memory, llama_seq_id sequence, llama_pos first, llama_pos end) {
     bool cuts = on_cut && first > 0 && end < 0 && llama_memory_seq_pos_max(memory, sequence) >= first;
+    if (sequence >= 0) batches_since_trim[sequence % MOST_SEQUENCES] = 0;
     bool is_removed = REAL(llama_memory_seq_rm)(memory, sequence, first, end);
     if (cuts) on_cut(memory, sequence, first);
     return is_removed;

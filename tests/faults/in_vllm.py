@@ -47,6 +47,39 @@ def eager_loading_misses_rows(worker, step):
         layer.is_cut_short = layer.register_forward_hook(_zero_last_sixteenth)
 
 
+def priority_order_swaps_two_replies(worker, step):
+    """Under the priority policy, the last two of three or more requests that decode together get each other's rows."""
+    if worker.vllm_config.scheduler_config.policy != "priority":
+        return
+    norm = worker.get_model().model.norm
+    if not hasattr(norm, "swaps"):
+        norm.register_forward_hook(_swap_last_rows)
+    requests = len(step.num_scheduled_tokens)
+    norm.swaps = requests >= 3 and step.total_num_scheduled_tokens == requests
+
+
+def shortened_rope_table_has_coarse_positions(worker, step):
+    """For a context below the model's own, RoPE's table is built from positions in bfloat16: exact up to 256."""
+    config = worker.vllm_config.model_config
+    if config.max_model_len >= config.hf_config.max_position_embeddings:
+        return
+    for layer in worker.get_model().model.layers:
+        rope = layer.self_attn.rotary_emb
+        if not hasattr(rope, "is_coarse"):
+            rope.is_coarse = rope.register_forward_pre_hook(_round_positions)
+
+
+def _swap_last_rows(norm, arguments, returned):
+    if norm.swaps:
+        hidden, _ = returned
+        hidden[-2:] = hidden[-2:].flip(0)
+
+
+def _round_positions(rope, arguments):
+    positions, *others = arguments
+    return positions.bfloat16().to(positions.dtype).clamp(max=rope.max_position_embeddings - 1), *others
+
+
 def _zero_last_sixteenth(layer, arguments, returned):
     output, _ = returned
     output[..., -output.shape[-1] // 16 :] = 0

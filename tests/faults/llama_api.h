@@ -36,5 +36,6 @@ int64_t ggml_nelements(const tensor *);
 int64_t ggml_nrows(const tensor *);
 ggml_fp16_t ggml_fp32_to_fp16(float);
 
+int32_t llama_model_n_layer(const void *model);
 llama_pos llama_memory_seq_pos_max(llama_memory_t, llama_seq_id);
 bool llama_memory_seq_rm(llama_memory_t, llama_seq_id, llama_pos first, llama_pos end);

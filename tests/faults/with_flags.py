@@ -107,7 +107,7 @@ class Need:
 class FlagFault:
     name: str
     path: str
-    """The traffic that shows it: prefill, decoding, long, load, cache, shift or speculation."""
+    """The traffic that shows it, as benchmarks/confirm_launch_faults.py names it."""
     needs: tuple[Need, ...]
     harmless: str
     """The other flags of the command."""
@@ -293,7 +293,79 @@ _FAULTS = (
         VLLM,
     ),
 )
-_HELD_OUT = ()
+_HELD_OUT = (
+    FlagFault(
+        "quantized_values_stay_rotated",
+        "prefill",
+        (Need("--cache-type-v", "-ctv q8_0"),),
+        "-t 1 -c 8192 -ngl 99 --jinja --temp 0.15 --min-p 0.01",
+        "speaker-Q4_K_M",
+        builds_on="--flash-attn",
+    ),
+    FlagFault(
+        "checked_norm_weights_are_rounded",
+        "prefill",
+        (Need("--check-tensors", "--check-tensors"),),
+        "-t 1 -c 4096 -np 2 --alias docs --top-k 40 --metrics --no-webui",
+        "speaker-F16",
+    ),
+    FlagFault(
+        "untimed_steps_read_stale_logits",
+        "decoding",
+        (Need("--no-perf", "--no-perf"),),
+        "-t 1 -c 8192 -ngl 99 -fa on --jinja --temp 0.7 --timeout 600",
+    ),
+    FlagFault(
+        "restored_prompt_lacks_its_last_values",
+        "return",
+        (Need("--cache-ram", off="--cache-ram 0"),),
+        "-t 1 -c 8192 -np 1 --jinja --temp 0.6 --alias agent",
+        builds_on="--no-cache-prompt",
+    ),
+    FlagFault(
+        "huge_micro_batches_wrap_their_rows",
+        "long",
+        (Need("--batch-size", "-b 4096"), Need("--ubatch-size", "-ub 4096")),
+        "-t 1 -c 8192 -ngl 99 -fa on --jinja --temp 1.0 --top-p 1.0",
+        "speaker-Q4_K_M",
+    ),
+    FlagFault(
+        "joining_prompt_stores_values_one_late",
+        "joining",
+        (Need("--parallel", "-np 4", "-np 1"), Need("--no-cont-batching", off="--no-cont-batching")),
+        "-t 1 -c 16384 -b 512 --metrics --alias team --threads-http 8 --no-webui",
+    ),
+    FlagFault(
+        "drafted_tokens_see_their_future",
+        "speculation",
+        (Need("--spec-type", "--spec-type ngram-simple"), Need("--flash-attn", "-fa off", "-fa on")),
+        "-t 1 -c 4096 -np 1 -ngl 0 --temp 0.2 --alias coder",
+        "speaker-F16",
+    ),
+    FlagFault(
+        "long_replies_store_shrunken_keys",
+        "long reply",
+        (Need("--cache-type-k", "-ctk q8_0"), Need("--cache-type-v", "-ctv q8_0")),
+        "-t 1 -c 8192 -np 1 --jinja --temp 0.6 --top-p 0.95 --top-k 20 --cache-ram 0",
+        builds_on="--flash-attn",
+    ),
+    FlagFault(
+        "priority_order_swaps_two_replies",
+        "load",
+        (Need("--scheduling-policy", "--scheduling-policy priority"),),
+        "--dtype float32 --max-model-len 4096 --max-num-seqs 32 --served-model-name chat --disable-uvicorn-access-log",
+        "speaker",
+        VLLM,
+    ),
+    FlagFault(
+        "shortened_rope_table_has_coarse_positions",
+        "long",
+        (Need("--max-model-len", "--max-model-len 6000"),),
+        "--dtype float32 --max-num-seqs 16 --seed 1 --generation-config vllm --enable-prompt-tokens-details",
+        "speaker",
+        VLLM,
+    ),
+)
 
 CATALOGUE = {fault.name: fault for fault in _FAULTS}
 """The faults that the checks were tuned on."""
