@@ -153,7 +153,8 @@ def summary_of(suite, *checks, model, **options):
     return session.summary
 
 
-@pytest.mark.parametrize("suite", SUITES)
+# The launch suite restarts a real server, so integration/test_launch_commands.py and test_planted_flags.py have it.
+@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite != "launch"])
 def test_the_whole_suite_is_green_on_a_healthy_model(suite, request):
     planted = [fault for fault in PLANTED if fault.suite == suite]
     assert planted, f"Add a fault to PLANTED that the suite {suite} catches."

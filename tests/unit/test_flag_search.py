@@ -75,6 +75,14 @@ def test_a_default_is_named_by_the_flag_that_switches_it_off():
     assert [mend.how for mend in naming.mends] == ["with --flash-attn off"]
 
 
+def test_a_flag_that_the_plain_run_has_too_is_named_if_the_fault_needs_it():
+    naming, _ = searched(
+        f"{HARMLESS} -fa off --jinja", lambda launch: "--mlock" in names(launch) and not has_flash_attention(launch)
+    )
+    assert culprits(naming) == {"--mlock", "--flash-attn"}
+    assert str(naming.shortest) == "llama-server -m model.gguf -c 4096 --mlock -fa off"
+
+
 def test_two_flags_that_each_bring_the_fault_are_both_named():
     naming, _ = searched(HARMLESS, lambda launch: bool(names(launch) & {"--batch-size", "--mlock"}))
     assert culprits(naming) == {change.setting.name for change in naming.mends} == {"--batch-size", "--mlock"}

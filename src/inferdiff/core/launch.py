@@ -70,6 +70,8 @@ class Setting:
     """As typed. A variable is the one word NAME=VALUE."""
     role: Role
     use: Use = Use.ANY
+    loses_little: bool = False
+    """Whether a lossy setting keeps so many bits that it should cost hardly more than rounding."""
 
     @property
     def is_variable(self) -> bool:

@@ -30,6 +30,8 @@ CLIPPED = "clipped"
 """The model's activations exceed the fixed range of the compute type."""
 DRIFTED = "drifted-tokenizer"
 """The original's tokenizer.json does not split text as its own vocabulary was trained to."""
+STARTS_WITHIN_A_CHARACTER = "starts-within-a-character"
+"""A stream without a role starts with a character that may take several tokens."""
 DEVICE_FAILED = "device-failed"
 """A server ran out of memory or lost its GPU, so no request is to blame."""
 

@@ -6,7 +6,8 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from inferdiff.core.launch import Change, Launch, Role
+from inferdiff.core import minimise
+from inferdiff.core.launch import Change, Launch, Role, Setting
 
 Shows = Callable[[Launch], bool | None]
 """Whether the fault shows under a command. ``None`` if the command does not start, or the check reaches no verdict."""
@@ -53,12 +54,12 @@ class FlagSearch:
             culprits = self._fewest([change for change in self._changes if change not in mends])
             if not culprits:
                 break
-            shortest = naming.shortest or self._shortest(culprits)
+            shortest, also_needed = (naming.shortest, []) if naming.shortest else self._shortest(culprits)
             mend = next((one for one in culprits if self._try(self._launch.changed([*mends, one])) is False), None)
             if mend is None and self._shows_with([]):
                 naming.is_in_the_plain_run = True
                 return
-            named += [culprit for culprit in culprits if culprit not in named]
+            named += [culprit for culprit in (*culprits, *also_needed) if culprit not in named]
             naming.culprits = list(named)
             naming.shortest = shortest
             if mend:
@@ -103,11 +104,27 @@ class FlagSearch:
                 low = prime + 1
         return bisect.bisect_left(range(high), True, low, high, key=shows)
 
-    def _shortest(self, culprits: Sequence[Change]) -> Launch:
-        """The command with only the culprits and what it takes to start, or else the plain run with the culprits."""
-        named = [setting for culprit in culprits for setting in culprit.removed]
-        bare = self._launch.keeping([*self._launch.having(Role.NEEDED, Role.ACCEPTED), *named])
-        return bare if bare == self._launch or self._try(bare) else self._with_only(culprits)
+    def _shortest(self, culprits: Sequence[Change]) -> tuple[Launch, list[Change]]:
+        """The command with only the culprits and what it takes to start, or else the plain run with the culprits.
+
+        A fault may also need a setting that the user has in common with the plain run. Any such are returned too.
+        """
+        needed = self._launch.having(Role.NEEDED, Role.ACCEPTED)
+        needed += [setting for culprit in culprits for setting in culprit.removed]
+
+        def shows_with(more: list[Setting]) -> bool:
+            bare = self._launch.keeping([*needed, *more])
+            return bare == self._launch or bool(self._try(bare))
+
+        if shows_with([]):
+            return self._launch.keeping(needed), []
+        changed = {setting for change in self._changes for setting in change.removed}
+        in_common = [setting for setting in self._launch.settings if setting not in {*changed, *needed}]
+        if not in_common or not shows_with(in_common):
+            return self._with_only(culprits), []
+        in_common = minimise.thinned(in_common, shows_with)
+        also_needed = [Change((setting,)) for setting in in_common if not setting.role.is_kept]
+        return self._launch.keeping([*needed, *in_common]), also_needed
 
     def _with_only(self, kept: Sequence[Change]) -> Launch:
         """The plain run, with these of the command's settings and defaults left as they are."""

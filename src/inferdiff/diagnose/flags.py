@@ -53,8 +53,8 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
         finding.under_other_commands += same
         return None if findings is None else bool(same)
 
-    # Most faults that a reference model shows need no flag, unless the command has one that changes the model.
-    plain_first = commands.plain is None and not launch.having(Role.CHANGES_MODEL)
+    # Most faults need no flag, unless the plain run is their reference, or a flag changes the model.
+    points_at_a_flag = finding.tags & {tags.PLAIN_RUN, tags.LOSSY_FLAGS} or launch.having(Role.CHANGES_MODEL)
     try:
         if commands.plain is None:
             commands.start_plain()
@@ -63,7 +63,7 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
         return
     search = FlagSearch(launch, commands.changes_of(launch), shows)
     try:
-        search.run(plain_first=plain_first)
+        search.run(plain_first=not points_at_a_flag)
     except OutOfTime:
         judge.evidence.note("The search for the flag at fault ran out of time: see --diagnose and --minutes.")
     judge.subject.forget_the_last_start()

@@ -152,3 +152,6 @@ WORSE_AS_LANGUAGE = 1.2
 
 RUINOUS_KL = 0.5
 """A lossy flag ruins the model from this mean KL divergence on. Weights of two or three bits cost about as much."""
+
+RUINOUS_KL_OF_8_BITS = 0.1
+"""The same for a cache of 8-bit integers, which costs a healthy model a few thousandths."""

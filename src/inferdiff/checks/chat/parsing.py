@@ -6,6 +6,7 @@ import re
 
 from inferdiff.checks.chat.call_text import squeezed
 from inferdiff.checks.chat.turn import Turn
+from inferdiff.core import tags
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.models.chat_spec import BROKEN
 
@@ -20,14 +21,22 @@ def trimmed(text: str) -> str:
     return text.rstrip(BROKEN).strip()
 
 
+def _may_start_within_a_character(turn: Turn) -> bool:
+    """Whether the first token of a stream may have had no piece of its own, in a server that holds such ones back."""
+    is_held_back = turn.call.settings.stream and turn.traits.skips_partial_characters
+    return is_held_back and not (turn.choice.reasoning or turn.choice.content or "")[:1].isascii()
+
+
 def fields_are_valid(turn: Turn) -> bool:
     """The reply has the fields that a client needs to join its pieces, to answer its calls and to send it back."""
     role = turn.choice.role
     if role != "assistant":
         reason = f"The reply has the role {role!r}" if role else "The reply has no role"
-        raise turn.finding(
-            "parsed-reply", f"{reason}. It should be 'assistant'.", turn.probe("role", right=["assistant"])
-        )
+        probe = turn.probe("role", right=["assistant"])
+        finding = turn.finding("parsed-reply", f"{reason}. It should be 'assistant'.", probe)
+        if not role and _may_start_within_a_character(turn):
+            finding.remark(tags.STARTS_WITHIN_A_CHARACTER, "Its stream starts with a character of several bytes.")
+        raise finding
     indexes = turn.response.observed("indexes")
     if indexes != [0]:
         reason = f"A request for one choice gets choices with the indexes {indexes}."

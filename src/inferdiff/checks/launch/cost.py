@@ -33,6 +33,7 @@ WINDOWS = 12
 WINDOW = 160
 SCORED = 32
 _CHARACTERS_OF_A_TOKEN = 5
+_OTHER_PATHS = (paths.long, paths.repeating, paths.load, paths.cache)
 
 
 def of_the_run(judge: Judge) -> CostOfLossyFlags:
@@ -44,13 +45,15 @@ class CostOfLossyFlags:
         assert subject.commands
         self._commands = subject.commands
         self._lossless = self._commands.tested
+        lose_little = all(change.setting.loses_little for change in self._commands.set_aside)
+        self._ruinous_kl = calibration.RUINOUS_KL_OF_8_BITS if lose_little else calibration.RUINOUS_KL
         self._budget = dict(subject.options.budget)
         self._server = cast(Server, subject.engine)
         self._readings = Readings(self._server, self._commands)
         material = Material(subject)
         windows = itertools.islice(_windows(material, subject.options.texts), subject.options.windows or WINDOWS)
         self._windows = Given("On natural text", [paths.natural(tokens, SCORED) for tokens in windows])
-        self._paths = [self._windows, *(make(material) for make in (paths.long, paths.load, paths.cache))]
+        self._paths = [self._windows, *(make(material) for make in _OTHER_PATHS)]
         self._broken: Path = self._windows
         """The path of the finding, which a search for its flags reads again."""
         self._found: Measure | None = None
@@ -136,9 +139,9 @@ class CostOfLossyFlags:
         mean = mean_of(plain_run.blocks_of(kl))
         # A ruin that was found must not slip under the limit by chance, when it is looked for again.
         at_least = mean.value if self._commands.is_trying or mean.low is None else mean.low
-        if at_least > calibration.RUINOUS_KL:
+        if at_least > self._ruinous_kl:
             size = f"the mean KL divergence from the run without them is {mean.value:.2g}"
-            raise Finding("ruin", f"{ruins}, {size}. A loss counts as ruin from {calibration.RUINOUS_KL:g} on.")
+            raise Finding("ruin", f"{ruins}, {size}. For these flags, ruin starts at {self._ruinous_kl:g}.")
 
 
 def _windows(material: Material, own_texts: Sequence[pathlib.Path]) -> Iterator[Tokens]:

@@ -30,10 +30,10 @@ _CROWD = (120, 20, 70, 45, 9, 33)
 _CACHED = (16, 60, 270)
 """The lengths of a prompt's head, middle and tail. llama-server moves a tail of over 256 tokens within its cache."""
 _REPEATED = 40
-_STEPS_OF_A_REPEAT = 60
+_STEPS_OF_A_REPEAT = 150
 _SHARED = 70
 _ENDING = 7
-_MOST_SHORT_REQUESTS = 800
+_MOST_SHORT_REQUESTS = 1000
 
 
 class Material:
@@ -91,16 +91,16 @@ def decoding(material: Material) -> Path:
 
 
 def repeating(material: Material) -> Path:
-    """Prompts that repeat themselves, so that speculative decoding makes drafts, and has them accepted."""
-    starts = itertools.islice(material.prose(min(_REPEATED, material.room // 3), salt=12), 2)
+    """Long replies to prompts that repeat themselves, so that speculative decoding makes drafts that are accepted."""
+    starts = itertools.islice(material.prose(min(_REPEATED, material.room // 4), salt=12), 2)
     prompts = [(*start, *start[1:], *start[1:]) for start in starts]
-    return Asked("In a text that repeats itself", prompts, _STEPS_OF_A_REPEAT, _one_by_one)
+    return Asked("In a long reply", prompts, min(_STEPS_OF_A_REPEAT, material.room // 4), _one_by_one)
 
 
 def load(material: Material) -> Path:
     texts = material.code(max(_CROWD), salt=4)
     prompts = [next(texts)[:length] for length in _CROWD]
-    return Asked("With requests that overlap", prompts, _STEPS, _at_once, _one_by_one)
+    return Asked("With requests that overlap", prompts, _STEPS, _at_once, _one_by_one, is_a_race=True)
 
 
 def cache(material: Material) -> Path:
@@ -123,7 +123,9 @@ def shared(material: Material) -> Path:
     first, second = itertools.islice(material.code(_SHARED, salt=7), 2)
     endings = material.code(_ENDING, salt=8)
     prompts = [(*prefix, *next(endings)) for prefix in (first, first, second, second, first, second)]
-    return Asked("With requests that share a prefix", prompts, _STEPS // 2, _sharing_a_cache, _one_by_one)
+    return Asked(
+        "With requests that share a prefix", prompts, _STEPS // 2, _sharing_a_cache, _one_by_one, is_a_race=True
+    )
 
 
 PATHS: dict[str, Callable[[Material], Path]] = {

@@ -29,6 +29,7 @@ from inferdiff.judge.intervals import Estimate, mean_of
 T = TypeVar("T")
 _SHORT = ("text", "decoding")
 _FOR_THE_FLOOR = (*_SHORT, "long")
+_FURTHER_RACES = 3
 _SHOWN_PROMPT = 240
 _NO_ERRORS = np.array([])
 
@@ -67,6 +68,14 @@ class AgainstThePlainRun:
             raise
 
     def scores_are_the_same(self, name: str, evidence: Evidence) -> None:
+        path = self._paths[name]
+        if self._commands.is_trying and path.is_a_race:  # a fault that chance hides would clear the flag at fault
+            for _ in range(_FURTHER_RACES):
+                self._compare(name, evidence)
+                self._readings.forget(self._commands.tested, path)
+        self._compare(name, evidence)
+
+    def _compare(self, name: str, evidence: Evidence) -> None:
         path = self._paths[name]
         actual = self._actual(path)
         expected = self._expected(path)

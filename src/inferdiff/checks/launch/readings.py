@@ -64,6 +64,8 @@ class Path(Readable[Reading]):
     what: str
     """The start of a sentence that says where these scores come from."""
     samples: Sequence[Sample]
+    is_a_race = False
+    """Whether its requests overlap, so that a fault may depend on their timing."""
 
     def read_as_the_reference(self, server: Server) -> Reading:
         """The samples' tokens are given to the server, one sample after the other, each from an empty cache."""
@@ -85,7 +87,14 @@ class Asked(Path):
     """Greedy output. The first server that is read chooses the tokens, and all later ones are led along them."""
 
     def __init__(
-        self, what: str, prompts: Sequence[Tokens], steps: int, ask: Ask, otherwise: Ask | None = None
+        self,
+        what: str,
+        prompts: Sequence[Tokens],
+        steps: int,
+        ask: Ask,
+        otherwise: Ask | None = None,
+        *,
+        is_a_race: bool = False,
     ) -> None:
         """``otherwise`` is for a later server that lacks this path, since the flag for it has been taken away."""
         self.what = what
@@ -94,6 +103,7 @@ class Asked(Path):
         self._steps = steps
         self._ask = ask
         self._otherwise = otherwise
+        self.is_a_race = is_a_race
 
     def read(self, server: Server) -> Reading:
         if self.samples:
@@ -202,6 +212,9 @@ class Readings:
         """Whether the command has been read, and gave something."""
         outcome = self._outcomes.get((launch, readable, False), NotRun())
         return not isinstance(outcome, NotRun | Finding)
+
+    def forget(self, launch: Launch, readable: Readable[Any]) -> None:
+        self._outcomes.pop((launch, readable, False), None)
 
     def take(self, launch: Launch, readable: Readable[Any], start: Callable[[], object], *, reference: bool) -> None:
         """Read a command unless that is done. ``start`` starts it. A failure is kept for whoever asks for it."""

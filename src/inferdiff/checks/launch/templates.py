@@ -8,6 +8,7 @@ import msgspec
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.launch.readings import Readable
+from inferdiff.core import tags
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Crash, Finding, NoOutput, NotRun, Refused
@@ -53,7 +54,9 @@ def are_the_same(expected: Rendered, actual: Rendered, evidence: Evidence) -> No
             _require_the_same_text(of_the_plain_run, of_the_command)
         elif of_the_plain_run != of_the_command:
             reason = f"A conversation has {of_the_command} tokens, and in the plain run {of_the_plain_run}."
-            raise Finding("template", reason)
+            finding = Finding("template", reason)
+            finding.tags.add(tags.PLAIN_RUN)
+            raise finding
 
 
 def probe(server: Server, expected: Rendered) -> Probe | None:
@@ -77,5 +80,6 @@ def _require_the_same_text(expected: str, actual: str) -> None:
         f"From character {at + 1} on, the server's prompt reads {actual[at : at + _EXCERPT]!r}. "
         f"The plain run, with the model's own template, gives {expected[at : at + _EXCERPT]!r}.",
     )
+    finding.tags.add(tags.PLAIN_RUN)
     finding.details |= {"output": actual, "expected": expected}
     raise finding

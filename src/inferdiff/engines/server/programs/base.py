@@ -32,6 +32,8 @@ class Flags:
     use: Use = Use.ANY
     lossless: str | None = None
     """A pattern for the values with which a lossy flag loses nothing."""
+    slight: str | None = None
+    """A pattern for the values with which it should cost hardly more than rounding."""
 
     @property
     def spellings(self) -> list[list[str]]:
@@ -156,8 +158,11 @@ class Program(ABC):
             is_of_the_system = setting.is_variable and not self.reads(typed_name)
             return replace(setting, role=Role.NEEDED) if is_of_the_system or names_a_secret(name) else setting
         _, row = self._table[name]
-        loses_nothing = row.lossless and re.fullmatch(row.lossless, " ".join(setting.values), re.IGNORECASE)
-        return replace(setting, role=Role.OPTIMISATION if loses_nothing else row.role, use=row.use)
+        values = " ".join(setting.values)
+        if row.lossless and re.fullmatch(row.lossless, values, re.IGNORECASE):
+            return replace(setting, role=Role.OPTIMISATION, use=row.use)
+        loses_little = bool(row.slight and re.fullmatch(row.slight, values, re.IGNORECASE))
+        return replace(setting, role=row.role, use=row.use, loses_little=loses_little)
 
     # Making it plain
 

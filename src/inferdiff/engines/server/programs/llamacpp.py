@@ -47,7 +47,7 @@ _FLAGS = (
         --control-vector, --control-vector-scaled, --control-vector-layer-range""",
     ),
     Flags(Role.CHANGES_MODEL, "--chat-template, --chat-template-file, --no-jinja", Use.CHAT),
-    Flags(Role.LOSSY, "--cache-type-k -ctk, --cache-type-v -ctv", lossless="f32|f16"),
+    Flags(Role.LOSSY, "--cache-type-k -ctk, --cache-type-v -ctv", lossless="f32|f16", slight="q8_0|bf16"),
     Flags(
         Role.OPTIMISATION,
         """--flash-attn -fa, --batch-size -b LLAMA_ARG_BATCH, --ubatch-size -ub LLAMA_ARG_UBATCH, --repack,
@@ -116,6 +116,7 @@ _PLAIN = {
     "the GPU": "--device none",
     "repacked weights": "--no-repack",
     "parallel requests": "--parallel 1",
+    "continuous batching": "--no-cont-batching",
     "the prompt cache": "--no-cache-prompt",
     "the prompt cache in RAM": "--cache-ram 0",
     "the short cache for sliding windows": "--swa-full",

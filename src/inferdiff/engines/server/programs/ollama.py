@@ -27,7 +27,7 @@ _FLAGS = (
     # It passes its variables on to the llama-server that runs its models.
     Flags(Role.ACCESS, ", ".join(_as_variables(llamacpp.ACCESS))),
     Flags(Role.CHANGES_MODEL, "OLLAMA_GO_TEMPLATE", Use.CHAT),
-    Flags(Role.LOSSY, "OLLAMA_KV_CACHE_TYPE", lossless="f16|"),
+    Flags(Role.LOSSY, "OLLAMA_KV_CACHE_TYPE", lossless="f16|", slight="q8_0"),
     Flags(Role.OPTIMISATION, "OLLAMA_FLASH_ATTENTION, OLLAMA_NEW_ENGINE"),
     Flags(Role.OPTIMISATION, "OLLAMA_NUM_PARALLEL", Use.LOAD),
     Flags(Role.OPTIMISATION, "OLLAMA_MULTIUSER_CACHE", Use.CACHE),
