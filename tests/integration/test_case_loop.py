@@ -193,7 +193,8 @@ ENTRIES = [
 
 
 def test_every_suite_has_an_entry():
-    assert {entry.suite for entry in ENTRIES} == set(SUITES)
+    """What the launch suite shrinks and stores is its command, which test_launch_commands.py covers."""
+    assert {entry.suite for entry in ENTRIES} == set(SUITES) - {"launch"}
 
 
 @contextlib.contextmanager

@@ -32,8 +32,8 @@ def fields_are_valid(turn: Turn) -> bool:
     role = turn.choice.role
     if role != "assistant":
         reason = f"The reply has the role {role!r}" if role else "The reply has no role"
-        probe = turn.probe("role", right=["assistant"])
-        finding = turn.finding("parsed-reply", f"{reason}. It should be 'assistant'.", probe)
+        of_the_role = turn.probe("role", right=["assistant"])
+        finding = turn.finding("parsed-reply", f"{reason}. It should be 'assistant'.", of_the_role)
         if not role and _may_start_within_a_character(turn):
             finding.remark(tags.STARTS_WITHIN_A_CHARACTER, "Its stream starts with a character of several bytes.")
         raise finding
