@@ -48,7 +48,17 @@ def shortened(arguments):
     """The arguments of inferdiff, with less to do. A budget needs its whole run to get a verdict."""
     if "--budget" in arguments:
         return arguments
-    return arguments + shlex.split(SHORTER.get(arguments[0], ""))
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:end], *shlex.split(SHORTER.get(arguments[0], "")), *arguments[end:]]
+
+
+def with_the_pinned_server(arguments):
+    """A launch command among the arguments starts the pinned llama-server, on one thread."""
+    if "--" not in arguments:
+        return arguments
+    at = arguments.index("--") + 1
+    program = converted.worker("llamacpp").with_name(arguments[at])
+    return [*arguments[:at], str(program), "-t", "1", *arguments[at + 1 :]]
 
 
 def follow(page, capfd, *, in_full=False):
@@ -69,6 +79,7 @@ def follow(page, capfd, *, in_full=False):
                 if TUTORIALS_MODEL in arguments:  # its stand-in lacks the tokenizer's fault
                     arguments[arguments.index(TUTORIALS_MODEL)] = "./my-model"
                     code = 0
+                arguments = with_the_pinned_server(arguments)
                 actual = main(arguments if in_full else shortened(arguments))
                 printed = "".join(capfd.readouterr())
                 assert actual == code, (words, printed)
