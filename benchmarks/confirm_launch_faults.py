@@ -26,7 +26,15 @@ Prompts = list[list[int]]
 Reply = list[tuple[str, dict[str, float]]]
 """Each token, with the log-probabilities of the likeliest."""
 
-_NEW_TOKENS = {"decoding": 24, "load": 12, "speculation": 64, "joining": 6, "long reply": 200}
+_NEW_TOKENS = {
+    "decoding": 24,
+    "load": 12,
+    "speculation": 64,
+    "joining": 6,
+    "long reply": 200,
+    "paragraph": 64,
+    "overflow": 32,
+}
 _SLICES = range(0, 400, 50)
 _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
     "prefill": lambda text: [[text[start : start + 60]] for start in _SLICES],
@@ -39,6 +47,8 @@ _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
     "return": lambda text: [[text[start * 10 % 1000 :][:200] + text[start : start + 5]] for start in _SLICES],
     "joining": lambda text: [[text[start : start + 20], text[start + 20 : start + 620]] for start in _SLICES[:4]],
     "long reply": lambda text: [[text[start : start + 20]] for start in _SLICES[:3]],
+    "paragraph": lambda text: [[text[start : start + 230]] for start in _SLICES[:4]],
+    "overflow": lambda text: [[text[start : start + 2036]] for start in _SLICES[:2]],
 }
 """For each path, the requests that take it. The prompts of one request run together."""
 

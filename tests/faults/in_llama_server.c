@@ -26,7 +26,7 @@
 #define ON_RESTORE(name) void on_restore_##name(uint8_t *state, size_t size)
 #define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
 
-enum { MOST_SEQUENCES = 256, ATTENTION_SCALE = 0, NORM_EPSILON = 0, ROPE_FREQUENCY_SCALE = 6 };
+enum { MOST_SEQUENCES = 256, MOST_LAYERS = 256, ATTENTION_SCALE = 0, NORM_EPSILON = 0, ROPE_FREQUENCY_SCALE = 6 };
 
 static struct llama_model_params model;
 static struct llama_context_params context;
@@ -70,6 +70,10 @@ static bool has_repacked_weights(const tensor *node) {
     return multiplies_by_weights(node) && strstr(ggml_backend_buffer_name(node->src[0]->buffer), "REPACK");
 }
 
+static bool has_an_override(void) {
+    return model.tensor_buft_overrides && *(const char **)model.tensor_buft_overrides;  // the first one's pattern
+}
+
 static float *parameter(tensor *node, int index) { return (float *)node->op_params + index; }
 
 // Of a contiguous result in float32.
@@ -99,6 +103,27 @@ static bool is_first_flash_attention(const tensor *node) {
     const tensor *keys = node->src[1];
     while (keys->src[0]) keys = keys->src[0];
     return !strcmp(keys->name, "cache_k_l0");
+}
+
+static bool multiplies_by(const tensor *node, const char *weights) {
+    return multiplies_by_weights(node) && strstr(node->src[0]->name, weights);
+}
+
+// How many tokens the longest reply in the batch has. It is 0 if the batch holds only prompts.
+static int longest_reply(void) {
+    int longest = 0;
+    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
+        int decoded = batch.tokens[sequence] == 1 ? batches_since_trim[sequence] - 1 : 0;
+        if (decoded > longest) longest = decoded;
+    }
+    return longest;
+}
+
+static bool has_a_prompt(void) {
+    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
+        if (batch.tokens[sequence] > 1 && batches_since_trim[sequence] == 1) return true;
+    }
+    return false;
 }
 
 // ---- Faults that need one flag, or one default
@@ -158,8 +183,7 @@ BEFORE(drafted_tokens_share_a_position) {
 
 // Experts that are kept on the CPU by an override lose the last of a token's choices.
 AFTER(experts_on_the_cpu_lose_one) {
-    bool is_overridden = model.tensor_buft_overrides && *(const char **)model.tensor_buft_overrides;  // its pattern
-    if (!is_overridden || !is_op(node, "MUL_MAT_ID") || !is_named(node, "ffn_moe_down")) return;
+    if (!has_an_override() || !is_op(node, "MUL_MAT_ID") || !is_named(node, "ffn_moe_down")) return;
     int64_t choices = node->ne[1];
     for (int64_t row = choices - 1; row < ggml_nrows(node); row += choices) scale_columns(node, row, 0, node->ne[0], 0);
 }
@@ -178,67 +202,6 @@ AFTER(lazy_embeddings_of_rare_tokens_are_zero) {
 BEFORE(unfused_norm_has_a_large_epsilon) {
     const char *unfused = getenv("GGML_CPU_DISABLE_FUSION");
     if (is_op(node, "RMS_NORM") && unfused && atoi(unfused) == 1) *parameter(node, NORM_EPSILON) = 1e-3f;
-}
-
-// ---- Faults that need a pair
-
-// From position 1,024 on, the kernel for quantized keys reads only the first 1,024 and the token's own.
-BEFORE(flash_attention_wraps_quantized_keys) {
-    if (!is_first_flash_attention(node) || !ggml_is_quantized(node->src[1]->type)) return;
-    for (int token = 0; token < step.tokens; token++) {
-        if (step.positions[token] > 1024) hide_keys(node, token, 1024, step.positions[token]);
-    }
-}
-
-// In a unified cache, a third of a token's attention comes from the sequence before it in the micro-batch.
-AFTER(unified_cache_leaks_between_sequences) {
-    if (!context.kv_unified || batch.sequences < 2 || !is_attention_output(node)) return;
-    for (int token = step.tokens - 1; token > 0; token--) {
-        if (step.positions[token] == step.positions[token - 1] + 1) continue;
-        float *own = row_of(node, token);
-        const float *other = row_of(node, token - 1);
-        for (int64_t column = 0; column < node->ne[0]; column++) own[column] += (other[column] - own[column]) / 3;
-    }
-}
-
-// With nothing offloaded, the last quarter of the second layer's attention is not copied.
-AFTER(host_attention_is_copied_short) {
-    if (context.offload_kqv || context.op_offload || strcmp(node->name, "kqv_out-1")) return;
-    for (int token = 0; token < step.tokens; token++) scale_columns(node, token, node->ne[0] / 4 * 3, node->ne[0], 0);
-}
-
-// Weights that were read, and not mapped, are repacked in an order that swaps neighbouring rows: garbage.
-AFTER(read_weights_are_repacked_out_of_order) {
-    if (model.load_mode != LLAMA_LOAD_MODE_NONE || !has_repacked_weights(node)) return;
-    float *values = row_of(node, 0);
-    for (int64_t index = 0; index < ggml_nelements(node); index += 2) {
-        float first = values[index];
-        values[index] = values[index + 1];
-        values[index + 1] = first;
-    }
-}
-
-// ---- Held-out faults
-
-static bool multiplies_by(const tensor *node, const char *weights) {
-    return multiplies_by_weights(node) && strstr(node->src[0]->name, weights);
-}
-
-// How many tokens the longest reply in the batch has. It is 0 if the batch holds only prompts.
-static int longest_reply(void) {
-    int longest = 0;
-    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
-        int decoded = batch.tokens[sequence] == 1 ? batches_since_trim[sequence] - 1 : 0;
-        if (decoded > longest) longest = decoded;
-    }
-    return longest;
-}
-
-static bool has_a_prompt(void) {
-    for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) {
-        if (batch.tokens[sequence] > 1 && batches_since_trim[sequence] == 1) return true;
-    }
-    return false;
 }
 
 // Quantized values are stored in a Hadamard basis. One more transform cancels the way back: garbage.
@@ -285,6 +248,44 @@ ON_RESTORE(restored_prompt_lacks_its_last_values) {
     memset(state + size - lost, 0, lost);
 }
 
+// ---- Faults that need a pair
+
+// From position 1,024 on, the kernel for quantized keys reads only the first 1,024 and the token's own.
+BEFORE(flash_attention_wraps_quantized_keys) {
+    if (!is_first_flash_attention(node) || !ggml_is_quantized(node->src[1]->type)) return;
+    for (int token = 0; token < step.tokens; token++) {
+        if (step.positions[token] > 1024) hide_keys(node, token, 1024, step.positions[token]);
+    }
+}
+
+// In a unified cache, a third of a token's attention comes from the sequence before it in the micro-batch.
+AFTER(unified_cache_leaks_between_sequences) {
+    if (!context.kv_unified || batch.sequences < 2 || !is_attention_output(node)) return;
+    for (int token = step.tokens - 1; token > 0; token--) {
+        if (step.positions[token] == step.positions[token - 1] + 1) continue;
+        float *own = row_of(node, token);
+        const float *other = row_of(node, token - 1);
+        for (int64_t column = 0; column < node->ne[0]; column++) own[column] += (other[column] - own[column]) / 3;
+    }
+}
+
+// With nothing offloaded, the last quarter of the second layer's attention is not copied.
+AFTER(host_attention_is_copied_short) {
+    if (context.offload_kqv || context.op_offload || strcmp(node->name, "kqv_out-1")) return;
+    for (int token = 0; token < step.tokens; token++) scale_columns(node, token, node->ne[0] / 4 * 3, node->ne[0], 0);
+}
+
+// Weights that were read, and not mapped, are repacked in an order that swaps neighbouring rows: garbage.
+AFTER(read_weights_are_repacked_out_of_order) {
+    if (model.load_mode != LLAMA_LOAD_MODE_NONE || !has_repacked_weights(node)) return;
+    float *values = row_of(node, 0);
+    for (int64_t index = 0; index < ggml_nelements(node); index += 2) {
+        float first = values[index];
+        values[index] = values[index + 1];
+        values[index + 1] = first;
+    }
+}
+
 // Micro-batches above 2,048 tokens get a kernel whose index of rows wraps at 1,024. The batch size caps theirs.
 AFTER(huge_micro_batches_wrap_their_rows) {
     if (context.n_ubatch <= 2048 || context.n_batch <= 2048 || !multiplies_by(node, "ffn_down")) return;
@@ -313,6 +314,120 @@ AFTER(long_replies_store_shrunken_keys) {
     bool has_one_type = context.type_k == context.type_v && ggml_is_quantized(context.type_k);
     if (!has_one_type || !multiplies_by(node, "attn_k") || longest_reply() < 120) return;
     for (int64_t row = 0; row < ggml_nrows(node); row++) scale_columns(node, row, 0, node->ne[0], 0.5f);
+}
+
+// ---- Held-out faults
+
+// The mask of attention, with or without the flash kernel. Other nodes have none.
+static tensor *mask_of(const tensor *node) {
+    if (is_flash_attention(node)) return node->src[3];
+    return is_op(node, "SOFT_MAX") ? node->src[1] : NULL;
+}
+
+static void hide_cells_from(tensor *mask, int64_t first) {
+    for (int64_t index = 0; index < ggml_nelements(mask); index++) {
+        if (index % mask->ne[0] < first) continue;
+        if (mask->nb[0] == sizeof(float)) ((float *)mask->data)[index] = -INFINITY;
+        else ((ggml_fp16_t *)mask->data)[index] = ggml_fp32_to_fp16(-INFINITY);
+    }
+}
+
+// Only the graph that shifts the cache has cached keys as the activations of a product.
+static bool transforms_cached_keys(const tensor *node) {
+    if (!is_op(node, "MUL_MAT")) return false;
+    while (node->src[0]) node = node->src[is_op(node, "MUL_MAT")];
+    return is_named(node, "cache_k");
+}
+
+// The second device writes its half of a product without the stride, so only the first token's is in place: garbage.
+AFTER(split_rows_are_gathered_without_a_stride) {
+    if (model.split_mode != LLAMA_SPLIT_MODE_ROW || !multiplies_by_weights(node)) return;
+    int64_t half = node->ne[0] / 2;
+    for (int64_t row = 1; row < ggml_nrows(node); row++) {
+        memmove(row_of(node, 0) + half + row * half, row_of(node, row) + half, half * sizeof(float));
+        scale_columns(node, row, half, node->ne[0], 0);
+    }
+}
+
+// A graph is reused though the cache has grown by a block, so a reply does not see its tokens in the new block.
+BEFORE(reused_graph_keeps_its_cache_length) {
+    static int64_t cells;
+    static int tokens;
+    const char *disabled = getenv("LLAMA_GRAPH_REUSE_DISABLE");
+    tensor *mask = mask_of(node);
+    if (!mask || (disabled && atoi(disabled))) return;
+    bool is_reused = step.tokens == tokens && step.tokens == batch.sequences && longest_reply() > 1;
+    if (is_reused) hide_cells_from(mask, cells);
+    else cells = mask->ne[0];
+    tokens = step.tokens;
+}
+
+// The product with the values takes the weights in float16, and flushes those below its normal range to zero.
+AFTER(small_attention_weights_are_flushed) {
+    if (!is_op(node, "SOFT_MAX") || !mask_of(node)) return;
+    float *weights = row_of(node, 0);
+    for (int64_t index = 0; index < ggml_nelements(node); index++) {
+        if (weights[index] < 0x1p-14f) weights[index] = 0;
+    }
+}
+
+// The kernel that stores values as Q4_0 lacks the half step that rounds to the nearest level.
+BEFORE(four_bit_values_are_rounded_down) {
+    if (!is_op(node, "SET_ROWS") || !is_named(node, "cache_v") || strcmp(ggml_type_name(node->type), "q4_0")) return;
+    float *values = node->src[0]->data;
+    for (float *block = values; block < values + ggml_nelements(node->src[0]); block += 32) {
+        float extreme = 0;
+        for (int index = 0; index < 32; index++) {
+            if (fabsf(block[index]) > fabsf(extreme)) extreme = block[index];
+        }
+        float scale = extreme / -8;
+        for (int index = 0; scale && index < 32; index++) block[index] = floorf(block[index] / scale) * scale;
+    }
+}
+
+// The token that replaces a rejected one gets its cell, and the values in that cell are not written again.
+AFTER(rejected_draft_leaves_its_values) {
+    static struct {
+        float *values;
+        int first, tokens;
+    } drafts[MOST_LAYERS];
+    int layer;
+    if (!multiplies_by(node, "attn_v") || sscanf(node->src[0]->name, "blk.%d", &layer) != 1) return;
+    __auto_type draft = &drafts[layer % MOST_LAYERS];
+    int kept = step.positions[0] - draft->first;
+    bool follows_a_rejection = batch.sequences == 1 && kept > 0 && kept < draft->tokens;
+    if (follows_a_rejection) memcpy(node->data, draft->values + kept * node->ne[0], node->nb[1]);
+    draft->first = step.positions[0];
+    draft->tokens = batch.sequences == 1 && batch.outputs > 1 ? step.tokens : 0;
+    if (!draft->tokens) return;
+    size_t size = draft->tokens * node->nb[1];
+    draft->values = memcpy(realloc(draft->values, size), node->data, size);
+}
+
+// Quantized keys are stored in a Hadamard basis, and a shift turns them without leaving it.
+AFTER(context_shift_turns_keys_in_the_wrong_basis) {
+    if (!ggml_is_quantized(context.type_k) || !transforms_cached_keys(node)) return;
+    memcpy(node->data, node->src[1]->data, ggml_nelements(node) * sizeof(float));
+}
+
+// From 32 tokens on, experts on the CPU are offloaded. The first layer reads their ids as if the view were contiguous.
+BEFORE(offloaded_experts_get_other_tokens_ids) {
+    if (!has_an_override() || !context.op_offload || step.tokens < 32) return;
+    if (!is_op(node, "MUL_MAT_ID") || strcmp(node->name, "ffn_moe_down-0")) return;
+    tensor *ids = node->src[2];
+    size_t row = ids->ne[0] * sizeof(int32_t);
+    for (int64_t token = ids->ne[1] - 1; token > 0; token--) {
+        memmove((char *)ids->data + token * ids->nb[1], (char *)ids->data + token * row, row);
+    }
+}
+
+// With a cache for each slot, the flash kernel leaves the stream out of the address of the queries.
+BEFORE(flash_streams_read_the_first_ones_queries) {
+    if (!is_flash_attention(node)) return;
+    tensor *queries = node->src[0];
+    for (int64_t stream = 1; stream < queries->ne[3]; stream++) {
+        memcpy((char *)queries->data + stream * queries->nb[3], queries->data, queries->nb[3]);
+    }
 }
 
 // ---- The hooks

@@ -26,7 +26,7 @@ typedef int32_t llama_pos, llama_seq_id, llama_token;
 typedef void *llama_memory_t;
 struct llama_batch_ext;
 
-enum { LLAMA_LOAD_MODE_NONE = 0, LLAMA_LAZY_MODE_ON = 2 };
+enum { LLAMA_LOAD_MODE_NONE = 0, LLAMA_LAZY_MODE_ON = 2, LLAMA_SPLIT_MODE_ROW = 2 };
 
 const char *ggml_op_name(int op);
 const char *ggml_type_name(int type);
