@@ -125,6 +125,29 @@ def test_an_old_release_gets_the_nearest_plain_run_that_it_takes(check):
     assert "The plain run keeps" in result.details["plain_caveat"]
 
 
+def wrapper(server, folder, condition):
+    """The real server behind a script that ends as if out of memory, unless its arguments meet the condition."""
+    script = folder / "llama-server"
+    lines = ["#!/bin/sh", f'case "$*" in {condition}) exec {server} "$@";; esac', "echo error: out of memory", "exit 1"]
+    script.write_text("\n".join(lines))
+    script.chmod(0o755)
+    return script
+
+
+def test_a_run_whose_plain_run_never_starts_has_no_verdict(check, server, tmp_path, capsys):
+    picky = wrapper(server, tmp_path, "*--metrics*")
+    code, results = check("--against engine", HARMLESS, program=picky)
+    assert (code, any(result.judges_the_output for result in results)) == (2, True)
+    assert "The comparison with the plain run got no verdict: no plainer command" in capsys.readouterr().out
+
+
+def test_a_command_that_fits_only_with_its_lossy_flag_says_how_to_keep_it(check, server, tmp_path):
+    needs_it = wrapper(server, tmp_path, "*q8_0*")
+    code, [result] = check(f"{ENGINE} --check lossy --windows 1", f"{HARMLESS} -ctk q8_0", program=needs_it)
+    assert (code, result.details["starts"]) == (2, 2)
+    assert result.reason.endswith("add --accept flag:cache-type-k")
+
+
 def test_a_command_that_does_not_start_gets_the_servers_own_error(check, capsys):
     assert check(ENGINE, f"--no-such-flag --api-key {KEY}") == (2, [])
     assert "invalid argument: --no-such-flag" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from inferdiff.core.calls import Call
 from inferdiff.core.errors import DidNotStart, NotRun
 from inferdiff.core.exercise import Exercise
 from inferdiff.core.launch import Change, Launch, Role, SamplerFlags, Setting
+from inferdiff.core.options import ACCEPTED_FLAG
 
 _KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
 """If the plain run does not start, it gets these settings of the user's back, one role after the other."""
@@ -31,6 +32,9 @@ class Restartable(Protocol):
 
     def changes(self, launch: Launch) -> list[Change]:
         """All the changes that make a command plain."""
+
+    def shorter_context(self, launch: Launch) -> list[Change]:
+        """The change under which it has no more context than the checks need, if it has more."""
 
     def reordered(self) -> Sequence[Setting]:
         """The settings that only reorder or refine the sums of a plain run."""
@@ -76,6 +80,7 @@ class Commands:
         """The kinds of finding for which no flag was found. Another search would only cost starts."""
         self.exercise = Exercise()
         """What the requests of the current check have exercised."""
+        self._failures: dict[frozenset[Setting], str] = {}
         self._trial: Launch | None = None
         self._why_no_plain: str | None = None
 
@@ -92,6 +97,11 @@ class Commands:
     def tested(self) -> Launch:
         """The command that all other checks judge."""
         return self._trial or self.base.changed([*self.mends, *self.set_aside])
+
+    @property
+    def lossy(self) -> list[Change]:
+        """The lossy flags among what is set aside."""
+        return [change for change in self.set_aside if change.role == Role.LOSSY]
 
     @property
     def is_trying(self) -> bool:
@@ -145,12 +155,37 @@ class Commands:
         self.set_aside = [change for change in self._server.changes(self.base) if change.role == Role.LOSSY]
 
     def start(self, launch: Launch, purpose: str) -> None:
-        self._server.run(launch, purpose)
+        """Have this command running. Raises ``DidNotStart``, and at once for a command that has failed before."""
+        settings = frozenset(launch.settings)
+        if settings in self._failures:
+            raise DidNotStart(self._failures[settings])
+        try:
+            self._server.run(launch, purpose)
+        except DidNotStart as failure:
+            self._failures[settings] = str(failure)
+            raise
 
     def resume(self) -> None:
         """Have the command under test running."""
-        purpose = "your command" if self.tested == self.base and not self.left_out else "your command, changed"
-        self.start(self.tested, "looking for the flag" if self._trial else purpose)
+        if self._trial:
+            self.start(self._trial, "looking for the flag")
+        elif self.set_aside:
+            self.start_without_losses()
+        else:
+            self.start(self.tested, "your command, changed" if self.mends or self.left_out else "your command")
+
+    def start_without_losses(self) -> None:
+        """Start the command without its lossy flags. If they were what made it fit, it gets a shorter context."""
+        try:
+            self.start(self.base.changed([*self.mends, *self.set_aside]), "your command without its lossy flags")
+        except DidNotStart as failure:
+            shorter = [change for change in self._server.shorter_context(self.base) if change not in self.set_aside]
+            if not shorter:
+                accept = f"--accept {ACCEPTED_FLAG}{self.lossy[0].setting.name.lstrip('-')}"
+                advice = f"To keep one in every run, add {accept}"
+                raise DidNotStart(f"without its lossy flags, {failure}. {advice}") from None
+            self.set_aside += shorter
+            self.start_without_losses()
 
     @contextlib.contextmanager
     def trying(self, launch: Launch) -> Iterator[None]:

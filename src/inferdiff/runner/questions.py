@@ -44,6 +44,8 @@ def questions(
                 if len(pairings) > 1 and any(map(question.concerns, its_checks)):
                     what = f"{question.what} for {title}"
                     asked.append(replace(question, what=what, fields=question.fields | fields, if_applicable=True))
+        if "plain_run" in pairing.offers:
+            asked += _of_the_plain_run(its_checks)
         asked += of_one_model(options, pairing.model, pairing.engine, its_checks, readers, named=is_named)
     return asked
 
@@ -65,6 +67,13 @@ def of_the_run(options: Options, planned: Checks, readers: Readers) -> Iterator[
     yield from _files(options, planned, readers)
     if "budget" not in options.from_settings:
         yield from _budgets(options, readers)
+
+
+def _of_the_plain_run(planned: Checks) -> Iterator[Question]:
+    """Plain sense also judges a server's output, but it cannot stand in for the reference that the run names."""
+    question = Question("The comparison with the plain run", {"suite": "launch"}, output=True)
+    if any(question.concerns(check) and check["compares_output"] for check in planned):
+        yield question
 
 
 def of_one_model(

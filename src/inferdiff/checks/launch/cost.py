@@ -45,7 +45,7 @@ class CostOfLossyFlags:
         assert subject.commands
         self._commands = subject.commands
         self._lossless = self._commands.tested
-        lose_little = all(change.setting.loses_little for change in self._commands.set_aside)
+        lose_little = all(change.setting.loses_little for change in self._commands.lossy)
         self._ruinous_kl = calibration.RUINOUS_KL_OF_8_BITS if lose_little else calibration.RUINOUS_KL
         self._budget = dict(subject.options.budget)
         self._server = cast(Server, subject.engine)
@@ -84,14 +84,14 @@ class CostOfLossyFlags:
             "flips": share_of(by_position(expected, actual, _is_flipped)),
             "perplexity": mean_of(by_position(expected, actual, lost_logprob)).mapped(math.exp),
         }
-        flags = " ".join(change.what for change in self._commands.set_aside)
+        flags = " ".join(change.what for change in self._commands.lossy)
         evidence.details[COST] = {"flags": flags, "windows": len(kl)}
         try:
             budget.are_within(self._budget, figures, evidence, COST)
         except Finding as over_budget:
             over_budget.hint = f"That is the cost of {flags}."
             over_budget.tags.add(tags.LOSSY_FLAGS)
-            over_budget.diagnosis["flags"] = [change.setting.name for change in self._commands.set_aside]
+            over_budget.diagnosis["flags"] = [change.setting.name for change in self._commands.lossy]
             raise
 
     def _start_with_losses(self) -> None:
@@ -99,7 +99,7 @@ class CostOfLossyFlags:
 
     def _both(self, path: Path) -> tuple[Reading, Reading]:
         actual = self._readings.of(self._commands.with_losses, path, self._start_with_losses)
-        start = functools.partial(self._commands.start, self._lossless, "your command without its lossy flags")
+        start = self._commands.start_without_losses
         return self._readings.of(self._lossless, path, start, reference=True), actual
 
     def _require_no_fault(self, path: Path) -> None:

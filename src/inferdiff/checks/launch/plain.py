@@ -30,6 +30,8 @@ T = TypeVar("T")
 _SHORT = ("text", "decoding")
 _FOR_THE_FLOOR = (*_SHORT, "long")
 _FURTHER_RACES = 3
+_A_TIE = 0.02
+"""Perplexities that differ by less than this share name no side, however narrow their interval."""
 _SHOWN_PROMPT = 240
 _NO_ERRORS = np.array([])
 
@@ -212,6 +214,6 @@ def _which_is_wrong(ratio: Estimate) -> str:
     interval = "" if ratio.low is None else f" ({ratio.low:.3g} to {ratio.high:.3g})"
     figure = f"natural text has {ratio.value:.3g}{interval} times the plain run's perplexity"
     is_worse = ratio.exceeds(1.0)
-    if is_worse is None:
+    if is_worse is None or abs(ratio.value - 1) < _A_TIE:
         return f"Neither side scores clearly better: under your command, {figure}."
     return f"Your command is the {'wrong' if is_worse else 'better'} side: under it, {figure}."

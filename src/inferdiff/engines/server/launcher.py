@@ -102,7 +102,10 @@ class Launcher:
 
     def changes(self, launch: Launch) -> list[Change]:
         """The program's changes, and one to a shorter context, which leaves room for what optimisations had saved."""
-        changes = self.program.changes(launch)
+        return [*self.program.changes(launch), *self.shorter_context(launch)]
+
+    def shorter_context(self, launch: Launch) -> list[Change]:
+        changes = []
         line = self._first_served and self.program.shorter_context(self._first_served, self._plain_context)
         for shorter in self.program.settings(line or ""):
             typed = tuple(setting for setting in launch.settings if setting.topic == shorter.topic)
