@@ -53,6 +53,7 @@ def plain(line):
         ("taskset -c 0-3 env LLAMA_ARG_MODEL=a.gguf llama-server --model b.gguf", "llama-server", "b.gguf"),
         ("llama-server --models-dir models", "llama-server", None),
         ("vllm serve org/m -tp 2", "vLLM", "org/m"),
+        ("vllm serve org/m --served-model-name llama-server", "vLLM", "org/m"),
         ("vllm serve --model=org/m", "vLLM", "org/m"),
         ("vllm serve --port 8000 org/m --enforce-eager", "vLLM", "org/m"),
         ("vllm serve --max-model-len=4096 org/m", "vLLM", "org/m"),
@@ -140,6 +141,8 @@ def test_no_host_is_not_taken_for_the_opposite_of_host():
     [
         f"HF_TOKEN={KEY} vllm serve m",
         f"env AWS_SECRET_ACCESS_KEY={KEY} vllm serve s3://bucket/m",
+        f"VLLM_API_KEY_STAGING={KEY} vllm serve m",
+        f"BACKEND_TOKEN={KEY} vllm serve m",
         f"vllm serve m --hf-tok {KEY}",
         f"vllm serve m --hf_token={KEY}",
         f"vllm serve m --model-loader-extra-config.password {KEY}",
@@ -155,6 +158,18 @@ def test_a_secret_is_known_and_never_shown(line):
     _, launch = read(line)
     assert any(KEY in secret for secret in launch.secrets)
     assert KEY not in f"{launch} {launch.shown}"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "llama-server -m m --override-kv tokenizer.ggml.add_bos_token=bool:false --api-key-file keys",
+        """llama-server -m m --chat-template-kwargs '{"eos_token": "</s>"}'""",
+        "vllm serve m --think-end-token x",
+    ],
+)
+def test_a_token_of_the_vocabulary_is_no_secret(line):
+    assert str(read(line)[1]) == line
 
 
 @pytest.mark.parametrize(("command", "model"), [("vllm serve", "model"), ("sglang serve", "model-path")])

@@ -8,8 +8,13 @@ from collections.abc import Sequence
 HIDDEN = "[key]"
 """What every output has in place of a secret."""
 
-_SECRET_WORD = r"(?:api_?keys?|keys?|token|secret|password|passwd|auth|authorization|connect-code)"
-_SECRET_NAME = re.compile(rf"(?:^|[-_.]){_SECRET_WORD}$", re.IGNORECASE)
+_OF_A_VOCABULARY = ("bos", "eos", "eot", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "image")
+"""Such a token is no secret, as in --override-kv tokenizer.ggml.add_bos_token=bool:false."""
+_TOKEN = "".join(rf"(?<![\W_]{kind}[-_])" for kind in _OF_A_VOCABULARY) + "token"
+_SECRET_WORD = rf"(?:api_?keys?|keys?|{_TOKEN}|secret|password|passwd|credentials|auth|authorization|connect-code)"
+_WITH_ANY_ENDING = r"(?:api[-_]?key|access[-_]key|secret|password|hf[-_]token)[-_](?!.*(?:file|path)$).*"
+"""As in VLLM_API_KEY_STAGING. A variable of the shell is shown as a part of the command, though nobody typed it."""
+_SECRET_NAME = re.compile(rf"(?:^|[-_.])(?:{_SECRET_WORD}|{_WITH_ANY_ENDING})$", re.IGNORECASE)
 _WITHIN_A_WORD = (
     re.compile(r"://([^/\s]+)@"),  # a URL's user and password
     re.compile(r"://[^?\s]*\?([^\s\"']+)"),  # a URL's query, which may be a signature

@@ -35,9 +35,10 @@ def read_command(words: Sequence[str]) -> tuple[Program, Launch]:
         raise UsageError(
             f"The launch command has {operator!r}, but no shell reads it. Give the server's command alone."
         )
-    for program in PROGRAMS:
+    ends = {program: end for program in PROGRAMS if (end := program.end_of_its_name(words))}
+    for program in sorted(ends, key=ends.__getitem__):  # a later name is a value, as of --served-model-name
         if launch := program.read(words):
-            _refuse_wrappers(words[: program.end_of_its_name(words)])
+            _refuse_wrappers(words[: ends[program]])
             return program, launch
     _refuse_wrappers(words)
     if len(words) == 1 and " " in words[0]:
