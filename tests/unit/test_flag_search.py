@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 
-from inferdiff.core.errors import DidNotStart
+from inferdiff.core.errors import Crash, DidNotStart, Finding
 from inferdiff.diagnose.flag_search import FlagSearch
+from inferdiff.diagnose.flags import fault_shows
 from inferdiff.engines.commands import nearest_plain
 from inferdiff.engines.server.programs import read_command
 
@@ -115,6 +116,11 @@ def test_a_command_without_a_verdict_is_never_called_right():
     assert naming.mends == []
 
 
+def test_a_command_that_crashes_or_ruins_the_model_is_never_called_right():
+    others = [Finding("choice", ""), Finding("template", ""), Crash("died", ""), Finding("ruin", "")]
+    assert [fault_shows(Finding("scores", ""), [other]) for other in others] == [True, False, None, None]
+
+
 def plain_of(flags, error_of):
     def start(launch, purpose):
         if error := error_of(launch):
@@ -149,3 +155,14 @@ def test_the_users_own_command_is_never_its_plain_run():
     typed, _ = command("-fa on")
     with pytest.raises(DidNotStart, match="only yours"):
         plain_of("-fa on", lambda launch: set(launch.settings) != set(typed.settings) and "only yours")
+
+
+def test_a_command_that_only_lacks_the_samplers_and_logs_is_no_plain_run():
+    with pytest.raises(DidNotStart, match="out of memory"):
+        plain_of(HARMLESS, lambda launch: not has_flash_attention(launch) and "out of memory")
+
+
+def test_a_plain_run_keeps_the_feature_that_the_server_says_it_requires():
+    error = "quantized V cache requires flash_attn to be enabled"
+    plain = plain_of(HARMLESS, lambda launch: not has_flash_attention(launch) and error)
+    assert [change.feature for change in plain.kept] == ["flash attention"]

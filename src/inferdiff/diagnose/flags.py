@@ -10,7 +10,7 @@ from typing import Any
 from inferdiff.checks.judge import Judge
 from inferdiff.core import tags
 from inferdiff.core.budget import Budget, OutOfTime
-from inferdiff.core.errors import HANG, IN_THE_SCORES, DidNotStart, Finding, NotRun, UsageError
+from inferdiff.core.errors import HANG, IN_THE_SCORES, Crash, DidNotStart, Finding, NotRun, UsageError
 from inferdiff.core.launch import Change, Launch, Role
 from inferdiff.core.results import LAUNCHED, SHOWN_BY
 from inferdiff.diagnose.flag_search import FlagSearch, Naming
@@ -51,7 +51,7 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
         for other in same:
             other.launch = candidate
         finding.under_other_commands += same
-        return None if findings is None else bool(same)
+        return fault_shows(finding, findings)
 
     # Most faults need no flag, unless the plain run is their reference, or a flag changes the model.
     points_at_a_flag = finding.tags & {tags.PLAIN_RUN, tags.LOSSY_FLAGS} or launch.having(Role.CHANGES_MODEL)
@@ -71,6 +71,15 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
     commands.mends += search.naming.mends
     if not search.naming.mends:
         commands.searched_in_vain.add(_family(finding))
+
+
+def fault_shows(finding: Finding, findings: Sequence[Finding] | None) -> bool | None:
+    """Whether another run of its case has the fault of a finding. A crash or a ruin hides it, and mends nothing."""
+    if findings is None:
+        return None
+    if any(_family(other) == _family(finding) for other in findings):
+        return True
+    return None if any(isinstance(other, Crash) or other.kind == "ruin" for other in findings) else False
 
 
 def _family(finding: Finding) -> str:
@@ -96,7 +105,7 @@ def _add_to_the_diagnosis(finding: Finding, naming: Naming, commands: Commands) 
 def _mended(commands: Commands, mends: Sequence[Change]) -> Launch:
     """The user's command with the mends. It keeps its lossy flags, unless they need what a mend switches off."""
     all_mends = [*commands.mends, *mends]
-    if commands.set_aside and any(mend.added for mend in mends):
+    if commands.set_aside and any(mend.added or mend.role == Role.OPTIMISATION for mend in mends):
         try:
             commands.start(commands.base.changed(all_mends), "your command, mended")
         except DidNotStart:

@@ -16,6 +16,8 @@ from inferdiff.core.options import ACCEPTED_FLAG
 
 _KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
 """If the plain run does not start, it gets these settings of the user's back, one role after the other."""
+_LEAVE_THE_SCORES = (Role.SAMPLER, Role.INERT, Role.NEEDED)
+"""A command that differs from the user's only in such settings is no reference for it."""
 
 
 class Restartable(Protocol):
@@ -69,7 +71,7 @@ class Commands:
         self.base = typed.keeping(set(typed.settings) - set(typed.having(Role.ACCESS)))
         """The user's command without its address and its key, which no start has."""
         self.left_out: list[Change] = []
-        """Has taken the sampler flags that inferdiff has no model of out of ``base``, after the first start."""
+        """Has taken the sampler flags that inferdiff has no model of out of ``base``."""
         self.set_aside: list[Change] = []
         """Takes out the lossy flags, whose loss would look like a fault. Their cost is measured apart."""
         self.mends: list[Change] = []
@@ -209,8 +211,9 @@ class Commands:
         if self.plain:
             self.start(self.plain.launch, "the plain run")
             return self.plain
+        lossless = self.base.changed(self.lossy)  # with its lossy flags back, their loss would look like a fault
         try:
-            self.plain = nearest_plain(self.base, self._server.changes(self.base), self.start)
+            self.plain = nearest_plain(lossless, self._server.changes(lossless), self.start)
         except DidNotStart as failure:
             self._why_no_plain = f"no plainer command than yours starts: {failure}"
             raise NotRun(self._why_no_plain) from failure
@@ -225,7 +228,7 @@ class Commands:
 
 
 def nearest_plain(typed: Launch, changes: Sequence[Change], start: Callable[[Launch, str], None]) -> Plain:
-    """Start the command with as many of the changes as it can take. Raises ``DidNotStart`` if that is none.
+    """Start the command with as many of the changes as it can take. Raises ``DidNotStart`` if none of them matters.
 
     An older release may not know a flag, and then names it in its error. Any other failure is taken for a lack of room.
     """
@@ -239,7 +242,7 @@ def nearest_plain(typed: Launch, changes: Sequence[Change], start: Callable[[Lau
         except DidNotStart as failure:
             given_up = _named_in(str(failure), made) or _of_the_next_role(made)
             made = [change for change in made if change not in given_up]
-            if not given_up or not made:
+            if not given_up or all(change.role in _LEAVE_THE_SCORES for change in made):
                 raise
             kept += given_up
             why = str(failure).rstrip(".")
@@ -249,7 +252,8 @@ def nearest_plain(typed: Launch, changes: Sequence[Change], start: Callable[[Lau
 
 def _named_in(error: str, changes: Sequence[Change]) -> list[Change]:
     """The changes whose new flag an error names. A flag that once took no value is refused by its value alone."""
-    words = re.findall(r"[\w-]+", error)
+    required = [f"--{name.replace('_', '-')}" for name in re.findall(r"requires (\w+)", error)]
+    words = [*required, *re.findall(r"[\w-]+", error)]
     added = [(change, change.added.words) for change in changes if change.added]
     by_flag = [change for change, its_words in added if its_words[0] in words]
     return by_flag or [change for change, its_words in added if its_words[-1] == words[-1]]

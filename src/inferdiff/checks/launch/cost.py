@@ -61,6 +61,7 @@ class CostOfLossyFlags:
     def is_bearable(self, evidence: Evidence) -> None:
         """The flags do not ruin the model on any path, and their cost on natural text is within the user's budget."""
         if self._commands.is_trying:
+            self._readings.forget(self._commands.with_losses, self._broken)
             self._require_no_fault(self._broken)
             return
         for path in self._paths:

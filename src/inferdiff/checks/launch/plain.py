@@ -29,7 +29,7 @@ from inferdiff.judge.intervals import Estimate, mean_of
 T = TypeVar("T")
 _SHORT = ("text", "decoding")
 _FOR_THE_FLOOR = (*_SHORT, "long")
-_FURTHER_RACES = 3
+_RACES = 4
 _A_TIE = 0.02
 """Perplexities that differ by less than this share name no side, however narrow their interval."""
 _SHOWN_PROMPT = 240
@@ -71,11 +71,12 @@ class AgainstThePlainRun:
 
     def scores_are_the_same(self, name: str, evidence: Evidence) -> None:
         path = self._paths[name]
-        if self._commands.is_trying and path.is_a_race:  # a fault that chance hides would clear the flag at fault
-            for _ in range(_FURTHER_RACES):
-                self._compare(name, evidence)
-                self._readings.forget(self._commands.tested, path)
-        self._compare(name, evidence)
+        if not self._commands.is_trying:
+            self._compare(name, evidence)
+            return
+        for _ in range(_RACES if path.is_a_race else 1):  # a fault that chance hides would clear the flag at fault
+            self._readings.forget(self._commands.tested, path)
+            self._compare(name, evidence)
 
     def _compare(self, name: str, evidence: Evidence) -> None:
         path = self._paths[name]

@@ -214,6 +214,7 @@ class Readings:
         return not isinstance(outcome, NotRun | Finding)
 
     def forget(self, launch: Launch, readable: Readable[Any]) -> None:
+        """A search for flags must read anew. The reading with the finding cannot show that its fault comes back."""
         self._outcomes.pop((launch, readable, False), None)
 
     def take(self, launch: Launch, readable: Readable[Any], start: Callable[[], object], *, reference: bool) -> None:
