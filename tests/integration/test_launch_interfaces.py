@@ -54,9 +54,10 @@ def out(command, model, tmp_path_factory):
     return folder
 
 
-def test_a_script_starts_the_shortest_command_and_passes_on_a_right_server(out, model):
+def test_a_script_starts_the_shortest_command_and_passes_on_a_right_server(out, model, monkeypatch):
     results, _ = read_results(out)
     with llama_server(model) as right:
+        monkeypatch.setenv("LLAMA_API_KEY", KEY)  # the script's server must not demand it
         for finding, flag in zip(results, ("--chat-template gemma", "--rope-freq-base 100"), strict=True):
             script = out / finding.repro
             require_readable(script, LINES)

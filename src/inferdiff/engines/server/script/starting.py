@@ -29,6 +29,7 @@ def start_of(launcher: Launcher, launch: Launch) -> dict[str, Any]:
     return {
         "line": str(launcher.as_run(public)),
         "variables": dict(word.split("=", 1) for word in public.shown[:variable_count]),
+        "prefixes": program.variable_prefixes,
         "arguments": public.shown[variable_count:],
         "loopback_variables": {name: _with_a_placeholder(value) for name, value in loopback.variables.items()},
         "loopback_arguments": [_with_a_placeholder(word) for word in loopback.arguments],
