@@ -56,7 +56,8 @@ class ServerEngine:
         )
 
     def reconnect(self, served: Served) -> None:
-        """Go on with a server that was started anew at the same address. ``info`` stays that of the first."""
+        """Go on with a server that was started anew at the same address. Its floor stays that of the first."""
+        self.info = replace(self.info, stated_context=served.context, stated_defaults=dict(served.defaults))
         self.served = self.connection.served = self.completions.served = replace(served, name=self.served.name)
         self.client.forget_the_outage()
 

@@ -94,6 +94,7 @@ class EnginesServer(Started):
         launch = self.program.read(self.command(load, _arguments(load.options)))
         assert launch is not None
         self.commands = Commands(self.launcher, launch)
+        self.commands.leave_out(self.program.without_unmodelled_samplers(self.commands.base))
         self.commands.resume()
         self.served = self.known(self.launcher.served, load)
         self._options = replace(load.options, reference=str(load.artifact.path), dtypes=())
