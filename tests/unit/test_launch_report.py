@@ -13,6 +13,7 @@ from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.responses import ChatResponse, Choice, ToolCall
 from inferdiff.core.serving import Exchange, Reply, ScheduleReplies
 from inferdiff.core.trace import Greedy, Precision
+from inferdiff.core.words import figure
 from inferdiff.diagnose import reproduce
 from inferdiff.report import exports
 from inferdiff.report.html import write_report
@@ -86,8 +87,14 @@ def test_a_flag_is_tested_only_by_a_verdict_whose_requests_exercised_it():
 
 def test_only_the_cost_tests_a_lossy_flag_and_it_tests_no_other():
     assert "-ctk" in untested(scores(*NAMES))
-    assert untested(cost()) == set(NAMES) - {"-ctk", "--api-key"}
+    assert untested(cost()) == {"--temp"}
+    both = dict(summary_of(cost(), scores("-m", "--rope-scale")).coverage)["Flags on both sides"]
+    assert both.startswith("-np 4 --cache-reuse 256 --brand-new (")
     assert "-ctk" in untested(cost(verdict="not-run"))
+
+
+def test_a_share_that_rounds_to_zero_has_no_sign():
+    assert figure("flips", {"value": 0.0, "low": -1e-18, "high": 0.01}) == "0.0% (0.0% to 1.0%)"
 
 
 def test_a_sampler_flag_is_tested_only_by_a_check_that_says_so():

@@ -13,7 +13,8 @@ LABELS = {
     "exact": "drop in exact match",
 }
 """The label of each figure of a loss."""
-_STYLES = {"kl": ".3g", "kl99": ".3g", "flips": ".1%", "perplexity": ".3f", "exact": ".1%"}
+_STYLES = {"kl": ".3g", "kl99": ".3g", "flips": "z.1%", "perplexity": ".3f", "exact": "z.1%"}
+"""With ``z``, a share that rounds to zero has no minus sign."""
 
 
 def plural(count: int, noun: str) -> str:

@@ -23,16 +23,22 @@ def untested_flag_lines(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
 
 def _lines(run: Mapping[str, Any], decided: Sequence[Result]) -> Iterator[tuple[str, str]]:
     untested = defaultdict(list)
+    on_both_sides = []
     unknown = []
     for flag in run.get("flags", ()):
         if flag["role"] == Role.ACCESS or any(_is_named(flag, result) for result in decided):
             continue
-        if not any(_is_tested(flag, result) for result in decided):
+        if any(_is_tested(flag, result) for result in decided):
+            if flag["role"] == Role.UNKNOWN:
+                unknown.append(flag["typed"])
+        elif any(_is_on_both_sides_of_the_cost(flag, result) for result in decided):
+            on_both_sides.append(flag["typed"])
+        else:
             untested[_what_it_takes(flag)].append(flag["typed"])
-        elif flag["role"] == Role.UNKNOWN:
-            unknown.append(flag["typed"])
     if untested:
         yield "Flags not tested", "; ".join(f"{' '.join(flags)} (takes {use})" for use, flags in untested.items())
+    if on_both_sides:
+        yield "Flags on both sides", f"{' '.join(on_both_sides)} (only the cost ran with them, so they are not judged)"
     if unknown:
         yield "Unknown flags", f"{' '.join(unknown)} (in the command, but a request may not have reached them)"
     if access := typed_flags(run, Role.ACCESS):
@@ -55,6 +61,11 @@ def _is_tested(flag: Mapping[str, str], result: Result) -> bool:
     # The check of the cost has all other flags on both sides.
     is_its_concern = is_about_the_cost(result) == (flag["role"] == Role.LOSSY)
     return is_its_concern and flag["name"] in _exercised(result, "flags", list)
+
+
+def _is_on_both_sides_of_the_cost(flag: Mapping[str, str], result: Result) -> bool:
+    is_in_both_commands = is_about_the_cost(result) and flag["role"] not in (Role.LOSSY, Role.SAMPLER)
+    return is_in_both_commands and flag["name"] in _exercised(result, "flags", list)
 
 
 def _what_it_takes(flag: Mapping[str, str]) -> str:
