@@ -8,10 +8,10 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.launch import cost, plain
 from inferdiff.checks.launch.paths import PATHS, most_traffic
 from inferdiff.checks.traffic import at_most
-from inferdiff.plugin.declarations import compares_output, costs, needs, reads, sends
+from inferdiff.plugin.declarations import compares_output, costs, needs, reads, runs_in_overtime, sends
 from inferdiff.runner.cases import cases
 
-pytestmark = needs("restarts")
+pytestmark = [needs("restarts"), runs_in_overtime()]  # the first check reads what all the others judge
 
 
 @needs("lossy_flags")

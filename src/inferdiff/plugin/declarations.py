@@ -52,6 +52,7 @@ class Declaration:
     compiles: bool = False
     cost: Cost = field(default_factory=Cost)
     cost_of_pooling: Cost | None = None
+    runs_in_overtime: bool = False
     slow_path: SlowPath | None = None
     sends: tuple[Callable[[Sizes], Traffic], ...] = ()
     reads: tuple[str, ...] = ()
@@ -112,6 +113,11 @@ def pools(*, sequences: int, units_each: float) -> pytest.MarkDecorator:
     Only that shows a fault near the noise floor, so under ``--minutes`` the check runs first there.
     """
     return _declare(cost_of_pooling=Cost(units_each, cases=sequences))
+
+
+def runs_in_overtime() -> pytest.MarkDecorator:
+    """The run cannot do without the check's verdict, so ``--minutes`` never leaves it out."""
+    return _declare(runs_in_overtime=True)
 
 
 def compiles(variant: str | None = None) -> pytest.MarkDecorator:

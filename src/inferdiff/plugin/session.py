@@ -110,6 +110,7 @@ class Session(Run):
             raise NotRun(reason)
         declaration = collection.declared(item)
         is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
+        is_needed |= declaration.runs_in_overtime
         if not is_needed and not self._pace.has_time_for(collection.cost_of(item, self.options)):
             raise NoTime(NO_TIME_LEFT)
         if target.dtype != "float32" and declaration.float32_only:

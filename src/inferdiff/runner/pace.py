@@ -88,8 +88,7 @@ class Pace:
         """The parts of a run that get one verdict, however short the time.
 
         They are each model, its output, the suites and dtypes that the user named, and the suites that run no weights.
-        Those are fast, and find what no comparison of scores can. Each check of the launch suite is such a part too:
-        the first of them reads what all the others judge.
+        Those are fast, and find what no comparison of scores can.
         """
         model = check["model"], check["engine"], check["device"]
         areas: set[Area] = {model}
@@ -97,8 +96,6 @@ class Pace:
             areas.add((*model, _OUTPUT))
         if self._options.names(check["suite"]) or check["dtype"] == ANY_DTYPE:
             areas.add((*model, check["suite"]))
-        if check["suite"] == "launch":
-            areas.add((*model, check["check"]))
         if check["dtype"] in self._options.dtypes:
             areas.add((*model, check["dtype"]))
         return areas
