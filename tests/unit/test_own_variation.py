@@ -5,8 +5,11 @@ import random
 
 import pytest
 
+from inferdiff.core.serving import ANY_VOCABULARY
 from inferdiff.engines.server.pieces import Pieces
+from inferdiff.inputs.corpus import sequences_for
 from inferdiff.judge import drift, sense, variation
+from inferdiff.models.text import Text
 
 SURE = {1: -0.05, 2: -4.0, 3: -5.0, 4: -6.0, 5: -7.0}
 
@@ -72,3 +75,7 @@ def test_pieces_spell_any_text_and_keep_their_ids():
     text = "It's 12 o'clock,\n\n    def f_g():  # \u6e2f \U0001f6a2 "
     tokens = pieces.encode_text(text)
     assert (pieces.decode(tokens), pieces.encode_text(text), pieces.decode([3])) == (text, tokens, drawn)
+
+
+def test_drawn_ids_are_low_where_nothing_tells_the_vocabulary():
+    assert max(next(sequences_for(Text(), ANY_VOCABULARY, 500, seed=0))) < 256

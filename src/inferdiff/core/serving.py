@@ -25,6 +25,8 @@ TOP = 5
 """The likeliest tokens that a request asks for: as many as OpenAI's API allows, and as the judge is calibrated for."""
 ANY_VOCABULARY = 1 << 19
 """The size that is assumed where neither the server nor a model tells it."""
+IN_ANY_VOCABULARY = 256
+"""Drawn prompts keep to the ids below this, where nothing tells how many tokens a model has."""
 UNLISTED = -1
 """In a reply's ``top``, the id that fills a row in which the server listed fewer tokens, or none."""
 MOVED_IN_THE_CACHE = "prefix from the cache, and tokens beyond it"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from inferdiff.core.errors import NotRun
+from inferdiff.core.serving import ANY_VOCABULARY, IN_ANY_VOCABULARY
 from inferdiff.core.trace import Tokens
 from inferdiff.inputs.texts import list_texts, passages
 from inferdiff.models.standard import Standard, frame_of
@@ -103,7 +104,8 @@ def sequences_for(text: Text, vocabulary: int, length: int, seed: int) -> Iterat
         if len(source) > 2 * size:
             start = source.rfind("\n", 0, draw.randrange(size, len(source) - size)) + 1
             yield [token for token in text.encode_text(source[start : start + size]) if token < vocabulary][:length]
-    ordinary = [token for token in range(min(vocabulary, 1000)) if token > 2 and token not in text.control_ids]
+    known = IN_ANY_VOCABULARY if vocabulary == ANY_VOCABULARY else min(vocabulary, 1000)
+    ordinary = [token for token in range(known) if token > 2 and token not in text.control_ids]
     while True:
         yield draw.choices(ordinary, k=length)
 

@@ -7,15 +7,13 @@ import random
 
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.interfaces import EngineInfo
-from inferdiff.core.serving import ANY_VOCABULARY
+from inferdiff.core.serving import ANY_VOCABULARY, IN_ANY_VOCABULARY
 from inferdiff.inputs import encoding
 from inferdiff.inputs.effort import Effort
 from inferdiff.inputs.prompts import PACKAGED, PromptEntry, read_prompts
 from inferdiff.models.text import Text
 
 CORPUS_LENGTH = 4096
-_IN_ANY_VOCABULARY = 256
-"""Prompts keep to the ids below this, where nothing tells how many tokens a model has."""
 
 
 class Inputs:
@@ -33,7 +31,7 @@ class Inputs:
         self.steps_in_batches = min(effort.steps_in_batches or self.new_tokens, self.new_tokens)
         self.vocabulary = min(info.vocabulary, info.source_vocabulary or info.vocabulary)
         """Ids below this are valid in a prompt and in an output."""
-        known = _IN_ANY_VOCABULARY if self.vocabulary == ANY_VOCABULARY else self.vocabulary
+        known = IN_ANY_VOCABULARY if self.vocabulary == ANY_VOCABULARY else self.vocabulary
         ordinary = [token for token in range(known) if token not in text.control_ids] or [0]
         padding = {text.token_of(piece) for piece in text.control_tokens if "pad" in piece.lower()}
         self.separators = sorted(text.control_ids & {*info.end_tokens, *padding} & set(range(self.vocabulary)))
