@@ -12,7 +12,7 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.traffic import at_most
 from inferdiff.core.calls import ChatSettings
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NoOutput
+from inferdiff.core.errors import Finding, NoOutput, NotRun
 from inferdiff.core.prompt import Prompt, TextPrompt, TokenPrompt
 from inferdiff.core.serving import Reply, Server
 from inferdiff.core.trace import Greedy
@@ -45,6 +45,8 @@ def does_not_repeat_endlessly(judge: Judge, server: Server) -> None:
             break
     sentence = f"Of {evidence.cases} continuations of plain English, {len(stuck) or 'none'} repeat without end."
     if 2 * len(stuck) < _MOST_PROMPTS:
+        if stuck and 2 * len(stuck) >= evidence.cases:
+            raise NotRun(f"only {evidence.cases} of {_MOST_PROMPTS} prompts get any output, and {len(stuck)} repeat")
         evidence.summary = sentence
         return
     finding = Finding("repetition", sentence)

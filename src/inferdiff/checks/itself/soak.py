@@ -251,6 +251,8 @@ class _Soaking:
         if not self._overlapped:
             evidence.note("The requests were not seen to overlap.")
         course = drift.drift_of([bool(answer.fault) for answer in answers])
+        if len(answers) < _AT_ONCE and course is None:
+            raise NotRun("under load, too few of the probes get any output")
         if course is None:
             evidence.summary = (
                 f"Over {self.requests:,} requests in {self.minutes:.1f} minutes, all {len(answers):,} answers to "
