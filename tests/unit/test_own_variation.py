@@ -43,6 +43,10 @@ def test_a_server_that_lists_one_token_needs_fewer_hits():
     assert not sense.Foresight().after(100 * [1], 100 * [dict.fromkeys(SURE, math.nan)]).is_language
 
 
+def test_an_unread_position_is_a_miss_unless_it_follows_the_servers_own_output():
+    assert sense.Foresight().after([1, 9, 9, 2, 9], [SURE, {}, {}, SURE, {}]) == sense.Foresight(2, 4, 5)
+
+
 @pytest.mark.parametrize("cut", [150, 1024, 2100, 30_000])
 def test_the_length_of_a_cut_is_found(cut):
     reach = sense.reach_of(lambda length: 0.9 * (length <= cut), 50, max(2200, 2 * cut))

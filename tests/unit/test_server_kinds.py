@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -139,7 +140,8 @@ def test_mlx_is_asked_for_the_likeliest_tokens_only_where_the_best_is_the_chosen
         assert (body["logprobs"] is True, body.get("top_logprobs")) == (True, top)
 
 
-def test_mlxs_likeliest_tokens_are_sorted_and_named_by_their_text():
+def test_mlxs_likeliest_tokens_are_sorted_and_named_by_their_text(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)  # as after `scripts/setup server`
     listed = [(9, "<0x0A>", -3.0), (7, "\u2581to", -1.0), (5, "\u0120the", -1.0)]
     top = [{"id": token, "token": spelling, "logprob": score} for token, spelling, score in listed]
     reply = {"choices": [{"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}]}

@@ -41,9 +41,17 @@ class Foresight:
     most_listed: int = 0
 
     def after(self, tokens: Sequence[int], rows: Sequence[Mapping[int, float]]) -> Foresight:
-        """The counts with these further positions. A score that is not finite is a miss."""
-        hits = sum(math.isfinite(row.get(token, math.nan)) for token, row in zip(tokens, rows, strict=True))
-        return Foresight(self.hits + hits, self.positions + len(rows), max(self.most_listed, *map(len, rows)))
+        """The counts with these further positions. A score that is not finite is a miss, and so is an empty row.
+
+        An empty row after the likeliest token does not count: some servers cannot be sent their own output.
+        """
+        hits = positions = 0
+        follows_own_output = False
+        for token, row in zip(tokens, rows, strict=True):
+            hits += math.isfinite(row.get(token, math.nan))
+            positions += bool(row) or not follows_own_output
+            follows_own_output = token in row and row[token] == max(row.values())
+        return Foresight(self.hits + hits, self.positions + positions, max(self.most_listed, *map(len, rows)))
 
     @property
     def share(self) -> float:

@@ -20,6 +20,10 @@ _FIELDS_OF_A_CARD = {"id", "object", "created"}
 _MOST_TOP_LOGPROBS = 11
 _SPACE = "\u2581"
 """How SentencePiece spells a space."""
+_VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_INVISIBLE = [byte for byte in range(0x100) if byte not in _VISIBLE]
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + rank): byte for rank, byte in enumerate(_INVISIBLE)}
+"""The byte that each character stands for in a vocabulary of bytes. A check of a URL may lack ``tokenizers``."""
 
 
 class MlxServer(Dialect, ServesUnlistedModels):
@@ -69,9 +73,10 @@ def _greedy_step(listed: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _text_of(spelling: str) -> str:
     """The text of a token that is spelled as in its vocabulary, which is SentencePiece's or one of bytes."""
-    from tokenizers import decoders
-
     if _SPACE in spelling:
         return spelling.replace(_SPACE, " ")
-    decoder = decoders.ByteFallback() if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else decoders.ByteLevel()
-    return str(decoder.decode([spelling]))
+    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+        return bytes.fromhex(byte[1]).decode(errors="replace")
+    if not _BYTES.keys() >= set(spelling):
+        return spelling
+    return bytes(_BYTES[character] for character in spelling).decode(errors="replace")
