@@ -55,6 +55,8 @@ def level_of(tmp_path):
         ("sweep", "check"),
         ("check --against model -- llama-server -m model.gguf", "engines"),
         ("check --against=model -- llama-server -m model.gguf", "engines"),
+        ("check --against=model --minutes 1 -- llama-server -m model.gguf", "engines"),
+        ("check --against engine --lora folder -- vllm serve org/name", "engines"),
         ("check --minutes 1 folder", "engines"),
         ("check org/name --engine ctranslate2", "engines"),
         ("check org/name --suite lora", "engines"),
