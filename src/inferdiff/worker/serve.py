@@ -39,12 +39,36 @@ def _reply_to(objects: dict[int, Any], key: int, name: str, arguments: Any, keyw
             return True, _import_callable(arguments[0])(objects[key], *arguments[1:])
         if ":" not in name:
             return True, getattr(objects[key], name)(*arguments, **keywords)
-        objects[key] = _import_callable(name)(*arguments, **keywords)
+        objects[key] = _build(name, arguments, keywords)
         return True, getattr(objects[key], "info", None)
     except (Finding, NotRun, UsageError) as error:
         return False, error
     except Exception as error:
         return False, RuntimeError(f"{first_line(error)} (in the worker)\n{traceback.format_exc(limit=-8)}")
+
+
+def _build(factory: str, arguments: Any, keywords: Any) -> Any:
+    try:
+        return _import_callable(factory)(*arguments, **keywords)
+    except (Finding, NotRun, UsageError):
+        raise
+    except Exception as error:
+        if _is_of_the_environment(error):
+            raise NotInstalled(first_line(error)) from error
+        raise
+
+
+def _is_of_the_environment(error: Exception) -> bool:
+    """Whether another package is missing, or has failed while it was being imported."""
+    if isinstance(error, ImportError) and error.name:
+        return not _is_ours(error.name)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    importing = [frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "<module>"]
+    return not all(map(_is_ours, importing))
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "inferdiff"
 
 
 def _import_callable(name: str) -> Any:
