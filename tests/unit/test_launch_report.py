@@ -88,8 +88,8 @@ def test_a_flag_is_tested_only_by_a_verdict_whose_requests_exercised_it():
 def test_only_the_cost_tests_a_lossy_flag_and_it_tests_no_other():
     assert "-ctk" in untested(scores(*NAMES))
     assert untested(cost()) == {"--temp"}
-    both = dict(summary_of(cost(), scores("-m", "--rope-scale")).coverage)["Flags on both sides"]
-    assert both.startswith("-np 4 --cache-reuse 256 --brand-new (")
+    assert dict(summary_of(cost()).coverage)["Flags on both sides"].startswith("-m model.gguf -np 4 --cache-reuse")
+    assert "-np" in untested(cost(), scores("-m"))
     assert "-ctk" in untested(cost(verdict="not-run"))
 
 

@@ -22,6 +22,7 @@ def untested_flag_lines(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
 
 
 def _lines(run: Mapping[str, Any], decided: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    has_only_the_cost = all(map(is_about_the_cost, decided))
     untested = defaultdict(list)
     on_both_sides = []
     unknown = []
@@ -31,7 +32,7 @@ def _lines(run: Mapping[str, Any], decided: Sequence[Result]) -> Iterator[tuple[
         if any(_is_tested(flag, result) for result in decided):
             if flag["role"] == Role.UNKNOWN:
                 unknown.append(flag["typed"])
-        elif any(_is_on_both_sides_of_the_cost(flag, result) for result in decided):
+        elif has_only_the_cost and any(_is_on_both_sides_of_the_cost(flag, result) for result in decided):
             on_both_sides.append(flag["typed"])
         else:
             untested[_what_it_takes(flag)].append(flag["typed"])
@@ -64,8 +65,7 @@ def _is_tested(flag: Mapping[str, str], result: Result) -> bool:
 
 
 def _is_on_both_sides_of_the_cost(flag: Mapping[str, str], result: Result) -> bool:
-    is_in_both_commands = is_about_the_cost(result) and flag["role"] not in (Role.LOSSY, Role.SAMPLER)
-    return is_in_both_commands and flag["name"] in _exercised(result, "flags", list)
+    return flag["role"] not in (Role.LOSSY, Role.SAMPLER) and flag["name"] in _exercised(result, "flags", list)
 
 
 def _what_it_takes(flag: Mapping[str, str]) -> str:
