@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from inferdiff.core.launch import Launch
 from inferdiff.core.measure import Measure
+
+if TYPE_CHECKING:  # it needs Python 3.11, and a worker may have 3.10
+    from inferdiff.core.launch import Launch
 
 
 class UsageError(Exception):

@@ -1,6 +1,7 @@
-"""Whose fault it is when a worker cannot build an adapter."""
+"""A worker in another environment: an older Python, or one with broken packages."""
 
 import contextlib
+import subprocess
 import sys
 
 import pytest
@@ -21,3 +22,9 @@ def test_a_package_that_is_missing_or_broken_is_no_fault_of_inferdiff(tmp_path):
             worker.build("importlib:import_module", "inferdiff.no_such_module")
         with pytest.raises(RuntimeError, match="in the worker"):
             worker.build("builtins:int", "one")
+
+
+def test_a_worker_starts_without_what_came_with_python_3_11():
+    without = "import datetime, enum, numpy, typing; del datetime.UTC, enum.StrEnum, typing.Self"
+    modules = ", ".join(f"inferdiff.{name}" for name in ("worker.serve", "worker.probe", "engines.third_party.engine"))
+    subprocess.run([sys.executable, "-c", f"{without}; import {modules}"], check=True)
