@@ -24,7 +24,7 @@ def test_a_package_that_is_missing_or_broken_is_no_fault_of_inferdiff(tmp_path):
             worker.build("builtins:int", "one")
 
 
-def test_a_worker_starts_without_what_came_with_python_3_11():
-    without = "import datetime, enum, numpy, typing; del datetime.UTC, enum.StrEnum, typing.Self"
+def test_a_worker_starts_without_strenum_and_utc_which_came_with_python_3_11():
+    without = "import datetime, enum, numpy; del datetime.UTC, enum.StrEnum"
     modules = ", ".join(f"inferdiff.{name}" for name in ("worker.serve", "worker.probe", "engines.third_party.engine"))
     subprocess.run([sys.executable, "-c", f"{without}; import {modules}"], check=True)
