@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import shlex
 import warnings
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +15,7 @@ from inferdiff.checks import traffic
 from inferdiff.checks.goldens import DEFAULT_FOLDER
 from inferdiff.checks.subject import effort_of
 from inferdiff.core.options import Options
+from inferdiff.core.secrets import without_secrets
 from inferdiff.core.target import Target
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.mixins import Serves, TakesCommands
@@ -72,7 +74,7 @@ def _facts(options: Options, selection: Selection, loader: Loader) -> dict[str, 
     if_given = {
         "prompts_note": loader.prompts_note,
         "trust_remote_code": options.trust_remote_code,
-        "server_args": options.server_args,
+        "server_args": options.server_args and shlex.join(without_secrets(shlex.split(options.server_args))),
         "temperature": options.temperature,
         "lora": options.lora and str(options.lora.resolve()),
         "traffic": most_traffic.requests and asdict(most_traffic),
