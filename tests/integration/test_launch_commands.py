@@ -1,5 +1,6 @@
 """`inferdiff check -- COMMAND` with a real llama-server and a tiny chat model."""
 
+import functools
 import shlex
 import signal
 import subprocess
@@ -164,7 +165,8 @@ def test_no_key_reaches_any_output(check, tmp_path, capsys):
 def test_the_server_listens_on_loopback_alone_and_ends_with_the_run(number, server, model, tmp_path):
     command = [server, "-m", model, "-t", "1", "--host", "0.0.0.0", "--port", "1"]
     arguments = [sys.executable, "-m", "inferdiff", "check", "--against", "engine", "--out", tmp_path, "--", *command]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as run:
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as run:
         assert any("It answers after" in line for line in run.stderr)
         [started] = servers_below(psutil.Process(run.pid))
         listening = {own.laddr.ip for own in started.net_connections() if own.status == psutil.CONN_LISTEN}

@@ -83,10 +83,10 @@ def test_the_replay_of_a_loss_keeps_its_budget(command, tmp_path):
 
 def test_a_path_counts_as_exercised_only_for_the_check_that_judges_it(command, tmp_path):
     checks = [*TEXT, "--check", "plain_run[cache]"]
-    flags = ["-np", "2", "--cache-reuse", "16"]
+    flags = ["-np", "2", "--cache-ram", "64"]
     assert main(["check", "--out", str(tmp_path), *ENGINE, *checks, "--", *command, *flags]) == 0
     text, cache = (set(result.details["exercised"]["flags"]) for result in read_results(tmp_path)[0])
-    assert ("--model" in text, "--parallel" in text | cache, cache - text) == (True, False, {"--cache-reuse"})
+    assert ("--model" in text, "--parallel" in text | cache, cache - text) == (True, False, {"--cache-ram"})
 
 
 def pytest_on(command, *more, cwd):

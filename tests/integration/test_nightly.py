@@ -94,11 +94,9 @@ def test_a_missing_gpu_is_red_and_keeps_the_state(job):
 
 
 def test_a_worker_that_cannot_be_set_up_is_red(job, tmp_path):
-    (tmp_path / "micromamba").write_text("#!/bin/sh\necho the disk is full\nexit 1\n")
-    (tmp_path / "micromamba").chmod(0o755)
-    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
-    code, summary = job.run("--engine=llamacpp", INFERDIFF_CACHE=str(tmp_path / "cache"), PATH=path)
-    assert (code, "the worker llamacpp cannot be set up: the disk is full" in summary) == (2, True)
+    """pip is cut off from its index. Otherwise the job would compile llama.cpp."""
+    code, summary = job.run("--engine=llamacpp", INFERDIFF_CACHE=str(tmp_path / "cache"), PIP_NO_INDEX="1")
+    assert (code, "the worker llamacpp cannot be set up" in summary, "No matching" in summary) == (2, True, True)
 
 
 def test_a_pytest_that_dies_is_red(job):

@@ -23,6 +23,8 @@ CHECKS = {
 }
 NOT_OUTPUT = {("id",), ("created",), ("model",), ("object",), ("system_fingerprint",), ("timings",)}
 """These describe the response, and not what the model wrote."""
+OF_THE_CACHE = ("usage", "prompt_tokens_details")
+"""The count of cached tokens is optional, and repeats what ``timings`` says."""
 EACH = "*"
 GONE = object()
 CHANGES = {
@@ -62,7 +64,7 @@ class Spoiling:
 
 
 def fields_of(value, path=()):
-    if path in NOT_OUTPUT or value is None:
+    if path in NOT_OUTPUT or path == OF_THE_CACHE or value is None:
         return
     if path and path[-1] != EACH:
         yield path, type(value)

@@ -26,6 +26,8 @@ SEED = os.environ.get("INFERDIFF_SPOILING_SEED", "0")
 CHECK = "streamed_equals_whole"
 OF_NO_CONSEQUENCE = ("id", "created", "object", "model", "system_fingerprint", "timings")
 """Fields at the top of a reply that say nothing of the model's output."""
+OF_THE_CACHE = "prompt_tokens_details"
+"""The count of cached tokens is optional, and repeats what ``timings`` says."""
 REMOVED = object()
 
 
@@ -47,7 +49,7 @@ def places_in(value, path=()):
         value = {name: value[name] for name in value if name not in ("token", "bytes")}
     inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in inner:
-        if item not in (None, "", []) and (path or key not in OF_NO_CONSEQUENCE):
+        if item not in (None, "", []) and key != OF_THE_CACHE and (path or key not in OF_NO_CONSEQUENCE):
             yield (*path, key)
             yield from places_in(item, (*path, key))
 

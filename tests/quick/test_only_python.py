@@ -24,7 +24,7 @@ def test_no_pinned_engine_is_there():
 @pytest.mark.parametrize(
     ("recipe", "cause"),
     [
-        (RECIPES["llamacpp"], "needs micromamba"),
+        (RECIPES["ollama"], "needs micromamba"),
         (Recipe(None, pip=(("ctranslate2",),), borrows=("pip",)), "No matching distribution"),
     ],
     ids=["conda", "pip"],

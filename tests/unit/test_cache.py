@@ -83,5 +83,5 @@ def test_the_folder_behind_a_linked_entry_is_never_emptied(tmp_path):
 def test_a_worker_that_cannot_be_set_up_leaves_nothing(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UsageError, match="needs micromamba"):
-        environments.set_up("llamacpp", RECIPES["llamacpp"])
-    assert environments.existing("llamacpp", RECIPES["llamacpp"]) is None
+        environments.set_up("ollama", RECIPES["ollama"])
+    assert environments.existing("ollama", RECIPES["ollama"]) is None

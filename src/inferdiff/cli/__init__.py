@@ -190,9 +190,9 @@ def _with_the_models(options: Options, parsed: argparse.Namespace) -> Options:
             raise UsageError("Type the server's command after --, as in: inferdiff check -- llama-server -m FILE")
         if parsed.workers > 1:
             raise UsageError("A launch command starts one server, so leave out --workers.")
-    elif not parsed.models:
+    elif parsed.models is None:
         raise UsageError("Name a MODEL or a URL, or type a server's command after --. See inferdiff check --help.")
-    if not parsed.models:
+    if parsed.models is None:
         return options
     models = [parsed.models] if isinstance(parsed.models, str) else parsed.models
     return replace(options, models=[*dict.fromkeys(models)])
