@@ -84,6 +84,14 @@ def test_a_flag_that_the_plain_run_has_too_is_named_if_the_fault_needs_it():
     assert str(naming.shortest) == "llama-server -m model.gguf -c 4096 --mlock -fa off"
 
 
+def test_such_a_flag_is_not_named_if_the_server_only_needs_it_to_start():
+    naming, _ = searched(
+        f"{HARMLESS} -fa off", lambda launch: None if has_flash_attention(launch) else "--mlock" in names(launch)
+    )
+    assert culprits(naming) == {"--mlock"}
+    assert str(naming.shortest).endswith("--mlock -fa off")
+
+
 def test_two_flags_that_each_bring_the_fault_are_both_named():
     naming, _ = searched(HARMLESS, lambda launch: bool(names(launch) & {"--batch-size", "--mlock"}))
     assert culprits(naming) == {change.setting.name for change in naming.mends} == {"--batch-size", "--mlock"}

@@ -123,7 +123,11 @@ class FlagSearch:
         if not in_common or not shows_with(in_common):
             return self._with_only(culprits), []
         in_common = minimise.thinned(in_common, shows_with)
-        also_needed = [Change((setting,)) for setting in in_common if not setting.role.is_kept]
+        also_needed = []
+        for setting in in_common:
+            without_it = self._launch.keeping({*needed, *in_common} - {setting})
+            if not setting.role.is_kept and self._outcomes.get(without_it) is False:  # and not only needed to start
+                also_needed.append(Change((setting,)))
         return self._launch.keeping([*needed, *in_common]), also_needed
 
     def _with_only(self, kept: Sequence[Change]) -> Launch:
