@@ -55,9 +55,7 @@ def converter_leaves_one_key_matrix_unpermuted(scratch, healthy):
     return _gguf("tiny:llama", scratch, healthy, tensor=("blk.2.attn_k.weight", unpermuted))
 
 
-@in_engine("llamacpp", "llama", "reused_prefix_equals_fresh")
-def reused_prefix_is_one_token_too_long(scratch, healthy):
-    code = """
+KEEPS_A_TOKEN_TOO_MANY = """
 import llama_cpp
 generate = llama_cpp.Llama.generate
 def faulty(self, tokens, **options):
@@ -67,7 +65,11 @@ def faulty(self, tokens, **options):
     return generate(self, tokens, **options)
 llama_cpp.Llama.generate = faulty
 """
-    return {"python": starting_with("" if healthy else code, converted.worker("llamacpp"), scratch)}
+
+
+@in_engine("llamacpp", "llama", "reused_prefix_equals_fresh")
+def reused_prefix_is_one_token_too_long(scratch, healthy):
+    return {"python": starting_with("" if healthy else KEEPS_A_TOKEN_TOO_MANY, converted.worker("llamacpp"), scratch)}
 
 
 @in_engine("ctranslate2", "llama", BEAM_SCORES, finding="beam-score")

@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 import converted
+from faults.other_engines import KEEPS_A_TOKEN_TOO_MANY
 from helpers import result_of, results_of, verdicts
 from inferdiff.core.errors import UsageError
 from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
@@ -105,17 +106,7 @@ llama_cpp.Llama.__init__ = faulty
 
 
 def test_a_stale_prefix(python_with, llama_python):
-    code = """
-import llama_cpp
-generate = llama_cpp.Llama.generate
-def faulty(self, tokens, **options):
-    shared = self.longest_token_prefix(self._input_ids.tolist(), tokens)
-    if 0 < shared < min(self.n_tokens, len(tokens) - 1):
-        self.input_ids[shared] = tokens[shared]  # so it keeps one token too many of the prompt before
-    return generate(self, tokens, **options)
-llama_cpp.Llama.generate = faulty
-"""
-    faulty = python_with(code, llama_python)
+    faulty = python_with(KEEPS_A_TOKEN_TOO_MANY, llama_python)
     results = results_of("tiny:llama", "reused", PROMPTS, engines=["llamacpp"], python=faulty)
     assert verdicts(results) == {PROMPTS: "pass", "reused_prefix_equals_fresh": "diverged"}
 

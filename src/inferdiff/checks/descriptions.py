@@ -50,5 +50,9 @@ def repetition(text: Text, trace: Trace, tokens: Sequence[int]) -> Repetition:
 
 
 def _prompt(text: Text, trace: Trace) -> str:
-    whole = text.decode_prompt(trace.prompt) + text.decode(trace.settings.prefix)
+    return end_of_a_prompt(text.decode_prompt(trace.prompt) + text.decode(trace.settings.prefix))
+
+
+def end_of_a_prompt(whole: str) -> str:
+    """As much of a prompt as a finding shows."""
     return whole if len(whole) <= _SHOWN_PROMPT else f"\u2026{whole[-_SHOWN_PROMPT:]}"

@@ -35,6 +35,10 @@ class Name:
         except OSError as error:
             raise UsageError(f"Cannot read {text}: {error.strerror}.") from error
 
+    @property
+    def is_a_gguf_file(self) -> bool:
+        return (self.start or b"").startswith(b"GGUF")
+
     def why_no_model(self) -> str:
         """A message for a file that no engine takes for its own."""
         if not self.start:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from inferdiff.checks.descriptions import end_of_a_prompt
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.launch import readings, showing, templates
@@ -32,7 +33,6 @@ _FOR_THE_FLOOR = (*_SHORT, "long")
 _RACES = 4
 _A_TIE = 0.02
 """Perplexities that differ by less than this share name no side, however narrow their interval."""
-_SHOWN_PROMPT = 240
 _NO_ERRORS = np.array([])
 
 
@@ -185,9 +185,8 @@ class AgainstThePlainRun:
         pairs = _by_tokens_before(path, expected, actual)
         tokens = max(pairs, key=lambda before: readings.error(*pairs[before]))
         of_the_plain_run, of_the_command = pairs[tokens]
-        prompt = self._text.decode(tokens)
         return {
-            "prompt": prompt if len(prompt) <= _SHOWN_PROMPT else f"\u2026{prompt[-_SHOWN_PROMPT:]}",
+            "prompt": end_of_a_prompt(self._text.decode(tokens)),
             "output": self._listing(of_the_command.scores),
             "expected": self._listing(of_the_plain_run.scores),
         }

@@ -75,7 +75,7 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
     packages = ("llama-cpp-python",)
 
     def owns(self, name: Name) -> bool:
-        return (name.start or b"").startswith(b"GGUF")
+        return name.is_a_gguf_file
 
     def open(self, name: Name, find: Find) -> Artifact:
         return _opened(name.path)

@@ -116,7 +116,7 @@ def _obstacle_to_loading(model: str, options: Options) -> str | None:
 def _parameters(model: str) -> int:
     """The size of a model that transformers can run. Raises ``NotRun`` or ``UsageError`` for any other."""
     name = Name(model)
-    if (name.start or b"").startswith(b"GGUF"):
+    if name.is_a_gguf_file:
         return _parameters_of_a_gguf(name.path)
     from inferdiff.models.files import resolve  # late: it imports torch
 

@@ -192,7 +192,7 @@ class LlamaServer(Program):
         """Only its file tells float16 from bfloat16, and whether the model has experts."""
         served = replace(served, caches_prompts=all(setting.name != "--no-cache-prompt" for setting in launch.settings))
         name = Name(launch.value_of("--model") or "")
-        if not (name.start or b"").startswith(b"GGUF"):
+        if not name.is_a_gguf_file:
             return served
         with contextlib.suppress(UsageError, NotRun):  # the server may know types that are newer than this reader
             file = GgufFile(name.path)
