@@ -1,0 +1,43 @@
+"""The weights of a model, read from the user's own files one tensor at a time. No copy is written."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ALL_ROWS = slice(None)
+
+
+class WeightSource(abc.ABC):
+    """Gives the tensors of ``model`` under their names in transformers. Each format has a subclass.
+
+    Making one reads only headers. It raises ``UsageError`` if a file is missing or cut off, or does not fit the config.
+    """
+
+    model: Any
+    """The model on the meta device, with its config and its generation config."""
+
+    @property
+    @abc.abstractmethod
+    def names(self) -> Collection[str]:
+        """Every parameter, a tied one under each of its names, and the buffers that the files hold."""
+
+    @abc.abstractmethod
+    def read(self, name: str, rows: slice = ALL_ROWS, device: str = "cpu") -> torch.Tensor:
+        """A tensor, or some ``rows`` of its first axis, such as one expert or a part of the vocabulary.
+
+        Only what those rows need is read. Quantized values come in float32, and others in the dtype of their file.
+        The tensor is contiguous, and keeps no file mapped.
+        """
+
+    @abc.abstractmethod
+    def stored_bytes(self, name: str) -> int:
+        """How many bytes of the files a ``read`` of the whole tensor takes."""
+
+    @abc.abstractmethod
+    def read_ahead(self, name: str, rows: slice = ALL_ROWS) -> None:
+        """Have the system fetch what a ``read`` is about to need. It returns at once."""
