@@ -17,7 +17,7 @@ from inferdiff.engines.quantized import compressed
 from inferdiff.engines.registry import owner_of
 from inferdiff.models.files import resolve
 from inferdiff.models.gguf.restore import open_gguf
-from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 from inferdiff.models.tiny import write_tiny
 from spoiling import edit_json, edit_tensors, set_fields
 

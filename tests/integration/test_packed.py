@@ -16,7 +16,7 @@ from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.engines.registry import CATALOG, maker_of
 from inferdiff.models.files import resolve
-from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 from inferdiff.models.schemes import parse_scheme
 from inferdiff.models.weights import load_whole
 from records import ROOT, refusal

@@ -45,6 +45,13 @@ def settings_in(folder: Path) -> dict[str, Any]:
     return dict(read_config(folder / _file_in(folder)))
 
 
+def config_in(folder: Path) -> Any:
+    """The ``generation_config`` that ``from_pretrained`` gives a checkpoint's model."""
+    if (folder / FILE).is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+
+
 def _file_in(folder: Path) -> str:
     return FILE if (folder / FILE).is_file() else "config.json"
 

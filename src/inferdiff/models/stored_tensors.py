@@ -40,14 +40,15 @@ def require_whole(folder: Path, model: Any, report: Mapping[str, Any]) -> None:
         )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    require_used(folder, model, report["unexpected_keys"])
+    _require_used(folder, model, report["unexpected_keys"])
     if _has_lost_its_head(folder, model):
         raise UsageError(f"{folder}: {UNTIED} This release of transformers drops {HEAD}. {UNTIE}")
 
 
-def require_used(folder: Path, model: Any, left_over: Iterable[str]) -> None:
+def _require_used(folder: Path, model: Any, left_over: Iterable[str]) -> None:
     """Raise ``UsageError`` if text needs any of ``left_over``: the stored tensors that the model has no place for."""
-    if unused := sorted(name for name in left_over if not _is_spare(name, model)):
+    buffers = {name for name, _ in model.named_buffers()}
+    if unused := sorted(name for name in set(left_over) - buffers if not _is_spare(name, model)):
         raise UsageError(
             f"{folder} has stored weights that are unused: the model that its config.json describes has no place for "
             f"{plural(len(unused), 'tensor')} ({some(unused, 2)}). A check would be of another model than the one that "
@@ -58,7 +59,7 @@ def require_used(folder: Path, model: Any, left_over: Iterable[str]) -> None:
 def _is_spare(name: str, model: Any) -> bool:
     """Whether generating text needs no such tensor: a buffer, a part for images or sound, or a layer for drafts."""
     config = model.config
-    if _OLD_BUFFERS.search(name) or any(name == buffer for buffer, _ in model.named_buffers()):
+    if _OLD_BUFFERS.search(name):
         return True
     declared = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     if _OTHER_SENSES.search(name) or _FOR_DRAFTS.search(name) or any(re.search(pattern, name) for pattern in declared):

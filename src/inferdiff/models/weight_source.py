@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,11 +16,23 @@ ALL_ROWS = slice(None)
 class WeightSource(abc.ABC):
     """Gives the tensors of ``model`` under their names in transformers. Each format has a subclass.
 
-    Making one reads only headers. It raises ``UsageError`` if a file is missing or cut off, or does not fit the config.
+    Making one reads no more than headers. One with a ``folder`` reads none until it is asked for ``names`` or a
+    tensor, or is checked. Each of those raises what ``check`` raises.
     """
 
     model: Any
     """The model on the meta device, with its config and its generation config."""
+    folder: Path | None = None
+    """A plain checkpoint of ``model`` that ``from_pretrained`` could load. It has these values, but for ``changed``."""
+
+    @property
+    def changed(self) -> Collection[str]:
+        """The names whose values are not those in ``folder``."""
+        return ()
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise ``UsageError`` if a file is missing or cut off, or does not fit the config. It reads only headers."""
 
     @property
     @abc.abstractmethod
@@ -41,3 +54,15 @@ class WeightSource(abc.ABC):
     @abc.abstractmethod
     def read_ahead(self, name: str, rows: slice = ALL_ROWS) -> None:
         """Have the system fetch what a ``read`` is about to need. It returns at once."""
+
+
+def span_of(rows: slice, count: int) -> slice:
+    """``rows`` of a tensor with ``count`` rows, with both ends as numbers. The rows must be neighbours."""
+    start, stop, step = rows.indices(count)
+    assert step == 1, rows
+    return slice(start, max(start, stop))
+
+
+def rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    """A view of some rows. Unlike indexing, it also takes all rows of a single number."""
+    return tensor if rows == ALL_ROWS else tensor[rows]

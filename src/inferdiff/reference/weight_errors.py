@@ -22,7 +22,8 @@ from inferdiff.core.failures import within_memory
 from inferdiff.core.trace import FLOAT_RANGES
 from inferdiff.engines.transformers.loading import isolated, load
 from inferdiff.judge.calibration import FLOAT_TENSOR_ERROR, LAYER_LOSS
-from inferdiff.models.artifact import Artifact, Grid, StoredWeights
+from inferdiff.models.artifact import Artifact
+from inferdiff.models.stored_weights import Grid, StoredWeights
 from inferdiff.reference.precise import without_optional_kernels
 
 _MEAN_STEP = 0.74

@@ -14,10 +14,11 @@ import torch
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.models import facts, matching, weights
-from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights
+from inferdiff.models.artifact import Artifact, Weights
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
 from inferdiff.models.packed.layout import unpack_bytes
+from inferdiff.models.stored_weights import Grid, StoredWeights
 
 _FLOATS = {"FLOAT": "float32", "FLOAT16": "float16", "BFLOAT16": "bfloat16"}
 _ROUNDS_TO = {2: "float16", 3: "bfloat16", 4: "int8"}

@@ -75,7 +75,7 @@ class GptqModel(PackedPlugin, HasTorchModules, Quantizes, HasPinnedBuilds):
         return method_of(name) in PACKED
 
     def open(self, name: Name, find: Find) -> Artifact:
-        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+        from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 
         return QuantizedCheckpoint(find(name.text))
 
@@ -83,7 +83,7 @@ class GptqModel(PackedPlugin, HasTorchModules, Quantizes, HasPinnedBuilds):
         from inferdiff.inputs.corpus import Cutter
         from inferdiff.models import conversion
         from inferdiff.models.files import resolve
-        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+        from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 
         def make(folder: Path) -> None:
             windows = Cutter(files, files.text(), _CALIBRATION_LENGTH).code(None, 0, calibration=True)

@@ -15,26 +15,17 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 
 from inferdiff.core.errors import NotRun
 from inferdiff.models import weights
-from inferdiff.models.artifact import Grid
 from inferdiff.models.files import ModelFiles
-from inferdiff.models.quantized.parameters import Parameters
-from inferdiff.models.quantized.reader import Reader
+from inferdiff.models.parameters import Parameters
+from inferdiff.models.quantized.reader import Unquantized
 from inferdiff.models.safetensor_files import write_shards
 
 _PRESETS = {"fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK", "nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16"}
 """The presets that need no calibration, for the schemes whose preset has another name."""
 
 
-class _Unquantized(Reader):
-    def name_of(self, key: str) -> str:
-        return key
-
-    def grid(self, name: str) -> Grid | None:
-        return None
-
-
 def write(files: ModelFiles, scheme: str, folder: Path) -> None:
-    source = _Unquantized(files.name, files.folder, {})
+    source = Unquantized(files.name, files.folder, {})
     model = weights.skeleton(files.folder)
     linear = {name: module for name, module in model.named_modules() if type(module) is torch.nn.Linear}
     head = model.get_output_embeddings()

@@ -21,7 +21,7 @@ from inferdiff.models.schemes import Scheme
 
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
-    from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+    from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 
 _WRITERS = {
     **dict.fromkeys(("fp8", "fp8-block", "w8a8", "w4a16", "nvfp4", "mxfp4"), "compressed:write"),
@@ -49,7 +49,7 @@ class Quantized(HasTorchModules, Quantizes):
         return method_of(name) not in (None, *PACKED)
 
     def open(self, name: Name, find: Find) -> Artifact:
-        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+        from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 
         return QuantizedCheckpoint(find(name.text))
 
@@ -67,7 +67,7 @@ class Quantized(HasTorchModules, Quantizes):
     def quantize(self, files: ModelFiles, scheme: Scheme, device: str, python: str | None) -> Artifact:
         from inferdiff.models import conversion
         from inferdiff.models.files import resolve
-        from inferdiff.models.quantized.artifact import QuantizedCheckpoint
+        from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 
         try:
             write = pkgutil.resolve_name(f"{__package__}.{_WRITERS[scheme.name]}")

@@ -14,7 +14,7 @@ import transformers
 
 from inferdiff.core.errors import NotRun, first_line
 from inferdiff.models import conversion, weights
-from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights, coarser, same_values
+from inferdiff.models.artifact import Artifact, Weights, coarser, same_values
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Mismatches
@@ -22,6 +22,7 @@ from inferdiff.models.gguf import places, workarounds
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, settings_of
 from inferdiff.models.gguf.text import GgufText
+from inferdiff.models.stored_weights import Grid, StoredWeights
 from inferdiff.models.text import Text
 
 _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"

@@ -97,10 +97,14 @@ class Packed(TensorFiles):
         owner = name.removesuffix(".weight")
         if f"{owner}.qweight" not in self.files:
             return None
-        inputs = len(self._tensor(f"{owner}.qweight"))
-        if self.method == "gptq":  # it packs along the inputs, and AWQ along the outputs
-            inputs = inputs * 32 // self.bits
-        return math.ceil(inputs / len(self._tensor(f"{owner}.scales")))
+        return math.ceil(self.shape(name)[1] / self.shape_of(f"{owner}.scales")[0])
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """The outputs and the inputs of a packed weight. GPTQ packs along the inputs, and AWQ along the outputs."""
+        (inputs, outputs), _, _ = (self.shape_of(name.removesuffix(".weight") + part) for part in PARTS[:3])
+        if self.method == "gptq":
+            return outputs, inputs * 32 // self.bits
+        return outputs * 32 // self.bits, inputs
 
     def values(self, name: str) -> Floats:
         """A parameter's values. A packed weight has a row for each output."""

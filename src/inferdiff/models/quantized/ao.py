@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from inferdiff.models.artifact import Grid
-from inferdiff.models.quantized.reader import Reader
+from inferdiff.models.quantized.reader import Read, Reader
+from inferdiff.models.stored_weights import Grid
 
 _PART = re.compile(r"(.*)\._(\w+?)_(qdata|scale|scale_and_zero|per_tensor_scale|zero_point|act_\w+)")
 
 
 class TorchAo(Reader):
     library = "torchao"
+    on_any_device = False
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
@@ -33,7 +34,7 @@ class TorchAo(Reader):
     def _metadata(self) -> dict[str, str]:
         metadata: dict[str, str] = {}
         for path in set(self.files.values()):
-            with safe_open(path, framework="pt") as tensors:
+            with safe_open(path, framework="np") as tensors:
                 metadata |= tensors.metadata() or {}
         return metadata
 
@@ -55,10 +56,17 @@ class TorchAo(Reader):
             return Grid(bits, group, symmetric=True)
         return Grid(bits, group, symmetric=True, mantissa=3 if bits == 8 else 1)
 
-    def dequantize(self, name: str) -> torch.Tensor:
+    def keys_of(self, name: str) -> list[str]:
+        owner, _, attribute = name.rpartition(".")
+        return [key for key in self._keys_from(f"{owner}._{attribute}_") if self.name_of(key) == name]
+
+    def dequantized_shape(self, name: str) -> None:
+        """Each kind of tensor packs its weights in a way of its own."""
+
+    def dequantize(self, name: str, read: Read) -> torch.Tensor:
         from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
-        parts = {key: self.tensor(key) for key in self.files if self.name_of(key) == name}
+        parts = {key: read(key) for key in self.keys_of(name)}
         about = {name: self._metadata[name], "tensor_names": json.dumps([name])}
         stored = unflatten_tensor_state_dict(parts, about)[0][name]
         weight: torch.Tensor = stored.dequantize(torch.float32)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from inferdiff.models.artifact import Grid
-from inferdiff.models.quantized.reader import Reader
+from inferdiff.models.quantized.reader import Read, Reader
+from inferdiff.models.stored_weights import Grid
 
 _PARTS = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+|SCB|weight_format)$")
 
 
 class BitsAndBytes(Reader):
     library = "bitsandbytes"
+    on_any_device = False
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
@@ -33,17 +35,26 @@ class BitsAndBytes(Reader):
             return Grid(4, 64, True, mantissa=int(f"{name}.quant_state.bitsandbytes__fp4" in self.files))
         return Grid(8, -1, True) if name.endswith(".weight") and _row_scales(name) in self.files else None
 
-    def dequantize(self, name: str) -> torch.Tensor:
+    def keys_of(self, name: str) -> list[str]:
+        return super().keys_of(name) if f"{name}.absmax" in self.files else [name, _row_scales(name)]
+
+    def dequantized_shape(self, name: str) -> tuple[int, ...]:
+        if f"{name}.absmax" not in self.files:
+            return self.shape_of(name)
+        [state] = self._keys_from(f"{name}.quant_state.")
+        return tuple(json.loads(self.tensor(state).numpy().tobytes())["shape"])
+
+    def dequantize(self, name: str, read: Read) -> torch.Tensor:
         from bitsandbytes import functional
 
         weight: torch.Tensor
         if f"{name}.absmax" not in self.files:
-            weight = functional.int8_vectorwise_dequant(self.tensor(name), self.tensor(_row_scales(name)))
+            weight = functional.int8_vectorwise_dequant(read(name), read(_row_scales(name)))
             return weight
-        parts = {key: self.tensor(key) for key in self.files if key.startswith(f"{name}.")}
+        parts = {key: read(key) for key in self._keys_from(f"{name}.")}
         state = functional.QuantState.from_dict(parts, torch.device("cpu"))
         state.dtype = torch.float32
-        weight = functional.dequantize_4bit(self.tensor(name).view(torch.uint8), state)
+        weight = functional.dequantize_4bit(read(name).view(torch.uint8), state)
         return weight
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from inferdiff.core.errors import UsageError, first_line
-from inferdiff.models.artifact import Grid
-from inferdiff.models.quantized.reader import Reader
+from inferdiff.models.quantized.reader import Read, Reader
+from inferdiff.models.stored_weights import Grid
 
 _PARTS = re.compile(r"\.((weight|input|output|[qkv])_(scale|global_scale|zero_point)|weight_(shape|g_idx))$")
 _MANTISSAS = {8: 3, 4: 1}
@@ -21,6 +21,7 @@ _LARGEST_FLOAT4 = 6.0
 class Compressed(Reader):
     library = "compressed_tensors"
     may_move_scales = True
+    by_rows = ("", "_packed", "_scale", "_zero_point")
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
@@ -53,12 +54,27 @@ class Compressed(Reader):
         mantissa = _MANTISSAS[weights.num_bits] if weights.type == "float" else 0
         return Grid(weights.num_bits, group, weights.symmetric, mantissa, weights.scale_dtype == torch.uint8)
 
-    def dequantize(self, name: str) -> torch.Tensor:
+    def block_rows(self, name: str) -> int | None:
+        if f"{name}_packed" in self.files and f"{name}_zero_point" in self.files:  # which are packed along the rows
+            return None
+        return int((self._scheme(name).weights.block_structure or [1])[0])
+
+    def dequantized_shape(self, name: str) -> tuple[int, ...]:
+        if f"{name}_packed" not in self.files:
+            return self.shape_of(name)
+        rows, words = self.shape_of(f"{name}_packed")
+        if f"{name}_shape" in self.files:
+            return rows, int(self.tensor(f"{name}_shape")[-1])
+        return rows, 2 * words  # floats of 4 bits
+
+    def dequantize(self, name: str, read: Read) -> torch.Tensor:
         from compressed_tensors.compressors import BaseCompressor
 
         scheme = self._scheme(name)
         owner = name.removesuffix("weight")
-        parts = {key.removeprefix(owner): self.tensor(key) for key in self.files if key.startswith(name)}
+        parts = {key.removeprefix(owner): read(key) for key in self.keys_of(name)}
+        if "weight_shape" in parts and "weight_packed" in parts:
+            parts["weight_shape"] = torch.tensor([len(parts["weight_packed"]), int(parts["weight_shape"][-1])])
         if parts["weight_scale"].itemsize > 1:  # the library computes in the dtype of the scales
             parts["weight_scale"] = parts["weight_scale"].float()
         compressor = BaseCompressor.get_value_from_registry(scheme.format or self._format)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from inferdiff.models.artifact import Grid, StoredWeights
 from inferdiff.models.packed.layout import PARTS, Packed
-from inferdiff.models.quantized.reader import Reader
+from inferdiff.models.quantized.reader import Read, Reader
+from inferdiff.models.stored_weights import Grid, StoredWeights
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 _FOLDED_NORMS = {
@@ -28,6 +28,8 @@ _FEEDS = {feeder: later for later, feeder in _FOLDED_INTO.items()}
 
 
 class PackedReader(Reader):
+    on_any_device = False
+
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(name, folder, settings)
         self.packed = Packed(name, folder, settings)
@@ -40,7 +42,14 @@ class PackedReader(Reader):
         group = self.packed.group(name)
         return Grid(self.packed.bits, group, self.packed.symmetric) if group else None
 
-    def dequantize(self, name: str) -> torch.Tensor:
+    def keys_of(self, name: str) -> list[str]:
+        keys = (name.removesuffix(".weight") + part for part in PARTS)
+        return [key for key in keys if key in self.files]
+
+    def dequantized_shape(self, name: str) -> tuple[int, ...]:
+        return self.packed.shape(name)
+
+    def dequantize(self, name: str, read: Read) -> torch.Tensor:
         return torch.from_numpy(self.packed.values(name))
 
     def as_compared(self, model: Any, stored: StoredWeights) -> StoredWeights:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from inferdiff.models.artifact import Grid
 from inferdiff.models.quantized.fp8 import Fp8, float_scales
+from inferdiff.models.quantized.reader import Read
+from inferdiff.models.stored_weights import Grid
 
 _E2M1 = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _FLOAT4_VALUES = torch.cat([_E2M1, -_E2M1])
@@ -21,21 +22,26 @@ class ScaledFloats(Fp8):
     def grid(self, name: str) -> Grid | None:
         if not self._has_4_bits(name):
             return super().grid(name)
-        scales = self.tensor(f"{name}_scale")
-        group = 2 * self.tensor(name).shape[-1] // scales.shape[-1]
-        return Grid(4, group, True, mantissa=1, scales_by_twos=scales.dtype == torch.uint8)
+        group = 2 * self.shape_of(name)[-1] // self.shape_of(f"{name}_scale")[-1]
+        return Grid(4, group, True, mantissa=1, scales_by_twos=self.dtype_of(f"{name}_scale") == "U8")
 
-    def dequantize(self, name: str) -> torch.Tensor:
+    def dequantized_shape(self, name: str) -> tuple[int, ...] | None:
+        if not self._has_4_bits(name):
+            return super().dequantized_shape(name)
+        *rows, pairs = self.shape_of(name)
+        return *rows, 2 * pairs
+
+    def dequantize(self, name: str, read: Read) -> torch.Tensor:
         """The weight times its scales. NVFP4 has a second scale for the whole matrix."""
         if not self._has_4_bits(name):
-            return super().dequantize(name)
-        pairs = self.tensor(name).long()
-        values = _FLOAT4_VALUES[torch.stack([pairs & 15, pairs >> 4], dim=-1)]  # the first of a pair is in the low bits
-        scales = float_scales(self.tensor(f"{name}_scale"))
+            return super().dequantize(name, read)
+        pairs = read(name)
+        codes = torch.stack([pairs & 15, pairs >> 4], dim=-1)  # the first of a pair is in the low bits
+        values = _FLOAT4_VALUES.to(pairs.device)[codes.int()]
+        scales = float_scales(read(f"{name}_scale"))
         if f"{name}_scale_2" in self.files:
-            scales = scales * self.tensor(f"{name}_scale_2").float()
-        weight: torch.Tensor = (values.reshape(*scales.shape, -1) * scales[..., None]).flatten(-2)
-        return weight
+            scales = scales * read(f"{name}_scale_2").float()
+        return values.reshape(*scales.shape, -1).mul_(scales[..., None]).flatten(-2)
 
     def input_limit(self, name: str) -> float:
         """Where inputs clip. The scale of NVFP4's inputs multiplies a scale of 8 bits, and that a value of 4."""

@@ -8,11 +8,13 @@ from typing import Any
 
 from inferdiff.core.trace import Precision
 from inferdiff.models import conversion, weights
-from inferdiff.models.artifact import Artifact, Grid, StoredWeights, Weights
+from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.checkpoint_source import CheckpointSource
 from inferdiff.models.files import ModelFiles
+from inferdiff.models.parameters import Parameters
 from inferdiff.models.quantized.methods import reader_of
-from inferdiff.models.quantized.parameters import Parameters
-from inferdiff.models.stored_tensors import require_used
+from inferdiff.models.safetensor_files import require_shards
+from inferdiff.models.stored_weights import Grid, StoredWeights
 
 
 class QuantizedCheckpoint(ModelFiles):
@@ -22,6 +24,7 @@ class QuantizedCheckpoint(ModelFiles):
 
     def fetch_weights(self, patterns: Sequence[str] = ("model*.safetensors", "*.safetensors")) -> None:
         super().fetch_weights(patterns)
+        require_shards(self.folder)
         self.reader.files  # noqa: B018 (refuses a damaged file)
 
     def precision(self, dtype: str) -> Precision:
@@ -39,11 +42,10 @@ class QuantizedCheckpoint(ModelFiles):
 
     def held_weights(self, original: Path, dtype: str) -> Weights:
         """All of its weights, since AWQ and SmoothQuant also change the norms."""
-        model = weights.skeleton(original)
-        stored = Parameters(model, self.reader)
-        yield from ((name, values.numpy()) for name, values in stored)
-        # auto-gptq adds biases of zeros
-        require_used(self.folder, model, (name for name in stored.unused if not name.endswith(".bias")))
+        source = CheckpointSource(self.reader, original)
+        for name in source.names:
+            values = source.read(name)
+            yield name, (values.float() if values.is_floating_point() else values).numpy()
 
     def dequantized(self, dtype: str) -> Path:
         def write(folder: Path) -> None:
@@ -57,8 +59,9 @@ class QuantizedCheckpoint(ModelFiles):
 
     def stored_weights(self, model: Any) -> StoredWeights:
         stored = Parameters(model, self.reader)
+        stored.require_whole()
 
         def grid(name: str) -> Grid | None:
             return self.reader.grid(stored.sources[name][0])
 
-        return self.reader.as_compared(model, StoredWeights(stored.value, grid))
+        return self.reader.as_compared(model, StoredWeights(lambda name: stored.read(name).float(), grid))
