@@ -42,7 +42,8 @@ def opened(folder):
 
 
 def weights_of(folder):
-    return dict(opened(folder).held_weights(folder, "float32"))
+    source = opened(folder).weights(None, "float32")
+    return {name: source.read(name).numpy() for name in source.names}
 
 
 def assert_same(actual, expected):
@@ -155,5 +156,5 @@ def test_an_nvfp4_matrix_in_a_gguf_file_is_multiplied_by_its_second_scale(origin
 
     monkeypatch.setattr(gguf.GGUFWriter, "add_tensor", in_nvfp4)
     file = open_gguf(converted.gguf_of(original, tmp_path / "model.gguf"))
-    np.testing.assert_array_equal(dict(file.held_weights(original, "float32"))[f"{UP}.weight"], expected[0])
-    assert (file.dequantized("float32") / "config.json").is_file()
+    for beside in (original, None):
+        np.testing.assert_array_equal(file.weights(beside, "float32").read(f"{UP}.weight"), expected[0])

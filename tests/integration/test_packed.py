@@ -15,10 +15,9 @@ from faults import packing
 from helpers import result_of, results_of, verdicts
 from inferdiff import replay
 from inferdiff.engines.registry import CATALOG, maker_of
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.files import resolve
-from inferdiff.models.quantized_checkpoint import QuantizedCheckpoint
 from inferdiff.models.schemes import parse_scheme
-from inferdiff.models.weights import load_whole
 from records import ROOT, refusal
 from reproducing import command_of, shell_exits
 
@@ -196,9 +195,6 @@ def test_the_text_model_within_a_wrapper_for_images_is_unpacked(checkpoint, tmp_
     tensors |= {name: each for name, each in load_file(folder / "model.safetensors").items() if "language" not in name}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(whole.to_dict() | settings))
-    ids = torch.tensor([[5, 6, 7]])
-    alone, within = (
-        load_whole(QuantizedCheckpoint(resolve(str(each), tmp_path)).dequantized("float32"))(ids).logits
-        for each in (checkpoint, folder)
-    )
-    assert torch.equal(alone, within)
+    alone, within = (checkpoint_source(each) for each in (checkpoint, folder))
+    for name in alone.names:
+        assert torch.equal(alone.read(name), within.read(name.replace("model.", "model.language_model.")))

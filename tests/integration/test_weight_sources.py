@@ -1,18 +1,21 @@
 """A checkpoint as a source of weights: the tensors of ``from_pretrained``, for the price of the rows that are read."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from inferdiff.core.errors import UsageError
 from inferdiff.engines.quantized import compressed
+from inferdiff.models import lora
 from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.file_ranges import FileRange
 from inferdiff.models.files import resolve
+from inferdiff.models.rounding import InIntegers, Rounded
 from inferdiff.models.weights import load_whole
 from spoiling import edit_tensors, set_fields
 
@@ -171,3 +174,41 @@ def test_a_shard_that_is_missing_or_cut_off_is_named(tiny_folder, tmp_path):
     shard.unlink()
     with pytest.raises(UsageError, match=f"lacks 1 file .*{shard.name}"):
         checkpoint_source(tmp_path).check()
+
+
+def _in_int8(matrix):
+    scales = torch.tensor(127.0) / matrix.abs().amax(1, keepdim=True)
+    return (matrix * scales).round() / scales
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_rounding_and_an_adapter_are_applied_to_the_rows_that_are_read(model_type, tiny_folder, tmp_path):
+    original = checkpoint_source(folder := tiny_folder(model_type))
+    halved = Rounded(folder, "float16", lambda name, like: like.ndim > 1)
+    assert (halved.folder, list(Rounded(folder, "float32").changed)) == (folder, [])
+    for name in original.names:
+        whole = original.read(name)
+        assert (name in halved.changed) == (whole.ndim > 1)
+        assert torch.equal(halved.read(name), whole.half() if whole.ndim > 1 else whole)
+        for source in (
+            halved,
+            InIntegers(folder, "float32", "int8", None),
+            InIntegers(folder, "float16", None, "int16"),
+        ):
+            assert_rows_agree(source, name)
+
+    is_transposed = model_type == "gpt2"
+    name = "transformer.h.1.mlp.c_fc.weight" if is_transposed else "model.layers.1.mlp.up_proj.weight"
+
+    def by_output(source):
+        return source.read(name).T if is_transposed else source.read(name)
+
+    outputs, inputs = by_output(original).shape
+    factors = {"A": torch.randint(-3, 4, (2, inputs)) / 8, "B": torch.randint(-3, 4, (outputs, 2)) / 8}
+    owner = f"base_model.model.{name.removesuffix('.weight')}"
+    save_file({f"{owner}.lora_{side}.weight": each for side, each in factors.items()}, tmp_path / lora.WEIGHTS)
+    (tmp_path / lora.CONFIG).write_text(json.dumps({"lora_alpha": 4, "fan_in_fan_out": is_transposed}))
+    assert list(lora.Lora(tmp_path).merged(original).changed) == [name]
+    merged = lora.Lora(tmp_path).merged(InIntegers(folder, "float32", "int8", None))
+    assert torch.equal(by_output(merged), _in_int8(by_output(original)) + 2 * factors["B"] @ factors["A"])
+    assert_rows_agree(merged, name)

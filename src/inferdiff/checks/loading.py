@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load
 from inferdiff.inputs.tokens import Inputs
 from inferdiff.judge.floor import distance
 from inferdiff.models import memory
+from inferdiff.models.weight_source import WeightSource
 
 if TYPE_CHECKING:
     from inferdiff.models.lora import Lora
@@ -52,10 +53,12 @@ def load_reference(
 
     dtype = plugin.reference_dtype(load.dtype, load.artifact)
     placement = memory.reference_placement(sources.parameters, load.device, dtype)
-    folder = load.original.folder.absolute() if load.original else load.artifact.dequantized(dtype)
-    weights = plugin.held_weights(load)
+    source = plugin.reference_weights(load)
     if lora:
-        weights = lora.merged(folder, dict(weights))
+        source = lora.merged(source)
+    folder = source.folder or _assembled(source, dtype)
+    changed = ((name, source.read(name)) for name in (source.changed if source.folder else ()))
+    weights = ((name, (values.float() if values.is_floating_point() else values).numpy()) for name, values in changed)
     if isinstance(plugin, RunsOriginals) and load.options.python:
         # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
         factory = "inferdiff.reference.truth:TransformersReference"
@@ -67,9 +70,17 @@ def load_reference(
         **placement,
         weights=weights,
         store=None if sources.parameters < SMALL else cache.passes(),
-        input_limits=load.artifact.input_limits(folder),
+        input_limits=load.artifact.input_limits(load.original.folder if load.original else None),
         vocabulary=sources.trimmed_vocabulary(load.artifact),
     )
+
+
+def _assembled(source: WeightSource, dtype: str) -> Any:
+    """The model of a source that has no checkpoint to load."""
+    model = source.model
+    tensors = {name: source.read(name) for name in source.names}
+    settings = {"config": model.config, "generation_config": model.generation_config, "dtype": dtype}
+    return type(model).from_pretrained(None, state_dict=tensors, **settings)
 
 
 def completed_info(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:

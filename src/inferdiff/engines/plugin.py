@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.engines.hosts import Host
-from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
+from inferdiff.models.weight_source import WeightSource
 from inferdiff.worker.client import Worker
 
 if TYPE_CHECKING:
@@ -134,9 +135,9 @@ class EnginePlugin(ABC):
         """The dtype in which the reference runs beside the engine's ``dtype``."""
         return dtype
 
-    def held_weights(self, load: Load) -> Weights:
-        """What the reference takes in place of the original's weights: those that the engine should hold."""
-        return load.artifact.held_weights(load.original.folder, load.dtype) if load.original else ()
+    def reference_weights(self, load: Load) -> WeightSource:
+        """What the reference computes with: the weights as the engine should hold them."""
+        return load.artifact.weights(load.original.folder.absolute() if load.original else None, load.dtype)
 
     def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:
         """A tag and its sentence, if a finding's input is of a kind that this engine is known to fail on."""

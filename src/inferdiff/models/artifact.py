@@ -15,9 +15,7 @@ from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.facts import Fact, Facts, Mismatches
 from inferdiff.models.stored_weights import StoredWeights
 from inferdiff.models.text import Text
-
-Weights = Iterable[tuple[str, Floats]]
-"""Parameters by their names in transformers."""
+from inferdiff.models.weight_source import WeightSource
 
 
 class Artifact:
@@ -75,21 +73,25 @@ class Artifact:
     def fetch_weights(self) -> None:
         """Download the weights. This is a step of its own, so that a model too large is refused before it."""
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
-        """What an engine should compute with in ``dtype``, where storing has changed the original's weights."""
-        return ()
+    def weights(self, original: Path | None, dtype: str) -> WeightSource:
+        """What an engine should compute with in ``dtype``.
+
+        These are the original's weights, but for those that storing has changed. Without an original they are all that
+        its own files say.
+        """
+        if original is None:
+            raise NotRun("there is no reference: run `inferdiff compare ORIGINAL FILE`")
+        from inferdiff.models.checkpoint_source import checkpoint_source  # late: it imports torch
+
+        return checkpoint_source(original)
 
     def precision(self, dtype: str) -> Precision:
         """How it is meant to be run in ``dtype``. Some formats ask for rounded activations, or a rounded KV cache."""
         return Precision.plain(dtype)
 
-    def input_limits(self, original: Path) -> dict[str, float]:
+    def input_limits(self, original: Path | None) -> dict[str, float]:
         """For the original's modules, where the rounding of their inputs clips. At zero, they are not rounded."""
         return {}
-
-    def dequantized(self, dtype: str) -> Path:
-        """A checkpoint of all that its own files say, as the reference where there is no original."""
-        raise NotRun("there is no reference: run `inferdiff compare ORIGINAL FILE`")
 
     def compare_tensors(self, original: Artifact) -> Iterable[tuple[str, bool]]:
         """Whether each tensor is the original's. Those that the reference reads from here explain no finding."""

@@ -42,7 +42,7 @@ class CheckpointSource(WeightSource):
         """With an ``original``, the model is the one that its config describes."""
         self._reader = reader
         self._described_in = original or reader.folder
-        self.folder = original if reader.is_quantized else reader.folder
+        self.folder = self._described_in if quantization_of(self._described_in) is None else None
 
     @cached_property
     def model(self) -> Any:

@@ -19,17 +19,20 @@ from transformers.models.auto import modeling_auto
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.paths import user_path
 from inferdiff.models import generation, hub, tiny_chat, weights
-from inferdiff.models.artifact import Artifact, Weights, coarser, same_values
+from inferdiff.models.artifact import Artifact, coarser, same_values
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.checkpoint_facts import arithmetic_of_both, checkpoint_facts, ends_of_generate
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.classes import auto_class, config_in, has_own_class, reads_images, unquantized_config_in
 from inferdiff.models.facts import END_TOKENS, Fact, Facts
 from inferdiff.models.kinds import KINDS
 from inferdiff.models.remote_code import ignored_code, is_trusted
+from inferdiff.models.rounding import Rounded
 from inferdiff.models.safetensor_files import weight_files
 from inferdiff.models.text import CheckpointText, Text, has_tokenizer
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
+from inferdiff.models.weight_source import WeightSource
 
 _SAFETENSORS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
@@ -85,8 +88,10 @@ class ModelFiles(Artifact):
     def generation(self) -> dict[str, Any]:
         return generation.settings_in(self.folder)
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
-        return () if original == self.folder else weights.held_weights(original, weights.stored_dtype(self.folder))
+    def weights(self, original: Path | None, dtype: str) -> WeightSource:
+        if original is None or original.absolute() == self.folder.absolute():
+            return checkpoint_source(original or self.folder)
+        return Rounded(original, weights.stored_dtype(self.folder))
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         """Whether each tensor is the original's. A tied one comes under each name, as only one side may tie it."""

@@ -6,18 +6,19 @@ import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
-from inferdiff.core.trace import Floats
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.json_files import read_config
-from inferdiff.models.weights import load_whole
+from inferdiff.models.overlay import Overlay
+from inferdiff.models.weight_source import WeightSource, rows_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -28,6 +29,37 @@ _RANK = 8
 """The rank of a random adapter."""
 _SHARE = 0.2
 """How large a random adapter's change is, beside the weight that it changes."""
+
+
+class _Change(NamedTuple):
+    """The product of two factors, times a scale."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+    scale: float
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), self.right.shape[1]
+
+
+class _Merged(Overlay):
+    def __init__(self, base: WeightSource, replaced: dict[str, torch.Tensor], changes: dict[str, _Change]) -> None:
+        super().__init__(base)
+        self._replaced = replaced
+        self._changes = changes
+        self._own = dict.fromkeys([*replaced, *changes]).keys()
+
+    @property
+    def own(self) -> Collection[str]:
+        return self._own
+
+    def read_own(self, name: str, rows: slice) -> torch.Tensor:
+        values = rows_of(self._replaced[name], rows).clone() if name in self._replaced else self.base.read(name, rows)
+        if name not in self._changes:
+            return values
+        left, right, scale = self._changes[name]
+        return values.float() + left[rows].float() @ right.float() * scale
 
 
 class Lora:
@@ -49,25 +81,22 @@ class Lora:
             raise UsageError(f"Only plain LoRA on linear layers can be merged, and the adapter {folder} {what}.")
         self.rank = max(min(tensor.shape) for tensor in self._tensors.values())
 
-    def merged(self, original: Path, held: Mapping[str, Floats]) -> Iterator[tuple[str, Floats]]:
-        """The weights that differ from the original's once the adapter is merged in.
-
-        ``held`` replaces the original's weights, where the engine has them rounded or quantized.
-        """
-        weights = load_whole(original).state_dict()
-        merged = dict(held)
+    def merged(self, base: WeightSource) -> WeightSource:
+        """The weights once the adapter is merged in. Raises ``UsageError`` if it is for another model."""
+        shapes = {name: tensor.shape for name, tensor in base.model.state_dict().items()}
+        replaced = {}
         for stored, tensor in self._replaced.items():
             name = stored.removeprefix(_PREFIX).replace(".base_layer.", ".")
-            if name not in weights or tensor.shape != weights[name].shape:
+            if tensor.shape != shapes.get(name):
                 raise UsageError(f"The adapter {self.folder} is not for this model: its {name} does not fit.")
-            merged[name] = tensor.float().numpy()
-        for module in {_NAME.sub(r"\1", name) for name in self._tensors}:
-            name = f"{module}.weight"
+            replaced[name] = tensor
+        changes = {}
+        for module in sorted({_NAME.sub(r"\1", name) for name in self._tensors}):
             change = self._change(module)
-            if change is None or name not in weights or change.shape != weights[name].shape:
+            if change is None or change.shape != shapes.get(f"{module}.weight"):
                 raise UsageError(f"The adapter {self.folder} is not for this model: its {module} does not fit.")
-            merged[name] = (torch.as_tensor(merged.get(name, weights[name])).float() + change).numpy()
-        yield from merged.items()
+            changes[f"{module}.weight"] = change
+        return _Merged(base, replaced, changes)
 
     @contextlib.contextmanager
     def scaled(self, strength: float) -> Iterator[Lora]:
@@ -79,14 +108,14 @@ class Lora:
             Path(folder, WEIGHTS).symlink_to((self.folder / WEIGHTS).absolute())
             yield Lora(Path(folder))
 
-    def _change(self, module: str) -> torch.Tensor | None:
-        """What the adapter adds to a module's weight. ``None`` if it lacks one of the two factors."""
+    def _change(self, module: str) -> _Change | None:
+        """What the adapter adds to a module's weight. ``None`` unless it has two factors that fit together."""
         down = self._tensors.get(f"{_PREFIX}{module}.lora_A.weight")
         up = self._tensors.get(f"{_PREFIX}{module}.lora_B.weight")
-        if down is None or up is None:
+        if down is None or up is None or down.ndim != 2 or up.shape[1:] != down.shape[:1]:
             return None
-        change: torch.Tensor = up.float() @ down.float() * self._scale(module, len(down))
-        return change.T if self.config.get("fan_in_fan_out") else change
+        scale = self._scale(module, len(down))
+        return _Change(down.T, up.T, scale) if self.config.get("fan_in_fan_out") else _Change(up, down, scale)
 
     def _scale(self, module: str, rank: int) -> float:
         alpha = self.config.get("lora_alpha", 8)
@@ -102,15 +131,16 @@ def write_random(original: Path, folder: Path) -> None:
     """Write a random adapter for each linear layer of the blocks, but one of Mamba's that its kernel reads directly."""
     generator = torch.Generator().manual_seed(0)
     tensors: dict[str, torch.Tensor] = {}
+    source = checkpoint_source(original)
     linear = {
         name: module
-        for name, module in load_whole(original).named_modules()
+        for name, module in source.model.named_modules()
         if type(module) is torch.nn.Linear and re.search(r"\.\d+\.(?!mixer\.out_proj)", name)
     }
     if not linear:
         raise NotRun("the model has no linear layers for a random LoRA adapter: name one with --lora")
     for name, layer in linear.items():
-        spread = (_SHARE * float(layer.weight.data.float().std()) / 2 / _RANK**0.5) ** 0.5
+        spread = (_SHARE * float(source.read(f"{name}.weight").float().std()) / 2 / _RANK**0.5) ** 0.5
         for side, shape in (("A", (_RANK, layer.in_features)), ("B", (layer.out_features, _RANK))):
             tensors[f"{_PREFIX}{name}.lora_{side}.weight"] = spread * torch.randn(shape, generator=generator)
     save_file(tensors, folder / WEIGHTS)

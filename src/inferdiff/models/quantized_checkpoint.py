@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inferdiff.core.trace import Precision
-from inferdiff.models import conversion, weights
-from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.checkpoint_source import CheckpointSource
 from inferdiff.models.files import ModelFiles
 from inferdiff.models.parameters import Parameters
@@ -30,29 +29,18 @@ class QuantizedCheckpoint(ModelFiles):
     def precision(self, dtype: str) -> Precision:
         return Precision(dtype, self.reader.activations or dtype, self.reader.cache or dtype)
 
-    def input_limits(self, original: Path) -> dict[str, float]:
+    def input_limits(self, original: Path | None) -> dict[str, float]:
         if not self.reader.activations:
             return {}
-        stored = Parameters(weights.skeleton(original), self.reader).sources
+        stored = CheckpointSource(self.reader, original).parameters.sources
         return {
             name.removesuffix(".weight"): self.reader.input_limit(key) if self.reader.grid(key) else 0.0
             for name, (key, *_) in stored.items()
             if name.endswith(".weight")
         }
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
-        """All of its weights, since AWQ and SmoothQuant also change the norms."""
-        source = CheckpointSource(self.reader, original)
-        for name in source.names:
-            values = source.read(name)
-            yield name, (values.float() if values.is_floating_point() else values).numpy()
-
-    def dequantized(self, dtype: str) -> Path:
-        def write(folder: Path) -> None:
-            held = self.held_weights(self.folder, dtype)
-            weights.write_checkpoint(folder, weights.skeleton(self.folder), held, dtype, beside=self.folder)
-
-        return conversion.derived(self, f"dequantized-{dtype}", write)
+    def weights(self, original: Path | None, dtype: str) -> CheckpointSource:
+        return CheckpointSource(self.reader, original)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         return iter(())

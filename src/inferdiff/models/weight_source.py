@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 ALL_ROWS = slice(None)
+_WEIGHTS_IN_A_PIECE = 4_000_000
 
 
 class WeightSource(abc.ABC):
@@ -61,6 +63,14 @@ def span_of(rows: slice, count: int) -> slice:
     start, stop, step = rows.indices(count)
     assert step == 1, rows
     return slice(start, max(start, stop))
+
+
+def pieces_of(shape: Sequence[int]) -> list[slice]:
+    """The rows of a tensor of this shape, in pieces that take little memory. A small tensor is one piece."""
+    if math.prod(shape) <= _WEIGHTS_IN_A_PIECE:
+        return [ALL_ROWS]
+    step = max(1, _WEIGHTS_IN_A_PIECE // math.prod(shape[1:]))
+    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
 def rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ import torch
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.models import facts, matching, weights
-from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
+from inferdiff.models.overlay import Converted
 from inferdiff.models.packed.layout import unpack_bytes
 from inferdiff.models.stored_weights import Grid, StoredWeights
+from inferdiff.models.weight_source import WeightSource
 
 _FLOATS = {"FLOAT": "float32", "FLOAT16": "float16", "BFLOAT16": "bfloat16"}
 _ROUNDS_TO = {2: "float16", 3: "bfloat16", 4: "int8"}
@@ -84,12 +87,20 @@ class OnnxFolder(Artifact):
         stated[facts.END_TOKENS] = Fact(frozenset(ends if isinstance(ends, list) else [ends]), "eos_token_id")
         return stated | {facts.KIND: facts.kind("encoder" in self._config, "genai_config.json")}
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
-        if self._packed or any(node.op_type in _UNREAD for node in self._graph):
+    def weights(self, original: Path | None, dtype: str) -> WeightSource:
+        base = super().weights(original, dtype)
+        if original is None or not (self._packed or any(node.op_type in _UNREAD for node in self._graph)):
+            return base
+
+        def packed() -> dict[str, Callable[[], Floats]]:
             model = weights.load_whole(original)
-            for name, place in self._places(model).items():
-                if place.name in self._packed:
-                    yield name, place.read(self._values, model.get_parameter(name).data)
+            return {
+                name: partial(place.read, self._values, model.get_parameter(name).data)
+                for name, place in self._places(model).items()
+                if place.name in self._packed
+            }
+
+        return Converted(base, packed)
 
     def stored_weights(self, model: Any) -> StoredWeights:
         places = self._places(model)

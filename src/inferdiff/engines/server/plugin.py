@@ -24,11 +24,12 @@ from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
 from inferdiff.engines.server.text import text_of_server
 from inferdiff.engines.server.text_engine import PieceEngine, TextEngine
-from inferdiff.models.artifact import Artifact, Weights
+from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import VOCABULARY, Facts
 from inferdiff.models.kinds import Name
 from inferdiff.models.text import Text
 from inferdiff.models.urls import address_of, is_url
+from inferdiff.models.weight_source import WeightSource
 
 
 class ServedModel(Artifact):
@@ -66,15 +67,15 @@ class JudgedAsServed(RunsElsewhere):
     def reference_dtype(self, dtype: str, artifact: Artifact) -> str:
         return assumptions.precision_of(self.served, artifact, self._options).weights
 
-    def held_weights(self, load: Load) -> Weights:
+    def reference_weights(self, load: Load) -> WeightSource:
         """A server that runs ggml has converted the checkpoint, and has rounded its matrices in doing so."""
         if not (load.original and self._converts(load)):
-            return super().held_weights(load)
-        from inferdiff.models import weights
+            return super().reference_weights(load)
+        from inferdiff.models.rounding import Rounded
 
-        rounded = weights.held_weights(load.original.folder, assumptions.computed_in(self.served, load.options))
+        floats = assumptions.computed_in(self.served, load.options)
         # A GGUF file keeps its vectors in float32.
-        return ((name, values) for name, values in rounded if values.ndim > 1)
+        return Rounded(load.original.folder.absolute(), floats, lambda name, like: like.ndim > 1)
 
     def _converts(self, load: Load) -> bool:
         return assumptions.runs_ggml(self.served, load.artifact)

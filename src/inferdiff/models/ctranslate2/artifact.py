@@ -13,11 +13,13 @@ from inferdiff.core.errors import NotInstalled, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.core.trace import Floats
 from inferdiff.models import conversion, weights
-from inferdiff.models.artifact import Artifact, Weights, same_values
+from inferdiff.models.artifact import Artifact, same_values
 from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
 from inferdiff.models.facts import END_TOKENS, Fact, Mismatches
 from inferdiff.models.files import ModelFiles
+from inferdiff.models.rounding import InIntegers
 from inferdiff.models.text import CheckpointText, Text
+from inferdiff.models.weight_source import WeightSource
 
 
 class Ct2Model(Ct2Folder, Artifact):
@@ -51,9 +53,11 @@ class Ct2Model(Ct2Folder, Artifact):
     def text(self) -> Text:
         return VocabularyText(self)
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
+    def weights(self, original: Path | None, dtype: str) -> WeightSource:
+        if original is None:
+            return super().weights(original, dtype)
         computed = dtype.partition("_")[0] if dtype in INTEGER_DTYPES else None
-        return weights.held_weights(original, *self.storage(), computed)
+        return InIntegers(original, *self.storage(), computed)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         """Whether each tensor is that of a fresh conversion, which knows how the matrices are named and fused."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,22 @@ import torch
 import transformers
 
 from inferdiff.core.errors import NotRun, first_line
-from inferdiff.models import conversion, weights
-from inferdiff.models.artifact import Artifact, Weights, coarser, same_values
+from inferdiff.core.trace import Floats
+from inferdiff.models import weights
+from inferdiff.models.artifact import Artifact, coarser, same_values
 from inferdiff.models.chat_spec import ChatSpec
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.classes import config_in
 from inferdiff.models.facts import Mismatches
 from inferdiff.models.gguf import places, workarounds
 from inferdiff.models.gguf.file import FLOAT_TYPES, GgufFile
 from inferdiff.models.gguf.layout import ARCHITECTURES, settings_of
 from inferdiff.models.gguf.text import GgufText
+from inferdiff.models.overlay import Converted
+from inferdiff.models.rounding import Rounded
 from inferdiff.models.stored_weights import Grid, StoredWeights
 from inferdiff.models.text import Text
+from inferdiff.models.weight_source import ALL_ROWS, WeightSource
 
 _NEEDS_ORIGINAL = "it has no reference for this file: run `inferdiff compare ORIGINAL FILE`"
 
@@ -55,36 +60,34 @@ class Gguf(GgufFile, Artifact):
         ends = [self.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         return ChatSpec(text.tokenizer, {"eos_token_id": ends})
 
-    def held_weights(self, original: Path, dtype: str) -> Weights:
-        """The weights that storing has changed. Quantized ones can only be read from the file."""
+    def weights(self, original: Path | None, dtype: str) -> WeightSource:
+        if original is None:
+            return _Alone(self)
         if not self._is_quantized:
-            yield from self._rounded_weights(original)
-            return
+            return self._rounded_weights(original)
+        return Converted(checkpoint_source(original), functools.partial(self._quantized_weights, original))
+
+    def _quantized_weights(self, original: Path) -> dict[str, Callable[[], Floats]]:
         load = weights.skeleton if places.is_known(config_in(original)) else weights.load_whole
         model = load(original)
         types = self._types
-        for name, place in places.places_in(self, model).items():
-            if types[place.name] != "F32":
-                yield name, place.read(self.values, model.get_parameter(name).data)
+        return {
+            name: functools.partial(place.read, self.values, model.get_parameter(name).data)
+            for name, place in places.places_in(self, model).items()
+            if types[place.name] != "F32"
+        }
 
     @property
     def _is_quantized(self) -> bool:
         return not set(self._types.values()) <= FLOAT_TYPES.keys()
 
-    def _rounded_weights(self, original: Path) -> Weights:
+    def _rounded_weights(self, original: Path) -> WeightSource:
         """What a file of 16-bit floats should hold: the original's matrices, rounded."""
-        if self.dtype == "float32":
-            return
-        model = weights.load_whole(original)
-        names = places.names_in(self, model)
+        names = functools.cache(lambda: places.names_in(self, weights.skeleton(original)))
         types = self._types
-        for name, tensor in model.named_parameters():
-            if tensor.ndim > 1 and types.get(names.get(name, "")) != "F32":
-                yield name, weights.rounded(tensor.data, self.dtype)
-
-    def dequantized(self, dtype: str) -> Path:
-        write = functools.partial(write_checkpoint, self)
-        return conversion.cached(self.path.name, "dequantized", "gguf", [self.path], write)
+        return Rounded(
+            original, self.dtype, lambda name, like: like.ndim > 1 and types.get(names().get(name, "")) != "F32"
+        )
 
     def skeleton(self) -> Any:
         """The model that its metadata describe, without weights."""
@@ -146,14 +149,33 @@ def _opened(path: Path, state: object) -> Gguf:
     return Gguf(path)
 
 
-def write_checkpoint(file: Gguf, folder: Path) -> None:
-    """Write a file's dequantized weights as a checkpoint of transformers, without an original."""
-    model = file.skeleton()
-    place_of = places.known_places(file, model)
-    if unread := sorted(file.tensors.keys() - {place.name for place in place_of.values()} - {"rope_freqs.weight"}):
-        raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
-    held = ((name, place.read(file.values, model.get_parameter(name))) for name, place in place_of.items())
-    weights.write_checkpoint(folder, model, held, "float32")
+class _Alone(WeightSource):
+    """A file's dequantized weights, without an original."""
+
+    def __init__(self, file: Gguf) -> None:
+        self._file = file
+        self.model = file.skeleton()
+        self._places = places.known_places(file, self.model)
+
+    def check(self) -> None:
+        read = {place.name for place in self._places.values()}
+        if unread := sorted(self._file.tensors.keys() - read - {"rope_freqs.weight"}):
+            raise NotRun(f"inferdiff does not know the tensor {unread[0]}, so {_NEEDS_ORIGINAL}")
+
+    @property
+    def names(self) -> Collection[str]:
+        self.check()
+        return self._places.keys()
+
+    def read(self, name: str, rows: slice = ALL_ROWS, device: str = "cpu") -> torch.Tensor:
+        values = self._places[name].read(self._file.values, self.model.get_parameter(name))
+        return torch.tensor(values[rows], device=device).contiguous()
+
+    def stored_bytes(self, name: str) -> int:
+        return int(self._file.tensors[self._places[name].name].n_bytes)
+
+    def read_ahead(self, name: str, rows: slice = ALL_ROWS) -> None:
+        """The file is mapped, so the system reads ahead by itself."""
 
 
 def _config(file: GgufFile) -> Any:
