@@ -47,6 +47,7 @@ _LLAMA_SERVER_FLAGS = (
     ("--no-cache-prompt", "--cache-ram 0", "--cache-ram 256"),
     ("--no-cont-batching",),
     ("--spec-type ngram-simple",),
+    ("--context-shift -c 3072",),
     ("--temp 0.6", "--temp 1.0"),
     ("--top-k 20", "--top-p 0.9", "--min-p 0.1"),
     ("--jinja",),

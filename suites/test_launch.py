@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.launch import cost, plain
+from inferdiff.checks.launch import cost, plain, shifting
 from inferdiff.checks.launch.paths import PATHS, most_traffic
 from inferdiff.checks.traffic import at_most
 from inferdiff.plugin.declarations import compares_output, costs, needs, reads, runs_in_overtime, sends
@@ -44,3 +44,22 @@ def test_template_matches_the_plain_run(judge: Judge) -> None:
 def test_scores_match_the_plain_run(judge: Judge, path: str) -> None:
     """Up to rounding: the same tokens score as they do in the same program with its optimisations off."""
     plain.of_the_run(judge).scores_are_the_same(path, judge.evidence)
+
+
+@needs("context_shift")
+@costs(50, rank=5)
+@sends(shifting.most_traffic)
+@cases()
+def test_shifted_context_equals_the_shorter_prompt(judge: Judge) -> None:
+    """Lossy: once a full context has dropped a few early tokens, a reply scores as after a prompt without them."""
+    shifting.of_the_run(judge).loses_only_what_it_drops(judge.evidence)
+
+
+@needs("context_shift")
+@needs("lossy_flags")
+@costs(50, rank=6)
+@sends(shifting.most_traffic)
+@cases()
+def test_lossy_cache_survives_a_shift(judge: Judge) -> None:
+    """Lossy: with the lossy flags too, a shift of the context changes no more than the dropped tokens explain."""
+    shifting.of_the_run(judge).does_so_with_the_lossy_flags(judge.evidence)

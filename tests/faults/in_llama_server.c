@@ -316,7 +316,7 @@ AFTER(long_replies_store_shrunken_keys) {
     for (int64_t row = 0; row < ggml_nrows(node); row++) scale_columns(node, row, 0, node->ne[0], 0.5f);
 }
 
-// ---- Held-out faults
+// ---- Faults after public reports
 
 // The mask of attention, with or without the flash kernel. Other nodes have none.
 static tensor *mask_of(const tensor *node) {

@@ -140,9 +140,8 @@ def plain_of(flags, error_of):
 def test_the_plain_run_keeps_the_model_and_its_context_and_nothing_else():
     plain = plain_of(f"{HARMLESS} -ctk q4_0 --rope-scale 2", lambda launch: None)
     assert plain.caveat is None
-    assert str(plain.launch).startswith(
-        "llama-server -m model.gguf -c 4096 --parallel 1 --flash-attn off --device none"
-    )
+    assert "llama-server -m model.gguf -c 4096 --parallel 1 --flash-attn off --device none" in str(plain.launch)
+    assert plain.launch.variables["LLAMA_GRAPH_REUSE_DISABLE"] == "1"
     assert not names(plain.launch) & {"--cache-type-k", "--rope-scale", "--brand-new", "--gpu-layers", "--temp"}
 
 

@@ -6,8 +6,10 @@ import shlex
 
 import pytest
 
-from inferdiff.core.errors import UsageError
+from inferdiff.core.errors import DidNotStart, UsageError
 from inferdiff.core.launch import Role, Use
+from inferdiff.engines.commands import nearest_plain
+from inferdiff.engines.server.launcher import Launcher
 from inferdiff.engines.server.programs import PROGRAMS, read_command
 from inferdiff.engines.server.served import Served
 
@@ -293,3 +295,38 @@ def test_weights_that_do_not_fit_into_ram_keep_the_plain_run_off_the_cpu(line):
     small, huge = (Served("URL", "URL", "m", program.title, size=size) for size in (10**6, 10**15))
     assert (program.lacks_room(small, on_the_cpu), program.lacks_room(huge, typed)) == (None, None)
     assert "do not fit" in program.lacks_room(huge, on_the_cpu)
+
+
+def plain_context(folder, config, limit, start=lambda launch, purpose: None):
+    """The plain run of a vLLM whose model has this config, and whose command limits its context."""
+    (folder / "config.json").write_text(json.dumps(config))
+    program, launch = read(f"vllm serve {folder} --max-model-len {limit} -tp 2")
+    launcher = Launcher(program, folder, 1.0, plain_context=8192)
+    launcher._first_served = program.known(Served("", "", "", "", context=limit), launch)
+    return nearest_plain(launch, launcher.changes(launch), start)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit", "expected"),
+    [
+        ({"max_position_embeddings": 6000}, 2048, 6000),
+        ({"text_config": {"max_position_embeddings": 131072}}, 2048, 8192),
+        ({"max_position_embeddings": 131072}, 32768, 8192),
+        ({"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}, 4096, 4096),
+        ({}, 2048, 2048),
+    ],
+    ids=["the model's own", "at most the checks'", "shorter", "LongRoPE", "unknown"],
+)
+def test_the_plain_run_has_another_context_than_the_users_unless_that_changes_the_model(
+    config, limit, expected, tmp_path
+):
+    assert plain_context(tmp_path, config, limit).launch.value_of("--max-model-len") == str(expected)
+
+
+def test_a_plain_run_that_does_not_fit_first_gives_up_its_longer_context(tmp_path):
+    def start(launch, purpose):
+        if launch.value_of("--max-model-len") != "2048":
+            raise DidNotStart("out of memory")
+
+    nearest = plain_context(tmp_path, {"max_position_embeddings": 6000}, 2048, start)
+    assert [change.what for change in nearest.kept] == ["--max-model-len 2048"]

@@ -93,6 +93,11 @@ def test_only_the_cost_tests_a_lossy_flag_and_it_tests_no_other():
     assert "-ctk" in untested(cost(verdict="not-run"))
 
 
+def test_a_flag_that_the_plain_run_has_too_is_said_to_be_on_both_sides():
+    coverage = dict(summary_of(scores(*NAMES, details={"shared_flags": ["--brand-new"]})).coverage)
+    assert coverage["Flags of the plain run"].startswith("--brand-new (it has them too")
+
+
 def test_a_share_that_rounds_to_zero_has_no_sign():
     assert figure("flips", {"value": 0.0, "low": -1e-18, "high": 0.01}) == "0.0% (0.0% to 1.0%)"
 

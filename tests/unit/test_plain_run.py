@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Precision
 from inferdiff.judge import plain_run
 
@@ -68,6 +69,15 @@ def test_a_fault_near_its_limit_is_found_again_under_other_flags():
     assert found.exceeded
     assert (exceeded(weaker, noise()), exceeded(weaker, noise(), found)) == ([], [plain_run.TYPICAL])
     assert exceeded(errors(3, FLOOR), noise(), found) == []
+
+
+def test_one_position_can_show_a_fault_again_but_clears_no_command():
+    def judged(error):
+        return plain_run.first_exceeded(plain_run.measures([np.array([error])], noise(), "Here"), positions=1)
+
+    assert judged(8.0).exceeded
+    with pytest.raises(NotRun, match="only 1 position"):
+        judged(FLOOR)
 
 
 def test_a_reordering_that_changes_no_bit_measures_no_floor():

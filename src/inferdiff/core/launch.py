@@ -17,7 +17,7 @@ class Role(StrEnum):
     """What a setting is for. That decides whether the plain run keeps it."""
 
     NEEDED = "needed"
-    """Names the model, or limits what the server takes of the machine. Every command keeps it."""
+    """Names the model, or limits what the server takes of the machine. Every command has it."""
     PARSING = "parsing"
     """Chooses how replies are parsed. The plain run keeps it."""
     TEMPLATE_OPTION = "template option"
@@ -50,6 +50,7 @@ class Use(StrEnum):
     ANY = "any request"
     LOAD = "requests that overlap"
     CACHE = "a prompt that is found in the cache"
+    OVERFLOW = "a reply that outgrows the context"
     CHAT = "a chat request"
     TOOLS = "a call of a tool"
     REASONING = "a reply with reasoning"
@@ -118,6 +119,8 @@ class Change:
     added: Setting | None = None
     feature: str | None = None
     """What ``added`` switches off, in words."""
+    takes_room: bool = False
+    """Whether it is known to need more memory. A plain run that does not start does without it first."""
 
     @property
     def setting(self) -> Setting:
@@ -172,6 +175,10 @@ class Launch:
     def secrets(self) -> list[str]:
         hidden_words = [word for word in self.program if word not in without_secrets(self.program)]
         return [*hidden_words, *(secret for setting in self.settings for secret in setting.secrets)]
+
+    @property
+    def shifts_its_context(self) -> bool:
+        return any(setting.use == Use.OVERFLOW for setting in self.settings)
 
     def value_of(self, *names: str) -> str | None:
         """The value that the last of these settings gives. A flag counts before a variable."""

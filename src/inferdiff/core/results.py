@@ -64,6 +64,9 @@ EDITS = "edits"
 EXERCISED = "exercised"
 """In a result's details: the ``flags`` that its requests have exercised, and their ``longest`` sequence."""
 
+SHARED_FLAGS = "shared_flags"
+"""In a result's details: the user's optimisations that the plain run has too."""
+
 TESTED_FLAGS = "tested_flags"
 """In a result's details: the flags whose own effect its check has judged."""
 

@@ -47,6 +47,7 @@ CAPABILITIES = {
     "restarts": "inferdiff starts it from the user's command, and a check may start it again with other flags.",
     "plain_run": "Its reference is the same program with its optimisations off.",
     "lossy_flags": "Its command has flags that give up precision on purpose.",
+    "context_shift": "Its command lets a reply outgrow the context, by dropping earlier tokens.",
     # Tokenizers
     "tokenizer": "It has a tokenizer to compare with the original's.",
     FOLDER_TOKENIZER: "Its engine takes only ids, so that tokenizer is what transformers reads from its folder.",

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from inferdiff.core.calls import Call
 from inferdiff.core.errors import DidNotStart, NotRun
 from inferdiff.core.exercise import Exercise
-from inferdiff.core.launch import Change, Launch, Role, SamplerFlags, Setting
+from inferdiff.core.launch import Change, Launch, Role, SamplerFlags, Setting, Use
 from inferdiff.core.options import ACCEPTED_FLAG
 
 _KEPT_IN_TURN = (Role.PLACEMENT, Role.UNKNOWN, Role.LOSSY, Role.OPTIMISATION)
@@ -124,6 +124,13 @@ class Commands:
         """How the command under test differs from the user's. Each edit continues "It ran the command"."""
         kinds = {"samplers": self.left_out, "lossy": self.set_aside, "mends": self.mends}
         return {kind: [change.how for change in changes] for kind, changes in kinds.items()}
+
+    @property
+    def shared_with_the_plain_run(self) -> list[Setting]:
+        """The user's settings that choose a kernel or a device, and that the plain run has too."""
+        assert self.plain
+        typed = self.tested.having(Role.OPTIMISATION, Role.PLACEMENT, Role.UNKNOWN)
+        return [setting for setting in typed if setting.use == Use.ANY and setting in self.plain.launch.settings]
 
     @property
     def sampler_flags(self) -> SamplerFlags:
@@ -240,7 +247,7 @@ def nearest_plain(typed: Launch, changes: Sequence[Change], start: Callable[[Lau
         try:
             start(launch, "the plain run")
         except DidNotStart as failure:
-            given_up = _named_in(str(failure), made) or _of_the_next_role(made)
+            given_up = _named_in(str(failure), made) or _that_take_room(made) or _of_the_next_role(made)
             made = [change for change in made if change not in given_up]
             if not given_up or all(change.role in _LEAVE_THE_SCORES for change in made):
                 raise
@@ -257,6 +264,10 @@ def _named_in(error: str, changes: Sequence[Change]) -> list[Change]:
     added = [(change, change.added.words) for change in changes if change.added]
     by_flag = [change for change, its_words in added if its_words[0] in words]
     return by_flag or [change for change, its_words in added if its_words[-1] == words[-1]]
+
+
+def _that_take_room(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if change.takes_room]
 
 
 def _of_the_next_role(changes: Sequence[Change]) -> list[Change]:

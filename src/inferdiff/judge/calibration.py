@@ -141,6 +141,9 @@ TIED_EXPERTS_AT_ONE = 3.0
 UNEVEN_LOSS = 3.0
 """Lossy flags may move the scores on any path by this many times more than on short texts, before limits apply."""
 
+SHIFTED_CONTEXT = 2.5
+"""A shift of the context may move the scores so many times more than the dropped tokens did, before limits apply."""
+
 PLAIN_RUN_AGAIN = 0.8
 """The share of a limit from which a fault that was found counts as showing again under other flags."""
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inferdiff.core.compared import MIN_POSITIONS
+from inferdiff.core.errors import NotRun
 from inferdiff.core.measure import Measure
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge import calibration
@@ -124,6 +126,14 @@ def measures(sequences: Sequence[Floats], noise: Noise, what: str, sought: Measu
     sentence = f"{where} are off by {errors[0]:.2g} at one of {len(errors):,} positions."
     single = Measure(SINGLE, errors[0] / noise.floor, _two_digits(gross / noise.floor), noise.floor, sentence)
     return [at_most, several, single]
+
+
+def first_exceeded(measures: Sequence[Measure], positions: int) -> Measure | None:
+    """The measure of a fault, if there is one. A few positions can show a fault, but not that there is none."""
+    wrong = next((measure for measure in measures if measure.exceeded), None)
+    if not wrong and positions < MIN_POSITIONS:
+        raise NotRun(f"only {positions} positions could be compared")
+    return wrong
 
 
 def _two_digits(value: float) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from inferdiff.core.launch import Role, Use
-from inferdiff.core.results import EXERCISED, TESTED_FLAGS, Result
+from inferdiff.core.results import EXERCISED, SHARED_FLAGS, TESTED_FLAGS, Result
 from inferdiff.report.launch import by_command, is_about_the_cost, typed_flags
 
 _FAR_LONGER = 2
@@ -40,6 +40,8 @@ def _lines(run: Mapping[str, Any], decided: Sequence[Result]) -> Iterator[tuple[
         yield "Flags not tested", "; ".join(f"{' '.join(flags)} (takes {use})" for use, flags in untested.items())
     if on_both_sides:
         yield "Flags on both sides", f"{' '.join(on_both_sides)} (only the cost ran with them, so they are not judged)"
+    if shared := [flag["typed"] for flag in run.get("flags", ()) if _is_in_the_plain_run(flag, decided)]:
+        yield "Flags of the plain run", f"{' '.join(shared)} (it has them too, so a fault of theirs is on both sides)"
     if unknown:
         yield "Unknown flags", f"{' '.join(unknown)} (in the command, but a request may not have reached them)"
     if access := typed_flags(run, Role.ACCESS):
@@ -52,6 +54,10 @@ def _lines(run: Mapping[str, Any], decided: Sequence[Result]) -> Iterator[tuple[
 
 def _is_named(flag: Mapping[str, str], result: Result) -> bool:
     return flag["name"] in _names(result.diagnosis.get("flags"))
+
+
+def _is_in_the_plain_run(flag: Mapping[str, str], decided: Sequence[Result]) -> bool:
+    return any(flag["name"] in _names(result.details.get(SHARED_FLAGS)) for result in decided)
 
 
 def _is_tested(flag: Mapping[str, str], result: Result) -> bool:

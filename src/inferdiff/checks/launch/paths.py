@@ -27,13 +27,16 @@ _ROOM_TO_SPARE = 64
 _FROM_ONE_FILE = 2200
 _CROWD = (120, 20, 70, 45, 9, 33)
 """The lengths of the prompts that are sent at once."""
+_JOINING = (20, 90, 40, 560, 9)
+"""The lengths of the prompts that are sent in turn. The longest takes more than one micro-batch."""
+_STEPS_OF_JOINING = 24
 _CACHED = (16, 60, 270)
 """The lengths of a prompt's head, middle and tail. llama-server moves a tail of over 256 tokens within its cache."""
 _REPEATED = 40
 _STEPS_OF_A_REPEAT = 150
 _SHARED = 70
 _ENDING = 7
-_MOST_SHORT_REQUESTS = 1000
+_MOST_SHORT_REQUESTS = 1150
 
 
 class Material:
@@ -51,7 +54,10 @@ class Material:
 
     def code(self, length: int, salt: int) -> Iterator[Tokens]:
         """Independent stretches of source code, without end. Another ``salt`` gives others."""
-        length = max(2, min(length, self.room))
+        return self.any_length(max(2, min(length, self.room)), salt)
+
+    def any_length(self, length: int, salt: int) -> Iterator[Tokens]:
+        """As ``code``, but it may be longer than ``room``."""
         seed = 100 * self.inputs.seed + salt
         parts = sequences_for(self.text, self.inputs.vocabulary, min(length, _FROM_ONE_FILE), seed)
         while True:
@@ -103,6 +109,12 @@ def load(material: Material) -> Path:
     return Asked("With requests that overlap", prompts, _STEPS, _at_once, _one_by_one, is_a_race=True)
 
 
+def joining(material: Material) -> Path:
+    """Prompts arrive while others decode, so that one batch has both kinds of token."""
+    prompts = [next(material.code(length, salt=20 + index)) for index, length in enumerate(_JOINING)]
+    return Asked("With requests that join others", prompts, _STEPS_OF_JOINING, _in_turn, _one_by_one, is_a_race=True)
+
+
 def cache(material: Material) -> Path:
     """A prompt is sent again without its middle, and then three times cut short, so that the cache is rolled back."""
     whole = next(material.code(sum(_CACHED), salt=5))
@@ -129,7 +141,7 @@ def shared(material: Material) -> Path:
 
 
 PATHS: dict[str, Callable[[Material], Path]] = {
-    make.__name__: make for make in (text, long, decoding, repeating, load, cache, shared)
+    make.__name__: make for make in (text, long, decoding, repeating, load, joining, cache, shared)
 }
 
 
@@ -152,6 +164,10 @@ def _one_by_one(server: Server, prompts: Sequence[Tokens], steps: int) -> Sequen
 
 def _at_once(server: Server, prompts: Sequence[Tokens], steps: int) -> Sequence[Reply | None]:
     return server.crowd(prompts, Greedy(steps))
+
+
+def _in_turn(server: Server, prompts: Sequence[Tokens], steps: int) -> Sequence[Reply | None]:
+    return server.stagger(prompts, Greedy(steps))
 
 
 def _sharing_a_cache(server: Server, prompts: Sequence[Tokens], steps: int) -> Sequence[Reply | None]:

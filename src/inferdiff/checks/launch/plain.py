@@ -21,7 +21,7 @@ from inferdiff.core.launch import Role
 from inferdiff.core.listed_scores import Scores
 from inferdiff.core.measure import Measure
 from inferdiff.core.probe import PROBE
-from inferdiff.core.results import PLAIN_SCORES
+from inferdiff.core.results import PLAIN_SCORES, SHARED_FLAGS
 from inferdiff.core.serving import Server
 from inferdiff.core.trace import Floats, Tokens
 from inferdiff.judge import calibration, plain_run
@@ -89,7 +89,7 @@ class AgainstThePlainRun:
         noise = self._noise(path)
         sought = self._found.get(path) if self._commands.is_trying else None
         measures = plain_run.measures(errors, noise, path.what, sought)
-        wrong = next((measure for measure in measures if measure.exceeded), None)
+        wrong = plain_run.first_exceeded(measures, positions)
         finding = wrong and self._finding(path, wrong, expected, actual)
         if finding and self._commands.is_running_the_tested:
             pairs = _by_tokens_before(path, expected, actual)
@@ -198,6 +198,8 @@ class AgainstThePlainRun:
         plain = self._commands.plain
         assert plain
         evidence.details["plain_command"] = str(plain.launch)
+        if shared := self._commands.shared_with_the_plain_run:
+            evidence.details[SHARED_FLAGS] = [setting.name for setting in shared]
         if plain.caveat:
             evidence.details["plain_caveat"] = plain.caveat
             evidence.note(plain.caveat)

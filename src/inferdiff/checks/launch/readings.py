@@ -69,7 +69,7 @@ class Path(Readable[Reading]):
 
     def read_as_the_reference(self, server: Server) -> Reading:
         """The samples' tokens are given to the server, one sample after the other, each from an empty cache."""
-        return [_scores_of_given_tokens(server, sample) for sample in self.samples]
+        return [scores_of_given_tokens(server, sample) for sample in self.samples]
 
 
 class Given(Path):
@@ -111,7 +111,7 @@ class Asked(Path):
         replies = self._ask(server, self._prompts, self._steps)
         outputs = [reply.tokens[: self._steps] if reply else () for reply in replies]
         self.samples = [Sample(prompt, output) for prompt, output in zip(self._prompts, outputs, strict=True)]
-        return [_until_it_parts(reply, output, 0) for reply, output in zip(replies, outputs, strict=True)]
+        return [until_it_parts(reply, output, 0) for reply, output in zip(replies, outputs, strict=True)]
 
     def _follow(self, server: Server) -> Reading:
         reading: Reading = [{} for _ in self.samples]
@@ -124,7 +124,7 @@ class Asked(Path):
             replies = self._ask_in_any_way(server, prompts, steps)
             for positions, (sample, start), reply in zip(reading, led, replies, strict=True):
                 # The first position of a reply comes from its prefill, so one that was decoded before stays.
-                for index, position in _until_it_parts(reply, sample.tokens[start:], start).items():
+                for index, position in until_it_parts(reply, sample.tokens[start:], start).items():
                     positions.setdefault(index, position)
             if sum(map(len, reading)) >= wanted:
                 break
@@ -144,7 +144,7 @@ def _where_to_go_on(sample: Sample, read: dict[int, Position]) -> int:
     return max(0, min(max(read, default=-1) + 1, len(sample.tokens) - 1))
 
 
-def _until_it_parts(reply: Reply | None, tokens: Tokens, start: int) -> dict[int, Position]:
+def until_it_parts(reply: Reply | None, tokens: Tokens, start: int) -> dict[int, Position]:
     """A reply's positions, up to and including the first at which it does not choose these tokens."""
     positions: dict[int, Position] = {}
     if reply is None:
@@ -157,7 +157,7 @@ def _until_it_parts(reply: Reply | None, tokens: Tokens, start: int) -> dict[int
     return positions
 
 
-def _scores_of_given_tokens(server: Server, sample: Sample) -> dict[int, Position]:
+def scores_of_given_tokens(server: Server, sample: Sample) -> dict[int, Position]:
     if not sample.tokens:
         return {}
     try:

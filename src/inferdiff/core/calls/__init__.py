@@ -18,6 +18,7 @@ from inferdiff.core.calls.tokens import (
     Reuse,
     Score,
     Search,
+    Stagger,
     Stream,
     TokenCall,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "Search",
     "SearchWithOptions",
     "SendAlone",
+    "Stagger",
     "Stream",
     "TokenCall",
     "TokenizePrompt",

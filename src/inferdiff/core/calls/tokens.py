@@ -92,6 +92,13 @@ class Crowd(TokenCall):
 
 
 @dataclass(frozen=True)
+class Stagger(Crowd):
+    """Greedy decoding by a server, which gets each request while it works on the earlier ones."""
+
+    method = "stagger"
+
+
+@dataclass(frozen=True)
 class GenerateInForm(TokenCall):
     """Greedy decoding of prompts that reach the model in another form. ``TakesForms.in_form`` lists the forms."""
 

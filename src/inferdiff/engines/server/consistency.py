@@ -43,6 +43,7 @@ class Case:
     traits: ServerTraits
     spec: ChatSpec | None
     """The model's own tokenizer, if it is at hand."""
+    context: int | None = None
 
     @property
     def listed_steps(self) -> list[TokenLogprob]:
@@ -166,7 +167,8 @@ def _wrong_finish_reason(case: Case) -> Iterator[Contradiction]:
         yield Contradiction(f"The finish reason is {finish!r}, which is neither 'stop' nor 'length'.", "finish")
     if not case.output.is_whole:
         return
-    if finish == "length" and len(steps) < case.max_tokens:
+    is_full = case.context is not None and len(case.prompt) + len(steps) >= case.context
+    if finish == "length" and len(steps) < case.max_tokens and not is_full:
         yield Contradiction(
             f"The finish reason is 'length' after {len(steps)} tokens, of {case.max_tokens} asked for.", "finish"
         )

@@ -97,9 +97,16 @@ class ServerEngine:
     # Under load
 
     def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        self._require_slots()
+        return self._concurrent.crowd(prompts, settings)
+
+    def stagger(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        self._require_slots()
+        return self._concurrent.stagger(prompts, settings)
+
+    def _require_slots(self) -> None:
         if self.served.slots == 1:
             raise NotRun("the server has one slot, so requests cannot overlap: start it with --parallel 2 or more")
-        return self._concurrent.crowd(prompts, settings)
 
     def schedule(self, requests: Sequence[ScheduledRequest]) -> ScheduleReplies:
         return self._concurrent.schedule(requests)

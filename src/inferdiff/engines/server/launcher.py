@@ -101,8 +101,23 @@ class Launcher:
         self._process.stop()
 
     def changes(self, launch: Launch) -> list[Change]:
-        """The program's changes, and one to a shorter context, which leaves room for what optimisations had saved."""
-        return [*self.program.changes(launch), *self.shorter_context(launch)]
+        """The program's changes, and one to the plain run's context.
+
+        A shorter context leaves room for what optimisations had saved. A longer one tests the user's limit.
+        """
+        return [*self.program.changes(launch), *self.shorter_context(launch), *self._longer_context(launch)]
+
+    def _longer_context(self, launch: Launch) -> list[Change]:
+        served = self._first_served
+        if not (served and served.own_context) or launch.shifts_its_context:  # each try would have to fill it
+            return []
+        line = self.program.longer_context(served, launch, min(served.own_context, self._plain_context))
+        changes = []
+        for longer in self.program.settings(line or ""):
+            typed = tuple(setting for setting in launch.settings if setting.topic == longer.topic)
+            if typed and longer not in typed:
+                changes.append(Change(typed, longer, takes_room=True))
+        return changes
 
     def shorter_context(self, launch: Launch) -> list[Change]:
         changes = []

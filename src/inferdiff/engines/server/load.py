@@ -46,15 +46,25 @@ class ConcurrentRequests:
         self._must_stream = not connection.traits.reports_busy_time
         """Without the server's own timing, only the order of streamed tokens can show an overlap."""
 
-    def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
-        """All prompts at once, each from an empty cache, with longer outputs until they are seen to overlap."""
+    def stagger(self, prompts: Sequence[Sequence[int]], settings: Greedy) -> list[Reply]:
+        """As ``crowd``, but the requests are spread over the time that the first one takes alone."""
+        started = time.monotonic()
+        self._completions.send(self._completions.body(prompts[0], settings))
+        return self.crowd(prompts, settings, pause=(time.monotonic() - started) / len(prompts))
+
+    def crowd(self, prompts: Sequence[Sequence[int]], settings: Greedy, pause: float = 0.0) -> list[Reply]:
+        """All prompts, each from an empty cache, with longer outputs until they are seen to overlap.
+
+        Each is sent ``pause`` seconds after the one before it.
+        """
         if len(prompts) < 2:
             raise NotRun(_NO_OVERLAP)
         for length in self._growing_lengths(prompts, settings.new_tokens):
             longer = replace(settings, new_tokens=max(settings.new_tokens, length))
             bodies = [self._completions.body(prompt, longer, streamed=self._must_stream) for prompt in prompts]
             started = time.monotonic()
-            answers = _at_once([functools.partial(self._completions.send, body) for body in bodies])
+            senders = [functools.partial(self._send_after, turn * pause, body) for turn, body in enumerate(bodies)]
+            answers = _at_once(senders)
             if overlapped(answers):
                 return [
                     self._completions.trace(prompt, longer, body, answer, _OVERLAPPING)
@@ -98,6 +108,10 @@ class ConcurrentRequests:
     def _growing_lengths(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[int]:
         room = self._context - max(map(len, prompts))
         return [min(multiple * new_tokens, room) for multiple in _BURSTS]
+
+    def _send_after(self, seconds: float, body: dict[str, Any]) -> Completion:
+        time.sleep(seconds)
+        return self._completions.send(body)
 
     def _send(self, request: ScheduledRequest, salt: str) -> _Answered | None:
         """Returns ``None`` for a request whose reply is not judged."""

@@ -23,6 +23,8 @@ class Served:
     """The name of its dialect."""
     release: str = ""
     context: int | None = None
+    own_context: int | None = None
+    """The model's whole context, if a limit on it is known to leave the model as it is. Under LongRoPE it does not."""
     vocabulary: int | None = None
     hidden: int | None = None
     """The model's hidden size."""

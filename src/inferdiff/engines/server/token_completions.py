@@ -135,7 +135,9 @@ class TokenCompletions(Completions):
         return fill_gaps(listed, generated, functools.partial(self._ask_next_step, body))
 
     def _require_consistent(self, body: Body, completion: Completion, output: Output, path: str) -> None:
-        case = consistency.Case(body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec())
+        case = consistency.Case(
+            body["prompt"], body["max_tokens"], completion, output, self.traits, self.read_spec(), self.served.context
+        )
         for tag, contradiction in consistency.contradictions(case):
             if tag in self.client.reported:
                 continue
@@ -175,7 +177,10 @@ class TokenCompletions(Completions):
 
         The scores are those before sampling, so forcing a token that will be listed changes none.
         """
-        body = self._dialect.greedy_request(self.served, [*sent["prompt"], *output], 1)
+        tokens = [*sent["prompt"], *output]
+        if "n_discard" in sent and len(tokens) >= (self.served.context or 0):  # as the server has shifted its context
+            del tokens[sent["n_keep"] : sent["n_keep"] + sent["n_discard"]]
+        body = self._dialect.greedy_request(self.served, tokens, 1)
         body |= {"logprobs": _TOP_IN_A_GAP, **FORCE_A_LISTED_TOKEN}
         if "lora" in sent:
             body["lora"] = sent["lora"]

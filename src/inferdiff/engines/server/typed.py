@@ -81,6 +81,8 @@ class TypedCommand(Started, Server, TakesCommands):
             offers |= capabilities("restarts plain_run")
         if self.commands.set_aside:
             offers |= capabilities("restarts lossy_flags")
+        if self.commands.base.shifts_its_context:
+            offers |= capabilities("restarts context_shift")
         return replace(support, offers=offers)
 
     def load_engine(self, load: Load) -> Engine:

@@ -14,6 +14,7 @@ from inferdiff.core.calls import Chat
 from inferdiff.core.probe import Probe
 from inferdiff.core.sampler import CUTS
 from inferdiff.core.server_traits import OPENAI_SETTINGS, TEMPERATURE_LAST, ServerTraits
+from inferdiff.core.serving import SHIFT
 from inferdiff.engines.server.client import MODELS, Client
 from inferdiff.engines.server.dialects.base import COMPLETIONS, Body, Card, Dialect
 from inferdiff.engines.server.dialects.mixins import ShowsPromptIds, ShowsRenderedPrompt, TakesAdapters, TakesTokenIds
@@ -76,6 +77,12 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         path, body = super().request(served, call)
         return path, body | self._without_adapters(served)
+
+    def greedy_request(self, served: Served, prompt: list[int], new_tokens: int) -> Body:
+        """Left to itself, --context-shift drops half of a full context, after which no scores are known to be right."""
+        body = super().greedy_request(served, prompt, new_tokens)
+        outgrows_the_context = served.context and len(prompt) <= served.context < len(prompt) + new_tokens
+        return body | {"n_keep": SHIFT, "n_discard": SHIFT} if outgrows_the_context else body
 
     def own_greedy_fields(self, served: Served) -> Body:
         """Its ignore_eos stays off: it forbids the end tokens, which is not greedy.

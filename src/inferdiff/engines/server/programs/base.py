@@ -75,6 +75,10 @@ class Program(ABC):
         """The setting under which each request has this much room, if that takes less memory than it has now."""
         return None
 
+    def longer_context(self, served: Served, launch: Launch, length: int) -> str | None:
+        """The setting for a context of this length, if the command limits it to less."""
+        return None
+
     def served_name(self, launch: Launch, asked: str | None) -> str | None:
         """The name to ask the server for, if it may list several. ``asked`` is the user's --served-model."""
         return asked

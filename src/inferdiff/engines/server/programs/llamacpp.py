@@ -13,7 +13,7 @@ from inferdiff.core.launch import Change, Launch, Role, Use
 from inferdiff.core.options import DTYPES
 from inferdiff.engines.server.process import LOOPBACK
 from inferdiff.engines.server.programs.base import Flags, Program
-from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.served import Served, count
 from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.kinds import Name
 
@@ -56,7 +56,8 @@ _FLAGS = (
         --model-draft --spec-draft-model -md, --hf-repo-draft --spec-draft-hf -hfd -hfrd, --spec-type, --spec-default,
         --spec-draft-n-max, --spec-draft-n-min, --spec-draft-p-min --draft-p-min, --draft-max --draft --draft-n,
         --draft-min --draft-n-min, --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ngld,
-        --cache-type-k-draft --spec-draft-type-k -ctkd, --cache-type-v-draft --spec-draft-type-v -ctvd""",
+        --cache-type-k-draft --spec-draft-type-k -ctkd, --cache-type-v-draft --spec-draft-type-v -ctvd,
+        LLAMA_GRAPH_REUSE_DISABLE, GGML_CUDA_DISABLE_GRAPHS""",
     ),
     Flags(
         Role.OPTIMISATION,
@@ -69,7 +70,8 @@ _FLAGS = (
         --ctx-checkpoints --swa-checkpoints -ctxcp, --checkpoint-min-step -cms""",
         Use.CACHE,
     ),
-    Flags(Role.OPTIMISATION, "--context-shift, --no-context-shift, --keep, --defrag-thold -dt", Use.OTHER),
+    Flags(Role.OPTIMISATION, "--context-shift", Use.OVERFLOW),
+    Flags(Role.OPTIMISATION, "--no-context-shift, --keep, --defrag-thold -dt", Use.OTHER),
     Flags(Role.OPTIMISATION, "--jinja", Use.CHAT),
     Flags(
         Role.PLACEMENT,
@@ -115,6 +117,9 @@ _PLAIN = {
     "flash attention": "--flash-attn off",
     "the GPU": "--device none",
     "repacked weights": "--no-repack",
+    "the reuse of graphs": "LLAMA_GRAPH_REUSE_DISABLE=1",
+    "CUDA graphs": "GGML_CUDA_DISABLE_GRAPHS=1",
+    "the offloading of large batches": "--no-op-offload",
     "parallel requests": "--parallel 1",
     "continuous batching": "--no-cont-batching",
     "the prompt cache": "--no-cache-prompt",
@@ -188,8 +193,12 @@ class LlamaServer(Program):
         of_all_slots = length * (served.slots or 1)
         return f"--ctx-size {of_all_slots}" if (served.context or 0) > of_all_slots else None
 
+    def longer_context(self, served: Served, launch: Launch, length: int) -> str | None:
+        typed = launch.value_of("--ctx-size") or ""
+        return f"--ctx-size {length}" if typed.isdecimal() and 0 < int(typed) < length else None
+
     def known(self, served: Served, launch: Launch) -> Served:
-        """Only its file tells float16 from bfloat16, and whether the model has experts."""
+        """Only its file tells float16 from bfloat16, whether the model has experts, and how it scales RoPE."""
         served = replace(served, caches_prompts=all(setting.name != "--no-cache-prompt" for setting in launch.settings))
         name = Name(launch.value_of("--model") or "")
         if not name.is_a_gguf_file:
@@ -197,7 +206,9 @@ class LlamaServer(Program):
         with contextlib.suppress(UsageError, NotRun):  # the server may know types that are newer than this reader
             file = GgufFile(name.path)
             dtype = file.dtype if file.dtype in DTYPES else served.dtype
-            return replace(served, dtype=dtype, is_dense=not file.setting("expert_count"))
+            is_scaled = file.setting("rope.scaling.original_context_length")
+            own_context = None if is_scaled else count(file.setting("context_length"))
+            return replace(served, dtype=dtype, is_dense=not file.setting("expert_count"), own_context=own_context)
         return served
 
 

@@ -22,7 +22,7 @@ from inferdiff.engines.server.programs.in_python import (
     TakesAConfig,
     refuse_other_machines,
 )
-from inferdiff.engines.server.served import Served, with_cache_format
+from inferdiff.engines.server.served import Served, count, with_cache_format, within
 
 _FLAGS = (
     Flags(
@@ -139,6 +139,9 @@ class VllmServe(TakesAConfig):
     def shorter_context(self, served: Served, length: int) -> str | None:
         return f"--max-model-len {length}" if (served.context or 0) > length else None
 
+    def longer_context(self, served: Served, launch: Launch, length: int) -> str | None:
+        return f"--max-model-len {length}" if (served.context or length) < length else None
+
     def served_name(self, launch: Launch, asked: str | None) -> str | None:
         return asked or launch.value_of("--served-model-name")
 
@@ -148,6 +151,7 @@ class VllmServe(TakesAConfig):
             served,
             dtype=DTYPE_NAMES.get(launch.value_of("--dtype") or ""),
             quantization=None if quantization == "None" else quantization,
+            own_context=_own_context(self.model_of(launch) or "", launch.value_of("--revision")),
         )
         return with_cache_format(served, launch.value_of("--kv-cache-dtype") or "")
 
@@ -184,6 +188,21 @@ def _with_its_model_first(launch: Launch) -> Launch:
             ]
             return Launch((*launch.program, model), tuple(settings))
     return launch
+
+
+def _own_context(model: str, revision: str | None) -> int | None:
+    """The context in the config of a folder or a cached model, unless its RoPE is scaled from a shorter one."""
+    with contextlib.suppress(OSError, ValueError, ImportError):
+        file: object = Path(model, "config.json")
+        if not Path(model).is_dir():
+            from huggingface_hub import try_to_load_from_cache  # late: a light install lacks it
+
+            file = try_to_load_from_cache(model, "config.json", revision=revision)
+        text = Path(file).read_text() if isinstance(file, str | Path) else "{}"
+        config = json.loads(text)
+        if "original_max_position_embeddings" not in text:
+            return count(within(within(config, "text_config") or config, "max_position_embeddings"))
+    return None
 
 
 def _named(launch: Launch, name: str) -> tuple[Setting, ...]:
