@@ -14,6 +14,7 @@ import converted
 from helpers import results_of, session_of, verdicts
 from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
 from inferdiff.models.gguf.file import GgufFile
+from inferdiff.models.gguf.layouts import LAYOUTS
 
 pytestmark = pytest.mark.slow
 
@@ -110,14 +111,15 @@ def test_a_fault_in_one_layer_is_laid_to_the_file(name, change, tiny_folder, shi
     assert result.diagnosis["tensor"] in (name, name.replace("up", "gate"))  # transformers joins the two
 
 
-def test_a_wrong_arrangement_in_every_layer_shows_in_the_output(tiny_folder, shipped):
+def test_a_wrong_arrangement_in_every_layer_is_laid_to_the_file(tiny_folder, shipped):
     file = shipped(folder := tiny_folder("olmo2"))
     for layer in range(4):
         _in_place(file, f"blk.{layer}.attn_v.weight", lambda blocks: blocks[::-1])
-    assert judged(folder, file, RUNTIME)[RUNTIME].verdict == "diverged"
+    assert verdicts(judged(folder, file, RUNTIME, WEIGHTS)) == {RUNTIME: "pass", WEIGHTS: "diverged"}
 
 
-def test_a_file_of_other_weights_gets_no_verdict(tiny_folder, shipped):
+def test_a_file_of_other_weights_and_of_an_unknown_layout_gets_no_verdict(tiny_folder, shipped, monkeypatch):
+    monkeypatch.delitem(LAYOUTS, "olmo2")
     file = shipped(tiny_folder("olmo2", "other", seed=1))
     summary = session_of(file, suites=["quantization"], reference=str(tiny_folder("olmo2")), dtype=None).summary
     assert (summary.exit_code, summary.counts["pass"]) == (2, 1)  # the loss alone says nothing

@@ -33,7 +33,7 @@ class Goldens:
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._subject = subject = judge.subject
-        self._files = subject.sources.require_original()
+        self._files = subject.sources.require_original_weights()
         name = file_name(self._files, subject.target.dtype)
         self._own = (subject.options.goldens or DEFAULT_FOLDER) / name
         self._packaged = FIXTURES / "goldens" / name

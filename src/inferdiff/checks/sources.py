@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
@@ -77,8 +78,13 @@ class Sources:
         return str(json.loads((files.folder / "config.json").read_bytes())["model_type"])
 
     def fetch_weights(self) -> None:
-        for files in filter(None, (self.original, self.given)):
-            files.fetch_weights()
+        """Download what every check needs. An original's weights may be left to the checks that compare with them."""
+        if self.original and (self.merged_adapter or not self.given.needs_only_a_config):
+            self.original.fetch_weights()
+        elif self.original and self.given.reads_original_weights(self.original.folder):
+            with contextlib.suppress(NotRun):  # the candidate's own weights then serve, if they can
+                self.require_original_weights()
+        self.given.fetch_weights()
         if self.merged_adapter and self.original:
             from inferdiff.models import merges  # late: it imports torch
 
@@ -114,6 +120,21 @@ class Sources:
         if self.original is None:
             raise NotRun("there is no original to compare with: run `inferdiff compare ORIGINAL FILE`")
         return self.original
+
+    def require_original_weights(self) -> ModelFiles:
+        """The original, with its weights on this machine."""
+        original = self.require_original()
+
+        def fetch() -> None:
+            try:
+                original.require_room_for_weights()
+                original.fetch_weights()
+            except UsageError as error:
+                raise NotRun(f"this needs the original's weights, but {str(error).rstrip('.')}") from error
+
+        if self.given.needs_only_a_config:
+            self._converted.get("the original's weights", fetch)
+        return original
 
     def facts(self, files: Artifact) -> Facts:
         """The metadata of the candidate or of the original, under names that all formats share."""

@@ -12,7 +12,7 @@ from inferdiff.models.artifact import Artifact
 
 
 def same_tensors(sources: Sources, candidate: Artifact, evidence: Evidence) -> None:
-    original = sources.require_original()
+    original = sources.require_original_weights()
     if sources.merged_adapter and not sources.given.as_checkpoint():
         raise NotApplicable("a merge rounds its sums in a way that a converted file does not record")
     if facts.VOCABULARY in sources.differences(candidate) or sources.trimmed_vocabulary(candidate):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from inferdiff.core.interfaces import Engine, EngineInfo, Reference
 from inferdiff.core.options import DTYPES, Options
 from inferdiff.engines.hosts import Host
+from inferdiff.models import bare_config
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
@@ -137,6 +138,8 @@ class EnginePlugin(ABC):
 
     def reference_weights(self, load: Load) -> WeightSource:
         """What the reference computes with: the weights as the engine should hold them."""
+        if load.original:
+            bare_config.require_agreement(load.original, load.artifact)
         return load.artifact.weights(load.original.folder.absolute() if load.original else None, load.dtype)
 
     def remark(self, case: Mapping[str, Any], info: EngineInfo) -> tuple[str, str] | None:

@@ -30,6 +30,8 @@ class Artifact:
     """Whether it holds a tokenizer that only its engine reads."""
     only_rounds = False
     """Whether its quantized weights are always the original's, rounded to the nearest level."""
+    needs_only_a_config = False
+    """Whether it holds all its weights, so that an original needs none for the checks of the runtime."""
     lacks_reference: str | None = None
     """Advice for the user, if no reference can be made of it."""
 
@@ -72,6 +74,10 @@ class Artifact:
 
     def fetch_weights(self) -> None:
         """Download the weights. This is a step of its own, so that a model too large is refused before it."""
+
+    def reads_original_weights(self, original: Path) -> bool:
+        """Whether ``weights`` reads those of this original, if it has any."""
+        return True
 
     def weights(self, original: Path | None, dtype: str) -> WeightSource:
         """What an engine should compute with in ``dtype``.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import hashlib
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,9 +27,10 @@ from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.classes import auto_class, config_in, has_own_class, reads_images, unquantized_config_in
 from inferdiff.models.facts import END_TOKENS, Fact, Facts
 from inferdiff.models.kinds import KINDS
+from inferdiff.models.packed.layout import quantization_of
 from inferdiff.models.remote_code import ignored_code, is_trusted
 from inferdiff.models.rounding import Rounded
-from inferdiff.models.safetensor_files import weight_files
+from inferdiff.models.safetensor_files import has_weights, weight_files
 from inferdiff.models.text import CheckpointText, Text, has_tokenizer
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
@@ -54,6 +56,11 @@ class ModelFiles(Artifact):
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in weight_files(self.folder))
+
+    @property
+    def is_a_bare_config(self) -> bool:
+        """Whether it is a folder without weights. Those of a model on the hub come when they are needed."""
+        return not self.on_hub and not has_weights(self.folder)
 
     def as_checkpoint(self) -> ModelFiles:
         return self
@@ -120,6 +127,15 @@ class ModelFiles(Artifact):
 
     def remote_code(self, *, generates: bool) -> str | None:
         return ignored_code(self.name, self.folder, generates=generates)
+
+    def require_room_for_weights(self) -> None:
+        """Raise ``UsageError`` if the disk cannot hold the weights that are still to be downloaded."""
+        if not self.on_hub or has_weights(self.folder):
+            return
+        least = self.parameters * (2 if quantization_of(self.folder) is None else 0.5)
+        free = shutil.disk_usage(self.folder).free
+        if least > free:
+            raise UsageError(f"{self.name} takes {least / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free.")
 
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:

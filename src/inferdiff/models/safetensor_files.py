@@ -48,6 +48,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in every if not path.name.startswith(("consolidated", "adapter"))]
 
 
+def has_weights(folder: Path) -> bool:
+    """Whether a checkpoint's folder has more than its config and its tokenizer."""
+    return bool(weight_files(folder)) or any(folder.glob("pytorch_model*.bin"))
+
+
 def require_shards(folder: Path) -> None:
     """Raise ``UsageError`` if a file is missing that the index lists."""
     if (folder / "model.safetensors").is_file():

@@ -58,7 +58,7 @@ class Loss:
         self._subject = subject
         self._evidence = evidence
         self._asked = asked
-        self._original = subject.sources.require_original()
+        self._original = subject.sources.require_original_weights()
         if self._original.encoder_decoder:
             raise NotApplicable("the loss of an encoder-decoder model shows in the translation suite")
         self._first_count: int | None = asked["windows"] or subject.effort.windows

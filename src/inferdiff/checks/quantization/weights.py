@@ -33,7 +33,7 @@ _LISTED = 8
 
 def are_honest(subject: Subject, evidence: Evidence) -> None:
     """Raises a finding if the candidate's weights are further from the original's than their bits explain."""
-    original = subject.sources.require_original()
+    original = subject.sources.require_original_weights()
     if subject.candidate.only_rounds:
         _are_rounded_to_nearest(subject, evidence)
         return

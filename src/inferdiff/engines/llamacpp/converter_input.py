@@ -18,6 +18,8 @@ _EMPTY_CONFIG = "config.4.0.0.json"
 """The name has a release of transformers, from which on it reads this file in place of ``config.json``."""
 _LOOKED_UP = ("<unk>", "<|endoftext|>", "<|startoftext|>", "<|user|>", "<|observation|>", "[gMASK]")
 """Tokens that the converter expects of some architectures."""
+_OLDER_LAYER_TYPES = {"full_attention": "attention", "linear_attention": "mamba"}
+"""Under the newer names, the converter takes every layer of a hybrid Granite for Mamba."""
 _IDS_OF_GPT2 = """
 198 220 628 220 628 198 220 197 220 197 197 220 197 198 220 220 198 220 220 220 198 220 220 220 220 198 220 220 220 220
 220 198 8582 248 222 357 11265 8 30325 114 447 235 8582 234 104 37929 357 48101 795 13210 271 1673 36686 515 8 14519 227
@@ -114,6 +116,8 @@ def _as_of_release_4(config: dict[str, Any]) -> dict[str, Any]:
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = rope
     kind = config.get("model_type")
+    if kind == "granitemoehybrid" and config.get("layer_types"):
+        older["layer_types"] = [_OLDER_LAYER_TYPES.get(name, name) for name in config["layer_types"]]
     renamed = CONFIG_MAPPING[kind].attribute_map if kind in CONFIG_MAPPING else {}
     of_experts = {old: config[new] for old, new in renamed.items() if new in config and "expert" in old}
     return of_experts | config | older

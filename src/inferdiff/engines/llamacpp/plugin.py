@@ -97,9 +97,9 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
         from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
         from inferdiff.models import conversion
         from inferdiff.models.classes import config_in
-        from inferdiff.models.gguf import export, places
+        from inferdiff.models.gguf import export
 
-        if places.is_known(config_in(files.folder)):
+        if config_in(files.folder).model_type in export.ARCHITECTURES:
             return export.to_gguf(files, dtype)
         converter = Converter(self._find_script(SCRIPT))
 

@@ -125,14 +125,8 @@ def _parameters(model: str) -> int:
 
 
 def _parameters_of_a_gguf(path: Path) -> int:
-    from inferdiff.models.gguf.file import GgufFile
-    from inferdiff.models.gguf.layout import ARCHITECTURES
+    from inferdiff.models.gguf.restore import open_gguf  # late: it imports torch
 
-    file = GgufFile(path)
-    if file.architecture not in ARCHITECTURES.values() or file.setting("expert_count"):
-        raise NotRun(f"inferdiff cannot rebuild this {file.architecture} model from its GGUF file")
-    if file.parameters <= _MOST_PARAMETERS_ON_A_CPU:
-        from inferdiff.models.gguf.restore import open_gguf  # late: it imports torch
-
-        open_gguf(path).skeleton()
+    file = open_gguf(path)
+    file.weights(None, "float32")
     return file.parameters

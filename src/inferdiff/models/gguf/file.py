@@ -5,28 +5,32 @@ from __future__ import annotations
 import re
 import struct
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-from inferdiff.core.errors import NotRun, UsageError, first_line
+from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats
 from inferdiff.models import facts, rope
 from inferdiff.models.facts import Fact, Facts
+from inferdiff.models.gguf.tensor import StoredTensor
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _FILE_TYPES: dict[Any, str] = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
-_AT_ONCE = 4_000_000
-"""How many weights are dequantized in one piece. The library holds each piece several times."""
+_LONGEST_ARRAY = 1024
+"""An array that is longer describes the vocabulary, and not the layers."""
+_PARTS_OF_A_SKIPPED_ARRAY = 4
+"""The length of its key, the key, the type and the count."""
 STAND_IN = "inferdiff.stand_in_vocabulary"
 """The key by which a file that inferdiff wrote says that its vocabulary is not the model's."""
 _ROPE_TABLES = {facts.ROPE_FACTORS: "rope_factors_short.weight", facts.ROPE_LONG_FACTORS: "rope_factors_long.weight"}
 
 
 class _Reader(gguf.GGUFReader):
-    """Skips over arrays. The library makes several numpy views for each token: seconds for one vocabulary."""
+    """Skips over long arrays. The library makes several numpy views for each token: seconds for one vocabulary."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
@@ -41,7 +45,9 @@ class _Reader(gguf.GGUFReader):
             end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
         if end > len(data):
             raise IndexError("an array runs past the end of the file")
-        return end - orig_offs, [np.array([count])], [0], [gguf.GGUFValueType.ARRAY]
+        is_short = kind != gguf.GGUFValueType.STRING and count <= _LONGEST_ARRAY
+        numbers = [np.frombuffer(data, self.gguf_scalar_to_np[kind], count, orig_offs + 12)] if is_short else []
+        return end - orig_offs, [*numbers, np.array([count])], [0], [gguf.GGUFValueType.ARRAY]
 
 
 class GgufFile:
@@ -50,17 +56,18 @@ class GgufFile:
         self.metadata: dict[str, Any] = {}
         """All values but the arrays, whose sizes are in ``lengths``."""
         self.lengths: dict[str, int] = {}
-        self.tensors = {tensor.name: tensor for part in self._parts() for tensor in part.tensors}
-        self._scales = self._take_scales()
+        self.arrays: dict[str, list[Any]] = {}
+        """The short arrays of numbers, such as a value for each layer."""
+        self.tensors = _with_their_scales(self._tensors_of_all_parts())
         self.architecture = str(self.metadata.get("general.architecture", ""))
         if not self.architecture:
             raise UsageError(f"{path} is a GGUF file, but names no architecture, so it holds no model.")
-        self.parameters = sum(int(tensor.n_elements) for tensor in self.tensors.values())
+        self.parameters = sum(tensor.n_elements for tensor in self.tensors.values())
 
     @property
     def size(self) -> int:
         """The bytes of its weights, in all of its parts."""
-        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
+        return sum(tensor.n_bytes for tensor in self.tensors.values())
 
     @property
     def activations(self) -> str:
@@ -94,7 +101,7 @@ class GgufFile:
         """How many weights of the layers have each of the file's types."""
         counts: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
-            counts[tensor.tensor_type.name] += int(tensor.n_elements) if name.startswith("blk.") else 0
+            counts[tensor.tensor_type.name] += tensor.n_elements if name.startswith("blk.") else 0
         return counts
 
     @property
@@ -111,20 +118,7 @@ class GgufFile:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def values(self, name: str) -> Floats:
-        """One tensor, dequantized to float32."""
-        tensor = self.tensors[name]
-        values = np.empty(tuple(map(int, tensor.shape[::-1])), np.float32)
-        rows = values.reshape(-1, values.shape[-1])
-        stored = tensor.data.reshape(-1, tensor.data.shape[-1])
-        step = max(1, _AT_ONCE // max(1, rows.shape[1]))
-        try:
-            for start in range(0, len(rows), step):
-                rows[start : start + step] = gguf.dequantize(stored[start : start + step], tensor.tensor_type)
-            if name in self._scales:  # one for the matrix, or one for each expert
-                values *= np.asarray(self._scales[name].data, np.float32).reshape(-1, *[1] * (values.ndim - 1))
-            return values
-        except NotImplementedError as error:
-            raise NotRun(f"the gguf package cannot read tensors of type {tensor.tensor_type.name}") from error
+        return self.tensors[name].values()
 
     def facts(self) -> Facts:
         """The file's facts. Of a vocabulary without weights, only the special tokens count."""
@@ -157,7 +151,7 @@ class GgufFile:
         known[facts.ROPE_BASE] = Fact(float(base or 1e4), f"{self.architecture}.rope.freq_base", bool(base))
         known |= self._scaling_facts()
         if "token_embd.weight" in self.tensors:
-            known[facts.VOCABULARY] = Fact(int(self.tensors["token_embd.weight"].shape[1]), "token_embd.weight")
+            known[facts.VOCABULARY] = Fact(self.tensors["token_embd.weight"].shape[0], "token_embd.weight")
         return known
 
     def _scaling_facts(self) -> Facts:
@@ -190,38 +184,59 @@ class GgufFile:
                 del scaling[facts.YARN_ATTENTION]
         return scaling
 
-    def _take_scales(self) -> dict[str, Any]:
-        """Take the tensors beside each NVFP4 matrix out of ``tensors``, and return its second scale.
-
-        They hold that scale and the scale of its inputs, which are no weights.
-        """
-        scales = {}
-        for name in [name for name, tensor in self.tensors.items() if tensor.tensor_type.name == "NVFP4"]:
-            owner = name.removesuffix(".weight")
-            self.tensors.pop(f"{owner}.input_scale", None)
-            scale = self.tensors.pop(f"{owner}.scale", None)
-            if scale is not None:
-                scales[name] = scale
-        return scales
-
-    def _parts(self) -> list[gguf.GGUFReader]:
-        """A reader for each file of the model. It also fills ``metadata`` and ``lengths``, from the first."""
+    def _tensors_of_all_parts(self) -> dict[str, StoredTensor]:
+        """The tensors in all files of the model. It also takes the metadata from the first."""
         first = _read(self.path)
-        for key, field in first.fields.items():
+        self._take_metadata(first)
+        tensors = _tensors_in(first, self.path)
+        count = self.metadata.get("split.count", 1)
+        if count <= 1:
+            return tensors
+        named = re.fullmatch(r"(.*)-00001-of-\d{5}\.gguf", self.path.name)
+        if self.metadata.get("split.no") or not named:
+            raise UsageError(f"{self.path} is a part of a split model. Name the first: ...-00001-of-{count:05}.gguf")
+        for number in range(2, count + 1):
+            path = self.path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
+            if not path.exists():
+                raise UsageError(f"{path} is missing. It is part {number} of the {count} that hold this model.")
+            tensors |= _tensors_in(_read(path), path)
+        stated = self.metadata.get("split.tensors.count", len(tensors))
+        if len(tensors) != stated:
+            raise UsageError(
+                f"The {count} parts of {self.path} hold {len(tensors):,} tensors, where the first says {stated:,}. "
+                "A part is of another model, or a copy of another part."
+            )
+        return tensors
+
+    def _take_metadata(self, reader: gguf.GGUFReader) -> None:
+        for key, field in reader.fields.items():
             if field.types[0] == gguf.GGUFValueType.ARRAY:
                 self.lengths[key] = int(field.parts[-1][0])
+                if len(field.parts) > _PARTS_OF_A_SKIPPED_ARRAY:
+                    self.arrays[key] = field.parts[-2].tolist()
             elif field.types[0] == gguf.GGUFValueType.STRING:
                 self.metadata[key] = field.parts[-1].tobytes().decode(errors="replace")
             else:
                 self.metadata[key] = field.contents()
-        count = self.metadata.get("split.count", 1)
-        if count <= 1:
-            return [first]
-        named = re.fullmatch(r"(.*)-00001-of-\d{5}\.gguf", self.path.name)
-        if self.metadata.get("split.no") or not named:
-            raise UsageError(f"{self.path} is a part of a split model. Name the first: ...-00001-of-{count:05}.gguf")
-        names = [f"{named[1]}-{number:05}-of-{count:05}.gguf" for number in range(2, count + 1)]
-        return [first, *(_read(self.path.with_name(name)) for name in names)]
+
+
+def _tensors_in(reader: gguf.GGUFReader, path: Path) -> dict[str, StoredTensor]:
+    """What the header says of each tensor. Nothing of it keeps the file mapped."""
+    tensors = {}
+    for tensor in reader.tensors:
+        shape = tuple(map(int, tensor.shape[::-1]))
+        place = path.absolute(), int(tensor.data_offset), int(tensor.n_bytes)
+        tensors[tensor.name] = StoredTensor(tensor.name, tensor.tensor_type, shape, *place)
+    return tensors
+
+
+def _with_their_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Each NVFP4 matrix with its second scale. That and the scale of its inputs are tensors, but no weights."""
+    for name in [name for name, tensor in tensors.items() if tensor.tensor_type.name == "NVFP4"]:
+        owner = name.removesuffix(".weight")
+        tensors.pop(f"{owner}.input_scale", None)
+        tensors[name] = replace(tensors[name], scale=tensors.pop(f"{owner}.scale", None))
+    return tensors
 
 
 def _read(path: Path) -> gguf.GGUFReader:
