@@ -28,6 +28,7 @@ from inferdiff.inputs.corpus import sequences_for
 from inferdiff.models.files import resolve
 from inferdiff.models.logs import quiet
 from inferdiff.plugin.launch import run_suites
+from inferdiff.reference import passes, truth
 from inferdiff.reference.truth import TransformersReference
 from measuring import measure
 
@@ -55,7 +56,7 @@ def write_scores(name: str, positions: int, file: Path) -> None:
 def judge(name: str, file: str) -> None:
     """Prints the check's result, and the seconds that the reference's passes took. It runs in a process of its own."""
     spent = []
-    forward = TransformersReference._forward
+    forward = passes.forward
 
     def timed(*arguments: Any, **more: Any) -> torch.Tensor:
         start = time.perf_counter()
@@ -63,7 +64,7 @@ def judge(name: str, file: str) -> None:
         spent.append(time.perf_counter() - start)
         return logits
 
-    with mock.patch.object(TransformersReference, "_forward", timed), tempfile.TemporaryDirectory() as out:
+    with mock.patch.object(truth, "forward", timed), tempfile.TemporaryDirectory() as out:
         run = run_suites(Options(models=[file], reference=name, device="cpu", out=Path(out)))
     assert run.summary, run.error
     [result] = run.summary.results

@@ -23,9 +23,11 @@ from inferdiff.engines import registry
 from inferdiff.engines.mixins import RunsLocally
 from inferdiff.engines.transformers.loading import describe, twin
 from inferdiff.models import memory
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.files import ModelFiles, resolve
 from inferdiff.models.text import CheckpointText, Text
+from inferdiff.reference.opening import open_reference
 from inferdiff.reference.truth import TransformersReference
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.plan import plan
@@ -67,17 +69,18 @@ def load(reference: Any, candidate: Any, dtype: str | None, new_tokens: int, sta
             sides.text = None
         return sides
     dtype = _dtype(dtype, candidate_core if candidate_core is not None else reference_core)
-    source: Any
     if reference_core is None:
         files = checkpoint(name, scratch)
-        source = files.folder
         text = files.text()
-        placement = memory.reference_placement(files.parameters, device, dtype)
+        plain = open_reference(checkpoint_source(files.folder), files.parameters, device, dtype)
     else:
-        source = _bare(reference_core)
         text = None
-        placement = memory.reference_placement(reference_core.num_parameters(), device, dtype) | {"offload": None}
-    plain = TransformersReference(source, device, dtype, **placement)
+        parameters = reference_core.num_parameters()
+        room = memory.room_for_reference(parameters, device, dtype, None)
+        resident = memory.holds_a_wide_copy(parameters, dtype, room)
+        plain = TransformersReference(
+            _bare(reference_core), device, dtype, resident_truth=resident, room=memory.free_bytes(device)
+        )
     if candidate_core is None:
         return Sides(plain, name, candidates.Function(candidate, plain.info, dtype), plain.info, device, dtype, text)
     _require_one_model(plain.info, describe(candidate_core))

@@ -14,8 +14,9 @@ from inferdiff.checks import blame, descriptions
 from inferdiff.checks.evidence import Evidence, Unusual
 from inferdiff.core.calls import Generate, Search
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import FATAL, IN_THE_SCORES, Breach, Finding, NotRun
-from inferdiff.core.interfaces import Reference
+from inferdiff.core.deferral import Deferral
+from inferdiff.core.errors import FATAL, IN_THE_SCORES, Breach, Finding, NotRun, Postponed
+from inferdiff.core.interfaces import Reference, is_streamed
 from inferdiff.core.measure import Measure
 from inferdiff.core.recorder import Recorder
 from inferdiff.core.trace import Beam, Floats, Forced, Precision, Rescored, Tokens, Trace
@@ -52,12 +53,19 @@ class Comparison:
         self.evidence = evidence
         self._latest: list[Trace] = []
 
+    @property
+    def deferral(self) -> Deferral:
+        """Decides when the passes of a streamed reference run."""
+        reference = self.sides.reference
+        return reference.deferral if is_streamed(reference) else Deferral()
+
     def equal_up_to_rounding(self, traces: Iterable[Trace]) -> None:
         """The scores are the reference's for the same tokens, and greedy choices are its best or tied with it."""
         self._latest = traces = list(traces)
         for number, trace in enumerate(traces, start=1):
             self._log(trace)
-            self._judge(trace, f"Sequence {number} of {len(traces)}: " if len(traces) > 1 else "")
+            with contextlib.suppress(Postponed):  # the check goes on, and will run again
+                self._judge(trace, f"Sequence {number} of {len(traces)}: " if len(traces) > 1 else "")
 
     def ranked(self, beams: Sequence[Trace]) -> None:
         """There are beams, all different, the best first."""
@@ -268,8 +276,13 @@ class Comparison:
         return trace.head(steps)
 
     def continued(self, trace: Trace, position: int) -> Tokens:
-        """The reference's own greedy output, from where the trace left it."""
+        """The reference's own greedy output, from where the trace left it.
+
+        A streamed reference gives one token of it, since each further one would take a sweep.
+        """
         tokens = trace.tokens[:position]
+        if is_streamed(self.sides.reference):
+            return (*tokens, int(self.sides.reference.rescore(self.comparable(trace)).truth[position].argmax()))
         settings = trace.settings
         while len(tokens) < settings.new_tokens and not set(tokens[-1:]) & set(settings.end_tokens):
             logits, _ = self.sides.reference.next_logits(trace.prompt, [tokens], settings)

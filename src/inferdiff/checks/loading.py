@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from inferdiff import cache
 from inferdiff.checks.sources import Sources
 from inferdiff.core.budget import SMALL
+from inferdiff.core.deferral import Deferral, each
 from inferdiff.core.errors import NotRun
 from inferdiff.core.interfaces import EngineInfo, Reference
 from inferdiff.core.trace import Floats, Forced
@@ -29,13 +30,12 @@ if TYPE_CHECKING:
 def too_large(sources: Sources, plugin: EnginePlugin, device: str, dtype: str) -> str | None:
     """Why the model does not fit in memory, or ``None`` if it does.
 
-    Only the engine must fit, since a reference can be offloaded. But inferdiff converts a model in the CPU's memory.
+    Only the engine must fit, since a reference can be streamed. But inferdiff converts a model in the CPU's memory.
     """
     if not isinstance(plugin, RunsLocally):
         return None
     converts_the_original = sources.given is sources.original and plugin.formats[0] != CHECKPOINT
-    dequantizes_the_candidate = sources.original is None
-    if converts_the_original or dequantizes_the_candidate:
+    if converts_the_original:
         converted_dtype = plugin.reference_dtype(dtype, sources.given)
         if reason := memory.too_large(sources.parameters, "cpu", converted_dtype):
             return reason
@@ -43,44 +43,52 @@ def too_large(sources: Sources, plugin: EnginePlugin, device: str, dtype: str) -
 
 
 def load_reference(
-    plugin: EnginePlugin, load: Load, sources: Sources, new_host: Callable[[], Host], lora: Lora | None
+    plugin: EnginePlugin,
+    load: Load,
+    sources: Sources,
+    new_host: Callable[[], Host],
+    lora: Lora | None,
+    deferral: Deferral,
 ) -> Reference:
     """The original's model, with its weights as the candidate should hold them, and any adapter merged in."""
     own_reference = plugin.own_reference(load, new_host)
     if own_reference is not None:
         return own_reference
-    from inferdiff.reference.truth import TransformersReference  # late: it imports torch
+    from inferdiff.reference.opening import open_reference  # late: it imports torch
 
     dtype = plugin.reference_dtype(load.dtype, load.artifact)
-    placement = memory.reference_placement(sources.parameters, load.device, dtype)
     source = plugin.reference_weights(load)
     if lora:
         source = lora.merged(source)
-    folder = source.folder or _assembled(source, dtype)
-    changed = ((name, source.read(name)) for name in (source.changed if source.folder else ()))
-    weights = ((name, (values.float() if values.is_floating_point() else values).numpy()) for name, values in changed)
     if isinstance(plugin, RunsOriginals) and load.options.python:
-        # Of the same release as the engine, so that a finding is a fault of that release and not a change since.
-        factory = "inferdiff.reference.truth:TransformersReference"
-        return load.host.build_reference(factory, folder, load.device, dtype, **placement, weights=list(weights))
-    return TransformersReference(
-        folder,
+        return _in_the_engines_worker(load, source, sources.parameters, dtype)
+    return open_reference(
+        source,
+        sources.parameters,
         load.device,
         dtype,
-        **placement,
-        weights=weights,
+        cap=load.options.memory,
+        deferral=deferral,
         store=None if sources.parameters < SMALL else cache.passes(),
         input_limits=load.artifact.input_limits(load.original.folder if load.original else None),
         vocabulary=sources.trimmed_vocabulary(load.artifact),
     )
 
 
-def _assembled(source: WeightSource, dtype: str) -> Any:
-    """The model of a source that has no checkpoint to load."""
-    model = source.model
-    tensors = {name: source.read(name) for name in source.names}
-    settings = {"config": model.config, "generation_config": model.generation_config, "dtype": dtype}
-    return type(model).from_pretrained(None, state_dict=tensors, **settings)
+def _in_the_engines_worker(load: Load, source: WeightSource, parameters: int, dtype: str) -> Reference:
+    """A reference of the engine's own release, so that a finding is a fault of that release and not a change since."""
+    room = memory.room_for_reference(parameters, load.device, dtype, load.options.memory)
+    if memory.must_stream(parameters, dtype, room):
+        raise NotRun("the reference does not fit beside the engine, and under --python it cannot stream its layers")
+    return load.host.build_reference(
+        "inferdiff.reference.truth:TransformersReference",
+        source.folder,
+        load.device,
+        dtype,
+        resident_truth=memory.holds_a_wide_copy(parameters, dtype, room),
+        room=memory.free_bytes(load.device),
+        weights=list(source.changed_values()),
+    )
 
 
 def completed_info(info: EngineInfo, original: EngineInfo | None) -> EngineInfo:
@@ -108,7 +116,6 @@ def require_attention_to_input(reference: Reference, inputs: Inputs) -> None:
         logits, _ = reference.next_logits(prompt, [(size // 5,)], Forced(1))
         return logits
 
-    first = logits_with(shift=0)
-    second = logits_with(shift=1)
+    first, second = each(logits_with, (0, 1))
     if np.isfinite(first.max()) and distance(first, second)[0] <= 1e-6 * max(float(first.max()), 1.0):
         raise NotRun("the model's output does not depend on its prompt, so no comparison could fail")

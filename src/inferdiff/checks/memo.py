@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from inferdiff.core.errors import Crash, NotRun
+from inferdiff.core.errors import Crash, NotRun, OutOfReads, Postponed
 
 T = TypeVar("T")
 
 
 class Memo:
-    def __init__(self) -> None:
+    def __init__(self, misses: Callable[[], int] = int) -> None:
+        """``misses`` counts the passes that a streamed reference has not given. What lacked one is not remembered."""
+        self._misses = misses
         self._loaded: dict[Hashable, Any] = {}
         self._failed: dict[Hashable, NotRun] = {}
 
@@ -21,8 +23,14 @@ class Memo:
         A crash is raised once, and is a ``NotRun`` afterwards. So a crash while loading is one finding, not many.
         """
         if key not in self._loaded and key not in self._failed:
+            misses = self._misses()
             try:
-                self._loaded[key] = load()
+                value = load()
+                if self._misses() > misses:
+                    return value
+                self._loaded[key] = value
+            except (Postponed, OutOfReads):
+                raise
             except NotRun as reason:
                 self._failed[key] = _without_frames(reason)
             except Crash:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,11 +13,14 @@ from inferdiff.checks import loading
 from inferdiff.checks.memo import Memo
 from inferdiff.checks.run_state import RunState
 from inferdiff.checks.sources import Sources
-from inferdiff.core.errors import NotApplicable, NotRun
+from inferdiff.core.calls import Call
+from inferdiff.core.deferral import Deferral
+from inferdiff.core.errors import NotApplicable, NotRun, Postponed
 from inferdiff.core.interfaces import Engine, Reference, Tokenizer
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
 from inferdiff.core.recorder import Recorder
+from inferdiff.core.tape import Tape
 from inferdiff.core.target import ANY_DTYPE, Target
 from inferdiff.engines import registry
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER
@@ -75,8 +79,11 @@ class Subject:
         self.effort = effort_of(pairing, options, sources.parameters, target.device, self.dtype)
         self.run_state = run_state or RunState()
         self.other_quantizations = other_quantizations
-        self.memo = Memo()
+        self.memo = Memo(lambda: self.deferral.misses)
         """Where checks keep what is slow to make, for as long as this subject is loaded."""
+        self.deferral = Deferral()
+        self.tape: Tape | None = None
+        """That of the current check, if the engine is a server."""
         self._parts = Memo()
         self._hosts: list[Host] = []
         self.host = self._new_host(options.python)
@@ -92,12 +99,15 @@ class Subject:
         def make() -> Subject:
             other = Subject(replace(self.target, dtype=dtype), self.pairing, self.options, self.sources, self.prompts)
             other.host = self.host
+            other.deferral = self.deferral
             other._hosts = self._hosts
             return other
 
         return self._parts.get(f"in {dtype}", make)
 
     def close(self) -> None:
+        self.deferral.forget()
+        self.deferral = Deferral()
         self.memo.clear()
         self._parts.clear()
         for host in self._hosts:
@@ -210,7 +220,14 @@ class Subject:
     def recorder(self) -> Recorder:
         """The way to the engine. It loads no reference, so its ``info`` may lack what the original tells."""
         adapter = self._adapter  # this starts an engine's own server
-        return Recorder(adapter, self.commands.note_answer) if self.commands else Recorder(adapter)
+        if self.commands:
+            return Recorder(adapter, self.commands.note_answer, self._taped)
+        return Recorder(adapter, taped=self._taped)
+
+    def _taped(self, call: Call, send: Callable[[], Any]) -> Any:
+        if self.tape is None or not self.deferral.sweepers:
+            return send()
+        return self.tape.answer(str(self.commands.running) if self.commands else "", call, send)
 
     @property
     def engine(self) -> Engine:
@@ -227,6 +244,21 @@ class Subject:
         """Drop what is known of the engine's output, since the server is about to run another command."""
         self.recorder.forget_results()
         self.run_state.plain_decoding_agrees.pop(self.target, None)
+
+    def until_answered(self, work: Callable[[], T]) -> T:
+        """The outcome of work that calls the engine, with as few sweeps as it can do with. Others do not share them."""
+        of_the_check = self.tape
+        self.tape = tape = of_the_check and Tape()
+
+        def from_the_start() -> T:
+            if tape:
+                tape.rewind()
+            return work()
+
+        try:
+            return self.deferral.until_answered(from_the_start)
+        finally:
+            self.tape = of_the_check
 
     def apply_to_engine(self, function: str, *arguments: Any) -> Any:
         """For a diagnosis: call ``module:function`` of the engines on the adapter, in the process that holds it."""
@@ -251,7 +283,15 @@ class Subject:
         reference = self._reference_side().reference
         if reference is None:
             raise NotRun(f"there is no reference: {self.candidate.lacks_reference}")
+        self._require_attention_to_input(self._reference_side())
         return reference
+
+    def _require_attention_to_input(self, side: _ReferenceSide) -> None:
+        """A streamed reference can tell this only after its first sweep, for which the check then waits."""
+        if side.reference is not None:
+            require = functools.partial(loading.require_attention_to_input, side.reference, side.inputs)
+            with contextlib.suppress(Postponed):
+                self._parts.get("attends to its input", require)
 
     @property
     @_once
@@ -261,7 +301,9 @@ class Subject:
 
     def load_reference(self, lora: Lora | None = None) -> Reference:
         """A new reference, with any adapter merged into its weights."""
-        return loading.load_reference(self.plugin, self._load, self.sources, lambda: self._new_host(None), lora)
+        return loading.load_reference(
+            self.plugin, self._load, self.sources, lambda: self._new_host(None), lora, self.deferral
+        )
 
     @property
     def inputs(self) -> Inputs:
@@ -274,9 +316,10 @@ class Subject:
         if not isinstance(self.plugin, RunsOriginals):
             engine.info = loading.completed_info(engine.info, getattr(reference, "info", None))
         inputs = Inputs(engine.info, self.text, self.effort, self.options.seed, self.prompts)
-        if reference is not None:
-            loading.require_attention_to_input(reference, inputs)
-        return _ReferenceSide(reference, inputs)
+        side = _ReferenceSide(reference, inputs)
+        if not self.deferral.sweepers:
+            self._require_attention_to_input(side)
+        return side
 
 
 def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, dtype: str) -> Effort:

@@ -34,6 +34,14 @@ class Undecided(NotRun):
         )
 
 
+class Postponed(NotRun):
+    """A streamed reference will run this pass in its next sweep. The check then runs again, so no result says this."""
+
+
+class OutOfReads(NotRun):
+    """A diagnosis has had its share of the sweeps of a streamed reference."""
+
+
 class NotApplicable(NotRun):
     """The model has no such path, so leaving it out is no gap in coverage."""
 

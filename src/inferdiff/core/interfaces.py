@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
+from inferdiff.core.deferral import Deferral
 from inferdiff.core.trace import Beam, Decoding, Floats, Forced, Greedy, Ints, Rescored, Tokens, Trace
 
 
@@ -166,3 +167,16 @@ class Reference(Protocol):
 
     def freely_routed(self, trace: Trace) -> Floats:
         """The logits in the trace's own precision, where each router makes its own choices."""
+
+
+class Streamed(Reference, Protocol):
+    """A reference that reads its weights anew in each sweep. Its methods may raise ``Postponed``."""
+
+    deferral: Deferral
+
+    def expect(self, trace: Trace, changes: Iterable[tuple[str, float]]) -> None:
+        """Ask for the passes that pooling a trace will need: with these small changes, and with free routers."""
+
+
+def is_streamed(reference: Reference) -> TypeGuard[Streamed]:
+    return hasattr(type(reference), "expect")  # a worker's proxy claims to have any method

@@ -71,6 +71,8 @@ class Options:
     timeout: float = 600.0
     device: str | None = None
     """``None`` makes a CPU and a GPU instance of each check."""
+    memory: int | None = None
+    """The most bytes that the reference may take on its device. ``None`` allows what is free beside the engine."""
     dtypes: Sequence[str] = ()
     """Empty means each dtype that fits in memory."""
     prompts: Path | None = None

@@ -54,11 +54,20 @@ class Origin:
 class Recorder:
     """Stands in for an engine. ``recorder.generate(prompts, settings)`` builds a ``Generate`` and runs it."""
 
-    def __init__(self, engine: Any, answered: Callable[[Call, Any], None] = lambda call, result: None) -> None:
-        """``answered`` is told of each call that the engine has answered, with its result."""
+    def __init__(
+        self,
+        engine: Any,
+        answered: Callable[[Call, Any], None] = lambda call, result: None,
+        taped: Callable[[Call, Callable[[], Any]], Any] = lambda call, send: send(),
+    ) -> None:
+        """``answered`` is told of each call that the engine has answered, with its result.
+
+        ``taped`` gives a call's result: one that it has kept, or else that of its second argument.
+        """
         self._engine = engine
         self._answered = answered
         self._cutoff = math.inf
+        self._taped = taped
         self._simplifications: Mapping[str, Any] = {}
         self._kept: list[tuple[Call, Any]] = []
         """The latest small calls with their results, the oldest first."""
@@ -74,11 +83,9 @@ class Recorder:
 
     def run(self, call: Call) -> Any:
         """Send a call to the engine, and note it as the origin of each output, or of the crash."""
-        if time.time() > self._cutoff:
-            raise NoTime(NO_TIME_LEFT)
         call = self._simplified(call)
         try:
-            result = call.run(self._engine)
+            result = self._taped(call, functools.partial(self._send, call))
         except Finding as finding:  # a crash, or a reply that contradicts itself
             finding.origin = Origin(call)
             raise
@@ -122,6 +129,11 @@ class Recorder:
             yield
         finally:
             self._simplifications = before
+
+    def _send(self, call: Call) -> Any:
+        if time.time() > self._cutoff:
+            raise NoTime(NO_TIME_LEFT)
+        return call.run(self._engine)
 
     def _build_and_run(self, kind: type[Call], *arguments: Any, **keywords: Any) -> Any:
         return self.run(kind.of(*arguments, **keywords))

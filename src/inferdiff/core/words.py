@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+SIZE_UNITS = {"K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 LABELS = {
     "kl": "mean KL",
     "kl99": "p99 KL",
@@ -19,6 +21,20 @@ _STYLES = {"kl": ".3g", "kl99": ".3g", "flips": "z.1%", "perplexity": ".3f", "ex
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_in_words(size: float, *, round_up: bool = False) -> str:
+    """So many bytes to three digits, in the units that ``--memory`` takes."""
+    unit, scale = next(((unit, scale) for unit, scale in reversed(SIZE_UNITS.items()) if size >= scale), ("K", 1e3))
+    value = size / scale
+    step = 10.0 ** (math.floor(math.log10(max(value, 1))) - 2)
+    return f"{(math.ceil if round_up else round)(value / step) * step:,g} {unit}B"
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(5, 5 * round(seconds / 5))} s"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

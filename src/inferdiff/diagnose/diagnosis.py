@@ -14,7 +14,8 @@ from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import has_a_promise
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.calls import Call, Score
-from inferdiff.core.errors import Finding, NotRun, first_line
+from inferdiff.core.deferral import FOR_LOCALISING
+from inferdiff.core.errors import Finding, NotRun, Postponed, first_line
 from inferdiff.core.prompt import ChatPrompt, TokenPrompt
 from inferdiff.core.words import plural
 from inferdiff.diagnose import localising
@@ -51,30 +52,38 @@ class Diagnosis:
 
     def run(self) -> None:
         subject = self._judge.subject
-        budget = self._budget
-        with subject.host.worker.limited(budget.seconds + _HUNG), np.errstate(all="ignore"):
+        with subject.host.worker.limited(self._budget.seconds + _HUNG), np.errstate(all="ignore"):
             with self._step("Shrinking"):
                 self._adopt(self._shrunk())
-            finding = self._finding
-            with self._step("Comparing tokens"):
-                finding.diagnosis |= localising.in_tokens(self._aside, finding)
-            with self._step("Comparing modules"):
-                finding.diagnosis |= self._in_modules(finding)
-            with self._step("Comparing tensors"):
-                finding.diagnosis |= localising.in_files(self._judge, finding, budget)
-            if finding.origin and has_a_promise(finding.origin.call) and finding.kind != "drift":
-                with self._step("Trying other settings"):
-                    shows = Experiments(subject, finding, budget).shows
-                    others = functools.partial(other_tokens, lambda: subject.inputs)
-                    needs = Needs(finding.origin, self._first.origin.call, shows, others)
-                    if sentence := needs.sentence(subject.dtype):
-                        finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
+            if subject.deferral.refusals:
+                self._evidence.note("Shrinking ended early, to spare readings of the weights: see --diagnose.")
+            if not subject.deferral.must_wait:  # or else a smaller case may yet take this one's place
+                with subject.deferral.within_rounds(FOR_LOCALISING):
+                    self._localise()
+
+    def _localise(self) -> None:
+        subject = self._judge.subject
+        budget = self._budget
+        finding = self._finding
+        with self._step("Comparing tokens"):
+            finding.diagnosis |= localising.in_tokens(self._aside, finding)
+        with self._step("Comparing modules"):
+            finding.diagnosis |= self._in_modules(finding)
+        with self._step("Comparing tensors"):
+            finding.diagnosis |= localising.in_files(self._judge, finding, budget)
+        if finding.origin and has_a_promise(finding.origin.call) and finding.kind != "drift":
+            with self._step("Trying other settings"):
+                shows = Experiments(subject, finding, budget).shows
+                others = functools.partial(other_tokens, lambda: subject.inputs)
+                needs = Needs(finding.origin, self._first.origin.call, shows, others)
+                if sentence := needs.sentence(subject.dtype):
+                    finding.diagnosis |= {"needs": sentence, "dtypes": needs.dtypes}
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
         try:
             yield
-        except OutOfTime:
+        except (OutOfTime, Postponed):
             pass
         except Exception as error:
             self._evidence.note(f"{name} stopped: {error if isinstance(error, NotRun) else first_line(error)}")

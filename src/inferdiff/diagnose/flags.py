@@ -44,7 +44,7 @@ def name_the_flags(judge: Judge, finding: Finding, again: Again) -> None:
         judge.subject.forget_the_last_start()
         findings = None
         with contextlib.suppress(DidNotStart, UsageError), commands.trying(candidate):
-            findings = again()
+            findings = judge.subject.until_answered(again)
         if findings is None and time.time() > cutoff:
             raise OutOfTime
         same = [other for other in findings or () if _family(other) == _family(finding)]

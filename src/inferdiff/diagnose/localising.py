@@ -10,8 +10,8 @@ import numpy as np
 from inferdiff.checks.judge import Judge
 from inferdiff.core.budget import Budget
 from inferdiff.core.calls import Converse, Generate, Reuse, Score, Search
-from inferdiff.core.errors import IN_THE_SCORES, Finding
-from inferdiff.core.interfaces import Reference
+from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
+from inferdiff.core.interfaces import Reference, is_streamed
 from inferdiff.core.recorder import Origin
 from inferdiff.core.trace import Rescored, Trace
 from inferdiff.core.words import plural
@@ -62,6 +62,8 @@ def in_modules(judge: Judge, finding: Finding) -> dict[str, Any]:
         return {"module": module} if module else {}
     if finding.kind not in _IN_THE_MODEL:
         return {}
+    if is_streamed(subject.reference) and subject.options.diagnose is None:
+        raise NotRun("it reads the model's weights four more times, which --diagnose allows")
     trace = judge.comparable(origin.trace)
     rescored, floor = _rescored(subject.reference, trace)
     trace = Trace(trace.prompt, trace.tokens, trace.settings, trace.precision, routes=trace.routes)

@@ -91,6 +91,10 @@ class Commands:
         return self._server.starts
 
     @property
+    def running(self) -> Launch | None:
+        return self._server.running
+
+    @property
     def with_losses(self) -> Launch:
         """The command whose lossy flags are judged."""
         return self._trial or self.base.changed(self.mends)

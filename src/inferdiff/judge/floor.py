@@ -35,7 +35,7 @@ class Floor:
     @property
     def is_fine(self) -> bool:
         """Whether the whole path is in float32."""
-        return coarsest(self.precision) == EPSILON["float32"]
+        return is_fine(self.precision)
 
     @property
     def logprob(self) -> Floats:
@@ -156,6 +156,10 @@ def _ulp(values: Floats, dtype: str) -> Floats:
 def _at_least_the_median(errors: Floats, least: Floats) -> Floats:
     pooled: Floats = np.maximum(np.maximum(errors, np.median(errors)), least)
     return pooled
+
+
+def is_fine(precision: Precision) -> bool:
+    return coarsest(precision) == EPSILON["float32"]
 
 
 def coarsest(precision: Precision) -> float:

@@ -6,7 +6,6 @@ import gc
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -14,6 +13,8 @@ from inferdiff import cache
 
 _WORKING_SHARE = 1.2
 """Activations, caches and logits, as a multiple of the weights."""
+_MOST_FOR_THE_ENGINE = 0.2
+"""The largest share of the free memory that a reference leaves to the engine."""
 
 
 def free_bytes(device: str) -> int:
@@ -62,13 +63,22 @@ def offload_folder(parameters: int, device: str, dtype: str) -> Path | None:
     return None if _fit_beside_engine(1, parameters, device, dtype) else cache.root() / "offloaded"
 
 
-def reference_placement(parameters: int, device: str, dtype: str) -> dict[str, Any]:
-    """The arguments of a reference that loads after its engine. A resident truth is a copy that is twice as wide."""
-    return {
-        "resident_truth": _fit_beside_engine(3, parameters, device, dtype),
-        "offload": offload_folder(parameters, device, dtype),
-        "room": free_bytes(device),
-    }
+def room_for_reference(parameters: int, device: str, dtype: str, cap: int | None) -> int:
+    """The bytes that a reference may take. ``cap`` is the user's. An engine that has loaded still needs to work."""
+    free = free_bytes(device)
+    if cap is not None:
+        return min(cap, free)
+    for_the_engine = needed_bytes(parameters, dtype) * (1 - 1 / _WORKING_SHARE)
+    return int(free - min(for_the_engine, _MOST_FOR_THE_ENGINE * free))
+
+
+def must_stream(parameters: int, dtype: str, room: int) -> bool:
+    return needed_bytes(parameters, dtype) > room
+
+
+def holds_a_wide_copy(parameters: int, dtype: str, room: int) -> bool:
+    """Whether the truth can have weights of its own beside the model's. They are twice as wide."""
+    return 3 * needed_bytes(parameters, dtype) <= room
 
 
 def _fit_beside_engine(copies: int, parameters: int, device: str, dtype: str) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from inferdiff.core.trace import Floats
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +33,12 @@ class WeightSource(abc.ABC):
     def changed(self) -> Collection[str]:
         """The names whose values are not those in ``folder``."""
         return ()
+
+    def changed_values(self) -> Iterator[tuple[str, Floats]]:
+        """The tensors of ``changed`` as arrays, one after the other."""
+        for name in self.changed:
+            values = self.read(name)
+            yield name, (values.float() if values.is_floating_point() else values).numpy()
 
     @abc.abstractmethod
     def check(self) -> None:

@@ -14,7 +14,7 @@ from rich import progress
 from rich.console import Console
 
 from inferdiff.core.results import Result
-from inferdiff.core.words import printable
+from inferdiff.core.words import duration_in_words, printable
 from inferdiff.report.causes import by_cause
 from inferdiff.report.terminal import format_glimpse
 
@@ -91,9 +91,5 @@ def _estimate(seconds: float | None) -> str:
     if seconds is None:
         return ""
     if seconds < 0:
-        return f", {_duration(-seconds)} past --minutes"
-    return f", about {_duration(seconds)} left"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(5, 5 * round(seconds / 5))} s"
+        return f", {duration_in_words(-seconds)} past --minutes"
+    return f", about {duration_in_words(seconds)} left"

@@ -11,10 +11,12 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 import pytest
+from _pytest.runner import runtestprotocol
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.subject import Subject
+from inferdiff.core.deferral import Asking
 from inferdiff.core.errors import IN_THE_SCORES, POISONED, Finding, NotApplicable, NoTime, NotRun, UsageError
 from inferdiff.core.exercise import Exercise
 from inferdiff.core.options import Options
@@ -40,6 +42,7 @@ from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.outcome import result_of
 from inferdiff.runner.turns import NO_TURN
+from inferdiff.runner.waiting import CheckProgress, WaitingChecks
 
 _EVIDENCE = pytest.StashKey[Evidence]()
 
@@ -72,6 +75,7 @@ class Session(Run):
         self._metadata_hints: dict[object, str] = {}
         self._diagnosed: dict[tuple[str, str], pytest.Item] = {}
         self._replacement: ReplacementProcess | None = None
+        self._waiting_checks: WaitingChecks[pytest.Item] = WaitingChecks()
 
     @cached_property
     def _groups(self) -> list[list[pytest.Item]]:
@@ -110,13 +114,15 @@ class Session(Run):
             raise NotRun(reason)
         declaration = collection.declared(item)
         is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
+        progress = self._waiting_checks.progress_of(item)
         is_needed |= declaration.runs_in_overtime
-        if not is_needed and not self._pace.has_time_for(collection.cost_of(item, self.options)):
+        if not is_needed and not progress.round and not self._pace.has_time_for(collection.cost_of(item, self.options)):
             raise NoTime(NO_TIME_LEFT)
         if target.dtype != "float32" and declaration.float32_only:
             advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
             raise NotRun(declaration.float32_only + advice)
         subject = self._load(item, target)
+        _begin_a_round(subject, progress)
         if subject.commands and "restarts" not in declaration.needs:
             subject.commands.resume()
         _require_capabilities(subject, declaration.needs)
@@ -137,7 +143,7 @@ class Session(Run):
         return subject
 
     def _new_evidence(self, item: pytest.Item, subject: Subject, *, is_needed: bool) -> Evidence:
-        evidence = item.stash.setdefault(_EVIDENCE, Evidence())
+        evidence = item.stash[_EVIDENCE] = Evidence()
         evidence.one_case = item in self._selection.turns
         evidence.time_limit = self._time_limit(subject, is_needed=is_needed)
         evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
@@ -188,10 +194,39 @@ class Session(Run):
         except UsageError as error:
             self.stop(error)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with quiet() if collection.target_of(item) else contextlib.nullcontext():
-            return (yield)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """Run a check. After the last one of its target, run those that wait for a sweep until none is left."""
+        target = collection.target_of(item)
+        if not target:
+            return None
+        # pytest-xdist takes the reports of a check only during that check.
+        is_last = not nextitem or collection.target_of(nextitem) != target or hasattr(item.config, "workerinput")
+        with quiet():
+            self._run_check(item, None if is_last else nextitem)
+            while is_last and self._waiting_checks and not (item.session.shouldfail or item.session.shouldstop):
+                for waiting in self._swept():
+                    self._run_check(waiting, None)
+        if self._subject and not self._waiting_checks:
+            self._subject.deferral.forget()
+        return True
+
+    def _swept(self) -> list[pytest.Item]:
+        try:
+            return self._waiting_checks.sweep()
+        except UsageError as error:  # such as a file that has changed meanwhile
+            self.stop(error)
+
+    def _run_check(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        """pytest's own protocol, but that a check which must wait is not reported yet."""
+        where = {"nodeid": item.nodeid, "location": item.location}
+        item.ihook.pytest_runtest_logstart(**where)
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        if item not in self._waiting_checks:
+            self._waiting_checks.finish(item)
+            for report in reports:
+                item.ihook.pytest_runtest_logreport(report=report)
+            item.ihook.pytest_runtest_logfinish(**where)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -204,9 +239,17 @@ class Session(Run):
             return (yield)
         if isinstance(error, UsageError):
             self.stop(error)
+        progress = self._waiting_checks.progress_of(item)
+        progress.seconds += call.duration + self._loading.get(item.nodeid, 0.0)
+        if self._subject and self._subject.deferral.must_wait:
+            self._postpone(item, self._subject)
+            call.excinfo = None
+            return (yield)
+        if self._subject:
+            self._subject.deferral.start(0, Asking.AT_ONCE)
         finding = error if isinstance(error, Finding) else item.stash.get(_EVIDENCE, Evidence()).finding
         result = error.result if isinstance(error, RanElsewhere) else self._result_of(item, error)
-        result.seconds = round(call.duration + self._loading.get(item.nodeid, 0.0), 3)
+        result.seconds = round(progress.seconds, 3)
         result.run = self._run_of(result)
         if not self._replacement and (result.kind == POISONED or sticky_cuda_error()):
             job = [*map(collection.identity, self._selection.job)]
@@ -220,12 +263,20 @@ class Session(Run):
         show_result(report, item, result)
         return report
 
+    def _postpone(self, item: pytest.Item, subject: Subject) -> None:
+        """Have a check wait for the next sweep. Of its evidence only a finding is kept, in case the run is stopped."""
+        self._waiting_checks.progress_of(item).add_sent(self._server.take_sent() if self._server else None)
+        self._waiting_checks.add(item, subject.deferral.wanted)
+        subject.deferral.start(0, Asking.AT_ONCE)
+        if not item.stash.get(_EVIDENCE, Evidence()).finding:
+            item.stash[_EVIDENCE] = Evidence()
+
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
         result = result_of(self.plan.checks[item.nodeid], evidence, error, replayed=self.options.replay is not None)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
-        if self._server and (sent := self._server.take_sent()):
+        if self._server and (sent := self._waiting_checks.progress_of(item).add_sent(self._server.take_sent())):
             result.details[SENT] = asdict(sent)
         if self._subject and self._subject.commands:
             result.details[STARTS] = self._subject.commands.starts
@@ -313,6 +364,13 @@ class Session(Run):
         if "_loader" in vars(self):
             self._loader.close()
         self._selection.stop_servers()
+
+
+def _begin_a_round(subject: Subject, progress: CheckProgress) -> None:
+    """Only a server's answers go on a tape. Other engines give whole rows of logits, and are simply asked again."""
+    subject.deferral.start(progress.round, progress.asking)
+    progress.tape.rewind()
+    subject.tape = progress.tape if isinstance(subject.plugin, Serves) else None
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:

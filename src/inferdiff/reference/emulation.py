@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,8 @@ from inferdiff.reference.half_products import fast_half_products
 _BLOCK = 32
 """A coarse accumulator is rounded after each block of this many products."""
 _SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
+_LIMIT = ContextVar("limit of the inputs", default=math.inf)
+"""Where the inputs of the linear layer that is running are clipped. At zero, they are not rounded."""
 
 
 def _rounded(values: torch.Tensor, dtype: str, limit: float = math.inf) -> torch.Tensor:
@@ -67,8 +70,6 @@ class _Products(TorchFunctionMode):
         super().__init__()
         self._precision = precision
         self._after_softmax = False
-        self.limit = math.inf
-        """Where the inputs of the next product with a weight matrix are clipped. At zero, they are not rounded."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -101,8 +102,7 @@ class _Products(TorchFunctionMode):
         return total * largest
 
     def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        limit = self.limit
-        self.limit = math.inf
+        limit = _LIMIT.get()
         values = _rounded(input, self._precision.activations, limit) if limit else input
         if self._precision.matrices != "float32":
             weight = _rounded(weight, self._precision.matrices)
@@ -138,13 +138,22 @@ class _RoundingCache(transformers.DynamicCache):
 
 
 @contextlib.contextmanager
-def emulating(
-    model: Any, precision: Precision, prompt_length: int, limits: Mapping[str, float] | None = None
-) -> Iterator[dict[str, Any]]:
-    """Round the model's passes as ``precision`` says. It yields the extra arguments that a pass needs.
+def hooked(model: Any, precision: Precision, limits: Mapping[str, float] | None) -> Iterator[None]:
+    """The hooks that a model needs for any number of passes under ``emulating``.
 
     ``limits`` are an artifact's ``input_limits``.
     """
+    with contextlib.ExitStack() as hooks:
+        if limits:
+            _pass_limits_on(model, limits, hooks)
+        if precision.gelu != "float32":
+            _round_gelus(model, precision.gelu, hooks)
+        yield
+
+
+@contextlib.contextmanager
+def emulating(model: Any, precision: Precision, prompt_length: int) -> Iterator[dict[str, Any]]:
+    """Round one pass of a ``hooked`` model as ``precision`` says. It yields the extra arguments that the pass needs."""
     arguments: dict[str, Any] = {}
     caches: list[_RoundingCache] = []
     if precision.cache != precision.weights:
@@ -155,25 +164,22 @@ def emulating(
         stack.enter_context(fast_half_products(model))
         without_cache_and_gelu = replace(precision, cache=precision.weights, gelu="float32")
         if without_cache_and_gelu != Precision.plain(precision.weights):
-            products = stack.enter_context(_Products(precision))
-            if limits:
-                _pass_limits_on(model, limits, products, stack)
-        if precision.gelu != "float32":
-            _round_gelus(model, precision.gelu, stack)
+            stack.enter_context(_Products(precision))
         yield arguments
     if caches and precision.cache == "float8" and not caches[0].is_used and has_attention(model):
         raise NotRun(f"this model's plain pass takes no cache, so the floor cannot round one to {precision.cache}")
 
 
-def _pass_limits_on(model: Any, limits: Mapping[str, float], products: _Products, hooks: contextlib.ExitStack) -> None:
-    """Have each linear layer tell ``products`` its limit just before it runs."""
+def _pass_limits_on(model: Any, limits: Mapping[str, float], hooks: contextlib.ExitStack) -> None:
+    """Have each linear layer set its limit for as long as it runs."""
 
     def set_limit(limit: float, *_: object) -> None:
-        products.limit = limit
+        _LIMIT.set(limit)
 
     for name, module in model.named_modules():
         if name in limits and type(module).__name__ in ("Linear", "Conv1D"):
             hooks.enter_context(module.register_forward_pre_hook(functools.partial(set_limit, limits[name])))
+            hooks.enter_context(module.register_forward_hook(functools.partial(set_limit, math.inf), always_call=True))
 
 
 def _round_gelus(model: Any, dtype: str, hooks: contextlib.ExitStack) -> None:

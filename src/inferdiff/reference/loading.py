@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats
 from inferdiff.engines.transformers.loading import eager_twin, load, replace_weight
+from inferdiff.models.weight_source import WeightSource
+from inferdiff.reference import assembly
 from inferdiff.reference.precise import precise_twin
+
+_ALIGNMENT = 64
 
 
 def plain_model(
-    source: Path | torch.nn.Module, device: str, dtype: str, offload: Path | None, weights: Iterable[tuple[str, Floats]]
+    source: Path | WeightSource | torch.nn.Module, device: str, dtype: str, weights: Iterable[tuple[str, Floats]]
 ) -> Any:
     """The model with eager attention and eager experts, and with ``weights`` in place of its own."""
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if isinstance(source, torch.nn.Module):
         model = eager_twin(source, device, dtype)
-    elif offload is None:
+    elif isinstance(source, Path):
         model = load(source, device, dtype, **eager)
-    elif importlib.util.find_spec("accelerate") is None:
-        raise NotRun("the reference does not fit beside the engine, and offloading it needs accelerate")
+    elif source.folder:
+        model = load(source.folder, device, dtype, **eager)
+        weights = itertools.chain(source.changed_values(), weights)
     else:
-        from inferdiff.reference.offloading import load_offloaded
-
-        return load_offloaded(source, device, dtype, offload, weights, **eager)
+        model = assembly.fill(assembly.skeleton_in(source, dtype, **eager), source, device)
     for name, values in weights:
         replace_weight(model, name, values)
+    for parameter in model.parameters():
+        # Weights that are mapped from a file lie at any address, and on a CPU that changes the order of a sum.
+        if parameter.dtype == torch.float32 and parameter.data_ptr() % _ALIGNMENT:
+            parameter.data = parameter.data.clone()
     return model
 
 

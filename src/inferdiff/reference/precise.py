@@ -82,6 +82,11 @@ class _Promotion(TorchFunctionMode):
         return divisor
 
 
+def wide_dtype(dtype: str) -> torch.dtype:
+    """The dtype of the truth for a model that runs in ``dtype``."""
+    return torch.float64 if dtype == "float32" else torch.float32
+
+
 @contextlib.contextmanager
 def promoted(dtype: torch.dtype) -> Iterator[None]:
     """Within, every floating-point operation of torch runs in ``dtype``."""

@@ -26,5 +26,5 @@ def is_clipped(reference: Reference, trace: Trace) -> bool:
         for module in reference.truth.modules():
             if type(module).__name__ in ("Linear", "Conv1D"):
                 hooks.enter_context(module.register_forward_pre_hook(note_size))
-        reference.fresh_next_logits(trace.prompt, [trace.tokens[:-1]], trace.settings)
+        reference.run_here(reference.pass_for_next(trace.prompt, [trace.tokens[:-1]], trace.settings))
     return max(sizes, default=0.0) * steps > _LARGEST_INT16

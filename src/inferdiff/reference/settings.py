@@ -77,7 +77,7 @@ def _changes(model: Any, name: str, factor: float) -> Iterator[_Change]:
             yield scaled(attention, "scaling")
     elif suspects.DECOYS[name][0] == "biases":
         for projection in _decoy_modules(model, name):
-            yield mock.patch.dict(projection._parameters, bias=projection.bias * factor)
+            yield mock.patch.dict(projection._parameters, bias=projection.bias.double() * factor)
     else:
         for mlp in _decoy_modules(model, name):
             yield mlp.register_forward_hook(scale_output)
@@ -136,5 +136,4 @@ def _decoy_modules(model: Any, name: str) -> list[Any]:
 
 
 def _has_a_bias(module: Any) -> bool:
-    bias = module._parameters.get("bias")
-    return bias is not None and not bias.is_meta
+    return module._parameters.get("bias") is not None

@@ -14,6 +14,7 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.closer import judge_the_plain_path, look_closer
 from inferdiff.core.budget import Budget
+from inferdiff.core.deferral import Asking
 from inferdiff.core.errors import Finding
 from inferdiff.diagnose.calls import Calls, smallest
 from inferdiff.diagnose.diagnosis import Diagnosis, Shrink
@@ -25,27 +26,31 @@ from inferdiff.runner.loop import CaseLoop
 
 def run_cases(judge: Judge, space: CaseSpace) -> None:
     """Run a check's cases, and raise its finding once that is diagnosed."""
-    loop = CaseLoop(judge.evidence, space, Calls(judge))
+    deferral = judge.subject.deferral
+    loop = CaseLoop(judge.evidence, space, Calls(judge), deferral=deferral)
 
     unshrunk: list[Finding] = []
 
     def diagnose(shrink: Shrink, budget: Budget, seconds_to_find: float) -> None:
         unshrunk.extend(filter(None, [judge.evidence.finding]))
-        Diagnosis(judge, shrink, budget, seconds_to_find).run()
+        # With --diagnose, its seconds are the only limit, and those of the sweeps count.
+        has_own_limit = judge.subject.options.diagnose is not None and not deferral.wanted
+        with deferral.switched(Asking.AT_ONCE if has_own_limit else deferral.asking):
+            Diagnosis(judge, shrink, budget, seconds_to_find).run()
 
     try:
         loop.run(judge.subject.options, judge.subject.sources.parameters, diagnose)
     except Finding as finding:
         # A shrunk case is only just past its limit, so rounding under other flags could hide its fault.
         case = [*unshrunk, finding][0].input or {}
-        if judge.subject.commands and loop.takes(case):
+        if judge.subject.commands and loop.takes(case) and not deferral.must_wait:
             name_the_flags(judge, finding, functools.partial(loop.aside, case))
         raise
-    if judge.evidence.unusual:
+    if judge.evidence.unusual and not deferral.must_wait:
         try:
             look_closer(judge)
         except Finding as finding:
-            if judge.subject.commands:
+            if judge.subject.commands and not deferral.must_wait:
                 name_the_flags(judge, finding, functools.partial(_pooled_findings, judge))
             raise
 

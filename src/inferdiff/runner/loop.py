@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.evidence import Evidence
-from inferdiff.core.budget import Budget, budget_for
+from inferdiff.core.budget import Budget, OutOfTime, budget_for
 from inferdiff.core.calls import TokenCall
-from inferdiff.core.errors import FATAL, Finding, NotApplicable, NoTime, NotRun, Undecided, UsageError
+from inferdiff.core.deferral import FOR_SHRINKING, Deferral
+from inferdiff.core.errors import FATAL, Finding, NotApplicable, NoTime, NotRun, Postponed, Undecided, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.questions import REFUSED
 from inferdiff.core.time_limit import NO_TIME_LEFT
@@ -22,8 +23,11 @@ _FOR_LATER = 0.4
 
 
 class CaseLoop:
-    def __init__(self, evidence: Evidence, space: CaseSpace, *others: CaseSpace) -> None:
+    def __init__(
+        self, evidence: Evidence, space: CaseSpace, *others: CaseSpace, deferral: Deferral | None = None
+    ) -> None:
         """``others`` take the stored inputs, and shrink the findings, that the check's own space does not."""
+        self._deferral = deferral or Deferral()
         self._evidence = evidence
         self._space = space
         self._spaces = (space, *others)
@@ -42,7 +46,10 @@ class CaseLoop:
             evidence.details[REFUSED] = {"count": len(self.refusals), "reason": str(self.refusals[0]).rstrip(".")}
         if finding := evidence.finding:
             budget = budget_for(options, parameters, evidence.time_limit.cutoff - time.time())
-            if budget.seconds and not self._fatal and not (evidence.accepts(finding) or evidence.repeats(finding)):
+            self._deferral.found(is_final=self._fatal, is_accepted=evidence.accepts(finding))
+            is_certain = not self._deferral.must_wait
+            is_known = evidence.accepts(finding) or evidence.repeats(finding)
+            if budget.seconds and is_certain and not self._fatal and not is_known:
                 diagnose(lambda same: self._shrunk(finding, same, budget), budget, self._seconds)
             if note := budget.note():
                 evidence.note(note)
@@ -104,6 +111,8 @@ class CaseLoop:
         try:
             for last in self._findings(case):
                 self._keep(last, start)
+        except Postponed:
+            pass  # the further cases still ask for their passes
         except NotRun as refusal:
             if last is None:
                 if isinstance(refusal, NotApplicable | Undecided) or self._space.is_survey:
@@ -164,15 +173,18 @@ class CaseLoop:
         def attempt(case: Case) -> Finding | None:
             budget.check(keeping=_FOR_LATER if is_localised else 0.0)
             findings = self.aside(case) or ()
+            if not findings and self._deferral.ends_a_search():
+                raise OutOfTime
             if any(smaller.kind in FATAL for smaller in findings):
                 budget.end()
             # An accepted finding in place of this one would turn the run green.
             red = (smaller for smaller in findings if not self._evidence.accepts(smaller))
             return next(filter(same, red), None)
 
-        for space in self._spaces:
-            if smallest := space.shrink(finding, attempt, budget):
-                return smallest
+        with self._deferral.within_rounds(FOR_SHRINKING):
+            for space in self._spaces:
+                if smallest := space.shrink(finding, attempt, budget):
+                    return smallest
         return finding
 
     def takes(self, case: Case) -> bool:

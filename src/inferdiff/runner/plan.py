@@ -20,6 +20,8 @@ def plan(options: Options) -> list[Pairing]:
         if options.prompts:
             read_prompt_file(options.prompts)
         options = LAUNCHES.completed(options)
+        if options.against == AGAINST_MODEL:
+            preflight.check_reference(options.models[0], options)
         return [pair(LAUNCHES, options.models[0], options)]
     _check_against(options)
     registry.require(options.engines, options.python)
@@ -30,6 +32,8 @@ def plan(options: Options) -> list[Pairing]:
     if options.reference is not None:
         for owner in owners:
             owner.check_reference(options.reference, owner_of(options.reference))
+        if any(map(is_url, options.models)):
+            preflight.check_reference(options.reference, options)
     pairings = []
     for model in dict.fromkeys(model for name in options.models for model in _with_schemes(name, options)):
         owner = owner_of(model)

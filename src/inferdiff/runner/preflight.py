@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from inferdiff.core.errors import UsageError
+from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.options import Options
+from inferdiff.core.scratch import Scratch
+from inferdiff.engines import registry
+from inferdiff.engines.mixins import RunsElsewhere
 from inferdiff.inputs.parallel_text import read_parallel
 from inferdiff.inputs.texts import list_texts
+from inferdiff.models import memory, remote_code
+from inferdiff.models.kinds import Name
+from inferdiff.models.logs import quiet
 from inferdiff.settings.known import PACKAGED, read_issues
 
 
@@ -33,6 +40,24 @@ def check_files(options: Options) -> None:
     if options.parallel:
         read_parallel(*options.parallel)
     list_texts([*options.texts, *filter(None, [options.code])])
+
+
+def check_reference(name: str, options: Options) -> None:
+    """Before a server is started or asked anything: refuse local files that could not be streamed, if they must be."""
+    model = Name(name)
+    if not (model.files or model.start) or isinstance(owner := registry.owner_of(name), RunsElsewhere):
+        return
+    from inferdiff.models.files import resolve  # late: these import torch
+    from inferdiff.reference.opening import require_streamable
+
+    device = options.device or "cpu"
+    with Scratch() as scratch, quiet(), contextlib.suppress(NotRun):  # the checks will say why they cannot run
+        remote_code.trust(options.trust_remote_code)
+        files = owner.open(model, lambda text: resolve(text, scratch, generates=False))
+        dtype = owner.reference_dtype("bfloat16", files)  # the server has not said its dtype, so take the smallest
+        room = memory.room_for_reference(files.parameters, device, dtype, options.memory)
+        if memory.must_stream(files.parameters, dtype, room):
+            require_streamable(files.weights(None, dtype), dtype, room, options.memory)
 
 
 def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:

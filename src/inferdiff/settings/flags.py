@@ -15,7 +15,7 @@ from typing import Any
 from inferdiff.core.documents import MOST_DIGITS
 from inferdiff.core.options import BUDGETS, DTYPES, FLOAT8, INTEGER_DTYPES, PROFILES, REFERENCES, SUITES, Options
 from inferdiff.core.paths import user_path
-from inferdiff.core.words import quoted
+from inferdiff.core.words import SIZE_UNITS, quoted
 from inferdiff.settings.pyproject import read_settings, settings_file
 
 _LONGEST = 1e6
@@ -79,6 +79,15 @@ def count(text: str) -> int:
     if not text.isdecimal() or not int(_within_digits(text, 9)):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a count: use a whole number, 1 or more")
     return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([KMGT])(I?)B?\s*", text.upper())
+    if not match or not float(_within_digits(match[1], 15)):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a size: use a number and a unit, such as 800M or 8G")
+    number, unit, is_binary = match.groups()
+    scale = 1024 ** (1 + [*SIZE_UNITS].index(unit)) if is_binary else SIZE_UNITS[unit]
+    return math.ceil(float(number) * scale)
 
 
 def _budget(text: str) -> tuple[str, float]:
@@ -153,6 +162,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": seconds, "metavar": "S", "help": "seconds for one call to a worker or server (default: 600)"},
     ),
     "device": ("device", {"type": _device, "metavar": "DEVICE", "help": "cpu, cuda or cuda:N"}),
+    "memory": (
+        "memory",
+        {"type": _size, "metavar": "SIZE", "help": "the most that the reference may take (default: what is free)"},
+    ),
     "dtypes": (
         "dtype",
         _repeatable("dtype to check (default: all)", type=_dtype, choices=(*DTYPES, *INTEGER_DTYPES, FLOAT8)),

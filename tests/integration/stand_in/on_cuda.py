@@ -28,8 +28,10 @@ from inferdiff.core.trace import Forced, Precision, Trace
 from inferdiff.engines.registry import RECIPES
 from inferdiff.engines.transformers import loading
 from inferdiff.models import memory
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.plugin.collection import TARGET
 from inferdiff.reference import weight_errors
+from inferdiff.reference.sweeps import StreamedReference
 from inferdiff.reference.truth import TransformersReference
 from inferdiff.worker import environments
 from reproducing import script_of
@@ -90,17 +92,17 @@ def test_measure_loss_sees_a_wrong_hub_kernel_that_both_sides_have(kernel, tiny_
 
 
 @pytest.mark.parametrize("host", ["wrong_rope", "no_kernels"])
-def test_the_offloaded_reference_neither_runs_nor_fetches_hub_kernels(host, request, tiny_folder, tmp_path):
+def test_the_streamed_reference_neither_runs_nor_fetches_hub_kernels(host, request, tiny_folder):
     request.getfixturevalue(host)
-    offloaded = TransformersReference(tiny_folder(), "cuda", "float32", offload=tmp_path / "scratch").rescore(TRACE)
+    streamed = StreamedReference(checkpoint_source(tiny_folder()), "cuda", "float32", 10**8).rescore(TRACE)
     on_the_cpu = TransformersReference(tiny_folder(), "cpu", "float32").rescore(TRACE)
-    np.testing.assert_allclose(offloaded.truth, on_the_cpu.truth, atol=1e-10)
-    np.testing.assert_allclose(offloaded.plain, on_the_cpu.plain, atol=1e-5)
+    np.testing.assert_allclose(streamed.truth, on_the_cpu.truth, atol=1e-10)
+    np.testing.assert_allclose(streamed.plain, on_the_cpu.plain, atol=1e-5)
 
 
 @pytest.mark.usefixtures("no_kernels")
 def test_without_a_network_only_the_hub_kernels_are_not_run():
-    with mock.patch.object(memory, "_fit_beside_engine", return_value=False):  # so the reference is offloaded
+    with mock.patch.object(memory, "must_stream", return_value=True):
         results = results_of("tiny:llama", HUB, CACHE, **ON_CUDA)
     assert verdicts(results) == {HUB: "not-run", CACHE: "pass"}
     assert "the hub kernels cannot be fetched" in results[HUB].reason
@@ -153,7 +155,7 @@ def test_a_model_without_attention_has_its_hub_kernels_checked(monkeypatch):
 def test_a_quantized_model_runs_hub_kernels_only_in_their_own_check(host, verdict, request):
     if host:
         request.getfixturevalue(host)
-    with mock.patch.object(memory, "_fit_beside_engine", return_value=False):  # so the reference is offloaded
+    with mock.patch.object(memory, "must_stream", return_value=True):
         results = results_of("tiny:llama", RUNTIME, WEIGHTS, HUB, profile="sweep", **QUANTIZED)
     assert verdicts(results) == {RUNTIME: "pass", WEIGHTS: "pass", HUB: verdict}
 

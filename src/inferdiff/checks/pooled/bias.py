@@ -51,10 +51,14 @@ class Bias:
 
 def direction(table: Table, name: str, factor: float = 1.0, beside: Changes | None = None) -> Floats:
     """How the scores move with the logarithm of a setting's factor, near ``factor``. ``beside`` are other changes."""
-    step = _LARGER_STEPS.get(name, _STEP)
     others = dict(beside or {})
     here = others if factor == 1 else {name: factor} | others
-    return table.moved(here, {name: factor * math.exp(step)} | others) / step
+    return table.moved(here, {name: a_step_from(name, factor)} | others) / _LARGER_STEPS.get(name, _STEP)
+
+
+def a_step_from(name: str, factor: float = 1.0) -> float:
+    """The factor whose pass tells the ``direction`` of a setting near ``factor``."""
+    return factor * math.exp(_LARGER_STEPS.get(name, _STEP))
 
 
 def along(table: Table, moves: Floats, harmless: float, left: Floats | None = None) -> Bias:

@@ -22,9 +22,11 @@ def judge_the_plain_path(judge: Judge) -> None:
     try:
         pool_of(judge).conclude(names=_seeks_the_setting(subject))
     except Finding:
-        subject.run_state.plain_decoding_agrees[subject.target] = False
+        if not subject.deferral.wanted:  # or else this check runs again, and must still find it
+            subject.run_state.plain_decoding_agrees[subject.target] = False
         raise
-    subject.run_state.plain_decoding_agrees[subject.target] = True
+    if not subject.deferral.wanted:
+        subject.run_state.plain_decoding_agrees[subject.target] = True
 
 
 def _seeks_the_setting(subject: Subject) -> bool:

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.pool import Pool
-from inferdiff.core.errors import NoOutput, NoTime, NotRun
+from inferdiff.core.deferral import each
+from inferdiff.core.errors import NoOutput, NoTime, NotRun, Postponed
 from inferdiff.core.interfaces import Engine
 from inferdiff.core.time_limit import NO_TIME_LEFT, TimeLimit
 from inferdiff.core.trace import Greedy, Trace
 from inferdiff.inputs.corpus import sequences_for
 from inferdiff.inputs.effort import Effort
+from inferdiff.judge.floor import is_fine
 
 _LEAST = 16
 """The sequences at the first look. With fewer, the interval of a bias is too wide."""
@@ -53,14 +55,18 @@ def pool_of(judge: Judge) -> Pool:
     return pool
 
 
-def _fill(pool: Pool, traces: Iterable[Trace], effort: Effort, limit: TimeLimit) -> None:
+def _fill(pool: Pool, traces: Iterator[Trace], effort: Effort, limit: TimeLimit) -> None:
     """Add traces until the verdict is clear, which is asked each time that their number has doubled."""
     fewest, most = effort.pooled
     next_look = _LEAST
     start = time.time()
     own_seconds = _SHARE_OF_THE_TIME * limit.seconds_left
     for count, trace in enumerate(traces, start=1):
-        pool.add(trace)
+        try:
+            pool.add(trace)
+        except Postponed:
+            _ask_ahead(pool, itertools.islice(traces, _next_sweeps_end(trace, count, effort) - count))
+            raise
         limit.enforce()
         if pool.samples[0].floor.is_fine and count >= effort.pooled_in_float32:
             return
@@ -76,6 +82,19 @@ def _fill(pool: Pool, traces: Iterable[Trace], effort: Effort, limit: TimeLimit)
             seconds_left = limit.seconds_left if is_suspicious else own_seconds - spent
             if spent / count > seconds_left:
                 raise NoTime(NO_TIME_LEFT)
+
+
+def _next_sweeps_end(trace: Trace, count: int, effort: Effort) -> int:
+    """Up to which sequence one sweep goes: the first look, and after that all that a verdict may take."""
+    fewest, most = effort.pooled
+    if is_fine(trace.precision):
+        return effort.pooled_in_float32
+    return fewest if count <= fewest else most
+
+
+def _ask_ahead(pool: Pool, traces: Iterable[Trace]) -> None:
+    with contextlib.suppress(Postponed):
+        each(pool.add, traces)
 
 
 def _traces(engine: Engine, sequences: Iterable[Sequence[int]], *, has_one_pass: bool) -> Iterator[Trace]:

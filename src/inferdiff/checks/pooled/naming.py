@@ -12,6 +12,7 @@ import numpy as np
 from inferdiff.checks.pooled import bias
 from inferdiff.checks.pooled.samples import ENGINE, FLOOR, Changes, Table
 from inferdiff.core import suspects
+from inferdiff.core.deferral import each
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats
 from inferdiff.judge import calibration
@@ -94,7 +95,7 @@ def explain(table: Table, settings: Mapping[str, float], *, is_in_a_hurry: bool 
 
     finalists = _ranked_suspects(table, screened, names, settings, is_large=is_large)[:_FINALISTS]
     is_faint = size < _FAINT * usual
-    best = min((_refit(screened, finalist, is_faint=is_faint) for finalist in finalists), key=_misfit)
+    best = min(each(lambda finalist: _refit(screened, finalist, is_faint=is_faint), finalists), key=_misfit)
     if is_large:
         best = _refit(table, best, is_faint=False)
 
@@ -115,8 +116,8 @@ def _ranked_suspects(
 ) -> list[Explanation]:
     """A first estimate for each suspect, the best first. They are compared on ``screened``, a part of ``table``."""
     rounds = 1 if is_large else 0
-    continuous = [_fit(screened, _start(screened, name, is_large=is_large), rounds=rounds) for name in names]
     others = list(_discrete(screened, settings, is_large=is_large))
+    continuous = each(lambda name: _fit(screened, _start(screened, name, is_large=is_large), rounds=rounds), names)
     for filter_ in _FILTERS:
         filtered = _fit(table, _tried(table, suspects.TEMPERATURE, {suspects.TEMPERATURE: 1.0, **filter_}))
         if is_large:  # compare it with the others on the same sequences
@@ -133,7 +134,7 @@ def _by_the_nearest_slope(table: Table, names: list[str]) -> Explanation | None:
 
     No rival has been tried, so the fit must leave no more than healthy runs have, and lean nowhere else.
     """
-    nearest = min((_fit(table, _tried(table, name, {name: 1.0}), rounds=0) for name in names), key=_misfit)
+    nearest = min(each(lambda name: _fit(table, _tried(table, name, {name: 1.0}), rounds=0), names), key=_misfit)
     best = _fit(table, nearest)
     assert best.left is not None
     leaves_only_noise = _typical_size(best.left) <= _FAINT * _typical_size(table.left({})[FLOOR])
@@ -161,7 +162,7 @@ def _without_neutral(changes: Changes) -> Changes:
 def _start(table: Table, name: str, *, is_large: bool) -> Explanation:
     """The best factor for a fit to start from."""
     factors = (1.0, *_CONTINUOUS[name]) if is_large else (1.0,)
-    return min((_tried(table, name, {name: factor}) for factor in factors), key=_misfit)
+    return min(each(lambda factor: _tried(table, name, {name: factor}), factors), key=_misfit)
 
 
 def _discrete(table: Table, settings: Mapping[str, float], *, is_large: bool) -> Iterator[Explanation]:
@@ -219,9 +220,9 @@ def _still_leans(table: Table, best: Explanation, left: Floats, rivals: list[str
 
     Directions overlap, so another fault can pass for the suspect.
     """
-    own = bias.direction(table, best.name)
-    for name in rivals:
-        apart = bias.apart(bias.direction(table, name), [own])
+    own, *directions = each(lambda name: bias.direction(table, name), [best.name, *rivals])
+    for direction in directions:
+        apart = bias.apart(direction, [own])
         if bias.along(table, apart, 0.0, left).is_beyond(_LEANS):
             return True
     return False

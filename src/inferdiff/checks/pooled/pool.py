@@ -13,18 +13,20 @@ import numpy as np
 
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.pooled import naming, wording
-from inferdiff.checks.pooled.bias import Bias, offset, towards_setting
+from inferdiff.checks.pooled.bias import Bias, a_step_from, offset, towards_setting
 from inferdiff.checks.pooled.samples import ENGINE, Sample, Table, sample_of
 from inferdiff.core import suspects, tags
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NotRun, Undecided
-from inferdiff.core.interfaces import Reference
+from inferdiff.core.deferral import FOR_A_CAUSE
+from inferdiff.core.errors import Finding, NotRun, Postponed, Undecided
+from inferdiff.core.interfaces import Reference, is_streamed
 from inferdiff.core.measure import Measure
 from inferdiff.core.recorder import short
 from inferdiff.core.trace import Floats, Ints, Trace
 from inferdiff.core.words import plural
 from inferdiff.judge import calibration, rounding
+from inferdiff.judge.floor import is_fine
 from inferdiff.judge.regression import sizes
 
 PROBED = 8192
@@ -67,14 +69,32 @@ class Pool:
         self._who = who
         self.samples: list[Sample] = []
         self.positions = 0
+        self._postponed_positions = 0
         self.was_cut_short = False
         """Whether ``--minutes`` ended the gathering."""
 
     def add(self, trace: Trace, kept: Ints | None = None, name: str = "") -> None:
         """Rescore a trace and keep a sample of it. ``kept`` are the positions to judge, if not all."""
-        sample = sample_of(self._judge, trace, kept, name, ranks=self.positions < PROBED)
+        is_probed = self.positions + self._postponed_positions < PROBED
+        try:
+            sample = sample_of(self._judge, trace, kept, name, ranks=is_probed)
+        except Postponed:
+            self._postponed_positions += len(trace.tokens if kept is None else kept)
+            self._expect(trace, is_probed=is_probed)
+            raise
         self.samples.append(sample)
         self.positions += len(sample.kept)
+
+    def _expect(self, trace: Trace, *, is_probed: bool) -> None:
+        """Have the sweep that rescores a trace also run the passes that its biases take."""
+        reference = self._judge.sides.reference
+        assert is_streamed(reference)
+        names = self._names_of_biases if is_probed and not is_fine(trace.precision) else ()
+        reference.expect(trace, [(name, a_step_from(name)) for name in names if name in self._settings])
+
+    @property
+    def _names_of_biases(self) -> tuple[str, ...]:
+        return (*_ALWAYS, *_THOROUGH) if self._judge.sides.inputs.effort.probes_layers else _ALWAYS
 
     @property
     def is_clear(self) -> bool:
@@ -169,8 +189,7 @@ class Pool:
         inputs = self._judge.sides.inputs
         biases = {_OFFSET: offset(self._table(self.samples))}
         probed = self._table(self._probed)
-        names = (*_ALWAYS, *_THOROUGH) if inputs.effort.probes_layers else _ALWAYS
-        for name in names:
+        for name in self._names_of_biases:
             if name in _THOROUGH and _any_is_a_fault(biases):
                 break  # each further one takes passes of its own, and the verdict stands
             if name == suspects.TEMPERATURE or name in self._settings:
@@ -226,7 +245,8 @@ class Pool:
         reference = _WithinBudget(self._judge.sides.reference, Budget(limit.seconds_for_a_cause))
         table = Table(self._probed, cast(Reference, reference))
         try:
-            explanation = naming.explain(table, self._settings, is_in_a_hurry=limit.is_short())
+            with self._judge.deferral.within_rounds(FOR_A_CAUSE):
+                explanation = naming.explain(table, self._settings, is_in_a_hurry=limit.is_short())
         except OutOfTime:
             finding.hint = "--minutes left no time to look for the cause. A longer run tries the usual ones."
             return

@@ -16,7 +16,8 @@ from inferdiff.checks.pooled.pool import Pool
 from inferdiff.checks.pooled.samples import ENGINE, FLOOR, Sample
 from inferdiff.core import suspects
 from inferdiff.core.compared import MIN_POSITIONS
-from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.deferral import each
+from inferdiff.core.errors import Finding, NotRun, Postponed
 from inferdiff.core.measure import Measure
 from inferdiff.core.questions import FILE_COVERAGE
 from inferdiff.core.recorded_scores import Contents, Record, RecordedScores
@@ -70,7 +71,7 @@ def _rescored(judge: Comparison, pool: Pool, records: list[Record]) -> Iterator[
     evidence = judge.evidence
     cost = _THOROUGH_VERDICT_COST if judge.sides.inputs.effort.probes_layers else _VERDICT_COST
     seconds_for_the_verdict = 0.0
-    for record in records:
+    for number, record in enumerate(records, start=1):
         if pool.positions >= MIN_POSITIONS and (
             evidence.time_is_up() or evidence.time_limit.seconds_left < seconds_for_the_verdict
         ):
@@ -79,6 +80,9 @@ def _rescored(judge: Comparison, pool: Pool, records: list[Record]) -> Iterator[
         start = time.monotonic()
         try:
             pool.add(record, record.kept, _name(record))
+        except Postponed:
+            each(lambda later: pool.add(later, later.kept, _name(later)), records[number:])
+            raise
         except Finding as finding:
             finding.reason += f" That is in {_name(record)}."
             raise

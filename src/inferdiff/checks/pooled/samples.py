@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from inferdiff.checks.comparison import Comparison
 from inferdiff.core import suspects
+from inferdiff.core.deferral import each
 from inferdiff.core.errors import NotApplicable
 from inferdiff.core.interfaces import Reference
 from inferdiff.core.trace import Floats, Greedy, Ints, Trace
@@ -181,13 +183,17 @@ class Table:
 
     def moved(self, before: Changes, after: Changes) -> Floats:
         """How far the true scores move from the settings ``before`` to those ``after``."""
-        reference = self._reference
-        return self._joined(lambda sample: sample.predicted(reference, after) - sample.predicted(reference, before))
+
+        def move(sample: Sample) -> Floats:
+            start, end = each(functools.partial(sample.predicted, self._reference), (before, after))
+            return end - start
+
+        return self._joined(move)
 
     def first(self, count: int) -> Table:
         return Table(self.samples[:count], self._reference)
 
     def _joined(self, values_of: Callable[[Sample], Any]) -> Floats:
         with np.errstate(invalid="ignore"):
-            parts: Sequence[Floats] = [values_of(sample)[..., : self._width] for sample in self.samples]
+            parts: Sequence[Floats] = [values[..., : self._width] for values in each(values_of, self.samples)]
         return np.nan_to_num(np.concatenate(parts, axis=1) / self.noise, nan=_FAR, posinf=_FAR, neginf=-_FAR)

@@ -13,7 +13,8 @@ from inferdiff.checks.case_space import Attempt, Case, CaseSpace
 from inferdiff.checks.sampling.draws import Named, Source
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NoOutput, NotApplicable, NotRun
+from inferdiff.core.deferral import each
+from inferdiff.core.errors import Finding, NoOutput, NotApplicable, NotRun, Postponed
 from inferdiff.core.sampler import PENALTIES, Drawn, Sampler
 from inferdiff.core.trace import Ints
 from inferdiff.core.words import plural
@@ -33,6 +34,7 @@ CASES: Mapping[str, Named] = {
     "logit_bias": {"logit_bias": None, **_FEW},
 }
 """The request that tests each setting. The bias is made of tokens that the model likes."""
+_USUAL_ROUNDS = 4
 _ENOUGH = 96
 """The tokens that are drawn before any are judged, if the rounds give so many."""
 
@@ -67,7 +69,11 @@ class SamplerCases(CaseSpace):
         without_the_setting = replace(sampler, **{self._setting: getattr(Sampler, self._setting)})
         sequences: list[Drawn] = []
         for round_ in range(source.rounds):
-            sequences += self._draws(named, [round_])
+            try:
+                sequences += draws_of(source, named, [round_])
+            except Postponed:  # ask for the likely further rounds too, so that they need no sweep of their own
+                draws_of(source, named, range(round_ + 1, source.rounds if round_ else _USUAL_ROUNDS))
+                raise
             count = token_count(sequences)
             if count < _ENOUGH and round_ < source.rounds - 1:
                 continue
@@ -76,7 +82,7 @@ class SamplerCases(CaseSpace):
             except Finding:
                 if named.keys() & set(PENALTIES):  # it takes more tokens to tell a short window from no penalty
                     with contextlib.suppress(NotRun):
-                        sequences += self._draws(named, range(round_ + 1, source.rounds))
+                        sequences += draws_of(source, named, range(round_ + 1, source.rounds))
                     follows(source, sequences, sampler)
                 raise
             if picks.would_show(sampler) or self._setting not in named:
@@ -97,13 +103,6 @@ class SamplerCases(CaseSpace):
                     named = fewer
         return finding
 
-    def _draws(self, named: Named, rounds: Iterable[int]) -> list[Drawn]:
-        sequences = []
-        for round_ in rounds:
-            with contextlib.suppress(NoOutput):
-                sequences += self._source.draw(named, round_, seed_of(self._source, round_))
-        return sequences
-
     def _bias(self, named: Named) -> tuple[tuple[int, float], ...]:
         """A bias against the tokens that are often allowed, and for those that are often just left out."""
         logits = np.concatenate([sequence.logits for sequence in self._source.draw(named, 0, 0)])
@@ -112,6 +111,17 @@ class SamplerCases(CaseSpace):
         often_left_out = [token for token in _most_frequent(best_eight[:, 4:], 12) if token not in often_allowed]
         bias = dict.fromkeys(often_allowed, -3.0) | dict.fromkeys(often_left_out[:6], 2.0)
         return tuple(sorted(bias.items()))
+
+
+def draws_of(source: Source, named: Named | None, rounds: Iterable[int]) -> list[Drawn]:
+    """The sequences of these rounds. A round whose replies are empty gives none."""
+
+    def draw(round_: int) -> list[Drawn]:
+        with contextlib.suppress(NoOutput):
+            return source.draw(named, round_, seed_of(source, round_))
+        return []
+
+    return [sequence for sequences in each(draw, rounds) for sequence in sequences]
 
 
 def _without(named: Named, dropped: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +11,9 @@ from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.turn import send
 from inferdiff.checks.sampling import flags
 from inferdiff.checks.sampling.draws import ROUNDS, ServerSource
-from inferdiff.checks.sampling.settings import listed, refuted, seed_of, token_count
+from inferdiff.checks.sampling.settings import draws_of, listed, refuted, token_count
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.errors import Finding, NoOutput, NoTime, NotRun
+from inferdiff.core.errors import Finding, NoTime, NotRun
 from inferdiff.core.sampler import CUTS, Drawn, Sampler
 from inferdiff.core.words import plural
 from inferdiff.judge.picks import Picks
@@ -81,10 +80,7 @@ def _follows_the_stated_settings(source: ServerSource) -> None:
 
 
 def _without_settings(source: ServerSource) -> list[Drawn]:
-    sequences = []
-    for round_ in range(ROUNDS):
-        with contextlib.suppress(NoOutput):
-            sequences += source.draw(None, round_, seed_of(source, round_))
+    sequences = draws_of(source, None, range(ROUNDS))
     if not sequences:
         raise NotRun("the replies end at once, or start with a part of a character")
     return sequences

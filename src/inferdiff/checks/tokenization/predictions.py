@@ -38,7 +38,8 @@ def load_model(files: ModelFiles, device: str) -> Reference:
         raise NotRun(reason)
     files.fetch_weights()
     store = None if files.parameters < SMALL else cache.passes()
-    resident = memory.reference_placement(files.parameters, device, "float32")["resident_truth"]
+    room = memory.room_for_reference(files.parameters, device, "float32", None)
+    resident = memory.holds_a_wide_copy(files.parameters, "float32", room)
     return TransformersReference(files.folder, device, "float32", resident_truth=resident, store=store)
 
 

@@ -105,12 +105,13 @@ def _obstacle_to_loading(model: str, options: Options) -> str | None:
         parameters = _parameters(model)
     except (UsageError, NotRun) as error:
         return str(error).rstrip(".")
-    if options.against == AGAINST_MODEL:
+    if options.against == AGAINST_MODEL or options.memory:
         return None
     device = options.device or "cpu"
     if device == "cpu" and parameters > _MOST_PARAMETERS_ON_A_CPU:
         return f"{parameters:,} parameters are slow in transformers on a CPU, so only --against model loads them"
-    return memory.too_large(parameters, device, "float32", copies=2)
+    shortage = memory.too_large(parameters, device, "float32", copies=2)
+    return shortage and f"{shortage}, so only --against model streams them"
 
 
 def _parameters(model: str) -> int:

@@ -19,7 +19,6 @@ from inferdiff.core.activations import Layout, Layouts, Site, Sketches
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Floats, Trace
 from inferdiff.engines.transformers.loading import decoder_start
-from inferdiff.engines.transformers.routing import Routers
 from inferdiff.engines.transformers.watching import Seen, Watcher
 
 _WIDTH = 16
@@ -49,9 +48,9 @@ def layouts(reference: Any) -> Layouts:
 def of_reference(reference: Any, trace: Trace, known: Layouts) -> tuple[Sketches, Sketches]:
     """The reference's sketches of a trace: in higher precision, and in the trace's own."""
     keep = functools.partial(_sketch, known, len(trace.prompt))
-    reference._within_memory(reference.model, len(trace.prompt) + len(trace.tokens))  # its trial must not be watched
+    passes = reference.truth_and_plain(trace)  # this may run a trial, which must not be watched
     with Watcher(reference.truth, keep).watching() as truth, Watcher(reference.model, keep).watching() as plain:
-        reference._both_passes(trace)
+        reference.run_here(*passes)
     length = len(_fed(reference.model, trace))
     wide, narrow = (
         _joined([(seen, 0, 0, length) for seen in side.passes], known, length, len(trace.prompt))
@@ -105,8 +104,8 @@ def _shapes(reference: Any, rows: int, tokens: int, source: int) -> dict[Site, A
 
     prompt, rest = (source, tokens - 1) if model.config.is_encoder_decoder else (tokens, 0)
     watcher = Watcher(model, keep)
-    with watcher.watching(), reference._pass(model, Routers()):
-        reference._forward(model, tuple(range(3, 3 + prompt)), [(3,) * rest] * rows, tokens)
+    with watcher.watching():
+        reference.run_plainly(tuple(range(3, 3 + prompt)), ((3,) * rest,) * rows, tokens)
     return shapes
 
 
