@@ -14,8 +14,10 @@ import torch
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
-from inferdiff.models import facts, matching, weights
+from inferdiff.engines.onnx import matching
+from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
+from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
 from inferdiff.models.overlay import Converted
@@ -93,20 +95,20 @@ class OnnxFolder(Artifact):
             return base
 
         def packed() -> dict[str, Callable[[], Floats]]:
-            model = weights.load_whole(original)
             return {
-                name: partial(place.read, self._values, model.get_parameter(name).data)
-                for name, place in self._places(model).items()
+                name: partial(place.read, self._values, base, name)
+                for name, place in self._places(base).items()
                 if place.name in self._packed
             }
 
         return Converted(base, packed)
 
     def stored_weights(self, model: Any) -> StoredWeights:
-        places = self._places(model)
+        original = checkpoint_source(Path(model.name_or_path))
+        places = self._places(original)
 
         def values(name: str) -> torch.Tensor:
-            return torch.from_numpy(places[name].read(self._values, model.get_parameter(name).data.cpu()))
+            return torch.from_numpy(places[name].read(self._values, original, name))
 
         def grid(name: str) -> Grid | None:
             node = self._packed.get(places[name].name)
@@ -115,8 +117,9 @@ class OnnxFolder(Artifact):
         left_out = [name for name, _ in model.named_parameters() if name not in places]
         return StoredWeights(values, grid, lambda name: places[name].name, left_out=left_out)
 
-    def _places(self, model: Any) -> dict[str, matching.Place]:
+    def _places(self, original: WeightSource) -> dict[str, matching.Place]:
         """Where each of the original's parameters is in the graph."""
+        model = original.model
         named = {}
         for name, _ in model.named_parameters(remove_duplicate=False):
             in_graph = name.replace("language_model.", "")
@@ -130,7 +133,7 @@ class OnnxFolder(Artifact):
             elif node.op_type in (*_UNREAD, "GatherBlockQuantized"):
                 raise NotRun(f"inferdiff cannot read the quantized weights of a {node.op_type} node")
         matrices = {name for name, value in self._floats.items() if ".MatMul." in value.name}
-        return matching.places(model, named, self._shapes, {*self._packed, *matrices}, self._values, str(self.path))
+        return matching.places(original, named, self._shapes, {*self._packed, *matrices}, self._values, str(self.path))
 
     def _values(self, name: str) -> Floats:
         """A tensor's values. Packed ones are read as the definition of ``MatMulNBits`` says, without the runtime."""
