@@ -19,7 +19,7 @@ from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import Facts
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import split_name
-from inferdiff.models.text import Text
+from inferdiff.models.text import Text, has_tokenizer
 
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
@@ -42,8 +42,8 @@ class Sources:
         given, self._scheme = split_name(model)
         original = reference
         if isinstance(plugin, HasNoFiles):
+            original = plugin.original_for(given)
             given = plugin.files_for(given, reference)
-            original = None
         owns_it = isinstance(plugin, OwnsFormat) and plugin.owns(Name(given))
         self._owner = cast(OwnsFormat, plugin) if owns_it else registry.owner_of(given)
         self.given = self._owner.open(Name(given), find)
@@ -51,7 +51,10 @@ class Sources:
         if original is None and self._owner is registry.DEFAULT:
             original = given
         self.original = None if original is None else find(original)
-        if self.original:
+        is_a_bare_config = self.original and self.original.is_a_bare_config and self.given.needs_only_a_config
+        self.has_its_own_text = not self.original or bool(is_a_bare_config and not has_tokenizer(self.original.folder))
+        """Whether prompts are encoded by the candidate's tokenizer, for want of the original's."""
+        if self.original and not self.has_its_own_text:
             self.text = self.original.text()
         elif isinstance(plugin, ReadsOwnText):
             self.text = Text()  # encodes nothing, since the engine is not loaded yet
@@ -127,8 +130,7 @@ class Sources:
 
         def fetch() -> None:
             try:
-                original.require_room_for_weights()
-                original.fetch_weights()
+                original.require_plain_weights()
             except UsageError as error:
                 raise NotRun(f"this needs the original's weights, but {str(error).rstrip('.')}") from error
 

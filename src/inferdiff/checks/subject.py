@@ -186,7 +186,7 @@ class Subject:
     @_once
     def text(self) -> Text:
         """What encodes the checks' prompts, and decodes outputs for a report."""
-        if self.sources.original is None and isinstance(self.plugin, ReadsOwnText):
+        if self.sources.has_its_own_text and isinstance(self.plugin, ReadsOwnText):
             return self.plugin.own_text(self.candidate, lambda: self.tokenizer) or self.sources.text
         return self.sources.text
 

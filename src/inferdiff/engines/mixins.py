@@ -177,6 +177,10 @@ class HasNoFiles(RunsElsewhere, OwnsFormat):
     def files_for(self, model: str, reference: str | None) -> str:
         """The name of the files that it is taken to run."""
 
+    def original_for(self, model: str) -> str | None:
+        """The name of the checkpoint that those files were made from, if they are others and it is known."""
+        return None
+
     @abstractmethod
     def check_files(self, artifact: Artifact, reference: str | None) -> None:
         """Refuse files that cannot be what it runs."""
@@ -223,6 +227,10 @@ class StartsServer(Serves):
 
 class TakesCommands(StartsServer):
     """Starts a server from the user's own command."""
+
+    @abstractmethod
+    def reference_files(self, options: Options) -> str:
+        """For completed options: the name of the files whose weights a reference model takes."""
 
     @abstractmethod
     def completed(self, options: Options) -> Options:

@@ -59,8 +59,8 @@ class ModelFiles(Artifact):
 
     @property
     def is_a_bare_config(self) -> bool:
-        """Whether it is a folder without weights. Those of a model on the hub come when they are needed."""
-        return not self.on_hub and not has_weights(self.folder)
+        """Whether it has no unquantized weights to give. Those of a model on the hub come when they are needed."""
+        return quantization_of(self.folder) is not None or not (self.on_hub or has_weights(self.folder))
 
     def as_checkpoint(self) -> ModelFiles:
         return self
@@ -128,14 +128,15 @@ class ModelFiles(Artifact):
     def remote_code(self, *, generates: bool) -> str | None:
         return ignored_code(self.name, self.folder, generates=generates)
 
-    def require_room_for_weights(self) -> None:
-        """Raise ``UsageError`` if the disk cannot hold the weights that are still to be downloaded."""
-        if not self.on_hub or has_weights(self.folder):
-            return
-        least = self.parameters * (2 if quantization_of(self.folder) is None else 0.5)
+    def require_plain_weights(self) -> None:
+        """Fetch the weights. Raises ``UsageError`` if they are missing, quantized, or too large for the disk."""
+        if quantization_of(self.folder) is not None:
+            raise UsageError(f"those of {self.name} are quantized themselves.")
+        least = 2 * self.parameters
         free = shutil.disk_usage(self.folder).free
-        if least > free:
+        if self.on_hub and not has_weights(self.folder) and least > free:
             raise UsageError(f"{self.name} takes {least / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free.")
+        self.fetch_weights()
 
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:

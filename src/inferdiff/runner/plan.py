@@ -21,7 +21,7 @@ def plan(options: Options) -> list[Pairing]:
             read_prompt_file(options.prompts)
         options = LAUNCHES.completed(options)
         if options.against == AGAINST_MODEL:
-            preflight.check_reference(options.models[0], options)
+            preflight.check_reference(LAUNCHES.reference_files(options), options, options.models[0])
         return [pair(LAUNCHES, options.models[0], options)]
     _check_against(options)
     registry.require(options.engines, options.python)

@@ -42,8 +42,11 @@ def check_files(options: Options) -> None:
     list_texts([*options.texts, *filter(None, [options.code])])
 
 
-def check_reference(name: str, options: Options) -> None:
-    """Before a server is started or asked anything: refuse local files that could not be streamed, if they must be."""
+def check_reference(name: str, options: Options, original: str | None = None) -> None:
+    """Before a server is started or asked anything: refuse local files that could not be streamed, if they must be.
+
+    The files may take their config from an ``original``.
+    """
     model = Name(name)
     if not (model.files or model.start) or isinstance(owner := registry.owner_of(name), RunsElsewhere):
         return
@@ -57,7 +60,8 @@ def check_reference(name: str, options: Options) -> None:
         dtype = owner.reference_dtype("bfloat16", files)  # the server has not said its dtype, so take the smallest
         room = memory.room_for_reference(files.parameters, device, dtype, options.memory)
         if memory.must_stream(files.parameters, dtype, room):
-            require_streamable(files.weights(None, dtype), dtype, room, options.memory)
+            folder = resolve(original, scratch).folder if original and original != name else None
+            require_streamable(files.weights(folder, dtype), dtype, room, options.memory)
 
 
 def check_options(options: Options, suites: Collection[str], *, measures_loss: bool) -> None:

@@ -19,9 +19,10 @@ from inferdiff.engines.capabilities import capabilities
 from inferdiff.engines.llamacpp import build
 from inferdiff.engines.llamacpp.text import EngineText
 from inferdiff.engines.mixins import Converts, Find, HasPinnedBuilds, Quantizes, ReadsOwnText
-from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, Load, Support
+from inferdiff.engines.plugin import CHECKPOINT, CONVERSION_TIMEOUT, EnginePlugin, Load, Support
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
+from inferdiff.models.quantized.methods import method_of
 from inferdiff.models.schemes import Scheme
 from inferdiff.models.text import Text
 from inferdiff.worker import environments
@@ -79,6 +80,11 @@ class LlamaCpp(ReadsOwnText, Converts, Quantizes, HasPinnedBuilds):
 
     def open(self, name: Name, find: Find) -> Artifact:
         return _opened(name.path)
+
+    def check_reference(self, reference: str, its_owner: EnginePlugin) -> None:
+        """A quantized checkpoint will do for its config, since many models are published in no other form."""
+        if method_of(Name(reference)) is None:
+            super().check_reference(reference, its_owner)
 
     def support_for(self, model: str, options: Options) -> Support:
         support = super().support_for(model, options)

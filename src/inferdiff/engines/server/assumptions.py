@@ -105,7 +105,7 @@ def _stated_dtype(served: Served, options: Options) -> str | None:
         if options.command:
             raise UsageError(
                 f"The command serves a GGUF file{size}, whose loss against {reference} would look like a fault. "
-                "Name that file as MODEL, or use --against engine."
+                "Name that file with -m in the command, or use --against engine."
             )
         raise UsageError(
             f"{served.name} serves a GGUF file{size}, whose loss would look like a fault. Name that file as the "
@@ -127,7 +127,7 @@ def require_same_model(served: Served, reference: str, expected: Facts, file: ob
     differing = [name for name in facts.differences(expected, actual) if name != facts.CONTEXT]
     differences = [f"{name} {expected[name]} against {actual[name]}" for name in differing]
     if isinstance(file, GgufFile) and served.bits and not differences:
-        bits = 8 * sum(int(tensor.n_bytes) for tensor in file.tensors.values()) / file.parameters
+        bits = 8 * file.size / file.parameters
         if not math.isclose(bits, served.bits, rel_tol=0.01):
             differences.append(f"{bits:.2f} bits a weight against {served.bits:.2f}")
     if differences:

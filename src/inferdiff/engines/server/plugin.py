@@ -27,7 +27,7 @@ from inferdiff.engines.server.text_engine import PieceEngine, TextEngine
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.facts import VOCABULARY, Facts
 from inferdiff.models.kinds import Name
-from inferdiff.models.text import Text
+from inferdiff.models.text import Text, has_tokenizer
 from inferdiff.models.urls import address_of, is_url
 from inferdiff.models.weight_source import WeightSource
 
@@ -78,7 +78,7 @@ class JudgedAsServed(RunsElsewhere):
         return Rounded(load.original.folder.absolute(), floats, lambda name, like: like.ndim > 1)
 
     def _converts(self, load: Load) -> bool:
-        return assumptions.runs_ggml(self.served, load.artifact)
+        return load.artifact is load.original and assumptions.runs_ggml(self.served, load.artifact)
 
 
 class RunsItsReference(JudgedAsServed, HasNoFiles):
@@ -140,7 +140,8 @@ class OverHttp(JudgedAsServed, Serves):
         size = vocabulary.value if vocabulary else None
         precision = assumptions.precision_of(self.served, load.artifact, self._options)
         engine = engine_class(self.served, load.options.timeout, precision, size, caveat)
-        engine.completions.read_spec = functools.cache((load.original or load.artifact).chat_spec)
+        with_the_tokenizer = load.original if load.original and has_tokenizer(load.original.folder) else load.artifact
+        engine.completions.read_spec = functools.cache(with_the_tokenizer.chat_spec)
         self._client = engine.client
         return cast(Engine, engine)
 

@@ -15,8 +15,10 @@ from inferdiff.core.paths import user_path
 from inferdiff.core.secrets import without_secrets
 from inferdiff.engines.server.programs import read_command
 from inferdiff.engines.server.programs.base import Program
-from inferdiff.models import memory
+from inferdiff.models import bare_config, memory
+from inferdiff.models.gguf.file import GgufFile
 from inferdiff.models.kinds import Name
+from inferdiff.models.packed.layout import has_plain_weights
 
 _MOST_PARAMETERS_ON_A_CPU = 2_000_000_000
 """Past this size, the reference's passes take hours on a CPU, so the user must ask for them."""
@@ -67,7 +69,7 @@ def with_the_command(options: Options) -> Options:
         else f"the command names no files: give them as in `inferdiff check MODEL -- {program.example}`"
     )
     obstacle = obstacle or (None if given else program.why_no_files(launch))
-    obstacle = obstacle or _obstacle_to_loading(model, options)
+    obstacle = obstacle or _obstacle_to_loading(model, _gguf_file_in(program, launch), options)
     if obstacle is None:
         return replace(options, against=AGAINST_MODEL, against_because="it can be loaded beside the server")
     if options.against == AGAINST_MODEL:
@@ -97,12 +99,12 @@ def _obstacle_in(launch: Launch) -> str | None:
     return None
 
 
-def _obstacle_to_loading(model: str, options: Options) -> str | None:
+def _obstacle_to_loading(model: str, file: Path | None, options: Options) -> str | None:
     """Why transformers cannot be the reference for these files, or should not be unless the user asks for it."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return "torch and transformers are not installed, which --against model needs"
     try:
-        parameters = _parameters(model)
+        parameters = _parameters(model, file)
     except (UsageError, NotRun) as error:
         return str(error).rstrip(".")
     if options.against == AGAINST_MODEL or options.memory:
@@ -114,20 +116,47 @@ def _obstacle_to_loading(model: str, options: Options) -> str | None:
     return shortage and f"{shortage}, so only --against model streams them"
 
 
-def _parameters(model: str) -> int:
-    """The size of a model that transformers can run. Raises ``NotRun`` or ``UsageError`` for any other."""
+def _parameters(model: str, file: Path | None) -> int:
+    """The size of a model that transformers can run. Raises ``NotRun`` or ``UsageError`` for any other.
+
+    ``file`` is the GGUF file that the command serves.
+    """
+    from inferdiff.models.files import resolve  # late: these import torch
+    from inferdiff.models.gguf.restore import open_gguf
+
     name = Name(model)
     if name.is_a_gguf_file:
-        return _parameters_of_a_gguf(name.path)
-    from inferdiff.models.files import resolve  # late: it imports torch
-
+        open_gguf(name.path).weights(None, "float32")
+        return open_gguf(name.path).parameters
     with tempfile.TemporaryDirectory() as scratch:
-        return resolve(model, Path(scratch)).parameters
+        original = resolve(model, Path(scratch))
+        if file and _gives_only_the_config(model, file):
+            served = open_gguf(file)
+            bare_config.require_agreement(original, served)
+            if not (original.on_hub and served.reads_original_weights(original.folder)):  # those are yet to come
+                served.weights(original.folder, "float32")
+        return original.parameters
 
 
-def _parameters_of_a_gguf(path: Path) -> int:
-    from inferdiff.models.gguf.restore import open_gguf  # late: it imports torch
+def files_of_the_reference(options: Options) -> str:
+    """The files whose weights the reference takes: the model's, or those of the GGUF file that the command serves."""
+    model = options.models[0]
+    file = _gguf_file_in(*launch_of(options))
+    return str(file) if file and _gives_only_the_config(model, file) else model
 
-    file = open_gguf(path)
-    file.weights(None, "float32")
-    return file.parameters
+
+def _gguf_file_in(program: Program, launch: Launch) -> Path | None:
+    """The GGUF file that the command names, if it is on this machine."""
+    loaded = program.model_of(launch)
+    if not loaded or program.why_no_files(launch) or not os.path.isfile(user_path(loaded)):  # noqa: PTH113 (never raises)
+        return None
+    name = Name(loaded)
+    return name.path if name.is_a_gguf_file else None
+
+
+def _gives_only_the_config(model: str, file: Path) -> bool:
+    """Whether ``model`` is a checkpoint that lacks the file's weights: those are quantized, or it has none at all."""
+    name = Name(model)
+    if name.start is not None:
+        return False
+    return GgufFile(file).is_quantized or (bool(name.files) and not has_plain_weights(name.path))

@@ -108,9 +108,6 @@ class EnginesServer(Started):
         """It starts only when a check needs it."""
         return None
 
-    def _converts(self, load: Load) -> bool:
-        return load.artifact is load.original and super()._converts(load)
-
 
 def _arguments(options: Options) -> list[str]:
     try:

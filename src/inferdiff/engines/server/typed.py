@@ -17,7 +17,7 @@ from inferdiff.engines.mixins import TakesCommands
 from inferdiff.engines.plugin import Load, Support
 from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.plugin import Server
-from inferdiff.engines.server.references import launch_of, with_the_command
+from inferdiff.engines.server.references import files_of_the_reference, launch_of, with_the_command
 from inferdiff.engines.server.started import Started
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
@@ -31,11 +31,15 @@ class TypedCommand(Started, Server, TakesCommands):
     def completed(self, options: Options) -> Options:
         return with_the_command(options)
 
+    def reference_files(self, options: Options) -> str:
+        return files_of_the_reference(options)
+
     def for_model(self, model: str, options: Options) -> Self:
         plugin = copy.copy(self)
         plugin._run_options = options
-        plugin._options = replace(options, reference=model if options.against == AGAINST_MODEL else None)
         plugin.program, launch = launch_of(options)
+        reference = self.reference_files(options) if options.against == AGAINST_MODEL else None
+        plugin._options = replace(options, reference=reference)
         plugin._open_launcher(options)
         try:
             plugin._start(model, launch, options)
@@ -68,7 +72,10 @@ class TypedCommand(Started, Server, TakesCommands):
         return self._options.reference is None
 
     def files_for(self, model: str, reference: str | None) -> str:
-        return model
+        return self._options.reference or model
+
+    def original_for(self, model: str) -> str | None:
+        return model if self._options.reference not in (None, model) else None
 
     def check_files(self, artifact: Artifact, reference: str | None) -> None:
         super().check_files(artifact, self._options.reference)

@@ -70,6 +70,10 @@ class GgufFile:
         return sum(tensor.n_bytes for tensor in self.tensors.values())
 
     @property
+    def is_quantized(self) -> bool:
+        return any(tensor.is_quantized for tensor in self.tensors.values())
+
+    @property
     def activations(self) -> str:
         """The coarsest format that ggml rounds to before it multiplies by one of these matrices."""
         only_looked_up = {"position_embd.weight"}

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from inferdiff.core.errors import NotRun
-from inferdiff.models import weights
+from inferdiff.models import generation, weights
 from inferdiff.models.artifact import Artifact, coarser, same_values
 from inferdiff.models.chat_spec import ChatSpec
 from inferdiff.models.checkpoint_source import checkpoint_source
@@ -27,8 +27,8 @@ from inferdiff.models.gguf.names import OUTPUT
 from inferdiff.models.gguf.source import GgufWeights, is_known
 from inferdiff.models.gguf.tensor import StoredTensor
 from inferdiff.models.gguf.text import GgufText
+from inferdiff.models.packed.layout import has_plain_weights
 from inferdiff.models.rounding import Rounded
-from inferdiff.models.safetensor_files import has_weights
 from inferdiff.models.stored_weights import Grid, StoredWeights
 from inferdiff.models.text import Text
 from inferdiff.models.weight_source import ALL_ROWS, WeightSource, pieces_of
@@ -67,16 +67,17 @@ class Gguf(GgufFile, Artifact):
         return ChatSpec(text.tokenizer, {"eos_token_id": ends})
 
     def reads_original_weights(self, original: Path) -> bool:
-        return not self._is_quantized or not is_known(self, config_in(original))
+        return not self.is_quantized or not is_known(self, config_in(original))
 
     def weights(self, original: Path | None, dtype: str) -> WeightSource:
         """Quantized weights can only be read from the file. Others are the original's where it has them, rounded."""
         if original is None:
             return GgufWeights(self, self.skeleton())
-        if self._is_quantized or not has_weights(original):
-            checkpoint = checkpoint_source(original)
-            shows_the_layout = has_weights(original) and not is_known(self, checkpoint.model.config)
-            return GgufWeights(self, checkpoint.model, checkpoint if shows_the_layout else None)
+        if self.is_quantized or not has_plain_weights(original):
+            model = weights.skeleton(original)
+            model.generation_config = generation.config_in(original)
+            shows_the_layout = has_plain_weights(original) and not is_known(self, model.config)
+            return GgufWeights(self, model, checkpoint_source(original) if shows_the_layout else None)
         stored = functools.cache(lambda: FileMapping(self, weights.skeleton(original)).stored)
 
         def is_rounded(name: str, like: torch.Tensor) -> bool:
@@ -85,10 +86,6 @@ class Gguf(GgufFile, Artifact):
 
         return Rounded(original, self.dtype, is_rounded)
 
-    @property
-    def _is_quantized(self) -> bool:
-        return any(tensor.is_quantized for tensor in self.tensors.values())
-
     def skeleton(self) -> Any:
         """The model that its metadata describe, without weights."""
         config = config_of(self)
@@ -96,11 +93,11 @@ class Gguf(GgufFile, Artifact):
             return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
-        if not has_weights(original.path):
+        if not has_plain_weights(original.path):
             return
         expected = checkpoint_source(original.path)
         actual = GgufWeights(self, expected.model, expected)
-        compared = {"F32"} if self._is_quantized else FLOAT_TYPES.keys()
+        compared = {"F32"} if self.is_quantized else FLOAT_TYPES.keys()
         for name, place in actual.places.items():
             types = {tensor.tensor_type.name for tensor in place.tensors}
             if actual.mapping.is_tied(name) or name not in expected.names or not types <= compared:

@@ -11,7 +11,7 @@ import numpy as np
 from inferdiff.core.documents import parse
 from inferdiff.core.errors import UsageError, first_line
 from inferdiff.core.trace import Floats, Ints
-from inferdiff.models.safetensor_files import TensorFiles
+from inferdiff.models.safetensor_files import TensorFiles, has_weights
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of eight neighbouring columns stands in its word."""
@@ -39,6 +39,11 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
             is_of_mlx = name == "config.json" and "quantization" in document  # it names no method
             return {"quant_method": "MLX"} | settings if is_of_mlx else settings
     return None
+
+
+def has_plain_weights(folder: Path) -> bool:
+    """Whether a checkpoint's folder has weights, and they are not quantized."""
+    return has_weights(folder) and quantization_of(folder) is None
 
 
 def unpack(words: Ints, bits: int) -> Ints:
