@@ -208,18 +208,6 @@ def test_a_cap_below_one_layer_is_refused_with_one_that_works():
     assert result_of("tiny:llama", "[dynamic]", memory=int(needed * 1000)).verdict == "pass"
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("llama_python")
-def test_the_loss_of_a_quantization_is_the_same_from_an_offloaded_original(tmp_path):
-    def loss():
-        return result_of("tiny:bpe::q4_0", "loss_on_text", dtype=None, windows=2).details["loss"]
-
-    with mock.patch.object(memory, "offload_folder", return_value=tmp_path / "scratch"):
-        offloaded = loss()
-    assert (tmp_path / "scratch").is_dir()
-    assert offloaded == loss()
-
-
 @pytest.mark.parametrize(("model_type", "dtype"), [("mixtral", "bfloat16"), ("t5", "float16")])
 def test_a_loaded_model_gives_the_reference_of_its_checkpoint_and_is_left_alone(model_type, dtype, tiny_folder):
     folder = tiny_folder(model_type)

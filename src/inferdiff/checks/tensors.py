@@ -7,7 +7,7 @@ from inferdiff.checks.sources import Sources
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.words import plural, some
-from inferdiff.models import facts, memory
+from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
 
 
@@ -17,8 +17,6 @@ def same_tensors(sources: Sources, candidate: Artifact, evidence: Evidence) -> N
         raise NotApplicable("a merge rounds its sums in a way that a converted file does not record")
     if facts.VOCABULARY in sources.differences(candidate) or sources.trimmed_vocabulary(candidate):
         raise NotRun("the two vocabularies differ in size")
-    if reason := memory.too_large(sources.parameters, "cpu", "bfloat16"):
-        raise NotRun(f"the model is too large: {reason}")
     is_same = dict(sources.given.compare_tensors(original))
     if not is_same:
         raise NotApplicable("the candidate has no unquantized tensors that inferdiff can read")

@@ -9,6 +9,9 @@ import numpy as np
 
 from inferdiff.core.trace import Floats, Ints
 
+_ROWS_AT_ONCE = 32
+"""A candidate's logits are compared for so many tokens at a time, since a row is as long as the vocabulary."""
+
 
 @dataclass(frozen=True, eq=False)
 class Scored:
@@ -28,18 +31,25 @@ class Baseline:
     def __init__(self, logits: Floats, targets: Sequence[int]) -> None:
         self._targets = np.array(targets)
         self._logprobs, self._probabilities = _normalised(logits)
-        self.scored = self._scored(self._logprobs)
+        self.scored = _scored(self._logprobs, self._targets)
 
     def compare(self, logits: Floats) -> Scored:
-        logprobs, _ = _normalised(logits)
-        scored = self._scored(logprobs)
-        gaps = np.subtract(self._logprobs, logprobs, out=logprobs)
-        kl = np.maximum(np.einsum("ij,ij->i", self._probabilities, gaps), 0)
-        return Scored(scored.surprise, scored.best, kl)
+        surprise = []
+        best = []
+        kl = []
+        for start in range(0, len(logits), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            logprobs, _ = _normalised(logits[rows])
+            scored = _scored(logprobs, self._targets[rows])
+            surprise.append(scored.surprise)
+            best.append(scored.best)
+            gaps = np.subtract(self._logprobs[rows], logprobs, out=logprobs)
+            kl.append(np.maximum(np.einsum("ij,ij->i", self._probabilities[rows], gaps), 0))
+        return Scored(np.concatenate(surprise), np.concatenate(best), np.concatenate(kl))
 
-    def _scored(self, logprobs: Floats) -> Scored:
-        surprise = -logprobs[np.arange(len(self._targets)), self._targets]
-        return Scored(surprise, best=logprobs.argmax(axis=-1).astype(np.int32))
+
+def _scored(logprobs: Floats, targets: Ints) -> Scored:
+    return Scored(-logprobs[np.arange(len(targets)), targets], best=logprobs.argmax(axis=-1).astype(np.int32))
 
 
 def _normalised(logits: Floats) -> tuple[Floats, Floats]:

@@ -103,8 +103,8 @@ class Artifact:
         """Whether each tensor is the original's. Those that the reference reads from here explain no finding."""
         return ()
 
-    def stored_weights(self, model: Any) -> StoredWeights:
-        """Its quantized weights, for the original's loaded ``model``."""
+    def stored_weights(self, original: WeightSource) -> StoredWeights:
+        """Its quantized weights, by the names of the original's parameters."""
         raise NotRun("inferdiff cannot read the quantized weights of this format")
 
 

@@ -41,6 +41,7 @@ class CheckpointSource(WeightSource):
     def __init__(self, reader: Reader, original: Path | None = None) -> None:
         """With an ``original``, the model is the one that its config describes."""
         self._reader = reader
+        self._sizes: dict[str, int] = {}
         self._described_in = original or reader.folder
         self.folder = self._described_in if quantization_of(self._described_in) is None else None
 
@@ -75,7 +76,9 @@ class CheckpointSource(WeightSource):
         return self.parameters.read(name, rows, device)
 
     def stored_bytes(self, name: str) -> int:
-        return sum(part.size for part in self._ranges(name, ALL_ROWS))
+        if name not in self._sizes:
+            self._sizes[name] = sum(part.size for part in self._ranges(name, ALL_ROWS))
+        return self._sizes[name]
 
     def read_ahead(self, name: str, rows: slice = ALL_ROWS) -> None:
         for part in self._ranges(name, rows):

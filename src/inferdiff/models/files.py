@@ -34,7 +34,7 @@ from inferdiff.models.safetensor_files import has_weights, weight_files
 from inferdiff.models.text import CheckpointText, Text, has_tokenizer
 from inferdiff.models.tiny import LLAMAS, write_tiny
 from inferdiff.models.tiny_config import MODEL_TYPES
-from inferdiff.models.weight_source import WeightSource
+from inferdiff.models.weight_source import WeightSource, pieces_of
 
 _SAFETENSORS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
@@ -103,10 +103,17 @@ class ModelFiles(Artifact):
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         """Whether each tensor is the original's. A tied one comes under each name, as only one side may tie it."""
         dtype = coarser(weights.stored_dtype(self.folder), weights.stored_dtype(original.path))
-        parameters = weights.load_whole(original.path).state_dict()
-        for name, tensor in weights.load_whole(self.folder).state_dict().items():
-            if name in parameters:
-                yield name, same_values(tensor.float().numpy(), parameters[name].float().numpy(), dtype)
+        own, true = map(checkpoint_source, (self.folder, original.path))
+        own_tensors, true_tensors = (source.model.state_dict() for source in (own, true))
+
+        def is_same(name: str) -> bool:
+            shape = own_tensors[name].shape
+            return shape == true_tensors[name].shape and all(
+                same_values(own.read(name, rows).float().numpy(), true.read(name, rows).float().numpy(), dtype)
+                for rows in pieces_of(shape)
+            )
+
+        return ((name, is_same(name)) for name in own.names if name in true.names)
 
     @cached_property
     def encoder_decoder(self) -> bool:

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from inferdiff import cache
-
 _WORKING_SHARE = 1.2
 """Activations, caches and logits, as a multiple of the weights."""
 _MOST_FOR_THE_ENGINE = 0.2
@@ -58,11 +56,6 @@ def needed_bytes(parameters: int, dtype: str) -> int:
     return int(parameters * (bits + scales) / 8 * _WORKING_SHARE)
 
 
-def offload_folder(parameters: int, device: str, dtype: str) -> Path | None:
-    """Where a further copy keeps its layers, if it does not fit beside the engine."""
-    return None if _fit_beside_engine(1, parameters, device, dtype) else cache.root() / "offloaded"
-
-
 def room_for_reference(parameters: int, device: str, dtype: str, cap: int | None) -> int:
     """The bytes that a reference may take. ``cap`` is the user's. An engine that has loaded still needs to work."""
     free = free_bytes(device)
@@ -79,8 +72,3 @@ def must_stream(parameters: int, dtype: str, room: int) -> bool:
 def holds_a_wide_copy(parameters: int, dtype: str, room: int) -> bool:
     """Whether the truth can have weights of its own beside the model's. They are twice as wide."""
     return 3 * needed_bytes(parameters, dtype) <= room
-
-
-def _fit_beside_engine(copies: int, parameters: int, device: str, dtype: str) -> bool:
-    """Whether so many more copies fit. The engine has loaded its weights, and still needs its room to work."""
-    return needed_bytes(parameters, dtype) * (copies + 1 - 1 / _WORKING_SHARE) <= free_bytes(device)

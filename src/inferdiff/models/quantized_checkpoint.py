@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from inferdiff.core.trace import Precision
 from inferdiff.models.artifact import Artifact
@@ -14,6 +13,7 @@ from inferdiff.models.parameters import Parameters
 from inferdiff.models.quantized.methods import reader_of
 from inferdiff.models.safetensor_files import require_shards
 from inferdiff.models.stored_weights import Grid, StoredWeights
+from inferdiff.models.weight_source import WeightSource
 
 
 class QuantizedCheckpoint(ModelFiles):
@@ -45,11 +45,13 @@ class QuantizedCheckpoint(ModelFiles):
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         return iter(())
 
-    def stored_weights(self, model: Any) -> StoredWeights:
-        stored = Parameters(model, self.reader)
+    def stored_weights(self, original: WeightSource) -> StoredWeights:
+        stored = Parameters(original.model, self.reader)
         stored.require_whole()
 
         def grid(name: str) -> Grid | None:
             return self.reader.grid(stored.sources[name][0])
 
-        return self.reader.as_compared(model, StoredWeights(lambda name: stored.read(name).float(), grid))
+        computed = {name for name, _ in original.model.named_parameters()} - stored.sources.keys()
+        weights = StoredWeights(lambda name, rows: stored.read(name, rows).float(), grid, left_out=computed)
+        return self.reader.as_compared(original, weights)

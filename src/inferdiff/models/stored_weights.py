@@ -24,8 +24,8 @@ class Grid(NamedTuple):
 class StoredWeights:
     """How to read a quantized model's weights. Each function takes the name of one of the original's parameters."""
 
-    values: Callable[[str], Any]
-    """The dequantized values, as a tensor of torch."""
+    values: Callable[[str, slice], Any]
+    """Some rows of the dequantized values, as a tensor of torch in float32."""
     grid: Callable[[str], Grid | None]
     label: Callable[[str], str] = str
     """What the file calls the tensor."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from inferdiff.reference.layout import Layout, Room
 from inferdiff.reference.passes import Pass
@@ -54,7 +54,7 @@ class PassSizes:
     def multiplications(self, one: Pass) -> int:
         return len(one.outputs) * one.tokens * (self._dense_weights + self._chosen * self._expert_weights)
 
-    def batches(self, passes: Sequence[Pass]) -> Iterator[list[Pass]]:
+    def batches(self, passes: Iterable[Pass]) -> Iterator[list[Pass]]:
         """The passes in order, as many at a time as there is room for. Each batch takes one reading of the weights."""
         batch: list[Pass] = []
         waiting = running = 0

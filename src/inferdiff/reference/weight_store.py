@@ -97,6 +97,18 @@ class WeightStore:
                 self._of_the_layer[start] = piece
             yield rows, piece
 
+    def place_of(self, matrix: torch.Tensor) -> tuple[str, int] | None:
+        """The parameter that a matrix belongs to, with the number of its expert or 0, if it is one of these weights."""
+        if isinstance(matrix, StoredTensor):
+            return matrix.parameter, 0
+        for kept in (self._of_the_expert, self._of_the_layer) if matrix.is_contiguous() else ():
+            for key, tensor in reversed(kept.items()):
+                offset = matrix.data_ptr() - tensor.data_ptr()
+                if isinstance(key, tuple) and 0 <= offset < tensor.nbytes and offset % matrix.nbytes == 0:
+                    name, index, _ = key
+                    return name, offset // matrix.nbytes if index is None else index
+        return None
+
     def _turn_to(self, layer: str) -> None:
         self.drop()
         self._loaded_layer = layer

@@ -46,7 +46,8 @@ def splits(models: Iterable[Quantized]) -> Markup:
 def _split_cells(model: Quantized) -> dict[str, object]:
     completions = model.section("completions")
     exact = completions["exact"]  # of the original and of the quantized model, as is the next
-    degenerate = completions["degenerate"]
+    in_the_original, degenerate = completions["degenerate"]
+    beside = "" if in_the_original is None else f"; original {in_the_original}"
     return {
         "Model": model.label,
         "Lines": f"{completions['cases']:,}",
@@ -55,7 +56,7 @@ def _split_cells(model: Quantized) -> dict[str, object]:
         "Tokenizer": _estimate("exact", completions["split"].get("tokenizer")),
         "Weights": _estimate("exact", completions["split"].get("weights")),
         "Runtime": _estimate("exact", completions["split"].get("runtime")),
-        "Degenerate outputs": f"{degenerate[1]} of {completions['generations']}; original {degenerate[0]}",
+        "Degenerate outputs": f"{degenerate} of {completions['generations']}{beside}",
     }
 
 

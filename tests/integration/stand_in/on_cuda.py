@@ -191,14 +191,14 @@ def test_llama_cpp_is_set_up_for_the_device_of_the_selected_checks(device, build
 
 @pytest.fixture
 def originals(monkeypatch):
-    """The devices to which the check of the weights has tried to load its original."""
-    devices = []
+    """The devices on which the check of the weights has tried to run its original."""
+    devices, measure = [], weight_errors.measure_weights
 
-    def load(folder, device, *more, **options):
+    def noting(original, stored, device, *more):
         devices.append(device)
-        return loading.load(folder, device, *more, **options)
+        return measure(original, stored, device, *more)
 
-    monkeypatch.setattr(weight_errors, "load", load)
+    monkeypatch.setattr(weight_errors, "measure_weights", noting)
     return devices
 
 
@@ -216,17 +216,25 @@ def leave_free():
     stand_in_device.memory.release(sum(taken))
 
 
-def test_an_original_that_does_not_fit_is_compared_on_the_cpu(originals, leave_free, monkeypatch, tiny_folder):
+def test_an_original_that_does_not_fit_is_compared_on_the_cpu(originals, leave_free, tiny_folder):
     roomy = result_of("tiny:llama", WEIGHTS, **QUANTIZED)
     in_float32 = 4 * loading.skeleton(tiny_folder()).num_parameters()
     leave_free(in_float32)
     cramped = result_of("tiny:llama", WEIGHTS, **QUANTIZED)
     assert cramped.verdict == "pass", cramped.reason
-    assert (cramped.multiples, originals) == (roomy.multiples, ["cuda", "cpu"])
+    assert (cramped.multiples, originals) == (roomy.multiples, ["cuda", "cuda", "cpu"])
 
-    originals.clear()
-    leave_free(in_float32)
-    monkeypatch.setattr(weights.memory, "too_large", lambda *_: None)  # as if another process took the room
+
+def test_an_original_whose_room_is_taken_meanwhile_is_compared_on_the_cpu(originals, leave_free, monkeypatch):
+    room_for = weights.memory.room_for_reference
+
+    def taken_meanwhile(parameters, device, dtype, cap):
+        room = room_for(parameters, device, dtype, cap)
+        if (device, dtype) == ("cuda", "float32"):
+            leave_free(0)
+        return room
+
+    monkeypatch.setattr(weights.memory, "room_for_reference", taken_meanwhile)
     assert (result_of("tiny:llama", WEIGHTS, **QUANTIZED).verdict, originals) == ("pass", ["cuda", "cpu"])
 
 

@@ -18,6 +18,7 @@ from inferdiff.checks.quantization import budget, passes
 from inferdiff.checks.quantization.completions import Completions, Lines
 from inferdiff.checks.quantization.passes import Pass, Side
 from inferdiff.checks.subject import Subject
+from inferdiff.core import deferral
 from inferdiff.core.compared import Against, Aspect
 from inferdiff.core.errors import Finding, NotApplicable, NotRun
 from inferdiff.core.time_limit import NO_TIME_LEFT
@@ -25,7 +26,6 @@ from inferdiff.core.trace import Floats, Ints
 from inferdiff.core.words import plural
 from inferdiff.inputs.corpus import WINDOW, Cutter, Window
 from inferdiff.judge.intervals import MIN_DOCUMENTS, Estimate, mean_of, quantile_of, share_of
-from inferdiff.judge.repetition import measure_repetition
 
 _WORST = 5
 """How many of the positions with the largest KL a result shows."""
@@ -125,7 +125,7 @@ class Loss:
         engine = hits(scored.best for scored in side.scored)
         if not any(map(np.any, original)):
             raise NotRun("the original completes no line exactly, so no drop could show")
-        dequantized = hits(self._subject.reference.best_tokens(window.tokens, window.scored) for window in windows)
+        dequantized = hits(self._best_of_the_reference(windows))
         split = {"weights": drop(original, dequantized), "runtime": drop(dequantized, engine)}
         if "tokenizer" in self._subject.pairing.offers & self._subject.plugin.offers:
             try:
@@ -137,7 +137,7 @@ class Loss:
             "exact": [float(np.concatenate(original).mean()), float(np.concatenate(engine).mean())],
             "split": {name: asdict(estimate) for name, estimate in split.items()},
             "generations": len(side.outputs),
-            "degenerate": [self._degenerate_outputs(shared.original), self._degenerate_outputs(side)],
+            "degenerate": self._degenerate_outputs(shared.original, side),
         }
         figures = {"exact": drop(original, engine)}
         return budget.are_within(self._asked["budget"], figures, self._evidence, "completions")
@@ -150,8 +150,19 @@ class Loss:
         )
         return mean_of(_by_document(windows, lost))
 
-    def _degenerate_outputs(self, side: Side) -> int:
-        return sum(bool(measure_repetition(self._subject.text.decode(tokens)).flags) for tokens in side.outputs)
+    def _degenerate_outputs(self, original: Side, side: Side) -> list[int | None]:
+        """The counts of both. That of the original is ``None`` if it has not generated."""
+        text = self._subject.text
+        return [original.degenerate(text) if original.outputs else None, side.degenerate(text)]
+
+    def _best_of_the_reference(self, windows: Sequence[Window]) -> list[Ints]:
+        """The reference's greedy choices. If it is streamed, the windows share their sweeps."""
+        reference = self._subject.reference
+
+        def best_in(window: Window) -> Ints:
+            return reference.best_tokens(window.tokens, window.scored)
+
+        return self._subject.deferral.until_answered(lambda: deferral.each(best_in, windows))
 
     def _pass(self, corpus: str, windows: Iterable[Window], *, generates: bool) -> tuple[Pass, Side]:
         shared, side = passes.shared_pass(

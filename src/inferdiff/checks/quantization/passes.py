@@ -17,7 +17,9 @@ from inferdiff.core.target import Target
 from inferdiff.core.trace import Floats, Greedy, Tokens
 from inferdiff.inputs.corpus import Window
 from inferdiff.judge.loss import Baseline, Scored
+from inferdiff.judge.repetition import measure_repetition
 from inferdiff.models import memory
+from inferdiff.models.text import Text
 
 _CONTINUED_WINDOWS = 4
 _PROMPT_TOKENS = 48
@@ -34,6 +36,10 @@ class Side:
     """Greedy continuations of the first windows."""
     error: Exception | None = None
     """What ended its part in the pass."""
+
+    def degenerate(self, text: Text) -> int:
+        """How many of its outputs are degenerate."""
+        return sum(bool(measure_repetition(text.decode(tokens)).flags) for tokens in self.outputs)
 
 
 @dataclass
@@ -73,7 +79,7 @@ def logits_of(recorder: Recorder, tokens: Tokens, count: int) -> Floats:
 
 def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], generates: bool) -> Pass:
     from inferdiff.models import weights  # late: these import torch
-    from inferdiff.reference.original import OriginalModel
+    from inferdiff.reference.original import open_original
 
     files = subject.sources.require_original()
     device = subject.target.device
@@ -93,18 +99,18 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
             running.append((candidate.recorder, side))
         except (Finding, NotRun, UsageError) as error:
             side.error = error
-    original = OriginalModel(files, device, dtype)  # last, as it alone can be offloaded
+    original = open_original(files, device, dtype, subject.options.memory)  # last, as it alone can be streamed
 
-    for index, window in enumerate(windows):
+    prompts = []
+    for index, window in enumerate(original.ready(windows)):
         running = [(recorder, side) for recorder, side in running if not side.error]
         if not running:
             break
         is_continued = generates and index < _CONTINUED_WINDOWS
         prompt = window.tokens[: -window.scored][-_PROMPT_TOKENS:] if is_continued else ()
-        logits = original.logits(window.tokens, window.scored)
         if prompt:
-            result.original.outputs.append(original.continuation(prompt, _NEW_TOKENS))
-        baseline = Baseline(logits[:, : subject.trimmed_vocabulary], window.targets)
+            prompts.append(prompt)
+        baseline = Baseline(original.logits(window)[:, : subject.trimmed_vocabulary], window.targets)
         if not np.isfinite(baseline.scored.surprise).all():
             raise NotRun(f"the original's logits are not finite in {dtype}")
         result.windows.append(window)
@@ -116,4 +122,8 @@ def _run(subject: Subject, peers: list[Subject], windows: Iterable[Window], gene
                     side.outputs.append(recorder.run(Generate.of([prompt], Greedy(_NEW_TOKENS)))[0].tokens)
             except (Finding, NotRun) as error:
                 side.error = error
+        del baseline  # before the next window's logits are made
+    # Each new token takes a reading of a streamed original, whose outputs only put a degenerate one in proportion.
+    if not original.is_streamed or any(side.degenerate(subject.text) for side in result.candidates.values()):
+        result.original.outputs = original.continuations(prompts, _NEW_TOKENS)
     return result

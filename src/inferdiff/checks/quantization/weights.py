@@ -19,7 +19,6 @@ from inferdiff.core.failures import out_of_memory
 from inferdiff.core.words import plural, some
 from inferdiff.judge.calibration import LAYER_LOSS
 from inferdiff.models import memory
-from inferdiff.models.artifact import Artifact
 
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
@@ -39,7 +38,7 @@ def are_honest(subject: Subject, evidence: Evidence) -> None:
         return
     # This loads the engine and its reference. They come first, since the other checks need them.
     tokens = subject.inputs.prompt(min(_TOKENS, subject.inputs.longest))
-    errors = _measure_where_it_fits(original, subject.candidate, subject.target.device, tokens)
+    errors = _measure_where_it_fits(original, subject, tokens)
     _lose_only_their_bits(errors, evidence)
 
 
@@ -75,19 +74,30 @@ def _lose_only_their_bits(errors: WeightErrors, evidence: Evidence) -> None:
     evidence.summary = f"{tensors} lose at most {multiples[worst]:.2f} times what round-to-nearest does."
 
 
-def _measure_where_it_fits(original: ModelFiles, candidate: Artifact, device: str, tokens: list[int]) -> WeightErrors:
-    """Measure on the device if the original has room there in float32, and else on the CPU. No kernel is under test."""
-    from inferdiff.reference.weight_errors import measure_weights  # late: it imports torch
+def _measure_where_it_fits(files: ModelFiles, subject: Subject, tokens: list[int]) -> WeightErrors:
+    """Measure on the device if a layer has room there in float32, and else on the CPU. No kernel is under test."""
+    from inferdiff.models.checkpoint_source import checkpoint_source  # late: these import torch
+    from inferdiff.reference.layout import CapTooSmall
+    from inferdiff.reference.weight_errors import measure_weights
 
-    if device != "cpu" and not memory.too_large(original.parameters, device, "float32"):
+    original = checkpoint_source(files.folder)
+    original.check()
+    stored = subject.candidate.stored_weights(original)
+
+    def measure_on(device: str) -> WeightErrors:
+        room = memory.room_for_reference(files.parameters, device, "float32", subject.options.memory)
+        return measure_weights(original, stored, device, room, tokens)
+
+    if subject.target.device != "cpu":
         try:
-            return measure_weights(original.folder, candidate, device, tokens)
+            return measure_on(subject.target.device)
         except NotRun as reason:
-            if not out_of_memory(reason):
+            if not (isinstance(reason, CapTooSmall) or out_of_memory(reason)):
                 raise
-    if shortage := memory.too_large(original.parameters, "cpu", "float32"):
-        raise NotRun(f"the original does not fit into memory: {shortage}")
-    return measure_weights(original.folder, candidate, "cpu", tokens)
+    try:
+        return measure_on("cpu")
+    except CapTooSmall as shortage:
+        raise NotRun(f"the original does not fit into memory in float32: {shortage}") from None
 
 
 def _are_rounded_to_nearest(subject: Subject, evidence: Evidence) -> None:

@@ -29,16 +29,19 @@ _TOKENS_AFTER = 8
 Encode = Callable[[Sequence[str]], list[Ints]]
 
 
-def load_model(files: ModelFiles, device: str) -> Reference:
+def load_model(files: ModelFiles, device: str, cap: int | None) -> Reference:
+    """The original in memory. ``cap`` is that of ``--memory``. No verdict needs this, so it is never streamed."""
     from inferdiff.reference.truth import TransformersReference  # late: it imports torch
 
     if not files.parameters:
         raise NotRun("the original is not a model that generates text")
     if reason := memory.too_large(files.parameters, device, "float32"):
         raise NotRun(reason)
+    if cap is not None and memory.must_stream(files.parameters, "float32", cap):
+        raise NotRun("the original does not fit within --memory")
     files.fetch_weights()
     store = None if files.parameters < SMALL else cache.passes()
-    room = memory.room_for_reference(files.parameters, device, "float32", None)
+    room = memory.room_for_reference(files.parameters, device, "float32", cap)
     resident = memory.holds_a_wide_copy(files.parameters, "float32", room)
     return TransformersReference(files.folder, device, "float32", resident_truth=resident, store=store)
 

@@ -79,7 +79,8 @@ class Tokenizers:
     def model(self) -> Reference:
         """The original's weights, which show what other ids do to predictions."""
         device = self._subject.target.device
-        return self._subject.memo.get("weights", lambda: predictions.load_model(self.original, device))
+        cap = self._subject.options.memory
+        return self._subject.memo.get("weights", lambda: predictions.load_model(self.original, device, cap))
 
     def candidate_encoder(self) -> Encoder:
         encode: Batched = self.candidate.encode

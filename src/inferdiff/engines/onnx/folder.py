@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnx_ir
-import torch
 
 from inferdiff.core.errors import NotRun, UsageError, first_line
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.engines.onnx import matching
 from inferdiff.models import facts
 from inferdiff.models.artifact import Artifact
-from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.models.facts import Fact, Facts
 from inferdiff.models.json_files import read_config
 from inferdiff.models.overlay import Converted
@@ -103,18 +101,16 @@ class OnnxFolder(Artifact):
 
         return Converted(base, packed)
 
-    def stored_weights(self, model: Any) -> StoredWeights:
-        original = checkpoint_source(Path(model.name_or_path))
+    def stored_weights(self, original: WeightSource) -> StoredWeights:
         places = self._places(original)
-
-        def values(name: str) -> torch.Tensor:
-            return torch.from_numpy(places[name].read(self._values, original, name))
+        readers = {name: partial(place.read, self._values, original, name) for name, place in places.items()}
+        values = Converted(original, lambda: readers).read
 
         def grid(name: str) -> Grid | None:
             node = self._packed.get(places[name].name)
             return node and Grid(_setting(node, "bits", 4), _setting(node, "block_size"), symmetric=True)
 
-        left_out = [name for name, _ in model.named_parameters() if name not in places]
+        left_out = [name for name, _ in original.model.named_parameters() if name not in places]
         return StoredWeights(values, grid, lambda name: places[name].name, left_out=left_out)
 
     def _places(self, original: WeightSource) -> dict[str, matching.Place]:

@@ -25,16 +25,14 @@ NO_ATTENTION = "the model has no attention layers"
 _KEYS_PICKED = ("index_topk", "indexer_budget", "keep_window_size")
 
 
-def load(
-    folder: Path, device: str, dtype: str, placing: dict[str, Any] | None = None, /, **implementations: str
-) -> Any:
-    """A checkpoint's model, without hub kernels. ``placing`` has the arguments that spread it over device and disk."""
+def load(folder: Path, device: str, dtype: str, /, **implementations: str) -> Any:
+    """A checkpoint's model, without hub kernels."""
     releases.require_supported()
-    arguments = releases.loading_arguments(getattr(torch, dtype), implementations) | (placing or {})
+    arguments = releases.loading_arguments(getattr(torch, dtype), implementations)
     try:
         auto, _ = _auto_class(folder)
         model, loaded = auto.from_pretrained(folder, trust_remote_code=is_trusted(), **REPORTING, **arguments)
-        model = (model if placing else model.to(device)).eval().requires_grad_(False)
+        model = model.to(device).eval().requires_grad_(False)
     except Exception as error:
         if out_of_memory(error):
             raise NotRun(f"{device} ran out of memory while the model was loaded in {dtype}") from error

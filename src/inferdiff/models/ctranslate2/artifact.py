@@ -12,7 +12,7 @@ import tokenizers
 from inferdiff.core.errors import NotInstalled, NotRun, UsageError, first_line
 from inferdiff.core.options import DTYPES, INTEGER_DTYPES
 from inferdiff.core.trace import Floats
-from inferdiff.models import conversion, weights
+from inferdiff.models import conversion, memory, weights
 from inferdiff.models.artifact import Artifact, same_values
 from inferdiff.models.ctranslate2.folder import Ct2Folder, ids_of
 from inferdiff.models.facts import END_TOKENS, Fact, Mismatches
@@ -61,6 +61,8 @@ class Ct2Model(Ct2Folder, Artifact):
 
     def compare_tensors(self, original: Artifact) -> Iterator[tuple[str, bool]]:
         """Whether each tensor is that of a fresh conversion, which knows how the matrices are named and fused."""
+        if reason := memory.too_large(original.parameters, "cpu", "bfloat16"):
+            raise NotRun(f"the model is too large to convert again: {reason}")
         fresh = Ct2Folder(to_ctranslate2(original.as_checkpoint()))
         if fresh.path == self.path:
             return

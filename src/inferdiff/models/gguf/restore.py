@@ -104,14 +104,13 @@ class Gguf(GgufFile, Artifact):
                 continue
             yield _label(actual, name), _is_same(actual, expected, name, coarser(*map(FLOAT_TYPES.__getitem__, types)))
 
-    def stored_weights(self, model: Any) -> StoredWeights:
-        original = checkpoint_source(Path(model.name_or_path))
+    def stored_weights(self, original: WeightSource) -> StoredWeights:
         source = GgufWeights(self, original.model, original)
         return StoredWeights(
-            lambda name: source.read(name).float(),
+            lambda name, rows: source.read(name, rows).float(),
             lambda name: _grid_of(source.places[name].tensors[0]),
             functools.partial(_label, source),
-            left_out=[name for name, _ in model.named_parameters() if name not in source.places],
+            left_out=[name for name, _ in original.model.named_parameters() if name not in source.places],
         )
 
 

@@ -12,6 +12,7 @@ import torch
 from inferdiff.models.packed.layout import PARTS, Packed
 from inferdiff.models.quantized.reader import Read, Reader
 from inferdiff.models.stored_weights import Grid, StoredWeights
+from inferdiff.models.weight_source import ALL_ROWS, WeightSource
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 _FOLDED_NORMS = {
@@ -52,21 +53,25 @@ class PackedReader(Reader):
     def dequantize(self, name: str, read: Read) -> torch.Tensor:
         return torch.from_numpy(self.packed.values(name))
 
-    def as_compared(self, model: Any, stored: StoredWeights) -> StoredWeights:
-        if self.may_move_scales and model.config.model_type in _LIKE_LLAMA:
-            return replace(stored, values=_without_folded_scales(model, stored.values))
-        return super().as_compared(model, stored)
+    def as_compared(self, original: WeightSource, stored: StoredWeights) -> StoredWeights:
+        if self.may_move_scales and original.model.config.model_type in _LIKE_LLAMA:
+            return replace(stored, values=_without_folded_scales(original, stored))
+        return super().as_compared(original, stored)
 
 
-def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
-    """A reader like ``values``, with AWQ's scales taken out again.
+def _without_folded_scales(source: WeightSource, stored: StoredWeights) -> Callable[[str, slice], torch.Tensor]:
+    """A function like ``stored.values``, with AWQ's scales taken out again. ``source`` is the original.
 
     AWQ multiplies a matrix's columns by scales, and divides the norm or the rows that feed them by the same.
     """
+    heads = source.model.config.num_key_value_heads
 
     def original(name: str) -> torch.Tensor:
-        weight: torch.Tensor = model.get_parameter(name).data.cpu()
-        return weight
+        return source.read(name).float()
+
+    def values(name: str) -> torch.Tensor:
+        tensor: torch.Tensor = stored.values(name, ALL_ROWS)
+        return tensor
 
     def fitted(owner: str) -> torch.Tensor:
         """The scale of each column of a matrix, by least squares against the original."""
@@ -87,8 +92,8 @@ def _without_folded_scales(model: Any, values: Callable[[str], torch.Tensor]) ->
         if kind in _FEEDS:
             scales = fitted(f"{block}.{_FEEDS[kind]}")
             if len(scales) != len(tensor):  # several heads read one head of values
-                scales = scales.view(model.config.num_key_value_heads, len(scales) // len(tensor), -1).mean(1).flatten()
+                scales = scales.view(heads, len(scales) // len(tensor), -1).mean(1).flatten()
             tensor = (tensor.T * scales).T if part == "weight" else tensor * scales
         return tensor
 
-    return undone
+    return lambda name, rows: undone(name)[rows] if ".layers." in name else stored.values(name, rows)

@@ -19,7 +19,7 @@ from inferdiff.core.failures import out_of_memory
 from inferdiff.models.file_ranges import FileRange
 from inferdiff.models.safetensor_files import TensorFiles
 from inferdiff.models.stored_weights import Grid, StoredWeights
-from inferdiff.models.weight_source import ALL_ROWS, rows_of, span_of
+from inferdiff.models.weight_source import ALL_ROWS, WeightSource, rows_of, span_of
 
 Read = Callable[[str], torch.Tensor]
 """Gives a stored tensor by its key."""
@@ -48,6 +48,8 @@ class Reader(TensorFiles):
         super().__init__(folder)
         self.name = name
         self.settings = settings
+        self._unsliced: tuple[str, torch.Tensor] | None = None
+        """The last matrix that had to be dequantized whole for some rows. More of its rows will be asked for."""
         try:
             if self.library:
                 importlib.import_module(self.library)
@@ -83,8 +85,8 @@ class Reader(TensorFiles):
         """Where a stored scale makes a matrix clip its inputs."""
         return torch.inf
 
-    def as_compared(self, model: Any, stored: StoredWeights) -> StoredWeights:
-        """Its weights as they are compared with those of the original ``model``."""
+    def as_compared(self, original: WeightSource, stored: StoredWeights) -> StoredWeights:
+        """Its weights as they are compared with those of the ``original``."""
         return replace(stored, may_move_scales=self.may_move_scales)
 
     def names(self) -> list[str]:
@@ -103,9 +105,14 @@ class Reader(TensorFiles):
                 return stored
             needed, kept = self._rows_needed(name, rows)
             place = device if self.on_any_device else "cpu"
-            values = self.dequantize(name, lambda key: self.tensor(key, needed.get(key, ALL_ROWS)).to(place))
+            if self._unsliced and self._unsliced[0] == name:
+                values = self._unsliced[1]
+            else:
+                self._unsliced = None
+                values = self.dequantize(name, lambda key: self.tensor(key, needed.get(key, ALL_ROWS)).to(place))
+        self._unsliced = (name, values) if rows != ALL_ROWS and not needed else None
         wanted = rows_of(values, kept)
-        return wanted.to(device, torch.float32, copy=wanted.shape != values.shape)
+        return wanted.to(device, torch.float32, copy=bool(self._unsliced) or wanted.shape != values.shape)
 
     def ranges(self, name: str, rows: slice = ALL_ROWS) -> list[FileRange]:
         """What ``values`` reads of the files."""
