@@ -64,8 +64,10 @@ class Comparison:
         self._latest = traces = list(traces)
         for number, trace in enumerate(traces, start=1):
             self._log(trace)
-            with contextlib.suppress(Postponed):  # the check goes on, and will run again
+            try:
                 self._judge(trace, f"Sequence {number} of {len(traces)}: " if len(traces) > 1 else "")
+            except Postponed:  # the check goes on, and will run again
+                self.evidence.has_unjudged_scores = True
 
     def ranked(self, beams: Sequence[Trace]) -> None:
         """There are beams, all different, the best first."""
@@ -173,6 +175,9 @@ class Comparison:
                 except NotRun:
                     pass
             raise
+        if self.evidence.has_unjudged_scores and self.deferral.is_recording:
+            with contextlib.suppress(Finding, NotRun):  # it is on the tape, for the run that needs it
+                list(control())
 
     def builds_on(self, control: Generate, name: str) -> None:
         """Raises ``NotRun`` if ``control``, the path below the one under test, is wrong. Its own check reports that."""

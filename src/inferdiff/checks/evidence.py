@@ -62,6 +62,8 @@ class Evidence:
     """Whether only the last fixed case runs, which is the largest. Each further shape would be compiled anew."""
     time_limit: TimeLimit = field(default_factory=TimeLimit)
     unusual: list[Unusual] = field(default_factory=list)
+    has_unjudged_scores: bool = False
+    """Whether the reference has postponed a comparison of scores."""
 
     def time_is_up(self) -> bool:
         return self.time_limit.is_up()

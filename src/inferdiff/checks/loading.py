@@ -58,6 +58,10 @@ def load_reference(
 
     dtype = plugin.reference_dtype(load.dtype, load.artifact)
     source = plugin.reference_weights(load)
+    if load.options.records:
+        from inferdiff.reference.absent import AbsentReference
+
+        return AbsentReference(source, deferral)
     if lora:
         source = lora.merged(source)
     if isinstance(plugin, RunsOriginals) and load.options.python:

@@ -13,6 +13,8 @@ from inferdiff.core.target import Target
 class RunState:
     plain_decoding_agrees: dict[Target, bool] = field(default_factory=dict)
     """The verdict on plain decoding over many positions, for the targets that have one."""
+    has_recorded_a_pool: bool = False
+    """Whether a recording, which has one target, has the sequences for that verdict."""
     equal_tensors: dict[tuple[str, Path], dict[str, bool]] = field(default_factory=dict)
     """By model and candidate file: whether each tensor is the original's."""
     corpus_passes: dict[tuple[str, str, str], dict[Target, Any]] = field(default_factory=dict)

@@ -26,7 +26,7 @@ from inferdiff.engines import registry
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER
 from inferdiff.engines.commands import Commands
 from inferdiff.engines.hosts import Host
-from inferdiff.engines.mixins import HasTokenizer, ReadsOwnText, RunsOriginals, StartsServer
+from inferdiff.engines.mixins import HasTokenizer, ReadsOwnText, Replays, RunsOriginals, StartsServer
 from inferdiff.engines.pairing import Pairing
 from inferdiff.engines.plugin import Load
 from inferdiff.inputs.effort import Effort, effort_for, without_a_model
@@ -225,7 +225,7 @@ class Subject:
         return Recorder(adapter, taped=self._taped)
 
     def _taped(self, call: Call, send: Callable[[], Any]) -> Any:
-        if self.tape is None or not self.deferral.sweepers:
+        if self.tape is None or not (self.deferral.sweepers or self.tape.is_sealed):
             return send()
         return self.tape.answer(str(self.commands.running) if self.commands else "", call, send)
 
@@ -328,6 +328,8 @@ def effort_of(pairing: Pairing, options: Options, parameters: int, device: str, 
     A quantized model gets the lesser effort of a dtype beside float32: its floor is as high, and it is as slow.
     But only pooling sees below that floor, so it is left out only where float32 really runs.
     """
+    if isinstance(pairing.plugin, Replays):
+        return pairing.plugin.effort
     planned_dtypes = (*pairing.dtypes, "float32") if pairing.quantized else pairing.dtypes
     effort = effort_for(replace(options, dtypes=planned_dtypes), parameters, device, dtype)
     if "own_scores" in pairing.offers:

@@ -27,7 +27,7 @@ from inferdiff.core.options import Options
 from inferdiff.core.results import FORMAT
 from inferdiff.importing import explaining_what_is_missing, uncollected
 from inferdiff.report.terminal import format_finding
-from inferdiff.settings.flags import FLAG_NAMES, add_flags, count, path_name
+from inferdiff.settings.flags import FLAG_NAMES, add_flags, chosen_by_the_user, count, path_name
 
 _COMMANDS = {"sweep": sweep, "bisect": bisect, "report": report, "nightly": nightly, "record": record}
 _EXIT_CODES = "Exit code 0: no finding. 1: something diverged or crashed. 2: bad input, or no verdict."
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _split_off_the_command(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
     """inferdiff's own arguments, and the launch command after ``--``. argparse would print its keys in an error."""
-    if "--" not in arguments or arguments[0] not in ("check", "compare", "nightly"):
+    if "--" not in arguments or arguments[0] not in ("check", "compare", "nightly", "record"):
         return arguments, None
     at = arguments.index("--")
     return arguments[:at], arguments[at + 1 :]
@@ -161,13 +161,14 @@ def _check(parsed: argparse.Namespace) -> int:
     # torch then holds weights in huge pages, which is a fifth faster on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with uncollected():
-        from inferdiff.engines.registry import LAUNCHES
+        from inferdiff.engines.registry import LAUNCHES, REPLAYS
         from inferdiff.environment import default_device
         from inferdiff.plugin import progress
         from inferdiff.plugin.launch import run_on_workers, run_suites
         from inferdiff.runner import libraries
 
         options = LAUNCHES.completed(_with_the_models(options, parsed))
+        options = REPLAYS.completed(options, chosen_by_the_user(parsed, options))
         loads_a_model = libraries.loads_a_model(options)
         if loads_a_model:
             libraries.import_model_libraries()

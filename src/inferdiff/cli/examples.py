@@ -18,7 +18,10 @@ EXAMPLES = {
     "bisect": ("bisect reports/latest --good 5.17.0", "bisect reports/latest --test --python ../env"),
     "report": ("report reports/latest --markdown summary.md", "report shard-1 shard-2 --out reports/merged"),
     "nightly": ("nightly --model ./my-model", "nightly --device cpu --seed 834618569"),
-    "record": ("record http://localhost:8000 --to before.jsonl",),
+    "record": (
+        "record ./my-model http://localhost:8000 --to answers.jsonl",
+        "record http://localhost:8000 --to before.jsonl",
+    ),
     "doctor": ("doctor", "doctor --device cuda --json host.json"),
     "worker": ("worker llamacpp",),
 }

@@ -62,6 +62,8 @@ class Deferral:
         self.misses = 0
         """How often a pass has been postponed or refused, in all runs."""
         self.sweepers: list[Sweeper] = []
+        self.is_recording = False
+        """Whether no sweep is to come. A check must then send all that any scores could make it send."""
         self._is_final = False
 
     @property

@@ -112,6 +112,10 @@ class Options:
     shard: tuple[int, int] | None = None
     """Which part of the checks to run, from 1, and of how many."""
     out: Path = Path("reports/latest")
+    resume: bool = False
+    """Whether the user vouches that a server has not been restarted since the stopped run in ``out``."""
+    records: bool = False
+    """Whether the run only sends the checks' requests, for ``inferdiff record``. It then reads no weights."""
     replay: dict[str, Any] | None = None
     """The stored input of a finding, which then is the only case that runs."""
     from_settings: Sequence[str] = ()

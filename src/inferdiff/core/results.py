@@ -73,6 +73,9 @@ TESTED_FLAGS = "tested_flags"
 SENT = "sent"
 """In a result's details: the traffic that the check has sent to a server."""
 
+ANSWERED = "answered"
+"""In a result's details: from when the server's answers are, if any came from a file."""
+
 NO_VALID_CALL = "no_valid_call"
 """In a result's details: what the model replied when it was asked to call a tool, and wrote no valid call."""
 

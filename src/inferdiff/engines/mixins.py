@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,11 +12,13 @@ from inferdiff.core.interfaces import Engine, Tokenizer
 from inferdiff.core.listed_scores import Baseline
 from inferdiff.core.loaded_config import LoadedConfig
 from inferdiff.core.options import Options
+from inferdiff.core.tape import Tape
 from inferdiff.core.traffic import Traffic
 from inferdiff.engines.capabilities import FOLDER_TOKENIZER, capabilities
 from inferdiff.engines.commands import Commands
 from inferdiff.engines.hosts import Host
 from inferdiff.engines.plugin import CHECKPOINT, EnginePlugin, Load, Support
+from inferdiff.inputs.effort import Effort
 from inferdiff.models.artifact import Artifact
 from inferdiff.models.kinds import Name
 from inferdiff.models.schemes import Scheme, split_name
@@ -197,6 +199,9 @@ class OpensBaselines(RunsElsewhere):
 class Serves(RunsElsewhere):
     """A live server, whose traffic is limited and counted."""
 
+    after_another_start = "the server has been restarted since"
+    """What it means that its ``start_mark`` has changed."""
+
     @abstractmethod
     def served_by(self) -> tuple[str, str] | None:
         """The engine behind a URL and its release, so that its known issues apply."""
@@ -212,6 +217,35 @@ class Serves(RunsElsewhere):
     @abstractmethod
     def note_reported(self, tags: Iterable[str]) -> None:
         """Learn that a finding with these tags is among the results. Later checks may go on past the same fault."""
+
+    @abstractmethod
+    def account(self) -> object:
+        """All that it says of itself and its model, but for its address."""
+
+    @abstractmethod
+    def start_mark(self) -> object | None:
+        """What changes if another program or other flags take its place, or ``None`` if nothing would show that."""
+
+    @abstractmethod
+    def spells_the_key(self, result: Any, text: Text) -> bool:
+        """Whether the tokens in a call's result give the API key away. Its texts never do."""
+
+
+class Replays(Serves):
+    """A recording of a server, which stands in for that."""
+
+    @abstractmethod
+    def completed(self, options: Options, given: Collection[str]) -> Options:
+        """The options of a run on a recording, with the recording's own in place of those that are not ``given``."""
+
+    @property
+    @abstractmethod
+    def effort(self) -> Effort:
+        """The sizes of the inputs that it was recorded with."""
+
+    @abstractmethod
+    def tape_of(self, check: str) -> Tape:
+        """Raises ``NotRun`` if the check was not recorded."""
 
 
 class StartsServer(Serves):

@@ -17,6 +17,7 @@ from inferdiff.engines.mixins import (
     OpensBaselines,
     OwnsFormat,
     Quantizes,
+    Replays,
     RunsOriginals,
     TakesCommands,
 )
@@ -54,6 +55,8 @@ PINNED = {plugin.name: plugin for plugin in _PLUGINS if isinstance(plugin, HasPi
 RECIPES = {name: recipe for plugin in PINNED.values() for name, recipe in plugin.recipes.items()}
 LAUNCHES = cast(TakesCommands, pkgutil.resolve_name(f"{__package__}.server.typed:TypedCommand")())
 """Runs the server of a launch command, whichever program that starts."""
+REPLAYS = cast(Replays, pkgutil.resolve_name(f"{__package__}.recorded.replay:ReplayedServer")())
+"""Stands in for a server that has been recorded, under the name of that engine."""
 _ADDED: dict[str, EnginePlugin] = {}
 CATALOG: Mapping[str, EnginePlugin] = ChainMap(_ADDED, BUILT_IN)
 """All engines by name. Another package's engine is here once ``require`` has found it."""
@@ -76,7 +79,7 @@ def owner_of(model: str) -> OwnsFormat:
     """The engine that a model's files are for, or that makes its quantization."""
     base, scheme = split_name(model)
     name = Name(base)
-    owners = (plugin for plugin in _PLUGINS if isinstance(plugin, OwnsFormat) and plugin.owns(name))
+    owners = (plugin for plugin in (REPLAYS, *_PLUGINS) if isinstance(plugin, OwnsFormat) and plugin.owns(name))
     owner = next(owners, DEFAULT)
     if owner is DEFAULT and name.start is not None:
         raise UsageError(name.why_no_model())

@@ -39,6 +39,11 @@ class Name:
     def is_a_gguf_file(self) -> bool:
         return (self.start or b"").startswith(b"GGUF")
 
+    @property
+    def is_a_recording(self) -> bool:
+        """Whether it is what ``inferdiff record MODEL URL`` writes."""
+        return bool(re.match(rb'\s*\{\s*"inferdiff":\s*"recording"', self.start or b""))
+
     def why_no_model(self) -> str:
         """A message for a file that no engine takes for its own."""
         if not self.start:

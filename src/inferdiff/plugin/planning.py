@@ -18,7 +18,7 @@ from inferdiff.core.options import Options
 from inferdiff.core.secrets import without_secrets
 from inferdiff.core.target import Target
 from inferdiff.core.traffic import Traffic
-from inferdiff.engines.mixins import Serves, TakesCommands
+from inferdiff.engines.mixins import Replays, Serves, TakesCommands
 from inferdiff.environment import environment
 from inferdiff.inputs.effort import Effort
 from inferdiff.inputs.texts import list_texts
@@ -102,7 +102,7 @@ def _most_traffic(selection: Selection, loader: Loader) -> Traffic:
     total = Traffic()
     for target in dict.fromkeys(selection.checks.values()):
         pairing = selection.pairing_of(target)
-        if not isinstance(pairing.plugin, Serves):
+        if not isinstance(pairing.plugin, Serves) or isinstance(pairing.plugin, Replays):
             continue
         sizes = loader.sizes(target, pairing)
         declarations = [collection.declared(item) for item, its in selection.checks.items() if its == target]

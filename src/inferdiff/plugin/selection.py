@@ -86,8 +86,8 @@ class Selection:
         return {device: marker for device, marker in both.items() if marker == asked or not self._options.command}
 
     def missing_device(self, target: Target) -> str | None:
-        """Why a check's device cannot be used. A run that loads no model uses none."""
-        return missing_device(target.device) if self.loads_a_model else None
+        """Why a check's device cannot be used. A run that loads no model uses none, and nor does a recording."""
+        return missing_device(target.device) if self.loads_a_model and not self._options.records else None
 
     def choose(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Leaves in ``items`` this run's checks, and after them the tests that are no checks."""

@@ -41,8 +41,9 @@ from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
 from inferdiff.runner.loader import Loader
 from inferdiff.runner.outcome import result_of
+from inferdiff.runner.tapes import Tapes, add_to_result
 from inferdiff.runner.turns import NO_TURN
-from inferdiff.runner.waiting import CheckProgress, WaitingChecks
+from inferdiff.runner.waiting import WaitingChecks
 
 _EVIDENCE = pytest.StashKey[Evidence]()
 
@@ -76,6 +77,7 @@ class Session(Run):
         self._diagnosed: dict[tuple[str, str], pytest.Item] = {}
         self._replacement: ReplacementProcess | None = None
         self._waiting_checks: WaitingChecks[pytest.Item] = WaitingChecks()
+        self._tapes = Tapes()
 
     @cached_property
     def _groups(self) -> list[list[pytest.Item]]:
@@ -122,7 +124,7 @@ class Session(Run):
             advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
             raise NotRun(declaration.float32_only + advice)
         subject = self._load(item, target)
-        _begin_a_round(subject, progress)
+        subject.deferral.start(progress.round, progress.asking)
         if subject.commands and "restarts" not in declaration.needs:
             subject.commands.resume()
         _require_capabilities(subject, declaration.needs)
@@ -130,6 +132,9 @@ class Session(Run):
             raise NotRun(NO_TURN)
         if slow := declaration.slow_path:
             subject.inputs.postpone(slow.name, slow.why, slow.how)
+        subject.tape = progress.tape = progress.tape or self._tapes.new(subject, f"{check['suite']}/{check['check']}")
+        if subject.tape:
+            subject.tape.rewind()
         return Judge(subject, self._new_evidence(item, subject, is_needed=is_needed))
 
     def _load(self, item: pytest.Item, target: Target) -> Subject:
@@ -146,7 +151,8 @@ class Session(Run):
         evidence = item.stash[_EVIDENCE] = Evidence()
         evidence.one_case = item in self._selection.turns
         evidence.time_limit = self._time_limit(subject, is_needed=is_needed)
-        evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
+        if not (subject.tape and subject.tape.is_sealed):
+            evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
         if self.options.profile == "sweep" and self.options.diagnose is None:
             evidence.repeats = partial(self._repeats, item, subject.sources.model_type)
@@ -274,6 +280,7 @@ class Session(Run):
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
         result = result_of(self.plan.checks[item.nodeid], evidence, error, replayed=self.options.replay is not None)
+        add_to_result(result, self._waiting_checks.progress_of(item).tape)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         if self._server and (sent := self._waiting_checks.progress_of(item).add_sent(self._server.take_sent())):
@@ -335,6 +342,7 @@ class Session(Run):
             self.plan = plan
         else:
             super()._begin(plan)
+            self._tapes.keep_in(self.options.out)
 
     def _record(self, nodeid: str, result: Result) -> None:
         if self._relay:
@@ -353,6 +361,7 @@ class Session(Run):
 
     def _finish(self, session: pytest.Session) -> None:
         if not self._relay:
+            self._tapes.end(is_finished=bool(self._done) and self._done >= self.plan.checks.keys())
             self._record_interrupted()
             self.plan.run = self._run_so_far() if self.plan.run else {}
             super()._finish(session)
@@ -364,13 +373,6 @@ class Session(Run):
         if "_loader" in vars(self):
             self._loader.close()
         self._selection.stop_servers()
-
-
-def _begin_a_round(subject: Subject, progress: CheckProgress) -> None:
-    """Only a server's answers go on a tape. Other engines give whole rows of logits, and are simply asked again."""
-    subject.deferral.start(progress.round, progress.asking)
-    progress.tape.rewind()
-    subject.tape = progress.tape if isinstance(subject.plugin, Serves) else None
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from inferdiff.core.compared import Against
 from inferdiff.core.options import SUITES
 from inferdiff.core.questions import FILE_COVERAGE, LEFT_OUT, REFUSED, SET_ASIDE, SKIPPED, Question
-from inferdiff.core.results import ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Result
+from inferdiff.core.results import ANSWERED, ASKED_OF, NO_TIME, NOT_APPLICABLE, SENT, Result
 from inferdiff.core.traffic import Traffic
 from inferdiff.core.words import plural, some
 from inferdiff.report.references import reference_lines
@@ -96,6 +96,8 @@ def coverage(results: Sequence[Result], runs: Sequence[Facts]) -> list[tuple[str
     for result in results:
         if FILE_COVERAGE in result.details:
             lines.append((result.model, str(result.details[FILE_COVERAGE])))
+    for origin in dict.fromkeys(str(result.details[ANSWERED]) for result in results if ANSWERED in result.details):
+        lines.append(("The server's answers", origin))
     if traffic := _sent_to_servers(results):
         # A server that inferdiff starts has most tokens of these prompts in its cache, and nobody pays for them.
         are_own = all(result.run.get("command") for result in results if SENT in result.details)

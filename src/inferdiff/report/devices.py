@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from inferdiff.core.options import AGAINST_MODEL
-from inferdiff.core.results import ASKED_OF, Result
+from inferdiff.core.results import ANSWERED, ASKED_OF, Result
 from inferdiff.models.urls import is_url
 
 
 def engine_device(result: Result) -> str | None:
     """The device that the engine ran on. Of a user's server that is not known: the stored one is the reference's."""
-    is_the_users_server = result.run.get("command") or is_url(result.model)
+    is_the_users_server = result.run.get("command") or is_url(result.model) or ANSWERED in result.details
     return None if is_the_users_server and ASKED_OF not in result.details else result.device
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from inferdiff.checks.case_space import Attempt, Case, CaseSpace, OneCase
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
-from inferdiff.checks.pooled.closer import judge_the_plain_path, look_closer
+from inferdiff.checks.pooled.closer import judge_the_plain_path, look_closer, record_the_plain_path
 from inferdiff.core.budget import Budget
 from inferdiff.core.deferral import Asking
 from inferdiff.core.errors import Finding
@@ -27,7 +27,8 @@ from inferdiff.runner.loop import CaseLoop
 def run_cases(judge: Judge, space: CaseSpace) -> None:
     """Run a check's cases, and raise its finding once that is diagnosed."""
     deferral = judge.subject.deferral
-    loop = CaseLoop(judge.evidence, space, Calls(judge), deferral=deferral)
+    tape = judge.subject.tape
+    loop = CaseLoop(judge.evidence, space, Calls(judge), deferral=deferral, tape=tape)
 
     unshrunk: list[Finding] = []
 
@@ -36,7 +37,8 @@ def run_cases(judge: Judge, space: CaseSpace) -> None:
         # With --diagnose, its seconds are the only limit, and those of the sweeps count.
         has_own_limit = judge.subject.options.diagnose is not None and not deferral.wanted
         with deferral.switched(Asking.AT_ONCE if has_own_limit else deferral.asking):
-            Diagnosis(judge, shrink, budget, seconds_to_find).run()
+            is_sealed = tape and tape.is_sealed
+            Diagnosis(judge, (lambda _: unshrunk[0]) if is_sealed else shrink, budget, seconds_to_find).run()
 
     try:
         loop.run(judge.subject.options, judge.subject.sources.parameters, diagnose)
@@ -46,6 +48,8 @@ def run_cases(judge: Judge, space: CaseSpace) -> None:
         if judge.subject.commands and loop.takes(case) and not deferral.must_wait:
             name_the_flags(judge, finding, functools.partial(loop.aside, case))
         raise
+    if deferral.is_recording and judge.evidence.has_unjudged_scores:
+        record_the_plain_path(judge)  # for a closer look, should those scores be unusual
     if judge.evidence.unusual and not deferral.must_wait:
         try:
             look_closer(judge)

@@ -79,7 +79,8 @@ class Loader:
                 advice = " --suite tokenization needs no weights." if "tokenizer" in pairing.plugin.offers else halved
                 raise UsageError(f"{model} is too large: {[*filter(None, reasons)][-1]}.{advice}")
             self._require_room(sources, pairing, device)
-            sources.fetch_weights()
+            if not options.records:
+                sources.fetch_weights()
             self._notes.append(chat_templates.losses(model, sources.text, self._prompts or ()))
         self._sources[model] = sources
         return sources

@@ -14,6 +14,7 @@ from inferdiff.core.deferral import FOR_SHRINKING, Deferral
 from inferdiff.core.errors import FATAL, Finding, NotApplicable, NoTime, NotRun, Postponed, Undecided, UsageError
 from inferdiff.core.options import Options
 from inferdiff.core.questions import REFUSED
+from inferdiff.core.tape import Tape
 from inferdiff.core.time_limit import NO_TIME_LEFT
 
 __tracebackhide__ = True  # an error of assert_agree's candidate passes through
@@ -24,10 +25,16 @@ _FOR_LATER = 0.4
 
 class CaseLoop:
     def __init__(
-        self, evidence: Evidence, space: CaseSpace, *others: CaseSpace, deferral: Deferral | None = None
+        self,
+        evidence: Evidence,
+        space: CaseSpace,
+        *others: CaseSpace,
+        deferral: Deferral | None = None,
+        tape: Tape | None = None,
     ) -> None:
         """``others`` take the stored inputs, and shrink the findings, that the check's own space does not."""
         self._deferral = deferral or Deferral()
+        self._tape = tape
         self._evidence = evidence
         self._space = space
         self._spaces = (space, *others)
@@ -70,7 +77,7 @@ class CaseLoop:
         # If all fixed cases were refused, the check must not pass on some trivial draw.
         may_draw = not replay and not ended and self._verdicts and not self._ends(evidence.finding)
         if may_draw and not evidence.time_limit.is_short():
-            self._run_all(space.drawn())
+            self._run_all(self._tape.drawn(space.drawn) if self._tape else space.drawn())
         is_red = evidence.finding and not evidence.accepts(evidence.finding)
         if self._verdicts and not self._fatal and not is_red:
             try:

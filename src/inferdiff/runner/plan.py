@@ -32,12 +32,13 @@ def plan(options: Options) -> list[Pairing]:
     if options.reference is not None:
         for owner in owners:
             owner.check_reference(options.reference, owner_of(options.reference))
-        if any(map(is_url, options.models)):
+        if any(map(is_url, options.models)) and not options.records:
             preflight.check_reference(options.reference, options)
     pairings = []
     for model in dict.fromkeys(model for name in options.models for model in _with_schemes(name, options)):
         owner = owner_of(model)
-        fitting = [CATALOG[engine] for engine in options.engines if CATALOG[engine].takes(owner)]
+        named = [owner if engine == owner.name else CATALOG[engine] for engine in options.engines]
+        fitting = [plugin for plugin in named if plugin.takes(owner)]
         if options.engines and not fitting:
             raise UsageError(f"{model} is a model for --engine {owner.name}, not for {' or '.join(options.engines)}.")
         pairings += [pair(plugin, model, options) for plugin in fitting or [owner]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from inferdiff.core import deferral
@@ -22,7 +22,7 @@ class CheckProgress:
     """What one check carries from one of its runs to the next."""
 
     round: int = 0
-    tape: Tape = field(default_factory=Tape)
+    tape: Tape | None = None
     sent: Traffic | None = None
     seconds: float = 0.0
 

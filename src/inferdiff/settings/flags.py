@@ -222,6 +222,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "trust-remote-code",
         {"action": "store_true", "help": "run the Python code that comes with a model, with your rights"},
     ),
+    "resume": (
+        "resume",
+        {"action": "store_true", "help": "go on from a stopped run's answers: the server has not been restarted"},
+    ),
     "shard": ("shard", {"type": _shard, "metavar": "I/N", "help": "run part I of N; `inferdiff report` merges them"}),
     "out": ("out", {"type": path_name, "metavar": "DIR", "help": "where results go (default: reports/latest)"}),
 }
@@ -237,11 +241,22 @@ _SAID_BY_A_COMMAND = ("models", "reference", "engines", "dtypes", "quantize")
 """The settings that do not apply to a run with a launch command."""
 
 
+def flag_of(name: str) -> str:
+    """The flag for a field of ``Options``, without its dashes."""
+    return _FLAGS[name][0]
+
+
 def add_flags(add: Callable[..., object], prefix: str = "", without: Sequence[str] = ()) -> None:
     """Declare the options through argparse's ``add_argument`` or pytest's ``addoption``."""
     for name, (flag, settings) in _FLAGS.items():
         if name not in without:
             add(f"--{prefix}{flag}", dest=f"inferdiff_{name}", default=None, **settings)
+
+
+def chosen_by_the_user(parsed: argparse.Namespace, options: Options) -> list[str]:
+    """The fields of the options that a flag or a setting has given."""
+    by_a_flag = [name for name in _FLAGS if getattr(parsed, f"inferdiff_{name}", None) is not None]
+    return by_a_flag + [name for name in _FLAGS if flag_of(name) in options.from_settings]
 
 
 def from_flags(parsed: argparse.Namespace) -> Options:

@@ -24,6 +24,7 @@ _FLAGS_ONLY = {
     "server-args": "a folder that you only work in must not choose what a program is told",
     "trust-remote-code": "a file that came with a model must not choose to run the model's code",
     "update-goldens": "goldens that every run replaces could never fail",
+    "resume": "only you can tell, each time, that a server has not been restarted",
     "shard": "every run would leave out the other shards",
 }
 

@@ -56,7 +56,8 @@ def _allowed_by_rounding(turn: Turn) -> float:
     try:
         return float(scores.allowed_between_requests(turn).max())
     except NotRun:
-        return math.inf
+        # A recording takes any difference for too large, and so has the further requests that one would lead to.
+        return 0.0 if turn.judge.subject.deferral.is_recording else math.inf
 
 
 def _first_unmatched(actual: list[TokenLogprob], expected: list[TokenLogprob], allowed: float) -> int | None:

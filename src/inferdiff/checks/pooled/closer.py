@@ -19,6 +19,9 @@ from inferdiff.core.launch import Role
 def judge_the_plain_path(judge: Judge) -> None:
     """Judge many positions of plain decoding together. Later checks of the same subject rely on the outcome."""
     subject = judge.subject
+    if subject.deferral.is_recording:
+        record_the_plain_path(judge)
+        return
     try:
         pool_of(judge).conclude(names=_seeks_the_setting(subject))
     except Finding:
@@ -27,6 +30,15 @@ def judge_the_plain_path(judge: Judge) -> None:
         raise
     if not subject.deferral.wanted:
         subject.run_state.plain_decoding_agrees[subject.target] = True
+
+
+def record_the_plain_path(judge: Judge) -> None:
+    """Ask once for the most sequences that a pool may take. What goes wrong with one is on the tape."""
+    subject = judge.subject
+    if "requests" in subject.pairing.offers and not subject.run_state.has_recorded_a_pool:
+        subject.run_state.has_recorded_a_pool = True
+        with contextlib.suppress(Finding, NotRun):
+            pool_of(Judge(subject, Evidence()))
 
 
 def _seeks_the_setting(subject: Subject) -> bool:

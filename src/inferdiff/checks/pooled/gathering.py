@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.pooled.pool import Pool
@@ -41,7 +42,9 @@ def pool_of(judge: Judge) -> Pool:
         has_one_pass="one_pass" in subject.pairing.offers,
     )
     try:
-        _fill(pool, traces, effort, judge.evidence.time_limit)
+        _fill(
+            pool, traces, _all_at_once(effort) if subject.deferral.is_recording else effort, judge.evidence.time_limit
+        )
     except NoTime:
         if not pool.samples:
             raise
@@ -53,6 +56,11 @@ def pool_of(judge: Judge) -> Pool:
     if not pool.samples:
         raise NotRun("the engine generated nothing")
     return pool
+
+
+def _all_at_once(effort: Effort) -> Effort:
+    _, most = effort.pooled
+    return replace(effort, pooled=(most, most))
 
 
 def _fill(pool: Pool, traces: Iterator[Trace], effort: Effort, limit: TimeLimit) -> None:

@@ -7,17 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from inferdiff.checks.chat import greedy
 from inferdiff.checks.chat.replies import require_all_choices
 from inferdiff.checks.chat.traces import drawn_of
-from inferdiff.checks.chat.turn import chat_spec, recorded_server, send
+from inferdiff.checks.chat.turn import Turn, chat_spec, recorded_server, send
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.sampling.options import Mode
 from inferdiff.core.calls import Chat, ChatSettings, Sample
 from inferdiff.core.errors import NoOutput, NotRun
 from inferdiff.core.prompt import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from inferdiff.core.sampler import Drawn, Rules, Sampler
-from inferdiff.core.trace import Greedy, Tokens
+from inferdiff.core.trace import Greedy, Ints, Tokens
 from inferdiff.inputs import chats
 
 Named = Mapping[str, Any]
@@ -61,6 +63,10 @@ class Source(ABC):
     @abstractmethod
     def text_of(self, token: int) -> str:
         """A token as a sentence names it."""
+
+    def likeliest(self, named: Named, count: int) -> Ints:
+        """So many of the best tokens at each position of one draw, the best first."""
+        return _likeliest_of(self.draw(named, 0, 0), count)
 
     def why_seeds_are_ignored(self) -> str | None:
         """The reason, if the engine is known to ignore a seed as it is set up."""
@@ -142,6 +148,23 @@ class ServerSource(Source):
         return Chat(prompt, ChatSettings(max_tokens, _TOP_LOGPROBS, seed=seed, choices=choices, **sampling))
 
     def draw(self, named: Named | None, round_: int, seed: int) -> list[Drawn]:
+        return [drawn_of(choice) for choice in self._sampled(named, round_, seed)]
+
+    def likeliest(self, named: Named, count: int) -> Ints:
+        """They are those that the server lists, if it lists enough. The next request then waits for no reference."""
+        choices = self._sampled(named, 0, 0)
+        rows = [list(choice.output.scores_at(at)) for choice in choices for at in range(len(choice.output.tokens))]
+        full_rows = [row[:count] for row in rows if len(row) >= count]
+        if full_rows and self._server.info.traits.has_raw_logprobs:
+            self._server.info.require_known(token for row in full_rows for token in row)
+            return np.array(full_rows)
+        tape = self.judge.subject.tape
+        if tape and tape.is_sealed:
+            raise NotRun("for this server the request is made from the reference's scores, so no recording has it")
+        return _likeliest_of([drawn_of(choice) for choice in choices], count)
+
+    def _sampled(self, named: Named | None, round_: int, seed: int) -> list[Turn]:
+        """The choices of one reply that have tokens."""
         _ = self.judge.subject.reference  # without one, the check ends before anything is paid for
         # Users send no seed, and with one vLLM leaves its usual sampler for another. So only each third draw has one.
         is_seeded = round_ % 3 == 2 or self._has_a_fixed_seed()
@@ -151,7 +174,7 @@ class ServerSource(Source):
         choices = [choice for choice in turn.all_choices() if choice.output.tokens]
         if not choices:
             raise NoOutput("the replies end at once, or have bytes that are no character")
-        return [drawn_of(choice) for choice in choices]
+        return choices
 
     def outputs(self, named: Named, seed: int | None, choices: int = 1) -> Sequence[Tokens | str]:
         turn = send(self.judge, self.request(named, 0, 16, seed, choices))
@@ -185,6 +208,11 @@ class ServerSource(Source):
         if is_fixed:
             self.judge.evidence.note("Without a seed the server repeats its reply, so each request had a seed.")
         return is_fixed
+
+
+def _likeliest_of(sequences: Sequence[Drawn], count: int) -> Ints:
+    logits = np.concatenate([sequence.logits for sequence in sequences])
+    return np.argpartition(-logits, range(count), axis=-1)[:, :count]
 
 
 def source_of(judge: Judge) -> Source:

@@ -71,8 +71,8 @@ class SamplerCases(CaseSpace):
         for round_ in range(source.rounds):
             try:
                 sequences += draws_of(source, named, [round_])
-            except Postponed:  # ask for the likely further rounds too, so that they need no sweep of their own
-                draws_of(source, named, range(round_ + 1, source.rounds if round_ else _USUAL_ROUNDS))
+            except Postponed:
+                self._ask_ahead(named, round_)
                 raise
             count = token_count(sequences)
             if count < _ENOUGH and round_ < source.rounds - 1:
@@ -92,6 +92,15 @@ class SamplerCases(CaseSpace):
         summary = f"{plural(count, 'token')} follow {sampler}. Without {self._setting} they would not."
         source.judge.evidence.summary = summary
 
+    def _ask_ahead(self, named: Named, last_round: int) -> None:
+        """Draw the likely further rounds, so that they need no sweep of their own. A recording gets all."""
+        source = self._source
+        if not source.judge.subject.deferral.is_recording:
+            draws_of(source, named, range(last_round + 1, source.rounds if last_round else _USUAL_ROUNDS))
+            return
+        with contextlib.suppress(Finding):  # it is on the tape, for the run that gets so far
+            draws_of(source, named, range(last_round + 1, source.rounds))
+
     def shrink(self, finding: Finding, attempt: Attempt, budget: Budget) -> Finding | None:
         """Drops each setting that the fault does not need. It takes several calls to show, so no single one shrinks."""
         named = (finding.input or {})["sampler"]
@@ -105,8 +114,7 @@ class SamplerCases(CaseSpace):
 
     def _bias(self, named: Named) -> tuple[tuple[int, float], ...]:
         """A bias against the tokens that are often allowed, and for those that are often just left out."""
-        logits = np.concatenate([sequence.logits for sequence in self._source.draw(named, 0, 0)])
-        best_eight = np.argpartition(-logits, (4, 8), axis=-1)[:, :8]
+        best_eight = self._source.likeliest(named, 8)
         often_allowed = _most_frequent(best_eight[:, :4], 6)
         often_left_out = [token for token in _most_frequent(best_eight[:, 4:], 12) if token not in often_allowed]
         bias = dict.fromkeys(often_allowed, -3.0) | dict.fromkeys(often_left_out[:6], 2.0)

@@ -13,6 +13,7 @@ from inferdiff.checks.sampling import flags
 from inferdiff.checks.sampling.draws import ROUNDS, ServerSource
 from inferdiff.checks.sampling.settings import draws_of, listed, refuted, token_count
 from inferdiff.core.compared import Against, Aspect
+from inferdiff.core.deferral import each
 from inferdiff.core.errors import Finding, NoTime, NotRun
 from inferdiff.core.sampler import CUTS, Drawn, Sampler
 from inferdiff.core.words import plural
@@ -26,9 +27,8 @@ GREEDY_ROUNDS = 2
 def greedy_by_default(source: ServerSource) -> None:
     """A request that names only a temperature of 0 gets no penalty but those of the model's files and the flags."""
     evidence = source.judge.evidence
-    for round_ in range(GREEDY_ROUNDS):
-        call = source.request(None, round_, GREEDY_LENGTH).changed(temperature=0)
-        greedy.is_greedy(send(source.judge, call))
+    calls = [source.request(None, round_, GREEDY_LENGTH).changed(temperature=0) for round_ in range(GREEDY_ROUNDS)]
+    each(lambda call: greedy.is_greedy(send(source.judge, call)), calls)
     if not evidence.positions:
         raise NotRun("the server lists no log-probabilities, or there is no model to tell its defaults")
     evidence.summary = f"At temperature 0, each of {evidence.positions} tokens is the best under the model's settings."

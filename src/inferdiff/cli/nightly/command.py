@@ -15,7 +15,7 @@ from inferdiff.settings.flags import add_flags, count, from_flags
 HELP = "check every engine under a fresh seed, and compare the results with the nights before"
 
 _EXIT_CODES = "Exit code 0: green. 1: a finding that is not accepted. 2: a lost check, no GPU, or another gap."
-_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard", "minutes")
+_LEFT_OUT = ("quantize", "budget", "served_model", "update_goldens", "shard", "minutes", "resume")
 """These flags would not suit every part."""
 _OUT = Path("reports/nightly")
 _BY_PART = ("device", "seed", "out", "engines", "dtypes", "checks", "python")

@@ -28,7 +28,7 @@ Values = Iterator[tuple[str, Any]]
 def holds_scores(name: Name) -> bool:
     suffix = name.path.suffix.lower()
     is_part_of_a_model = suffix == ".json" and (name.path.parent / "config.json").is_file()
-    return name.start is not None and suffix in _READERS and not is_part_of_a_model
+    return name.start is not None and suffix in _READERS and not is_part_of_a_model and not name.is_a_recording
 
 
 def values_of(path: Path) -> Values:

@@ -16,7 +16,7 @@ from inferdiff.core.options import DTYPES
 from inferdiff.core.paths import user_path
 from inferdiff.core.recorded_scores import Contents, Record
 from inferdiff.core.trace import Floats, Forced, Ints, Precision
-from inferdiff.engines.recorded import positions
+from inferdiff.engines.recorded import positions, recordings
 from inferdiff.engines.recorded.fields import Entry
 from inferdiff.engines.recorded.fields import Fields as Fields
 from inferdiff.engines.recorded.files import values_of
@@ -48,6 +48,10 @@ def entries(path: Path) -> Iterator[tuple[str, Fields]]:
     for where, entry in values_of(path):
         if not isinstance(entry, dict):
             raise UsageError(f"{where} is no object with named fields, such as token_ids and logprobs.")
+        if entry.get("inferdiff") == recordings.KIND:
+            raise UsageError(
+                f"{path} is a recording of the checks, for `inferdiff compare MODEL {path}`. It is no baseline."
+            )
         version = entry.get("format", FORMAT)
         if type(version) is int and version > FORMAT:
             raise UsageError(f"{where} has format {version}; this inferdiff reads up to {FORMAT}. Upgrade it.")

@@ -10,6 +10,8 @@ from inferdiff.engines.server.client import Client
 from inferdiff.engines.server.served import Served
 from inferdiff.models.chat_spec import ChatSpec
 
+OWN_PENALTIES = "Set the model's own penalties in the server, or in each request."
+
 
 class GivesAdvice:
     """A mixin for a dialect that can read its server's configuration. Each method edits the hint and the tags."""
@@ -21,7 +23,7 @@ class GivesAdvice:
         self, finding: Finding, client: Client, served: Served, own: Sampler, fitting: FittingPenalties | None
     ) -> None:
         """The server's penalties are not the model's ``own``. ``fitting`` is ``None`` if none could be tried."""
-        finding.hint = f"{finding.hint} Set the model's own penalties in the server, or in each request."
+        finding.hint = f"{finding.hint} {OWN_PENALTIES}"
 
     def on_truncation(self, finding: Finding, client: Client, served: Served) -> None:
         """The server has answered a part of a prompt."""

@@ -43,7 +43,7 @@ class Client:
         """Each request counts from the moment that it is sent, so one that is in flight or was given up counts too."""
         secret = api_key()
         self.key = Key(secret or "")
-        self._has_a_key = bool(secret)
+        self.has_a_key = bool(secret)
         self._timeout = timeout
         self._workarounds = workarounds
         self._transport = Transport(root, secret)
@@ -102,6 +102,11 @@ class Client:
 
     def optional_json(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Any JSON of an endpoint that a server may lack, or ``None``. The request is sent once, and not counted."""
+        reply = self.optional_reply(path, body)
+        return reply.json() if reply else None
+
+    def optional_reply(self, path: str, body: dict[str, Any] | None = None) -> HttpReply | None:
+        """The same for a reply of any type."""
         if path in self._timed_out_paths:
             return None
         try:
@@ -110,7 +115,7 @@ class Client:
             if isinstance(root_cause(error), TimeoutError):
                 self._timed_out_paths.add(path)
             return None
-        return reply.json() if reply.status == 200 else None
+        return reply if reply.status == 200 else None
 
     def abandon(self, path: str, body: dict[str, Any], tokens: int, pieces: int) -> None:
         """Hang up after so many pieces of a streamed reply. What this does to the server shows in other requests."""
@@ -153,7 +158,7 @@ class Client:
     def _require_access(self, reply: HttpReply) -> None:
         """End the run if the reply says that the key, the account or the address is wrong."""
         if reply.status in (401, 403):  # its body is not shown: some quote a part of the key
-            advice = "It refuses the key in" if self._has_a_key else "Put its API key in"
+            advice = "It refuses the key in" if self.has_a_key else "Put its API key in"
             raise UsageError(f"{self.root} answers {reply.status}. {advice} {KEY_VARIABLE}.")
         if reply.status == 402:
             raise UsageError(f"{self.root} asks for payment (402): {self.sanitize(reply.error_message).rstrip('.')}.")

@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from inferdiff.core.errors import UsageError
 from inferdiff.core.interfaces import Engine
@@ -22,6 +22,7 @@ from inferdiff.engines.server.describing import describe, with_ids
 from inferdiff.engines.server.dialects import dialect_of
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.served import Served
+from inferdiff.engines.server.spelling import spelled_texts
 from inferdiff.engines.server.text import text_of_server
 from inferdiff.engines.server.text_engine import PieceEngine, TextEngine
 from inferdiff.models.artifact import Artifact
@@ -128,6 +129,19 @@ class OverHttp(JudgedAsServed, Serves):
         if self._client:
             self._client.reported.update(tags)
 
+    def account(self) -> object:
+        return replace(self.served, name="", root="", first_failure=None)
+
+    def start_mark(self) -> object | None:
+        assert self._client
+        return dialect_of(self.served).start_mark(self._client, self.served)
+
+    def spells_the_key(self, result: Any, text: Text) -> bool:
+        client = self._client
+        return (
+            client is not None and client.has_a_key and any(map(client.key.is_mostly_in, spelled_texts(result, text)))
+        )
+
     def _connect(self, load: Load, caveat: str | None) -> Engine:
         """The engine that sends requests to ``self.served``."""
         engine_class = ServerEngine
@@ -160,9 +174,8 @@ class Server(OverHttp, RunsItsReference):
 
     def check_options(self, options: Options) -> None:
         names_a_model = options.served_model and "served-model" not in options.from_settings
-        if (names_a_model or self.name in options.engines) and not (
-            options.command or any(map(is_url, options.models))
-        ):
+        has_a_server = options.command or any(is_url(model) or Name(model).is_a_recording for model in options.models)
+        if (names_a_model or self.name in options.engines) and not has_a_server:
             flag = "--engine server" if self.name in options.engines else "--served-model"
             raise UsageError(f"{flag} needs the URL of a running server: inferdiff compare MODEL http://HOST:PORT")
 

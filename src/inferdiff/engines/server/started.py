@@ -19,6 +19,7 @@ from inferdiff.core.options import Options
 from inferdiff.engines.commands import Commands
 from inferdiff.engines.mixins import StartsServer
 from inferdiff.engines.plugin import Load
+from inferdiff.engines.server.command_files import states_of_its_files
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.launcher import Launcher
 from inferdiff.engines.server.plugin import OverHttp
@@ -35,12 +36,18 @@ class Started(OverHttp, StartsServer):
 
     program: Program
     launcher: Launcher
+    after_another_start = "the program or a file of its command has changed"
     _exits: contextlib.ExitStack | None = None
 
     def stop(self) -> None:
         if self._exits:
             self._exits.close()
         self.commands = None
+
+    def start_mark(self) -> object:
+        """Each run starts it anew. It is the same server while its command, its variables and their files are."""
+        assert self.commands
+        return self.commands.typed.shown, states_of_its_files(self.commands.typed)
 
     def _open_launcher(self, options: Options) -> Path:
         """Make the launcher, and return a folder that lasts until the server is stopped."""

@@ -29,7 +29,7 @@ STAND_IN = "inferdiff.stand_in_vocabulary"
 _ROPE_TABLES = {facts.ROPE_FACTORS: "rope_factors_short.weight", facts.ROPE_LONG_FACTORS: "rope_factors_long.weight"}
 
 
-class _Reader(gguf.GGUFReader):
+class SkippingReader(gguf.GGUFReader):
     """Skips over long arrays. The library makes several numpy views for each token: seconds for one vocabulary."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -245,7 +245,7 @@ def _with_their_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTens
 
 def _read(path: Path) -> gguf.GGUFReader:
     try:
-        reader = _Reader(path)
+        reader = SkippingReader(path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:

@@ -46,6 +46,10 @@ class Dialect:
         """``served`` with all that the server tells of itself and its model."""
         return replace(served, context=count(card.get("max_model_len")))
 
+    def start_mark(self, client: Client, served: Served) -> str | None:
+        """Something that the server shows, and that is new at each of its starts."""
+        return None
+
     def truncates(self, dtype: str) -> bool:
         """Whether its kernels may round towards zero."""
         return False

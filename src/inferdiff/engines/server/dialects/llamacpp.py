@@ -52,7 +52,7 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
     setting_names = {"repetition_penalty": "repeat_penalty"}
 
     def describe(self, client: Client, served: Served, card: Card) -> Served:
-        props = client.optional_object(f"/props?model={quote(served.model, safe='')}")
+        props = _props(client, served)
         if "meta" not in card:  # a router describes a model only once a request has loaded it
             card = find_object(client.optional_object(MODELS).get("data"), "id", served.model)
         meta = card.get("meta")
@@ -73,6 +73,11 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
             slots=count(props.get("total_slots")),
             dtype="float32" if bits and round(bits) == 32 else None,
         )
+
+    def start_mark(self, client: Client, served: Served) -> str | None:
+        """Each process draws its own marker for images. Older builds have a fixed one, as under LLAMA_MEDIA_MARKER."""
+        marker = str(_props(client, served).get("media_marker"))
+        return marker if re.fullmatch(r"<__media_\w{32}__>", marker) else None
 
     def request(self, served: Served, call: Chat) -> tuple[str, Body]:
         path, body = super().request(served, call)
@@ -127,6 +132,10 @@ class LlamaServer(Dialect, TakesTokenIds, TakesAdapters, ShowsRenderedPrompt, Sh
 
     def tokenize_fields(self, text: str) -> Body:
         return {"content": text, "add_special": True}
+
+
+def _props(client: Client, served: Served) -> dict[str, Any]:
+    return client.optional_object(f"/props?model={quote(served.model, safe='')}")
 
 
 def _default_sampling(props: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:

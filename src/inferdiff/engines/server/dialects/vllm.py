@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from inferdiff.core.server_traits import MIN_P_FIRST, OPENAI_SETTINGS, ServerTraits
@@ -30,6 +31,12 @@ class Vllm(Dialect, TakesTokenIds, TakesAdapters):
     def describe(self, client: Client, served: Served, card: Card) -> Served:
         release = client.sanitize(client.optional_object("/version").get("version", ""))
         return replace(super().describe(client, served, card), release=release)
+
+    def start_mark(self, client: Client, served: Served) -> str | None:
+        """With several API servers, its metrics lack this one."""
+        reply = client.optional_reply("/metrics")
+        started = reply and re.search(rb"(?m)^process_start_time_seconds ([\d.e+]+)", reply.body)
+        return started[1].decode() if started else None
 
     def truncates(self, dtype: str) -> bool:
         """Its kernels for a CPU without AVX-512 BF16 cut off the low bits. A server does not say where it runs."""

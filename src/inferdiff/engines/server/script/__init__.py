@@ -16,7 +16,7 @@ from inferdiff.core.probe import PROBE
 from inferdiff.core.results import LAUNCHED, PLAIN_SCORES
 from inferdiff.core.serving import Reply
 from inferdiff.engines import scripts
-from inferdiff.engines.mixins import TakesCommands
+from inferdiff.engines.mixins import Replays, TakesCommands
 from inferdiff.engines.scripts import Assertion, Loaded, NeedsInferdiff, Steps
 from inferdiff.engines.server.engine import ServerEngine
 from inferdiff.engines.server.script import starting
@@ -86,8 +86,9 @@ class Script(scripts.Script):
         if isinstance(call, Score):
             raise NeedsInferdiff("it is about the scores of a prompt")
         wrong_reply = finding.origin.trace
-        if finding.launch and isinstance(call, Generate | Stream) and isinstance(wrong_reply, Reply):
-            # Each of these requests stands alone, and asking again would take another start.
+        is_hard_to_ask = finding.launch or isinstance(loaded.plugin, Replays)
+        if is_hard_to_ask and isinstance(call, Generate | Stream) and isinstance(wrong_reply, Reply):
+            # Each of these requests stands alone, and asking again would take another start, or the server itself.
             return _steps(_COMPLETIONS, [wrong_reply.body], _first_wrong_step(wrong_reply, loaded))
         replies = _asked_again(call, loaded, finding.launch)
         bodies = [reply.body for reply in (replies if at_once else replies[: row + 1])]
