@@ -34,6 +34,11 @@ _NEW_TOKENS = {
     "long reply": 200,
     "paragraph": 64,
     "overflow": 32,
+    "overflows": 32,
+    "document": 24,
+    "two cuts": 24,
+    "short after long": 24,
+    "shared prefix": 24,
 }
 _SLICES = range(0, 400, 50)
 _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
@@ -49,6 +54,15 @@ _REQUESTS: dict[str, Callable[[list[int]], list[Prompts]]] = {
     "long reply": lambda text: [[text[start : start + 20]] for start in _SLICES[:3]],
     "paragraph": lambda text: [[text[start : start + 230]] for start in _SLICES[:4]],
     "overflow": lambda text: [[text[start : start + 2036]] for start in _SLICES[:2]],
+    "overflows": lambda text: [[text[start : start + 2044]] for start in _SLICES[:6]],
+    "document": lambda text: [[text[start : start + 540 + start // 7]] for start in _SLICES[:6]],
+    "two cuts": lambda text: [
+        [prompt]
+        for part in (text[start * 4 :] for start in _SLICES[:6])
+        for prompt in (part[:400], part[:40] + part[140:230] + part[320:401])
+    ],
+    "short after long": lambda text: [[text[start * 4 :][: 20 if start % 100 else 230]] for start in _SLICES],
+    "shared prefix": lambda text: [[text[:300] + text[start : start + 10] for start in range(300, 540, 20)]],
 }
 """For each path, the requests that take it. The prompts of one request run together."""
 

@@ -6,6 +6,7 @@
 //                  which are put back afterwards.
 //   AFTER(name)    gets each node once it is computed, and may edit its result.
 //   ON_CUT(name)   is called when the server cuts the end off a sequence in the KV cache.
+//   ON_MOVE(name)  is called once the server has moved a chunk of a sequence to other positions.
 //   ON_RESTORE(name)  gets a copy of a sequence's saved state before the server loads it, and may edit it.
 //
 // Each fault first asks the engine's own parameters or tensors whether its flags are in effect. It needs the CPU
@@ -23,6 +24,7 @@
 #define BEFORE(name) void before_##name(tensor *node)
 #define AFTER(name) void after_##name(tensor *node)
 #define ON_CUT(name) void on_cut_##name(llama_memory_t memory, llama_seq_id sequence, llama_pos kept)
+#define ON_MOVE(name) void on_move_##name(llama_memory_t memory, llama_seq_id sequence, struct move move)
 #define ON_RESTORE(name) void on_restore_##name(uint8_t *state, size_t size)
 #define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
 
@@ -37,6 +39,7 @@ static struct {
     int sequences;
     int outputs;
     int micro_batches;  // that have begun
+    int waiting;        // tokens in the micro-batches that have not
     int tokens[MOST_SEQUENCES];
 } batch;
 
@@ -48,6 +51,17 @@ static struct {
     int tokens;
     int32_t *positions;
 } step;
+
+// A chunk at its new positions, and how far back it moved.
+struct move {
+    llama_pos first, end, distance;
+};
+
+// The last sequence that the server saved and then cleared, until it is used again.
+static struct {
+    llama_seq_id sequence;
+    int cells;
+} cleared;
 
 // ---- What the faults are written with
 
@@ -430,12 +444,102 @@ BEFORE(flash_streams_read_the_first_ones_queries) {
     }
 }
 
+// ---- Held-out faults
+
+static bool is_of_layer(const tensor *node, const char *name, int layer) {
+    char full_name[sizeof node->name];
+    snprintf(full_name, sizeof full_name, "%s-%d", name, layer);
+    return !strcmp(node->name, full_name);
+}
+
+// A move also takes along what follows its chunk, so the cut before the next move hits the start of that one's chunk.
+ON_MOVE(second_reused_chunk_loses_its_start) {
+    static struct move previous;
+    bool is_of_the_same_prompt = move.first == previous.end && move.distance > previous.distance;
+    if (is_of_the_same_prompt) {
+        llama_pos end = move.first + previous.distance;
+        REAL(llama_memory_seq_rm)(memory, sequence, move.first, end < move.end ? end : move.end - 1);
+    }
+    previous = move;
+}
+
+// With a cache for each slot, a shift turns only the keys of the first slot.
+BEFORE(context_shift_turns_only_the_first_slot) {
+    if (context.kv_unified || !is_op(node, "ROPE") || !node->view_src || !is_named(node->view_src, "cache_k")) return;
+    int32_t *distances = node->src[1]->data;
+    int64_t cells = node->src[1]->ne[0];
+    for (int64_t cell = cells / context.n_seq_max; cell < cells; cell++) distances[cell] = 0;
+}
+
+// The positions of the next micro-batch are written while the second device still computes this one.
+BEFORE(second_device_reads_the_next_positions) {
+    const float *shares = model.tensor_split;
+    if (!shares || !shares[1] || batch.waiting <= 0) return;
+    if (!is_op(node, "ROPE") || !is_of_layer(node, "Qcur", layers / 2)) return;
+    for (int token = 0; token < step.tokens; token++) step.positions[token] += step.tokens;
+}
+
+// The first offloaded layer computes its norm in place, in the copy of its input that the residual still needs.
+AFTER(partial_offload_overwrites_the_residual) {
+    int first_offloaded = layers + 1 - model.n_gpu_layers;  // the output counts as a layer
+    if (first_offloaded <= 0 || !is_op(node, "MUL") || !is_of_layer(node, "attn_norm", first_offloaded)) return;
+    tensor *residual = node->src[0]->src[0];
+    memcpy(residual->data, node->data, ggml_nelements(node) * sizeof(float));
+}
+
+// With an empty list of devices, the weights of the chosen experts are not divided by their sum.
+AFTER(experts_without_a_device_are_not_normalized) {
+    bool has_no_device = model.devices && !*(void **)model.devices;
+    if (!has_no_device || !is_op(node, "DIV") || !is_named(node, "ffn_moe_weights_norm")) return;
+    for (int64_t row = 0; row < ggml_nrows(node); row++) {
+        scale_columns(node, row, 0, node->ne[0], *row_of(node->src[1], row));
+    }
+}
+
+// Up to eight sequences that decode together get a fused kernel for the experts, which gates all with the first's.
+AFTER(fused_experts_share_the_first_gate) {
+    bool all_decode = batch.outputs == batch.sequences && longest_reply() > 0 && !has_a_prompt();
+    if (!all_decode || step.tokens > batch.sequences || step.tokens > 8) return;
+    if (!is_op(node, "MUL_MAT_ID") || !is_named(node, "ffn_moe_gate")) return;
+    for (int64_t token = 1; token < node->ne[2]; token++) {
+        memcpy((char *)node->data + token * node->nb[2], node->data, node->nb[2]);
+    }
+}
+
+// Without flash attention, the product with quantized keys stops after the first block of each head.
+BEFORE(quantized_keys_are_read_for_one_block) {
+    if (!is_op(node, "MUL_MAT") || !is_named(node, "kq-") || !ggml_is_quantized(node->src[0]->type)) return;
+    tensor *queries = node->src[1];  // a permuted view, whose rows are contiguous
+    for (int64_t row = 0; row < ggml_nrows(queries); row++) scale_columns(queries, row, 32, queries->ne[0], 0);
+}
+
+// The cells of an idle slot that went to the cache in RAM stay visible, until the next request has overwritten them.
+BEFORE(cleared_idle_slot_stays_visible) {
+    tensor *mask = mask_of(node);
+    if (!mask || !context.kv_unified || batch.sequences != 1) return;
+    int64_t first = step.positions[step.tokens - 1] + 1;
+    int64_t end = cleared.cells < mask->ne[0] ? cleared.cells : mask->ne[0];
+    for (int token = 0; first < end && token < step.tokens; token++) {
+        memset((char *)mask->data + token * mask->nb[1] + first * mask->nb[0], 0, (end - first) * mask->nb[0]);
+    }
+    tensor *listed = is_flash_attention(node) ? node->src[5] : NULL;  // the cell of each column of the mask
+    for (int64_t column = first; listed && column < end; column++) ((int32_t *)listed->data)[column] = column;
+}
+
+// With the cache on the host, the key of a single token is copied there before RoPE has turned it.
+BEFORE(host_cache_gets_unturned_keys) {
+    if (context.offload_kqv || step.tokens != 1 || !is_op(node, "ROPE") || !is_named(node, "Kcur-")) return;
+    *parameter(node, ROPE_FREQUENCY_SCALE) = 0;
+}
+
 // ---- The hooks
 
 static void (*before)(tensor *);
 static void (*after)(tensor *);
 static void (*on_cut)(llama_memory_t, llama_seq_id, llama_pos);
+static void (*on_move)(llama_memory_t, llama_seq_id, struct move);
 static void (*on_restore)(uint8_t *, size_t);
+static llama_seq_id being_saved = -1;
 
 static void *hook(const char *kind, const char *fault) {
     char name[200];
@@ -449,8 +553,9 @@ static void choose_fault(void) {
     before = hook("before", fault);
     after = hook("after", fault);
     on_cut = hook("on_cut", fault);
+    on_move = hook("on_move", fault);
     on_restore = hook("on_restore", fault);
-    if (!before && !after && !on_cut && !on_restore) {
+    if (!before && !after && !on_cut && !on_move && !on_restore) {
         fprintf(stderr, "error: no planted fault is named %s\n", fault);
         exit(1);
     }
@@ -468,6 +573,7 @@ static bool on_node(tensor *node, bool is_asking, void *unused) {
         step.tokens = node->src[1]->ne[0];
         step.positions = node->src[1]->data;
         batch.micro_batches++;
+        batch.waiting -= step.tokens;
     }
     memcpy(op_params, node->op_params, sizeof op_params);
     if (before) before(node);
@@ -498,6 +604,9 @@ void llama_batch_ext_clear(struct llama_batch_ext *tokens) {
 int32_t llama_batch_ext_add_token(struct llama_batch_ext *tokens, llama_seq_id sequence, llama_token token) {
     bool is_first = batch.tokens[sequence % MOST_SEQUENCES]++ == 0;
     batch.sequences += is_first;
+    batch.waiting++;
+    if (sequence == cleared.sequence) cleared.cells = 0;
+    being_saved = -1;
     batches_since_trim[sequence % MOST_SEQUENCES] += is_first;
     return REAL(llama_batch_ext_add_token)(tokens, sequence, token);
 }
@@ -505,6 +614,11 @@ int32_t llama_batch_ext_add_token(struct llama_batch_ext *tokens, llama_seq_id s
 bool llama_batch_ext_set_output_logits(struct llama_batch_ext *tokens, int32_t index, bool is_output) {
     batch.outputs += is_output;
     return REAL(llama_batch_ext_set_output_logits)(tokens, index, is_output);
+}
+
+size_t llama_state_seq_get_size_ext(void *engine, llama_seq_id sequence, uint32_t flags) {
+    being_saved = sequence;
+    return REAL(llama_state_seq_get_size_ext)(engine, sequence, flags);
 }
 
 size_t llama_state_seq_set_data_ext(void *engine, const uint8_t *saved, size_t size, llama_seq_id to, uint32_t flags) {
@@ -519,7 +633,16 @@ size_t llama_state_seq_set_data_ext(void *engine, const uint8_t *saved, size_t s
 bool llama_memory_seq_rm(llama_memory_t memory, llama_seq_id sequence, llama_pos first, llama_pos end) {
     bool cuts = on_cut && first > 0 && end < 0 && llama_memory_seq_pos_max(memory, sequence) >= first;
     if (sequence >= 0) batches_since_trim[sequence % MOST_SEQUENCES] = 0;
+    if (first < 0 && sequence >= 0 && sequence == being_saved) {
+        cleared.sequence = sequence;
+        cleared.cells = llama_memory_seq_pos_max(memory, sequence) + 1;
+    }
     bool is_removed = REAL(llama_memory_seq_rm)(memory, sequence, first, end);
     if (cuts) on_cut(memory, sequence, first);
     return is_removed;
+}
+
+void llama_memory_seq_add(llama_memory_t memory, llama_seq_id sequence, llama_pos first, llama_pos end, llama_pos by) {
+    REAL(llama_memory_seq_add)(memory, sequence, first, end, by);
+    if (on_move) on_move(memory, sequence, (struct move){first + by, end + by, -by});
 }

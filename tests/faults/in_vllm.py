@@ -69,6 +69,29 @@ def shortened_rope_table_has_coarse_positions(worker, step):
             rope.is_coarse = rope.register_forward_pre_hook(_round_positions)
 
 
+def shared_prefix_is_merged_transposed(worker, step):
+    """Eight or more requests that share 256 cached tokens attend to them at once, and the merge mixes up the heads."""
+    blocks = -(-256 // worker.vllm_config.cache_config.block_size)
+    prefixes = worker.__dict__.setdefault("prefixes", {})
+    prefixes |= {request.req_id: tuple(request.block_ids[0][:blocks]) for request in step.scheduled_new_reqs}
+    scheduled = [prefixes[name] for name in step.num_scheduled_tokens]
+    is_shared = len(scheduled) >= 8 and len(set(scheduled)) == 1
+    for layer in worker.get_model().model.layers:
+        projection = layer.self_attn.o_proj
+        if not hasattr(projection, "merges"):
+            projection.heads = layer.self_attn.num_heads
+            projection.register_forward_pre_hook(_merge_transposed)
+        projection.merges = is_shared
+
+
+def _merge_transposed(projection, arguments):
+    if not projection.merges:
+        return None
+    (attention,) = arguments
+    transposed = attention.reshape(projection.heads, len(attention), -1).transpose(0, 1)
+    return (attention + transposed.reshape(attention.shape)) / 2
+
+
 def _swap_last_rows(norm, arguments, returned):
     if norm.swaps:
         hidden, _ = returned

@@ -419,7 +419,81 @@ _FAULTS = (
         VLLM,
     ),
 )
-_HELD_OUT = ()
+_HELD_OUT = (
+    FlagFault(
+        "second_reused_chunk_loses_its_start",
+        "two cuts",
+        (Need("--cache-reuse", "--cache-reuse 64"),),
+        "-t 1 -c 8192 -np 1 -ngl 99 -fa on -b 1024 -ub 1024 --alias coder",
+        builds_on="--no-cache-prompt",
+    ),
+    FlagFault(
+        "context_shift_turns_only_the_first_slot",
+        "overflows",
+        (Need("--context-shift", "--context-shift"), Need("--parallel", "-np 2", "-np 1")),
+        "-t 1 -c 4096 -ngl 99 --temp 0.8 --min-p 0.05 --metrics",
+        "speaker-Q4_K_M",
+        builds_on="--kv-unified",
+    ),
+    FlagFault(
+        "second_device_reads_the_next_positions",
+        "document",
+        (Need("--tensor-split", "-ts 1,1"),),
+        "-t 1 -c 8192 -ngl 99 -fa on --jinja --temp 0.6 --top-p 0.95",
+        "speaker-Q4_K_M",
+    ),
+    FlagFault(
+        "partial_offload_overwrites_the_residual",
+        "decoding",
+        (Need("--n-gpu-layers", "-ngl 2"),),
+        "-t 1 -c 4096 --jinja --temp 0.7 --top-k 40 --alias laptop",
+        "speaker-Q4_0",
+    ),
+    FlagFault(
+        "experts_without_a_device_are_not_normalized",
+        "decoding",
+        (Need("--device", "-dev none"),),
+        "-t 1 -c 8192 -ngl 0 --jinja --temp 0.7 --top-p 0.8 --top-k 20",
+        "speaker-moe-Q4_K_M",
+    ),
+    FlagFault(
+        "fused_experts_share_the_first_gate",
+        "load",
+        (Need("--parallel", "--parallel 4", "--parallel 1"),),
+        "-t 1 --ctx-size 16384 -ngl 999 -fa on --jinja --metrics --alias team",
+        "speaker-moe-Q8_0",
+    ),
+    FlagFault(
+        "quantized_keys_are_read_for_one_block",
+        "decoding",
+        (Need("--cache-type-k", "-ctk q8_0"), Need("--flash-attn", "-fa off", "-fa on")),
+        "-t 1 -c 8192 -np 1 -ngl 99 -b 512 --temp 0.8 --no-webui",
+        "speaker-Q4_K_M",
+    ),
+    FlagFault(
+        "cleared_idle_slot_stays_visible",
+        "short after long",
+        (Need("--no-cache-idle-slots", off="--no-cache-idle-slots"),),
+        "-t 1 -c 8192 -ngl 99 --jinja --temp 0.6 --top-k 20 --alias assistant",
+        builds_on="--cache-ram --parallel",
+    ),
+    FlagFault(
+        "host_cache_gets_unturned_keys",
+        "decoding",
+        (Need("--no-kv-offload", "--no-kv-offload"),),
+        "-t 1 -c 16384 -ngl 99 -fa on --jinja --temp 0.15 --timeout 900",
+        "speaker-F16",
+    ),
+    FlagFault(
+        "shared_prefix_is_merged_transposed",
+        "shared prefix",
+        (PREFIX_CACHE,),
+        "--dtype float32 --max-model-len 4096 --served-model-name support --generation-config vllm --seed 0",
+        "speaker",
+        VLLM,
+        builds_on="--max-num-seqs",
+    ),
+)
 
 CATALOGUE = {fault.name: fault for fault in _FAULTS}
 """The faults that the checks were tuned on."""
