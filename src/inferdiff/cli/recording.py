@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import BinaryIO, cast
 
+from inferdiff import __version__
 from inferdiff.checks.subject import Subject
 from inferdiff.core.errors import UsageError
 from inferdiff.core.options import Options
@@ -41,6 +42,7 @@ def record_the_checks(parsed: argparse.Namespace, file: BinaryIO) -> str:
         why = subject.recorder.adviser().why_seeds_are_ignored()
         header = recordings.new_header(subject.options, subject.candidate, served, subject.effort, why)
         header.model = parsed.inferdiff_reference
+        header.release = __version__
         headers.append(header)
 
     tapes = RecordedTapes(note_the_header)

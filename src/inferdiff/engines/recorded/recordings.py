@@ -12,7 +12,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from inferdiff import __version__
 from inferdiff.core import tape_files
 from inferdiff.core.errors import NotRun, UsageError
 from inferdiff.core.options import Options
@@ -44,13 +43,13 @@ class Asked(msgspec.Struct):
 
 class Header(msgspec.Struct):
     started: Annotated[datetime, msgspec.Meta(tz=True)]
-    release: str
-    """That of inferdiff."""
     model: str
     model_facts: dict[str, str]
     server: Served
     why_seeds_are_ignored: str | None
     asked: Asked
+    release: str = ""
+    """That of inferdiff."""
     drawn: dict[str, list[Case] | None] = {}
     """Each check that has run, with its drawn cases if it got so far."""
     digest: str = ""
@@ -101,7 +100,6 @@ def new_header(
     )
     return Header(
         started=tape_files.now(),
-        release=__version__,
         model=str(options.reference),
         model_facts=facts_of(model, served, options),
         server=replace(served, first_failure=None),  # the first answer has it
