@@ -27,6 +27,8 @@ _BLOCK = 128
 """The side of the square of weights that shares a scale in FP8."""
 _SHARPNESS = 1.5
 """The size of the norms of queries and keys. At 1, random attention is too flat to depend much on positions."""
+_EXPERT_GAIN = 0.15
+"""Rounding often flips a tie among so many experts. With this, a flip moves the scores about as far as rounding."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,6 @@ def _tensors(shape: Shape, vocabulary: int, *, in_fp8: bool) -> Iterator[tuple[s
         for mlp in [f"{layer}.mlp.experts.{expert}" for expert in range(shape.experts)] or [f"{layer}.mlp"]:
             yield from matrix(f"{mlp}.gate_proj", shape.width, _HIDDEN)
             yield from matrix(f"{mlp}.up_proj", shape.width, _HIDDEN)
-            yield from matrix(f"{mlp}.down_proj", _HIDDEN, shape.width, 0.5)
+            yield from matrix(f"{mlp}.down_proj", _HIDDEN, shape.width, _EXPERT_GAIN if shape.experts else 0.5)
     yield norm("model.norm")
     yield "lm_head.weight", random(vocabulary, _HIDDEN, 3 / _HIDDEN**0.5).bfloat16()

@@ -36,7 +36,7 @@ from served_models import Programs
 _FORMATS = ("gguf", "bfloat16", "fp8")
 _IDLE = Shape(layers=1, width=256, experts=2)
 """A model that takes next to nothing, for the memory of the process itself."""
-_RECORDED = 4000
+_RECORDED = 2500
 """Positions."""
 
 
@@ -210,8 +210,8 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", choices=_FORMATS, default=_FORMATS, metavar="FORMAT")
-    parser.add_argument("--layers", type=int, default=8, metavar="N", help="of the mixture (default: 8)")
-    parser.add_argument("--width", type=int, default=1024, metavar="N", help="of each expert (default: 1024)")
+    parser.add_argument("--layers", type=int, default=4, metavar="N", help="of the mixture (default: 4)")
+    parser.add_argument("--width", type=int, default=2048, metavar="N", help="of each expert (default: 2048)")
     given = parser.parse_args()
     for line in parts[given.part](Benchmark(given.folder), given):
         print(line, flush=True)

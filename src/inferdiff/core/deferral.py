@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from inferdiff.core.errors import NotRun, OutOfReads, Postponed
@@ -56,6 +56,8 @@ class Deferral:
         """For how many sweeps the current check has waited."""
         self.wanted: Wanted = []
         """What the current run of that check lacks. If there is any, its outcome is not final."""
+        self.kept: dict[Hashable, Any] = {}
+        """What that check has worked out from passes, for its later runs."""
         self.answers = 0
         """How many passes that run has been given."""
         self.refusals = 0
@@ -79,8 +81,9 @@ class Deferral:
         """Whether a search for smaller cases should stop, since its tries lack the passes that they need."""
         return not self._is_final and (self.refusals > 0 or len(self.wanted) > _MOST_GUESSES)
 
-    def start(self, round_: int, asking: Asking) -> None:
+    def start(self, round_: int, asking: Asking, kept: dict[Hashable, Any] | None = None) -> None:
         """Begin one run of a check."""
+        self.kept = {} if kept is None else kept
         self.round = round_
         self.asking = asking
         self.wanted = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import re
 import sys
@@ -34,6 +35,8 @@ def give_back() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what was freed in small pieces
+        trim(0)
 
 
 def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str | None:

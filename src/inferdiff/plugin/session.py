@@ -124,7 +124,7 @@ class Session(Run):
             advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
             raise NotRun(declaration.float32_only + advice)
         subject = self._load(item, target)
-        subject.deferral.start(progress.round, progress.asking)
+        subject.deferral.start(progress.round, progress.asking, progress.kept)
         if subject.commands and "restarts" not in declaration.needs:
             subject.commands.resume()
         _require_capabilities(subject, declaration.needs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from inferdiff.reference.half_products import fast_half_products
 
 _BLOCK = 32
 """A coarse accumulator is rounded after each block of this many products."""
+_PRODUCTS_AT_ONCE = 1 << 19
 _SOFTMAXES = (torch.nn.functional.softmax, torch.softmax, torch.Tensor.softmax)
 _LIMIT = ContextVar("limit of the inputs", default=math.inf)
 """Where the inputs of the linear layer that is running are clipped. At zero, they are not rounded."""
@@ -109,9 +110,21 @@ class _Products(TorchFunctionMode):
         if self._precision.accumulation == "float32":
             return torch.nn.functional.linear(values, weight, bias)
         total = values.new_zeros(()) if bias is None else bias
-        for part, columns in zip(values.split(_BLOCK, dim=-1), weight.split(_BLOCK, dim=-1), strict=True):
-            total = _rounded(total + part @ columns.T, self._precision.accumulation)
-        return total
+        accumulator = getattr(torch, self._precision.accumulation)
+        for product in _products_of_blocks(values, weight):
+            total = (total + product).to(accumulator)
+        return total.to(values.dtype)
+
+
+def _products_of_blocks(values: torch.Tensor, weight: torch.Tensor) -> Iterable[torch.Tensor]:
+    """What each block of columns adds to a linear layer's output. For a few rows, one call makes them all."""
+    blocks, rest = divmod(values.shape[-1], _BLOCK)
+    if rest or not values.numel() or values.numel() // _BLOCK * len(weight) > _PRODUCTS_AT_ONCE:
+        pairs = zip(values.split(_BLOCK, dim=-1), weight.split(_BLOCK, dim=-1), strict=True)
+        return (part @ columns.T for part, columns in pairs)
+    parts = values.reshape(-1, blocks, _BLOCK).transpose(0, 1)
+    products = torch.bmm(parts, weight.unflatten(-1, (blocks, _BLOCK)).permute(1, 2, 0))
+    return products.view(blocks, *values.shape[:-1], -1).unbind()
 
 
 class _RoundingCache(transformers.DynamicCache):

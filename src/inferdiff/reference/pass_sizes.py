@@ -13,6 +13,8 @@ _AMONG_EXPERTS = 6
 """Those that it holds while it waits for an expert."""
 _TEMPORARIES = 3
 """The copies of its largest tensor that a running pass holds."""
+_FRAGMENTED = 1.2
+"""What the allocator takes for tensors that live long, among many that do not."""
 _OVERHEAD = 60_000
 """The bytes of a paused call's stack, and of its copy of a layer's modules."""
 
@@ -40,10 +42,12 @@ class PassSizes:
         experts = self._layout.expert_count
         per_token = _BETWEEN_LAYERS * self._hidden * itemsize
         if not self._room.keeps_experts:
-            per_token = _AMONG_EXPERTS * self._hidden * itemsize + 8 * self._chosen * experts  # a mask of int64
+            attention_weights = 0 if one.blocks else self._heads * one.tokens  # its layer still refers to them
+            per_token = (_AMONG_EXPERTS * self._hidden + attention_weights + experts) * itemsize
+            per_token += 8 * self._chosen * experts  # a mask of int64
         per_token += self._routed_layers * (8 * self._chosen + (0 if one.change else itemsize * experts))
         mask = 0 if one.blocks else one.tokens**2 * itemsize
-        return int(len(one.outputs) * (one.tokens * per_token + mask)) + _OVERHEAD
+        return int(_FRAGMENTED * len(one.outputs) * (one.tokens * per_token + mask)) + _OVERHEAD
 
     def running(self, one: Pass) -> int:
         """The further bytes that a pass takes within a layer."""

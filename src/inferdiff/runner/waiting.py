@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from inferdiff.core import deferral
 from inferdiff.core.deferral import Asking, Wanted
@@ -23,6 +23,7 @@ class CheckProgress:
 
     round: int = 0
     tape: Tape | None = None
+    kept: dict[Hashable, Any] = field(default_factory=dict)
     sent: Traffic | None = None
     seconds: float = 0.0
 

@@ -77,13 +77,22 @@ class Pool:
         """Rescore a trace and keep a sample of it. ``kept`` are the positions to judge, if not all."""
         is_probed = self.positions + self._postponed_positions < PROBED
         try:
-            sample = sample_of(self._judge, trace, kept, name, ranks=is_probed)
+            sample = self._sample_of(trace, kept, name, is_probed=is_probed)
         except Postponed:
             self._postponed_positions += len(trace.tokens if kept is None else kept)
             self._expect(trace, is_probed=is_probed)
             raise
         self.samples.append(sample)
         self.positions += len(sample.kept)
+
+    def _sample_of(self, trace: Trace, kept: Ints | None, name: str, *, is_probed: bool) -> Sample:
+        """A check that waits for sweeps gets the same traces in each run, and need not work out their samples anew."""
+        samples = self._judge.deferral.kept
+        key = trace, is_probed
+        sample: Sample = samples.get(key) or sample_of(self._judge, trace, kept, name, ranks=is_probed)
+        if trace.logits is None:  # or else it is large, and new in each run
+            samples[key] = sample
+        return sample
 
     def _expect(self, trace: Trace, *, is_probed: bool) -> None:
         """Have the sweep that rescores a trace also run the passes that its biases take."""
