@@ -63,7 +63,7 @@ def quantized(original, scheme):
 @pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "deepseek_v3", "marian", "hrm_text"])
 def test_the_tensors_are_those_that_transformers_loads(model_type, tiny_folder):
     """Tied, renamed, stacked, stored as buffers, not stored at all, and split."""
-    model = load_whole(folder := tiny_folder(model_type))
+    model = load_whole(folder := tiny_folder(model_type, max_position_embeddings=64))
     source = checkpoint_source(folder)
     assert_gives(source, model)
     assert source.model.generation_config == model.generation_config

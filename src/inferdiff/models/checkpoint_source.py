@@ -41,6 +41,7 @@ class CheckpointSource(WeightSource):
     def __init__(self, reader: Reader, original: Path | None = None) -> None:
         """With an ``original``, the model is the one that its config describes."""
         self._reader = reader
+        self._computed: dict[str, torch.Tensor] = {}
         self._sizes: dict[str, int] = {}
         self._described_in = original or reader.folder
         self.folder = self._described_in if quantization_of(self._described_in) is None else None
@@ -72,7 +73,9 @@ class CheckpointSource(WeightSource):
 
     def read(self, name: str, rows: slice = ALL_ROWS, device: str = "cpu") -> torch.Tensor:
         if name not in self.parameters.sources:
-            return rows_of(self._initial(name), rows).to(device, copy=True)
+            if name not in self._computed:
+                self._computed[name] = self._initial(name)
+            return rows_of(self._computed[name], rows).to(device, copy=True)
         return self.parameters.read(name, rows, device)
 
     def stored_bytes(self, name: str) -> int:
