@@ -54,6 +54,7 @@ _NEVER_NONE = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_rout
 """These get their size even if their default is ``None``."""
 
 _INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 2048, "compress_ratio": 4}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]}
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     # Hybrids need a layer of each kind.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -80,6 +81,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     **{f"blt_local_{part}": {"hidden_size_global": 64} for part in ("encoder", "decoder")},
+    # Its sections of RoPE must fit into a head, or llama.cpp aborts. For text, all sections have the same position.
+    **{name: {"rope_parameters": _SECTIONS} for name in ("qwen3_5_text", "qwen3_5_moe_text")},
     # Its positions start after the padding id, and converters rely on the published one.
     "m2m_100": {"pad_token_id": BOS, "bos_token_id": PAD, "decoder_start_token_id": EOS},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16},

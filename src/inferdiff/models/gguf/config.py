@@ -99,6 +99,8 @@ def config_of(file: GgufFile) -> Any:
 
 def _by_transformers(metadata: _Metadata) -> dict[str, Any]:
     fields: dict[str, Any] = get_gguf_config(metadata, tuple(metadata.file.tensors))
+    if sections := metadata.optional("rope.dimension_sections"):  # transformers drops an empty one, but needs three
+        fields["rope_parameters"]["mrope_section"] = sections[:3]
     if recurrent := metadata.optional("attention.recurrent_layers"):
         kinds = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
         fields["layer_types"] = kinds[: fields["num_hidden_layers"]]
