@@ -25,13 +25,8 @@ from from_tests import import_from_tests
 from inferdiff.core.errors import NotRun
 from inferdiff.models.gguf.config import config_of
 from inferdiff.models.gguf.file import GgufFile
-from inferdiff.models.gguf.layouts import LAYOUTS
 
 _CHECK = "runtime_equals_dequantized"
-_WITH_IMAGES = ("gemma3", "gemma4", "llama4", "qwen3_5", "qwen3_5_moe")
-"""Types whose published configs hold the model for text beside a vision tower."""
-_TYPES = {"gemma4_unified_text": "gemma4_unified"}
-"""Types for text that only such a config can hold."""
 
 architectures = import_from_tests("architectures")
 converted = import_from_tests("converted")
@@ -87,8 +82,7 @@ def _verdict(file: Path, original: Path | None) -> tuple[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    every_type = sorted({*(_TYPES.get(name, name) for name in LAYOUTS), *_WITH_IMAGES})
-    parser.add_argument("model_types", nargs="*", default=every_type)
+    parser.add_argument("model_types", nargs="*", default=architectures.MODEL_TYPES)
     parser.add_argument("--type", default="Q8_0", help="what llama-quantize makes")
     options = parser.parse_args()
     logging.disable()

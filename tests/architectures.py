@@ -9,9 +9,15 @@ from safetensors.torch import load_file, save_file
 import converted
 from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
 from inferdiff.models.checkpoint_source import checkpoint_source
+from inferdiff.models.gguf.layouts import LAYOUTS
 from inferdiff.models.gguf.restore import open_gguf
 from inferdiff.models.tiny import write_tiny
 from inferdiff.models.tiny_config import tiny_config
+
+_WITH_IMAGES = ("gemma3", "gemma4", "gemma4_unified", "llama4", "qwen3_5", "qwen3_5_moe")
+"""Types whose published configs hold the model for text beside a vision tower."""
+MODEL_TYPES = sorted(LAYOUTS.keys() - {"gemma4_unified_text"} | {*_WITH_IMAGES})
+"""A type for each known layout. No class runs the text of gemma4_unified alone."""
 
 TIED = {"tie_word_embeddings": True}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32, "qk_head_dim": 40}
@@ -30,12 +36,11 @@ CHUNKED = {"layer_types": ["chunked_attention"] * 3 + ["full_attention"]}
 SIGMOID = {"scoring_func": "sigmoid"}
 DEEPSEEK = LATENT | ONE_GROUP | NO_DRAFTS | SIGMOID | DENSE_FIRST | {"first_k_dense_replace": 1}
 LIKE_PUBLISHED = {
-    **dict.fromkeys(("gemma", "gemma2", "gemma4_text", "gemma4_unified_text"), TIED),
+    **dict.fromkeys(("gemma", "gemma2"), TIED),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), TIED | {"final_logit_softcapping": 30.0}),
     **dict.fromkeys(("cohere", "lfm2_moe"), TIED),
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), LINEAR),
-    **dict.fromkeys(
-        ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"), DEEPSEEK
-    ),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"), DEEPSEEK),
     **dict.fromkeys(("deepseek_v2", "sarvam_mla"), LATENT | ONE_GROUP),
     **dict.fromkeys(("glm4_moe", "solar_open", "param2moe", "sarvam_moe", "nemotron_h"), ONE_GROUP | NO_DRAFTS),
     "afmoe": EVERY_FOURTH | {"mup_enabled": True, "score_func": "sigmoid", "route_norm": True},

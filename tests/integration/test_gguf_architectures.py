@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import converted
+from architectures import LIKE_PUBLISHED, ONE_GROUP, SLIDING, TIED
 from helpers import results_of, session_of, verdicts
 from inferdiff.engines.llamacpp.converter import SCRIPT, Converter
 from inferdiff.models.gguf.file import GgufFile
@@ -20,22 +21,10 @@ pytestmark = pytest.mark.slow
 
 CHECKS = ("metadata_match", "runtime_equals", "weights_lose")
 RUNTIME, WEIGHTS = "runtime_equals_dequantized", "weights_lose_only_their_bits"
-TIED = {"tie_word_embeddings": True}
-LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32, "qk_head_dim": 40}
-ONE_GROUP = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 8}
-HEALTHY = {
-    **{name: {} for name in ("phi3", "olmo", "olmo2", "qwen2_moe", "mixtral", "granitemoe", "gpt_oss", "gpt_neox")},
-    **{name: {} for name in ("bloom", "starcoder2", "stablelm", "mamba2", "glm4", "nemotron", "ernie4_5_moe")},
-    **dict.fromkeys(("gemma", "gemma2", "cohere"), TIED),
-    "phi": {"num_key_value_heads": 4, "intermediate_size": 256},
-    "olmoe": {"num_key_value_heads": 4},
-    "mamba": {"time_step_rank": 32},
-    "jamba": {"mamba_dt_rank": 32},
-    "deepseek_v3": LATENT | ONE_GROUP | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0},
-    "qwen3_moe": {"norm_topk_prob": True},
-    "smollm3": {"no_rope_layers": [1, 1, 1, 0]},
-}
-"""The changes make each tiny model like the published ones, in sizes that llama.cpp takes."""
+HEALTHY = """
+phi3 olmo olmo2 qwen2_moe mixtral granitemoe gpt_oss gpt_neox bloom starcoder2 stablelm mamba2 glm4 nemotron
+ernie4_5_moe gemma gemma2 cohere phi olmoe mamba jamba deepseek_v3 qwen3_moe smollm3 qwen3_5_text gemma4_text
+""".split()  # noqa: SIM905 (a list would take a line for each)
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +53,8 @@ def assert_right(results):
 
 @pytest.mark.parametrize("model_type", HEALTHY)
 def test_an_honest_file_has_a_right_runtime_and_right_weights(model_type, tiny_folder, shipped):
-    folder = tiny_folder(model_type, **HEALTHY[model_type])
+    folder = tiny_folder(model_type, **LIKE_PUBLISHED.get(model_type, {}))
     assert_right(judged(folder, shipped(folder)))
-
-
-@pytest.mark.parametrize(("model_type", "architecture"), [("qwen3_5_text", "qwen35"), ("gemma4_text", "gemma4")])
-def test_a_recent_architecture_is_converted(model_type, architecture, tiny_folder, shipped):
-    """The first lacks the draft layers that the converter expects, and the second needs a Llama's tokenizer."""
-    assert GgufFile(shipped(tiny_folder(model_type))).architecture == architecture
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "smollm3", "exaone4", "bamba"])
@@ -141,8 +124,7 @@ def test_layers_that_predict_further_tokens_are_no_difference(tiny_folder, shipp
 
 
 def test_a_vocabulary_without_its_padding_is_no_difference(tiny_folder, shipped, tmp_path):
-    sliding = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "num_hidden_layers": 6}
-    folder = tiny_folder("gemma3_text", vocab_size=832, **sliding, **TIED)
+    folder = tiny_folder("gemma3_text", vocab_size=832, **SLIDING, **TIED)
     for file in converted.sentencepiece_model(tmp_path / "words").glob("tokenizer*"):
         file.replace(folder / file.name)
     whole = json.loads((folder / "config.json").read_text())
