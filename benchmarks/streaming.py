@@ -48,7 +48,7 @@ def compare(folder: Path, label: str, reference: Path, candidate: object, *flags
         command = [sys.executable, "-m", "inferdiff", "compare", reference, str(candidate), "--out", out, *flags]
         row: Row = {"label": label, "peak": 0, "read": 0, "scratch": 0}
         start = time.monotonic()
-        with psutil.Popen(command, env=os.environ | variables, stdout=output, stderr=output) as process:
+        with psutil.Popen([*map(str, command)], env=os.environ | variables, stdout=output, stderr=output) as process:
             while process.poll() is None:
                 with contextlib.suppress(psutil.Error, OSError):
                     row["peak"] = max(row["peak"], _peak_of(process))

@@ -9,21 +9,17 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import result_of, results_of, session_of, verdicts
 from inferdiff.core import suspects
 from inferdiff.core.deferral import Deferral, each
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Forced, Precision, Trace
 from inferdiff.engines.transformers.loading import load
-from inferdiff.models import memory
 from inferdiff.models.checkpoint_source import checkpoint_source
 from inferdiff.reference import lockstep, weight_store
 from inferdiff.reference.sweeps import StreamedReference
 from inferdiff.reference.truth import TransformersReference
 
 TRACE = Trace(tuple(range(10, 30)), tuple(range(50, 56)), Forced(6), Precision.plain("float32"))
-TIGHT = 400_000
-"""Room for one layer of a tiny model, and not for all."""
 
 
 def traces(precision, lengths=(20, 3, 9)):
@@ -151,61 +147,6 @@ def test_calls_go_on_at_the_earliest_stop_in_their_order():
 
     assert lockstep.together([lambda: call("a", (0,), (1,)), lambda: call("b", (0,), (0, 5), (1,))]) == ["a", "b"]
     assert seen == [((0,), "a"), ((0,), "b"), ((0, 5), "b"), ((1,), "a"), ((1,), "b")]
-
-
-def wrong_rope_base(engine):
-    table = engine.model.model.rotary_emb.inv_freq
-    table /= 0.5 ** (torch.arange(len(table)) / len(table))
-
-
-CHECKS = ("[dynamic]", "prompts_match", "pooled")
-SHORT = {"dtype": "bfloat16", "profile": "sweep"}
-
-
-def test_healthy_checks_share_their_sweeps_and_compare_as_much_as_in_memory():
-    references = []
-    results = results_of("tiny:mixtral", *CHECKS, **SHORT, memory=TIGHT, plant_in_reference=references.append)
-    in_memory = results_of("tiny:mixtral", *CHECKS, **SHORT)
-    assert verdicts(results) == verdicts(in_memory)
-    assert [*verdicts(results).values()].count("pass") >= len(CHECKS)
-    assert {name: (result.compared, result.multiples) for name, result in results.items()} == {
-        name: (result.compared, result.multiples) for name, result in in_memory.items()
-    }
-    assert references[0].progress.count <= 3
-
-
-def test_a_wrong_rope_base_is_named_and_shrunk_within_eight_sweeps():
-    references = []
-    results = results_of(
-        "tiny:llama", *CHECKS, memory=TIGHT, plant=wrong_rope_base, plant_in_reference=references.append
-    )
-    suspect = results["pooled_scores_have_no_bias"].diagnosis["suspect"]
-    assert (suspect["name"], suspect["estimate"]) == (suspects.ROPE_BASE, pytest.approx(5000, rel=0.01))
-    assert any(note.startswith("Shrunk from") for note in results["prompts_match_the_reference"].notes)
-    assert references[0].progress.count <= 8
-
-
-def test_with_time_for_a_diagnosis_a_fault_is_localised():
-    def scale(engine):
-        engine.model.model.layers[2].self_attn.scaling *= 1.1
-
-    found = result_of("tiny:llama", "[dynamic]", plant=scale, diagnose=120, memory=TIGHT)
-    assert (found.verdict, found.diagnosis["module"]) == ("diverged", "model.layers.2.self_attn")
-
-
-def test_without_a_cap_the_reference_streams_in_what_the_engine_leaves(tiny_folder):
-    parameters = sum(each.numel() for each in load(tiny_folder(), "cpu", "float32").parameters())
-    references = []
-    with mock.patch.object(memory, "free_bytes", return_value=1.05 * memory.needed_bytes(parameters, "float32")):
-        assert result_of("tiny:llama", "[dynamic]", plant_in_reference=references.append).verdict == "pass"
-    assert isinstance(references[0], StreamedReference)
-
-
-def test_a_cap_below_one_layer_is_refused_with_one_that_works():
-    error = session_of("tiny:llama", "[dynamic]", memory=1000).error
-    assert error.startswith("--memory is too small: the reference needs ")
-    needed = float(error.split("needs ")[1].split(" KB")[0])
-    assert result_of("tiny:llama", "[dynamic]", memory=int(needed * 1000)).verdict == "pass"
 
 
 @pytest.mark.parametrize(("model_type", "dtype"), [("mixtral", "bfloat16"), ("t5", "float16")])

@@ -168,8 +168,10 @@ class Comparison:
                     # Another prompt's greedy output may have its own fault.
                     if origin and isinstance(origin.call, Search):
                         traces = [traces[origin.row]]
-                    Comparison(self.sides, Evidence()).equal_up_to_rounding(traces)
-                    blame.on_the_feature(finding, hint)
+                    of_the_control = Evidence()
+                    Comparison(self.sides, of_the_control).equal_up_to_rounding(traces)
+                    if not of_the_control.has_unjudged_scores:
+                        blame.on_the_feature(finding, hint)
                 except Finding:
                     blame.on_the_plain_path(finding, self.sides.reference, self._latest, traces)
                 except NotRun:
@@ -287,7 +289,8 @@ class Comparison:
         """
         tokens = trace.tokens[:position]
         if is_streamed(self.sides.reference):
-            return (*tokens, int(self.sides.reference.rescore(self.comparable(trace)).truth[position].argmax()))
+            following = self.sides.reference.rescore(self.comparable(trace)).truth[position : position + 1]
+            return (*tokens, *following.argmax(axis=-1).tolist())
         settings = trace.settings
         while len(tokens) < settings.new_tokens and not set(tokens[-1:]) & set(settings.end_tokens):
             logits, _ = self.sides.reference.next_logits(trace.prompt, [tokens], settings)

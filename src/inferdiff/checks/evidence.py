@@ -65,6 +65,11 @@ class Evidence:
     has_unjudged_scores: bool = False
     """Whether the reference has postponed a comparison of scores."""
 
+    @property
+    def is_red(self) -> bool:
+        """Whether there is a finding that the user has not accepted."""
+        return self.finding is not None and not self.accepts(self.finding)
+
     def time_is_up(self) -> bool:
         return self.time_limit.is_up()
 

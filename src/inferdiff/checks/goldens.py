@@ -11,7 +11,8 @@ import numpy as np
 
 from inferdiff.checks.golden_files import Golden, Pinned, file_name, read_golden, write_golden
 from inferdiff.checks.judge import Judge
-from inferdiff.core.errors import Finding, NotRun
+from inferdiff.core.deferral import each
+from inferdiff.core.errors import Finding, NotRun, Postponed
 from inferdiff.core.questions import REFUSED
 from inferdiff.core.trace import Forced, Greedy, Precision, Trace
 from inferdiff.environment import environment
@@ -40,7 +41,7 @@ class Goldens:
 
     def record(self) -> None:
         """Pin today's output. An engine that diverges from its reference is not pinned."""
-        cases = [self._pin(ids, entry) for ids, entry in self._prompts_to_pin()]
+        cases = each(lambda prompt: self._pin(*prompt), self._prompts_to_pin())
         target = self._subject.target
         weights = self._files.weights_hash
         golden = Golden(target.model, target.dtype, target.device, weights, self._environment(cases), cases)
@@ -65,6 +66,8 @@ class Goldens:
                 yield finding
             try:
                 self._compare(case, golden)
+            except Postponed:
+                continue
             except Finding as finding:
                 yield finding
 

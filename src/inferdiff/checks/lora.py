@@ -12,8 +12,9 @@ from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
 from inferdiff.checks.promises import promise_of
 from inferdiff.core.calls import GenerateWithLora
+from inferdiff.core.deferral import Asking
 from inferdiff.core.errors import IN_THE_SCORES, Finding, NotRun
-from inferdiff.core.interfaces import Reference
+from inferdiff.core.interfaces import Reference, is_streamed
 from inferdiff.core.recorder import Recorder
 from inferdiff.core.trace import Greedy, Trace
 from inferdiff.inputs.tokens import Inputs
@@ -67,6 +68,10 @@ def name_the_strength(judge: Judge, finding: Finding, trace: Trace) -> None:
     if judge.evidence.time_limit.seconds_for_a_cause <= 0:
         return
 
+    if is_streamed(subject.merged_reference) and subject.options.diagnose is None:
+        judge.evidence.note("Other strengths of the adapter were not tried, as each takes a sweep: see --diagnose.")
+        return
+
     def agrees(reference: Reference) -> bool:
         return _agrees(judge, reference, trace)
 
@@ -74,7 +79,7 @@ def name_the_strength(judge: Judge, finding: Finding, trace: Trace) -> None:
         known = {0.0: subject.reference, 1.0: subject.merged_reference}
         return lora_strength.search(adapter, trace, known, subject.load_reference, agrees)
 
-    with contextlib.suppress(NotRun):
+    with contextlib.suppress(NotRun), subject.deferral.switched(Asking.AT_ONCE):
         scaled = subject.memo.get("strength of the adapter", search)  # one search serves all findings
         if scaled and agrees(scaled.reference):
             lora_strength.explain(finding, adapter, scaled.strength)

@@ -13,8 +13,8 @@ from inferdiff.checks import descriptions
 from inferdiff.checks.case_space import Case, CaseSpace
 from inferdiff.checks.comparison import Comparison
 from inferdiff.checks.judge import Judge
-from inferdiff.core.errors import Finding, NotRun
-from inferdiff.core.interfaces import Engine
+from inferdiff.core.errors import Finding, NotRun, Postponed
+from inferdiff.core.interfaces import Engine, is_streamed
 from inferdiff.core.time_limit import NO_TIME_LEFT
 from inferdiff.core.trace import Greedy, Tokens, Trace
 from inferdiff.core.words import plural
@@ -52,6 +52,7 @@ class Translations(CaseSpace):
         if not case:
             batches, targets = _batches(judge)
         outputs: list[tuple[Trace, Tokens]] = []
+        has_all_outputs = True
         for batch in batches:
             if judge.evidence.is_enough() and judge.evidence.time_is_up():
                 judge.evidence.note(f"{NO_TIME_LEFT} for more than {plural(judge.evidence.cases, 'sentence')}.")
@@ -63,9 +64,13 @@ class Translations(CaseSpace):
                 except Finding as finding:
                     finding.input = batch
                     yield finding
-                if targets:
-                    outputs.append((trace, _reference_output(judge, trace)))
-        if targets:
+                if targets and (expected := _reference_output(judge, trace)) is not None:
+                    outputs.append((trace, expected))
+                elif targets:
+                    has_all_outputs = False
+        if not has_all_outputs:
+            judge.evidence.note("There is no chrF, since a streamed reference translates no sentence of its own.")
+        elif targets:
             judge.evidence.details["translation"] = _figures(judge, outputs, targets[: len(outputs)])
 
 
@@ -118,10 +123,18 @@ def _translate(
         raise
 
 
-def _reference_output(judge: Comparison, trace: Trace) -> Tokens:
-    """The reference's own greedy output. It is the engine's up to the first token that the reference would not pick."""
-    best = judge.sides.reference.rescore(trace).truth.argmax(axis=-1).tolist() if trace.tokens else []
+def _reference_output(judge: Comparison, trace: Trace) -> Tokens | None:
+    """The reference's own greedy output. It is the engine's up to the first token that the reference would not pick.
+
+    A streamed reference has none once the two part, or while its pass has not run.
+    """
+    try:
+        best = judge.sides.reference.rescore(trace).truth.argmax(axis=-1).tolist() if trace.tokens else []
+    except Postponed:
+        return None
     parted = first_difference(trace.tokens, best)
+    if is_streamed(judge.sides.reference):
+        return trace.tokens if parted is None else None
     return judge.continued(trace, len(trace.tokens) if parted is None else parted)
 
 

@@ -73,9 +73,9 @@ class Deferral:
         """Whether the current check is to run again after the next sweep."""
         return bool(self.wanted) and not self._is_final
 
-    def found(self, *, is_final: bool, is_accepted: bool) -> None:
-        """Note that the check has a finding. One that no pass had a part in is reported without waiting."""
-        self._is_final = is_final or not (self.answers or is_accepted)
+    def found(self, *, is_fatal: bool, is_red: bool) -> None:
+        """Note that the check has a finding. A red one is reported without waiting if no pass had a part in it."""
+        self._is_final = is_red and (is_fatal or not self.answers)
 
     def ends_a_search(self) -> bool:
         """Whether a search for smaller cases should stop, since its tries lack the passes that they need."""

@@ -43,7 +43,7 @@ from inferdiff.runner.loader import Loader
 from inferdiff.runner.outcome import result_of
 from inferdiff.runner.tapes import Tapes, add_to_result
 from inferdiff.runner.turns import NO_TURN
-from inferdiff.runner.waiting import WaitingChecks
+from inferdiff.runner.waiting import CheckProgress, Found, WaitingChecks
 
 _EVIDENCE = pytest.StashKey[Evidence]()
 
@@ -115,11 +115,12 @@ class Session(Run):
         if reason := self._selection.missing_device(target):
             raise NotRun(reason)
         declaration = collection.declared(item)
-        is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
         progress = self._waiting_checks.progress_of(item)
-        is_needed |= declaration.runs_in_overtime
-        if not is_needed and not progress.round and not self._pace.has_time_for(collection.cost_of(item, self.options)):
-            raise NoTime(NO_TIME_LEFT)
+        if not progress.round:
+            progress.is_needed = self._pace.is_needed(check, compares_output=declaration.compares_output)
+            progress.is_needed |= declaration.runs_in_overtime
+            if not progress.is_needed and not self._pace.has_time_for(collection.cost_of(item, self.options)):
+                raise NoTime(NO_TIME_LEFT)
         if target.dtype != "float32" and declaration.float32_only:
             advice = "" if self._selection.pairing_of(target).quantized else ": add --dtype float32"
             raise NotRun(declaration.float32_only + advice)
@@ -135,7 +136,7 @@ class Session(Run):
         subject.tape = progress.tape = progress.tape or self._tapes.new(subject, f"{check['suite']}/{check['check']}")
         if subject.tape:
             subject.tape.rewind()
-        return Judge(subject, self._new_evidence(item, subject, is_needed=is_needed))
+        return Judge(subject, self._new_evidence(item, subject, progress))
 
     def _load(self, item: pytest.Item, target: Target) -> Subject:
         pairing = self._selection.pairing_of(target)
@@ -147,10 +148,12 @@ class Session(Run):
             self._metadata_hints[target] = f"The likely cause is that the {' and '.join(causes)} is not the original's."
         return subject
 
-    def _new_evidence(self, item: pytest.Item, subject: Subject, *, is_needed: bool) -> Evidence:
+    def _new_evidence(self, item: pytest.Item, subject: Subject, progress: CheckProgress) -> Evidence:
         evidence = item.stash[_EVIDENCE] = Evidence()
         evidence.one_case = item in self._selection.turns
-        evidence.time_limit = self._time_limit(subject, is_needed=is_needed)
+        evidence.time_limit = self._time_limit(subject, is_needed=progress.is_needed)
+        if progress.round:  # the cases that were sent in time are all judged
+            evidence.time_limit = replace(evidence.time_limit, deadline=math.inf)
         if not (subject.tape and subject.tape.is_sealed):
             evidence.earlier = self._earlier.get(key_of(collection.identity(item)), [])
         evidence.accepts = partial(self._accepts, item, subject.sources.model_type)
@@ -219,9 +222,11 @@ class Session(Run):
 
     def _swept(self) -> list[pytest.Item]:
         try:
-            return self._waiting_checks.sweep()
+            if not self._replacement:  # which runs the checks from their start
+                self._waiting_checks.sweep()
         except UsageError as error:  # such as a file that has changed meanwhile
             self.stop(error)
+        return self._waiting_checks.take()
 
     def _run_check(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         """pytest's own protocol, but that a check which must wait is not reported yet."""
@@ -247,12 +252,15 @@ class Session(Run):
             self.stop(error)
         progress = self._waiting_checks.progress_of(item)
         progress.seconds += call.duration + self._loading.get(item.nodeid, 0.0)
-        if self._subject and self._subject.deferral.must_wait:
+        if self._subject and self._subject.deferral.must_wait and not sticky_cuda_error():
             self._postpone(item, self._subject)
             call.excinfo = None
             return (yield)
         if self._subject:
             self._subject.deferral.start(0, Asking.AT_ONCE)
+            if standing := _standing(progress, item.stash.get(_EVIDENCE, Evidence()), self._subject):
+                item.stash[_EVIDENCE] = standing
+                error = standing.finding
         finding = error if isinstance(error, Finding) else item.stash.get(_EVIDENCE, Evidence()).finding
         result = error.result if isinstance(error, RanElsewhere) else self._result_of(item, error)
         result.seconds = round(progress.seconds, 3)
@@ -270,12 +278,16 @@ class Session(Run):
         return report
 
     def _postpone(self, item: pytest.Item, subject: Subject) -> None:
-        """Have a check wait for the next sweep. Of its evidence only a finding is kept, in case the run is stopped."""
-        self._waiting_checks.progress_of(item).add_sent(self._server.take_sent() if self._server else None)
+        """Have a check wait for the next sweep. Of its evidence only a red finding is kept."""
+        progress = self._waiting_checks.progress_of(item)
+        progress.add_sent(self._server.take_sent() if self._server else None)
         self._waiting_checks.add(item, subject.deferral.wanted)
+        self._pace.awaits(collection.identity(item), compares_output=collection.declared(item).compares_output)
         subject.deferral.start(0, Asking.AT_ONCE)
-        if not item.stash.get(_EVIDENCE, Evidence()).finding:
-            item.stash[_EVIDENCE] = Evidence()
+        evidence = item.stash.get(_EVIDENCE, Evidence())
+        if evidence.is_red:
+            progress.found = Found(evidence, subject.commands.tested if subject.commands else None)
+        item.stash[_EVIDENCE] = progress.found.evidence if progress.found else Evidence()  # for Ctrl-C
 
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
@@ -373,6 +385,17 @@ class Session(Run):
         if "_loader" in vars(self):
             self._loader.close()
         self._selection.stop_servers()
+
+
+def _standing(progress: CheckProgress, latest: Evidence, subject: Subject) -> Evidence | None:
+    """The evidence of an earlier run of a check, if that found a fault and the latest has not."""
+    command = subject.commands.tested if subject.commands else None
+    found = progress.found
+    if not found or found.command != command or latest.is_red:
+        return None
+    kinds = {evidence.finding.kind for evidence in (found.evidence, latest) if evidence.finding}
+    is_accepted_by_now = latest.finding is not None and len(kinds) == 1  # its control may have shown a known cause
+    return None if is_accepted_by_now else found.evidence
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from inferdiff import cache
-from inferdiff.core.errors import NotRun, first_line
+from inferdiff.core.errors import first_line
 from inferdiff.core.scratch import Scratch
 
 
@@ -25,6 +25,10 @@ class Output:
     router_scores: list[torch.Tensor]
     routes: list[torch.Tensor]
     failure: str | None = None
+
+    @classmethod
+    def failed(cls, reason: object) -> Output:
+        return cls([], [], [], str(reason))
 
     @property
     def size(self) -> int:
@@ -58,7 +62,8 @@ class KeptOutputs:
         try:
             self._outputs[key] = self._written(output)
         except (OSError, RuntimeError) as error:
-            raise NotRun(f"the reference cannot keep its outputs in {cache.root()}: {first_line(error)}") from error
+            reason = f"the reference cannot keep its outputs in {cache.root()}: {first_line(error)}"
+            self._outputs[key] = Output.failed(reason)
 
     def clear(self) -> None:
         self._outputs.clear()

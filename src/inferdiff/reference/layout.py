@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -128,7 +129,8 @@ def _layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _stacked_experts(layer: Any) -> Iterator[str]:
     for owner, module in layer.named_modules(remove_duplicate=False):
-        if "Experts" in type(module).__name__:
+        # One that is not told the routing, as in Llama 4, multiplies by all of its experts at once.
+        if "Experts" in type(module).__name__ and len(inspect.signature(module.forward).parameters) > 1:
             yield from (name for name, parameter in module.named_parameters(owner, False) if parameter.ndim == 3)
 
 

@@ -55,6 +55,11 @@ class PassSizes:
         largest = len(one.outputs) * one.tokens * max(scores, self._widest)
         return _TEMPORARIES * largest * max(4, self._itemsizes[one.precision is None])
 
+    def of_logits(self, one: Pass) -> int:
+        """The bytes of a sequence's logits while it is judged: the truth's and the floor's, and a copy of each."""
+        logits = len(one.outputs) * one.count * self._layout.config.vocab_size
+        return int(2 * logits * (self._itemsizes[True] + 4))
+
     def multiplications(self, one: Pass) -> int:
         return len(one.outputs) * one.tokens * (self._dense_weights + self._chosen * self._expert_weights)
 

@@ -103,12 +103,17 @@ class StreamedReference(TransformersReference):
     def _have_run(self, passes: Sequence[Pass]) -> None:
         missing = [one for one in passes if self._key(one) not in self._outputs]
         for one in missing:
-            needed = self._sizes.waiting(one) + self._sizes.running(one)
-            if needed > max(self.store.room.passes, _ANY_PASS):
-                more = size_in_words(needed - self.store.room.passes, round_up=True)
-                raise NotRun(f"the reference's pass over {one.tokens:,} tokens needs {more} more than --memory leaves")
+            self._require_room_for(one)
         if missing:
             self.deferral.ask(self, missing)
+
+    def _require_room_for(self, one: Pass) -> None:
+        room = self.store.room
+        in_the_layers = self._sizes.waiting(one) + self._sizes.running(one)
+        for needed, available in ((in_the_layers, room.passes), (self._sizes.of_logits(one), room.cap)):
+            if needed > max(available, _ANY_PASS):
+                more = size_in_words(needed - available, round_up=True)
+                raise NotRun(f"the reference's pass over {one.tokens:,} tokens needs {more} more memory: see --memory")
 
     def _key(self, one: Pass) -> Hashable:
         request = _request(one)
@@ -141,7 +146,7 @@ class StreamedReference(TransformersReference):
                 ]
                 return lockstep.together(calls, self.progress.reaches)
         except NotRun as reason:
-            return [Output([], [], [], str(reason))] * len(batch)
+            return [Output.failed(reason)] * len(batch)
 
     def _routes_to_follow(self, one: Pass, running: Mapping[Hashable, Routers]) -> Sequence[torch.Tensor] | None:
         if not isinstance(one.routes, Pass):
@@ -163,7 +168,7 @@ class StreamedReference(TransformersReference):
             with failing_as_not_run(), self._computing(model, one) as more, bodies.first_half() as outputs:
                 forward(model, one.prompt, one.outputs, one.count, **more)
         except NotRun as reason:
-            return Output([], [], [], str(reason))
+            return Output.failed(reason)
         if last_logits(model, one.count) and not model.config.is_encoder_decoder:
             outputs = [_last_positions(output, one.count) for output in outputs]
         return Output(*_moved([outputs, routers.scores, routers.chosen], "cpu"))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from inferdiff.core.errors import NotRun
 from inferdiff.models.weight_source import ALL_ROWS, WeightSource
 from inferdiff.reference.layout import Layout, Room
 from inferdiff.reference.lockstep import Stop, torch_as_usual, wait_at
@@ -70,6 +71,8 @@ class WeightStore:
 
     def whole(self, name: str) -> torch.Tensor:
         """A tensor in one piece, for a model that uses it in a way of its own. It stays until the next layer loads."""
+        if self.layout.bytes_of([name]) > self.room.cap:
+            raise NotRun(f"the model uses all of {name} at once, which does not fit: see --memory")
         return self._kept(self._of_the_layer, name, None, None)
 
     def rows(self, name: str, ids: torch.Tensor) -> torch.Tensor:

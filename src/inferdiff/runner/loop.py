@@ -53,7 +53,7 @@ class CaseLoop:
             evidence.details[REFUSED] = {"count": len(self.refusals), "reason": str(self.refusals[0]).rstrip(".")}
         if finding := evidence.finding:
             budget = budget_for(options, parameters, evidence.time_limit.cutoff - time.time())
-            self._deferral.found(is_final=self._fatal, is_accepted=evidence.accepts(finding))
+            self._deferral.found(is_fatal=self._fatal, is_red=evidence.is_red)
             is_certain = not self._deferral.must_wait
             is_known = evidence.accepts(finding) or evidence.repeats(finding)
             if budget.seconds and is_certain and not self._fatal and not is_known:
@@ -78,8 +78,7 @@ class CaseLoop:
         may_draw = not replay and not ended and self._verdicts and not self._ends(evidence.finding)
         if may_draw and not evidence.time_limit.is_short():
             self._run_all(self._tape.drawn(space.drawn) if self._tape else space.drawn())
-        is_red = evidence.finding and not evidence.accepts(evidence.finding)
-        if self._verdicts and not self._fatal and not is_red:
+        if self._verdicts and not self._fatal and not evidence.is_red:
             try:
                 space.conclude()
             except Finding as finding:

@@ -63,6 +63,11 @@ class Pace:
         elif result.verdict == "not-run" and result.kind != NO_TIME:
             self._refused.add(result.check)
 
+    def awaits(self, check: Check, *, compares_output: bool) -> None:
+        """Note a check whose verdict will come after a sweep. Others are no longer needed in its place."""
+        self._running = None
+        self._answered |= self._areas(check, output=compares_output)
+
     def is_needed(self, check: Check, *, compares_output: bool) -> bool:
         """Whether it could give a first verdict that the run cannot do without. Such a check runs even in overtime."""
         return not self._areas(check, output=compares_output) <= self._answered

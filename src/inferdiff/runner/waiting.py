@@ -6,8 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from inferdiff.checks.evidence import Evidence
 from inferdiff.core import deferral
 from inferdiff.core.deferral import Asking, Wanted
+from inferdiff.core.launch import Launch
 from inferdiff.core.tape import Tape
 from inferdiff.core.traffic import Traffic
 
@@ -15,6 +17,15 @@ Check = TypeVar("Check", bound=Hashable)
 
 _MOST_ROUNDS = 12
 """After so many, a check gets each pass at once. An engine that never repeats its tokens would wait for ever."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A red finding whose diagnosis waits for a sweep. It stands even if a later run of its check finds nothing."""
+
+    evidence: Evidence
+    command: Launch | None
+    """The command under test at that time. Once a flag has been mended, the finding may rightly be gone."""
 
 
 @dataclass
@@ -26,6 +37,9 @@ class CheckProgress:
     kept: dict[Hashable, Any] = field(default_factory=dict)
     sent: Traffic | None = None
     seconds: float = 0.0
+    is_needed: bool = False
+    """Whether the run cannot do without its verdict, however short the time."""
+    found: Found | None = None
 
     @property
     def asking(self) -> Asking:
@@ -59,9 +73,12 @@ class WaitingChecks(Generic[Check]):
     def finish(self, check: Check) -> None:
         self._progress.pop(check, None)
 
-    def sweep(self) -> list[Check]:
-        """Run the passes that the checks wait for. Returns those checks, which are to run again in this order."""
+    def sweep(self) -> None:
+        """Run the passes that the checks wait for."""
+        deferral.sweep([one for wanted in self._wanted.values() for one in wanted])
+
+    def take(self) -> list[Check]:
+        """The checks that are to run again, in order."""
         waiting = self._wanted
-        deferral.sweep([one for wanted in waiting.values() for one in wanted])
         self._wanted = {}
         return [*waiting]
