@@ -118,6 +118,11 @@ def test_a_config_is_enough_for_a_verdict_on_the_runtime(model_type, kind, publi
     assert needs_weights.reason.startswith("this needs the original's weights")
 
 
+def test_a_vocabulary_that_the_file_has_trimmed_needs_no_tokenizer(shipped):
+    results = judged(*shipped("gemma3_text", vocab_size=192), METADATA, RUNTIME)
+    assert verdicts(results) == {METADATA: "pass", RUNTIME: "pass"}
+
+
 def test_a_file_that_tells_its_config_needs_nothing_else(shipped):
     _, file = shipped("qwen3_moe")
     assert verdicts(judged(None, file, RUNTIME, memory=400_000)) == {RUNTIME: "pass"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -140,7 +141,12 @@ class Sources:
 
     def facts(self, files: Artifact) -> Facts:
         """The metadata of the candidate or of the original, under names that all formats share."""
-        return self.original.facts(self.text) if self.original and files is self.original else files.facts()
+        if not self.original or files is not self.original:
+            return files.facts()
+        stated = self.original.facts(self.text)
+        if self.has_its_own_text and (size := stated.get(facts.VOCABULARY)):
+            stated[facts.VOCABULARY] = replace(size, also=range(size.value))  # only a tokenizer tells what is padding
+        return stated
 
     def differences(self, candidate: Artifact) -> list[str]:
         """The names of the facts in which the candidate differs from its original."""
