@@ -42,6 +42,12 @@ def test_settings_take_what_flags_take_and_paths_start_at_their_file(settle, tmp
     assert (options.source_template, options.budget) == ("to German: {} ", (("kl", 1e-5), ("exact", 0.02)))
 
 
+@pytest.mark.parametrize(("text", "size"), [("800M", 8e8), ("8g", 8e9), ("1.5 GB", 1.5e9), ("2GiB", 2**31)])
+def test_a_size_is_read_as_people_write_it(text, size, settle):
+    settle(f'memory = "{text}"')
+    assert options_of().memory == size
+
+
 def test_a_flag_replaces_its_setting_but_adds_to_what_is_accepted(settle):
     settle('dtype = ["float32", "float16"]\naccept = "one"\nseed = 7\nprofile = "nightly"')
     options = options_of("--dtype", "bf16", "--accept", "two", "--seed", "0")
@@ -62,6 +68,8 @@ def test_a_setting_counts_only_where_its_flag_would(settle):
         ('dtypes = ["float32"]', "Did you mean dtype?"),
         ('dtype = "float23"', "dtype: 'float23' is none of float32,"),
         ("seed = -1", "seed: '-1' is not a seed"),
+        ('memory = "8"', "memory: '8' is not a size"),
+        ('memory = "0G"', "memory: '0G' is not a size"),
         ("seed = true", "seed: True is not a number"),
         ("prompts = 3", "prompts: 3 is not a text in quotes"),
         ('out = ""', "out: '' is not a text in quotes"),

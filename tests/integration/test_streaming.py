@@ -52,6 +52,8 @@ def together(reference, function, items):
         ("mixtral", Precision.plain("float32"), {"keeps_experts": False}),
         ("gpt_oss", Precision("bfloat16", "bfloat16", "float8"), {"keeps_experts": False, "keeps_wide": False}),
         ("t5", Precision.plain("float16"), {}),
+        ("diffllama", Precision.plain("float32"), {}),
+        ("gptj", Precision.plain("bfloat16"), {}),
         ("mamba", Precision.plain("float32"), {}),
         ("recurrent_gemma", Precision.plain("float32"), {}),
     ],

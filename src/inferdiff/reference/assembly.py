@@ -20,6 +20,7 @@ def skeleton_in(source: WeightSource, dtype: str, **implementations: str) -> Any
     config = copy.deepcopy(source.model.config)
     with torch.device("meta"):
         model = type(source.model)._from_config(config, dtype=getattr(torch, dtype), **implementations)
+    model.to("meta")  # some ways of drawing a parameter ignore the device
     model.generation_config = copy.deepcopy(source.model.generation_config)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and stays_wide(model, name, dtype):
@@ -56,12 +57,7 @@ def _compute_buffers(model: Any, device: str) -> None:
         module._is_hf_initialized = False
     for parameter in model.parameters():
         parameter._is_hf_initialized = True
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(getattr(torch, _dtype_name(model)))
-    try:
-        model.initialize_weights()
-    finally:
-        torch.set_default_dtype(usual)
+    model.initialize_weights()
     for module in model.modules():
         for attribute, buffer in module._buffers.items():
             if buffer is not None:

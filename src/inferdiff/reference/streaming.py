@@ -45,12 +45,11 @@ def streamed(source: WeightSource, device: str, dtype: str, cap: int, **implemen
     resident = set(layout.resident)
     assembly.fill(model, source, device, lambda name, _: None if name in resident else StoredTensor.of(store, name))
     model.weight_store = store
-    head = model.get_output_embeddings()
     for name, module in model.named_modules():
         if name in layout.layers:
             module.forward = _Layer(store, name, module)
-        elif f"{name}.weight" in layout.tables and module is head:
-            module.forward = _OutputLayer(store, f"{name}.weight", module)
+        elif f"{name}.weight" in layout.tables and type(module) is torch.nn.Linear:
+            vars(module)["forward"] = _OutputLayer(store, f"{name}.weight", module)
         elif module._buffers and not module._modules and not _is_within(name, layout.layers):
             module.forward = _Forgetful(module)
     return model
