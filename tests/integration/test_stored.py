@@ -89,6 +89,14 @@ def test_the_nightly_job_goes_on_from_its_state(tmp_path):
     assert all(kept.items() >= old.items() for kept, old in zip(history()[:4], before, strict=True))
 
 
+def test_a_recording_of_llama_server_is_still_judged(tmp_path):
+    file = FORMAT_1.with_name("recording-2") / "llama-server.jsonl"
+    assert main(["compare", "tiny:bpe", str(file), "--device", "cpu", "--out", str(tmp_path)]) == 0
+    assert [result["verdict"] for result in stored(tmp_path)] == ["pass"] * 3
+    other_weights = ["compare", "tiny:bpe@1", str(file), "--check", "prompts_match", "--diagnose", "0"]
+    assert main([*other_weights, "--device", "cpu", "--out", str(tmp_path)]) == 1
+
+
 def test_scores_that_were_recorded_from_vllm_are_still_judged():
     file = FORMAT_1.with_name("scores-1") / "vllm.jsonl"
     right, wrong = (result_of(file, "recorded", reference=f"tiny:heads64@{n}", dtype=None, diagnose=0) for n in (0, 1))

@@ -77,6 +77,8 @@ def _require_answers(tapes: RecordedTapes) -> None:
         if result.kind == INTERNAL_ERROR:
             print(result.details["traceback"], file=sys.stderr)
             raise UsageError(f"Nothing was recorded, since {result.name} met {result.reason}.")
+    if tapes.withheld and not tapes.lines:
+        raise UsageError("Nothing was recorded, since the tokens of all answers spell the API key.")
     if not tapes.lines:
         [(commonest, _)] = Counter(result.reason for result in tapes.results).most_common(1)
         raise UsageError(f"Nothing was recorded: {commonest.rstrip('.')}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import html
 import json
 import re
@@ -40,6 +41,8 @@ class Key:
             self._literal_forms = [key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key), quote(key, safe="")]
         self._letters, _ = _letters_of(key)
         self._encoded_runs = _encoded_runs(key.encode()) if key else {}
+        self.redact_token = functools.lru_cache(maxsize=1 << 16)(self.redact)
+        """The same for the text of one token. A sampled reply lists a thousand, and most have come before."""
 
     def redact(self, text: str) -> str:
         """The text with ``HIDDEN`` in place of each echo of the key."""

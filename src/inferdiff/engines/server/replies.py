@@ -141,5 +141,5 @@ def _hide_key(response: ChatResponse, key: Key) -> None:
             call.type = call.type and redact(call.type)
         for position, step in enumerate(choice.logprobs):
             token = redact(step.token) if isinstance(step.token, str) else step.token
-            texts = {token_id: redact(text) for token_id, text in step.texts.items()}
+            texts = {token_id: key.redact_token(text) for token_id, text in step.texts.items()}
             choice.logprobs[position] = replace(step, token=token, texts=texts)

@@ -18,6 +18,9 @@ def spelled_texts(result: Any, text: Text) -> Iterator[str]:
             yield b"".join(step.raw_bytes for step in steps).decode(errors="replace")
             yield _decoded([step.token for step in steps if isinstance(step.token, int)], text)
             yield _decoded(choice.token_ids, text)
+            listed = {spelling for step in steps for spelling in (*step.spellings.values(), *step.top_bytes.values())}
+            yield from (spelling.decode(errors="replace") for spelling in listed)
+            yield from {name for step in steps for name, _ in step.top if isinstance(name, str)}
     elif isinstance(result, Reply):
         yield _decoded(list(result.tokens), text)
     elif isinstance(result, ScheduleReplies):
