@@ -8,6 +8,7 @@ import pytest
 
 from helpers import result_of
 from inferdiff import replay
+from inferdiff.cli import main
 from records import FORMAT_1, python, stored
 from stored import planted
 

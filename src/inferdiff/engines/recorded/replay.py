@@ -15,6 +15,7 @@ from inferdiff.core.prompt import ChatPrompt
 from inferdiff.core.sampler import Sampler
 from inferdiff.core.serving import FittingPenalties
 from inferdiff.core.tape import Tape
+from inferdiff.core.words import printable
 from inferdiff.engines.mixins import Replays
 from inferdiff.engines.plugin import Load, Support
 from inferdiff.engines.recorded import recordings
@@ -77,10 +78,9 @@ class ReplayedServer(Server, Replays):
             if actual.get(name, recorded) != recorded
         ]
         if differences:
-            raise UsageError(
-                f"{reference} is not the model that {self._recording.path} was recorded for, which is "
-                f"{header.model}: {'; '.join(differences)}."
-            )
+            of_the_file = printable(f"{header.model}: {'; '.join(differences)}")
+            path = self._recording.path
+            raise UsageError(f"{reference} is not the model that {path} was recorded for, which is {of_the_file}.")
 
     def load_engine(self, load: Load) -> Engine:
         unconnected = cast(ServerEngine, super().load_engine(load))
