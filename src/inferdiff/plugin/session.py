@@ -286,8 +286,8 @@ class Session(Run):
         subject.deferral.start(0, Asking.AT_ONCE)
         evidence = item.stash.get(_EVIDENCE, Evidence())
         if evidence.is_red:
-            progress.found = Found(evidence, subject.commands.tested if subject.commands else None)
-        item.stash[_EVIDENCE] = progress.found.evidence if progress.found else Evidence()  # for Ctrl-C
+            progress.last_finding = Found(evidence, subject.commands.tested if subject.commands else None)
+        item.stash[_EVIDENCE] = progress.last_finding.evidence if progress.last_finding else Evidence()  # for Ctrl-C
 
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
@@ -390,12 +390,12 @@ class Session(Run):
 def _standing(progress: CheckProgress, latest: Evidence, subject: Subject) -> Evidence | None:
     """The evidence of an earlier run of a check, if that found a fault and the latest has not."""
     command = subject.commands.tested if subject.commands else None
-    found = progress.found
-    if not found or found.command != command or latest.is_red:
+    earlier = progress.last_finding
+    if not earlier or earlier.command != command or latest.is_red:
         return None
-    kinds = {evidence.finding.kind for evidence in (found.evidence, latest) if evidence.finding}
+    kinds = {evidence.finding.kind for evidence in (earlier.evidence, latest) if evidence.finding}
     is_accepted_by_now = latest.finding is not None and len(kinds) == 1  # its control may have shown a known cause
-    return None if is_accepted_by_now else found.evidence
+    return None if is_accepted_by_now else earlier.evidence
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:

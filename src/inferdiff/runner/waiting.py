@@ -39,7 +39,7 @@ class CheckProgress:
     seconds: float = 0.0
     is_needed: bool = False
     """Whether the run cannot do without its verdict, however short the time."""
-    found: Found | None = None
+    last_finding: Found | None = None
 
     @property
     def asking(self) -> Asking:
