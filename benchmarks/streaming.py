@@ -189,7 +189,8 @@ def layers(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
     def run(count: int) -> Row:
         return benchmark.served(f"{count} layers", lambda: benchmark.gguf(Shape(count, 512)), ["--memory", "250M"])
 
-    few, many = run(4), run(40)
+    few = run(4)
+    many = run(40)
     yield from map(_line, (few, many))
     yield (
         f"Ten times the layers take {many['cpu_seconds'] / few['cpu_seconds']:.1f} times the CPU time, "
