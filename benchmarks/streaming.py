@@ -18,6 +18,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -72,8 +73,8 @@ def compare(folder: Path, label: str, reference: Path, candidate: object, *flags
 
 def _peak_of(process: psutil.Process) -> int:
     """The most that has been resident at any moment, as the kernel has noted it."""
-    [line] = (line for line in Path(f"/proc/{process.pid}/status").read_text().splitlines() if "VmHWM" in line)
-    return 1024 * int(line.split()[1])
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(peak[1]) if peak else 0  # it has ended
 
 
 def _size(path: Path) -> int:
