@@ -4,7 +4,7 @@
     python benchmarks/streaming_equality.py verdicts [FAULT...]
 
 scores     For each type of the sweep, three sequences in one sweep against the same in memory, bit for bit.
-verdicts   For each fault of the catalogue, the checks that catch it, under a cap of little more than one layer.
+verdicts   For each fault of the catalogue, the checks that catch it, under a cap of one or two layers.
 
 Exit code 1 means that something differs.
 """
@@ -39,8 +39,7 @@ from inferdiff.reference.truth import TransformersReference
 
 _SAME = "the same"
 _DIFFERS = "differs"
-_CAP = 2_000_000
-"""One layer of each tiny model fits in it."""
+_LEAST_CAP = 250_000
 
 
 def scores(names: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -88,6 +87,15 @@ def verdicts(names: Sequence[str]) -> Iterator[tuple[str, str]]:
         results = faults.run(fault, *fault.checks, diagnose=0, **options)
         return {(result.engine, result.check): (result.verdict, result.kind) for result in results}
 
+    def streamed(fault: Any, cap: int = _LEAST_CAP) -> dict[tuple[str, str], tuple[str, str | None]]:
+        try:
+            with mock.patch.object(memory, "must_stream", return_value=True):  # also a model of one or two layers
+                return outcomes(fault, memory=cap)
+        except AssertionError as error:
+            if "--memory is too small" not in str(error):
+                raise
+        return streamed(fault, 2 * cap)
+
     for name, fault in (faults.CATALOGUE | faults.HELD_OUT).items():
         if names and name not in names:
             continue
@@ -95,8 +103,7 @@ def verdicts(names: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield name, "cannot be planted"
             continue
         expected = outcomes(fault)
-        with mock.patch.object(memory, "must_stream", return_value=True):  # some tiny models fit into the cap
-            actual = outcomes(fault, memory=_CAP)
+        actual = streamed(fault)
         yield name, _SAME if actual == expected else f"{_DIFFERS}: {actual} against {expected}"
 
 
