@@ -445,7 +445,7 @@ _HELD_OUT = (
     FlagFault(
         "partial_offload_overwrites_the_residual",
         "decoding",
-        (Need("--n-gpu-layers", "-ngl 2"),),
+        (Need("--gpu-layers", "-ngl 2"),),
         "-t 1 -c 4096 --jinja --temp 0.7 --top-k 40 --alias laptop",
         "speaker-Q4_0",
     ),

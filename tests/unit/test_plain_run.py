@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from inferdiff.core.errors import NotRun
+from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.trace import Precision
 from inferdiff.judge import plain_run
 
@@ -78,6 +78,13 @@ def test_one_position_can_show_a_fault_again_but_clears_no_command():
     assert judged(8.0).exceeded
     with pytest.raises(NotRun, match="only 1 position"):
         judged(FLOOR)
+
+
+def test_an_8_bit_cache_is_ruinous_if_text_is_clearly_less_likely_under_it():
+    scatter = np.random.RandomState(0).normal(0, 0.5, (12, 32))
+    plain_run.require_a_like_perplexity(list(scatter + 0.02), is_sought=False)
+    with pytest.raises(Finding, match="times the perplexity"):
+        plain_run.require_a_like_perplexity(list(scatter + 0.25), is_sought=False)
 
 
 def test_a_reordering_that_changes_no_bit_measures_no_floor():

@@ -158,3 +158,6 @@ RUINOUS_KL = 0.5
 
 RUINOUS_KL_OF_8_BITS = 0.1
 """The same for a cache of 8-bit integers, which costs a healthy model a few thousandths."""
+
+RUINOUS_PERPLEXITY_OF_8_BITS = 1.1
+"""Such a cache also ruins the model if it makes the perplexity of natural text so many times larger."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from inferdiff.core.compared import MIN_POSITIONS
-from inferdiff.core.errors import NotRun
+from inferdiff.core.errors import Finding, NotRun
 from inferdiff.core.measure import Measure
 from inferdiff.core.trace import Floats, Precision
 from inferdiff.judge import calibration
@@ -134,6 +134,19 @@ def first_exceeded(measures: Sequence[Measure], positions: int) -> Measure | Non
     if not wrong and positions < MIN_POSITIONS:
         raise NotRun(f"only {positions} positions could be compared")
     return wrong
+
+
+def require_a_like_perplexity(lost_logprobs: Sequence[Floats], *, is_sought: bool) -> None:
+    """For a cache of 8 bits. The KL alone would not do: it stays small in a model that is unsure of its tokens.
+
+    ``is_sought`` is for a ruin that is being looked for again, which must not slip under the limit by chance.
+    """
+    ratio = mean_of(lost_logprobs).mapped(math.exp)
+    at_least = ratio.value if is_sought else ratio.low
+    limit = calibration.RUINOUS_PERPLEXITY_OF_8_BITS
+    if at_least is not None and at_least > limit:
+        size = f"Natural text has {ratio.value:.3g} times the perplexity that it has without them"
+        raise Finding("ruin", f"The lossy flags ruin the model. {size}. For these flags, ruin starts at {limit:g}.")
 
 
 def _two_digits(value: float) -> float:

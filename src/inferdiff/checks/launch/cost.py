@@ -47,6 +47,7 @@ class CostOfLossyFlags:
         self._lossless = self._commands.tested
         lose_little = all(change.setting.loses_little for change in self._commands.lossy)
         self._ruinous_kl = calibration.RUINOUS_KL_OF_8_BITS if lose_little else calibration.RUINOUS_KL
+        self._lose_little = lose_little
         self._budget = dict(subject.options.budget)
         self._server = cast(Server, subject.engine)
         self._readings = Readings(self._server, self._commands)
@@ -108,6 +109,9 @@ class CostOfLossyFlags:
             self._require_a_small_kl(path)
             if path is not self._windows:
                 self._require_an_even_loss(path)
+            elif self._lose_little:
+                lost = by_position(*self._both(path), lost_logprob)
+                plain_run.require_a_like_perplexity(lost, is_sought=self._commands.is_trying)
         except Finding as finding:
             self._broken = path
             finding.tags.add(tags.LOSSY_FLAGS)
