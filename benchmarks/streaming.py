@@ -5,10 +5,11 @@
     python benchmarks/streaming.py layers FOLDER
 
 mixture   A random mixture of 512 experts, of 13 GB in bfloat16, under --memory 1G. Each format is judged healthy and
-          with half its RoPE base. The GGUF file is behind llama-server, and gets the default run. The two checkpoints
-          judge scores that transformers has recorded. It needs 35 GB of disk, and 16 GB of memory for that recording.
+          with half its RoPE base. The GGUF file is behind llama-server. It gets the default run, and with the fault
+          only the check that names a setting. The two checkpoints judge scores that transformers has recorded.
+          It needs 35 GB of disk, and 16 GB of memory for that recording.
 fitting   SmolLM2 behind llama-server, with the reference in memory and then streamed.
-layers    A random dense model behind llama-server, with 4 layers and with 40.
+layers    A random dense model behind llama-server, with 2 layers and with 20.
 
 Models and results stay in FOLDER, and are not made again. Linux only: it reads the process's own counters.
 """
@@ -154,7 +155,8 @@ def mixture(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
             is_wrong = state != "healthy"
             if kind == "gguf":
                 fault = ["--rope-freq-base", str(random_models.ROPE_BASE / 2)] if is_wrong else []
-                row = benchmark.served(label, lambda: benchmark.gguf(shape), ["--memory", "1G"], *fault)
+                flags = ["--memory", "1G", *(["--check", "pooled"] if is_wrong else [])]
+                row = benchmark.served(label, lambda: benchmark.gguf(shape), flags, *fault)
             else:
                 row = benchmark.recorded(label, shape, in_fp8=kind == "fp8", is_wrong=is_wrong)
             yield (
@@ -190,8 +192,8 @@ def layers(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
     def run(count: int) -> Row:
         return benchmark.served(f"{count} layers", lambda: benchmark.gguf(Shape(count, 512)), ["--memory", "250M"])
 
-    few = run(4)
-    many = run(40)
+    few = run(2)
+    many = run(20)
     yield from map(_line, (few, many))
     yield (
         f"Ten times the layers take {many['cpu_seconds'] / few['cpu_seconds']:.1f} times the CPU time, "

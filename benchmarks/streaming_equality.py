@@ -74,7 +74,7 @@ def _outcome_of_scores(folder: Path, dtype: str) -> str:
 
 def _are_equal(actual: Rescored, expected: Rescored) -> bool:
     def arrays(rescored: Rescored) -> list[Any]:
-        of_routers = [array for router in rescored.routers for array in (router.truth, router.plain, router.chosen)]
+        of_routers = [array for router in rescored.routers for array in (np.array(router.error), router.chosen)]
         return [rescored.truth, rescored.plain, *of_routers]
 
     return [array.tobytes() for array in arrays(actual)] == [np.asarray(array).tobytes() for array in arrays(expected)]

@@ -14,7 +14,11 @@ from inferdiff.core.deferral import Deferral, each
 from inferdiff.core.errors import NotRun
 from inferdiff.core.trace import Forced, Precision, Trace
 from inferdiff.engines.transformers.loading import load
+from inferdiff.judge.floor import measure_floor
+from inferdiff.judge.rounding import router_noise
+from inferdiff.judge.routing import flipped
 from inferdiff.models.checkpoint_source import checkpoint_source
+from inferdiff.models.tiny import write_tiny
 from inferdiff.reference import lockstep, weight_store
 from inferdiff.reference.sweeps import StreamedReference
 from inferdiff.reference.truth import TransformersReference
@@ -30,7 +34,9 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual.truth, expected.truth)
     np.testing.assert_array_equal(actual.plain, expected.plain)
     for one, other in zip(actual.routers, expected.routers, strict=True):
-        np.testing.assert_array_equal(one.plain, other.plain)
+        kept = np.isfinite(one.truth)
+        np.testing.assert_array_equal(one.truth[kept], other.truth[kept])
+        assert router_noise(one, actual) == router_noise(other, expected)
         np.testing.assert_array_equal(one.chosen, other.chosen)
 
 
@@ -68,6 +74,18 @@ def test_passes_in_one_sweep_equal_those_in_memory_bit_for_bit(model_type, preci
         assert_same(actual, in_memory.rescore(trace))
     of_the_store = [(call.args[0], call.args[1].start) for call in read.call_args_list[1:]]  # the first is timed
     assert len(of_the_store) == len(set(of_the_store))
+
+
+def test_the_few_scores_kept_of_many_experts_flip_the_same_ties(tmp_path):
+    write_tiny("qwen3_moe", 0, tmp_path, num_experts=32, num_hidden_layers=2)
+    reference = streamed(tmp_path)
+    in_memory = TransformersReference(tmp_path, "cpu", "float32")
+    for precision in (TRACE.precision, Precision("float32", "int8", "float16")):  # the second finds its truth kept
+        trace = replace(TRACE, precision=precision)
+        both = [side.rescore(trace) for side in (reference, in_memory)]
+        assert_same(*both)
+        assert np.isfinite(both[0].routers[0].truth).mean() < 0.2
+        np.testing.assert_array_equal(*(flipped(rescored, measure_floor(rescored)) for rescored in both))
 
 
 def test_a_rope_table_that_grows_in_one_pass_reaches_no_other(tiny_folder, tmp_path):

@@ -185,10 +185,12 @@ class Masked:
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """One router's scores in both reference passes, and the choices that both were made to follow."""
+    """One router's true scores, and the choices that both reference passes were made to follow."""
 
     truth: Floats
-    plain: Floats
+    """A streamed reference keeps only the scores that decide anything. All others are minus infinity."""
+    error: float
+    """The most by which a score of the plain pass differs."""
     chosen: Ints
 
 

@@ -139,11 +139,8 @@ def routed_by_a_tie(rescored: Rescored, floor: Floor) -> bool:
 
 def router_noise(router: Router, rescored: Rescored) -> float:
     """The most that rounding moves one router's scores."""
-    finite = np.isfinite(router.truth) & np.isfinite(router.plain)
-    truth = np.where(finite, router.truth, 0)
-    plain = np.where(finite, router.plain, 0)
-    half_an_ulp = EPSILON[rescored.precision.weights] * np.abs(truth).max() / 2
-    return float(max(np.abs(plain - truth).max(), half_an_ulp))
+    largest = np.abs(router.truth[np.isfinite(router.truth)]).max(initial=0)
+    return float(max(router.error, EPSILON[rescored.precision.weights] * largest / 2))
 
 
 def _routing(rescored: Rescored, floor: Floor) -> Measure:

@@ -35,8 +35,13 @@ def give_back() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what was freed in small pieces
-        trim(0)
+    trim()
+
+
+def trim() -> None:
+    """Return to the system what has been freed in small pieces, which glibc would keep."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def too_large(parameters: int, device: str, dtype: str, copies: int = 1) -> str | None:

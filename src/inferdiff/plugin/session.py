@@ -27,6 +27,7 @@ from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.commands import Commands
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
+from inferdiff.models import memory
 from inferdiff.models.devices import sticky_cuda_error
 from inferdiff.models.facts import IN_THE_LOGITS
 from inferdiff.models.logs import quiet
@@ -216,6 +217,7 @@ class Session(Run):
             while is_last and self._waiting_checks and not (item.session.shouldfail or item.session.shouldstop):
                 for waiting in self._swept():
                     self._run_check(waiting, None)
+                    memory.trim()
         if self._subject and not self._waiting_checks:
             self._subject.deferral.forget()
         return True

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -16,19 +16,42 @@ from inferdiff.core.errors import first_line
 from inferdiff.core.scratch import Scratch
 
 
+class DecisiveScores(NamedTuple):
+    """Of a router's scores, those that the judge looks at. All of them would be far larger than the hidden states."""
+
+    experts: int
+    ids: torch.Tensor
+    values: torch.Tensor
+
+    @classmethod
+    def of(cls, scores: torch.Tensor, chosen: torch.Tensor) -> DecisiveScores:
+        """For each token: the chosen experts, the best ones with their runner-up, and the largest score by size."""
+        experts = scores.shape[-1]
+        best = scores.nan_to_num(-torch.inf).topk(min(chosen.shape[-1] + 1, experts)).indices
+        ids = torch.cat([chosen, best, scores.nan_to_num(0, 0, 0).abs().argmax(-1, keepdim=True)], dim=-1)
+        if ids.shape[-1] >= experts:
+            ids = torch.arange(experts).expand(scores.shape)
+        return cls(experts, ids.to(torch.int32), scores.gather(-1, ids))
+
+    def among_all(self) -> torch.Tensor:
+        scores = self.values.new_full((len(self.ids), self.experts), -torch.inf)
+        return scores.scatter_(-1, self.ids.long(), self.values)
+
+
 @dataclass(frozen=True)
 class Output:
     """One pass up to the output layer. Its tensors are on the CPU."""
 
     bodies: list[Any]
     """What each module that holds layers has returned, in order."""
-    router_scores: list[torch.Tensor]
+    router_scores: list[DecisiveScores]
     routes: list[torch.Tensor]
+    router_errors: Sequence[float] = ()
     failure: str | None = None
 
     @classmethod
     def failed(cls, reason: object) -> Output:
-        return cls([], [], [], str(reason))
+        return cls([], [], [], failure=str(reason))
 
     @property
     def size(self) -> int:

@@ -19,7 +19,7 @@ _WHILE_READ = 10
 """The bytes that a weight takes while it is dequantized, widened or rounded."""
 _MOST_FOR_WEIGHTS = 0.3
 """Weights are kept beyond need only within this share of the cap. Room for more passes saves whole sweeps."""
-_FOR_OUTPUTS = 0.15
+_FOR_OUTPUTS = 0.1
 """The share of the cap for what finished passes leave."""
 _FOR_THE_VOCABULARY = 0.4
 """The share of the cap for the output layer, which runs when no other layer is loaded."""

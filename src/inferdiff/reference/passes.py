@@ -39,6 +39,11 @@ class Pass:
     def tokens(self) -> int:
         return len(self.prompt) + len(self.outputs[0])
 
+    @property
+    def measures_routers(self) -> bool:
+        """Whether it is a plain pass beside its truth, so that their routers' scores can be compared."""
+        return self.precision is not None and isinstance(self.routes, Pass)
+
     @functools.cached_property
     def inputs(self) -> tuple[object, ...]:
         """All that its scores depend on, apart from its routes."""
@@ -53,6 +58,13 @@ class Scored:
     """By output, position and token."""
     router_scores: Sequence[torch.Tensor]
     routes: Sequence[torch.Tensor]
+    router_errors: Sequence[float] = ()
+    """Of a pass that ``measures_routers``: for each, how far rounding has moved its scores."""
+
+
+def errors_of_routers(true_scores: Sequence[torch.Tensor], plain_scores: Sequence[torch.Tensor]) -> list[float]:
+    differences = (plain.to(true) - true for true, plain in zip(true_scores, plain_scores, strict=True))
+    return [float(difference.nan_to_num(0, 0, 0).abs().max()) for difference in differences]
 
 
 def forward(model: Any, prompt: Tokens, outputs: Sequence[Tokens], count: int, **more: Any) -> torch.Tensor:

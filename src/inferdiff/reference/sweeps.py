@@ -24,9 +24,9 @@ from inferdiff.engines.transformers.routing import Routers
 from inferdiff.models import memory
 from inferdiff.models.weight_source import WeightSource
 from inferdiff.reference import blocks, bodies, lockstep, streaming
-from inferdiff.reference.kept_outputs import KeptOutputs, Output
+from inferdiff.reference.kept_outputs import DecisiveScores, KeptOutputs, Output
 from inferdiff.reference.pass_sizes import PassSizes
-from inferdiff.reference.passes import Pass, Scored, failing_as_not_run, forward
+from inferdiff.reference.passes import Pass, Scored, errors_of_routers, failing_as_not_run, forward
 from inferdiff.reference.sweep_progress import SweepProgress
 from inferdiff.reference.truth import TransformersReference
 
@@ -83,17 +83,30 @@ class StreamedReference(TransformersReference):
 
     def sweep(self, passes: Sequence[Pass]) -> None:
         missing = {_request(one): one for one in passes if self._key(one) not in self._outputs}
-        for batch in self._sizes.batches([*missing.values()]):
+        for batch in map(self._with_leaders, self._sizes.batches([*missing.values()])):
             self.store.drop()
             memory.give_back()
             self.progress.begins(batch)
             for one, output in zip(batch, self._run_together(batch), strict=True):
-                if isinstance(one.routes, Pass):
+                if isinstance(one.routes, Pass) and not one.measures_routers:
                     self._keys[_request(one)] = _with_routes(one, self._outputs[self._key(one.routes)].routes)
                 self._outputs[self._key(one)] = output
             self.progress.ends()
         self.store.drop()
         memory.give_back()
+
+    def _with_leaders(self, batch: Sequence[Pass]) -> list[Pass]:
+        """The batch with each truth whose routers a plain pass is to be compared with. It may have run before."""
+        passes: dict[Hashable, Pass] = {}
+        for one in batch:
+            leader = one.routes
+            if isinstance(leader, Pass) and one.measures_routers and self._may_route(leader):
+                passes.setdefault(_request(leader), leader)
+            passes.setdefault(_request(one), one)
+        return [*passes.values()]
+
+    def _may_route(self, one: Pass) -> bool:
+        return self._key(one) not in self._outputs or bool(self._outputs[self._key(one)].routes)
 
     def _run(self, *passes: Pass) -> list[Scored]:
         self._have_run(passes)
@@ -144,7 +157,8 @@ class StreamedReference(TransformersReference):
                     functools.partial(self._first_half, twins[one.precision, one.change], one, routers[_request(one)])
                     for one in batch
                 ]
-                return lockstep.together(calls, self.progress.reaches)
+                outputs = lockstep.together(calls, self.progress.reaches)
+                return [_with_routers(output, one, routers) for output, one in zip(outputs, batch, strict=True)]
         except NotRun as reason:
             return [Output.failed(reason)] * len(batch)
 
@@ -160,7 +174,7 @@ class StreamedReference(TransformersReference):
         def watching(layer: Any) -> Iterator[None]:
             with routers.watching(layer):
                 yield
-            if one.change:
+            if one.change or (one.precision and not one.measures_routers):  # nothing asks for these
                 routers.scores.clear()
 
         streaming.AROUND_A_LAYER.set(watching)
@@ -171,7 +185,7 @@ class StreamedReference(TransformersReference):
             return Output.failed(reason)
         if last_logits(model, one.count) and not model.config.is_encoder_decoder:
             outputs = [_last_positions(output, one.count) for output in outputs]
-        return Output(*_moved([outputs, routers.scores, routers.chosen], "cpu"))
+        return Output(_moved(outputs, "cpu"), [], _moved(routers.chosen, "cpu"))
 
     def _finished(self, one: Pass, output: Output) -> Scored:
         """The second half of a pass."""
@@ -180,7 +194,18 @@ class StreamedReference(TransformersReference):
         without_a_cache = one.precision and replace(one.precision, cache=one.precision.weights)
         with bodies.second_half(_moved(output.bodies, self.store.device)):
             [scored] = self.run_here(replace(one, precision=without_a_cache, routes=None, blocks=0))
-        return Scored(scored.logits, output.router_scores, output.routes)
+        router_scores = [scores.among_all() for scores in output.router_scores]
+        return Scored(scored.logits, router_scores, output.routes, output.router_errors)
+
+
+def _with_routers(output: Output, one: Pass, running: Mapping[Hashable, Routers]) -> Output:
+    """The output with what the judge needs of its routers' scores."""
+    scores = running[_request(one)].scores
+    if output.failure or not scores:
+        return output
+    if isinstance(one.routes, Pass):
+        return replace(output, router_errors=errors_of_routers(running[_request(one.routes)].scores, scores))
+    return replace(output, router_scores=[*map(DecisiveScores.of, _moved(scores, "cpu"), output.routes)])
 
 
 def _request(one: Pass) -> Hashable:

@@ -27,7 +27,7 @@ from inferdiff.models.weight_source import WeightSource
 from inferdiff.reference import blocks
 from inferdiff.reference.emulation import emulating, hooked
 from inferdiff.reference.loading import plain_model, truth_model
-from inferdiff.reference.passes import Pass, Scored, failing_as_not_run, forward
+from inferdiff.reference.passes import Pass, Scored, errors_of_routers, failing_as_not_run, forward
 from inferdiff.reference.precise import promoted, wide_dtype, without_optional_kernels
 from inferdiff.reference.settings import changed, settings_of
 from inferdiff.reference.stored_passes import Arrays, StoredPasses, identity_of
@@ -194,15 +194,16 @@ class TransformersReference:
         if trace.temperature != 1:
             truth = truth / trace.temperature
             plain = plain / trace.temperature
-        routers = tuple(Router(*routed[start : start + 3]) for start in range(0, len(routed), 3))
+        fields = zip(routed[::3], routed[1::3], routed[2::3], strict=True)
+        routers = tuple(Router(scores, float(error), chosen) for scores, error, chosen in fields)
         return Rescored(truth, plain, trace.precision, _length(trace), softmax_error, routers)
 
     def _both_passes(self, trace: Trace) -> Arrays:
         """The true logits, the plain ones, the error of a float32 softmax, and then the three fields of each router."""
         truth, plain = self._run(*self.truth_and_plain(trace))
         arrays: list[Any] = [_array(truth.logits[0]), _array(plain.logits[0]), _array(_softmax_error(plain.logits[0]))]
-        for exact, noisy, chosen in zip(truth.router_scores, plain.router_scores, truth.routes, strict=True):
-            arrays += [_array(exact), _array(noisy), chosen.cpu().numpy()]
+        for scores, error, chosen in zip(truth.router_scores, plain.router_errors, truth.routes, strict=True):
+            arrays += [_array(scores), np.array(error), chosen.cpu().numpy()]
         return arrays
 
     def truth_and_plain(self, trace: Trace) -> tuple[Pass, Pass]:
@@ -271,7 +272,8 @@ class TransformersReference:
         for one in passes:
             model = self._model_for(one)
             given = [torch.as_tensor(route) for route in one.routes] if isinstance(one.routes, Sequence) else []
-            routers = Routers(scored[one.routes].routes if isinstance(one.routes, Pass) else given or None)
+            leader = scored[one.routes] if isinstance(one.routes, Pass) else None
+            routers = Routers(leader.routes if leader else given or None)
             with (
                 failing_as_not_run(),
                 self._set_up(model, one),
@@ -281,7 +283,8 @@ class TransformersReference:
                 self._computing(model, one) as more,
             ):
                 logits = forward(model, one.prompt, one.outputs, one.count, **more)
-            scored[one] = Scored(logits[..., : self._vocabulary], routers.scores, routers.chosen)
+            errors = errors_of_routers(leader.router_scores, routers.scores) if leader and one.measures_routers else []
+            scored[one] = Scored(logits[..., : self._vocabulary], routers.scores, routers.chosen, errors)
         return [*scored.values()]
 
     def run_plainly(self, prompt: Tokens, outputs: tuple[Tokens, ...], count: int) -> None:
@@ -344,7 +347,7 @@ def _too_many(kept: Collection[Rescored], fewest: int) -> bool:
 
 
 def _router_bytes(rescored: Rescored) -> int:
-    return sum(router.truth.nbytes + router.plain.nbytes for router in rescored.routers)
+    return sum(router.truth.nbytes for router in rescored.routers)
 
 
 def _skipped_token(model: Any) -> int | None:

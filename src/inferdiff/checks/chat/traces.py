@@ -50,7 +50,7 @@ def drawn_of(turn: Turn) -> Drawn:
     peaks = logits.max(axis=-1, keepdims=True)
     log_totals = peaks + np.log(np.exp(logits - peaks).sum(axis=-1, keepdims=True))
     limit = floor.limit("token/worst") * floor.logprob
-    slack = np.repeat(limit[:, None], logits.shape[-1], axis=1)
+    slack = np.repeat(limit[:, None].astype(np.float32), logits.shape[-1], axis=1)
     unlisted_probability = np.ones(len(logits))
     for position in range(len(logits)):
         listed = turn.output.scores_at(position) if turn.traits.has_raw_logprobs else {}
@@ -67,6 +67,7 @@ def drawn_of(turn: Turn) -> Drawn:
     noise = 2 * float(np.median(floor.logprob)) * float(unlisted_probability.mean())
     hidden = _tokens_without_a_name(turn, vocabulary=logits.shape[-1])
     tokens = trace.tokens[: len(logits)]
+    logits = logits.astype(np.float32)  # a check keeps hundreds of these rows
     return Drawn(trace.prompt, tokens, logits, slack, float(limit.max()), noise, hidden, path=trace.path)
 
 
