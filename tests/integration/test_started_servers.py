@@ -126,6 +126,18 @@ def test_a_finding_says_which_features_it_needs(tmp_path):
     assert "also shows with the optimisations off, in OLLAMA_NUM_PARALLEL=1" in result.diagnosis["needs"]
 
 
+def test_a_wrong_norm_of_a_quantized_file_shows_in_ollama(tmp_path, quantize):
+    converted.worker("ollama")
+    chat_file(tmp_path)
+    norm = "blk.0.ffn_norm.weight"
+    wrong = converted.gguf_of(tmp_path / "chat", tmp_path / "wrong.gguf", tensor=(norm, lambda values: values + 1))
+    results = results_of(
+        quantize(wrong), "match_the_original", reference=str(tmp_path / "chat"), engines=["ollama"], **RUN
+    )
+    assert verdicts(results) == {"metadata_match_the_original": "pass", "tensors_match_the_original": "diverged"}
+    assert results["tensors_match_the_original"].diagnosis["tensor"] == norm
+
+
 @pytest.mark.parametrize(
     ("engine", "arguments", "says"),
     [

@@ -48,7 +48,10 @@ class Ollama(EnginesServer, HasPinnedBuilds):
         llamacpp = LlamaCpp()
         _, scheme = split_name(model)
         if scheme or llamacpp.owns(Name(model)):
-            return Support(llamacpp.support_for(model, options).dtypes, self.offers)
+            offers = self.offers
+            if options.reference and not scheme:  # the reference reads a quantized file's norms, right or wrong
+                offers |= capabilities("converted own_weights")
+            return Support(llamacpp.support_for(model, options).dtypes, offers)
         return Support(("16-bit",), self.offers)
 
     def runs_as_stored(self, model: str) -> bool:
