@@ -184,6 +184,17 @@ def test_a_config_that_contradicts_the_file_is_not_laid_to_the_engine(changes, n
     assert named in results[RUNTIME].reason
 
 
+def test_a_finding_says_what_no_weights_have_confirmed(made, shipped):
+    bare, file = shipped("qwen3_moe", hidden_act="relu")
+    on_trust = judged(bare, file, RUNTIME)[RUNTIME]
+    assert on_trust.verdict == "diverged"
+    assert "`inferdiff compare ORIGINAL FILE` with the original's weights" in on_trust.details["caveat"]
+    original, _ = made("qwen3_moe")
+    assert "caveat" not in judged(original, file, RUNTIME)[RUNTIME].details
+    with mock.patch.object(ModelFiles, "shortage_of_disk", return_value="The disk is full."):
+        assert "caveat" in judged(original, file, RUNTIME)[RUNTIME].details
+
+
 def test_a_wrong_mapping_gives_no_verdict(shipped, monkeypatch):
     monkeypatch.setitem(LAYOUTS, "gpt_oss", Layout("gpt-oss", (rearrangements.gate_and_up_in_turns,)))
     bare, file = shipped("gpt_oss")

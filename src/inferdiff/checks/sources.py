@@ -25,6 +25,11 @@ from inferdiff.models.text import Text, has_tokenizer
 if TYPE_CHECKING:
     from inferdiff.models.files import ModelFiles
 
+_UNCONFIRMED = (
+    "The reference reads the file's own weights, by a config and by inferdiff's table of layouts. "
+    "To confirm all three, run `inferdiff compare ORIGINAL FILE` with the original's weights."
+)
+
 
 class Sources:
     def __init__(
@@ -138,6 +143,14 @@ class Sources:
         if self.given.needs_only_a_config:
             self._converted.get("the original's weights", fetch)
         return original
+
+    def caveat(self, *, compares: bool) -> str | None:
+        """What the reference takes on trust. ``compares`` is whether the run has the check of the tensors."""
+        if not self.given.needs_only_a_config:
+            return None
+        original = self.original
+        has_weights = original and not original.is_a_bare_config and not original.shortage_of_disk()
+        return None if compares and has_weights else _UNCONFIRMED
 
     def facts(self, files: Artifact) -> Facts:
         """The metadata of the candidate or of the original, under names that all formats share."""

@@ -203,7 +203,8 @@ class Subject:
         """A sentence that every result of this engine must carry."""
         if self.target.dtype == ANY_DTYPE or isinstance(self.plugin, RunsOriginals):
             return None
-        return self._adapter.info.caveat
+        sentences = self._adapter.info.caveat, self.sources.caveat(compares="own_weights" in self.pairing.offers)
+        return " ".join(filter(None, sentences)) or None
 
     @property
     @_once

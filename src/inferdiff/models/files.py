@@ -139,11 +139,17 @@ class ModelFiles(Artifact):
         """Fetch the weights. Raises ``UsageError`` if they are missing, quantized, or too large for the disk."""
         if quantization_of(self.folder) is not None:
             raise UsageError(f"those of {self.name} are quantized themselves.")
+        if shortage := self.shortage_of_disk():
+            raise UsageError(shortage)
+        self.fetch_weights()
+
+    def shortage_of_disk(self) -> str | None:
+        """Why the disk cannot hold the weights that are yet to be downloaded, if it cannot."""
         least = 2 * self.parameters
         free = shutil.disk_usage(self.folder).free
         if self.on_hub and not has_weights(self.folder) and least > free:
-            raise UsageError(f"{self.name} takes {least / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free.")
-        self.fetch_weights()
+            return f"{self.name} takes {least / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free."
+        return None
 
     def fetch_weights(self, patterns: Sequence[str] = _WEIGHTS) -> None:
         for pattern in patterns:
