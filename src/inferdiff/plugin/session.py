@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from inferdiff.checks.evidence import Evidence
 from inferdiff.checks.judge import Judge
@@ -27,16 +26,15 @@ from inferdiff.diagnose.reproduce import gathering
 from inferdiff.engines.commands import Commands
 from inferdiff.engines.mixins import Serves
 from inferdiff.engines.pairing import Pairing
-from inferdiff.models import memory
 from inferdiff.models.devices import sticky_cuda_error
 from inferdiff.models.facts import IN_THE_LOGITS
-from inferdiff.models.logs import quiet
 from inferdiff.plugin import calling, collection
 from inferdiff.plugin.check_process import RanElsewhere, ReplacementProcess
 from inferdiff.plugin.outcomes import show_result
 from inferdiff.plugin.planning import make_plan
 from inferdiff.plugin.run import Plan, Progress, Run
 from inferdiff.plugin.selection import Selection
+from inferdiff.plugin.waiting import WaitingItems
 from inferdiff.report.launch import edits_in_words
 from inferdiff.runner.acceptance import Acceptance
 from inferdiff.runner.earlier import EarlierInputs, earlier_inputs, key_of
@@ -44,7 +42,7 @@ from inferdiff.runner.loader import Loader
 from inferdiff.runner.outcome import result_of
 from inferdiff.runner.tapes import Tapes, add_to_result
 from inferdiff.runner.turns import NO_TURN
-from inferdiff.runner.waiting import CheckProgress, Found, WaitingChecks
+from inferdiff.runner.waiting import CheckProgress
 
 _EVIDENCE = pytest.StashKey[Evidence]()
 
@@ -77,7 +75,7 @@ class Session(Run):
         self._metadata_hints: dict[object, str] = {}
         self._diagnosed: dict[tuple[str, str], pytest.Item] = {}
         self._replacement: ReplacementProcess | None = None
-        self._waiting_checks: WaitingChecks[pytest.Item] = WaitingChecks()
+        self._waiting_checks = WaitingItems()
         self._tapes = Tapes()
 
     @cached_property
@@ -206,40 +204,19 @@ class Session(Run):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        """Run a check. After the last one of its target, run those that wait for a sweep until none is left."""
-        target = collection.target_of(item)
-        if not target:
+        if not collection.target_of(item):
             return None
-        # pytest-xdist takes the reports of a check only during that check.
-        is_last = not nextitem or collection.target_of(nextitem) != target or hasattr(item.config, "workerinput")
-        with quiet():
-            self._run_check(item, None if is_last else nextitem)
-            while is_last and self._waiting_checks and not (item.session.shouldfail or item.session.shouldstop):
-                for waiting in self._swept():
-                    self._run_check(waiting, None)
-                    memory.trim()
+        self._waiting_checks.run(item, nextitem, self._sweep)
         if self._subject and not self._waiting_checks:
             self._subject.deferral.forget()
         return True
 
-    def _swept(self) -> list[pytest.Item]:
+    def _sweep(self) -> None:
         try:
             if not self._replacement:  # which runs the checks from their start
                 self._waiting_checks.sweep()
         except UsageError as error:  # such as a file that has changed meanwhile
             self.stop(error)
-        return self._waiting_checks.take()
-
-    def _run_check(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        """pytest's own protocol, but that a check which must wait is not reported yet."""
-        where = {"nodeid": item.nodeid, "location": item.location}
-        item.ihook.pytest_runtest_logstart(**where)
-        reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        if item not in self._waiting_checks:
-            self._waiting_checks.finish(item)
-            for report in reports:
-                item.ihook.pytest_runtest_logreport(report=report)
-            item.ihook.pytest_runtest_logfinish(**where)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -254,13 +231,16 @@ class Session(Run):
             self.stop(error)
         progress = self._waiting_checks.progress_of(item)
         progress.seconds += call.duration + self._loading.get(item.nodeid, 0.0)
+        evidence = item.stash.get(_EVIDENCE, Evidence())
         if self._subject and self._subject.deferral.must_wait and not sticky_cuda_error():
-            self._postpone(item, self._subject)
+            progress.add_sent(self._server.take_sent() if self._server else None)
+            self._pace.awaits(collection.identity(item), compares_output=collection.declared(item).compares_output)
+            item.stash[_EVIDENCE] = self._waiting_checks.postpone(item, evidence, self._subject)
             call.excinfo = None
             return (yield)
         if self._subject:
             self._subject.deferral.start(0, Asking.AT_ONCE)
-            if standing := _standing(progress, item.stash.get(_EVIDENCE, Evidence()), self._subject):
+            if standing := self._waiting_checks.standing(item, evidence, self._subject):
                 item.stash[_EVIDENCE] = standing
                 error = standing.finding
         finding = error if isinstance(error, Finding) else item.stash.get(_EVIDENCE, Evidence()).finding
@@ -278,18 +258,6 @@ class Session(Run):
         report = yield
         show_result(report, item, result)
         return report
-
-    def _postpone(self, item: pytest.Item, subject: Subject) -> None:
-        """Have a check wait for the next sweep. Of its evidence only a red finding is kept."""
-        progress = self._waiting_checks.progress_of(item)
-        progress.add_sent(self._server.take_sent() if self._server else None)
-        self._waiting_checks.add(item, subject.deferral.wanted)
-        self._pace.awaits(collection.identity(item), compares_output=collection.declared(item).compares_output)
-        subject.deferral.start(0, Asking.AT_ONCE)
-        evidence = item.stash.get(_EVIDENCE, Evidence())
-        if evidence.is_red:
-            progress.last_finding = Found(evidence, subject.commands.tested if subject.commands else None)
-        item.stash[_EVIDENCE] = progress.last_finding.evidence if progress.last_finding else Evidence()  # for Ctrl-C
 
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
@@ -387,17 +355,6 @@ class Session(Run):
         if "_loader" in vars(self):
             self._loader.close()
         self._selection.stop_servers()
-
-
-def _standing(progress: CheckProgress, latest: Evidence, subject: Subject) -> Evidence | None:
-    """The evidence of an earlier run of a check, if that found a fault and the latest has not."""
-    command = subject.commands.tested if subject.commands else None
-    earlier = progress.last_finding
-    if not earlier or earlier.command != command or latest.is_red:
-        return None
-    kinds = {evidence.finding.kind for evidence in (earlier.evidence, latest) if evidence.finding}
-    is_accepted_by_now = latest.finding is not None and len(kinds) == 1  # its control may have shown a known cause
-    return None if is_accepted_by_now else earlier.evidence
 
 
 def _require_capabilities(subject: Subject, needs: Sequence[str]) -> None:
