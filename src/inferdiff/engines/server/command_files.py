@@ -8,16 +8,20 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from inferdiff.core.launch import Launch, Role
+from inferdiff.core.launch import Launch, Role, Use
 
 _LIBRARY = re.compile(r"\.(so|dylib|dll)\b")
+_BETWEEN_NAMES = re.compile(r'[,:="]')
+"""A value can hold several names, as in a.gguf:0.5,b.gguf:1 or NAME=PATH or JSON."""
 
 
 def states_of_its_files(launch: Launch) -> list[tuple[str, int, int]]:
     """The path, size and time of each. They change when the program is built again, or the model converted again."""
-    values = [value for setting in launch.settings if setting.role != Role.INERT for value in setting.values]
+    deciding = [setting for setting in launch.settings if setting.role != Role.INERT or setting.use == Use.ADAPTER]
+    values = [value for setting in deciding for value in setting.values]
+    names = [name for value in values for name in _BETWEEN_NAMES.split(value)]
     paths: set[Path] = set()
-    for word in (*launch.program, *values):
+    for word in {*launch.program, *values, *names}:
         with contextlib.suppress(OSError, ValueError):  # most words name no file
             paths.update(_files_behind(word))
     states = {path: path.stat() for path in sorted(paths) if path.is_file()}
