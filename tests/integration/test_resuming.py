@@ -68,6 +68,13 @@ def test_the_same_command_asks_only_for_the_answer_that_a_kill_has_cut(server, c
     assert ANSWERED not in fresh.details
 
 
+def test_a_run_of_something_else_leaves_the_answers(server):
+    kept = stop_in_the_first_sweep(compare(server.url))
+    main(["check", "tiny:llama", "--check", "cache_equals_no_cache[dynamic]", "--dtype", "float32", "--out", "out"])
+    [result], _ = read_results(Path("out"))
+    assert (result.engine, result.verdict, kept.exists()) == ("transformers", "pass", True)
+
+
 def test_a_server_that_was_restarted_with_a_fault_is_asked_again(file, capsys):
     port = free_port()
     with llama_server(file, port=port) as healthy:

@@ -17,6 +17,7 @@ class Tapes:
     def __init__(self) -> None:
         self._folder: Path | None = None
         self._unfinished: dict[Target, UnfinishedRun] = {}
+        self._served: set[Target] = set()
 
     def keep_in(self, folder: Path) -> None:
         """Have the answers outlast a run that is stopped. Only the process that holds the output folder may."""
@@ -29,6 +30,7 @@ class Tapes:
             return plugin.tape_of(check)
         if not isinstance(plugin, Serves):
             return None
+        self._served.add(subject.target)
         if not (self._folder and subject.deferral.sweepers):
             return Tape()
         if subject.target not in self._unfinished:
@@ -36,12 +38,13 @@ class Tapes:
         return self._unfinished[subject.target].tape_of(check)
 
     def end(self, *, is_finished: bool) -> None:
-        """A run is finished once every check has its result."""
+        """A run is finished once every check has its result. It leaves what a stopped run has kept of other servers."""
         if not is_finished:
             for run in self._unfinished.values():
                 run.say_how_to_go_on()
         elif self._folder:
-            unfinished.remove_all(self._folder)
+            for target in self._served:
+                unfinished.remove(self._folder, target)
 
 
 def add_to_result(result: Result, tape: Tape | None) -> None:

@@ -24,6 +24,7 @@ from inferdiff.core.options import Options
 from inferdiff.core.secrets import without_secrets
 from inferdiff.core.tape import Answer, Key, Tape
 from inferdiff.core.tape_files import AnswersByCheck
+from inferdiff.core.target import Target
 from inferdiff.core.words import plural, printable
 from inferdiff.engines.mixins import Serves
 from inferdiff.runner import preflight
@@ -45,7 +46,7 @@ class UnfinishedRun:
     def __init__(self, subject: Subject, server: Serves) -> None:
         self._subject = subject
         self._server = server
-        self.path = subject.options.out / f"{_PREFIX}{_digest(subject.target)[:12]}.jsonl"
+        self.path = _path_of(subject.options.out, subject.target)
         self._header = _Header(tape_files.now(), _digests(subject.options, server))
         self._kept: AnswersByCheck = {}
         self._is_writable = True
@@ -70,8 +71,7 @@ class UnfinishedRun:
                 return
             except (UsageError, OSError) as reason:
                 _show(f"The server is asked again for what a stopped run has kept: {str(reason).rstrip('.')}.")
-        with contextlib.suppress(OSError):
-            self.path.unlink()
+        remove(self._subject.options.out, self._subject.target)
         self._append(tape_files.header_line(_KIND, self._header))
 
     def _go_on(self) -> None:
@@ -112,10 +112,13 @@ class UnfinishedRun:
             _show(f"The server's answers are not kept for a later run: cannot write {self.path}: {error.strerror}.")
 
 
-def remove_all(folder: Path) -> None:
-    for path in folder.glob(f"{_PREFIX}*.jsonl"):
-        with contextlib.suppress(OSError):
-            path.unlink()
+def remove(folder: Path, target: Target) -> None:
+    with contextlib.suppress(OSError):
+        _path_of(folder, target).unlink()
+
+
+def _path_of(folder: Path, target: Target) -> Path:
+    return folder / f"{_PREFIX}{_digest(target)[:12]}.jsonl"
 
 
 def _digests(options: Options, server: Serves) -> dict[str, str | None]:
