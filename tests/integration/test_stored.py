@@ -98,6 +98,15 @@ def test_a_recording_of_llama_server_is_still_judged(tmp_path):
     assert main([*other_weights, "--device", "cpu", "--out", str(tmp_path)]) == 1
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recording_that_windows_has_saved_again_is_judged(encoding, tmp_path):
+    text = (FORMAT_1.with_name("recording-2") / "llama-server.jsonl").read_text()
+    file = tmp_path / "answers.jsonl"
+    file.write_text(text + "\n", encoding, newline="\r\n")
+    flags = ["--check", "prompts_match", "--device", "cpu", "--out", str(tmp_path / "out")]
+    assert main(["compare", "tiny:bpe", str(file), *flags]) == 0
+
+
 def test_scores_that_were_recorded_from_vllm_are_still_judged():
     file = FORMAT_1.with_name("scores-1") / "vllm.jsonl"
     right, wrong = (result_of(file, "recorded", reference=f"tiny:heads64@{n}", dtype=None, diagnose=0) for n in (0, 1))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+import webencodings
+
 from inferdiff.core.errors import UsageError
 from inferdiff.core.paths import user_path
 from inferdiff.models import hub
@@ -42,7 +44,8 @@ class Name:
     @property
     def is_a_recording(self) -> bool:
         """Whether it is what ``inferdiff record MODEL URL`` writes."""
-        return bool(re.match(rb'\s*\{\s*"inferdiff":\s*"recording"', self.start or b""))
+        text, _ = webencodings.decode(self.start or b"", "utf-8")
+        return bool(re.match(r'\s*\{\s*"inferdiff":\s*"recording"', text))
 
     def why_no_model(self) -> str:
         """A message for a file that no engine takes for its own."""

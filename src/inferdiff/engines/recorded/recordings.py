@@ -20,7 +20,7 @@ from inferdiff.engines.server import assumptions
 from inferdiff.engines.server.served import Served
 from inferdiff.inputs.effort import Effort
 from inferdiff.models.artifact import Artifact
-from inferdiff.text_files import read_bytes
+from inferdiff.text_files import read_bytes, read_text
 
 KIND = "recording"
 _MOST_BYTES = 2_000_000_000
@@ -60,7 +60,7 @@ class Recording:
     def __init__(self, path: Path) -> None:
         """Reads the whole file. Raises ``UsageError`` if it is damaged, or of a later format."""
         self.path = path
-        first, *lines = read_bytes(path, KIND, _MOST_BYTES).splitlines()
+        first, *lines = _lines_of(path)
         self.header = tape_files.header_of(path, first, Header)
         if _digest_of(lines) != self.header.digest:
             raise UsageError(f"{path} is cut off, or has been changed since it was recorded. Copy it again.")
@@ -82,8 +82,7 @@ class Recording:
 
 
 def header_in(path: Path) -> Header:
-    with path.open("rb") as file:
-        return tape_files.header_of(path, file.readline(_MOST_BYTES), Header)
+    return tape_files.header_of(path, _lines_of(path)[0], Header)
 
 
 def new_header(
@@ -132,6 +131,10 @@ def facts_of(model: Artifact, served: Served, options: Options) -> dict[str, str
 
 def digest_of_prompts(options: Options) -> str | None:
     return _digest_of(read_bytes(options.prompts, "prompt file").splitlines()) if options.prompts else None
+
+
+def _lines_of(path: Path) -> list[bytes]:
+    return read_text(path, KIND, _MOST_BYTES).strip().encode().splitlines()
 
 
 def _short_digest(value: Any) -> str:
