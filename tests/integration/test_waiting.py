@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -50,6 +51,18 @@ def test_a_wrong_rope_base_is_named_and_shrunk_within_eight_sweeps():
     assert (suspect["name"], suspect["estimate"]) == (suspects.ROPE_BASE, pytest.approx(5000, rel=0.01))
     assert any(note.startswith("Shrunk from") for note in results["prompts_match_the_reference"].notes)
     assert references[0].progress.count <= 8
+
+
+def test_with_hidden_routing_all_sequences_flip_their_experts_in_one_sweep():
+    def hide_routes(engine):
+        wrong_rope_base(engine)
+        prefill = engine.prefill
+        engine.prefill = lambda *arguments: replace(prefill(*arguments), routes=None)
+
+    references = []
+    options = {"profile": "sweep", "memory": TIGHT, "plant_in_reference": references.append}
+    result = result_of("tiny:mixtral", "pooled", plant=hide_routes, **options, diagnose=0)
+    assert (result.verdict, references[0].progress.count) == ("diverged", 2)
 
 
 def test_with_time_for_a_diagnosis_a_fault_is_localised():

@@ -262,7 +262,6 @@ class Session(Run):
     def _result_of(self, item: pytest.Item, error: BaseException | None) -> Result:
         evidence = item.stash.get(_EVIDENCE, Evidence())
         result = result_of(self.plan.checks[item.nodeid], evidence, error, replayed=self.options.replay is not None)
-        add_to_result(result, self._waiting_checks.progress_of(item).tape)
         if result.kind in IN_THE_SCORES:
             result.hint = self._metadata_hints.get(collection.target_of(item), result.hint)
         if self._server and (sent := self._waiting_checks.progress_of(item).add_sent(self._server.take_sent())):
@@ -276,6 +275,7 @@ class Session(Run):
             traceback.clear_frames(error.__traceback__)
         result.run = self._run_so_far()
         self._acceptance.explain(result)
+        add_to_result(result, self._waiting_checks.progress_of(item).tape)
         return result
 
     def _run_of(self, result: Result) -> dict[str, Any]:

@@ -48,14 +48,15 @@ class Tapes:
 
 
 def add_to_result(result: Result, tape: Tape | None) -> None:
-    """Say from when the answers are. A check that lacked one has no verdict, unless it has a finding."""
+    """Say from when the answers are. A check that lacked one has no verdict, unless it has a red finding."""
     if tape is None or tape.origin is None:
         return
     result.details[ANSWERED] = tape.origin
     result.notes.append(f"The server's answers are {tape.origin}.")
-    if tape.is_sealed and result.is_finding:
+    if tape.is_sealed and result.is_red:
         result.notes.append("The finding is not shrunk, since a recording answers no new request.")
     elif tape.misses and result.kind not in (INTERRUPTED, INTERNAL_ERROR):
         result.verdict = "not-run"
         result.kind = UNDECIDED
+        result.accepted = False
         result.reason = f"{NOT_RECORDED}: check the running server, or record it with this release of inferdiff"

@@ -18,7 +18,7 @@ from inferdiff.checks.pooled.samples import ENGINE, Sample, Table, sample_of
 from inferdiff.core import suspects, tags
 from inferdiff.core.budget import Budget, OutOfTime
 from inferdiff.core.compared import Against, Aspect
-from inferdiff.core.deferral import FOR_A_CAUSE
+from inferdiff.core.deferral import FOR_A_CAUSE, each
 from inferdiff.core.errors import Finding, NotRun, Postponed, Undecided
 from inferdiff.core.interfaces import Reference, is_streamed
 from inferdiff.core.measure import Measure
@@ -150,7 +150,13 @@ class Pool:
     def conclude(self, *, names: bool = True) -> None:
         """Raises a finding, with its cause if it ``names`` one. Otherwise the evidence says what would have shown."""
         evidence = self._judge.evidence
-        measures = self.record()
+        try:
+            measures = self.record()
+        except Postponed:  # the worst position waits for flipped experts, and the cause can share that sweep
+            typical = next(self._measures())
+            if typical.exceeded and names:
+                self._finding(typical, names=True)
+            raise
         exceeded = next((measure for measure in measures if measure.exceeded), None)
         biases = {} if exceeded else self._biases()
         visible = {name: bias.visible for name, bias in biases.items() if name != _OFFSET}
@@ -219,7 +225,7 @@ class Pool:
         what = f"Over {len(multiples):,} positions, the log-probabilities are off by a median of {size:.2g}."
         yield rounding.measure(kind, size, usual_noise, floor, what)
         limit = rounding.limit_of_the_worst(floor.limit(f"{scores_kind}/worst"), len(multiples))
-        worst_of_each = [self._worst(index, limit) for index in range(len(self.samples))]
+        worst_of_each = each(lambda index: self._worst(index, limit), range(len(self.samples)))
         unseen = max(measure.unseen or 0.0 for measure in worst_of_each)
         yield replace(max(worst_of_each, key=lambda measure: measure.multiple), unseen=unseen)
 
