@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,8 @@ def as_the_reference(judge: Judge, scores: RecordedScores, *, names: bool) -> No
     for record, sample in _rescored(judge, pool, shuffled):
         errors.append(_errors_of_chosen_tokens(judge, record, sample))
         if record.listed is not None:
-            worst_listed.append((_worst_listed_token(judge, record, sample), record))
+            with contextlib.suppress(Postponed):  # the other records may need their experts flipped too
+                worst_listed.append((_worst_listed_token(judge, record, sample), record))
     ratios = _note_importance_ratios(evidence, errors)
     judged = f"Judged {plural(pool.positions, 'score')} of {plural(len(pool.samples), 'sequence')}."
     coverage = [judged, *_left_out(contents, pool), _about_the_temperature(options.temperature)]
