@@ -39,7 +39,9 @@ _FORMATS = ("gguf", "bfloat16", "fp8")
 _IDLE = Shape(layers=1, width=256, experts=2)
 """A model that takes next to nothing, for the memory of the process itself."""
 _RECORDED = 2500
-"""Positions."""
+"""The positions of ten sequences."""
+_JUDGED = 64
+"""The first positions of each, which are judged. Naming a cause takes a hundred passes over each sequence."""
 
 
 def compare(folder: Path, label: str, reference: Path, candidate: object, *flags: str) -> Row:
@@ -134,9 +136,19 @@ class Benchmark:
 
         def measure() -> Row:
             scores = _made(self.folder / f"{_name(shape)}-{'wrong' if is_wrong else 'right'}.jsonl", write)
-            return compare(self.folder, label, self.checkpoint(shape, in_fp8=in_fp8), scores, "--memory", "1G")
+            return compare(
+                self.folder, label, self.checkpoint(shape, in_fp8=in_fp8), _heads_of(scores), "--memory", "1G"
+            )
 
         return self.measured(label, measure)
+
+
+def _heads_of(scores: Path) -> Path:
+    heads = scores.with_name(f"heads-of-{scores.name}")
+    heads.unlink(missing_ok=True)
+    for row in read_rows(scores):
+        append_row(heads, row | {name: row[name][:_JUDGED] for name in ("token_ids", "logprobs", "top_logprobs")})
+    return heads
 
 
 def _name(shape: Shape) -> str:
