@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from helpers import result_of, results_of, session_of, verdicts
+from inferdiff.checks.pooled import pool
 from inferdiff.core import suspects
 from inferdiff.core.errors import Crash
 from inferdiff.engines.transformers.loading import load
@@ -51,6 +52,14 @@ def test_a_wrong_rope_base_is_named_and_shrunk_within_eight_sweeps():
     assert (suspect["name"], suspect["estimate"]) == (suspects.ROPE_BASE, pytest.approx(5000, rel=0.01))
     assert any(note.startswith("Shrunk from") for note in results["prompts_match_the_reference"].notes)
     assert references[0].progress.count <= 8
+
+
+@pytest.mark.parametrize(("diagnose", "hint"), [(None, "which --diagnose allows"), (60, "as if its RoPE base were")])
+def test_a_cause_that_needs_too_many_sweeps_is_named_under_diagnose(diagnose, hint):
+    with mock.patch.object(pool, "FOR_A_CAUSE", 1):
+        result = result_of(**ONE_CHECK | {"check": "pooled"}, plant=wrong_rope_base, diagnose=diagnose)
+    assert result.verdict == "diverged"
+    assert hint in result.hint
 
 
 def test_with_hidden_routing_all_sequences_flip_their_experts_in_one_sweep():

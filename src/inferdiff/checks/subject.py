@@ -81,7 +81,7 @@ class Subject:
         self.other_quantizations = other_quantizations
         self.memo = Memo(lambda: self.deferral.misses)
         """Where checks keep what is slow to make, for as long as this subject is loaded."""
-        self.deferral = Deferral()
+        self.deferral = Deferral(limits_rounds=options.diagnose is None)
         self.tape: Tape | None = None
         """That of the current check, if the engine is a server."""
         self._parts = Memo()

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 # For how many sweeps a check may have waited in all, and still ask for more in a step of its diagnosis.
 FOR_SHRINKING = 4
 FOR_LOCALISING = 6
-FOR_A_CAUSE = 7
+FOR_A_CAUSE = 8
 _MOST_GUESSES = 16
 """The passes that shrinking asks for in one round. All tries after one that still fails are in vain."""
 
@@ -50,7 +50,9 @@ class Asking(enum.Enum):
 class Deferral:
     """The state of one subject's waiting. With a reference that is in memory, nothing ever asks it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, limits_rounds: bool = True) -> None:
+        """Unless it ``limits_rounds``, a diagnosis gets as many sweeps as it asks for."""
+        self._limits_rounds = limits_rounds
         self.asking = Asking.AT_ONCE
         self.round = 0
         """For how many sweeps the current check has waited."""
@@ -113,7 +115,7 @@ class Deferral:
 
     def within_rounds(self, rounds: int) -> contextlib.AbstractContextManager[None]:
         """A context for work that a verdict can do without. Once the check has waited so often, passes are refused."""
-        is_over = self.asking is Asking.LATER and self.round >= rounds
+        is_over = self._limits_rounds and self.asking is Asking.LATER and self.round >= rounds
         return self.switched(Asking.REFUSED if is_over else self.asking)
 
     def until_answered(self, work: Callable[[], T]) -> T:
