@@ -174,7 +174,7 @@ def mixture(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
             yield (
                 f"| {kind} | {row['model'] / 1e9:.1f} GB | {state} | {row['exit_code']} | {row['passed']} | "
                 f"{', '.join(row['named'])} | {(row['peak'] - idle['peak']) / 1e9:.2f} GB | "
-                f"{row['scratch'] / row['model']:.2%} | {_readings(row, idle):.1f} | {row['seconds']:.0f} s |"
+                f"{row['scratch'] / row['model']:.2%} | {_readings(row, benchmark):.1f} | {row['seconds']:.0f} s |"
             )
 
 
@@ -183,9 +183,10 @@ def _idle(benchmark: Benchmark) -> Row:
     return benchmark.served("idle", lambda: benchmark.gguf(_IDLE), ["--memory", "20M", "--check", "prompts_match"])
 
 
-def _readings(row: Row, idle: Row) -> float:
-    """How often the weights were read. An idle run reads Python's modules, and its own model."""
-    return float(row["read"] - idle["read"] + idle["model"]) / float(row["model"])
+def _readings(row: Row, benchmark: Benchmark) -> float:
+    """How often the weights were read. A run whose cap is refused reads only Python's modules, and headers."""
+    refused = benchmark.served("refused", lambda: benchmark.gguf(_IDLE), ["--memory", "1K"])
+    return float(row["read"] - refused["read"]) / float(row["model"])
 
 
 def fitting(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
@@ -197,7 +198,7 @@ def fitting(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
     for row in (in_memory, streamed):
         yield _line(row)
     yield f"Streaming takes {streamed['cpu_seconds'] / in_memory['cpu_seconds']:.2f} times the CPU time."
-    yield f"It reads the weights {_readings(streamed, _idle(benchmark)):.1f} times."
+    yield f"It reads the weights {_readings(streamed, benchmark):.1f} times."
 
 
 def layers(benchmark: Benchmark, given: argparse.Namespace) -> Iterator[str]:
