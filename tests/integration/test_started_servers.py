@@ -71,9 +71,10 @@ def test_vllm_passes_on_loopback_and_is_stopped(tmp_path):
     converted.worker("vllm")
     real, calls, addresses = ServerEngine.prompt_scores, itertools.count(), set()
     urls = set()
+    of_other_tests = listening()
 
     def ranked_from_zero(engine, tokens):
-        addresses.update(listening())
+        addresses.update(listening() - of_other_tests)
         urls.add(engine.served.root)
         shift = bool(next(calls))
         rows = real(engine, tokens).rows
